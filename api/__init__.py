@@ -1,0 +1,52 @@
+"""warptune: finds the fastest correct kernel for every problem size and device.
+
+Names are imported on first use, so that `import warptune` costs nothing.
+"""
+
+import importlib
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from warptune.orchestrator.results import TuneResult as TuneResult
+    from warptune.tasks.errors import WarptuneError as WarptuneError
+    from warptune.tasks.fields import Field as Field
+    from warptune.tasks.records import Entry as Entry
+    from warptune.tasks.solvers import C as C
+    from warptune.tasks.solvers import Cuda as Cuda
+    from warptune.tasks.solvers import Launch as Launch
+    from warptune.tasks.solvers import Python as Python
+    from warptune.tasks.spec import Operation as Operation
+    from warptune.tasks.spec import Out as Out
+    from warptune.tasks.spec import Work as Work
+    from warptune.tasks.values import Values as Values
+    from warptune.tuning import tune as tune
+
+_HOMES = {
+    "C": "tasks.solvers",
+    "Cuda": "tasks.solvers",
+    "Entry": "tasks.records",
+    "Field": "tasks.fields",
+    "Launch": "tasks.solvers",
+    "Operation": "tasks.spec",
+    "Out": "tasks.spec",
+    "Python": "tasks.solvers",
+    "TuneResult": "orchestrator.results",
+    "Values": "tasks.values",
+    "WarptuneError": "tasks.errors",
+    "Work": "tasks.spec",
+    "tune": "tuning",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("warptune")
+    if name not in _HOMES:
+        raise AttributeError(f"warptune has no {name!r}. It has: {', '.join(_HOMES)}")
+    value = globals()[name] = getattr(importlib.import_module(f"warptune.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, "__version__"]

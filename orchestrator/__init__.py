@@ -1,0 +1,1 @@
+"""Planning, search, the scheduler and the Ray shell that runs it."""

@@ -1,0 +1,67 @@
+"""What a run tells whoever is watching, while it runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RankProgress:
+    rank: int
+    host: str
+    device: str
+    activity: str  # "idle", "restarting", or the geometry, solver and config that it is on
+    trials: int
+    busy: float  # share of its time so far, from 0 to 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GeometryProgress:
+    operation: str
+    device: str
+    geometry: str  # as text, without the fields that have their default
+    state: str  # "searching", "final", "done" or "failed"
+    done: int
+    planned: int
+    best: str  # solver and config, as text; empty until one works
+    best_us: float | None
+    default_us: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Progress:
+    phase: str  # "starting", "tuning", "compiling" (--compile-only) or "saving"
+    elapsed_s: float
+    left_s: float | None = None
+    planned: int = 0  # trials, those reused included; with --compile-only, binaries
+    done: int = 0
+    measured: int = 0
+    reused: int = 0
+    compiled: int = 0
+    cached: int = 0  # binaries found in the cache
+    compilers: int = 0
+    compiles_per_s: float = 0.0  # both rates are over the last few seconds
+    trials_per_s: float = 0.0
+    geometries_total: int = 0
+    geometries_done: int = 0
+    failures: Mapping[str, int] = field(default_factory=dict)  # by status
+    ranks: tuple[RankProgress, ...] = ()
+    geometries: tuple[GeometryProgress, ...] = ()  # the open ones, then the latest finished; not all of a large run
+
+
+class Observer(Protocol):
+    """Called on the thread that called `tune`."""
+
+    def note(self, text: str) -> None:
+        """Something that the user should know, such as a skipped solver. Each text comes once."""
+
+    def progress(self, progress: Progress) -> None:
+        """Called up to four times a second."""
+
+
+class Silent:
+    def note(self, text: str) -> None:
+        pass
+
+    def progress(self, progress: Progress) -> None:
+        pass

@@ -1,0 +1,144 @@
+"""What a run returns."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from warptune.tasks.records import Entry, RunState
+from warptune.tasks.values import Scalar
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rates:
+    """Work over time. None where the operation's `work` does not give that kind."""
+
+    gflops: float | None = None
+    gbytes_per_s: float | None = None
+    gpoints_per_s: float | None = None
+    intensity: float | None = None  # flops per byte
+
+    @classmethod
+    def of(cls, flops: float, bytes: float, points: float, seconds: float) -> "Rates":
+        def rate(amount: float) -> float | None:
+            return amount / seconds / 1e9 if amount and seconds > 0 else None
+
+        intensity = flops / bytes if flops and bytes else None
+        return cls(gflops=rate(flops), gbytes_per_s=rate(bytes), gpoints_per_s=rate(points), intensity=intensity)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RankLine:
+    rank: int
+    host: str
+    device: str
+    slot: str
+    trials: int
+    finals: int
+    restarts: int
+    busy: float  # share of its wall time
+    sections: Mapping[str, float]  # seconds by name
+    rates: Rates  # of the kernel calls that it timed, over their own time
+    detail: str = ""  # why it left the run early, if it did
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GlobalLine:
+    wall_s: float = 0.0
+    setup_s: float = 0.0  # before the first rank was ready
+    trials_per_s: float = 0.0
+    imbalance: float = 0.0  # the busiest rank's busy time over the mean, less 1
+    rates: Rates = Rates()  # the ranks' summed work over the wall time
+    rates_without_setup: Rates = Rates()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Winner:
+    """A selected entry, with what only the spec can add."""
+
+    entry: Entry
+    geometry: str  # as text, without the fields that have their default
+    rates: Rates
+    baselines_us: Mapping[str, float]  # the final's times of the solvers without parameters
+    tuned_us: float | None  # and of its fastest solver with parameters
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FailureGroup:
+    """This run's failed trials that have one cause."""
+
+    operation: str
+    solver: str
+    status: str
+    cause: str  # one line
+    count: int
+    example: str  # one geometry and config, as text
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Unsolved:
+    """A geometry that the run ended without a working config for."""
+
+    operation: str
+    device: str
+    geometry: dict[str, Scalar]
+    reason: str
+    bad_spec: bool = False  # the spec raised or gave something unusable for this geometry
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PlanLine:
+    """For --dry-run: what one solver would do."""
+
+    operation: str
+    device: str
+    solver: str
+    space: int  # configs before `valid`
+    geometries: int  # that it applies to
+    trials: int  # that would be measured
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TuneResult:
+    state: str = RunState.FINISHED
+    db: str = ""
+    snapshot: str | None = None
+    measured: int = 0  # search trials, failed ones included; not finals
+    reused: int = 0  # found in the db, or taken from an identical binary and launch
+    compiled: int = 0
+    cached: int = 0
+    winners: tuple[Winner, ...] = ()  # for this run's geometries
+    unsolved: tuple[Unsolved, ...] = ()
+    failures: tuple[FailureGroup, ...] = ()
+    ranks: tuple[RankLine, ...] = ()
+    totals: GlobalLine = GlobalLine()
+    profile: Mapping[str, float] = field(default_factory=dict)  # seconds of the wall time, by phase
+    plan: tuple[PlanLine, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def selected(self) -> list[Entry]:
+        return [winner.entry for winner in self.winners]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "measured": self.measured,
+            "reused": self.reused,
+            "compiled": self.compiled,
+            "cached": self.cached,
+            "selected": [entry.to_json() for entry in self.selected],
+            "ranks": [line_to_json(rank) for rank in self.ranks],
+            "global": line_to_json(self.totals),
+            "state": self.state,
+            "snapshot": self.snapshot,
+            "unsolved": [asdict(geometry) for geometry in self.unsolved],
+            "failures": [asdict(group) for group in self.failures],
+            "profile": dict(self.profile),
+            "plan": [asdict(line) for line in self.plan],
+            "notes": list(self.notes),
+        }
+
+
+def line_to_json(line: RankLine | GlobalLine) -> dict[str, Any]:
+    document = asdict(line)
+    rates = document.pop("rates")
+    return document | dict(rates)

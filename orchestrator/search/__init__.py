@@ -1,0 +1,1 @@
+"""Strategies: which configs to try next."""

@@ -1,0 +1,1 @@
+"""The Parquet perf-db, snapshots, merging, selection, publishing and shape files."""

@@ -1,0 +1,1 @@
+"""What differs between a CPU rank and a GPU rank. Checking and timing are shared, one level up."""

@@ -1,0 +1,1 @@
+"""Turns source into binaries, on any machine, with no GPU."""

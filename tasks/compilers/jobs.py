@@ -1,0 +1,58 @@
+"""What a compiler is given, and what it returns."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from warptune.tasks.devices import Kind
+from warptune.tasks.values import digest
+
+MAX_LOG_CHARACTERS = 4000
+
+
+@dataclass(frozen=True)
+class SourceTree:
+    """A source file and the headers that it includes, so that it compiles on a machine that has none of them."""
+
+    main: str  # all paths are relative to the tree's root
+    files: tuple[tuple[str, bytes], ...]
+    include_folders: tuple[str, ...] = ()
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.main, repr(self.include_folders), *(part for file in self.files for part in file), size=16)
+
+    def write(self, root: Path) -> None:
+        for folder in self.include_folders:
+            (root / folder).mkdir(parents=True, exist_ok=True)
+        for name, content in self.files:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(content)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CompileJob:
+    kind: Kind
+    target: str  # `sm_90`; for C, the kind of CPU that must compile it, because of -march=native
+    toolchain: str
+    tree: SourceTree
+    entries: tuple[str, ...]
+    flags: tuple[str, ...] = ()  # without -I: see `tree.include_folders`
+    macros: tuple[tuple[str, str], ...] = ()
+
+    def key(self) -> str:
+        """Jobs with one key give one binary."""
+        details = repr((self.entries, self.flags, sorted(self.macros)))
+        return digest(self.kind, self.target, self.toolchain, self.tree.digest, details, size=16)
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    binary: bytes | None  # None if the compiler refused
+    log: str = ""
+
+
+def shorten_log(log: str) -> str:
+    """A log's start, where the first error is."""
+    log = log.strip()
+    return log if len(log) <= MAX_LOG_CHARACTERS else log[:MAX_LOG_CHARACTERS] + "\n[cut]"

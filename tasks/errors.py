@@ -1,0 +1,48 @@
+"""Why a run cannot proceed. A bad config is not one of these: it is a trial with a status."""
+
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class WarptuneError(Exception):
+    """Bad input or set-up. The message names the place, the cause and the fix."""
+
+
+class SpecError(WarptuneError):
+    """A spec, or a source file that it names, is wrong."""
+
+
+class ShapesError(WarptuneError):
+    """A geometry, or a file of them, is wrong."""
+
+
+class OptionError(WarptuneError):
+    """An option has a value that cannot be used."""
+
+
+class SetupError(WarptuneError):
+    """The machine or cluster lacks something: a compiler, a driver, a package, a device."""
+
+
+class StorageError(WarptuneError):
+    """A perf-db or a published file cannot be read or written."""
+
+
+def describe_exception(error: BaseException, within: str | None = None) -> str:
+    """One line for an exception in users' code, with the last place that it passed in the file `within`."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
+    text = str(error) if isinstance(error, WarptuneError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == within]
+    return f"{Path(frames[-1].filename)}, line {frames[-1].lineno}: {text}" if frames else text
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown `name`: the closest known one, and the list."""
+    import difflib
+
+    names = list(known)
+    close = difflib.get_close_matches(name, names, n=1)
+    listed = f"Choose from: {', '.join(names)}." if names else "There are none."
+    return f"Did you mean {close[0]!r}? {listed}" if close else listed

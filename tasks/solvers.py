@@ -1,0 +1,228 @@
+"""The kinds of solver that a spec may list."""
+
+import inspect
+import math
+import numbers
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from warptune.tasks.devices import Kind
+from warptune.tasks.errors import SpecError, suggest
+from warptune.tasks.values import Scalar, Values
+
+_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_ESCAPES_A_MACRO = re.compile(r"[\x00-\x1f]|\\\s*$|/\*|//")
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Launch:
+    """How one CUDA kernel starts. `entry` names it, in a solver of several kernels."""
+
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared: int
+    entry: str | None
+
+    def __init__(
+        self, grid: int | Sequence[int], block: int | Sequence[int], shared: int = 0, entry: str | None = None
+    ) -> None:
+        if not isinstance(shared, numbers.Integral):
+            raise SpecError(f"wt.Launch: shared must be a whole number of bytes, not {shared!r}.")
+        object.__setattr__(self, "grid", _three_sizes("grid", grid))
+        object.__setattr__(self, "block", _three_sizes("block", block))
+        object.__setattr__(self, "shared", int(shared))
+        object.__setattr__(self, "entry", entry)
+
+
+@dataclass(kw_only=True, eq=False)
+class Solver:
+    """One implementation of an operation. Without a `default`, each parameter's first value is it."""
+
+    name: str
+    params: Mapping[str, Sequence[Scalar]] = field(default_factory=dict)
+    default: Mapping[str, Scalar] = field(default_factory=dict)
+    applies: Callable[[Values], object] | None = None
+    valid: Callable[[Values, Values], object] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise SpecError(f"a solver's name must be text, not {self.name!r}.")
+        self._require_functions("applies", "valid")
+        if not isinstance(self.params or {}, Mapping) or not isinstance(self.default or {}, Mapping):
+            raise self._error("params and default must be dicts, as in params={'tile': [8, 16]}, default={'tile': 8}.")
+        self.params = {name: self._values_of(name, values) for name, values in (self.params or {}).items()}
+        self.default_given = bool(self.default)
+        self.default = self._whole_default(self.default or {})
+
+    def runs_on(self, kind: Kind) -> bool:
+        raise NotImplementedError
+
+    def _error(self, text: str) -> SpecError:
+        return SpecError(f"solver {self.name!r}: {text}")
+
+    def _require_functions(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise self._error(f"{name} must be a function, not {getattr(self, name)!r}.")
+
+    def _values_of(self, name: str, values: object) -> tuple[Scalar, ...]:
+        if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name):
+            raise self._error(f"parameter name {name!r} must be made of letters, digits and underscores.")
+        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+            raise self._error(f"parameter {name} must be a list of values, as in [{values!r}].")
+        try:
+            plain = [as_scalar(value) for value in (sorted(values) if isinstance(values, set) else values)]
+        except ValueError as error:
+            raise self._error(f"parameter {name}: {error}") from None
+        if not plain:
+            raise self._error(f"parameter {name} has no values. List at least one.")
+        return tuple({repr(value): value for value in plain}.values())
+
+    def _whole_default(self, given: Mapping[str, Scalar]) -> dict[str, Scalar]:
+        for name, value in given.items():
+            if name not in self.params:
+                raise self._error(
+                    f"the default sets {name!r}, which is no parameter. {suggest(str(name), self.params)}"
+                )
+            if value not in self.params[name]:
+                raise self._error(
+                    f"the default {name}={value!r} is outside the space. "
+                    f"Add it to params, or choose from {list(self.params[name][:20])}."
+                )
+        return {name: values[values.index(given.get(name, values[0]))] for name, values in self.params.items()}
+
+
+@dataclass(kw_only=True, eq=False)
+class CompiledSolver(Solver):
+    """A solver built from a source file, to which parameters and `defines(g)` arrive as macros."""
+
+    kind: ClassVar[Kind]
+
+    source: str | os.PathLike[str]
+    entry: str | Sequence[str]
+    flags: Sequence[str] = ()
+    defines: Callable[[Values], Mapping[str, Scalar]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_functions("defines")
+        if not isinstance(self.source, str | os.PathLike):
+            raise self._error(f"source must be the path of a file, not {self.source!r}.")
+        self.folder = _callers_folder()
+        self.entries = self._texts("entry", [self.entry] if isinstance(self.entry, str) else self.entry)
+        self.flags = self._texts("flags", shlex.split(self.flags) if isinstance(self.flags, str) else self.flags or ())
+        if not self.entries:
+            raise self._error("entry must name the kernel's function.")
+        for name, values in self.params.items():
+            for value in values:
+                self.macro(name, value)
+
+    def runs_on(self, kind: Kind) -> bool:
+        return kind == self.kind
+
+    def macro(self, name: str, value: object) -> tuple[str, str]:
+        """A macro's name and text. Strings are pasted as code, so nothing in them may reach past the line."""
+        try:
+            scalar = as_scalar(value)
+        except ValueError as error:
+            raise self._error(f"macro {name}: {error}") from None
+        text = str(int(scalar) if isinstance(scalar, bool) else scalar)
+        if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name) or _ESCAPES_A_MACRO.search(text):
+            raise self._error(
+                f"{name!r}={value!r} cannot be a macro. Use a C identifier, and a value of one line "
+                "with no comment and no backslash at its end."
+            )
+        return name, text
+
+    def _texts(self, name: str, given: object) -> tuple[str, ...]:
+        if not isinstance(given, list | tuple) or not all(isinstance(item, str) and item for item in given):
+            raise self._error(f"{name} must be text or a list of texts, not {given!r}.")
+        return tuple(given)
+
+
+@dataclass(kw_only=True, eq=False)
+class C(CompiledSolver):
+    """A C function, built by the system's compiler."""
+
+    kind: ClassVar[Kind] = "cpu"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.entries) != 1 or not _IDENTIFIER.fullmatch(self.entries[0]):
+            raise self._error(f"entry must be the name of one C function, not {self.entry!r}.")
+
+
+@dataclass(kw_only=True, eq=False)
+class Cuda(CompiledSolver):
+    """One CUDA kernel, or several that run in turn with the same arguments, built by NVRTC."""
+
+    kind: ClassVar[Kind] = "cuda"
+
+    launch: Callable[[Values, Values], Launch | Sequence[Launch]]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.launch):
+            raise self._error("launch must be a function of (g, c) that returns wt.Launch(grid=, block=).")
+
+    def launches(self, g: Values, c: Values) -> tuple[Launch, ...]:
+        """What `launch` gives, each with its entry: its own, the only one, or the one at its position."""
+        given = self.launch(g, c)
+        launches = list(given) if isinstance(given, list | tuple) else [given]
+        if not launches or not all(isinstance(launch, Launch) for launch in launches):
+            raise self._error(f"launch must return a wt.Launch or a list of them, not {given!r}.")
+        entries = self.entries * len(launches) if len(self.entries) == 1 else self.entries
+        if len(entries) != len(launches) and not all(launch.entry for launch in launches):
+            raise self._error(f"launch gave {len(launches)} launches for {len(entries)} entries. Set entry= on each.")
+        return tuple(
+            Launch(launch.grid, launch.block, launch.shared, launch.entry or entries[position])
+            for position, launch in enumerate(launches)
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class Python(Solver):
+    """A function, called as `call(g, c, **arguments)` with the rank's own NumPy or CuPy arrays."""
+
+    call: Callable[..., object]
+    device: Kind | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.call):
+            raise self._error("call must be a function of (g, c, **arguments).")
+        if self.device not in (None, "cpu", "cuda"):
+            raise self._error(f'device must be "cpu" or "cuda", not {self.device!r}.')
+
+    def runs_on(self, kind: Kind) -> bool:
+        return self.device in (None, kind)
+
+
+def as_scalar(value: object) -> Scalar:
+    """A plain Python value, also for a NumPy one."""
+    plain = value.item() if hasattr(value, "dtype") and getattr(value, "ndim", None) == 0 else value  # type: ignore[attr-defined]
+    if not isinstance(plain, int | float | str) or (isinstance(plain, float) and not math.isfinite(plain)):
+        raise ValueError(f"{value!r} is not an integer, a finite float, a boolean or a string.")
+    return plain
+
+
+def _three_sizes(name: str, given: Any) -> tuple[int, int, int]:
+    sizes = list(given) if isinstance(given, Iterable) else [given]
+    if not 1 <= len(sizes) <= 3 or not all(isinstance(size, numbers.Integral) for size in sizes):
+        raise SpecError(f"wt.Launch: {name} must be one to three whole numbers, not {given!r}. Divide with //.")
+    x, y, z = (int(size) for size in [*sizes, 1, 1][:3])
+    return x, y, z
+
+
+def _callers_folder() -> Path:
+    """The folder of the file that is creating a solver; in a notebook, the current one."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") in (__name__, "dataclasses"):
+        frame = frame.f_back
+    file = frame.f_globals.get("__file__") if frame else None
+    return Path(file).resolve().parent if file else Path.cwd()
