@@ -1,0 +1,42 @@
+"""Opens a shape file and hands it to the reader that recognises it."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from warptune.storage.shapes.objects import is_json, read_objects
+from warptune.storage.shapes.shape import Shape, ShapeList, combine
+from warptune.storage.shapes.source import Source
+from warptune.storage.shapes.table import read_table
+from warptune.tasks.errors import ShapesError
+from warptune.tasks.fields import Field
+
+MAX_FILE_BYTES = 64 * 2**20
+
+# A format is a test of the file's text and a reader. Text that none recognises is read as a table.
+_FORMATS: list[tuple[Callable[[str], bool], Callable[[Source], Iterator[Shape]]]] = [(is_json, read_objects)]
+
+
+def read_shapes(path: str | Path, operation_name: str, fields: Mapping[str, Field]) -> ShapeList:
+    """The geometries in a file, with repeats counted as weights."""
+    source = Source(str(path), _read_text(path), operation_name, fields)
+    read = next((read for recognises, read in _FORMATS if recognises(source.text)), read_table)
+    shapes = combine([read(source)]) if source.text.strip() else []
+    if not shapes:
+        raise ShapesError(f"{path} holds no shapes. Add one, with the fields {', '.join(fields)}.")
+    return ShapeList(shapes, source.all_notes())
+
+
+def _read_text(path: str | Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ShapesError(f"{path}: cannot read the shape file: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ShapesError(f"{path} is over {MAX_FILE_BYTES >> 20} MB. Split it, and give --shapes once for each part.")
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
+        raise ShapesError(f"{path} is a workbook, an archive or another binary file. Save it as CSV or JSON.")
+    # A stray byte in a title is harmless, and one in a name or value is refused where it stands.
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")

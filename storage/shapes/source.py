@@ -1,0 +1,89 @@
+"""What every reader of a shape file is given, and the rules that they share."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from warptune.storage.shapes.numbers import plain_number
+from warptune.storage.shapes.shape import Shape
+from warptune.tasks.errors import ShapesError, suggest
+from warptune.tasks.fields import Field, make_geometry
+
+WEIGHT = "weight"
+_MAX_WEIGHT = 1e18
+_LINES_LISTED = 5
+
+
+@dataclass(slots=True)
+class Source:
+    name: str  # of the file, for messages
+    text: str  # every line ends in "\n" alone
+    operation: str
+    fields: Mapping[str, Field]
+    notes: list[str] = field(default_factory=list)
+    skipped: dict[str, list[int]] = field(default_factory=dict)  # line numbers, by reason
+
+    def at(self, line: int) -> str:
+        return f"{self.name}, line {line}"
+
+    def skip(self, line: int, reason: str) -> None:
+        self.skipped.setdefault(reason, []).append(line)
+
+    def all_notes(self) -> list[str]:
+        return [*(self._skip_note(reason, lines) for reason, lines in self.skipped.items()), *self.notes]
+
+    def known_name(self, written: str) -> str | None:
+        """The field, or `weight`, that a column or key stands for. Case counts only between fields that need it."""
+        names = dict.fromkeys([*self.fields, WEIGHT])
+        if written in names:
+            return written
+        alike = [name for name in names if _folded(name) == _folded(written)]
+        return alike[0] if len(alike) == 1 else None
+
+    def known_names(self, written: Iterable[str], where: str, noun: str) -> list[str]:
+        """`known_name` of each. An unknown or repeated one is an error."""
+        names: list[str] = []
+        for text in written:
+            name = self.known_name(text)
+            if name is None:
+                choices = suggest(text[:60], dict.fromkeys([*self.fields, WEIGHT]))
+                raise ShapesError(f"{where}: unknown {noun} {text[:60]!r} for {self.operation}. {choices}")
+            if name in names:
+                raise ShapesError(f"{where}: the {noun} {name!r} is there twice. Remove one.")
+            names.append(name)
+        return names
+
+    def shape(self, values: Mapping[str, object], where: str, delimiter: str = "") -> Shape:
+        """From values by known name. A blank one takes its field's default."""
+        given: dict[str, object] = {}
+        for name, value in values.items():
+            if isinstance(value, str) and (value := value.strip()):
+                if "\N{REPLACEMENT CHARACTER}" in value:
+                    raise ShapesError(f"{where}: {name} is not UTF-8 text. Save the file as UTF-8.")
+                kind = self.fields[name].type if name in self.fields else float
+                if kind in (int, float):
+                    counts = kind is int or name not in self.fields
+                    value = plain_number(value, f"{where}: {name}", whole=counts, delimiter=delimiter)
+            if value is not None and value != "":
+                given[name] = value
+        weight = 1 if WEIGHT in self.fields else as_weight(given.pop(WEIGHT, 1), where)
+        return Shape(make_geometry(self.fields, given, where), weight)
+
+    def _skip_note(self, reason: str, lines: list[int]) -> str:
+        listed = ", ".join(map(str, lines[:_LINES_LISTED])) + (", ..." if len(lines) > _LINES_LISTED else "")
+        noun = "line" if len(lines) == 1 else "lines"
+        return f"{self.name}: skipped {len(lines)} {noun} ({reason}): {noun} {listed}."
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def as_weight(value: object, where: str) -> int | float:
+    try:
+        weight = float(Field(float).convert(value))
+    except ValueError as error:
+        raise ShapesError(f"{where}: {WEIGHT} {error}.") from None
+    if not 0 < weight <= _MAX_WEIGHT:
+        raise ShapesError(f"{where}: {WEIGHT} must be more than 0 and at most {_MAX_WEIGHT:g}, not {weight:g}.")
+    return int(weight) if weight.is_integer() else weight
