@@ -1,0 +1,3 @@
+from warptune.cli.main import main
+
+main()

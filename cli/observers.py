@@ -1,0 +1,68 @@
+"""Shows a run's progress on stderr: live in a terminal, and as plain lines elsewhere."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from warptune.cli import dashboard
+from warptune.cli.output import has_cursor_control, warn
+from warptune.orchestrator.progress import Observer, Progress
+
+_FIRST_PAUSE_S = 5.0
+_LONGEST_PAUSE_S = 60.0
+
+
+@contextmanager
+def observe() -> Iterator[Observer]:
+    if not (os.isatty(2) and has_cursor_control()):
+        yield PlainLines()
+        return
+    # No refresh thread: it would draw on the cores that are timing kernels.
+    live = Live(console=Console(file=sys.stderr, force_terminal=True), auto_refresh=False, transient=True)
+    try:
+        yield LiveDashboard(live)
+    finally:
+        with suppress(OSError):
+            live.stop()
+
+
+class PlainLines:
+    """A line for each phase, and between them ever more rarely, so that a night's log stays short."""
+
+    def __init__(self) -> None:
+        self._phase = ""
+        self._due_s = 0.0
+
+    def note(self, text: str) -> None:
+        warn(f"note: {text}")
+
+    def progress(self, progress: Progress) -> None:
+        if progress.phase != self._phase or progress.elapsed_s >= self._due_s:
+            self._phase = progress.phase
+            self._due_s = progress.elapsed_s + min(_LONGEST_PAUSE_S, max(_FIRST_PAUSE_S, progress.elapsed_s / 10))
+            warn(dashboard.one_line(progress))
+
+
+class LiveDashboard:
+    def __init__(self, live: Live) -> None:
+        self._live = live
+        self._lines: list[str] = []
+
+    def note(self, text: str) -> None:
+        warn(f"note: {text}")  # while it is live, Rich prints stderr above the dashboard
+
+    def progress(self, progress: Progress) -> None:
+        width, height = self._live.console.size
+        lines = dashboard.screen(progress, width, height - 1)
+        if lines == self._lines:
+            return
+        self._lines = lines
+        text = Text("\n", no_wrap=True, overflow="crop").join(Text(line, getattr(line, "style", "")) for line in lines)
+        with suppress(OSError):  # a closed terminal must not cost the run
+            self._live.start()
+            self._live.update(text, refresh=True)

@@ -1,0 +1,116 @@
+"""What `tune` prints when it ends."""
+
+from collections.abc import Iterator, Sequence
+
+from warptune.cli import entries
+from warptune.cli.layout import INDENT, Row, styled, table, wrap
+from warptune.cli.text import count, number
+from warptune.orchestrator.results import FailureGroup, GlobalLine, PlanLine, RankLine, TuneResult, Unsolved
+from warptune.tasks.records import RunState
+from warptune.tasks.values import as_text
+
+MOST_WINNERS = 100  # for each operation and device
+MOST_FAILURES = 20
+NOTABLE_SHARE = 0.2
+
+_ENDINGS = {
+    RunState.PARTIAL: "Partial (--time ran out)",
+    RunState.INTERRUPTED: "Interrupted",
+    RunState.FAILED: "Failed",
+}
+
+
+def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> Iterator[str]:
+    """With `whole`, a config is never broken over lines."""
+    yield from entries.winners(result.winners, width, MOST_WINNERS, whole=whole)
+    yield from _section("Failures", _failures(result.failures, width))
+    yield from _section("No working config", _unsolved(result.unsolved, width))
+    if result.ranks:
+        yield from _section("Ranks", _ranks(result.ranks, width))
+        yield from _section("Global", _global(result.totals, width))
+    if profile:
+        yield from _section("Profile", _profile(result, width))
+    yield from (styled(line, "bold") for line in wrap(_counts(result), width))
+
+
+def plan(lines: Sequence[PlanLine], width: int) -> Iterator[str]:
+    for operation, device in dict.fromkeys((line.operation, line.device) for line in lines):
+        rows = [
+            Row([line.solver, f"{line.space:,}", f"{line.geometries:,}", f"{line.trials:,}"])
+            for line in lines
+            if (line.operation, line.device) == (operation, device)
+        ]
+        headers = ["solver", ">configs", ">geometries", ">trials"]
+        yield from _section(f"{operation} on {device}", table(headers, rows, width))
+    yield styled(f"Dry run: {count(sum(line.trials for line in lines), 'trial')} would be measured.", "bold")
+
+
+def _section(title: str, lines: Iterator[str]) -> list[str]:
+    body = list(lines)
+    return [styled(title, "bold"), *body, ""] if body else []
+
+
+def _counts(result: TuneResult) -> str:
+    ending = _ENDINGS.get(RunState(result.state), "Finished")
+    took = f" after {number(result.totals.wall_s)} s" if result.totals.wall_s else ""
+    return (
+        f"{ending}{took}: {result.measured:,} measured, {result.reused:,} reused, "
+        f"{result.compiled:,} compiled, {result.cached:,} cached."
+    )
+
+
+def _failures(groups: Sequence[FailureGroup], width: int) -> Iterator[str]:
+    ranked = sorted(groups, key=lambda group: -group.count)
+    for group in ranked[:MOST_FAILURES]:
+        yield styled(f"{group.count:,} {group.status} in {group.operation}, solver {group.solver}", "yellow")
+        if group.cause:
+            yield from wrap(group.cause, width, INDENT)
+        yield from wrap(f"for example: {group.example}", width, INDENT)
+    if rest := ranked[MOST_FAILURES:]:
+        trials = count(sum(group.count for group in rest), "trial")
+        yield f"... and {trials} with {count(len(rest), 'other cause')}, which `show --trials` lists"
+
+
+def _unsolved(geometries: Sequence[Unsolved], width: int) -> Iterator[str]:
+    for geometry in geometries:
+        title = f"{geometry.operation} {as_text(geometry.geometry)} on {geometry.device}"
+        yield from (styled(line, "red") for line in wrap(title, width))
+        for line in geometry.reason.splitlines():
+            yield from wrap(line, width, INDENT)
+
+
+def _ranks(ranks: Sequence[RankLine], width: int) -> Iterator[str]:
+    """A table for each host and device, since their names would fill the line."""
+    headers = [">rank", "slot", ">trials", ">finals", ">restarts", ">busy", *entries.RATE_HEADERS]
+    for host, device in dict.fromkeys((rank.host, rank.device) for rank in ranks):
+        yield from wrap(f"{host}: {device}", width)
+        rows = [_rank_row(rank) for rank in ranks if (rank.host, rank.device) == (host, device)]
+        yield from table(headers, rows, width)
+
+
+def _rank_row(rank: RankLine) -> Row:
+    counts = (f"{amount:,}" for amount in (rank.trials, rank.finals, rank.restarts))
+    cells = [str(rank.rank), rank.slot, *counts, f"{rank.busy:.0%}", *entries.rate_cells(rank.rates)]
+    return Row(cells, rank.detail.splitlines())
+
+
+def _global(totals: GlobalLine, width: int) -> Iterator[str]:
+    rows = [
+        Row(["whole run", number(totals.wall_s), *entries.rate_cells(totals.rates)]),
+        Row(
+            ["without set-up", number(totals.wall_s - totals.setup_s), *entries.rate_cells(totals.rates_without_setup)]
+        ),
+    ]
+    yield from table(["", ">seconds", *entries.RATE_HEADERS], rows, width)
+    yield f"{number(totals.trials_per_s)} trials/s; imbalance between ranks {totals.imbalance:.0%}"
+
+
+def _profile(result: TuneResult, width: int) -> Iterator[str]:
+    total = result.totals.wall_s or sum(result.profile.values())
+    if not total or not result.profile:
+        return
+    rows = [Row([phase, f"{seconds:,.2f}", f"{seconds / total:.0%}"]) for phase, seconds in result.profile.items()]
+    yield from table(["phase", ">seconds", ">share"], rows, width)
+    ranked = sorted(result.profile.items(), key=lambda item: -item[1])
+    notable = [f"{phase} ({seconds / total:.0%})" for phase, seconds in ranked if seconds / total > NOTABLE_SHARE]
+    yield from wrap(f"Over {NOTABLE_SHARE:.0%} of the time: {', '.join(notable) or 'no phase'}.", width)
