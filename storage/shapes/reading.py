@@ -1,6 +1,7 @@
 """Opens a shape file and hands it to the reader that recognises it."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from warptune.tasks.errors import ShapesError
 from warptune.tasks.fields import Field
 
 MAX_FILE_BYTES = 64 * 2**20
+_CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # around text pasted from Markdown
 
 # A format is a test of the file's text and a reader. Text that none recognises is read as a table.
 _FORMATS: list[tuple[Callable[[str], bool], Callable[[Source], Iterator[Shape]]]] = [(is_json, read_objects)]
@@ -39,4 +41,5 @@ def _read_text(path: str | Path) -> str:
         raise ShapesError(f"{path} is a workbook, an archive or another binary file. Save it as CSV or JSON.")
     # A stray byte in a title is harmless, and one in a name or value is refused where it stands.
     text = data.decode(json.detect_encoding(data), errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    return _CODE_FENCE.sub("", text)

@@ -62,8 +62,8 @@ class Source:
                     raise ShapesError(f"{where}: {name} is not UTF-8 text. Save the file as UTF-8.")
                 kind = self.fields[name].type if name in self.fields else float
                 if kind in (int, float):
-                    counts = kind is int or name not in self.fields
-                    value = plain_number(value, f"{where}: {name}", whole=counts, delimiter=delimiter)
+                    whole = kind is int or (name not in self.fields and delimiter == ",")  # weights are mostly counts
+                    value = plain_number(value, f"{where}: {name}", whole=whole, delimiter=delimiter)
             if value is not None and value != "":
                 given[name] = value
         weight = 1 if WEIGHT in self.fields else as_weight(given.pop(WEIGHT, 1), where)

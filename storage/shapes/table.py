@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 
 from warptune.storage.shapes.shape import Shape
@@ -11,17 +12,16 @@ from warptune.tasks.errors import ShapesError
 _DELIMITERS = ",\t;| "
 _HEADER_WITHIN_LINES = 100
 _INDEX_NAMES = ("", "Unnamed: 0")  # what pandas and R call their row numbers
+_COMMENT = re.compile(r'[\s"]*#(?![A-Z/0]+[!?]|N/A|NV\b|##+\s*[,;\t|]\s*\w)')  # but not a spreadsheet's error
 
 
 def read_table(source: Source) -> Iterator[Shape]:
     lines = source.text.split("\n")
     start, delimiter = _find_header(source, lines)
-    for number, line in enumerate(lines[:start], 1):
-        if line.strip(_DELIMITERS):
-            source.skip(number, "above the header")
+    _skip_titles(source, lines[:start], delimiter)
     columns = _columns(source, _split(_uncommented(lines[start]), delimiter), start + 1)
     for number, line in enumerate(lines[start + 1 :], start + 2):
-        if line.lstrip(' \t"').startswith("#"):
+        if _COMMENT.match(line):
             source.skip(number, "comment")
             continue
         try:
@@ -68,7 +68,7 @@ def _find_header(source: Source, lines: list[str]) -> tuple[int, str]:
         commented = _uncommented(line) != line.lstrip(" ")
         if known and required <= known and not commented and _is_header(source, cells):
             return index, delimiter
-        # A sentence that mentions the fields is split by spaces, and is a worse guess than a line with a real delimiter.
+        # A sentence that mentions the fields is a worse guess than a line with a real delimiter.
         score = (len(known) * 2 >= len(cells) or delimiter != " ", not commented, len(known))
         if known and score > best_score:
             best, best_score = (index, delimiter), score
@@ -79,6 +79,19 @@ def _find_header(source: Source, lines: list[str]) -> tuple[int, str]:
             f"Give CSV or TSV with a first line such as {','.join(source.fields)}, or JSON."
         )
     return best
+
+
+def _skip_titles(source: Source, lines: list[str], delimiter: str) -> None:
+    required = sum(field.default is None for field in source.fields.values())
+    for number, line in enumerate(lines, 1):
+        cells = [cell.strip(' "') for cell in line.split(delimiter)]
+        if cells[0].isdigit() and sum(cell.isdigit() for cell in cells) >= required:
+            raise ShapesError(
+                f"{source.at(number)} looks like a shape, but the first header that fits {source.operation} is at "
+                f"line {len(lines) + 1}. Put a header above it, or start the line with #."
+            )
+        if line.strip(_DELIMITERS):
+            source.skip(number, "above the header")
 
 
 def _is_header(source: Source, cells: list[str]) -> bool:
@@ -114,6 +127,6 @@ def _row(source: Source, columns: list[str], cells: list[str], line: int, delimi
                 source.notes.append(note)
         elif cell and not cell.startswith("#"):
             raise ShapesError(
-                f"{where}: cell {index + 1}, {cell[:60]!r}, has no name in the header. Name the column or remove the cell."
+                f"{where}: cell {index + 1}, {cell[:60]!r}, has no name in the header. Name it or remove it."
             )
     return source.shape(values, where, delimiter)
