@@ -1,0 +1,200 @@
+"""One Parquet file of a perf-db: how it is named, described, written and checked.
+
+A file's name ends in a hash of its bytes, which is checked before any row is read. Its footer says which ids it
+holds, under a checksum of its own, so that a db can be listed without reading whole files.
+"""
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from warptune.storage.atomic import commit, reason, temporary_in
+from warptune.storage.spans import Span, Spans
+from warptune.storage.tables import Stream
+from warptune.tasks.errors import StorageError
+from warptune.tasks.values import digest
+
+FORMAT = 1
+NAME = re.compile(r"(?P<label>[\w.-]+)\.(?P<hash>[0-9a-f]{16})\.parquet", re.ASCII)
+
+_RUN_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+_GROUP_ROWS, _GROUP_BYTES = 32_768, 32 << 20
+_NO_DICTIONARY = {"seq": "DELTA_BINARY_PACKED", "time_us": "BYTE_STREAM_SPLIT"}
+
+
+class Gone(Exception):
+    """The file was joined into another after it was listed."""
+
+
+class Damaged(Exception):
+    """The file cannot be trusted. The text names it."""
+
+
+class Piece(NamedTuple):
+    """The rows of `span`, by rising `seq`. There may be none."""
+
+    span: Span
+    table: pa.Table
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DataFile:
+    path: Path
+    spans: Spans
+    rows: int
+    subjects: frozenset[tuple[str, str]]  # the operations and devices of its rows, where they have them
+
+
+def newer_format(path: Path, version: int) -> StorageError:
+    return StorageError(
+        f"{path} is in format {version}, and this warptune reads formats up to {FORMAT}. Upgrade warptune to use it."
+    )
+
+
+@contextlib.contextmanager
+def reading(path: Path, *, verify: bool) -> Iterator[pa.NativeFile]:
+    """The open file. Whatever goes wrong with it inside the block becomes `Gone` or `Damaged`."""
+    try:
+        with pa.OSFile(os.fsencode(path)) as source:
+            if verify and not path.name.endswith(f".{_hash(source)}.parquet"):
+                raise ValueError("its bytes do not match the hash in its name")
+            yield source
+    except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ESTALE) and not os.path.lexists(path):
+            raise Gone from None
+        raise Damaged(
+            f"{path} is damaged or unreadable ({reason(error)}), so its rows are left out. "
+            "Restore it from a copy, or delete it."
+        ) from None
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[Path]:
+    """A temporary name in `folder`. Whatever goes wrong inside the block becomes a `StorageError`."""
+    try:
+        folder.mkdir(exist_ok=True)
+        with temporary_in(folder) as temporary:
+            yield temporary
+    except OSError as error:
+        raise StorageError(
+            f"cannot write to {folder}: {reason(error)}. What was saved before is whole. "
+            "Free some space or fix the folder's permissions, then run the command again."
+        ) from None
+
+
+def describe(path: Path) -> DataFile:
+    with reading(path, verify=False) as source:
+        metadata = pq.ParquetFile(source).metadata.metadata or {}
+        text = metadata.get(b"warptune", b"")
+        if metadata.get(b"warptune.checksum") != digest(text).encode():
+            raise ValueError("its footer does not match its checksum")
+        footer = json.loads(text)
+        if footer["format"] > FORMAT:
+            raise newer_format(path, footer["format"])
+        spans = Spans(Span(run, int(first), int(last)) for run, first, last in footer["spans"])
+        if not all(map(_RUN_ID.fullmatch, spans.runs)):  # they become parts of file names
+            raise ValueError("it holds an invalid run id")
+        return DataFile(path, spans, int(footer["rows"]), frozenset(map(tuple, footer["subjects"])))
+
+
+def write_pieces(db: Path, stream: Stream, pieces: Iterable[Piece]) -> DataFile | None:
+    """One new file of pieces that share a schema and come in order of id. Holds one row group in memory."""
+    spans: list[Span] = []
+    subjects: set[tuple[str, str]] = set()
+    rows = 0
+    with writing(db / stream.table) as temporary:
+        with contextlib.ExitStack() as stack:
+            writer = None
+            for group in _row_groups(pieces):
+                table = pa.concat_tables(piece.table for piece in group)
+                if writer is None:
+                    sink = stack.enter_context(pa.OSFile(os.fsencode(temporary), "wb"))
+                    writer = stack.enter_context(parquet_writer(sink, table.schema))
+                writer.write_table(table)
+                spans += (piece.span for piece in group)
+                subjects |= _subjects(table)
+                rows += len(table)
+            if writer is None:
+                return None
+            footer = {"format": FORMAT, "spans": list(Spans(spans)), "rows": rows, "subjects": sorted(subjects)}
+            text = json.dumps(footer)
+            writer.add_key_value_metadata({"warptune": text, "warptune.checksum": digest(text)})
+        path = seal(temporary, f"{stream.name}.{spans[0].run}.{spans[0].first}-{spans[-1].last}")
+    return DataFile(path, Spans(spans), rows, frozenset(subjects))
+
+
+def parquet_writer(sink: pa.NativeFile, schema: pa.Schema) -> pq.ParquetWriter:
+    return pq.ParquetWriter(
+        sink,
+        schema,
+        compression="zstd",
+        write_page_checksum=True,
+        store_schema=False,
+        use_dictionary=[name for name in schema.names if name not in _NO_DICTIONARY],
+        column_encoding={name: encoding for name, encoding in _NO_DICTIONARY.items() if name in schema.names},
+        write_statistics=[name for name in schema.names if name != "detail"],
+    )
+
+
+def seal(temporary: Path, label: str) -> Path:
+    """Gives a finished file its lasting name."""
+    with pa.OSFile(os.fsencode(temporary)) as source:
+        path = temporary.with_name(f"{label}.{_hash(source)}.parquet")
+    commit(temporary, path)
+    return path
+
+
+def copy_file(path: Path, folder: Path) -> bool:
+    """False, with nothing added, if the file is gone or damaged. Replaces a damaged file of the same name."""
+    with writing(folder) as temporary:
+        try:
+            source = path.open("rb")
+        except OSError:
+            return False
+        with source, temporary.open("wb") as sink:
+            shutil.copyfileobj(source, sink, 1 << 20)
+        with pa.OSFile(os.fsencode(temporary)) as copy:
+            if not path.name.endswith(f".{_hash(copy)}.parquet"):
+                return False
+        commit(temporary, folder / path.name)
+    return True
+
+
+def _hash(source: pa.NativeFile) -> str:
+    state = hashlib.sha256()
+    while block := source.read(1 << 20):
+        state.update(block)
+    return state.hexdigest()[:16]
+
+
+def _row_groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    group: list[Piece] = []
+    rows = size = 0
+    for piece in pieces:
+        group.append(piece)
+        rows += len(piece.table)
+        size += piece.table.get_total_buffer_size()
+        if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+            yield group
+            group, rows, size = [], 0, 0
+    if group:
+        yield group
+
+
+def _subjects(table: pa.Table) -> set[tuple[str, str]]:
+    """Every pairing of the table's operations and devices, which may be more than its rows have."""
+    if "operation" not in table.schema.names:
+        return set()
+    devices = table["device"].unique().to_pylist()
+    return {(operation, device) for operation in table["operation"].unique().to_pylist() for device in devices}

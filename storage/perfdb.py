@@ -1,0 +1,183 @@
+"""A perf-db: a folder of Parquet files that never change. docs/perf-db.md describes it."""
+
+import heapq
+import os
+import re
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from warptune.storage.atomic import reason, temporary_in
+from warptune.storage.files import FORMAT, Damaged, DataFile, Gone, Piece, newer_format
+from warptune.storage.scanning import Scanner, held_by, matching
+from warptune.storage.snapshots import FOLDER, Contents, flatten, list_snapshots, read_snapshot
+from warptune.storage.spans import Spans
+from warptune.storage.tables import FINALS, RANKS, RUNS, SECTIONS, STREAMS, TRIALS, WRONG, Stream, to_records
+from warptune.tasks.errors import StorageError, suggest
+from warptune.tasks.records import Final, RankSummary, Run, Section, Trial
+
+# The version is in the name, so that there is nothing in the file to damage or to write twice.
+_MARKER = re.compile(r"warptune-format-([0-9]{1,9})")
+_RECORDS_AT_ONCE = 4096
+_SNAPSHOTS_SUGGESTED = 10
+_by_id = attrgetter("run", "seq")
+
+
+class PerfDb:
+    """Each call sees what writers have saved by then, unless the view is limited to a snapshot."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.snapshot: str | None = None
+        self.problems: list[str] = []
+        self.scanner = Scanner(path, self.problems)
+        self._limit: Contents | None = None
+        self._loaded: dict[Stream, tuple[Spans, list[Any]]] = {}
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "PerfDb":
+        """An existing perf-db, or as `DB@SNAPSHOT` a part of one. Writes nothing."""
+        folder, snapshot = _split(path)
+        if not os.path.lexists(folder):
+            raise StorageError(f"there is no perf-db at {folder}. Check the path, or make one with `warptune tune`.")
+        if not _is_perf_db(folder):
+            raise StorageError(
+                f"{folder} is not a perf-db: it has no warptune-format-{FORMAT} file. "
+                "Give the folder that `warptune tune --db` or `warptune merge -o` wrote."
+            )
+        db = cls(folder)
+        if snapshot is not None:
+            db._limit = db._read_snapshot(snapshot)
+            db.snapshot = snapshot
+        return db
+
+    @classmethod
+    def create(cls, path: str | os.PathLike[str]) -> "PerfDb":
+        """Opens the perf-db for writing, and makes it if there is none."""
+        folder, snapshot = _split(path)
+        if snapshot is not None:
+            raise StorageError(f"{path} names a snapshot, which cannot change. To add to the perf-db, give {folder}.")
+        known = os.path.lexists(folder) and _is_perf_db(folder)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not known:
+                (folder / f"warptune-format-{FORMAT}").touch()
+            for name in {FOLDER, *(stream.table for stream in STREAMS)}:
+                (folder / name).mkdir(exist_ok=True)
+                with temporary_in(folder / name) as probe:
+                    probe.write_bytes(b"probe")
+        except OSError as error:
+            raise StorageError(
+                f"cannot write a perf-db at {folder}: {reason(error)}. "
+                "Choose a folder that you can write to, on a disk with free space."
+            ) from None
+        return cls(folder)
+
+    def runs(self) -> list[Run]:
+        """The records that start and end runs, oldest first."""
+        return sorted(self._records(RUNS), key=attrgetter("at_us", "run", "seq"))
+
+    def finals(self) -> list[Final]:
+        return self._records(FINALS)
+
+    def ranks(self) -> list[RankSummary]:
+        return self._records(RANKS)
+
+    def sections(self) -> list[Section]:
+        return self._records(SECTIONS)
+
+    def trials(self, operation: str | None = None, device: str | None = None) -> Iterator[Trial]:
+        """In order of id, holding few in memory."""
+        return heapq.merge(*(self._trials(stream, operation, device) for stream in (TRIALS, WRONG)), key=_by_id)
+
+    def snapshots(self) -> list[str]:
+        """Their names, oldest first."""
+        return list(list_snapshots(self.path, self.scanner))
+
+    def contents(self) -> Contents:
+        """The ids in view, going by the files' footers."""
+        return {stream: self.listing(stream)[1] for stream in reversed(STREAMS)}
+
+    def listing(self, stream: Stream) -> tuple[list[DataFile], Spans]:
+        """A stream's files, and those of their ids that are in view."""
+        files = self.scanner.files(stream)
+        held = held_by(files)
+        if self._limit is None:
+            return files, held
+        for run in sorted((self._limit[stream] - held).runs):
+            self.scanner.report(
+                f"{self.path}@{self.snapshot} lacks rows of run {run}: a file in {self.path / stream.table} "
+                "is missing or damaged. Restore it from a copy."
+            )
+        return files, held & self._limit[stream]
+
+    def scan(
+        self,
+        stream: Stream,
+        columns: Sequence[str] | None = None,
+        coded: Sequence[str] = (),
+        operation: str | None = None,
+        device: str | None = None,
+    ) -> Iterator[Piece]:
+        """A stream's rows in order of id. Files that hold only other operations or devices are not read."""
+        files, wanted = self.listing(stream)
+        if operation is None and device is None:
+            yield from self.scanner.scan(stream, files, wanted, columns, coded)
+            return
+        files = [
+            file for file in files if any(operation in (None, o) and device in (None, d) for o, d in file.subjects)
+        ]
+        for span, table in self.scanner.scan(stream, files, wanted & held_by(files), columns, coded):
+            yield Piece(span, matching(table, operation=operation, device=device))
+
+    def _trials(self, stream: Stream, operation: str | None, device: str | None) -> Iterator[Trial]:
+        for _, table in self.scan(stream, operation=operation, device=device):
+            for start in range(0, len(table), _RECORDS_AT_ONCE):
+                yield from to_records(stream, table.slice(start, _RECORDS_AT_ONCE))
+
+    def _records(self, stream: Stream) -> list[Any]:
+        """All of a small table, in order of id. A later call reads only what is new."""
+        loaded, records = self._loaded.get(stream, (Spans(), []))
+        files, wanted = self.listing(stream)
+        pieces = list(self.scanner.scan(stream, files, wanted - loaded))
+        records = sorted([*records, *(new for _, table in pieces for new in to_records(stream, table))], key=_by_id)
+        self._loaded[stream] = loaded | Spans(span for span, _ in pieces), records
+        return list(records)
+
+    def _read_snapshot(self, name: str) -> Contents:
+        files = list_snapshots(self.path, self.scanner)
+        if name not in files:
+            newest = list(files)[-_SNAPSHOTS_SUGGESTED:]
+            raise StorageError(f"{self.path} has no snapshot {name!r}. {suggest(name, newest)}")
+        try:
+            first, *others = map(read_snapshot, files[name])
+        except (Damaged, Gone) as error:
+            raise StorageError(f"cannot open {self.path}@{name}: {str(error) or 'it was just deleted.'}") from None
+        if any(flatten(other) != flatten(first) for other in others):
+            listed = ", ".join(map(str, files[name]))
+            raise StorageError(f"{self.path} has different snapshots named {name!r}. Keep one of: {listed}.")
+        return first
+
+
+def _split(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """A folder may have an @ in its own name, so only one that follows an existing folder starts a snapshot's."""
+    text = os.fspath(path)
+    if not text or "\0" in text:
+        raise StorageError(f"{text!r} cannot be the path of a perf-db. Give the name of a folder.")
+    folder, _, snapshot = text.rpartition("@")
+    if os.path.lexists(text) or os.sep in snapshot or not os.path.isdir(folder) or not _is_perf_db(Path(folder)):
+        return Path(text), None
+    return Path(folder), snapshot
+
+
+def _is_perf_db(folder: Path) -> bool:
+    try:
+        versions = [int(match[1]) for match in map(_MARKER.fullmatch, os.listdir(folder)) if match]
+    except NotADirectoryError:
+        raise StorageError(f"{folder} is a file, but a perf-db is a folder. Give the path of a folder.") from None
+    except OSError as error:
+        raise StorageError(f"cannot read {folder}: {reason(error)}. Check the path and its permissions.") from None
+    if max(versions, default=0) > FORMAT:
+        raise newer_format(folder, max(versions))
+    return bool(versions)

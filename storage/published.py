@@ -1,0 +1,211 @@
+"""The published JSON file. Programs import this, so it needs no NumPy or Arrow."""
+
+import json
+import math
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from warptune.storage.atomic import commit, reason, temporary_in
+from warptune.storage.documents import read_json
+from warptune.storage.lookup import Answer, Definition, Published, PublishedOperation
+from warptune.tasks.errors import ShapesError, SpecError, StorageError
+from warptune.tasks.fields import Field, make_geometry
+from warptune.tasks.records import CacheMode, Entry, OperationRecord
+from warptune.tasks.values import Scalar, as_key
+
+__all__ = ["Answer", "Published", "entry_order", "read_published", "write_published"]
+
+FORMAT = 1
+
+_REMEDY = "Give a file that `warptune publish` wrote, or publish it again."
+_KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a whole number"}
+_REQUIRED: Any = object()
+
+
+def entry_order(entry: Entry) -> tuple[object, ...]:
+    """By operation, device and then the geometry's values, numbers as numbers."""
+    return entry.operation, entry.device, [(isinstance(value, str), value) for value in entry.geometry.values()]
+
+
+def write_published(
+    path: str | os.PathLike[str], operations: Iterable[OperationRecord], entries: Iterable[Entry]
+) -> None:
+    """The same operations and entries give the same bytes, in whatever order they come."""
+    by_name = defaultdict(list)
+    for record in sorted(operations, key=lambda record: (record.name, record.device)):
+        by_name[record.name].append(record)
+    described = (f"{_dump(name)}: {_dump(_describe(records))}" for name, records in by_name.items())
+    listed = (
+        _dump(entry.to_json() | {"config": dict(sorted(entry.config.items()))})
+        for entry in sorted(entries, key=entry_order)
+    )
+    text = f'{{\n  "format": {FORMAT},\n  "operations": {{{_lines(described)}}},\n  "entries": [{_lines(listed)}]\n}}\n'
+    _replace(Path(path), text.encode())
+
+
+def read_published(path: str | os.PathLike[str]) -> Published:
+    document = read_json(Path(path), _REMEDY)
+    try:
+        version = _member(document, "format", int, "the file")
+        if version > FORMAT:
+            raise StorageError(
+                f"{path} is in format {version}, and this warptune reads formats up to {FORMAT}. "
+                "Upgrade warptune to use it."
+            )
+        if version < 1:
+            raise ValueError(f"there is no format {version}")
+        described = _member(document, "operations", dict, "the file")
+        operations = {name: _operation(one, f"operation {name!r}") for name, one in described.items()}
+        entries = _entries(_member(document, "entries", list, "the file"), operations)
+    except (ValueError, ShapesError) as error:
+        raise StorageError(f"{path}: {str(error).removesuffix('.')}. {_REMEDY}") from None
+    return Published(str(path), operations, entries)
+
+
+def _dump(value: object) -> str:
+    return json.dumps(value, allow_nan=False)
+
+
+def _lines(items: Iterable[str]) -> str:
+    return ",".join(f"\n    {item}" for item in items) + "\n  "
+
+
+def _describe(records: list[OperationRecord]) -> dict[str, Any]:
+    """The first device's definition, and each device's own. Fields are repeated only where they differ."""
+    devices = {
+        record.device: {
+            "fields": {name: field.to_json() for name, field in record.fields.items()},
+            "default_solver": record.default_solver,
+            "default_config": dict(sorted(record.default_config.items())),
+        }
+        for record in records
+    }
+    general = dict(devices[records[0].device])
+    for definition in devices.values():
+        if definition["fields"] == general["fields"]:
+            del definition["fields"]
+    return general | {"devices": devices}
+
+
+def _replace(path: Path, data: bytes) -> None:
+    try:
+        real = Path(os.path.realpath(path))  # a link keeps pointing at the file
+        mode = path.stat().st_mode if path.exists() else None
+        if mode is not None and not stat.S_ISREG(mode):
+            raise StorageError(f"cannot publish to {path}: it is a folder or a device. Give the name of a file.")
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with temporary_in(real.parent) as temporary:
+            temporary.write_bytes(data)
+            if mode is not None:
+                temporary.chmod(stat.S_IMODE(mode))
+            commit(temporary, real)
+    except (OSError, ValueError) as error:
+        raise StorageError(
+            f"cannot write {path}: {reason(error)}. Choose a folder that you can write to, on a disk with free space."
+        ) from None
+
+
+def _operation(document: object, where: str) -> PublishedOperation:
+    general = _definition(document, where, None)
+    devices = _member(document, "devices", dict, where, {})
+    return PublishedOperation(
+        general=general,
+        devices={name: _definition(devices[name], f"{where} on {name!r}", general) for name in sorted(devices)},
+    )
+
+
+def _definition(document: object, where: str, general: Definition | None) -> Definition:
+    declared = _member(document, "fields", dict, where, None if general else _REQUIRED)
+    return Definition(
+        fields=general.fields
+        if general and declared is None
+        else {name: _field(field, f"{where}, field {name!r}") for name, field in declared.items()},
+        default_solver=_member(document, "default_solver", str, where),
+        default_config=_values(document, "default_config", where),
+    )
+
+
+def _field(document: Any, where: str) -> Field:
+    _member(document, "type", str, where)
+    _member(document, "choices", list, where, None)
+    _number(document, "minimum", where)
+    try:
+        return Field.from_json(document)
+    except KeyError:
+        raise ValueError(f'{where}: "type" must be int, float, bool or str') from None
+    except SpecError as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def _entries(documents: list[object], operations: dict[str, PublishedOperation]) -> list[Entry]:
+    found: dict[tuple[str, str, str], tuple[int, Entry]] = {}
+    for number, document in enumerate(documents, 1):
+        entry = _entry(document, f"entry {number}", operations)
+        earlier, same = found.setdefault((entry.operation, entry.device, as_key(entry.geometry)), (number, entry))
+        if same != entry:
+            raise ValueError(f"entries {earlier} and {number} give different answers for one geometry and device")
+    return [entry for _, entry in found.values()]
+
+
+def _entry(document: object, where: str, operations: dict[str, PublishedOperation]) -> Entry:
+    operation, device = _member(document, "operation", str, where), _member(document, "device", str, where)
+    if operation not in operations:
+        raise ValueError(f'{where}: operation {operation!r} is not among "operations"')
+    time_us = _number(document, "time_us", where)
+    if time_us is None or time_us <= 0:
+        raise ValueError(f'{where}: "time_us" must be a number above zero')
+    interval = _member(document, "speedup_interval", list, where, None)
+    if interval is not None and not (len(interval) == 2 and all(map(_is_number, interval))):
+        raise ValueError(f'{where}: "speedup_interval" must be two numbers')
+    return Entry(
+        operation=operation,
+        device=device,
+        # Typed again, since a tool that reformats JSON may turn 2.0 into 2.
+        geometry=make_geometry(operations[operation].on(device).fields, _values(document, "geometry", where), where),
+        solver=_member(document, "solver", str, where),
+        build=_member(document, "build", str, where),
+        config=_values(document, "config", where),
+        time_us=time_us,
+        default_time_us=_number(document, "default_time_us", where),
+        noise=_number(document, "noise", where) or 0.0,
+        confirmed=_member(document, "confirmed", bool, where),
+        cache=_member(document, "cache", str, where, CacheMode.WARM),
+        speedup_interval=interval and (float(interval[0]), float(interval[1])),
+        ties=_member(document, "ties", int, where, 0),
+    )
+
+
+def _member(document: object, name: str, kind: type, where: str, default: object = _REQUIRED) -> Any:
+    if not isinstance(document, dict):
+        raise ValueError(f"{where} must be an object")
+    value = document.get(name)
+    if value is None and default is not _REQUIRED:
+        return default
+    if name not in document:
+        raise ValueError(f'{where} has no "{name}"')
+    if type(value) is not kind:
+        raise ValueError(f'{where}: "{name}" must be {_KINDS[kind]}')
+    return value
+
+
+def _number(document: Any, name: str, where: str) -> float | None:
+    value = document.get(name)
+    if value is not None and not _is_number(value):
+        raise ValueError(f'{where}: "{name}" must be a number')
+    return None if value is None else float(value)
+
+
+def _values(document: object, name: str, where: str) -> dict[str, Scalar]:
+    values: dict[str, Scalar] = _member(document, name, dict, where)
+    for key, value in values.items():
+        if not isinstance(value, str | int) and not (isinstance(value, float) and math.isfinite(value)):
+            raise ValueError(f'{where}: {key!r} in "{name}" must be a number, text, true or false')
+    return values
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e308

@@ -1,0 +1,172 @@
+"""Reads each row of a perf-db's folder once, while writers add files and replace small ones by larger ones."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from warptune.storage.atomic import reason
+from warptune.storage.files import NAME, Damaged, DataFile, Gone, Piece, describe, reading
+from warptune.storage.spans import Span, Spans
+from warptune.storage.tables import STREAMS, Stream
+from warptune.tasks.errors import StorageError
+
+_LISTING_TRIES = 20
+
+
+def held_by(files: Sequence[DataFile]) -> Spans:
+    return Spans(span for file in files for span in file.spans)
+
+
+class Scanner:
+    """Remembers what it has learnt of each file, since files never change. For one thread at a time."""
+
+    def __init__(self, path: Path, problems: list[str]) -> None:
+        self._path = path
+        self._problems = problems
+        self._described: dict[tuple[str, str], DataFile | None] = {}  # None if it is damaged
+        self._verified: set[Path] = set()
+
+    def report(self, problem: str) -> None:
+        if problem not in self._problems:
+            self._problems.append(problem)
+
+    def names(self, folder: str) -> list[str]:
+        """A listing can miss both a file that goes and the one that replaces it, so two must agree."""
+        seen = self._list(folder)
+        for _ in range(_LISTING_TRIES):
+            earlier, seen = seen, self._list(folder)
+            if seen == earlier:
+                break
+        return sorted(seen | earlier)
+
+    def files(self, stream: Stream) -> list[DataFile]:
+        """Those not known to be damaged. Several may hold the same row."""
+        while True:
+            try:
+                found = [self._describe(stream, name) for name in self.names(stream.table)]
+            except Gone:
+                continue
+            return [file for file in found if file]
+
+    def is_whole(self, stream: Stream, file: DataFile) -> bool:
+        try:
+            with reading(file.path, verify=file.path not in self._verified):
+                self._verified.add(file.path)
+        except Damaged as damage:
+            self._condemn(stream, file, damage)
+            return False
+        except Gone:
+            return False
+        return True
+
+    def scan(
+        self,
+        stream: Stream,
+        files: Sequence[DataFile],
+        wanted: Spans,
+        columns: Sequence[str] | None = None,
+        coded: Sequence[str] = (),
+    ) -> Iterator[Piece]:
+        """The readable part of `wanted`, in order of id. Columns in `coded` stay dictionary-encoded."""
+        holders = _by_run(files)
+        for run, first, last in wanted:
+            while holder := _next_holder(holders[run], first, last):
+                span, file = holder
+                try:
+                    for piece in self._read(file, span, columns, coded):
+                        yield piece
+                        first = piece.span.last + 1
+                except Gone:
+                    holders = _by_run(self.files(stream))
+                except Damaged as damage:
+                    self._condemn(stream, file, damage)
+                    holders[run] = [other for other in holders[run] if other[1] is not file]
+
+    def _read(self, file: DataFile, span: Span, columns: Sequence[str] | None, coded: Sequence[str]) -> Iterator[Piece]:
+        """Pieces that together make up `span`."""
+        run, first, last = span
+        with reading(file.path, verify=file.path not in self._verified) as source:
+            self._verified.add(file.path)
+            parquet = pq.ParquetFile(source, read_dictionary=coded, page_checksum_verification=True, pre_buffer=False)
+            chosen = None if columns is None else list(dict.fromkeys([*columns, "run", "seq"]))
+            for group in _groups_within(parquet.metadata, span):
+                table = parquet.read_row_group(group, chosen, use_threads=False)
+                if len(file.spans.runs) > 1:
+                    table = table.filter(table["run"].to_numpy() == run)
+                seq = table["seq"].to_numpy()
+                start, stop = np.searchsorted(seq, [first, last + 1])
+                if start < stop:
+                    yield Piece(Span(run, first, int(seq[stop - 1])), table.slice(start, stop - start))
+                    first = int(seq[stop - 1]) + 1
+            if first <= last:
+                empty = parquet.schema_arrow.empty_table()
+                yield Piece(Span(run, first, last), empty.select(chosen) if chosen else empty)
+
+    def _list(self, folder: str) -> set[str]:
+        try:
+            names = os.listdir(self._path / folder)
+        except FileNotFoundError:  # git and some archivers drop empty folders
+            return set()
+        except OSError as error:
+            raise StorageError(f"cannot read {self._path / folder}: {reason(error)}. Check its permissions.") from None
+        return {name for name in names if name.endswith(".parquet") and not name.startswith(".")}
+
+    def _describe(self, stream: Stream, name: str) -> DataFile | None:
+        key = stream.name, name
+        if key in self._described:
+            return self._described[key]
+        path, prefix, file = self._path / stream.table / name, name.partition(".")[0], None
+        if not NAME.fullmatch(name) or not any(prefix == s.name and s.table == stream.table for s in STREAMS):
+            self.report(f"{path} is not named as warptune names its files, so it is left out. Rename or move it.")
+        elif prefix == stream.name:
+            try:
+                file = describe(path)
+            except Damaged as damage:
+                self.report(str(damage))
+        self._described[key] = file
+        return file
+
+    def _condemn(self, stream: Stream, file: DataFile, damage: Damaged) -> None:
+        self._described[stream.name, file.path.name] = None
+        self.report(str(damage))
+
+
+def _by_run(files: Sequence[DataFile]) -> defaultdict[str, list[tuple[Span, DataFile]]]:
+    holders = defaultdict(list)
+    for file in files:
+        for span in file.spans:
+            holders[span.run].append((span, file))
+    return holders
+
+
+def _next_holder(holders: list[tuple[Span, DataFile]], first: int, last: int) -> tuple[Span, DataFile] | None:
+    """The file that starts soonest within `first` to `last`, and then reaches furthest, with its part of that range."""
+    parts = [(Span(span.run, max(span.first, first), min(span.last, last)), file) for span, file in holders]
+    useful = [part for part in parts if part[0].first <= part[0].last]
+    return min(useful, key=lambda part: (part[0].first, -part[0].last), default=None)
+
+
+def _groups_within(metadata: pq.FileMetaData, span: Span) -> Iterator[int]:
+    paths = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        if group.num_rows:
+            run, seq = (group.column(paths.index(name)).statistics for name in ("run", "seq"))
+            if run.min <= span.run <= run.max and seq.min <= span.last and seq.max >= span.first:
+                yield index
+
+
+def matching(table: pa.Table, **values: str | None) -> pa.Table:
+    """The rows in which each named column has the given value. None matches any."""
+    import pyarrow.compute as pc  # slow to import, and selection does without
+
+    for name, value in values.items():
+        if value is not None:
+            mask = pc.equal(table[name], value)
+            table = table if pc.all(mask).as_py() else table.filter(mask)
+    return table
