@@ -111,7 +111,7 @@ def _all_ranks(ranks: Sequence[RankProgress]) -> str:
 
 def _geometries(progress: Progress, width: int, room: int) -> list[str]:
     shown = progress.geometries
-    if max(len(shown), progress.geometries_total) > room or len(shown) < progress.geometries_total:
+    if len(shown) > room or len(shown) < progress.geometries_total:
         shown = shown[: room - 1]
     operations, devices = {line.operation for line in shown}, {line.device for line in shown}
     rows = [

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from warptune.cli.layout import Row, columns, styled, table
+from warptune.cli.layout import Row, columns, styled, table, width_of
 from warptune.cli.text import MISSING, choice, count, factor, microseconds, number, ratio, short_geometry, speedup
 from warptune.orchestrator.results import Rates, Winner
 from warptune.tasks.fields import Field
@@ -48,17 +48,19 @@ def winners(all_winners: Sequence[Winner], width: int, most: int, *, whole: bool
         yield ""
 
 
-def selected(entries: Sequence[Entry], fields: Mapping[str, Mapping[str, Field]], width: int | None) -> Iterator[str]:
-    """With no `width`, one line for each entry, for grep."""
+def selected(
+    entries: Sequence[Entry], fields: Mapping[tuple[str, str], Mapping[str, Field]], width: int | None
+) -> Iterator[str]:
+    """`fields` are by operation and device. With no `width`, one line for each entry, for grep."""
     for index, (title, group) in enumerate(_grouped(entries, lambda entry: entry).items()):
-        known = fields.get(group[0].operation, {})
+        known = fields[group[0].operation, group[0].device]
         headers = ["geometry", ">time", "vs default"]
         cells = [[short_geometry(e.geometry, known), microseconds(e.time_us), against_default(e)] for e in group]
         choices = ["; ".join([choice(entry.solver, entry.config), *remarks(entry)]) for entry in group]
         header, *lines = columns([*headers, "config"], [[*row, text] for row, text in zip(cells, choices, strict=True)])
         yield from [""] if index else []
         yield styled(title, "bold")
-        if width is None or max(map(len, lines)) <= width:
+        if width is None or max(map(width_of, lines)) <= width:
             yield from (styled(header, "dim"), *lines)
         else:
             yield from table(headers, [Row(row, [text]) for row, text in zip(cells, choices, strict=True)], width)

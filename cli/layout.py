@@ -45,23 +45,25 @@ def crop(text: str, width: int) -> str:
     return set_cell_size(text, max(0, width - 3)) + "..."[:width]
 
 
-def wrap(text: str, width: int, indent: str = "", hanging: str = GAP, *, after: str = " ") -> Iterator[str]:
+def wrap(text: str, width: int, indent: str = "", *, after: str = " ") -> Iterator[str]:
     """Breaks only after the characters `after`, so that a config or a path stays whole."""
     line = indent
     for word in re.split(f"(?<=[{after}])", printable(text)):
-        if line.strip() and width_of((line + word).rstrip()) > width:
+        needed = width_of(word.rstrip())
+        hopeless = len(indent + GAP) + needed > width >= width_of(line)  # too long for the next line too
+        if line.strip() and width_of(line) + needed > width and not hopeless:
             yield line.rstrip()
-            line = indent + hanging
+            line = indent + GAP
         line += word
     yield line.rstrip()
 
 
-def columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+def columns(headers: Sequence[str], rows: Sequence[Sequence[str]], gap: str = GAP) -> list[str]:
     """The header line, then a line for each row. A header that starts with `>` aligns its column to the right."""
     grid = [[printable(cell) for cell in row] for row in ([header.removeprefix(">") for header in headers], *rows)]
     widths = [max(map(width_of, column)) for column in zip(*grid, strict=True)]
     right = [header.startswith(">") for header in headers]
-    return [GAP.join(map(_pad, row, widths, right)).rstrip() for row in grid]
+    return [gap.join(map(_pad, row, widths, right)).rstrip() for row in grid]
 
 
 def _pad(cell: str, width: int, right: bool) -> str:
@@ -75,10 +77,13 @@ def table(headers: Sequence[str], rows: Sequence[Row], width: int, *, whole: boo
     With `whole`, the lines below a row break at spaces only, and otherwise at commas too.
     """
     kept = [n for n in range(len(headers)) if n == 0 or any(row.cells[n] not in ("", MISSING) for row in rows)]
-    lines = columns([headers[n] for n in kept], [[row.cells[n] for n in kept] for row in rows])
+    headers, grid = [headers[n] for n in kept], [[row.cells[n] for n in kept] for row in rows]
+    lines = columns(headers, grid)
+    if max(map(width_of, lines)) > width:
+        lines = columns(headers, grid, gap=" ")
     stacked = len(kept) > 1 and max(map(width_of, lines)) > width
     if stacked:
-        rest = columns([headers[n] for n in kept[1:]], [[row.cells[n] for n in kept[1:]] for row in rows])
+        rest = columns(headers[1:], [cells[1:] for cells in grid])
         indent = INDENT if max(map(width_of, rest)) + len(INDENT) <= width else ""
         lines = [indent + line for line in rest]
     yield styled(lines[0], "dim")

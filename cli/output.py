@@ -39,6 +39,13 @@ def _discard(descriptor: int) -> None:
         os.close(null)
 
 
+def _as_json(value: object, indent: int | None = None) -> str:
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except ValueError:  # JSON has no NaN or infinity
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
+
+
 class Output:
     """Takes stdout for itself. From then on, what a spec, a library or a child process prints goes to stderr.
 
@@ -60,7 +67,7 @@ class Output:
         self._write(f"{self._render(line)}\n" for line in lines)
 
     def document(self, document: object) -> None:
-        self._write([json.dumps(document, indent=2), "\n"])
+        self._write([_as_json(document, indent=2), "\n"])
 
     def array(self, items: Iterable[object]) -> None:
         """One JSON document, written an item a line as they come."""
@@ -68,7 +75,7 @@ class Output:
         def pieces() -> Iterator[str]:
             opening = "[\n"
             for item in items:
-                yield opening + json.dumps(item)
+                yield opening + _as_json(item)
                 opening = ",\n"
             yield "[]\n" if opening == "[\n" else "\n]\n"
 

@@ -1,0 +1,52 @@
+"""Trials as `show --trials` prints them: one at a time, since there may be millions."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from functools import lru_cache
+from typing import Any
+
+from warptune.cli.layout import INDENT, styled
+from warptune.cli.text import MISSING, choice, count, microseconds, short_geometry
+from warptune.storage.selection import Operations
+from warptune.tasks.records import CacheMode, Trial
+from warptune.tasks.values import from_key
+
+_DETAIL_LINES = 5
+_NAMES = [field.name for field in fields(Trial)]
+_values = lru_cache(maxsize=4096)(from_key)
+
+
+def to_json(trial: Trial, operations: Operations) -> dict[str, Any]:
+    document = {name: getattr(trial, name) for name in _NAMES}
+    document.update(geometry=_values(trial.geometry), config=_values(trial.config), stale=_is_stale(trial, operations))
+    return document
+
+
+def lines(trials: Iterable[Trial], operations: Operations) -> Iterator[str]:
+    yield styled(f"{'status':13}  {'time':>8}  rank  operation, geometry, solver and config", "dim")
+    device = None
+    for trial in trials:
+        if trial.device != device:
+            device = trial.device
+            yield styled(f"on {device}", "bold")
+        yield _line(trial, operations)
+        detail = trial.detail.expandtabs().splitlines()
+        yield from (INDENT + line for line in detail[:_DETAIL_LINES])
+        if len(detail) > _DETAIL_LINES:
+            yield f"{INDENT}... and {count(len(detail) - _DETAIL_LINES, 'more line')}, which --json gives"
+
+
+def _line(trial: Trial, operations: Operations) -> str:
+    operation = operations.get((trial.operation, trial.device))
+    geometry = short_geometry(_values(trial.geometry), operation.fields if operation else {})
+    cache = "" if trial.cache == CacheMode.WARM else f"; {trial.cache}"
+    stale = "; stale" if _is_stale(trial, operations) else ""
+    return (
+        f"{trial.status:13}  {microseconds(trial.time_us):>8}  {MISSING if trial.rank is None else trial.rank:>4}  "
+        f"{trial.operation} {geometry}  {choice(trial.solver, _values(trial.config))}{cache}{stale}"
+    )
+
+
+def _is_stale(trial: Trial, operations: Operations) -> bool:
+    operation = operations.get((trial.operation, trial.device))
+    return operation is None or operation.builds.get(trial.solver) != trial.build
