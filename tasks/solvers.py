@@ -54,7 +54,7 @@ class Solver:
             raise SpecError(f"a solver's name must be text, not {self.name!r}.")
         self._require_functions("applies", "valid")
         if not isinstance(self.params or {}, Mapping) or not isinstance(self.default or {}, Mapping):
-            raise self._error("params and default must be dicts, as in params={'tile': [8, 16]}, default={'tile': 8}.")
+            raise self.error("params and default must be dicts, as in params={'tile': [8, 16]}, default={'tile': 8}.")
         self.params = {name: self._values_of(name, values) for name, values in (self.params or {}).items()}
         self.default_given = bool(self.default)
         self.default = self._whole_default(self.default or {})
@@ -62,35 +62,33 @@ class Solver:
     def runs_on(self, kind: Kind) -> bool:
         raise NotImplementedError
 
-    def _error(self, text: str) -> SpecError:
+    def error(self, text: str) -> SpecError:
         return SpecError(f"solver {self.name!r}: {text}")
 
     def _require_functions(self, *names: str) -> None:
         for name in names:
             if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise self._error(f"{name} must be a function, not {getattr(self, name)!r}.")
+                raise self.error(f"{name} must be a function, not {getattr(self, name)!r}.")
 
     def _values_of(self, name: str, values: object) -> tuple[Scalar, ...]:
         if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name):
-            raise self._error(f"parameter name {name!r} must be made of letters, digits and underscores.")
+            raise self.error(f"parameter name {name!r} must be made of letters, digits and underscores.")
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-            raise self._error(f"parameter {name} must be a list of values, as in [{values!r}].")
+            raise self.error(f"parameter {name} must be a list of values, as in [{values!r}].")
         try:
             plain = [as_scalar(value) for value in (sorted(values) if isinstance(values, set) else values)]
         except ValueError as error:
-            raise self._error(f"parameter {name}: {error}") from None
+            raise self.error(f"parameter {name}: {error}") from None
         if not plain:
-            raise self._error(f"parameter {name} has no values. List at least one.")
+            raise self.error(f"parameter {name} has no values. List at least one.")
         return tuple({repr(value): value for value in plain}.values())
 
     def _whole_default(self, given: Mapping[str, Scalar]) -> dict[str, Scalar]:
         for name, value in given.items():
             if name not in self.params:
-                raise self._error(
-                    f"the default sets {name!r}, which is no parameter. {suggest(str(name), self.params)}"
-                )
+                raise self.error(f"the default sets {name!r}, which is no parameter. {suggest(str(name), self.params)}")
             if value not in self.params[name]:
-                raise self._error(
+                raise self.error(
                     f"the default {name}={value!r} is outside the space. "
                     f"Add it to params, or choose from {list(self.params[name][:20])}."
                 )
@@ -112,12 +110,12 @@ class CompiledSolver(Solver):
         super().__post_init__()
         self._require_functions("defines")
         if not isinstance(self.source, str | os.PathLike):
-            raise self._error(f"source must be the path of a file, not {self.source!r}.")
+            raise self.error(f"source must be the path of a file, not {self.source!r}.")
         self.folder = _callers_folder()
         self.entries = self._texts("entry", [self.entry] if isinstance(self.entry, str) else self.entry)
         self.flags = self._texts("flags", shlex.split(self.flags) if isinstance(self.flags, str) else self.flags or ())
         if not self.entries:
-            raise self._error("entry must name the kernel's function.")
+            raise self.error("entry must name the kernel's function.")
         for name, values in self.params.items():
             for value in values:
                 self.macro(name, value)
@@ -130,10 +128,10 @@ class CompiledSolver(Solver):
         try:
             scalar = as_scalar(value)
         except ValueError as error:
-            raise self._error(f"macro {name}: {error}") from None
+            raise self.error(f"macro {name}: {error}") from None
         text = str(int(scalar) if isinstance(scalar, bool) else scalar)
         if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name) or _ESCAPES_A_MACRO.search(text):
-            raise self._error(
+            raise self.error(
                 f"{name!r}={value!r} cannot be a macro. Use a C identifier, and a value of one line "
                 "with no comment and no backslash at its end."
             )
@@ -141,7 +139,7 @@ class CompiledSolver(Solver):
 
     def _texts(self, name: str, given: object) -> tuple[str, ...]:
         if not isinstance(given, list | tuple) or not all(isinstance(item, str) and item for item in given):
-            raise self._error(f"{name} must be text or a list of texts, not {given!r}.")
+            raise self.error(f"{name} must be text or a list of texts, not {given!r}.")
         return tuple(given)
 
 
@@ -154,7 +152,7 @@ class C(CompiledSolver):
     def __post_init__(self) -> None:
         super().__post_init__()
         if len(self.entries) != 1 or not _IDENTIFIER.fullmatch(self.entries[0]):
-            raise self._error(f"entry must be the name of one C function, not {self.entry!r}.")
+            raise self.error(f"entry must be the name of one C function, not {self.entry!r}.")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -168,17 +166,16 @@ class Cuda(CompiledSolver):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not callable(self.launch):
-            raise self._error("launch must be a function of (g, c) that returns wt.Launch(grid=, block=).")
+            raise self.error("launch must be a function of (g, c) that returns wt.Launch(grid=, block=).")
 
-    def launches(self, g: Values, c: Values) -> tuple[Launch, ...]:
-        """What `launch` gives, each with its entry: its own, the only one, or the one at its position."""
-        given = self.launch(g, c)
+    def with_entries(self, given: Any) -> tuple[Launch, ...]:
+        """What `launch` gave, each with its entry: its own, the only one, or the one at its position."""
         launches = list(given) if isinstance(given, list | tuple) else [given]
         if not launches or not all(isinstance(launch, Launch) for launch in launches):
-            raise self._error(f"launch must return a wt.Launch or a list of them, not {given!r}.")
+            raise self.error(f"launch must return a wt.Launch or a list of them, not {given!r}.")
         entries = self.entries * len(launches) if len(self.entries) == 1 else self.entries
         if len(entries) != len(launches) and not all(launch.entry for launch in launches):
-            raise self._error(f"launch gave {len(launches)} launches for {len(entries)} entries. Set entry= on each.")
+            raise self.error(f"launch gave {len(launches)} launches for {len(entries)} entries. Set entry= on each.")
         return tuple(
             Launch(launch.grid, launch.block, launch.shared, launch.entry or entries[position])
             for position, launch in enumerate(launches)
@@ -195,9 +192,9 @@ class Python(Solver):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not callable(self.call):
-            raise self._error("call must be a function of (g, c, **arguments).")
+            raise self.error("call must be a function of (g, c, **arguments).")
         if self.device not in (None, "cpu", "cuda"):
-            raise self._error(f'device must be "cpu" or "cuda", not {self.device!r}.')
+            raise self.error(f'device must be "cpu" or "cuda", not {self.device!r}.')
 
     def runs_on(self, kind: Kind) -> bool:
         return self.device in (None, kind)

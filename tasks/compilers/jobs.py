@@ -20,7 +20,8 @@ class SourceTree:
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.main, repr(self.include_folders), *(part for file in self.files for part in file), size=16)
+        """Of the contents, in the order that they were found: where a checkout lies must not matter."""
+        return digest(Path(self.main).suffix, *(content for _, content in self.files), size=16)
 
     def write(self, root: Path) -> None:
         for folder in self.include_folders:
@@ -50,6 +51,7 @@ class CompileJob:
 class Compiled:
     binary: bytes | None  # None if the compiler refused
     log: str = ""
+    repeatable: bool = True  # false if the compiler died or was stopped, which is not worth caching
 
 
 def shorten_log(log: str) -> str:

@@ -1,0 +1,199 @@
+"""A rank's work: checks and times batches of configs, on whichever back end it was given."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from warptune.tasks.backends.base import Backend, CorruptedError, LaunchError
+from warptune.tasks.blackbox import BlackBox
+from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED, Dataset
+from warptune.tasks.errors import SpecError
+from warptune.tasks.final_rounds import turns
+from warptune.tasks.messages import Batch, BenchSettings, GeometryFailure, Job, Outcome, Report
+from warptune.tasks.records import Status
+from warptune.tasks.residents import Residents
+from warptune.tasks.solvers import CompiledSolver, Python
+from warptune.tasks.spec import Operation
+from warptune.tasks.timing import Stopwatch, ThrottleWatch
+from warptune.tasks.values import Values
+from warptune.tasks.workspace import Workspace
+
+# A crash loses the results that have not been reported, and each report costs the driver a call.
+_REPORT_EVERY_S = 0.1
+_WARNINGS_EVERY_S = 5.0
+
+
+class _WrongResultError(Exception):
+    pass
+
+
+_FAILURES = (_WrongResultError, LaunchError, MemoryError)
+
+
+class Bench:
+    def __init__(
+        self, backend: Backend, operations: Mapping[str, Operation], settings: BenchSettings, box: BlackBox
+    ) -> None:
+        self._backend, self._operations, self._settings, self._box = backend, operations, settings, box
+        self._residents = Residents(backend)
+        self._throttle = ThrottleWatch(backend)
+        self._binaries: dict[str, bytes] = {}
+        self._modules: dict[str, object] = {}
+        self._sections: defaultdict[str, float] = defaultdict(float)
+        self._section_started = self._warned_at = 0.0
+
+    def run(self, batch: Batch, binaries: Mapping[str, bytes], fetch: Callable[[int], Dataset]) -> Iterator[Report]:
+        """`binaries` are those that this rank has not been sent before. `fetch` gives a dataset by its seed."""
+        self._binaries.update(binaries)
+        self._box.working_on(batch.problem)
+        self._section_started = reported_at = time.perf_counter()
+        outcomes: list[Outcome] = []
+        failure = None
+        try:
+            for outcome in self._steps(batch, fetch):
+                outcomes += [outcome] if outcome else []
+                if time.perf_counter() - reported_at > _REPORT_EVERY_S and not (batch.final and outcomes):
+                    yield self._report(outcomes)
+                    outcomes, reported_at = [], time.perf_counter()
+        except CorruptedError as error:
+            self._box.abandon(str(error))
+        except SpecError as error:
+            failure = GeometryFailure(str(error), bad_spec=True)
+        except MemoryError as error:
+            failure = GeometryFailure(f"it does not fit in the device's memory: {error}".removesuffix(": "))
+        self._box.working_on(None)
+        self._end_section("setup")
+        yield self._report(outcomes, last=True, failure=failure)
+
+    def _steps(self, batch: Batch, fetch: Callable[[int], Dataset]) -> Iterator[Outcome | None]:
+        """None is a sign of life."""
+        self._residents.release(batch.release)
+        operation, g = self._operations[batch.operation], Values(batch.geometry)
+        workspace = self._residents.get(batch.problem, operation, g, partial(fetch, SEARCH_SEED))
+        self._end_section("setup")
+        yield None
+        if batch.final:
+            yield from self._final(batch, workspace, partial(fetch, RECHECK_SEED))
+            return
+        leader_us = batch.leader_us
+        for job in batch.jobs:
+            outcome = self._trial(job, workspace, leader_us)
+            if outcome.time_us is not None:
+                leader_us = min(outcome.time_us, leader_us or outcome.time_us)
+            self._cool_down()
+            yield outcome
+
+    def _trial(self, job: Job, workspace: Workspace, leader_us: float | None) -> Outcome:
+        try:
+            watch = self._checked(job, workspace, leader_us)
+            self._end_section("check")
+            watch.race(None if job.baseline else leader_us)
+            self._end_section("timing")
+            _reject(workspace.find_damage(), "when it was called again, it ")
+            return watch.outcome(job.id)
+        except _FAILURES as error:
+            return self._failed(job, workspace, error)
+        finally:
+            self._end_section("check")
+
+    def _final(
+        self, batch: Batch, workspace: Workspace, fetch_fresh: Callable[[], Dataset]
+    ) -> Iterator[Outcome | None]:
+        jobs = {job.id: job for job in batch.jobs}
+        watches: dict[int, Stopwatch] = {}
+        failures: list[Outcome] = []
+
+        def attempt(job: Job, step: Callable[[Job], object]) -> None:
+            try:
+                step(job)
+            except _FAILURES as error:
+                watches.pop(job.id, None)
+                failures.append(self._failed(job, workspace, error))
+            self._end_section("finals")
+
+        def sample(job: Job) -> None:
+            self._box.start(job.id)
+            if not self._settings.cold:
+                watches[job.id].warm_up()
+            watches[job.id].take(1)
+            _reject(workspace.find_damage(), "in the final, it ")
+            self._cool_down()
+
+        for job in batch.jobs:
+            attempt(job, lambda job: watches.update({job.id: self._checked(job, workspace, None)}))
+            yield None
+        for job_id in turns(watches) if watches else ():
+            attempt(jobs[job_id], sample)
+            yield None
+
+        self._box.working_on(batch.problem)
+        workspace = self._residents.refill(batch.problem, fetch_fresh)
+        self._end_section("setup")
+        for job_id in list(watches):
+            attempt(jobs[job_id], lambda job: self._checked(job, workspace, None, "on fresh inputs after its timing, "))
+            yield None
+        yield from failures
+        yield from (watch.outcome(job_id) for job_id, watch in watches.items())
+
+    def _checked(self, job: Job, workspace: Workspace, leader_us: float | None, when: str = "") -> Stopwatch:
+        """A stopwatch for a config that has just given the right result."""
+        self._box.start(job.id)
+        solver = next(solver for solver in workspace.operation.solvers if solver.name == job.solver)
+        if isinstance(solver, Python):
+            kernel = self._backend.bind_python(
+                partial(solver.call, workspace.g, Values(job.config), **workspace.arguments)
+            )
+        else:
+            assert isinstance(solver, CompiledSolver)
+            kernel = self._backend.bind(self._module(job.binary), solver.entries[0], job.launches, workspace.arguments)
+        watch = Stopwatch(kernel, workspace, self._settings, self._box, self._throttle)
+        # A Python solver's first call may compile or load a library, which says nothing of its speed.
+        if leader_us is not None and not job.baseline and not isinstance(solver, Python):
+            watch.limit_by(leader_us)
+        workspace.reset()
+        watch.run_once()
+        _reject(workspace.find_fault(), when)
+        return watch
+
+    def _module(self, binary: str) -> Any:
+        if binary not in self._modules:
+            self._box.arm(self._settings.timeout_s, is_timeout=True)  # loading runs a library's constructors
+            try:
+                self._modules[binary] = self._backend.load(self._binaries[binary])
+            finally:
+                self._box.disarm()
+            del self._binaries[binary]
+        return self._modules[binary]
+
+    def _failed(self, job: Job, workspace: Workspace, error: Exception) -> Outcome:
+        workspace.restore_all()
+        if isinstance(error, MemoryError):
+            return Outcome(job.id, Status.OUT_OF_MEMORY, detail=str(error) or "out of memory")
+        status = Status.LAUNCH_ERROR if isinstance(error, LaunchError) else Status.WRONG_RESULT
+        return Outcome(job.id, status, detail=str(error))
+
+    def _cool_down(self) -> None:
+        if self._settings.cooldown_s:
+            time.sleep(self._settings.cooldown_s)
+            self._end_section("cooldown")
+
+    def _end_section(self, name: str) -> None:
+        now = time.perf_counter()
+        self._sections[name] += now - self._section_started
+        self._section_started = now
+
+    def _report(self, outcomes: list[Outcome], last: bool = False, failure: GeometryFailure | None = None) -> Report:
+        warnings: list[str] = []
+        if time.monotonic() - self._warned_at > _WARNINGS_EVERY_S:
+            warnings, self._warned_at = self._backend.warnings(), time.monotonic()
+        sections, self._sections = self._sections, defaultdict(float)
+        return Report(
+            outcomes=tuple(outcomes), last=last, failure=failure, sections=dict(sections), warnings=tuple(warnings)
+        )
+
+
+def _reject(fault: str, when: str) -> None:
+    if fault:
+        raise _WrongResultError(when + fault)

@@ -1,0 +1,99 @@
+"""A solver on one kind of device: what identifies its results, and how to compile each of its configs."""
+
+import importlib.metadata
+import sys
+from collections.abc import Mapping
+
+from warptune.tasks.compilers import c
+from warptune.tasks.compilers.jobs import CompileJob
+from warptune.tasks.compilers.workshop import compiler_for
+from warptune.tasks.devices import Device
+from warptune.tasks.fingerprint import Fingerprint
+from warptune.tasks.solvers import CompiledSolver, Cuda, Launch, Python, Solver
+from warptune.tasks.sources import collect_sources
+from warptune.tasks.space import Constraint, Space
+from warptune.tasks.spec import Operation, call_spec
+from warptune.tasks.values import Values, digest
+
+Macros = tuple[tuple[str, str], ...]
+
+_DISTRIBUTIONS = {"cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy", "nvidia-cublas")}
+
+
+def compile_target(device: Device) -> str:
+    """A cubin runs on every GPU of its architecture; a C library only on the kind of CPU that built it."""
+    return device.arch if device.kind == "cuda" else f"{device.name} {device.arch}"
+
+
+class Build:
+    def __init__(self, operation: Operation, solver: Solver, device: Device) -> None:
+        self.solver, self.name, self.device = solver, solver.name, device
+        self.space = Space(solver.params)
+        self.constraint = Constraint(solver, self.space)
+        self.default = self.space.index(solver.default) or 0
+        self.is_compiled = isinstance(solver, CompiledSolver)
+        self.is_threaded = False
+        references = (operation.reference, operation.gpu_reference if device.kind == "cuda" else None)
+        self._harness = Fingerprint(
+            operation.arguments, *references, operation.check, operation.rtol, operation.atol
+        ).digest
+        if isinstance(solver, CompiledSolver):
+            self._tree, self._flags = collect_sources(solver)
+            self.toolchain = compiler_for(solver.kind).toolchain()
+            self.is_threaded = solver.kind == "cpu" and c.uses_openmp(self._tree, self._flags)
+            code = Fingerprint(solver.defines, solver.launch if isinstance(solver, Cuda) else None).digest
+            identity = digest(self._tree.digest, repr((solver.entries, self._flags)), code)
+        else:
+            assert isinstance(solver, Python)
+            call = Fingerprint(solver.call)
+            self.toolchain = _library_versions(call.libraries, device)
+            identity = call.digest
+        self.id = digest(identity, self.toolchain, self._harness)
+
+    def defines(self, g: Values) -> Macros:
+        solver = self.solver
+        if not isinstance(solver, CompiledSolver) or solver.defines is None:
+            return ()
+        defines = call_spec(f"solver {self.name!r}: defines", solver.defines, g)
+        if not isinstance(defines, Mapping) or defines.keys() & solver.params.keys():
+            raise solver.error(f"defines must return a dict of macros that are not parameters, not {defines!r}.")
+        return tuple(solver.macro(name, value) for name, value in defines.items())
+
+    def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
+        if not isinstance(self.solver, Cuda):
+            return ()
+        given = call_spec(f"solver {self.name!r}: launch", self.solver.launch, g, self.space.values(config))
+        return self.solver.with_entries(given)
+
+    def compile_job(self, defines: Macros, config: int) -> CompileJob:
+        solver = self.solver
+        assert isinstance(solver, CompiledSolver)
+        return CompileJob(
+            kind=solver.kind,
+            target=compile_target(self.device),
+            toolchain=self.toolchain,
+            tree=self._tree,
+            entries=solver.entries,
+            flags=self._flags,
+            macros=(*defines, *(solver.macro(name, value) for name, value in self.space.config(config).items())),
+        )
+
+    def executable(self, config: int, binary: str, launches: tuple[Launch, ...]) -> str:
+        """Trials of one geometry and device with the same one would measure the same thing."""
+        if not isinstance(self.solver, CompiledSolver):
+            return digest(self.id + self.space.key(config))
+        started = [(one.entry, one.grid, one.block, one.shared) for one in launches] or self.solver.entries
+        return digest(f"{self._harness}{binary}{started}")
+
+
+def _library_versions(packages: set[str], device: Device) -> str:
+    """Of what a Python solver imports, and of the arrays that it is handed."""
+    arrays, other = ("cupy", "numpy") if device.kind == "cuda" else ("numpy", "cupy")
+    versions = []
+    for package in sorted((packages | {arrays}) - sys.stdlib_module_names - {"warptune", other}):
+        for name in _DISTRIBUTIONS.get(package, (package,)):
+            try:
+                versions.append(f"{name} {importlib.metadata.version(name)}")
+            except (importlib.metadata.PackageNotFoundError, ValueError):
+                continue
+    return ", ".join(versions)

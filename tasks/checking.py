@@ -1,0 +1,111 @@
+"""What counts as the right result."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+# By bytes per real number. float32's is about five times the rounding error of a plain sum of 500,000 products,
+# and a third of what one missing term does to it. float16's is two roundings.
+_DEFAULT_TOLERANCE = {2: 2e-3, 4: 5e-4, 8: 1e-10}
+_CHUNK = 1 << 16  # elements: temporaries stay in the cache
+
+
+@dataclass(frozen=True, slots=True)
+class Tolerance:
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "fc" and dtype.itemsize // (2 if dtype.kind == "c" else 1) in _DEFAULT_TOLERANCE
+
+
+def as_reals(array: Any) -> Any:
+    """A contiguous NumPy or CuPy array, flat, with complex numbers as pairs."""
+    flat = array.ravel(order="A")
+    return flat.view(f"f{flat.dtype.itemsize // 2}") if flat.dtype.kind == "c" else flat
+
+
+def tolerance_for(expected: Array, rtol: float | None, atol: float | None) -> Tolerance:
+    """`atol` follows the output's RMS, since an element near zero may be the sum of large terms."""
+    if not is_float(expected.dtype):
+        return Tolerance(rtol or 0.0, atol or 0.0)
+    reals = as_reals(expected)
+    rtol = _DEFAULT_TOLERANCE[reals.itemsize] if rtol is None else rtol
+    return Tolerance(rtol, rtol * _rms(reals) if atol is None else atol)
+
+
+def mismatched(got: Array, expected: Array, rtol: float, atol: float) -> npt.NDArray[np.bool_]:
+    """Which elements are wrong. NaN matches only NaN, and an infinity only itself."""
+    differs: npt.NDArray[np.bool_] = got != expected
+    if got.dtype.kind not in "fiu" or (got.dtype.kind != "f" and not (rtol or atol)):
+        return differs
+    wide_got, wide = got.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(all="ignore"):
+        close = np.isfinite(wide) & (np.abs(wide_got - wide) <= atol + rtol * np.abs(wide))
+    differs &= ~(close | (np.isnan(wide_got) & np.isnan(wide)))
+    return differs
+
+
+def floats_match(got: Array, expected: Array, rtol: float, atol: float) -> bool:
+    """`not mismatched(...).any()`, several times faster when every element is well inside `atol`."""
+    with np.errstate(all="ignore"):
+        for start in range(0, got.size, _CHUNK):
+            part, wanted = got[start : start + _CHUNK], expected[start : start + _CHUNK]
+            error = part - wanted
+            if not float(np.abs(error, out=error).max()) <= atol / 2 and mismatched(part, wanted, rtol, atol).any():
+                return False
+    return True
+
+
+def describe_mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance, poison: Array | None) -> str:
+    """The first wrong element and how many there are; empty if there is none."""
+    wrong = mismatched(as_reals(got), as_reals(expected), tolerance.rtol, tolerance.atol)
+    if got.dtype.kind == "c":
+        wrong = wrong.reshape(-1, 2).any(axis=1)
+    if not wrong.any():
+        return ""
+    first = int(wrong.argmax())
+    value, wanted = got.ravel(order="A")[first : first + 1], expected.ravel(order="A")[first]
+    index = np.unravel_index(first, got.shape, order="C" if got.flags.c_contiguous else "F")
+    place = f"{name}[{', '.join(map(str, index))}]"
+    count = f"{int(wrong.sum()):,} of {wrong.size:,} elements"
+    if poison is not None and value.tobytes() == poison.ravel(order="A")[first : first + 1].tobytes():
+        return f"{name} is not all written: {place} is untouched; {count} are wrong"
+    return f"{name} differs from the reference: {place} is {value[0]!s}, not {wanted!s}; {count} are wrong"
+
+
+def poison_for(expected: Array) -> Array:
+    """An array in which no element would pass for `expected`'s."""
+    poison = np.empty_like(expected)
+    if is_float(expected.dtype):
+        reals = as_reals(poison)
+        reals.fill(np.nan)
+        reals[np.isnan(as_reals(expected))] = 0
+    elif expected.dtype.kind == "b":
+        np.logical_not(expected, out=poison)
+    else:
+        np.bitwise_xor(as_bytes(expected), 0xA5, out=as_bytes(poison))
+    return poison
+
+
+def as_bytes(array: Array) -> npt.NDArray[np.uint8]:
+    """A contiguous array's memory."""
+    return array.ravel(order="A").view(np.uint8)
+
+
+def _rms(values: Array) -> float:
+    """Of the finite values, leaving out the dtype's extremes, which specs use as markers."""
+    huge = float(np.finfo(values.dtype).max) / 2
+    total, count = np.longdouble(0), 0
+    for start in range(0, values.size, _CHUNK):
+        part = np.abs(values[start : start + _CHUNK].astype(np.float64))
+        part = part[part < huge]
+        count += part.size
+        if part.size and (scale := part.max()) > 0:
+            total += np.longdouble(scale) ** 2 * np.square(part / scale).sum()
+    return float(np.sqrt(total / count)) if count else 0.0

@@ -1,0 +1,114 @@
+"""The system's C compiler: `$CC`, or `cc`."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
+from warptune.tasks.errors import SetupError
+
+# A solver's own flags come later and so override these.
+_FLAGS = ("-O3", "-march=native", "-fPIC", "-pipe", "-fdiagnostics-color=never")
+# Undefined names fail here and not on the rank, and a kernel's own functions win over the process's.
+_LINK = ("-shared", "-s", "-Wl,--build-id=none,-z,defs,-Bsymbolic")
+_OPENMP = re.compile(rb"pragma\s+omp\b|_Pragma\s*\(\s*\"omp|\bomp\.h\b")
+_CPP_SUFFIXES = (".cc", ".cpp", ".cxx")
+_OUT_OF_RESOURCES = re.compile(r"Killed signal|out of memory|Cannot allocate memory|Resource temporarily unavailable")
+
+
+def toolchain() -> str:
+    return _version(_command())
+
+
+def uses_openmp(tree: SourceTree, flags: Sequence[str]) -> bool:
+    return "-fopenmp" in flags or any(_OPENMP.search(content) for _, content in tree.files)
+
+
+def compile_job(job: CompileJob, root: Path) -> Compiled:
+    """`root` holds the job's tree."""
+    libraries = ("-lstdc++", "-lm") if job.tree.main.endswith(_CPP_SUFFIXES) else ("-lm",)
+    return _build([*_arguments(job), *_LINK, *libraries], root)
+
+
+def preprocess(job: CompileJob, root: Path) -> str | None:
+    finished = _run([*_arguments(job), "-E", "-P"], root)
+    return finished.stdout if finished.returncode == 0 else None
+
+
+def build_timer(types: Sequence[str], folder: Path) -> bytes:
+    """A library that calls a function of these C types in a loop: a call through ctypes takes a microsecond."""
+    values = (f"a[{n}]" if kind == "void*" else f"*({kind}*)a[{n}]" for n, kind in enumerate(types))
+    source = f"""#include <time.h>
+double warptune_time(void (*kernel)({", ".join(types) or "void"}), void** a, long repeats) {{
+  struct timespec start, end;
+  clock_gettime(CLOCK_MONOTONIC, &start);
+  while (repeats--) kernel({", ".join(values)});
+  clock_gettime(CLOCK_MONOTONIC, &end);
+  return (end.tv_sec - start.tv_sec) * 1e6 + (end.tv_nsec - start.tv_nsec) / 1e3;
+}}
+"""
+    compiled = _build(["-O2", "-fPIC", "-shared", "-x", "c", "-"], folder, source)
+    if compiled.binary is None:
+        raise SetupError(f"the C compiler cannot build a small library. Check it and its headers:\n{compiled.log}")
+    return compiled.binary
+
+
+def _arguments(job: CompileJob) -> list[str]:
+    return [
+        *_FLAGS,
+        *(["-fopenmp"] if uses_openmp(job.tree, job.flags) else []),
+        *(f"-I{folder}" for folder in job.tree.include_folders),
+        *(f"-D{name}={text}" for name, text in job.macros),
+        f"./{job.tree.main}",
+        *job.flags,
+    ]
+
+
+def _build(arguments: list[str], root: Path, source: str = "") -> Compiled:
+    with tempfile.TemporaryDirectory(dir=root) as folder:
+        output = Path(folder, "kernel.so")
+        finished = _run([*arguments, "-o", str(output)], root, source)
+        if finished.returncode == 0 and output.exists():
+            return Compiled(output.read_bytes())
+    if "No space left on device" in finished.stderr:
+        raise SetupError(f"the disk that holds {root} is full. Free some space, or point TMPDIR at another.")
+    log = shorten_log(finished.stderr) or f"the compiler ended with status {finished.returncode} and no message"
+    return Compiled(None, log, repeatable=finished.returncode > 0 and not _OUT_OF_RESOURCES.search(log))
+
+
+def _run(arguments: list[str], folder: Path, source: str = "") -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [*_command(), *arguments],
+        cwd=folder,
+        input=source,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        env=os.environ | {"LC_ALL": "C", "TMPDIR": str(folder)},
+    )
+
+
+def _command() -> tuple[str, ...]:
+    named = shlex.split(os.environ.get("CC", ""))
+    found = next(filter(None, map(shutil.which, named[:1] or ("cc", "gcc", "clang"))), None)
+    if found is None:
+        cause = f"CC names {named[0]!r}, which was not found" if named else "there is no cc, gcc or clang on PATH"
+        raise SetupError(f"no C compiler: {cause}. Install one (on Debian: apt install gcc), or set CC to its path.")
+    return (os.path.abspath(found), *named[1:])
+
+
+@cache
+def _version(command: tuple[str, ...]) -> str:
+    try:
+        output = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace", check=True)
+        banner = output.stdout.strip().splitlines()[0]
+    except (OSError, IndexError, subprocess.CalledProcessError):
+        raise SetupError(f"the C compiler {command[0]} does not answer --version. Set CC to a working one.") from None
+    # GCC starts with the name that it was called by, and `cc` and `gcc` are one compiler.
+    return " ".join([re.sub(r"^\S+ \(", "gcc (", banner) if "Free Software" in output.stdout else banner, *command[1:]])

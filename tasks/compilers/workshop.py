@@ -1,0 +1,36 @@
+"""Compiles jobs of either kind in a folder of its own."""
+
+import importlib
+from pathlib import Path
+from typing import Protocol, cast
+
+from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
+from warptune.tasks.devices import Kind
+
+
+class Compiler(Protocol):
+    """The modules `c` and `nvrtc`."""
+
+    def toolchain(self) -> str: ...
+
+    def compile_job(self, job: CompileJob, root: Path) -> Compiled: ...
+
+
+def compiler_for(kind: Kind) -> Compiler:
+    return cast(Compiler, importlib.import_module(f"{__package__}.{'nvrtc' if kind == 'cuda' else 'c'}"))
+
+
+class Workshop:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._roots: dict[SourceTree, Path] = {}
+
+    def compile(self, job: CompileJob) -> Compiled:
+        return compiler_for(job.kind).compile_job(job, self.root_of(job.tree))
+
+    def root_of(self, tree: SourceTree) -> Path:
+        if tree not in self._roots:
+            root = self._folder / f"tree{len(self._roots)}"
+            tree.write(root)
+            self._roots[tree] = root
+        return self._roots[tree]

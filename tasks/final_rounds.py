@@ -1,0 +1,36 @@
+"""The rounds of a final: who is timed next, and when enough is known."""
+
+import time
+from collections.abc import Iterator, Mapping
+
+from warptune.tasks.timing import Stopwatch
+from warptune.tasks.verdict import fastest, speedup
+
+_OPENING_ROUNDS = 4  # everyone gets these
+_FEWEST_ROUNDS = 9
+_MOST_ROUNDS = 61
+_OUTCLASSED = 1.5
+_RESOLUTION = 1.01  # an interval this narrow settles a tie
+_PATIENCE_S = 0.5
+
+
+def turns(watches: Mapping[int, Stopwatch]) -> Iterator[int]:
+    """Jobs to take one sample of, in alternation. The caller removes from `watches` any that fails."""
+    started = time.perf_counter()
+    running = list(watches)
+    for finished in range(1, _MOST_ROUNDS + 1):
+        shift = finished % len(running)  # so that nobody always goes first
+        yield from running[shift:] + running[:shift]
+        running = [job for job in running if job in watches]
+        if not running:
+            return
+        if finished < _OPENING_ROUNDS:
+            continue
+        samples = [watches[job].samples for job in running]
+        best = samples[fastest(samples)]
+        gains = {job: speedup(best, watches[job].samples) for job in running}
+        running = [job for job in running if gains[job].low < _OUTCLASSED]
+        settled = all(gain.low > 1 or gain.high / gain.low < _RESOLUTION for gain in gains.values())
+        out_of_time = time.perf_counter() - started > _PATIENCE_S
+        if (settled or out_of_time) if finished >= _FEWEST_ROUNDS else (out_of_time and len(running) == 1):
+            return

@@ -1,0 +1,96 @@
+"""What the driver sends to a rank, and what comes back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from warptune.tasks.devices import Device
+from warptune.tasks.solvers import Launch
+from warptune.tasks.values import Scalar
+
+# Replacing a rank costs about this much, so stopping a slow config sooner would save nothing.
+RESTART_COST_S = 2.0
+TOO_SLOW_FACTOR = 1000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BenchSettings:
+    timeout_s: float
+    cold: bool = False
+    cooldown_s: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RankInfo:
+    """What a rank found when it started."""
+
+    device: Device
+    host: str
+    slot: str
+    capacity_bytes: int
+
+
+class Job(NamedTuple):
+    id: int
+    solver: str
+    config: Mapping[str, Scalar]
+    binary: str  # its hash; empty for a Python solver
+    launches: tuple[Launch, ...]
+    baseline: bool  # a default: its time is wanted however slow it is
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Batch:
+    """Jobs of one geometry: trials of its search, or the contestants of its final."""
+
+    problem: int
+    operation: str
+    geometry: Mapping[str, Scalar]
+    jobs: tuple[Job, ...]
+    leader_us: float | None = None
+    final: bool = False
+    release: tuple[int, ...] = ()  # problems whose arrays are no longer needed
+
+
+class Outcome(NamedTuple):
+    job: int
+    status: str
+    time_us: float | None = None
+    samples_us: tuple[float, ...] = ()
+    detail: str = ""
+    calls: int = 0  # timed ones
+    kernel_s: float = 0.0
+    clock_mhz: int | None = None
+    temperature_c: int | None = None
+    throttle: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class GeometryFailure:
+    """No config can be measured on this geometry."""
+
+    reason: str
+    bad_spec: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    """One chunk of a batch's results. A final's outcomes all come in its last one."""
+
+    outcomes: tuple[Outcome, ...] = ()
+    last: bool = False
+    failure: GeometryFailure | None = None
+    sections: Mapping[str, float] = field(default_factory=dict)  # seconds since the previous report
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PostMortem:
+    """What a dead rank was doing, read by its successor on the same node."""
+
+    job: int | None = None  # None between jobs
+    problem: int | None = None  # None between batches
+    first: bool = False  # no other config had run in that process
+    status: str = ""
+    detail: str = ""
+    doubtful: bool = False  # the machine itself seems to have stalled

@@ -1,0 +1,92 @@
+"""Collects a solver's source file and the headers that it includes.
+
+Includes are followed whatever `#if` surrounds them, since parameters decide those. What is not collected is not
+there when the tree compiles, so a missed header is a compile error and never a stale result.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from warptune.tasks.compilers.jobs import SourceTree
+from warptune.tasks.errors import SpecError
+from warptune.tasks.solvers import CompiledSolver
+
+MAX_FILES = 5000
+MAX_BYTES = 64 << 20
+
+_INCLUDE = re.compile(rb'^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*include(?:_next)?[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|\w)', re.M)
+_FILE_NAME = re.compile(rb'["<]([\w./+-]{1,200}\.\w{1,8})[">]')
+_FOLDER_FLAG = re.compile(r"(?:-I|-isystem|-iquote|--include-path)=?(.*)")
+_LINKED_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp", ".cuh", ".s", ".S", ".o", ".a")
+
+
+def collect_sources(solver: CompiledSolver) -> tuple[SourceTree, tuple[str, ...]]:
+    """The solver's tree, and its flags as they read from the tree's root."""
+    main = _absolute(solver.folder, solver.source)
+    if not os.path.isfile(main):
+        raise SpecError(
+            f"solver {solver.name!r}: the source file {main} does not exist. Its path is relative to the spec's folder."
+        )
+    folders, flags = _split_flags(solver)
+    named_by_params = " ".join(str(value) for values in solver.params.values() for value in values).encode()
+    files: dict[Path, bytes] = {}
+    queue = [main, *(flag for flag in flags if isinstance(flag, Path))]
+    for path in queue:
+        if path not in files:
+            files[path] = _read(solver, path, files)
+            queue += _included(files[path], path.parent, folders, named_by_params)
+
+    root = Path(os.path.commonpath([*(path.parent for path in files), *folders]))
+    tree = SourceTree(
+        str(main.relative_to(root)),
+        tuple((str(path.relative_to(root)), content) for path, content in files.items()),
+        tuple(str(folder.relative_to(root)) for folder in folders),
+    )
+    return tree, tuple(f"./{flag.relative_to(root)}" if isinstance(flag, Path) else flag for flag in flags)
+
+
+def _split_flags(solver: CompiledSolver) -> tuple[list[Path], list[str | Path]]:
+    """The include folders, and the other flags, in which those that name a file to compile or link are paths."""
+    folders: list[Path] = []
+    flags: list[str | Path] = []
+    given = iter(solver.flags)
+    for flag in given:
+        if match := _FOLDER_FLAG.fullmatch(flag):
+            folders.append(_absolute(solver.folder, match[1] or next(given, ".")))
+        elif flag.startswith("-L"):
+            flags.append(f"-L{_absolute(solver.folder, flag[2:] or next(given, '.'))}")
+        elif flag.endswith(_LINKED_SUFFIXES) and os.path.isfile(solver.folder / flag):
+            flags.append(_absolute(solver.folder, flag))
+        else:
+            flags.append(flag)
+    return folders, flags
+
+
+def _included(content: bytes, own_folder: Path, folders: Sequence[Path], named_by_params: bytes) -> Iterator[Path]:
+    for quoted, angled in _INCLUDE.findall(content):
+        # `#include MACRO` may mean any file that the text or a parameter names.
+        names = [quoted or angled] if quoted or angled else _FILE_NAME.findall(content + named_by_params)
+        for name in names:
+            places = (
+                _absolute(folder, os.fsdecode(name)) for folder in (folders if angled else [own_folder, *folders])
+            )
+            yield from [path for path in places if os.path.isfile(path)][:1]
+
+
+def _read(solver: CompiledSolver, path: Path, collected: dict[Path, bytes]) -> bytes:
+    try:
+        if len(collected) >= MAX_FILES or path.stat().st_size + sum(map(len, collected.values())) > MAX_BYTES:
+            raise SpecError(
+                f"solver {solver.name!r}: at {path}, its source and headers pass the limit of {MAX_FILES:,} files "
+                f"or {MAX_BYTES >> 20} MiB. Install large libraries where the compiler finds them by itself."
+            )
+        content = path.read_bytes()
+    except OSError as error:
+        raise SpecError(f"solver {solver.name!r}: cannot read {path}: {error.strerror}.") from None
+    return content.decode("utf-16", errors="replace").encode() if content[:2] in (b"\xff\xfe", b"\xfe\xff") else content
+
+
+def _absolute(folder: Path, name: str | os.PathLike[str]) -> Path:
+    return Path(os.path.normpath(folder / name))
