@@ -1,0 +1,128 @@
+"""Compiles CUDA to a cubin with NVRTC, which needs neither a GPU nor a driver."""
+
+import codecs
+import contextlib
+import json
+import os
+import re
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
+from warptune.tasks.errors import SetupError
+
+INSTALL_HINT = "Install warptune's `cuda` extra: pip install 'warptune[cuda]'."
+
+_WORKING_FOLDER = threading.Lock()
+
+
+def toolchain() -> str:
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return f"nvrtc {major}.{minor}"
+
+
+def supports(arch: str) -> bool:
+    _, numbers = _nvrtc().nvrtcGetSupportedArchs()
+    return arch in (f"sm_{number}" for number in numbers)
+
+
+def compile_job(job: CompileJob, root: Path) -> Compiled:
+    """`root` holds `job.tree`. `unpack` reads the binary."""
+    nvrtc = _nvrtc()
+    _clean_headers(job.tree, root)
+    macros = "".join(f"#define {name} {text}\n" for name, text in job.macros)  # -D would reach NVRTC's own header
+    source = macros.encode() + b"#line 1\n" + _as_plain_text(dict(job.tree.files)[job.tree.main])
+    status, program = nvrtc.nvrtcCreateProgram(source, os.fsencode(job.tree.main), 0, [], [])
+    if status:
+        return Compiled(None, f"NVRTC cannot read {job.tree.main}: {status.name}")
+    try:
+        return _compile(program, job, root)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def unpack(binary: bytes) -> tuple[dict[str, str], bytes]:
+    """Each entry's symbol, and the cubin."""
+    symbols, _, cubin = binary.partition(b"\n")
+    return json.loads(symbols), cubin
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # loads the library
+    except (ImportError, RuntimeError, OSError) as error:
+        raise SetupError(f"CUDA solvers need NVRTC, NVIDIA's compiler, which is missing. {INSTALL_HINT}") from error
+    return nvrtc
+
+
+@cache
+def _cuda_include_folders() -> list[str]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    return [folder for library in ("cudart", "cccl") if (folder := find_nvidia_header_directory(library))]
+
+
+def _as_plain_text(content: bytes) -> bytes:
+    """NVRTC refuses a byte order mark, and silently stops reading at a NUL."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = content.decode("utf-16", errors="replace").encode()
+    return content.removeprefix(codecs.BOM_UTF8).replace(b"\0", b" ")
+
+
+def _clean_headers(tree: SourceTree, root: Path) -> None:
+    for name, content in tree.files:
+        if name != tree.main and (plain := _as_plain_text(content)) != content:
+            with tempfile.NamedTemporaryFile(dir=root, delete=False) as file:  # another compile may be reading it
+                file.write(plain)
+            os.replace(file.name, root / name)
+
+
+def _compile(program: Any, job: CompileJob, root: Path) -> Compiled:
+    nvrtc = _nvrtc()
+    for entry in job.entries:
+        nvrtc.nvrtcAddNameExpression(program, entry.encode())
+    folders = [*job.tree.include_folders, *_cuda_include_folders()]
+    options = [f"--gpu-architecture={job.target}", *(f"-I{folder or '.'}" for folder in folders), *job.flags]
+    if not any("frandom-seed" in flag for flag in job.flags):
+        options.append("--frandom-seed=0")  # or names in unnamed namespaces hold the process id
+    # Paths end up in asserts, symbols and logs, so NVRTC sees only relative ones.
+    with _WORKING_FOLDER, contextlib.chdir(root):
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(option) for option in options])
+    log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
+    if status:
+        return Compiled(None, shorten_log(_explain(log, job) or status.name))
+    cubin = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    if not cubin:
+        return Compiled(None, f"error: the flags {' '.join(job.flags)} make NVRTC give no cubin. Remove them.")
+    symbols = {entry: nvrtc.nvrtcGetLoweredName(program, entry.encode())[1] for entry in job.entries}
+    for entry, symbol in symbols.items():
+        if not symbol:
+            return Compiled(None, _no_such_kernel(entry, job))
+    header = json.dumps({entry: symbol.decode() for entry, symbol in symbols.items()}, sort_keys=True)
+    return Compiled(header.encode() + b"\n" + cubin, shorten_log(log))
+
+
+def _explain(log: str, job: CompileJob) -> str:
+    """Puts plain words first if the first error is in NVRTC's own list of entries, and so not in the source."""
+    first_error = re.search(r"^(.*?)\(\d+\): (catastrophic )?error", log, re.MULTILINE)
+    entry = re.search(r"#pragma nv_mangled_name (.*)", log)
+    if first_error and first_error[1] == "__nv_name_map" and entry:
+        return f"{_no_such_kernel(entry[1].strip(), job)}\n{log[first_error.start() :]}"
+    return log
+
+
+def _no_such_kernel(entry: str, job: CompileJob) -> str:
+    return f"{job.tree.main}: error: entry {entry!r} names no single __global__ function. Check the solver's entry."
+
+
+def _read(program: Any, get_size: Any, get_bytes: Any) -> bytes:
+    buffer = bytearray(get_size(program)[1])
+    if buffer:
+        get_bytes(program, buffer)
+    return bytes(buffer)
