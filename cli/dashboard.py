@@ -7,7 +7,7 @@ from warptune.cli.layout import columns, crop, styled
 from warptune.cli.text import clock, count, microseconds, number, printable, ratio, speedup
 from warptune.orchestrator.progress import GeometryProgress, Progress, RankProgress
 
-_BAR = "\N{FULL BLOCK}\N{LIGHT SHADE}"
+_FULL, _EMPTY = "\N{FULL BLOCK}", "\N{LIGHT SHADE}"
 _MAX_BAR_WIDTH = 40
 
 
@@ -66,7 +66,7 @@ def _head(progress: Progress, width: int) -> list[str]:
 
 
 def _bar(share: float, width: int) -> str:
-    full, empty = _BAR if printable(_BAR) == _BAR else "#."
+    full, empty = (_FULL, _EMPTY) if printable(_FULL + _EMPTY) == _FULL + _EMPTY else ("#", ".")
     filled = int(share * max(0, width))
     return full * filled + empty * (width - filled)
 

@@ -45,10 +45,10 @@ def crop(text: str, width: int) -> str:
     return set_cell_size(text, max(0, width - 3)) + "..."[:width]
 
 
-def wrap(text: str, width: int, indent: str = "", *, after: str = " ") -> Iterator[str]:
-    """Breaks only after the characters `after`, so that a config or a path stays whole."""
+def wrap(text: str, width: int, indent: str = "", *, whole: bool = True) -> Iterator[str]:
+    """Breaks at spaces. Unless configs must stay `whole`, to be searched for or copied, at commas too."""
     line = indent
-    for word in re.split(f"(?<=[{after}])", printable(text)):
+    for word in re.split("(?<= )" if whole else "(?<=[ ,])", printable(text)):
         needed = width_of(word.rstrip())
         hopeless = len(indent + GAP) + needed > width >= width_of(line)  # too long for the next line too
         if line.strip() and width_of(line) + needed > width and not hopeless:
@@ -72,10 +72,7 @@ def _pad(cell: str, width: int, right: bool) -> str:
 
 
 def table(headers: Sequence[str], rows: Sequence[Row], width: int, *, whole: bool = False) -> Iterator[str]:
-    """Leaves out empty columns and never cuts a cell: where the rest is too wide, first cells get their own lines.
-
-    With `whole`, the lines below a row break at spaces only, and otherwise at commas too.
-    """
+    """Leaves out empty columns and never cuts a cell: where the rest is too wide, first cells get their own lines."""
     kept = [n for n in range(len(headers)) if n == 0 or any(row.cells[n] not in ("", MISSING) for row in rows)]
     headers, grid = [headers[n] for n in kept], [[row.cells[n] for n in kept] for row in rows]
     lines = columns(headers, grid)
@@ -92,4 +89,4 @@ def table(headers: Sequence[str], rows: Sequence[Row], width: int, *, whole: boo
             yield printable(row.cells[0])
         yield line
         for text in row.below:
-            yield from wrap(text, width, INDENT, after=" " if whole else " ,")
+            yield from wrap(text, width, INDENT, whole=whole)

@@ -22,8 +22,9 @@ def observe() -> Iterator[Observer]:
     if not (os.isatty(2) and has_cursor_control()):
         yield PlainLines()
         return
+    console = Console(file=sys.stderr, force_terminal=True, markup=False, emoji=False, highlight=False)
     # No refresh thread: it would draw on the cores that are timing kernels.
-    live = Live(console=Console(file=sys.stderr, force_terminal=True), auto_refresh=False, transient=True)
+    live = Live(console=console, auto_refresh=False, transient=True)
     try:
         yield LiveDashboard(live)
     finally:
@@ -64,5 +65,7 @@ class LiveDashboard:
         self._lines = lines
         text = Text("\n", no_wrap=True, overflow="crop").join(Text(line, getattr(line, "style", "")) for line in lines)
         with suppress(OSError):  # a closed terminal must not cost the run
-            self._live.start()
+            if not self._live.is_started:
+                self._live.start()
+                self._live.console.show_cursor()  # or it would stay hidden after Ctrl-Z or kill -9
             self._live.update(text, refresh=True)

@@ -56,7 +56,7 @@ class Output:
         for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
             if stream is None:  # started with it closed
                 _discard(descriptor)
-        encoding = sys.stdout and sys.stdout.encoding
+        encoding = sys.stdout.encoding if sys.stdout else None
         self._stream = open(os.dup(1), "w", encoding=encoding, errors="backslashreplace")  # noqa: SIM115
         os.dup2(2, 1)
         sys.stdout = sys.stderr

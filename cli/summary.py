@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from warptune.cli import entries
 from warptune.cli.layout import INDENT, Row, styled, table, wrap
 from warptune.cli.text import count, number
-from warptune.orchestrator.results import FailureGroup, GlobalLine, PlanLine, RankLine, TuneResult, Unsolved
+from warptune.orchestrator.results import FailureGroup, GlobalLine, RankLine, TuneResult, Unsolved
 from warptune.tasks.records import RunState
 from warptune.tasks.values import as_text
 
@@ -23,7 +23,7 @@ _ENDINGS = {
 def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> Iterator[str]:
     """With `whole`, a config is never broken over lines."""
     yield from entries.winners(result.winners, width, MOST_WINNERS, whole=whole)
-    yield from _section("Failures", _failures(result.failures, width))
+    yield from _section("Failures", _failures(result.failures, width, whole))
     yield from _section("No working config", _unsolved(result.unsolved, width))
     if result.ranks:
         yield from _section("Ranks", _ranks(result.ranks, width))
@@ -33,7 +33,8 @@ def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> It
     yield from (styled(line, "bold") for line in wrap(_counts(result), width))
 
 
-def plan(lines: Sequence[PlanLine], width: int) -> Iterator[str]:
+def plan(result: TuneResult, width: int) -> Iterator[str]:
+    lines = result.plan
     for operation, device in dict.fromkeys((line.operation, line.device) for line in lines):
         rows = [
             Row([line.solver, f"{line.space:,}", f"{line.geometries:,}", f"{line.trials:,}"])
@@ -42,6 +43,7 @@ def plan(lines: Sequence[PlanLine], width: int) -> Iterator[str]:
         ]
         headers = ["solver", ">configs", ">geometries", ">trials"]
         yield from _section(f"{operation} on {device}", table(headers, rows, width))
+    yield from _section("No working config", _unsolved(result.unsolved, width))
     yield styled(f"Dry run: {count(sum(line.trials for line in lines), 'trial')} would be measured.", "bold")
 
 
@@ -59,13 +61,13 @@ def _counts(result: TuneResult) -> str:
     )
 
 
-def _failures(groups: Sequence[FailureGroup], width: int) -> Iterator[str]:
+def _failures(groups: Sequence[FailureGroup], width: int, whole: bool) -> Iterator[str]:
     ranked = sorted(groups, key=lambda group: -group.count)
     for group in ranked[:MOST_FAILURES]:
         yield styled(f"{group.count:,} {group.status} in {group.operation}, solver {group.solver}", "yellow")
         if group.cause:
             yield from wrap(group.cause, width, INDENT)
-        yield from wrap(f"for example: {group.example}", width, INDENT)
+        yield from wrap(f"for example: {group.example}", width, INDENT, whole=whole)
     if rest := ranked[MOST_FAILURES:]:
         trials = count(sum(group.count for group in rest), "trial")
         yield f"... and {trials} with {count(len(rest), 'other cause')}, which `show --trials` lists"

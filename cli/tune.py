@@ -30,7 +30,7 @@ def report(result: TuneResult, output: Output, *, as_json: bool, profile: bool, 
         if as_json:
             output.document(result.to_json())
         elif dry_run:
-            output.lines(summary.plan(result.plan, output.width))
+            output.lines(summary.plan(result, output.width))
         else:
             output.lines(summary.summary(result, output.width, profile=profile, whole=not output.is_terminal))
             output.lines(_next_steps(result))
@@ -40,10 +40,10 @@ def report(result: TuneResult, output: Output, *, as_json: bool, profile: bool, 
         warn(_how_to_resume(result))
     elif result.unsolved:
         warn(f"No working config for {count(len(result.unsolved), 'geometry', 'geometries')}.")
-    return _status(result)
+    return exit_status(result)
 
 
-def _status(result: TuneResult) -> Exit:
+def exit_status(result: TuneResult) -> Exit:
     if result.state == RunState.INTERRUPTED:
         return Exit.INTERRUPTED
     if any(geometry.bad_spec for geometry in result.unsolved):
@@ -66,7 +66,8 @@ def _next_steps(result: TuneResult) -> Iterator[str]:
 def _how_to_resume(result: TuneResult) -> str:
     # With --retune, the same command would measure the saved trials again.
     command = shell_command([*_program(), *(word for word in sys.argv[1:] if word != "--retune")])
-    return f"Saved {count(result.measured, 'new trial')} in {result.db}. To resume, run:\n  {command}"
+    binaries = f" and {count(result.compiled, 'binary', 'binaries')} in the cache" if result.compiled else ""
+    return f"Saved {count(result.measured, 'new trial')} in {result.db}{binaries}. To resume, run:\n  {command}"
 
 
 def _program() -> list[str]:
