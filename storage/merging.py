@@ -59,6 +59,10 @@ def merge(sources: Sequence[str | os.PathLike[str]], target: str | os.PathLike[s
             held[stream] |= added
             new[stream] += rows
         _copy_snapshots(source.db, db)
+    if db.problems:  # the sources may have replaced files that were found damaged
+        db = PerfDb(db.path)
+        for stream in STREAMS:
+            _whole_part(db, stream, others)
     new_runs = len(held[RUNS].runs - known_runs)
     return MergeReport(
         new_trials=new[TRIALS] + new[WRONG],
@@ -121,7 +125,7 @@ def _copy_snapshots(source: PerfDb, target: PerfDb) -> None:
 
 def _snapshot(db: PerfDb) -> str:
     """Named after its contents, so that the same union has the same name however it was reached."""
-    contents = PerfDb(db.path).contents()  # afresh: a file that `db` found damaged may have been replaced
+    contents = db.contents()
     name = f"merge-{digest(json.dumps(flatten(contents)))}"
     if name not in db.snapshots():
         write_snapshot(db.path, name, contents)
