@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from warptune.storage.shapes.numbers import plain_number
 from warptune.storage.shapes.shape import Shape
@@ -34,10 +35,9 @@ class Source:
 
     def known_name(self, written: str) -> str | None:
         """The field, or `weight`, that a column or key stands for. Case counts only between fields that need it."""
-        names = dict.fromkeys([*self.fields, WEIGHT])
-        if written in names:
+        if written in self.fields or written == WEIGHT:
             return written
-        alike = [name for name in names if _folded(name) == _folded(written)]
+        alike = [name for name in {*self.fields, WEIGHT} if _folded(name) == _folded(written)]
         return alike[0] if len(alike) == 1 else None
 
     def known_names(self, written: Iterable[str], where: str, noun: str) -> list[str]:
@@ -75,6 +75,7 @@ class Source:
         return f"{self.name}: skipped {len(lines)} {noun} ({reason}): {noun} {listed}."
 
 
+@lru_cache(maxsize=1024)
 def _folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 

@@ -64,7 +64,7 @@ def _find_header(source: Source, lines: list[str]) -> tuple[int, str]:
             cells = _split(_uncommented(line[:10_000]), delimiter)
         except csv.Error:
             continue
-        known = {source.known_name(cell) for cell in cells} - {None}
+        known = {source.known_name(cell) for cell in set(cells)} - {None}
         commented = _uncommented(line) != line.lstrip(" ")
         if known and required <= known and not commented and _is_header(source, cells):
             return index, delimiter
