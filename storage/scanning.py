@@ -167,6 +167,6 @@ def matching(table: pa.Table, **values: str | None) -> pa.Table:
 
     for name, value in values.items():
         if value is not None:
-            mask = pc.equal(table[name], value)
+            mask = pc.equal(table[name], pa.scalar(value, pa.string()))  # inferring the type tries imports each time
             table = table if pc.all(mask).as_py() else table.filter(mask)
     return table
