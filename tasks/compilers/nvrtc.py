@@ -70,8 +70,6 @@ def _cuda_include_folders() -> list[str]:
 
 def _as_plain_text(content: bytes) -> bytes:
     """NVRTC refuses a byte order mark, and silently stops reading at a NUL."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", errors="replace").encode()
     return content.removeprefix(codecs.BOM_UTF8).replace(b"\0", b" ")
 
 

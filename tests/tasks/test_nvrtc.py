@@ -97,10 +97,9 @@ def test_includes_resolve_from_the_including_file_the_folders_and_the_wheels():
         codecs.BOM_UTF8 + KERNEL,
         b"#define A \\\r\n 1\r\n" + KERNEL.replace(b"\n", b"\r\n"),
         "// caf\xe9 \xb5s\n".encode("latin-1") + KERNEL,
-        KERNEL.decode().encode("utf-16"),
         b"// \0\n" + KERNEL + b"// no newline",
     ],
-    ids=["bom", "crlf", "latin-1", "utf-16", "nul"],
+    ids=["bom", "crlf", "latin-1", "nul"],
 )
 def test_files_as_people_save_them_compile_like_clean_ones(saved):
     clean = compile_source(KERNEL).binary

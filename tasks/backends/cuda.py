@@ -1,0 +1,132 @@
+"""The back end for an NVIDIA GPU: device 0 of CUDA_VISIBLE_DEVICES. Importing this does not import CuPy."""
+
+import ctypes
+import importlib.util
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from warptune.tasks.backends.base import Bytes, Comparison, DeviceArray, Kernel, Telemetry
+from warptune.tasks.backends.cuda_compare import THREADS, Comparer
+from warptune.tasks.backends.cuda_context import Context, Module
+from warptune.tasks.backends.cuda_kernels import CompiledKernel, PythonKernel
+from warptune.tasks.backends.cuda_timer import Timer
+from warptune.tasks.backends.nvml import Monitor
+from warptune.tasks.compilers import nvrtc
+from warptune.tasks.devices import Device, cuda_devices
+from warptune.tasks.errors import SetupError, describe_exception
+from warptune.tasks.solvers import Launch
+
+_NEEDED_DRIVER = 13_000  # as cuDriverGetVersion writes CUDA 13.0
+_SHARE_FOR_ARRAYS = 0.8  # the rest is for modules, libraries' workspaces and the reference's temporaries
+_FLUSH_TIMES_L2 = 3  # replacement is not strictly oldest-first, so once over is not enough
+
+
+def require_cuda() -> None:
+    """Raises SetupError unless this machine can run CUDA solvers. Creates no context."""
+    devices = cuda_devices()
+    if not devices:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        raise SetupError(
+            f"no NVIDIA driver or GPU was found{'' if visible is None else f' with CUDA_VISIBLE_DEVICES={visible!r}'}. "
+            "Check that nvidia-smi lists one (a container needs --gpus all), or tune with --device cpu."
+        )
+    gpu = devices[0]
+    if importlib.util.find_spec("cupy") is None:
+        raise SetupError(f"this machine has a GPU ({gpu.name}), but the `cuda` extra is missing. {nvrtc.INSTALL_HINT}")
+    if (version := driver_version()) < _NEEDED_DRIVER:
+        raise SetupError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and warptune needs 13.0. "
+            "Install driver 580 or later, or tune with --device cpu."
+        )
+    if not nvrtc.supports(gpu.arch):
+        raise SetupError(
+            f"{nvrtc.toolchain()} cannot compile for the {gpu.name} ({gpu.arch}). "
+            "Choose another GPU with CUDA_VISIBLE_DEVICES, or tune with --device cpu."
+        )
+
+
+def driver_version() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+class CudaBackend:
+    """See `base.Backend`."""
+
+    sample_us = 100.0  # a pair of events adds about 2 us
+    max_repeats = 32
+    quantile = 0.5
+    race_margin = 1.25
+
+    def __init__(self) -> None:
+        require_cuda()
+        self.device: Device = cuda_devices()[0]
+        self.slot = f"GPU {os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0].strip()}"
+        try:
+            self._context = Context(self.device.arch)
+            self._timer = Timer(self._context)
+            gpu = self._context.cupy.cuda.Device(0)
+            self._flush_bytes = _FLUSH_TIMES_L2 * gpu.attributes["L2CacheSize"]
+            self.capacity_bytes = max(int(_SHARE_FOR_ARRAYS * gpu.mem_info[0]) - self._flush_bytes, 0)
+            self._monitor = Monitor(gpu.pci_bus_id)
+        except (ImportError, RuntimeError, MemoryError) as error:
+            raise SetupError(
+                f"CuPy cannot use {self.slot} ({self.device.name}): {describe_exception(error)}. Check with nvidia-smi "
+                "that no other process holds or fills it, and that cupy-cuda13x is the only CuPy installed."
+            ) from error
+        self._evict = self._context.helpers.function("evict")
+        self._zeros: DeviceArray = None
+
+    def upload(self, data: Bytes, writable: bool) -> DeviceArray:
+        with self._context.errors():
+            return self._context.upload(data)
+
+    def download(self, array: DeviceArray) -> npt.NDArray[Any]:
+        with self._context.errors():
+            self._context.synchronize()
+            # A spec's gpu_reference may return host values too.
+            return np.asarray(
+                array.get(self._context.stream) if isinstance(array, self._context.cupy.ndarray) else array
+            )
+
+    def copy(self, target: DeviceArray, source: DeviceArray) -> None:
+        if target.nbytes != source.nbytes:
+            raise ValueError(f"cannot copy {source.nbytes} bytes into {target.nbytes}")
+        with self._context.errors():
+            target.data.copy_from_device_async(source.data, source.nbytes, self._context.stream)
+
+    def comparer(self, comparisons: Sequence[Comparison]) -> Callable[[], list[int]]:
+        with self._context.errors():
+            return Comparer(self._context, comparisons, self.device.units)
+
+    def flush_caches(self) -> None:
+        stream = self._context.stream
+        with self._context.errors():
+            if self._zeros is None:
+                self._zeros = self._context.allocate(self._flush_bytes)
+                self._zeros.data.memset_async(0, self._flush_bytes, stream)
+            arguments = (self._zeros, np.uint64(self._flush_bytes // 16))
+            self._evict((8 * self.device.units,), (THREADS,), arguments, 0, stream)
+
+    def load(self, binary: bytes) -> Module:
+        with self._context.errors(of_candidate=True):
+            return Module(self._context.cupy, binary)
+
+    def bind(self, module: Module, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> Kernel:
+        named = [Launch(launch.grid, launch.block, launch.shared, launch.entry or entry) for launch in launches]
+        with self._context.errors(of_candidate=True):
+            return CompiledKernel(self._context, self._timer, module, named, tuple(arguments.values()))
+
+    def bind_python(self, call: Callable[[], object]) -> Kernel:
+        return PythonKernel(self._context, self._timer, call)
+
+    def telemetry(self) -> Telemetry:
+        return self._monitor.telemetry()
+
+    def warnings(self) -> list[str]:
+        return self._monitor.warnings()

@@ -1,0 +1,88 @@
+// The CUDA back end's own kernels.
+typedef unsigned long long Size;
+
+// Holds up its stream, so that the host can queue what is to be timed before any of it starts.
+extern "C" __global__ void gate(long long cycles) {
+  const long long start = clock64();
+  while (clock64() - start < cycles) {}
+}
+
+template <class T>
+struct __align__(16) Pack {
+  T at[16 / sizeof(T)];
+};
+
+// Fills the L2 cache with `zeros`. It reads, since written lines would be written back during the timed kernel.
+extern "C" __global__ void evict(Pack<unsigned>* zeros, Size count) {
+  unsigned seen = 0;
+  for (Size i = (Size)blockIdx.x * blockDim.x + threadIdx.x; i < count; i += (Size)gridDim.x * blockDim.x) {
+    const Pack<unsigned> pack = zeros[i];
+    seen |= pack.at[0] | pack.at[1] | pack.at[2] | pack.at[3];
+  }
+  if (seen) zeros->at[0] = 0;  // keeps the reads from being optimised away
+}
+
+// The same layout as ROW in cuda_compare.py.
+struct Comparison {
+  const void *got, *expected;
+  Size count;
+  double rtol, atol;
+  unsigned item_size;  // 1 for bytes; otherwise floats
+  unsigned end_block;  // it has the blocks from the previous comparison's end up to this one
+};
+
+struct Half {
+  unsigned short bits;
+};
+
+// By hand, because cuda_fp16.h would add to every rank's start-up.
+__device__ inline double widen(Half half) {
+  const unsigned magnitude = half.bits & 0x7fffu;
+  const bool finite = magnitude < 0x7c00u;
+  const float scaled = __uint_as_float(magnitude << 13 | (finite ? 0u : 0x7f800000u)) * 0x1p112f;
+  return half.bits >> 15 ? -scaled : scaled;
+}
+__device__ inline double widen(double value) { return value; }
+
+template <class T>
+__device__ inline bool differ(T one, T other, const Comparison& c) {
+  const double got = widen(one), expected = widen(other);
+  const bool close = fabs(expected) <= 1.7976931348623157e308 && fabs(got - expected) <= c.atol + c.rtol * fabs(expected);
+  return !(close || got == expected || (got != got && expected != expected));
+}
+__device__ inline bool differ(unsigned char one, unsigned char other, const Comparison&) { return one != other; }
+__device__ inline bool differ(unsigned one, unsigned other, const Comparison&) { return one != other; }
+
+// Reads 16 bytes at a time, as Words, where both arrays are aligned alike; the items before and after, singly.
+template <class T, class Word = T>
+__device__ bool any_differ(const Comparison& c, Size thread, Size threads) {
+  constexpr Size PER_PACK = 16 / sizeof(T);
+  const T *got = (const T*)c.got, *expected = (const T*)c.expected;
+  const Size unaligned = ((Size)got - (Size)expected) % 16 ? c.count : (16 - (Size)got % 16) % 16 / sizeof(T);
+  const Size head = unaligned < c.count ? unaligned : c.count, packs = (c.count - head) / PER_PACK;
+  bool found = false;
+  for (Size i = thread; i < packs; i += threads) {
+    const Pack<Word> one = ((const Pack<Word>*)(got + head))[i], other = ((const Pack<Word>*)(expected + head))[i];
+#pragma unroll
+    for (unsigned w = 0; w < 16 / sizeof(Word); w++) found |= differ(one.at[w], other.at[w], c);
+  }
+  for (Size i = thread; i < c.count - packs * PER_PACK; i += threads) {
+    const Size item = i < head ? i : i + packs * PER_PACK;
+    found |= differ(got[item], expected[item], c);
+  }
+  return found;
+}
+
+// Writes `stamp` to the flag of each comparison that fails. A new stamp for every launch saves clearing the flags.
+extern "C" __global__ void compare(const Comparison* comparisons, Size* flags, Size stamp) {
+  unsigned index = 0, first_block = 0;
+  while (blockIdx.x >= comparisons[index].end_block) first_block = comparisons[index++].end_block;
+  const Comparison c = comparisons[index];
+  const Size thread = (Size)(blockIdx.x - first_block) * blockDim.x + threadIdx.x;
+  const Size threads = (Size)(c.end_block - first_block) * blockDim.x;
+  const bool found = c.item_size == 1   ? any_differ<unsigned char, unsigned>(c, thread, threads)
+                     : c.item_size == 2 ? any_differ<Half>(c, thread, threads)
+                     : c.item_size == 4 ? any_differ<float>(c, thread, threads)
+                                        : any_differ<double>(c, thread, threads);
+  if (found) flags[index] = stamp;
+}

@@ -1,0 +1,173 @@
+"""Candidates on the GPU: compiled kernels, and Python solvers timed so that the two can be compared."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from warptune.tasks.backends.base import LaunchError
+from warptune.tasks.backends.cuda_context import Context, Module
+from warptune.tasks.backends.cuda_timer import GATE_US, Timer, Work
+from warptune.tasks.solvers import Launch
+
+_MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
+_WARM_UP_BELOW_US = 200.0  # a longer kernel gains too little from a warm cache to pay for another run
+_HOST_US_PER_LAUNCH = 10.0
+
+LAUNCH_ALLOWANCE_US = 25.0  # of host time per call: what starting a kernel from Python may cost, and is not counted
+_WAIT_ALLOWANCE_US = 15.0  # per sample: starting on an idle GPU, and seeing that it is idle again
+_STRAY_US = 5.0  # other streams that finish this much later than ours were doing part of the work
+_SHORTEST_KERNEL_US = 0.3
+_HOST_CLOCK_ABOVE_US = 5000.0  # here launch latency is under 1%, and a second way of timing would only cost time
+_PROBES = 3
+
+
+class CompiledKernel:
+    def __init__(
+        self, context: Context, timer: Timer, module: Module, launches: Sequence[Launch], arguments: tuple[Any, ...]
+    ) -> None:
+        self._context, self._timer, self._arguments = context, timer, arguments
+        self._steps = [(self._prepare(module, launch), launch) for launch in launches]
+        self._graphs: dict[int, Any] = {}
+        self._rough_us = 0.0
+
+    def run(self) -> float:
+        with self._context.errors(of_candidate=True):
+            (reading,) = self._timer.read(self._plain(1), 1, None, self._gate_us(1), warm_up=False)
+        self._rough_us = reading.device_us
+        return reading.device_us
+
+    def sample(self, repeats: int, count: int, before: Callable[[], None] | None) -> list[float]:
+        with self._context.errors(of_candidate=True):
+            graph = self._graph(repeats) if repeats > 1 else None
+            if graph is None:
+                work, gate_us = self._plain(repeats), self._gate_us(repeats)
+            else:
+                work, gate_us = lambda: graph.launch(self._context.stream), GATE_US
+            warm_up = self._rough_us < _WARM_UP_BELOW_US
+            readings = self._timer.measure(work, count, before, gate_us=gate_us, warm_up=warm_up)
+        return [reading.device_us / repeats for reading in readings]
+
+    def _prepare(self, module: Module, launch: Launch) -> Any:
+        # CuPy would quietly raise a size of 0 to 1, and wrap a large one around.
+        if not all(1 <= size < 2**31 for size in (*launch.grid, *launch.block, launch.shared + 1)):
+            raise LaunchError(f"sizes out of range: grid={launch.grid}, block={launch.block}, shared={launch.shared}")
+        function, driver = module.function(launch.entry or ""), self._context.cupy.cuda.driver
+        # Only ever raised, since other geometries' kernels share the function.
+        if launch.shared and launch.shared > driver.funcGetAttribute(_MAX_DYNAMIC_SHARED, function.ptr):
+            try:
+                driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, launch.shared)
+            except RuntimeError as error:
+                raise LaunchError(f"the GPU refused {launch.shared} bytes of shared memory: {error}") from error
+        return function
+
+    def _gate_us(self, repeats: int) -> float:
+        return GATE_US + _HOST_US_PER_LAUNCH * (repeats * len(self._steps) - 1)
+
+    def _plain(self, repeats: int) -> Work:
+        return lambda: self._queue(repeats, self._context.stream)
+
+    def _queue(self, repeats: int, stream: Any) -> None:
+        for function, launch in self._steps * repeats:
+            try:
+                function(launch.grid, launch.block, self._arguments, launch.shared, stream)
+            except RuntimeError as error:
+                sizes = f"grid={launch.grid}, block={launch.block}, shared={launch.shared}"
+                raise LaunchError(f"{error} ({launch.entry}: {sizes})") from error
+
+    def _graph(self, repeats: int) -> Any:
+        """None if the launches cannot be captured. Plain ones then work, or show the real fault."""
+        if repeats not in self._graphs:
+            try:
+                self._graphs[repeats] = self._capture(repeats)
+            except (RuntimeError, LaunchError):
+                return None
+        return self._graphs[repeats]
+
+    def _capture(self, repeats: int) -> Any:
+        stream = self._context.cupy.cuda.Stream(non_blocking=True)  # its own, so that a failure spoils no other
+        stream.begin_capture()
+        try:
+            self._queue(repeats, stream)
+        finally:
+            graph = stream.end_capture()
+        graph.upload(self._context.stream)  # or its first launch would, inside a sample
+        return graph
+
+
+@dataclass(frozen=True, slots=True)
+class _Probe:
+    """Calls on an idle GPU with no gate, by the host's clock."""
+
+    host_us: float  # until they returned
+    total_us: float  # until every stream had finished
+    stray_us: float  # of that, after our stream had
+
+
+class PythonKernel:
+    """A call that may do anything, so it is never captured in a graph.
+
+    Events behind a gate time it like a compiled kernel, but they miss work on the host and on other streams. So the
+    host's clock sets a floor: all that it saw, less an allowance for launching. A call that waits for the GPU, or
+    leaves work on other streams, or queues none on ours, gets no allowance.
+    """
+
+    def __init__(self, context: Context, timer: Timer, call: Work) -> None:
+        self._context, self._timer, self._call = context, timer, call
+
+    def run(self) -> float:
+        with self._calling():
+            return self._probe(self._call, None).total_us
+
+    def sample(self, repeats: int, count: int, before: Callable[[], None] | None) -> list[float]:
+        def work() -> None:
+            for _ in range(repeats):
+                self._call()
+
+        with self._calling():
+            probes = [self._probe(work, before)]
+            if probes[0].total_us < _HOST_CLOCK_ABOVE_US:
+                probes += (self._probe(work, before) for _ in range(_PROBES - 1))
+                totals_us = self._gated(work, repeats, count, before, probes)
+            else:
+                probes += (self._probe(work, before) for _ in range(count - 1))
+                totals_us = [probe.total_us for probe in probes]
+        return [total_us / repeats for total_us in totals_us]
+
+    def _gated(self, work: Work, repeats: int, count: int, before: Work | None, probes: list[_Probe]) -> list[float]:
+        # The least of each, since a busy host only ever adds to them.
+        host_us, total_us = min(probe.host_us for probe in probes), min(probe.total_us for probe in probes)
+        strays = min(probe.stray_us for probe in probes) > _STRAY_US
+        idle_us = self._timer.idle_us + repeats * _SHORTEST_KERNEL_US
+        floor_us = total_us - repeats * LAUNCH_ALLOWANCE_US - _WAIT_ALLOWANCE_US
+        gate_us = GATE_US + 1.5 * host_us
+        return [
+            max(
+                reading.device_us, floor_us if reading.held and reading.device_us > idle_us and not strays else total_us
+            )
+            for reading in self._timer.measure(work, count, before, gate_us=gate_us)
+        ]
+
+    def _probe(self, work: Work, before: Work | None) -> _Probe:
+        if before is not None:
+            before()
+        synchronize = self._context.synchronize
+        synchronize()
+        times = [time.perf_counter()]
+        for step in (work, self._context.stream.synchronize, synchronize, synchronize):
+            step()
+            times.append(time.perf_counter())
+        _, returned, ours_done, all_done, again = (1e6 * (moment - times[0]) for moment in times)
+        stray_us = max((all_done - ours_done) - (again - all_done), 0.0)  # the second wait is what one costs by itself
+        return _Probe(returned, ours_done + stray_us, stray_us)
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        # CuPy's current stream belongs to the thread, and the call may change it.
+        with self._context.errors(of_candidate=True):
+            self._context.stream.use()
+            try:
+                yield
+            finally:
+                self._context.stream.use()

@@ -1,0 +1,87 @@
+"""Times queued work on the GPU, with the host's launch latency hidden behind a gate kernel."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from warptune.tasks.backends.cuda_context import Context
+
+Work = Callable[[], object]
+
+CYCLES_PER_US = 2000  # a fast clock; on a slower one the gate only lasts longer
+GATE_US = 30.0  # enough to queue one launch or graph, and its events
+_MAX_GATE_US = 50_000.0
+_ATTEMPTS = 4
+_NEGLIGIBLE = 0.005  # of a sample
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    device_us: float
+    host_us: float  # to queue the work
+    held: bool  # all of it was queued before the GPU began
+
+    @property
+    def clean(self) -> bool:
+        """Whether the time is free of waiting for the host."""
+        return self.held or self.host_us < _NEGLIGIBLE * self.device_us
+
+
+class Timer:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._gate = context.helpers.function("gate")
+        self._events: list[Any] = []
+
+    @cached_property
+    def idle_us(self) -> float:
+        """What a sample of no work reads."""
+        return min(reading.device_us for reading in self.measure(lambda: None, 3))
+
+    def measure(
+        self, work: Work, count: int, before: Work | None = None, *, gate_us: float = GATE_US, warm_up: bool = False
+    ) -> list[Reading]:
+        """`count` readings. Those for which the gate opened too early are taken again behind a longer one.
+
+        If it never holds, as when `work` waits for the GPU, the readings that are not `clean` say so.
+        """
+        kept: list[Reading] = []
+        spoiled: list[Reading] = []
+        for _ in range(_ATTEMPTS):
+            readings = self.read(work, count - len(kept), before, gate_us, warm_up)
+            kept += (reading for reading in readings if reading.clean)
+            spoiled = [reading for reading in readings if not reading.clean]
+            if not spoiled:
+                break
+            gate_us = min(2 * max(gate_us, *(reading.host_us for reading in spoiled)), _MAX_GATE_US)
+        return kept + spoiled
+
+    def read(self, work: Work, count: int, before: Work | None, gate_us: float, warm_up: bool) -> list[Reading]:
+        """One attempt. `gate_us` is per sample. A warm-up also serves as a gate, but none may follow `before`."""
+        stream = self._context.stream
+        self._events += [self._context.cupy.cuda.Event() for _ in range(2 * count - len(self._events))]
+        pairs = [(self._events[2 * n], self._events[2 * n + 1]) for n in range(count)]
+        if before is None:
+            self._hold(gate_us * (count + warm_up))
+            if warm_up:
+                work()
+        queued = []
+        for start, end in pairs:
+            if before is not None:
+                before()
+                self._hold(gate_us)
+            began = time.perf_counter()
+            start.record(stream)
+            work()
+            end.record(stream)
+            queued.append((1e6 * (time.perf_counter() - began), not start.done))
+        self._context.synchronize()
+        elapsed_ms = self._context.cupy.cuda.get_elapsed_time
+        return [Reading(1e3 * elapsed_ms(*pair), *queueing) for pair, queueing in zip(pairs, queued, strict=True)]
+
+    def _hold(self, duration_us: float) -> None:
+        self._gate((1,), (1,), (np.int64(duration_us * CYCLES_PER_US),), 0, self._context.stream)

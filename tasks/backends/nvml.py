@@ -1,0 +1,72 @@
+"""What NVML can tell of one GPU. Only reads, and gives nothing where NVML is absent or refuses."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from warptune.tasks.backends.base import Telemetry
+
+FRESH_S = 0.05
+
+# nvmlClocksEventReasons, without those that slow no running kernel: idle, application clocks, display.
+_THROTTLES = {0x04: "power cap", 0x08: "hardware slowdown", 0x10: "sync boost", 0x60: "thermal", 0x80: "power brake"}
+
+
+class Monitor:
+    def __init__(self, pci_bus_id: str) -> None:
+        """By bus id, since NVML's ordinals ignore CUDA_VISIBLE_DEVICES."""
+        self._nvml: Any = None
+        self._handle: Any = None
+        self._telemetry, self._read_at = Telemetry(), -FRESH_S
+        self._others_before = 0
+        try:
+            import pynvml
+        except ImportError:
+            return
+        try:
+            pynvml.nvmlInit()
+            self._nvml, self._handle = pynvml, pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
+        except pynvml.NVMLError:
+            return
+
+    def telemetry(self) -> Telemetry:
+        if self._nvml is not None and time.monotonic() - self._read_at >= FRESH_S:
+            nvml = self._nvml
+            # Each second name is the older one, which NVIDIA is retiring.
+            reasons = self._ask("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
+            self._telemetry = Telemetry(
+                clock_mhz=self._ask("nvmlDeviceGetClockInfo", of=(nvml.NVML_CLOCK_SM,)),
+                temperature_c=self._ask(
+                    "nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature", of=(nvml.NVML_TEMPERATURE_GPU,)
+                ),
+                throttle=tuple(name for bits, name in _THROTTLES.items() if (reasons or 0) & bits),
+            )
+            self._read_at = time.monotonic()
+        return self._telemetry
+
+    def warnings(self) -> list[str]:
+        """A process must be seen twice running, because a rank that was just replaced takes a moment to go."""
+        others = self._count_others()
+        lasting, self._others_before = min(others, self._others_before), others
+        if not lasting:
+            return []
+        who = "another process is" if lasting == 1 else f"{lasting} other processes are"
+        return [f"{who} using this GPU, which disturbs timings. nvidia-smi lists them."]
+
+    def _count_others(self) -> int:
+        # Counted, not matched: in a container NVML gives the host's ids. One of the computing ones is ours.
+        computing = self._ask("nvmlDeviceGetComputeRunningProcesses") or []
+        drawing = self._ask("nvmlDeviceGetGraphicsRunningProcesses") or []
+        only_drawing = {process.pid for process in drawing} - {process.pid for process in computing}
+        return max(len(computing) - 1, 0) + len(only_drawing)
+
+    def _ask(self, *names: str, of: tuple[int, ...] = ()) -> Any:
+        """The answer of the first of these functions that gives one, or None."""
+        for name in names:
+            function: Callable[..., Any] | None = getattr(self._nvml, name, None)
+            if function is not None:
+                try:
+                    return function(self._handle, *of)
+                except self._nvml.NVMLError:
+                    continue
+        return None

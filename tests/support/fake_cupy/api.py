@@ -1,0 +1,157 @@
+"""The modules `cupy` and `cupy.cuda`, over one simulated GPU."""
+
+import ctypes
+import math
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+
+from support.fake_cupy.arrays import make_arrays
+from support.fake_cupy.gpu import EVENT_US, L2_BYTES, MAX_SHARED, Code, CudaError
+
+INVALID_VALUE = "CUDA_ERROR_INVALID_VALUE: invalid argument"
+MAX_DYNAMIC_SHARED = 8
+
+
+def make_api(gpu):
+    cupy, cuda = ModuleType("cupy"), ModuleType("cupy.cuda")
+    cupy.cuda = cuda
+    cupy.ndarray, cuda.Memory, cuda.MemoryPointer = make_arrays(gpu)
+    cuda.Stream, cuda.Event, cuda.get_elapsed_time = _make_streams(gpu)
+    cuda.Module, cuda.driver = _make_modules(gpu, cupy.ndarray)
+    cuda.cublas, cuda.device = _make_cublas(gpu), SimpleNamespace(get_cublas_handle=lambda: 1)
+    cuda.runtime = SimpleNamespace(deviceSynchronize=lambda: gpu.wait_for(gpu.streams))
+    cuda.Device = lambda ordinal: SimpleNamespace(
+        attributes={"L2CacheSize": L2_BYTES}, mem_info=(gpu.free_bytes, 1 << 30), pci_bus_id="0000:3B:00.0"
+    )
+
+    def free_all_blocks():
+        gpu.free_bytes, gpu.pooled_bytes = gpu.free_bytes + gpu.pooled_bytes, 0
+
+    cupy.get_default_memory_pool = lambda: SimpleNamespace(free_all_blocks=free_all_blocks)
+    return cupy
+
+
+def _make_streams(gpu):
+    class Graph:
+        def __init__(self, nodes):
+            self._nodes, self._uploaded = nodes, False
+
+        def upload(self, stream=None):
+            gpu.call("graph upload")
+            self._uploaded = True
+
+        def launch(self, stream=None):
+            gpu.call("graph launch")
+            if not self._uploaded:
+                gpu.execute(stream or gpu.current_stream, "graph upload", lambda: 20.0)
+                self._uploaded = True
+            for node in self._nodes:
+                gpu.execute(stream or gpu.current_stream, *node)
+
+    class Stream:
+        def __init__(self, non_blocking=False):
+            gpu.call("stream")
+            self.idle_at_us, self.captured = 0.0, None
+            gpu.streams.append(self)
+
+        def use(self):
+            gpu.current_stream = self
+
+        def synchronize(self):
+            gpu.wait_for([self])
+
+        def begin_capture(self):
+            gpu.call("capture")
+            assert self.captured is None
+            self.captured = []
+
+        def end_capture(self):
+            nodes, self.captured = self.captured, None
+            if gpu.fail_captures:
+                raise CudaError("cudaErrorStreamCaptureInvalidated: operation failed due to a previous error")
+            return Graph(nodes)
+
+    class Event:
+        def record(self, stream=None):
+            stream = stream or gpu.current_stream
+            gpu.call("record")
+            assert stream.captured is None
+            gpu.execute(stream, "event", lambda: EVENT_US)
+            self._at_us = stream.idle_at_us
+
+        @property
+        def done(self):
+            return self._at_us <= gpu.now_us
+
+    def get_elapsed_time(start_event, end_event):
+        if not (start_event.done and end_event.done):
+            raise CudaError("cudaErrorNotReady: device not ready")
+        return (end_event._at_us - start_event._at_us) / 1e3
+
+    return Stream, Event, get_elapsed_time
+
+
+def _make_modules(gpu, ndarray):
+    class Function:
+        def __init__(self, name, code):
+            self._name, self.ptr = name, code
+
+        def __call__(self, grid, block, args, shared_mem=0, stream=None):
+            assert type(grid) is type(block) is tuple and all(isinstance(a, ndarray | np.generic) for a in args)
+            gpu.call("launch")
+            grid, block = (tuple(max(1, size) for size in (*sizes, 1, 1)[:3]) for sizes in (grid, block))
+            if math.prod(block) > 1024 or max(grid[1:]) > 65535 or shared_mem > self.ptr.dynamic_shared:
+                raise CudaError(INVALID_VALUE)
+            stream, values = stream or gpu.current_stream, [a._host if isinstance(a, ndarray) else a for a in args]
+            node = (self._name, lambda: self.ptr.run(grid, block, values))
+            stream.captured.append(node) if stream.captured is not None else gpu.execute(stream, *node)
+
+    class Module:
+        def load(self, cubin):
+            gpu.call("load")
+            if type(cubin) is not bytes or cubin not in gpu.cubins:
+                raise CudaError("CUDA_ERROR_INVALID_IMAGE: device kernel image is invalid")
+            self._functions = {symbol: Function(name, Code(run)) for symbol, (name, run) in gpu.cubins[cubin].items()}
+
+        def get_function(self, name):
+            gpu.call("function")
+            if name not in self._functions:
+                raise CudaError("CUDA_ERROR_NOT_FOUND: named symbol not found")
+            return self._functions[name]
+
+    def get_attribute(attribute, f):
+        assert attribute == MAX_DYNAMIC_SHARED
+        return f.dynamic_shared
+
+    def set_attribute(f, attribute, value):
+        if attribute != MAX_DYNAMIC_SHARED or value > MAX_SHARED:
+            raise CudaError(INVALID_VALUE)
+        f.dynamic_shared = value
+
+    return Module, SimpleNamespace(funcGetAttribute=get_attribute, funcSetAttribute=set_attribute)
+
+
+def _make_cublas(gpu):
+    def matrix(address, rows, columns, pitch, transposed=False):
+        if transposed:
+            return matrix(address, columns, rows, pitch).T
+        assert pitch >= rows
+        flat = np.ctypeslib.as_array((ctypes.c_float * (pitch * columns)).from_address(address))
+        return flat.reshape(columns, pitch).T[:rows]
+
+    def batched(handle, a_t, b_t, m, n, k, alpha, a, lda, a_stride, b, ldb, b_stride, beta, c, ldc, c_stride, count):
+        def multiply():
+            for i in range(count):
+                left, right = matrix(a + 4 * i * a_stride, m, k, lda, a_t), matrix(b + 4 * i * b_stride, k, n, ldb, b_t)
+                matrix(c + 4 * i * c_stride, m, n, ldc)[...] = left @ right
+            return 30.0
+
+        gpu.call("cublas")
+        assert [ctypes.c_float.from_address(scalar).value for scalar in (alpha, beta)] == [1, 0]
+        gpu.execute(gpu.current_stream, "cublas", multiply)
+
+    def sgemm(handle, a_t, b_t, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
+        batched(handle, a_t, b_t, m, n, k, alpha, a, lda, 0, b, ldb, 0, beta, c, ldc, 0, 1)
+
+    return SimpleNamespace(CUBLAS_OP_N=0, CUBLAS_OP_T=1, sgemm=sgemm, sgemmStridedBatched=batched)

@@ -1,0 +1,43 @@
+"""For tests that need a GPU, and for those that run on a simulated one too."""
+
+import ast
+import re
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from warptune.tasks.backends.cuda import require_cuda
+from warptune.tasks.compilers.jobs import CompileJob, SourceTree
+from warptune.tasks.compilers.workshop import Workshop
+from warptune.tasks.errors import SetupError
+
+
+def _why_not():
+    try:
+        require_cuda()
+    except SetupError as error:
+        return str(error).partition(". ")[0]
+    return ""
+
+
+_WHY_NOT = _why_not()
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(bool(_WHY_NOT), reason=_WHY_NOT)]
+
+
+def compile_job(job):
+    with tempfile.TemporaryDirectory() as folder:
+        return Workshop(Path(folder)).compile(job)
+
+
+def compile_cuda(source, entries, arch):
+    tree = SourceTree("test.cu", (("test.cu", source.encode()),))
+    compiled = compile_job(CompileJob(kind="cuda", target=arch, toolchain="", tree=tree, entries=entries))
+    assert compiled.binary, compiled.log
+    return compiled.binary
+
+
+def documented_statuses(spec):
+    """The statuses that each mode may get, from the docstring of a spec of traps."""
+    groups = re.findall(r"(\d+(?:, \d+)*): ([a-z_ ]+)\.", ast.get_docstring(ast.parse(spec.read_text())))
+    return {int(mode): set(statuses.split(" or ")) for modes, statuses in groups for mode in modes.split(", ")}
