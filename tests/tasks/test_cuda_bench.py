@@ -1,0 +1,108 @@
+"""Real specs through `Bench` and the CUDA back end, on a simulated GPU that runs their sources on the CPU."""
+
+import functools
+from pathlib import Path
+
+import pytest
+
+from support import fake_cupy, host_builds
+from support.fake_cupy.gpu import INTRINSICS
+from support.gpus import compile_job, documented_statuses
+from warptune.tasks.backends.cuda import CudaBackend
+from warptune.tasks.bench import Bench
+from warptune.tasks.blackbox import BlackBox
+from warptune.tasks.builds import Build
+from warptune.tasks.dataset import make_dataset
+from warptune.tasks.fields import make_geometry
+from warptune.tasks.loading import load_spec
+from warptune.tasks.messages import Batch, BenchSettings, Job
+from warptune.tasks.values import Values
+
+TRAPS = Path(__file__).parents[2] / "examples" / "traps" / "traps_cuda.py"
+FAULTS = {3: "cudaErrorIllegalAddress", 5: "cudaErrorAssert", 12: "cudaErrorMisalignedAddress"}
+
+
+class AbandonedError(Exception):
+    pass
+
+
+class Box(BlackBox):
+    """Ends the batch and not the test's process."""
+
+    def arm(self, *_, **__):
+        pass
+
+    def disarm(self):
+        pass
+
+    def abandon(self, reason):
+        raise AbandonedError(reason)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return fake_cupy.install(monkeypatch)
+
+
+def run_batch(tmp_path, operation, g, jobs, binaries, final=False, cold=False):
+    bench = Bench(
+        CudaBackend(), {operation.name: operation}, BenchSettings(timeout_s=5, cold=cold), Box(tmp_path / "box")
+    )
+    batch = Batch(problem=0, operation=operation.name, geometry=dict(g), jobs=tuple(jobs), final=final)
+    fetch = functools.partial(make_dataset, operation, g, with_reference=operation.gpu_reference is None)
+    reports = list(bench.run(batch, binaries, fetch))
+    assert reports[-1].failure is None
+    return {outcome.job: outcome for report in reports for outcome in report.outcomes}
+
+
+def on_cpu(build, macros, duration_us):
+    """Builds the kernel only if it is ever started."""
+    source = "#include <cassert>\n" + INTRINSICS + (build.solver.folder / build.solver.source).read_text()
+    built = functools.cache(lambda: host_builds.build_cuda(source, build.solver.entries[0], dict(macros)))
+    return lambda *started: built()(*started) or duration_us
+
+
+@pytest.mark.parametrize("mode", range(14))
+def test_traps_get_the_statuses_in_their_docstring(gpu, tmp_path, mode):
+    (operation,), g = load_spec(TRAPS), Values({"n": 301})
+    build, expected = Build(operation, operation.solvers[0], fake_cupy.DEVICE), documented_statuses(TRAPS)[mode]
+    job = build.compile_job((), mode)
+    binary = compile_job(job).binary
+    assert (binary is None) == (expected == {"compile_error"})
+    if binary is None or "timeout" in expected:  # only a real process can be stopped
+        return
+
+    def run():
+        jobs = [Job(0, "traps", {"mode": mode}, "hash", build.launches(g, mode), False)]
+        return run_batch(tmp_path, operation, g, jobs, {"hash": binary})[0]
+
+    if expected == {"crashed"}:
+        gpu.teach(binary, axpy=lambda *_: setattr(gpu, "fault", FAULTS[mode]) or 1)
+        with pytest.raises(AbandonedError, match=FAULTS[mode]):
+            run()
+    else:
+        gpu.teach(binary, axpy=on_cpu(build, job.macros, 20))
+        assert {run().status} == expected
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_gemm_final_times_the_kernel_and_the_library(gpu, tmp_path, cold):
+    (operation,) = load_spec("gemm")
+    g = Values(make_geometry(operation.fields, {"m": 13, "n": 7, "k": 5, "a_t": True}, "test"))
+    build = Build(operation, operation.solvers[0], fake_cupy.DEVICE)
+    job = build.compile_job(build.defines(g), build.default)
+    binary = compile_job(job).binary
+    gpu.teach(binary, gemm=on_cpu(build, job.macros, 40))
+    jobs = [Job(0, "tiled", {}, "hash", build.launches(g, build.default), True), Job(1, "library", {}, "", (), True)]
+    outcomes = run_batch(tmp_path, operation, g, jobs, {"hash": binary}, final=True, cold=cold)
+    assert [outcomes[job].time_us for job in (0, 1)] == pytest.approx([40, 30], abs=2.1)
+    assert ("evict" in gpu.log) == cold
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(("a_t", "b_t"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_cublas_is_given_the_right_layout(gpu, tmp_path, batch, a_t, b_t):
+    (operation,) = load_spec("gemm")
+    g = Values(make_geometry(operation.fields, {"m": 13, "n": 7, "k": 5, "a_t": a_t, "b_t": b_t, "batch": batch}, ""))
+    outcome = run_batch(tmp_path, operation, g, [Job(0, "library", {}, "", (), True)], {})[0]
+    assert outcome.status == "ok", outcome.detail
