@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 import subprocess
 import sys
 
@@ -92,6 +93,13 @@ def test_python_solver_shorter_than_its_launch_is_timed_like_a_compiled_one(gpu,
 def test_short_work_on_another_stream_gets_no_allowance(gpu, backend):
     function, aside = module_of(gpu, backend, lambda: 2.0).function("k"), sys.modules["cupy"].cuda.Stream(True)
     assert min(backend.bind_python(lambda: function((1,), (1,), (), 0, aside)).sample(10, 3, None)) >= 2.0
+
+
+def test_work_shared_with_another_stream_gets_no_allowance(gpu, backend):
+    durations, aside = itertools.cycle([2.0, 40.0]), sys.modules["cupy"].cuda.Stream(True)
+    function = module_of(gpu, backend, durations.__next__).function("k")
+    kernel = backend.bind_python(lambda: [function((1,), (1,), (), 0, stream) for stream in (None, aside)])
+    assert min(kernel.sample(3, 3, None)) >= 40.0
 
 
 def test_python_solver_cannot_leave_another_stream_current(gpu, backend):

@@ -95,7 +95,7 @@ def test_cuda_source_is_right_on_the_cpu(c, transposes):
     kernel = host_builds.build_cuda((TILED.folder / TILED.source).read_text(), "gemm", macros)
     for shape in AWKWARD:
         g = geometry(*shape, *transposes)
-        (launch,) = TILED.launches(g, c)
+        launch = TILED.launch(g, c)
         assert_right(g, lambda a, launch=launch: kernel(launch.grid, launch.block, a.values()))
 
 
