@@ -35,6 +35,10 @@ class PerfDb:
         self._limit: Contents | None = None
         self._loaded: dict[Stream, tuple[Spans, list[Any]]] = {}
 
+    @staticmethod
+    def exists(path: str | os.PathLike[str]) -> bool:
+        return os.path.isdir(path) and _is_perf_db(Path(path))
+
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "PerfDb":
         """An existing perf-db, or as `DB@SNAPSHOT` a part of one. Writes nothing."""

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,10 @@ from warptune.tasks.workspace import Workspace
 # A crash loses the results that have not been reported, and each report costs the driver a call.
 _REPORT_EVERY_S = 0.1
 _WARNINGS_EVERY_S = 5.0
+
+
+class DatasetLostError(Exception):
+    """With the dataset's seed."""
 
 
 class _WrongResultError(Exception):
@@ -50,7 +55,7 @@ class Bench:
         self._box.working_on(batch.problem)
         self._section_started = reported_at = time.perf_counter()
         outcomes: list[Outcome] = []
-        failure = None
+        failure = lost_dataset = None
         try:
             for outcome in self._steps(batch, fetch):
                 outcomes += [outcome] if outcome else []
@@ -59,13 +64,15 @@ class Bench:
                     outcomes, reported_at = [], time.perf_counter()
         except CorruptedError as error:
             self._box.abandon(str(error))
+        except DatasetLostError as error:
+            lost_dataset = error.args[0]
         except SpecError as error:
             failure = GeometryFailure(str(error), bad_spec=True)
         except MemoryError as error:
             failure = GeometryFailure(f"it does not fit in the device's memory: {error}".removesuffix(": "))
         self._box.working_on(None)
         self._end_section("setup")
-        yield self._report(outcomes, last=True, failure=failure)
+        yield replace(self._report(outcomes), last=True, failure=failure, lost_dataset=lost_dataset)
 
     def _steps(self, batch: Batch, fetch: Callable[[int], Dataset]) -> Iterator[Outcome | None]:
         """None is a sign of life."""
@@ -184,14 +191,12 @@ class Bench:
         self._sections[name] += now - self._section_started
         self._section_started = now
 
-    def _report(self, outcomes: list[Outcome], last: bool = False, failure: GeometryFailure | None = None) -> Report:
+    def _report(self, outcomes: list[Outcome]) -> Report:
         warnings: list[str] = []
         if time.monotonic() - self._warned_at > _WARNINGS_EVERY_S:
             warnings, self._warned_at = self._backend.warnings(), time.monotonic()
         sections, self._sections = self._sections, defaultdict(float)
-        return Report(
-            outcomes=tuple(outcomes), last=last, failure=failure, sections=dict(sections), warnings=tuple(warnings)
-        )
+        return Report(outcomes=tuple(outcomes), sections=dict(sections), warnings=tuple(warnings))
 
 
 def _reject(fault: str, when: str) -> None:

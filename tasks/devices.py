@@ -56,6 +56,12 @@ def cuda_devices() -> list[Device]:
     return [_cuda_device(driver, ordinal) for ordinal in range(count.value)]
 
 
+def visible_gpus() -> tuple[str, ...]:
+    """For each of `cuda_devices`, the CUDA_VISIBLE_DEVICES that gives another process that GPU alone."""
+    count, visible = len(cuda_devices()), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return tuple(map(str, range(count))) if visible is None else tuple(map(str.strip, visible.split(",")[:count]))
+
+
 def local_devices() -> list[Device]:
     """Each kind of device on this machine, GPUs first."""
     return [*dict.fromkeys(cuda_devices()), cpu_device()]

@@ -23,6 +23,7 @@ _BOOLEANS = {
     "no": False,
     "0": False,
 }
+_LONGEST_NUMBER = 100
 _MAX_INTEGER = 2**63 - 1
 
 
@@ -111,9 +112,11 @@ def _convert(kind: type, value: object) -> Scalar | None:
 
 
 def _parse_number(text: str) -> int | float | None:
-    if re.fullmatch(r"[+-]?[0-9]{1,30}", text):
+    if len(text) > _LONGEST_NUMBER:
+        return None
+    if re.fullmatch(r"[+-]?[0-9]+", text):
         return int(text)
-    return float(text) if re.fullmatch(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?", text[:400]) else None
+    return float(text) if re.fullmatch(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?", text) else None
 
 
 def _shorten(value: object) -> str:

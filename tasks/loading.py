@@ -13,24 +13,40 @@ from warptune.tasks.spec import Operation
 _MODULE_NAME = "__warptune_spec__"
 
 
+def spec_file(spec: str | Path) -> Path | None:
+    """None for a built-in."""
+    return None if isinstance(spec, str) and spec in builtins.NAMES else Path(spec)
+
+
 def load_spec(spec: str | Path) -> list[Operation]:
     """The operations that `spec` defines, in order."""
-    path = Path(spec)
-    if isinstance(spec, str) and spec in builtins.NAMES:
-        names = vars(importlib.import_module(f"{builtins.__name__}.{spec}"))
-    elif path.is_file():
-        names = _run(path)
-    elif path.is_dir():
-        raise SpecError(f"{spec} is a folder. Give the path of the spec's Python file.")
-    else:
-        raise SpecError(f"{spec}: no such file. Give a spec's Python file, or a built-in: {', '.join(builtins.NAMES)}.")
+    path = spec_file(spec)
+    if path is None:
+        return _operations_in(importlib.import_module(f"{builtins.__name__}.{spec}"), str(spec))
+    try:
+        text = path.read_bytes()
+    except OSError as error:
+        raise SpecError(
+            f"{spec}: {error.strerror}. Give a spec's Python file, or a built-in: {', '.join(builtins.NAMES)}."
+        ) from None
+    return run_spec(str(path.resolve()), text)
 
-    found = (item for value in names.values() for item in (value if isinstance(value, list | tuple) else [value]))
-    operations = list(dict.fromkeys(item for item in found if isinstance(item, Operation)))
-    if not operations:
-        raise SpecError(f"{spec} defines no operation. Assign one to a name: my_op = wt.Operation(...).")
-    require_distinct_names(operations, str(spec))
-    return operations
+
+def run_spec(file: str, text: bytes) -> list[Operation]:
+    module = types.ModuleType(_MODULE_NAME)
+    module.__file__ = file
+    folder = str(Path(file).parent)
+    if folder not in sys.path:
+        sys.path.append(folder)  # last, so that a neighbour named like a library hides nothing
+    sys.modules[_MODULE_NAME] = module  # dataclasses look their module up while it runs
+    try:
+        exec(compile(text, file, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        message = describe_exception(error, file)
+        raise SpecError(message if message.startswith(file) else f"{file}: {message}") from error
+    finally:
+        del sys.modules[_MODULE_NAME]
+    return _operations_in(module, file)
 
 
 def require_distinct_names(operations: list[Operation], where: str) -> None:
@@ -40,19 +56,11 @@ def require_distinct_names(operations: list[Operation], where: str) -> None:
             raise SpecError(f"{where}: two operations are named {name!r}. Rename one.")
 
 
-def _run(path: Path) -> dict[str, object]:
-    file = str(path.resolve())
-    module = types.ModuleType(_MODULE_NAME)
-    module.__file__ = file
-    folder = str(Path(file).parent)
-    if folder not in sys.path:
-        sys.path.append(folder)  # last, so that a neighbour named like a library hides nothing
-    sys.modules[_MODULE_NAME] = module  # dataclasses look their module up while it runs
-    try:
-        exec(compile(path.read_bytes(), file, "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:
-        text = describe_exception(error, file)
-        raise SpecError(text if text.startswith(file) else f"{path}: {text}") from error
-    finally:
-        del sys.modules[_MODULE_NAME]
-    return vars(module)
+def _operations_in(module: types.ModuleType, where: str) -> list[Operation]:
+    values = vars(module).values()
+    found = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    operations = list(dict.fromkeys(item for item in found if isinstance(item, Operation)))
+    if not operations:
+        raise SpecError(f"{where} defines no operation. Assign one to a name: my_op = wt.Operation(...).")
+    require_distinct_names(operations, where)
+    return operations

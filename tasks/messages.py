@@ -80,6 +80,7 @@ class Report:
     outcomes: tuple[Outcome, ...] = ()
     last: bool = False
     failure: GeometryFailure | None = None
+    lost_dataset: int | None = None  # its seed: it went with its node, and must be made again
     sections: Mapping[str, float] = field(default_factory=dict)  # seconds since the previous report
     warnings: tuple[str, ...] = ()
 

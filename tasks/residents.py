@@ -58,7 +58,10 @@ class Residents:
             name: value if isinstance(value, np.generic) else shaped(self._backend.upload(as_bytes(value), True), value)
             for name, value in reference_arguments(dataset).items()
         }
-        results: object = call_spec(f"{operation.name}: gpu_reference", operation.gpu_reference, g, on_device)
+        try:
+            results: object = call_spec(f"{operation.name}: gpu_reference", operation.gpu_reference, g, on_device)
+        finally:
+            self._backend.download(self._backend.upload(np.zeros(1, np.uint8), True))  # raises if it broke the device
         if isinstance(results, Mapping):
             results = {name: self._backend.download(value) for name, value in results.items()}
         return with_results(operation, g, dataset, results)

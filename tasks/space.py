@@ -63,17 +63,17 @@ class Constraint:
 
     def __init__(self, solver: Solver, space: Space) -> None:
         self._solver, self._space = solver, space
-        self._reads_geometry = False
+        self.reads_geometry = False
         self.for_any_geometry = lru_cache(_REMEMBERED)(self._for_any_geometry)
 
     def allows(self, g: Values, index: int) -> bool:
         if self._solver.valid is None:
             return True
-        if not self._reads_geometry:
+        if not self.reads_geometry:
             answer = self.for_any_geometry(index)
             if answer is not None:
                 return answer
-            self._reads_geometry = True
+            self.reads_geometry = True
         return bool(call_spec(f"solver {self._solver.name!r}: valid", self._solver.valid, g, self._space.values(index)))
 
     def _for_any_geometry(self, index: int) -> bool | None:

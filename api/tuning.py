@@ -1,0 +1,99 @@
+"""`wt.tune`: what `warptune tune` does, for scripts and notebooks."""
+
+import os
+import time as clock
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, Options, parse_duration
+from warptune.orchestrator.progress import Observer, Silent
+from warptune.orchestrator.results import TuneResult
+from warptune.orchestrator.run import Run
+from warptune.orchestrator.workload import ShapeSource, make_workload
+from warptune.tasks.errors import SpecError
+from warptune.tasks.loading import load_spec, require_distinct_names, spec_file
+from warptune.tasks.records import RunState
+from warptune.tasks.spec import Operation
+
+T = TypeVar("T")
+
+
+def tune(
+    spec: str | os.PathLike[str] | Operation | Sequence[Operation],
+    *,
+    shapes: ShapeSource | Iterable[ShapeSource] = (),
+    solvers: str | Iterable[str] = (),
+    db: str | os.PathLike[str] = DEFAULT_DB,
+    strategy: str = "auto",
+    budget: int | None = None,
+    time: str | float | None = None,
+    timeout: str | float = DEFAULT_TIMEOUT_S,
+    device: str = "auto",
+    ranks: int | None = None,
+    cores: int | None = None,
+    address: str | None = None,
+    seed: int = 0,
+    retune: bool = False,
+    cold: bool = False,
+    cooldown: str | float = 0.0,
+    compile_only: bool = False,
+    archs: str | Iterable[str] = (),
+    dry_run: bool = False,
+    observer: Observer | None = None,
+    raise_on_interrupt: bool = True,
+) -> TuneResult:
+    """Tunes `spec`, resuming from `db`. The keywords are the flags of `warptune tune`.
+
+    `spec` is an operation, a list of them, a spec file or a built-in's name. Each of `shapes` is a dict, a file, or
+    text such as `"m=64,n=8"`. Nothing is printed: pass an `observer` to follow the run. Bad input raises
+    `wt.WarptuneError`. Ctrl-C saves first, and then raises KeyboardInterrupt unless `raise_on_interrupt` is false.
+    """
+    started = clock.monotonic()
+    options = Options(
+        db=Path(db),
+        solvers=_several(solvers),
+        strategy=strategy,
+        budget=budget,
+        time_s=None if time is None else parse_duration(time, "time"),
+        timeout_s=parse_duration(timeout, "timeout"),
+        device=device,
+        ranks=ranks,
+        cores=cores,
+        address=address,
+        seed=seed,
+        retune=retune,
+        cold=cold,
+        cooldown_s=parse_duration(cooldown, "cooldown"),
+        compile_only=compile_only,
+        archs=_several(archs),
+        dry_run=dry_run,
+    )
+    operations, file = _operations(spec)
+    workload, notes = make_workload(operations, _several(shapes))
+    run = Run(workload, file, options, observer or Silent(), started)
+    for note in notes:
+        run.note(note)
+    result = run.execute()
+    if result.state == RunState.INTERRUPTED and raise_on_interrupt:
+        raise KeyboardInterrupt
+    return result
+
+
+def _operations(spec: object) -> tuple[list[Operation], Path | None]:
+    if isinstance(spec, str | os.PathLike):
+        named = spec if isinstance(spec, str) else Path(spec)
+        return load_spec(named), spec_file(named)
+    operations = list(spec) if isinstance(spec, list | tuple) else [spec]
+    if not operations or not all(isinstance(operation, Operation) for operation in operations):
+        raise SpecError(
+            f"wt.tune takes a wt.Operation, a list of them, a spec file or a built-in's name, not {spec!r}."
+        )
+    require_distinct_names(operations, "wt.tune")
+    return operations, None
+
+
+def _several(given: T | Iterable[T] | None) -> tuple[T, ...]:
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        return () if given is None else (given,)  # type: ignore[return-value]
+    return tuple(given)

@@ -1,0 +1,127 @@
+"""The code that runs in Ray's worker processes. Candidate kernels run nowhere else."""
+
+import ctypes
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from threadpoolctl import threadpool_limits
+
+from warptune.orchestrator.cluster.parcel import Parcel
+from warptune.orchestrator.cluster.seating import Seat
+from warptune.tasks.backends.base import Backend
+from warptune.tasks.backends.cpu import CpuBackend
+from warptune.tasks.bench import Bench, DatasetLostError
+from warptune.tasks.blackbox import BlackBox, read_post_mortem
+from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
+from warptune.tasks.compilers.workshop import Workshop
+from warptune.tasks.dataset import Dataset, make_dataset
+from warptune.tasks.errors import SpecError
+from warptune.tasks.machine import pin_process
+from warptune.tasks.messages import Batch, BenchSettings, GeometryFailure, PostMortem, RankInfo, Report
+from warptune.tasks.values import Scalar, Values
+
+_PR_SET_PDEATHSIG = 1
+_BEHIND_RANKS = 10  # niceness
+
+
+@dataclass(frozen=True, slots=True)
+class Home:
+    """What every actor on a node is given."""
+
+    parcel: Parcel
+    scratch: Path
+
+
+class WorkerActor:
+    """Compiles candidates, and makes inputs and references. Never opens a GPU."""
+
+    def start(self, home: Home, cpus: tuple[int, ...], shares_cores: bool) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        pin_process(cpus)
+        if shares_cores:
+            os.nice(_BEHIND_RANKS)
+        folder = _move_in(home)
+        self._workshop = Workshop(folder)
+        self._trees: dict[int, SourceTree] = {}
+        self._operations = home.parcel.open(folder)
+
+    def compile(self, job: CompileJob, tree: int) -> Compiled:
+        """Only the first job of each `tree` brings its files."""
+        return self._workshop.compile(replace(job, tree=self._trees.setdefault(tree, job.tree)))
+
+    def prepare(
+        self, operation: str, geometry: Mapping[str, Scalar], seed: int, with_reference: bool
+    ) -> tuple[int | GeometryFailure, Dataset | None]:
+        """Two objects: the footprint goes to the driver, and the dataset stays here until a rank asks."""
+        try:
+            dataset = make_dataset(self._operations[operation], Values(geometry), seed, with_reference)
+        except SpecError as error:
+            return GeometryFailure(str(error), bad_spec=True), None
+        except MemoryError as error:
+            return GeometryFailure(f"it does not fit in memory: {error}".removesuffix(": ")), None
+        return dataset.footprint, dataset
+
+
+class RankActor:
+    """Loads all that it can in `prepare` and leaves the device alone until `start`, so that it can wait as a spare."""
+
+    def prepare(self, home: Home, seat: Seat, settings: BenchSettings) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = seat.gpu
+        if seat.cpus:
+            os.environ["OMP_NUM_THREADS"] = str(len(seat.cpus))
+        self._home, self._seat, self._settings = home, seat, settings
+        self._folder = _move_in(home)
+        self._operations = home.parcel.open(self._folder)
+        if seat.kind == "cuda":
+            import cupy  # noqa: F401
+
+    def start(self, rank: int, killed: bool, prepared: None) -> tuple[RankInfo, PostMortem]:
+        """Also reports how the rank's previous process died. `killed`: the driver ended it.
+
+        `prepared` is the result of `prepare`, so that its error becomes this call's.
+        """
+        path = self._home.scratch / f"rank{rank}"
+        death = read_post_mortem(path, killed)
+        box = BlackBox(path)
+        backend = self._backend()
+        box.take_over_signals()
+        self._bench = Bench(backend, self._operations, self._settings, box)
+        host = socket.gethostname()
+        return RankInfo(
+            device=backend.device, host=host, slot=backend.slot, capacity_bytes=backend.capacity_bytes
+        ), death
+
+    def run(self, batch: Batch, binaries: Mapping[str, bytes], datasets: Mapping[int, Any]) -> Iterator[Report]:
+        """`datasets` are object references, by seed."""
+
+        def fetch(seed: int) -> Dataset:
+            try:
+                dataset: Dataset = ray.get(datasets[seed])
+            except RayError:
+                raise DatasetLostError(seed) from None
+            return dataset
+
+        yield from self._bench.run(batch, binaries, fetch)
+
+    def _backend(self) -> Backend:
+        if self._seat.kind == "cuda":
+            from warptune.tasks.backends.cuda import CudaBackend
+
+            return CudaBackend()
+        pin_process(self._seat.cpus)
+        threadpool_limits(len(self._seat.cpus))
+        return CpuBackend(self._folder, self._seat.neighbours)
+
+
+def _move_in(home: Home) -> Path:
+    # Without this, a busy actor holds its GPU for seconds after its raylet has been killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    return Path(tempfile.mkdtemp(dir=home.scratch))

@@ -1,0 +1,168 @@
+"""The benchmark actors: starts them, streams their results, and replaces those that die or go silent."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import ray
+from ray.exceptions import RayTaskError
+
+from warptune.orchestrator.cluster.actors import Home, RankActor
+from warptune.orchestrator.cluster.seating import Seat
+from warptune.orchestrator.cluster.supplies import Binaries, Datasets
+from warptune.orchestrator.cluster.switchboard import Switchboard, explain, start_actor
+from warptune.orchestrator.cluster.workers import START_LIMIT_S
+from warptune.orchestrator.scheduler import Scheduler
+from warptune.tasks.messages import Batch, BenchSettings, PostMortem, RankInfo, Report
+
+_SILENCE_S = 60.0  # for setting a geometry up, besides its kernels' own time
+_MOST_MODULES = 6000  # they are never unloaded, and a process may have 65,530 mappings
+_START_ATTEMPTS = 2
+
+
+@dataclass(eq=False)
+class _Member:
+    number: int
+    node: str
+    host: str
+    home: Home
+    seat: Seat
+    actor: Any = None
+    spare: tuple[Any, Any] | None = None  # an actor, and its `prepare` call
+    waiting_for: Any = None
+    deadline: float = 0.0
+    streams: deque[Any] = field(default_factory=deque)
+    loaded: set[str] = field(default_factory=set)
+    joined: bool = False
+    healthy_exit: bool = False  # its last process was replaced only for its age
+    failed_starts: int = 0
+
+
+class Fleet:
+    actor_class: type = RankActor
+
+    def __init__(
+        self,
+        board: Switchboard,
+        scheduler: Scheduler,
+        settings: BenchSettings,
+        binaries: Binaries,
+        datasets: Datasets,
+        on_device: Callable[[RankInfo], None],
+    ) -> None:
+        self._board, self._scheduler, self._settings = board, scheduler, settings
+        self._binaries, self._datasets, self._on_device = binaries, datasets, on_device
+        self._actor = ray.remote(self.actor_class)
+        self._members: dict[int, _Member] = {}
+        self.seated = 0
+        self.last_loss = ""
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    @property
+    def is_starting(self) -> bool:
+        return not all(member.joined for member in self._members.values())
+
+    def add(self, node: str, host: str, home: Home, seat: Seat) -> None:
+        member = self._members[self.seated] = _Member(self.seated, node, host, home, seat)
+        self.seated += 1
+        self._start(member, killed=False)
+
+    def dispatch(self, number: int, batch: Batch) -> None:
+        member = self._members[number]
+        unsent = {job.binary for job in batch.jobs if job.binary} - member.loaded
+        member.loaded |= unsent
+        binaries = {name: self._binaries.read(name) for name in unsent}
+        member.streams.append(member.actor.run.remote(batch, binaries, self._datasets.of(batch.problem)))
+        if len(member.streams) == 1:
+            self._listen(member)
+
+    def retire(self, number: int) -> None:
+        member = self._members.pop(number)
+        self._board.forget(member.waiting_for)
+        for actor in (member.actor, *(member.spare or ())[:1]):
+            ray.kill(actor)
+
+    def tend(self) -> None:
+        now = time.monotonic()
+        for member in list(self._members.values()):
+            if member.waiting_for is not None and now > member.deadline:
+                self._board.forget(member.waiting_for)
+                (self._died if member.streams else self._start_failed)(member, TimeoutError("it stopped answering"))
+
+    def close(self) -> None:
+        for number in list(self._members):
+            self.retire(number)
+
+    def _spawn(self, member: _Member) -> tuple[Any, Any]:
+        actor = start_actor(self._actor, member.node)
+        return actor, actor.prepare.remote(member.home, member.seat, self._settings)
+
+    def _start(self, member: _Member, killed: bool) -> None:
+        (member.actor, preparing), member.spare = member.spare or self._spawn(member), None
+        member.streams, member.loaded = deque(), set()
+        call = member.actor.start.remote(member.number, killed, preparing)
+        self._await(member, call, START_LIMIT_S, self._started, self._start_failed)
+
+    def _started(self, member: _Member, answer: tuple[RankInfo, PostMortem]) -> None:
+        info, death = answer
+        member.waiting_for, member.failed_starts, member.spare = None, 0, self._spawn(member)
+        if member.joined:
+            healthy, member.healthy_exit = member.healthy_exit, False
+            return self._scheduler.on_rank_restarted(member.number, None if healthy else death)
+        member.joined = True
+        self._on_device(info)
+        self._scheduler.on_rank_ready(member.number, info, time.monotonic(), member.seat.shares_cores)
+
+    def _start_failed(self, member: _Member, error: Exception) -> None:
+        """Once may be a spare that died while it waited. Twice is the node."""
+        ray.kill(member.actor)
+        member.failed_starts += 1
+        if member.failed_starts < _START_ATTEMPTS and not isinstance(error, RayTaskError | TimeoutError):
+            return self._start(member, killed=False)
+        self.retire(member.number)
+        reason = explain(error) if isinstance(error, RayTaskError | TimeoutError) else "its node was lost"
+        self.last_loss = f"rank {member.number} on {member.host} could not start: {reason}"
+        if member.joined:
+            self._scheduler.on_rank_lost(member.number, reason)
+        else:
+            self._scheduler.ledger.note(self.last_loss)
+
+    def _listen(self, member: _Member) -> None:
+        """A rank enforces its kernels' deadlines itself. This one is for when it cannot."""
+        limit_s = _SILENCE_S + 4 * self._settings.timeout_s + self._settings.cooldown_s
+        self._await(member, member.streams[0], limit_s, self._reported, self._died)
+
+    def _reported(self, member: _Member, report: Report) -> None:
+        member.waiting_for = None
+        if report.last:
+            member.streams.popleft()
+        if member.streams:
+            self._listen(member)
+        self._scheduler.on_report(member.number, report)
+        if report.last and len(member.loaded) > _MOST_MODULES:
+            member.healthy_exit = True
+            self._died(member, None)
+
+    def _died(self, member: _Member, error: Exception | None) -> None:
+        self._board.forget(member.waiting_for)
+        ray.kill(member.actor)
+        if isinstance(error, RayTaskError):
+            self._scheduler.ledger.note(f"rank {member.number} on {member.host} was restarted: {explain(error)}")
+        self._scheduler.on_rank_down(member.number)
+        self._start(member, killed=isinstance(error, TimeoutError))
+
+    def _await(
+        self,
+        member: _Member,
+        call: Any,
+        limit_s: float,
+        on_value: Callable[[_Member, Any], None],
+        on_error: Callable[[_Member, Exception], None],
+    ) -> None:
+        member.waiting_for, member.deadline = call, time.monotonic() + limit_s
+        self._board.expect(call, partial(on_value, member), partial(on_error, member))

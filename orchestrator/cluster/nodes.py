@@ -1,0 +1,137 @@
+"""Finds the nodes that a run may use, and what each has."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+
+import warptune
+from warptune.orchestrator.cluster.launching import free_resources
+from warptune.orchestrator.cluster.seating import Cores
+from warptune.orchestrator.cluster.switchboard import Switchboard, explain, start_actor
+from warptune.tasks.compilers.workshop import compiler_for
+from warptune.tasks.devices import Device, Kind, cpu_device, visible_gpus
+from warptune.tasks.errors import SetupError
+from warptune.tasks.machine import physical_cores
+from warptune.tasks.scratch import scratch_folder
+
+_POLL_S = 1.0
+_PLACING_LIMIT_S = 60
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Node:
+    id: str
+    host: str
+    version: str
+    scratch: Path
+    cpu: Device
+    cores: Cores
+    gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
+    toolchains: dict[Kind, str]  # or why there is none
+
+
+def describe_node(scratch: Path, kinds: Sequence[Kind], with_gpus: bool) -> Node:
+    """This process's. `kinds`: the compilers to look for."""
+    toolchains = {}
+    for kind in kinds:
+        try:
+            toolchains[kind] = compiler_for(kind).toolchain()
+        except SetupError as error:
+            toolchains[kind] = str(error)
+    return Node(
+        id=ray.get_runtime_context().get_node_id(),
+        host=socket.gethostname(),
+        version=str(warptune.__version__),
+        scratch=scratch,
+        cpu=cpu_device(),
+        cores=physical_cores(),
+        gpus=visible_gpus() if with_gpus else (),
+        toolchains=toolchains,
+    )
+
+
+class _Keeper:
+    """Holds a node's CPUs and GPUs for the whole run, so that ranks and their spares need none of their own."""
+
+    def describe(self, kinds: Sequence[Kind]) -> Node:
+        self._cleanup = contextlib.ExitStack()
+        node = describe_node(self._cleanup.enter_context(scratch_folder()), kinds, with_gpus=False)
+        return replace(node, gpus=tuple(map(str, ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))))
+
+    def clean(self) -> None:
+        self._cleanup.close()
+
+
+class Scout:
+    """Watches a cluster for nodes with something free, and reserves it."""
+
+    def __init__(
+        self,
+        board: Switchboard,
+        kinds: Sequence[Kind],
+        want_gpus: bool,
+        on_node: Callable[[Node], None],
+        note: Callable[[str], None],
+    ) -> None:
+        self._board, self._kinds, self._want_gpus, self._on_node, self._note = board, kinds, want_gpus, on_node, note
+        self._keeper = ray.remote(_Keeper)
+        self._keepers: dict[str, Any] = {}
+        self._placing: dict[str, tuple[Any, str, float]] = {}  # the call, the host and when it began, by node
+        self._left_out: set[str] = set()
+        self._cores_taken: dict[str, int] = {}  # by host, which may hold several nodes
+        self._polled_at = -_POLL_S
+
+    @property
+    def is_placing(self) -> bool:
+        return bool(self._placing)
+
+    def poll(self, now: float) -> None:
+        if now - self._polled_at < _POLL_S:
+            return
+        self._polled_at, free = now, free_resources()
+        for node in ray.nodes():
+            id, resources = node["NodeID"], free.get(node["NodeID"], {})
+            cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0)) if self._want_gpus else 0
+            if node["Alive"] and id not in self._keepers and id not in self._left_out and (cpus or gpus):
+                keeper = self._keepers[id] = start_actor(self._keeper, id, num_cpus=cpus, num_gpus=gpus)
+                call = keeper.describe.remote(self._kinds)
+                self._placing[id] = call, node["NodeManagerHostname"], now
+                self._board.expect(call, partial(self._placed, cpus), partial(self._failed, id))
+        for id, (_, _, began) in list(self._placing.items()):
+            if now - began > _PLACING_LIMIT_S:
+                self._failed(id, TimeoutError(f"no actor could be placed there in {_PLACING_LIMIT_S} s"))
+
+    def leave_out(self, node: str, host: str, reason: str) -> None:
+        self._note(f"left out the node {host} ({node[:8]}): {reason}")
+        self._left_out.add(node)
+        self._release([self._keepers.pop(node)])
+
+    def close(self) -> None:
+        self._release(list(self._keepers.values()))
+
+    def _release(self, keepers: list[Any]) -> None:
+        if calls := [keeper.clean.remote() for keeper in keepers]:
+            ray.wait(calls, num_returns=len(calls), timeout=_POLL_S)
+        for keeper in keepers:
+            ray.kill(keeper)
+
+    def _placed(self, cpus: int, node: Node) -> None:
+        del self._placing[node.id]
+        if node.version != warptune.__version__:
+            return self.leave_out(node.id, node.host, f"it has warptune {node.version}, not {warptune.__version__}.")
+        first = self._cores_taken.get(node.host, 0) % len(node.cores)
+        count = max(1, cpus // len(node.cores[0]))
+        self._cores_taken[node.host] = first + count
+        self._on_node(replace(node, cores=(*node.cores[first:], *node.cores[:first])[:count]))
+
+    def _failed(self, node: str, error: Exception) -> None:
+        call, host, _ = self._placing.pop(node)
+        self._board.forget(call)
+        missing = "No module named 'warptune'" in str(error)
+        self.leave_out(node, host, "warptune is not installed there." if missing else explain(error))

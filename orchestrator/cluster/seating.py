@@ -1,0 +1,59 @@
+"""Divides a node's GPUs and cores between ranks and compilers."""
+
+import itertools
+from dataclasses import dataclass
+
+from warptune.tasks.devices import Kind
+
+Cores = tuple[tuple[int, ...], ...]  # the CPUs of each physical core
+
+_FEWEST_TO_SPLIT = 4  # with fewer cores, a threaded kernel needs them all
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Seat:
+    """Where a rank runs."""
+
+    kind: Kind
+    gpu: str = ""  # as CUDA_VISIBLE_DEVICES names it
+    cpus: tuple[int, ...] = ()  # empty: not pinned
+    neighbours: int = 1  # CPU ranks on the node
+    shares_cores: bool = False  # with compilers
+
+
+@dataclass(frozen=True, slots=True)
+class Seating:
+    seats: tuple[Seat, ...]
+    compilers: int
+    compiler_cpus: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Needs:
+    """What a run's CPU solvers want of a rank."""
+
+    threads: bool = False  # some use OpenMP
+    compiles: bool = True
+    cores: int | None = None  # the user's choice
+
+
+def seat(cores: Cores, gpus: tuple[str, ...], cpu_ranks: int, needs: Needs) -> Seating:
+    """CPU ranks take the last cores, since interrupts favour the first. Their other hardware threads stay idle."""
+    each = needs.cores or max(1, _wanted_cores(len(cores), needs) // max(1, cpu_ranks))
+    each = min(each, len(cores))
+    spare = cores[: max(0, len(cores) - each * cpu_ranks)]
+    order = itertools.cycle(reversed(cores))
+    seats = [Seat(kind="cuda", gpu=gpu) for gpu in gpus]
+    for _ in range(cpu_ranks):
+        cpus = tuple(sorted(core[0] for core in itertools.islice(order, each)))
+        seats.append(Seat(kind="cpu", cpus=cpus, neighbours=cpu_ranks, shares_cores=not spare))
+    compiler_cpus = tuple(cpu for core in spare or cores for cpu in core)
+    return Seating(tuple(seats), max(1, len(compiler_cpus) - len(gpus)), compiler_cpus)
+
+
+def _wanted_cores(cores: int, needs: Needs) -> int:
+    if not needs.compiles:
+        return cores  # Python solvers may use threads of their own
+    if needs.threads:
+        return cores if cores < _FEWEST_TO_SPLIT else cores - cores // _FEWEST_TO_SPLIT
+    return 1

@@ -1,0 +1,102 @@
+"""Starts or joins Ray. Nothing else may import Ray first: it reads some of its settings on import."""
+
+import contextlib
+import os
+import secrets
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+
+from warptune.tasks.errors import SetupError, describe_exception
+from warptune.tasks.scratch import scratch_folder
+
+_ALWAYS = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, each worker builds its own environment
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+_EMBEDDED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on 127.0.0.1 only
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray writes one to the home folder. It keeps the first it reads
+}
+_LONGEST_FOLDER = 43  # Ray adds 64 bytes, and a socket's path may have 107
+
+
+class Session:
+    """Ray lives on a thread of its own, so that its start overlaps with planning and Ctrl-C cannot cut it in half.
+
+    The thread stays until `close`, since the kernel ends Ray's processes with the thread that started them.
+    """
+
+    def __init__(self, address: str | None, processes: int) -> None:
+        """`processes`: how many actors an embedded Ray should have processes ready for."""
+        self._address, self._processes = address, processes
+        self.folder: Path | None = None  # an embedded Ray's
+        self.started: Future[None] = Future()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._live, name="warptune-ray", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._address is None or self.started.done():  # a join that hangs has nothing to clean up
+            self._thread.join()
+
+    def _live(self) -> None:
+        try:
+            with self._connected():
+                self.started.set_result(None)
+                self._closing.wait()
+        except Exception as error:
+            if not self.started.done():
+                self.started.set_exception(self._explained(error))
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[None]:
+        if is_ray_running():  # the caller's own session is used and left as it is
+            yield
+            return
+        settings = _ALWAYS | (_EMBEDDED if self._address is None else {})
+        with _environment(settings):
+            from warptune.orchestrator.cluster import launching
+
+            if self._address is not None:
+                with launching.joined(self._address):
+                    yield
+                return
+            short = len(os.fsencode(tempfile.gettempdir())) + len("/warptune-12345678") <= _LONGEST_FOLDER
+            with (
+                scratch_folder(None if short else "/tmp") as self.folder,
+                launching.embedded(self.folder, self._processes),
+            ):
+                yield
+
+    def _explained(self, error: Exception) -> SetupError:
+        cause = describe_exception(error).splitlines()[0]
+        if self._address is None:
+            return SetupError(f"Ray did not start: {cause}")
+        return SetupError(
+            f"cannot join the Ray cluster at {self._address}: {cause}\nCheck the address, that this machine runs the "
+            "cluster's Ray and Python versions, and that RAY_AUTH_MODE and RAY_AUTH_TOKEN are the cluster's."
+        )
+
+
+def is_ray_running() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+@contextlib.contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,129 @@
+"""What ranks need besides their jobs: binaries, from the cache or the pool, and datasets."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ray
+
+from warptune.orchestrator.cluster.workers import ANYWHERE, Errand, Worker, WorkerPool
+from warptune.orchestrator.preflight import needs_host_reference
+from warptune.orchestrator.problem import Problem
+from warptune.orchestrator.scheduler import Scheduler
+from warptune.tasks.compilers.cache import BinaryCache
+from warptune.tasks.compilers.jobs import Compiled, CompileJob
+from warptune.tasks.dataset import SEARCH_SEED, Dataset
+from warptune.tasks.messages import GeometryFailure
+from warptune.tasks.values import digest
+
+OnBinary = Callable[[str, str], None]  # its digest, empty if there is none, and the log
+
+_COMPILE_LIMIT_S, _PREPARE_LIMIT_S = 120.0, 1800.0  # or this many times --timeout's default, if it was raised
+
+
+def compile_skill(kind: str, target: str) -> str:
+    return "cuda" if kind == "cuda" else target
+
+
+class Binaries:
+    """This run's binaries are also kept in a file of its own: the cache may drop them, and memory is for results."""
+
+    def __init__(self, pool: WorkerPool, cache: BinaryCache, patience: float, retry_refusals: bool) -> None:
+        self._pool, self.cache, self._patience, self._retry_refusals = pool, cache, patience, retry_refusals
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        self._places: dict[str, tuple[int, int]] = {}  # length and offset, by digest
+        self._waiting: dict[str, list[OnBinary]] = {}
+        self.compiled = self.cached = 0
+        self.cache_s = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting)
+
+    def request(self, job: CompileJob, on_binary: OnBinary) -> None:
+        key = job.key()
+        if key in self._waiting:
+            return self._waiting[key].append(on_binary)
+        self._waiting[key] = [on_binary]
+        started = time.perf_counter()
+        hit = self.cache.get(key)
+        self.cache_s += time.perf_counter() - started
+        if hit and not (hit.binary is None and self._retry_refusals):
+            self.cached += 1
+            return self._deliver(key, hit)
+        self._pool.submit(
+            Errand(
+                skill=compile_skill(job.kind, job.target),
+                call=partial(self._pool.compile_call, job),
+                on_value=partial(self._built, key),
+                on_failure=lambda why: self._built(
+                    key, Compiled(None, f"the compiler failed: {why}", repeatable=False)
+                ),
+                limit_s=_COMPILE_LIMIT_S * self._patience,
+                may_queue=True,
+            )
+        )
+
+    def read(self, binary: str) -> bytes:
+        return os.pread(self._spool.fileno(), *self._places[binary])
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def _built(self, key: str, compiled: Compiled) -> None:
+        self.compiled += 1
+        if compiled.repeatable:
+            self.cache.put(key, compiled)
+        self._deliver(key, compiled)
+
+    def _deliver(self, key: str, compiled: Compiled) -> None:
+        name = "" if compiled.binary is None else digest(compiled.binary, size=16)
+        if compiled.binary is not None and name not in self._places:
+            self._places[name] = len(compiled.binary), self._spool.tell()
+            self._spool.write(compiled.binary)
+            self._spool.flush()
+        for on_binary in self._waiting.pop(key):
+            on_binary(name, compiled.log)
+
+
+class Datasets:
+    """They stay in Ray's object store, so that they outlive a rank and never pass through the driver."""
+
+    def __init__(self, pool: WorkerPool, scheduler: Scheduler, made: dict[Problem, Dataset], patience: float) -> None:
+        """`made`: search datasets that the driver already has."""
+        self._pool, self._scheduler, self._made, self._patience = pool, scheduler, made, patience
+        self._references: dict[int, dict[int, Any]] = {}  # by problem and seed
+
+    def prepare(self, problem: Problem, seed: int) -> None:
+        references = self._references.setdefault(problem.id, {})
+        if seed == SEARCH_SEED and (dataset := self._made.pop(problem, None)):
+            references[seed] = ray.put(dataset)
+            return self._scheduler.on_prepared(problem, seed, dataset.footprint)
+
+        def call(worker: Worker) -> Any:
+            target, method = problem.target, worker.actor.prepare.options(num_returns=2)
+            answer, references[seed] = method.remote(
+                target.operation.name, problem.geometry, seed, needs_host_reference(target)
+            )
+            return answer
+
+        def answered(answer: int | GeometryFailure) -> None:
+            if isinstance(answer, GeometryFailure):
+                self._scheduler.on_geometry_failed(problem, answer)
+            else:
+                self._scheduler.on_prepared(problem, seed, answer)
+
+        def failed(why: str) -> None:
+            answered(GeometryFailure(f"its inputs and reference could not be made, perhaps for lack of memory: {why}"))
+
+        limit_s = _PREPARE_LIMIT_S * self._patience
+        self._pool.submit(Errand(skill=ANYWHERE, call=call, on_value=answered, on_failure=failed, limit_s=limit_s))
+
+    def of(self, problem: int) -> dict[int, Any]:
+        return self._references.get(problem, {})
+
+    def forget(self, problem: Problem) -> None:
+        self._references.pop(problem.id, None)

@@ -1,0 +1,55 @@
+"""What the scheduler asks its shell to do. A bare `Trial` or `Final` among them is to be stored."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from warptune.orchestrator.problem import Problem
+from warptune.storage.history import History
+from warptune.tasks.builds import Build, Macros
+from warptune.tasks.messages import Batch
+from warptune.tasks.records import Final, Trial
+
+
+class Compile(NamedTuple):
+    """Answered by `on_compiled`."""
+
+    build: Build
+    defines: Macros
+    config: int
+
+
+class Prepare(NamedTuple):
+    """Make a problem's inputs and reference. Answered by `on_prepared` or `on_geometry_failed`."""
+
+    problem: Problem
+    seed: int
+
+
+class Forget(NamedTuple):
+    """A problem's datasets are no longer needed."""
+
+    problem: Problem
+
+
+class Dispatch(NamedTuple):
+    """Answered by `on_report`, until one is the last, or by `on_rank_down`."""
+
+    rank: int
+    batch: Batch
+
+
+class Retire(NamedTuple):
+    """End a rank for good."""
+
+    rank: int
+
+
+class CopyTrial(NamedTuple):
+    """Store an old trial again, with `changes`."""
+
+    history: History
+    row: int
+    changes: Mapping[str, Any]
+
+
+Command = Compile | Prepare | Forget | Dispatch | Retire | CopyTrial | Trial | Final

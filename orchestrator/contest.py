@@ -1,0 +1,102 @@
+"""Who takes part in a geometry's final, whether one is needed, and the record that it leaves."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from warptune.orchestrator.problem import Problem
+from warptune.orchestrator.search.protocol import Candidate
+from warptune.tasks.records import Contestant, Final
+from warptune.tasks.verdict import pick_winner, relative_noise, speedup
+
+# How many leaders, and how far behind the first they may be. A CPU's search times are noisier.
+_LEADERS = {"cuda": (6, 1.1), "cpu": (8, 1.3)}
+
+
+def finalists(problem: Problem) -> list[Candidate]:
+    """The previous winners, the defaults, the leaders, and the best tuned config, even behind a library."""
+    working = sorted(problem.working())
+    if not working:
+        return []
+    most, margin = _LEADERS[problem.target.device.kind]
+    works = {candidate for _, candidate in working}
+    required = [candidate for candidate in (*problem.incumbents, *problem.defaults) if candidate in works]
+    close = [candidate for time_us, candidate in working if time_us <= margin * working[0][0]]
+    tuned = next((c for _, c in working if problem.target.builds[c.solver].solver.params), working[0][1])
+    return _distinct(problem, [*required, *_distinct(problem, close)[:most], tuned])
+
+
+def is_settled(problem: Problem, wanted: Sequence[Candidate]) -> bool:
+    """Whether the db's one standing final has already compared all of `wanted`, as they are built today."""
+    if len(problem.standing) != 1 or problem.standing[0] not in problem.finals:
+        return False
+    final, builds = problem.standing[0], problem.target.builds
+    met = {one.executable for one in final.contestants if any(one.build == build.id for build in builds)}
+    winner = final.contestants[final.winner]
+    return problem.target.candidate(winner.solver, winner.config) in wanted and _executables(problem, wanted) <= met
+
+
+def carried_over(problem: Problem, wanted: Sequence[Candidate]) -> Final | None:
+    """The last final under today's builds, if it timed the very binaries of `wanted`, as after a comment's edit."""
+    if not problem.finals or len(problem.standing) > 1:
+        return None
+    last = problem.finals[-1]
+    samples = {one.executable: one.samples_us for one in last.contestants}
+    if not _executables(problem, wanted) <= samples.keys():
+        return None
+    timed = {candidate: samples[problem.results[candidate].executable] for candidate in wanted}
+    return replace(decide(problem, timed), rank=last.rank, host=last.host)
+
+
+def decide(problem: Problem, timed: Mapping[Candidate, Sequence[float]]) -> Final:
+    target, samples = problem.target, list(timed.values())
+    places = {problem.results[candidate].executable: place for place, candidate in enumerate(timed)}
+
+    def place_of(candidates: Sequence[Candidate]) -> list[int]:
+        executables = (
+            problem.results[candidate].executable for candidate in candidates if candidate in problem.results
+        )
+        return [places[executable] for executable in executables if executable in places]
+
+    default = place_of(problem.defaults[:1])
+    winner = pick_winner(samples, [*place_of(problem.incumbents), *default])
+    contestants = []
+    for place, (candidate, own) in enumerate(timed.items()):
+        build, gain = target.builds[candidate.solver], speedup(samples[winner], own)
+        contestants.append(
+            Contestant(
+                solver=build.name,
+                build=build.id,
+                config=build.space.key(candidate.config),
+                executable=problem.results[candidate].executable,
+                time_us=statistics.median(own),
+                samples_us=tuple(own),
+                speedup=gain.ratio,
+                speedup_low=gain.low,
+                speedup_high=gain.high,
+                tied=place != winner and gain.is_tie,
+            )
+        )
+    return Final(
+        operation=target.operation.name,
+        device=target.device.id,
+        geometry=problem.key,
+        cache=target.record.cache,
+        contestants=tuple(contestants),
+        winner=winner,
+        default=default[0] if default else None,
+        noise=relative_noise(samples[winner]),
+        supersedes=tuple(final.id for final in problem.standing),
+    )
+
+
+def _executables(problem: Problem, candidates: Sequence[Candidate]) -> set[str]:
+    return {problem.results[candidate].executable for candidate in candidates}
+
+
+def _distinct(problem: Problem, candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The first of each executable."""
+    first: dict[str, Candidate] = {}
+    for candidate in candidates:
+        first.setdefault(problem.results[candidate].executable, candidate)
+    return list(first.values())

@@ -1,0 +1,99 @@
+"""Which rank gets which work, and in batches of what size."""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from warptune.orchestrator.ledger import RankAccount
+from warptune.orchestrator.problem import Problem, Stage, Task
+from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED
+from warptune.tasks.messages import Batch, Job
+
+FLIGHTS_PER_RANK = 2  # the second hides the round trip to the driver
+_BATCH_S = 0.25
+_FIRST_BATCH = 4
+_LARGEST_BATCH = 256
+# When compilers set the pace, single trials would cost more in calls than in measuring.
+_WORTHWHILE_BATCH = 8
+_LINGER_S = 1.0
+
+
+@dataclass(eq=False, slots=True)
+class Flight:
+    """A batch that a rank has not finished."""
+
+    problem: Problem
+    tasks: dict[int, Task]  # without a result yet, by id
+    final: bool
+
+
+@dataclass(eq=False)
+class Rank:
+    account: RankAccount
+    shares_cores: bool = False  # with compilers
+    up: bool = True
+    flights: deque[Flight] = field(default_factory=deque)
+    releases: list[int] = field(default_factory=list)
+    strikes: int = 0  # deaths in a row that no config or geometry explains
+
+    @property
+    def number(self) -> int:
+        return self.account.number
+
+
+def has_work(problem: Problem, now: float, compile_room: int) -> bool:
+    if not problem.datasets.get(SEARCH_SEED):
+        return False
+    if problem.stage == Stage.FINAL:
+        return bool(problem.finalists) and not problem.compiling and problem.datasets.get(RECHECK_SEED, False)
+    lingers = problem.compiling >= compile_room and now - problem.dispatched_at < _LINGER_S
+    return len(problem.ready) >= (_WORTHWHILE_BATCH if lingers else 1)
+
+
+def choose(rank: Rank, problems: Iterable[Problem], compiles_running: bool) -> Problem | None:
+    """Of `problems`, oldest first: one whose arrays the rank has, one that no rank has, or the fullest, to steal from."""
+    unheld = fullest = None
+    for problem in problems:
+        if problem.stage == Stage.FINAL and rank.shares_cores and compiles_running:
+            continue
+        if rank.number in problem.holders:
+            return problem
+        if not problem.holders:
+            unheld = unheld or problem
+        elif fullest is None or _backlog(problem) > _backlog(fullest):
+            fullest = problem
+    return unheld or (None if rank.flights else fullest)
+
+
+def take_batch(problem: Problem, ranks: int) -> list[Task]:
+    """Long enough to hide the call, and near the end short enough for the ranks to finish together."""
+    size = _FIRST_BATCH if problem.trial_s is None else int(_BATCH_S / max(problem.trial_s, 1e-9))
+    size = max(1, min(size, _LARGEST_BATCH, math.ceil(len(problem.ready) / min(ranks, len(problem.holders) + 1))))
+    return [problem.ready.popleft() for _ in range(size)]
+
+
+def board(rank: Rank, problem: Problem, tasks: list[Task], final: bool) -> Batch:
+    """Puts `tasks` in flight."""
+    rank.flights.append(Flight(problem, {task.id: task for task in tasks}, final))
+    problem.holders.add(rank.number)
+    releases, rank.releases = rank.releases, []
+    return Batch(
+        problem=problem.id,
+        operation=problem.target.operation.name,
+        geometry=problem.geometry,
+        jobs=tuple(map(_job, tasks)),
+        leader_us=problem.best_us,
+        final=final,
+        release=tuple(releases),
+    )
+
+
+def _job(task: Task) -> Job:
+    build = task.problem.target.builds[task.candidate.solver]
+    config = vars(build.space.values(task.candidate.config))
+    return Job(task.id, build.name, config, task.binary, task.launches, task.candidate in task.problem.defaults)
+
+
+def _backlog(problem: Problem) -> float:
+    return (len(problem.ready) or len(problem.finalists)) / len(problem.holders)

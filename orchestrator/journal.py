@@ -1,0 +1,112 @@
+"""A run's own records in the perf-db, and the result that it returns."""
+
+import socket
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import warptune
+from warptune.orchestrator import summing_up
+from warptune.orchestrator.options import Options
+from warptune.orchestrator.problem import Target
+from warptune.orchestrator.results import TuneResult, line_to_json
+from warptune.orchestrator.scheduler import Scheduler
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.writer import RunWriter
+from warptune.tasks.records import Record, Run, RunState, Section
+
+_PHASES = {"setup": "set-up", "check": "check", "timing": "timing", "finals": "finals", "cooldown": "cooldown"}
+
+
+class Journal:
+    """Writes nothing until `begin`, so that a spec which fails its preflight makes no trial stale."""
+
+    def __init__(self, db: PerfDb, options: Options, scheduler: Scheduler, started: float) -> None:
+        self.db, self._options, self._scheduler, self._started = db, options, scheduler, started
+        self._writer: RunWriter | None = None
+        self.compiled = self.cached = 0
+        self.compile_wait_s = 0.0  # that the mean rank was idle while compilers were busy
+        self.cache_s = 0.0
+        self.tuning_ended: float | None = None
+
+    def begin(self, targets: Sequence[Target]) -> None:
+        """Once, or once for each kind of device as it turns up."""
+        self._writer = self._writer or RunWriter(self.db)
+        options = asdict(self._options) | {"db": str(self._options.db)}
+        operations = tuple(target.record for target in targets)
+        version = str(warptune.__version__)
+        self.add(
+            Run(
+                state=RunState.STARTED,
+                host=socket.gethostname(),
+                version=version,
+                options=options,
+                operations=operations,
+            )
+        )
+
+    def add(self, record: Record) -> None:
+        assert self._writer is not None
+        self._writer.add(record)
+
+    def end(self, state: RunState) -> TuneResult:
+        scheduler, ledger, now = self._scheduler, self._scheduler.ledger, time.monotonic()
+        if state == RunState.FINISHED and any(p.cut_short for target in scheduler.targets for p in target.problems):
+            state = RunState.PARTIAL
+        accounts = [rank.account for _, rank in sorted(scheduler.ranks.items())]
+        ended = self.tuning_ended or now
+        ranks = [account.summary(ended) for account in accounts]
+        ready = min((account.joined_at for account in accounts), default=ended)
+        totals = summing_up.global_line(ranks, ledger.measured, now - self._started, ready - self._started)
+        snapshot = None
+        if self._writer:
+            for account, rank in zip(accounts, ranks, strict=True):
+                self.add(rank)
+                for name, seconds in account.sections.items():
+                    self.add(Section(rank=rank.rank, name=name, seconds=seconds))
+            counts = {"measured": ledger.measured, "reused": ledger.reused, "compiled": self.compiled}
+            self.add(Run(state=state, host=socket.gethostname(), totals=line_to_json(totals) | counts))
+            snapshot = self._writer.close()
+        winners = tuple(summing_up.winners(self.db, scheduler.targets))
+        for problem in self.db.problems:
+            ledger.note(problem)
+        saved = time.monotonic()
+        profile = {
+            "start-up": totals.setup_s,
+            **self._tuning_profile(ended - ready),
+            "shutdown": now - ended,
+            "storage": saved - now,
+        }
+        return TuneResult(
+            state=state,
+            db=str(self._options.db),
+            snapshot=snapshot,
+            measured=ledger.measured,
+            reused=ledger.reused,
+            compiled=self.compiled,
+            cached=self.cached,
+            winners=winners,
+            unsolved=tuple(summing_up.unsolved(scheduler.targets, winners)),
+            failures=ledger.failure_groups(),
+            ranks=tuple(summing_up.rank_line(rank, dict(a.sections)) for a, rank in zip(accounts, ranks, strict=True)),
+            totals=summing_up.global_line(ranks, ledger.measured, saved - self._started, totals.setup_s),
+            profile=profile,
+            notes=tuple(ledger.notes),
+        )
+
+    def _tuning_profile(self, tuning_s: float) -> dict[str, float]:
+        """The mean rank's time. Compiling counts only where a rank waited for it."""
+        ranks = self._scheduler.ranks.values()
+        totals: Counter[str] = Counter()
+        for rank in ranks:
+            totals.update(rank.account.sections)
+        busy = {
+            phase: totals[name] / max(1, len(ranks))
+            for name, phase in _PHASES.items()
+            if totals[name] or name != "cooldown"
+        }
+        idle_s = max(0.0, tuning_s - sum(busy.values()))
+        cached_s = min(idle_s, self.cache_s)
+        built_s = min(idle_s - cached_s, self.compile_wait_s)
+        return {"compile (built)": built_s, "compile (cached)": cached_s, **busy, "idle": idle_s - built_s - cached_s}

@@ -1,0 +1,114 @@
+"""Turns the scheduler's state into progress reports."""
+
+import time
+from collections import deque
+
+from warptune.orchestrator.dispatching import Rank
+from warptune.orchestrator.problem import Problem, Stage
+from warptune.orchestrator.progress import GeometryProgress, Observer, Progress, RankProgress
+from warptune.orchestrator.scheduler import Scheduler
+
+_EVERY_S = 0.25
+_RATE_WINDOW_S, _PACE_WINDOW_S = 4.0, 30.0
+
+
+class Monitor:
+    def __init__(self, observer: Observer, scheduler: Scheduler, started: float) -> None:
+        self._observer, self._scheduler, self._started = observer, scheduler, started
+        self._notes_shown = 0
+        self._reported_at = 0.0
+        self._history: deque[tuple[float, int, int]] = deque()  # time, trials done, binaries compiled
+
+    def show_notes(self) -> None:
+        notes = self._scheduler.ledger.notes
+        for note in notes[self._notes_shown :]:
+            self._observer.note(note)
+        self._notes_shown = len(notes)
+
+    def report(
+        self, phase: str, compiled: int = 0, cached: int = 0, binaries: int | None = None, force: bool = False
+    ) -> None:
+        """`binaries`: how many a --compile-only run has to get."""
+        now, scheduler, ledger = time.monotonic(), self._scheduler, self._scheduler.ledger
+        if now - self._reported_at < _EVERY_S and not force:
+            return
+        self._reported_at = now
+        self.show_notes()
+        problems = [problem for target in scheduler.targets for problem in target.problems]
+        done = sum(problem.spent for problem in problems) if binaries is None else compiled + cached
+        planned = sum(max(problem.planned, problem.spent) for problem in problems) if binaries is None else binaries
+        if phase != "starting":
+            self._history.append((now, done, compiled))
+        while self._history and now - self._history[0][0] > _PACE_WINDOW_S:
+            self._history.popleft()
+        done_per_s, compiles_per_s = self._rates(now - _RATE_WINDOW_S)
+        opened = [problem for window in scheduler.windows.values() for problem in window.open]
+        progress = Progress(
+            phase=phase,
+            elapsed_s=now - self._started,
+            left_s=self._left_s(now, planned - done),
+            planned=planned,
+            done=done,
+            measured=ledger.measured,
+            reused=ledger.reused,
+            compiled=compiled,
+            cached=cached,
+            compilers=scheduler.compilers,
+            compiles_per_s=compiles_per_s,
+            trials_per_s=done_per_s if binaries is None else 0.0,
+            geometries_total=len(problems),
+            geometries_done=sum(problem.stage in (Stage.DONE, Stage.FAILED) for problem in problems),
+            failures=dict(ledger.by_status),
+            ranks=tuple(_rank_progress(rank, now) for rank in scheduler.ranks.values()),
+            geometries=tuple(map(_geometry_progress, [*opened, *reversed(scheduler.latest)])),
+        )
+        self._observer.progress(progress)
+
+    def _rates(self, since: float) -> tuple[float, float]:
+        recent = [point for point in self._history if point[0] >= since]
+        if len(recent) < 2:
+            return 0.0, 0.0
+        seconds, trials, binaries = (last - first for first, last in zip(recent[0], recent[-1], strict=True))
+        return trials / seconds, binaries / seconds
+
+    def _left_s(self, now: float, remaining: int) -> float | None:
+        pace, deadline = self._rates(0.0)[0], self._scheduler.limits.deadline
+        estimates = [remaining / pace] if pace else []
+        estimates += [max(0.0, deadline - now)] if deadline else []
+        return min(estimates, default=None)
+
+
+def _rank_progress(rank: Rank, now: float) -> RankProgress:
+    account = rank.account
+    if account.left_at is not None:
+        activity = f"left: {account.detail}"
+    elif not rank.up:
+        activity = "restarting"
+    elif rank.flights and (task := next(iter(rank.flights[0].tasks.values()), None)):
+        what = "final" if rank.flights[0].final else task.problem.target.describe(task.candidate)
+        activity = f"{task.problem.text} {what}"
+    else:
+        activity = "idle"
+    wall_s = account.summary(now).wall_s
+    return RankProgress(
+        rank=account.number,
+        host=account.info.host,
+        device=account.info.device.id,
+        activity=activity,
+        trials=account.trials,
+        busy=account.busy_s / wall_s if wall_s else 0.0,
+    )
+
+
+def _geometry_progress(problem: Problem) -> GeometryProgress:
+    return GeometryProgress(
+        operation=problem.target.operation.name,
+        device=problem.target.device.id,
+        geometry=problem.text,
+        state=problem.stage,
+        done=problem.spent,
+        planned=max(problem.planned, problem.spent),
+        best=problem.target.describe(problem.best) if problem.best else "",
+        best_us=problem.best_us,
+        default_us=problem.default_us,
+    )

@@ -1,0 +1,153 @@
+"""From operations, shapes and options to the problems of each device."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from warptune.orchestrator import resuming
+from warptune.orchestrator.options import Options
+from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.search.choice import make_strategy
+from warptune.orchestrator.search.protocol import Candidate, Search
+from warptune.storage.history import History
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.selection import Contest, standing_finals
+from warptune.storage.shapes import Shape
+from warptune.tasks.builds import Build
+from warptune.tasks.devices import Device, Kind
+from warptune.tasks.errors import OptionError, SpecError, WarptuneError, suggest
+from warptune.tasks.records import CacheMode, Final, OperationRecord
+from warptune.tasks.solvers import Solver
+from warptune.tasks.spec import Operation, call_spec
+from warptune.tasks.values import Values, as_text
+
+_COUNTED_EXACTLY = 200_000  # calls of `valid` for a progress bar; past that, a sample
+_FEWEST_SAMPLED = 200
+
+
+class Planner:
+    def __init__(
+        self, workload: Mapping[Operation, Sequence[Shape]], options: Options, note: Callable[[str], None]
+    ) -> None:
+        self.workload, self._options, self._note = workload, options, note
+        self._ids = itertools.count()
+        known = [solver.name for operation in workload for solver in operation.solvers]
+        for name in options.solvers:
+            if name not in known:
+                raise OptionError(f"--solver: there is no solver {name!r}. {suggest(name, dict.fromkeys(known))}")
+
+    def chosen(self, operation: Operation, kind: Kind) -> list[Solver]:
+        names = self._options.solvers
+        return [solver for solver in operation.solvers if solver.runs_on(kind) and (not names or solver.name in names)]
+
+    def can_use(self, kind: Kind) -> bool:
+        return any(self.chosen(operation, kind) for operation in self.workload)
+
+    def note_skipped(self, kinds: Sequence[Kind]) -> None:
+        for operation in self.workload:
+            wanted = {solver for kind in ("cpu", "cuda") for solver in self.chosen(operation, kind)}
+            for solver in operation.solvers:
+                if solver in wanted and not any(map(solver.runs_on, kinds)):
+                    needs = "a GPU" if solver.runs_on("cuda") else "the CPU (--device cpu or all)"
+                    self._note(f"{operation.name}: skipped the solver {solver.name}, which needs {needs}.")
+
+    def targets(self, device: Device) -> list[Target]:
+        """With their problems, which have not yet seen the db."""
+        return [self._target(op, device) for op in self.workload if self.chosen(op, device.kind)]
+
+    def recalled(self, target: Target, db: PerfDb | None) -> Iterator[Problem]:
+        """The target's problems, each once it has what the db knows."""
+        options, record = self._options, target.record
+        only_runs = resuming.unfinished_retunes(db.runs(), record.name) if db and options.retune else None
+        if only_runs:
+            self._note(f"{record.name}: the last --retune did not finish, so this one goes on from there.")
+        standing, last = (standing_finals(db, [record]), _last_finals(db)) if db else ({}, {})
+        target.history = db and History(db, record.name, record.device, record.cache)
+        counter = _ValidCounter(target)
+        for problem in target.problems:
+            contest = (record.name, record.device, problem.key, record.cache)
+            resuming.recall_finals(problem, standing.get(contest, ()), last.get(contest), only_runs)
+            if target.history:
+                resuming.recall_trials(problem, target.history.past(problem.key), options.timeout_s, only_runs)
+            valid = sum(counter.count(problem, solver) for solver in problem.solvers)
+            problem.planned = max(min(valid, options.budget or valid), len(problem.defaults), problem.spent)
+            yield problem
+
+    def _target(self, operation: Operation, device: Device) -> Target:
+        solvers = self.chosen(operation, device.kind)
+        builds = [Build(operation, solver, device) for solver in solvers]
+        for build in builds:
+            _require_valid_default(build)
+        builds += _other_builds(operation, device, solvers)
+        record = OperationRecord(
+            name=operation.name,
+            device=device.id,
+            cache=CacheMode.COLD if self._options.cold else CacheMode.WARM,
+            fields=operation.fields,
+            solvers=tuple(solver.name for solver in operation.solvers),
+            builds={build.name: build.id for build in builds},
+            default_solver=solvers[0].name,
+            default_config=dict(solvers[0].default),
+        )
+        target = Target(operation, device, builds, len(solvers), record)
+        for shape in self.workload[operation]:
+            g = Values(shape.geometry)
+            applying = [position for position, build in enumerate(builds) if _applies(build.solver, g)]
+            target.problems.append(
+                Problem(target, next(self._ids), shape.geometry, shape.weight, applying, operation.work_of(g))
+            )
+        search = Search(
+            spaces=[build.space for build in builds[: target.chosen]],
+            defaults=[Candidate(position, build.default) for position, build in enumerate(builds[: target.chosen])],
+            problems=target.problems,
+            budget=self._options.budget,
+            seed=self._options.seed,
+        )
+        target.strategy = make_strategy(self._options.strategy, search)
+        return target
+
+
+class _ValidCounter:
+    """How many configs of a solver are valid for a geometry: exactly if that is cheap, otherwise from a sample."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._for_all: dict[int, int] = {}
+
+    def count(self, problem: Problem, solver: int) -> int:
+        build = self._target.builds[solver]
+        if build.solver.valid is None or solver in self._for_all:
+            return self._for_all.get(solver, build.space.size)
+        calls = _COUNTED_EXACTLY // (len(self._target.problems) if build.constraint.reads_geometry else 10)
+        sample = list(itertools.islice(build.space.shuffled("count"), max(_FEWEST_SAMPLED, calls)))
+        valid = sum(problem.is_valid(Candidate(solver, config)) for config in sample) * build.space.size // len(sample)
+        if not build.constraint.reads_geometry:
+            self._for_all[solver] = valid
+        return valid
+
+
+def _last_finals(db: PerfDb) -> dict[Contest, Final]:
+    started = {run.run: run.at_us for run in reversed(db.runs())}
+    finals = sorted(db.finals(), key=lambda final: (started.get(final.run, 0), final.run, final.seq))
+    return {(final.operation, final.device, final.geometry, final.cache): final for final in finals}
+
+
+def _applies(solver: Solver, g: Values) -> bool:
+    return solver.applies is None or bool(call_spec(f"solver {solver.name!r}: applies", solver.applies, g))
+
+
+def _require_valid_default(build: Build) -> None:
+    if build.solver.default_given and build.constraint.for_any_geometry(build.default) is False:
+        raise SpecError(
+            f"solver {build.name!r}: the default {as_text(build.solver.default)} is outside the space, "
+            "because `valid` rejects it. Choose a default that is valid."
+        )
+
+
+def _other_builds(operation: Operation, device: Device, chosen: Sequence[Solver]) -> Iterator[Build]:
+    """Solvers that --solver left out, so that one which holds a win can defend it."""
+    for solver in operation.solvers:
+        if solver not in chosen and solver.runs_on(device.kind):
+            try:
+                yield Build(operation, solver, device)
+            except WarptuneError:
+                continue  # perhaps it was left out for this very reason

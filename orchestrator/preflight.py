@@ -1,0 +1,71 @@
+"""Tries a spec on its smallest geometry, so that its mistakes show before Ray starts."""
+
+import inspect
+import math
+import tempfile
+from pathlib import Path
+
+from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.search.protocol import Candidate
+from warptune.tasks.compilers import c
+from warptune.tasks.compilers.workshop import Workshop
+from warptune.tasks.dataset import SEARCH_SEED, Dataset, make_dataset, require_working_check
+from warptune.tasks.signature import require_fit
+from warptune.tasks.solvers import CompiledSolver, Python
+
+
+def needs_host_reference(target: Target) -> bool:
+    return target.device.kind != "cuda" or target.operation.gpu_reference is None
+
+
+def preflight(target: Target) -> dict[Problem, Dataset]:
+    """Raises SpecError. Returns the datasets that it made, so that they need not be made again."""
+    datasets: dict[Problem, Dataset] = {}
+    by_size = sorted(target.problems, key=_size)
+    for solver in range(target.chosen):
+        problem = next((problem for problem in by_size if solver in problem.solvers), None)
+        if problem is None:
+            continue
+        if problem not in datasets:
+            try:
+                datasets[problem] = make_dataset(target.operation, problem.g, SEARCH_SEED, needs_host_reference(target))
+            except MemoryError:
+                continue  # the run reports it, and goes on
+            if datasets[problem].expected:
+                require_working_check(target.operation, problem.g, datasets[problem])
+        _check_solver(problem, solver, datasets[problem])
+    return datasets
+
+
+def _size(problem: Problem) -> tuple[float, float]:
+    numbers = (max(1, abs(value)) for value in problem.geometry.values() if not isinstance(value, str))
+    return problem.work.flops + problem.work.bytes, math.prod(numbers)
+
+
+def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
+    build = problem.target.builds[position]
+    solver = build.solver
+    if isinstance(solver, Python):
+        return _check_call(solver, dataset)
+    assert isinstance(solver, CompiledSolver)
+    if problem.is_valid(Candidate(position, build.default)):
+        build.launches(problem.g, build.default)
+    job = build.compile_job(problem.defines[position], build.default)
+    with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
+        source = c.preprocess(job, Workshop(Path(folder)).root_of(job.tree)) if job.kind == "cpu" else None
+    if source is None:
+        source = "\n".join([*(content.decode(errors="replace") for _, content in job.tree.files), *job.flags])
+    for entry in solver.entries:
+        require_fit(f"solver {solver.name!r}: {solver.folder / solver.source}", source, entry, dataset.arguments)
+
+
+def _check_call(solver: Python, dataset: Dataset) -> None:
+    try:
+        inspect.signature(solver.call).bind("g", "c", **dataset.arguments)
+    except ValueError:
+        return  # a built-in with no signature
+    except TypeError as error:
+        raise solver.error(
+            f"the arguments do not fit call: {error}. It is called as call(g, c, {', '.join(dataset.arguments)}), "
+            "with those after g and c passed by name."
+        ) from None

@@ -1,0 +1,54 @@
+"""What a run would measure and compile, for --dry-run and --compile-only."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.results import PlanLine
+from warptune.orchestrator.search.protocol import Candidate
+from warptune.tasks.compilers.jobs import CompileJob
+from warptune.tasks.errors import OptionError
+
+MOST_LISTED = 1_000_000
+
+
+def plan_lines(targets: Sequence[Target], budget: int | None) -> Iterator[PlanLine]:
+    for target in targets:
+        trials: Counter[int] = Counter()
+        for problem in target.problems:
+            trials.update(candidate.solver for candidate in _remaining(problem, budget, "--dry-run"))
+        for position, build in enumerate(target.builds[: target.chosen]):
+            yield PlanLine(
+                operation=target.record.name,
+                device=target.record.device,
+                solver=build.name,
+                space=build.space.size,
+                geometries=sum(position in problem.solvers for problem in target.problems),
+                trials=trials[position],
+            )
+
+
+def compile_jobs(targets: Sequence[Target], budget: int | None) -> list[CompileJob]:
+    requests = {
+        (target.builds[solver], problem.defines[solver], config): None
+        for target in targets
+        for problem in target.problems
+        for solver, config in _remaining(problem, budget, "--compile-only")
+        if target.builds[solver].is_compiled
+    }
+    return [build.compile_job(defines, config) for build, defines, config in requests]
+
+
+def _remaining(problem: Problem, budget: int | None, flag: str) -> list[Candidate]:
+    """Asks the strategy for all that it has, which spends it."""
+    if problem.planned > MOST_LISTED:
+        raise OptionError(
+            f"{flag} lists at most {MOST_LISTED:,} configs, and {problem.text} has about {problem.planned:,}. Give a --budget."
+        )
+    while not problem.exhausted and (room := (budget or MOST_LISTED) - problem.spent - len(problem.pending)) > 0:
+        if not (candidates := problem.target.strategy.ask(problem, room)):
+            break
+        problem.propose(candidates)
+    remaining = list(problem.pending)
+    problem.end()
+    return remaining

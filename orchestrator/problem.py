@@ -1,0 +1,182 @@
+"""One geometry of one operation on one kind of device, and how far its tuning has come."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from warptune.orchestrator.search.protocol import Candidate, Strategy
+from warptune.storage.history import History, PastTrial
+from warptune.tasks.builds import Build, Macros
+from warptune.tasks.devices import Device
+from warptune.tasks.messages import GeometryFailure, Outcome
+from warptune.tasks.records import Final, OperationRecord, Status
+from warptune.tasks.solvers import Launch
+from warptune.tasks.spec import Operation, Work
+from warptune.tasks.values import Scalar, Values, as_key, as_text
+
+
+class Stage(StrEnum):
+    WAITING = "waiting"
+    SEARCHING = "searching"
+    FINAL = "final"
+    DONE = "done"
+    FAILED = "failed"
+
+
+class Measurement(NamedTuple):
+    outcome: Outcome
+    rank: int | None = None  # None if it never reached one
+    host: str = ""
+
+
+class Result(NamedTuple):
+    status: str
+    time_us: float | None
+    executable: str
+
+
+@dataclass(eq=False)
+class Target:
+    """One operation on one kind of device."""
+
+    operation: Operation
+    device: Device
+    builds: Sequence[Build]  # the chosen solvers, then those that are here only to defend an earlier win
+    chosen: int  # how many are chosen
+    record: OperationRecord
+    history: History | None = None
+    problems: list["Problem"] = field(default_factory=list)
+    strategy: Strategy = field(init=False)
+
+    def candidate(self, solver: str, config_key: str) -> Candidate | None:
+        """None if today's spec has no such solver or config."""
+        for position, build in enumerate(self.builds):
+            if build.name == solver and (config := build.space.index_of_key(config_key)) is not None:
+                return Candidate(position, config)
+        return None
+
+    def describe(self, candidate: Candidate) -> str:
+        build = self.builds[candidate.solver]
+        return f"{build.name} {as_text(build.space.config(candidate.config))}".strip()
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """A candidate on its way to a result."""
+
+    id: int
+    problem: "Problem"
+    candidate: Candidate
+    launches: tuple[Launch, ...] = ()
+    binary: str = ""
+    executable: str = ""
+    twins: list["Task"] = field(default_factory=list)  # the same executable: they take this one's result
+
+
+class Problem:
+    def __init__(
+        self,
+        target: Target,
+        id: int,
+        geometry: Mapping[str, Scalar],
+        weight: float,
+        applying: Sequence[int],
+        work: Work,
+    ) -> None:
+        """`applying`: the positions in `target.builds` of the solvers that apply to this geometry."""
+        self.target, self.id, self.number = target, id, len(target.problems)
+        self.geometry, self.g, self.key = geometry, Values(geometry), as_key(geometry)
+        self.weight, self.work = weight, work
+        self.solvers: Sequence[int] = [solver for solver in applying if solver < target.chosen]
+        self.defines: dict[int, Macros] = {solver: target.builds[solver].defines(self.g) for solver in applying}
+        defaults = (Candidate(solver, target.builds[solver].default) for solver in self.solvers)
+        self.defaults = [candidate for candidate in defaults if self.is_valid(candidate)]
+
+        self.standing: Sequence[Final] = ()  # in the db, best first
+        self.incumbents: list[Candidate] = []  # their winners
+        self.finals: Sequence[Final] = ()  # whose times still count: those, then the latest, stale or not
+
+        self.stage = Stage.WAITING
+        self.failure: GeometryFailure | None = None
+        self.planned = 0  # an estimate, until the search ends
+        self.spent = 0  # results of the chosen solvers
+        self.best: Candidate | None = None
+        self.best_us: float | None = None
+        self.default_us: float | None = None
+
+        self.results: dict[Candidate, Result] = {}
+        self.barred: set[Candidate] = set()  # ever gave a wrong result with this build
+        self.known: dict[str, Measurement | PastTrial] = {}  # by executable
+        self.refused_before: set[tuple[str, str]] = set()  # solver and config: did not compile in an older build
+        self.proposed: deque[Candidate] = deque()
+        self.pending: dict[Candidate, Task | None] = {}  # from being proposed until its result
+        self.primaries: dict[str, Task] = {}  # pending tasks, by executable
+        self.compiling = 0  # pending tasks without a binary
+        self.ready: deque[Task] = deque()
+        self.exhausted = False  # nothing more will be proposed
+        self.cut_short = False  # by --time
+
+        self.opened_at = self.dispatched_at = 0.0
+        self.footprint = 0  # bytes on a rank
+        self.datasets: dict[int, bool] = {}  # by seed: asked for, and whether it has arrived
+        self.trial_s: float | None = None
+        self.holders: set[int] = set()  # ranks that have its arrays
+        self.finalists: list[Task] = []  # while its final waits for a rank
+        self.strikes: Counter[Candidate | None] = Counter()  # deaths of ranks; None for those during set-up
+
+    @property
+    def text(self) -> str:
+        fields = self.target.operation.fields
+        return as_text({name: value for name, value in self.geometry.items() if value != fields[name].default})
+
+    @property
+    def is_open(self) -> bool:
+        return self.stage in (Stage.SEARCHING, Stage.FINAL)
+
+    def is_valid(self, candidate: Candidate) -> bool:
+        solver, config = candidate
+        return solver in self.defines and self.target.builds[solver].constraint.allows(self.g, config)
+
+    def is_tried(self, candidate: Candidate) -> bool:
+        return candidate in self.results or candidate in self.pending
+
+    def is_required(self, candidate: Candidate) -> bool:
+        """Measured whatever the budget and the time."""
+        return candidate in self.defaults or candidate in self.incumbents
+
+    def propose(self, candidates: Iterable[Candidate]) -> None:
+        for candidate in candidates:
+            if not self.is_tried(candidate):
+                self.pending[candidate] = None
+                self.proposed.append(candidate)
+
+    def accept(self, candidate: Candidate, result: Result) -> None:
+        """A first result, or a failure in the final that overturns one."""
+        is_new = candidate not in self.results
+        self.results[candidate] = result
+        self.pending.pop(candidate, None)
+        if result.status == Status.WRONG_RESULT:
+            self.barred.add(candidate)
+        time_us = None if candidate in self.barred else result.time_us
+        if is_new and candidate.solver < self.target.chosen:
+            self.spent += 1
+            self.target.strategy.tell(self, candidate, time_us)
+        if self.defaults and candidate == self.defaults[0]:
+            self.default_us = time_us
+        if time_us is not None and (self.best_us is None or time_us < self.best_us):
+            self.best, self.best_us = candidate, time_us
+        elif candidate == self.best and time_us is None:
+            self.best_us, self.best = min(self.working(), default=(None, None))
+
+    def working(self) -> list[tuple[float, Candidate]]:
+        results = self.results.items()
+        return [(r.time_us, c) for c, r in results if r.time_us is not None and c not in self.barred]
+
+    def end(self, failure: GeometryFailure | None = None) -> None:
+        """Keeps only what progress reports need, so that memory does not grow with the run."""
+        self.stage, self.failure = Stage.FAILED if failure else Stage.DONE, failure
+        self.planned, self.exhausted = self.spent, True
+        self.results, self.known, self.pending, self.primaries = {}, {}, {}, {}
+        self.proposed, self.ready, self.finalists = deque(), deque(), []

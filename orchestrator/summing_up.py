@@ -1,0 +1,80 @@
+"""The parts of a run's result: winners, unsolved geometries, and the per-rank and global lines."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+
+from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.results import GlobalLine, RankLine, Rates, Unsolved, Winner
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.selection import select, standing_finals
+from warptune.tasks.records import Entry, Final, RankSummary
+from warptune.tasks.values import as_key
+
+_NO_CONFIG = as_key({})
+
+
+def winners(db: PerfDb, targets: Sequence[Target]) -> Iterator[Winner]:
+    entries = {(entry.operation, entry.device, as_key(entry.geometry)): entry for entry in select(db)}
+    finals = standing_finals(db)
+    for target in targets:
+        for problem in target.problems:
+            place = (target.record.name, target.record.device, problem.key)
+            if entry := entries.get(place):
+                yield _winner(problem, entry, finals[*place, entry.cache][0])
+
+
+def unsolved(targets: Sequence[Target], found: Sequence[Winner]) -> Iterator[Unsolved]:
+    """A geometry that --time did not reach is not unsolved if the db already has its winner."""
+    solved = {(winner.entry.operation, winner.entry.device, as_key(winner.entry.geometry)) for winner in found}
+    for target in targets:
+        for problem in target.problems:
+            if problem.failure and not (
+                problem.cut_short and (target.record.name, target.record.device, problem.key) in solved
+            ):
+                yield Unsolved(
+                    operation=target.record.name,
+                    device=target.record.device,
+                    geometry=dict(problem.geometry),
+                    reason=problem.failure.reason,
+                    bad_spec=problem.failure.bad_spec,
+                )
+
+
+def rank_line(rank: RankSummary, sections: Mapping[str, float]) -> RankLine:
+    return RankLine(
+        rank=rank.rank,
+        host=rank.host,
+        device=rank.device,
+        slot=rank.slot,
+        trials=rank.trials,
+        finals=rank.finals,
+        restarts=rank.restarts,
+        busy=rank.busy_s / rank.wall_s if rank.wall_s else 0.0,
+        sections=sections,
+        rates=Rates.of(rank.flops, rank.bytes, rank.points, rank.kernel_s),
+        detail=rank.detail,
+    )
+
+
+def global_line(ranks: Sequence[RankSummary], measured: int, wall_s: float, setup_s: float) -> GlobalLine:
+    work = [sum(getattr(rank, name) for rank in ranks) for name in ("flops", "bytes", "points")]
+    mean_busy_s = statistics.fmean(rank.busy_s for rank in ranks) if ranks else 0.0
+    return GlobalLine(
+        wall_s=wall_s,
+        setup_s=setup_s,
+        trials_per_s=measured / wall_s,
+        imbalance=max(rank.busy_s for rank in ranks) / mean_busy_s - 1 if mean_busy_s else 0.0,
+        rates=Rates.of(work[0], work[1], work[2], wall_s),
+        rates_without_setup=Rates.of(work[0], work[1], work[2], wall_s - setup_s),
+    )
+
+
+def _winner(problem: Problem, entry: Entry, final: Final) -> Winner:
+    work = problem.work
+    return Winner(
+        entry=entry,
+        geometry=problem.text,
+        rates=Rates.of(work.flops, work.bytes, work.points, entry.time_us / 1e6),
+        baselines_us={one.solver: one.time_us for one in final.contestants if one.config == _NO_CONFIG},
+        tuned_us=min((one.time_us for one in final.contestants if one.config != _NO_CONFIG), default=None),
+    )

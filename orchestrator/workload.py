@@ -1,0 +1,53 @@
+"""Which geometries each of a spec's operations is tuned for."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from warptune.storage.shapes import Shape, ShapeList, combine, parse_shape, read_shapes
+from warptune.tasks.errors import ShapesError
+from warptune.tasks.fields import make_geometry
+from warptune.tasks.spec import Operation
+
+ShapeSource = str | os.PathLike[str] | Mapping[str, object]
+
+
+def make_workload(
+    operations: Sequence[Operation], sources: Sequence[ShapeSource]
+) -> tuple[dict[Operation, list[Shape]], list[str]]:
+    """Each source goes to every operation whose fields it fits; with none, each has its own. Also returns notes."""
+    lists: dict[Operation, list[list[Shape]]] = {operation: [] for operation in operations}
+    notes: list[str] = []
+    for source in sources:
+        misfits = []
+        for operation in operations:
+            try:
+                found = _read(source, operation)
+            except ShapesError as error:
+                misfits.append(error)
+            else:
+                lists[operation].append(found.shapes)
+                notes += found.notes
+        if len(misfits) == len(operations):
+            raise misfits[0]
+    for operation in operations if not sources else ():
+        lists[operation].append([Shape(geometry) for geometry in operation.shapes or [{}] * (not operation.fields)])
+
+    workload = {operation: shapes for operation, found in lists.items() if (shapes := combine(found))}
+    if not workload:
+        example = ",".join(f"{name}=..." for name, field in operations[0].fields.items() if field.default is None)
+        raise ShapesError(f"{operations[0].name} has no shapes to tune. Give --shape {example}, or --shapes FILE.")
+    notes += [
+        f"{operation.name}: skipped, since it has no shapes." for operation in operations if operation not in workload
+    ]
+    return workload, notes
+
+
+def _read(source: ShapeSource, operation: Operation) -> ShapeList:
+    if isinstance(source, Mapping):
+        return ShapeList([Shape(make_geometry(operation.fields, source, f"shape {dict(source)}"))], [])
+    if isinstance(source, str) and ("=" in source or not os.path.exists(source)):
+        return ShapeList(parse_shape(source, operation.fields), [])
+    if not isinstance(source, str | os.PathLike):
+        raise ShapesError(f"a shape must be a dict, text such as 'm=64,n=8', or the path of a file, not {source!r}.")
+    return read_shapes(Path(source), operation.name, operation.fields)
