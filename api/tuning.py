@@ -4,7 +4,7 @@ import os
 import time as clock
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, Options, parse_duration
 from warptune.orchestrator.progress import Observer, Silent
@@ -15,8 +15,6 @@ from warptune.tasks.errors import SpecError
 from warptune.tasks.loading import load_spec, require_distinct_names, spec_file
 from warptune.tasks.records import RunState
 from warptune.tasks.spec import Operation
-
-T = TypeVar("T")
 
 
 def tune(
@@ -84,7 +82,7 @@ def _operations(spec: object) -> tuple[list[Operation], Path | None]:
     if isinstance(spec, str | os.PathLike):
         named = spec if isinstance(spec, str) else Path(spec)
         return load_spec(named), spec_file(named)
-    operations = list(spec) if isinstance(spec, list | tuple) else [spec]
+    operations: list[Any] = list(spec) if isinstance(spec, list | tuple) else [spec]
     if not operations or not all(isinstance(operation, Operation) for operation in operations):
         raise SpecError(
             f"wt.tune takes a wt.Operation, a list of them, a spec file or a built-in's name, not {spec!r}."
@@ -93,7 +91,7 @@ def _operations(spec: object) -> tuple[list[Operation], Path | None]:
     return operations, None
 
 
-def _several(given: T | Iterable[T] | None) -> tuple[T, ...]:
+def _several(given: object) -> tuple[Any, ...]:
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
-        return () if given is None else (given,)  # type: ignore[return-value]
+        return () if given is None else (given,)
     return tuple(given)

@@ -52,7 +52,7 @@ def has_work(problem: Problem, now: float, compile_room: int) -> bool:
 
 
 def choose(rank: Rank, problems: Iterable[Problem], compiles_running: bool) -> Problem | None:
-    """Of `problems`, oldest first: one whose arrays the rank has, one that no rank has, or the fullest, to steal from."""
+    """The oldest problem whose arrays the rank has; else one that no rank has; else the fullest, to steal from."""
     unheld = fullest = None
     for problem in problems:
         if problem.stage == Stage.FINAL and rank.shares_cores and compiles_running:

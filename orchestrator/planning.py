@@ -61,7 +61,7 @@ class Planner:
         if only_runs:
             self._note(f"{record.name}: the last --retune did not finish, so this one goes on from there.")
         standing, last = (standing_finals(db, [record]), _last_finals(db)) if db else ({}, {})
-        target.history = db and History(db, record.name, record.device, record.cache)
+        target.history = History(db, record.name, record.device, record.cache) if db else None
         counter = _ValidCounter(target)
         for problem in target.problems:
             contest = (record.name, record.device, problem.key, record.cache)

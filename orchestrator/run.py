@@ -26,6 +26,7 @@ from warptune.orchestrator.scheduler import Limits, Scheduler
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.shapes import Shape
 from warptune.tasks.compilers.cache import BinaryCache
+from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.dataset import Dataset
 from warptune.tasks.devices import Device, Kind, visible_gpus
 from warptune.tasks.errors import WarptuneError
@@ -126,20 +127,9 @@ class Run:
         targets = self._preview(None)
         jobs = previews.compile_jobs(targets, self._options.budget)
         missing = [job for job in jobs if self._options.retune or self._cache.get(job.key()) is None]
-        compiled, cached, refusals = 0, len(jobs) - len(missing), list[str]()
-        with (
-            stop_requests(self._stop),
-            self._ray(targets, iter(())) if missing else contextlib.nullcontext() as session,
-        ):
-            with self._driver(session, targets, _discard, _discard) if session else contextlib.nullcontext() as driver:
-                for job in missing if driver else ():
-                    driver.binaries.request(job, lambda digest, log: None if digest else refusals.append(log))
-                while driver and driver.binaries.is_busy and not self._stop.is_set():
-                    driver.serve()
-                    compiled = driver.binaries.compiled
-                    self._monitor.report("compiling", compiled, cached, binaries=len(jobs))
-        if refusals:
-            self.note(f"{len(refusals):,} of {len(jobs):,} configs do not compile. The first:\n{refusals[0]}")
+        cached = len(jobs) - len(missing)
+        with stop_requests(self._stop):
+            compiled = self._compile(targets, missing, cached) if missing else 0
         return TuneResult(
             state=RunState.INTERRUPTED if self._stop.is_set() else RunState.FINISHED,
             compiled=compiled,
@@ -147,6 +137,21 @@ class Run:
             totals=GlobalLine(wall_s=time.monotonic() - self._started),
             notes=tuple(self._scheduler.ledger.notes),
         )
+
+    def _compile(self, targets: list[Target], jobs: list[CompileJob], cached: int) -> int:
+        refusals: list[str] = []
+        with self._ray(targets, iter(())) as session:
+            if session is None:
+                return 0
+            with self._driver(session, targets, _discard, _discard) as driver:
+                for job in jobs:
+                    driver.binaries.request(job, lambda digest, log: None if digest else refusals.append(log))
+                while driver.binaries.is_busy and not self._stop.is_set():
+                    driver.serve()
+                    self._monitor.report("compiling", driver.binaries.compiled, cached, binaries=cached + len(jobs))
+        if refusals:
+            self.note(f"{len(refusals):,} of {len(jobs):,} configs do not compile. The first:\n{refusals[0]}")
+        return driver.binaries.compiled
 
     def _preview(self, db: PerfDb | None) -> list[Target]:
         targets = self._local_targets()

@@ -66,7 +66,7 @@ def describe_mismatch(name: str, got: Array, expected: Array, tolerance: Toleran
     """The first wrong element and how many there are; empty if there is none."""
     wrong = mismatched(as_reals(got), as_reals(expected), tolerance.rtol, tolerance.atol)
     if got.dtype.kind == "c":
-        wrong = wrong.reshape(-1, 2).any(axis=1)
+        wrong = wrong[::2] | wrong[1::2]
     if not wrong.any():
         return ""
     first = int(wrong.argmax())

@@ -1,6 +1,5 @@
 """An operation's geometry fields, and the one place where given values become a geometry."""
 
-import math
 import numbers
 import re
 from collections.abc import Mapping, Sequence
@@ -101,14 +100,16 @@ def _convert(kind: type, value: object) -> Scalar | None:
         return value if isinstance(value, str) else None
     if kind is bool:
         return _BOOLEANS.get(str(value).strip().lower())
-    if isinstance(value, str):
-        value = _parse_number(value.strip())
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < math.inf:
+    number: Any = _parse_number(value.strip()) if isinstance(value, str) else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
         return None
+    return _as_number(kind, number)
+
+
+def _as_number(kind: type, number: Any) -> int | float | None:
     if kind is float:
-        return float(value) if abs(value) < 1e308 else None
-    whole = math.floor(value)
-    return int(whole) if whole == value and abs(whole) <= _MAX_INTEGER else None
+        return float(number) if abs(number) < 1e308 else None
+    return int(number) if abs(number) <= _MAX_INTEGER and int(number) == number else None
 
 
 def _parse_number(text: str) -> int | float | None:

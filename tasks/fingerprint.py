@@ -97,7 +97,7 @@ class Fingerprint:
         steps = [step for code in codes for step in dis.get_instructions(code)]
         attributes = frozenset(name for code in codes for name in code.co_names)
         used = sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")} - {"__file__"})
-        reached = [function.__defaults__, function.__kwdefaults__]
+        reached: list[object] = [function.__defaults__, function.__kwdefaults__]
         reached += [function.__globals__[name] for name in used if name in function.__globals__]
         reached += [_contents(cell) for cell in function.__closure__ or ()]
         imports = [self._imported(step.argval) for step in steps if step.opname == "IMPORT_NAME" and step.argval]

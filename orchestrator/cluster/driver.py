@@ -104,7 +104,7 @@ class Driver:
         self._scheduler.compilers = max(1, len(self.pool.workers))
         if error := self.binaries.cache.write_error:
             self._note(
-                f"binaries are not being cached in {self.binaries.cache.folder}: {error.strerror}. Set WARPTUNE_CACHE_DIR."
+                f"cannot cache binaries in {self.binaries.cache.folder}: {error.strerror}. Set WARPTUNE_CACHE_DIR."
             )
         self._require_progress()
         self._board.wait(_TICK_S)
@@ -188,4 +188,4 @@ class Driver:
 
     def _nothing_free(self) -> str:
         wanted = "GPU" if "cuda" in self._assignment.kinds else "CPU"
-        return f"No usable node has had a free {wanted} for {_REPLACEMENT_WAIT_S} s. Add one, or end the jobs that hold them."
+        return f"No usable node has had a free {wanted} for {_REPLACEMENT_WAIT_S} s. Add one, or end other jobs."

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
 import ray
 from ray._private import ray_constants, services, worker
 from ray._private.accelerators.tpu import TPUAcceleratorManager
 from ray._private.node import Node
-
-import psutil  # isort: skip (Ray brings it, once imported)
 
 from warptune.tasks.machine import usable_memory_bytes
 
@@ -26,8 +25,6 @@ _SYSTEM_CONFIG = {
     "enable_pipe_based_agent_to_parent_health_check": True,
     "raylet_client_connect_timeout_milliseconds": 20,
     "raylet_client_num_connect_attempts": 3000,
-    # One machine: if its raylet is slow, it is busy and not lost.
-    "health_check_failure_threshold": 1000,
 }
 _AGENT_PORTS = (
     "--metrics-agent-port",
@@ -109,7 +106,7 @@ def _trimmed(port: int, family: list[psutil.Process]) -> Iterator[None]:
     def start_without_agents(command: list[str], kind: str, **options: Any) -> Any:
         if kind == ray_constants.PROCESS_TYPE_RAYLET:
             # The raylet insists on a live agent. `cat` is one until the raylet's end closes its pipe.
-            flags = {"--runtime_env_agent_command": "cat", "--dashboard_agent_command": "cat"}
+            flags = {"--runtime_env_agent_command": "sh -c cat", "--dashboard_agent_command": "sh -c cat"}
             flags |= dict.fromkeys(_AGENT_PORTS, str(port))
             command = [part for part in command if part.partition("=")[0] not in flags]
             command += [f"{name}={value}" for name, value in flags.items()]

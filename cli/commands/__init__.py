@@ -1,0 +1,7 @@
+"""The commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
+
+# isort: off
+from warptune.cli.commands.app import app
+from warptune.cli.commands import running, database, asking  # in the order that --help lists them
+
+__all__ = ["app", "asking", "database", "running"]

@@ -1,0 +1,80 @@
+"""Commands that measure."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warptune.cli.commands.app import Json, Spec, app, examples, flag, option
+from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, DEVICES, STRATEGIES
+
+
+@app.command(
+    epilog=examples(
+        "tune gemm --shapes shapes.csv --budget 40", "tune my_spec.py --shape 'm=128..4096*2,n=64' --time 10m"
+    )
+)
+def tune(
+    spec: Spec,
+    shapes: Annotated[
+        list[str] | None, option("--shapes", "FILE", "A CSV, TSV or JSON file of geometries. Repeatable.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        option(
+            "--shape", "K=V,...", "A geometry; a value may be a range such as 128..4096*2 or 64..256+64. Repeatable."
+        ),
+    ] = None,
+    solver: Annotated[list[str] | None, option("--solver", "NAME", "Tune only this solver. Repeatable.")] = None,
+    db: Annotated[str, option("--db", "DIR", "The perf-db to resume from and add to.")] = DEFAULT_DB,
+    strategy: Annotated[str, option("--strategy", "NAME", f"One of: {', '.join(STRATEGIES)}.")] = "auto",
+    budget: Annotated[
+        int | None, option("--budget", "N", "Trials per geometry, those in the perf-db included.")
+    ] = None,
+    time: Annotated[
+        str | None, option("--time", "DURATION", "Limit for the whole run, such as 90s, 10m or 1h30m.")
+    ] = None,
+    timeout: Annotated[str, option("--timeout", "SECONDS", "Limit for one trial.")] = f"{DEFAULT_TIMEOUT_S:g}",
+    device: Annotated[str, option("--device", "KIND", f"One of: {', '.join(DEVICES)}.")] = "auto",
+    ranks: Annotated[int | None, option("--ranks", "N", "How many benchmark actors to use.")] = None,
+    cores: Annotated[int | None, option("--cores", "N", "Cores for each CPU rank.")] = None,
+    address: Annotated[str | None, option("--address", "HOST:PORT", "Join this Ray cluster.")] = None,
+    seed: Annotated[int, option("--seed", "N", "Seed of the search.")] = 0,
+    retune: Annotated[bool, flag("--retune", "Measure afresh what the perf-db already holds.")] = False,
+    cold: Annotated[bool, flag("--cold", "Time with cold hardware caches.")] = False,
+    cooldown: Annotated[str, option("--cooldown", "SECONDS", "Rest after each trial.")] = "0",
+    compile_only: Annotated[bool, flag("--compile-only", "Fill the binary cache, and measure nothing.")] = False,
+    arch: Annotated[
+        list[str] | None, option("--arch", "sm_NN", "With --compile-only: a GPU that is not here. Repeatable.")
+    ] = None,
+    dry_run: Annotated[bool, flag("--dry-run", "Print what would be measured, and stop.")] = False,
+    profile: Annotated[bool, flag("--profile", "Print where the time went.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Tune a spec, resuming from the perf-db."""
+    from warptune.cli.tune import run
+
+    status = run(
+        spec,
+        as_json=as_json,
+        profile=profile,
+        shapes=[*map(Path, shapes or ()), *(shape or ())],
+        solvers=solver or (),
+        db=db,
+        strategy=strategy,
+        budget=budget,
+        time=time,
+        timeout=timeout,
+        device=device,
+        ranks=ranks,
+        cores=cores,
+        address=address,
+        seed=seed,
+        retune=retune,
+        cold=cold,
+        cooldown=cooldown,
+        compile_only=compile_only,
+        archs=arch or (),
+        dry_run=dry_run,
+    )
+    raise typer.Exit(status)
