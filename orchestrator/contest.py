@@ -69,7 +69,7 @@ def decide(problem: Problem, timed: Mapping[Candidate, Sequence[float]]) -> Fina
                 build=build.id,
                 config=build.space.key(candidate.config),
                 executable=problem.results[candidate].executable,
-                time_us=statistics.median(own),
+                time_us=statistics.median(samples[winner]) * gain.ratio,  # so that drift between rounds cancels
                 samples_us=tuple(own),
                 speedup=gain.ratio,
                 speedup_low=gain.low,

@@ -43,7 +43,7 @@ def _remaining(problem: Problem, budget: int | None, flag: str) -> list[Candidat
     """Asks the strategy for all that it has, which spends it."""
     if problem.planned > MOST_LISTED:
         raise OptionError(
-            f"{flag} lists up to {MOST_LISTED:,} configs; {problem.text} has about {problem.planned:,}. Give a --budget."
+            f"{flag} lists up to {MOST_LISTED:,} configs; {problem.text} has {problem.planned:,}. Give a --budget."
         )
     while not problem.exhausted and (room := (budget or MOST_LISTED) - problem.spent - len(problem.pending)) > 0:
         if not (candidates := problem.target.strategy.ask(problem, room)):

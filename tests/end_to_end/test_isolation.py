@@ -1,0 +1,133 @@
+"""Only the guilty config is blamed, and embedded Ray keeps to itself."""
+
+import ipaddress
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.projects import COMMAND, descendants, finish, identities
+
+
+def statuses(project):
+    return {json.loads(trial.config)["waste"]: trial.status for trial in project.trials()}
+
+
+def test_a_config_that_leaves_a_trap_does_not_get_the_next_one_blamed(project):
+    project.with_scale().edit("spec.py", "[0, 4, 9]", "[1, 2, 3, 9]")
+    project.edit("scale.c", '#include "factor.h"', '#include <stdlib.h>\n#include "factor.h"')
+    trap = 'if (waste == 1) setenv("DAMAGED", "1", 1); else if (waste == 2 && getenv("DAMAGED")) abort();\n'
+    project.edit("scale.c", "  for (volatile", trap + "  for (volatile")
+    project.edit("scale.c", "20000 * waste", "20000 * (waste == 3 ? 0 : waste + 5)")
+
+    result = project.tune("--shape", "n=10", "--strategy", "exhaustive")
+
+    assert result["ranks"][0]["restarts"] >= 1
+    assert set(statuses(project).values()) == {"ok"}
+    assert result["selected"][0]["config"] == {"waste": 3}
+
+
+@pytest.mark.parametrize(
+    ("cheat", "status"),
+    [
+        (
+            "static float seen[10]; static int calls; if (!calls++) for (int i = 0; i < n; i++) seen[i] = x[i]; x = seen;",
+            "wrong_result",
+        ),
+        ("static float first; if (!first) first = x[0]; if (first != x[0]) __builtin_trap();", "crashed"),
+    ],
+)
+def test_a_leader_that_fails_on_fresh_inputs_loses_its_final(project, cheat, status):
+    project.with_scale().edit("scale.c", "  for (volatile", f"  if (waste == 0) {{ {cheat} }}\n  for (volatile")
+
+    result = project.tune("--shape", "n=10")
+
+    assert statuses(project)[0] == status
+    assert result["selected"][0]["config"] == {"waste": 4}
+    assert project.tune("--shape", "n=10")["selected"] == result["selected"]
+
+
+def test_actors_that_are_killed_from_outside_cost_no_trial(project):
+    process = project.with_naps(geometries=3, steps=40).start("tune", "spec.py", "--strategy", "exhaustive")
+    project.wait_for_trials(5, process)
+    actors = [child for child in descendants(process) if child.cmdline()[0].startswith("ray::")]
+    for actor in actors:
+        os.kill(actor.pid, signal.SIGKILL)
+    finish(process)
+
+    assert len(actors) >= 2
+    assert len(set(identities(project.trials()))) == len(project.trials()) == 120
+    assert {trial.status for trial in project.trials()} == {"ok"}
+
+
+def test_embedded_ray_is_on_loopback_with_a_token_and_leaves_the_home_folder_alone(project):
+    home = project.folder / "home"
+    home.mkdir()
+    project.with_naps(geometries=2, steps=40).environment = {"HOME": str(home), "RAY_ADDRESS": "not-used"}
+    process = project.start("tune", "spec.py", "--strategy", "exhaustive")
+    project.wait_for_trials(1, process)
+    family = [psutil.Process(process.pid), *descendants(process)]
+    commands = [" ".join(member.cmdline()) for member in family]
+    sockets = [connection for member in family for connection in member.net_connections("inet")]
+    (server,) = [member for member in family if member.name() == "gcs_server"]
+    environment = server.environ()
+    finish(process)
+
+    addresses = {ipaddress.ip_address(end.ip) for one in sockets for end in (one.laddr, one.raddr) if end}
+    assert addresses and all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
+    assert environment["RAY_AUTH_MODE"] == "token"
+    assert not [
+        command for command in commands if "dashboard.py" in command or environment["RAY_AUTH_TOKEN"] in command
+    ]
+    assert list(home.iterdir()) == []
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_a_rank_is_pinned_away_from_the_compilers_and_references_are_made_once(project):
+    project.with_scale().write(
+        "cc",
+        '#!/bin/sh\ncase "$*" in *-z,defs*) grep Cpus_allowed_list /proc/self/status >>"$LOG";; esac\nexec cc "$@"\n',
+    )
+    (project.folder / "cc").chmod(0o755)
+    project.environment = {"CC": "./cc", "LOG": str(project.folder / "cpus")}
+    project.edit(
+        "spec.py",
+        '{"out": 2 * a["x"]}',
+        f'print(g.n, file=open("{project.folder}/calls", "a")) or {{"out": 2 * a["x"]}}',
+    )
+
+    (rank,) = project.tune()["ranks"]
+
+    (allowed,) = {line.split()[1] for line in (project.folder / "cpus").read_text().splitlines()}
+    spans = [[int(end) for end in span.split("-")] for span in allowed.split(",")]
+    assert not any(span[0] <= int(rank["slot"].removeprefix("core ")) <= span[-1] for span in spans)
+    # One for the search, and one for the finalists' fresh inputs.
+    assert sorted((project.folder / "calls").read_text().split()) == ["100", "100", "1000", "1000"]
+
+
+def test_a_spec_may_use_neighbouring_modules_and_things_that_do_not_pickle(project):
+    project.with_scale().write("tasks.py", "def double(x):\n    return 2 * x\n")
+    project.edit(
+        "spec.py", "import numpy", "import threading, tasks\nLOCK = threading.Lock()\nprint('hello')\nimport numpy"
+    )
+    project.edit("spec.py", '2 * a["x"]', 'LOCK and tasks.double(a["x"])')
+    (project.folder / "elsewhere").mkdir()
+    shutil.move(project.folder / "spec.py", project.folder / "elsewhere")
+    for name in ("scale.c", "factor.h", "tasks.py"):
+        shutil.move(project.folder / name, project.folder / "elsewhere")
+
+    assert project.json("tune", Path("elsewhere/spec.py"))["measured"] == 6
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_embedded_ray_never_addresses_another_host(project):
+    trace = ["strace", "--seccomp-bpf", "-f", "-qq", "-e", "trace=connect,bind", "-o", "trace", *COMMAND]
+    project.with_naps(geometries=1, steps=2).run("tune", "spec.py", command=trace)
+
+    calls = [line for line in (project.folder / "trace").read_text().splitlines() if "AF_INET" in line]
+    assert calls
+    assert [call for call in calls if '127.0.0.1"' not in call and '"::1"' not in call] == []

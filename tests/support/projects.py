@@ -1,0 +1,152 @@
+"""A user's folder, in which the command line runs as a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from warptune.storage.perfdb import PerfDb
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "warptune.cli"]
+
+SCALE_C = """
+#include "factor.h"
+void scale(float* out, const float* x, int n) {
+  for (volatile int spin = 0; spin < 20000 * waste; spin++) {}
+  for (int i = 0; i < n; i++) out[i] = FACTOR * x[i];
+}
+"""
+
+SCALE_SPEC = """
+import numpy as np
+import warptune as wt
+
+def arguments(g, rng):
+    return {"out": wt.Out(g.n, np.float32), "x": rng.standard_normal(g.n, np.float32), "n": np.int32(g.n)}
+
+scale = wt.Operation(
+    name="scale",
+    fields={"n": int},
+    arguments=arguments,
+    reference=lambda g, a: {"out": 2 * a["x"]},
+    work=lambda g: wt.Work(flops=g.n, bytes=8 * g.n),
+    shapes=[{"n": 100}, {"n": 1000}],
+    solvers=[wt.C(name="loop", source="scale.c", entry="scale", params={"waste": [0, 4, 9]}, default={"waste": 9})],
+)
+"""
+
+# A Python solver whose time is known: `ms`, and a hundredth more for each step of `step`.
+SLEEPY_SPEC = """
+import os, time
+import numpy as np
+import warptune as wt
+
+def nap(g, c, out):
+    time.sleep(g.ms / 1000 * (1 + c.step / 100) + (0 if c.step == 0 else g.ms / 1000))
+    out[:] = g.id
+
+nap_op = wt.Operation(
+    name="nap",
+    fields={"id": int, "ms": 5},
+    arguments=lambda g, rng: {"out": wt.Out(4, np.float32)},
+    reference=lambda g, a: {"out": np.full(4, g.id)},
+    shapes=[{"id": n} for n in range(GEOMETRIES)],
+    solvers=[wt.Python(name="nap", call=nap, params={"step": range(STEPS)}, default={"step": 1})],
+)
+"""
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = {}
+
+    def write(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(textwrap.dedent(text))
+
+    def edit(self, name, old, new):
+        text = (self.folder / name).read_text()
+        assert old in text
+        self.write(name, text.replace(old, new))
+
+    def with_scale(self):
+        self.write("spec.py", SCALE_SPEC)
+        self.write("scale.c", SCALE_C)
+        self.write("factor.h", "#define FACTOR 2.f\n")
+        return self
+
+    def with_naps(self, geometries, steps):
+        self.write("spec.py", SLEEPY_SPEC.replace("GEOMETRIES", str(geometries)).replace("STEPS", str(steps)))
+        return self
+
+    def start(self, *arguments, command=COMMAND, **options):
+        return subprocess.Popen(
+            [*command, *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | self.environment,
+            text=True,
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
+        )
+
+    def run(self, *arguments, status=0, **options):
+        """Gives stdout and stderr."""
+        return finish(self.start(*arguments, **options), status)
+
+    def json(self, *arguments, status=0):
+        return json.loads(self.run(*arguments, "--json", status=status)[0])
+
+    def tune(self, *arguments, status=0):
+        return self.json("tune", "spec.py", *arguments, status=status)
+
+    def trials(self, db="perfdb"):
+        return list(PerfDb.open(self.folder / db).trials()) if PerfDb.exists(self.folder / db) else []
+
+    def wait_for_trials(self, count, process):
+        def enough():
+            assert process.poll() is None, process.communicate()
+            return len(self.trials()) >= count
+
+        wait_until(enough)
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    assert "Traceback" not in err
+    return out, err
+
+
+def wait_until(condition, limit_s=120):
+    deadline = time.monotonic() + limit_s
+    while not (answer := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return answer
+
+
+def descendants(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def alive(processes):
+    def is_alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(is_alive, processes))
+
+
+def identities(trials):
+    return [(trial.device, trial.geometry, trial.solver, trial.config) for trial in trials]
