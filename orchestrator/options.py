@@ -28,6 +28,7 @@ class Options:
     ranks: int | None = None
     cores: int | None = None  # per CPU rank
     address: str | None = None
+    shard: str | None = None  # "I/N"
     seed: int = 0
     retune: bool = False
     cold: bool = False

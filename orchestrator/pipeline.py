@@ -20,16 +20,16 @@ class _Binary(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, outbox: list[Command], ledger: Ledger, budget: int | None, timeout_s: float) -> None:
-        self._outbox, self._ledger, self._budget, self._timeout_s = outbox, ledger, budget, timeout_s
+    def __init__(self, outbox: list[Command], ledger: Ledger, timeout_s: float) -> None:
+        self._outbox, self._ledger, self._timeout_s = outbox, ledger, timeout_s
         self._binaries: dict[Compile, _Binary] = {}
         self.waiting: dict[Compile, list[Task]] = {}
         self._ids = itertools.count()
 
     def ask(self, problem: Problem, limit: int) -> bool:
         """Whether the strategy proposed anything."""
-        if self._budget is not None:
-            limit = min(limit, self._budget - problem.spent - len(problem.pending))
+        if problem.budget is not None:
+            limit = min(limit, problem.budget - problem.spent - len(problem.pending))
         candidates = problem.target.strategy.ask(problem, limit) if limit > 0 else None
         problem.propose(candidates or ())
         problem.exhausted = candidates is None

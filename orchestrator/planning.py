@@ -8,6 +8,7 @@ from warptune.orchestrator.options import Options
 from warptune.orchestrator.problem import Problem, Target
 from warptune.orchestrator.search.choice import make_strategy
 from warptune.orchestrator.search.protocol import Candidate, Search
+from warptune.orchestrator.sharding import parse_shard, share
 from warptune.storage.history import History
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Contest, standing_finals
@@ -17,8 +18,8 @@ from warptune.tasks.devices import Device, Kind
 from warptune.tasks.errors import OptionError, SpecError, WarptuneError, suggest
 from warptune.tasks.records import CacheMode, Final, OperationRecord
 from warptune.tasks.solvers import Solver
-from warptune.tasks.spec import Operation, call_spec
-from warptune.tasks.values import Values, as_text
+from warptune.tasks.spec import Operation
+from warptune.tasks.values import as_key, as_text
 
 _COUNTED_EXACTLY = 200_000  # calls of `valid` for a progress bar; past that, a sample
 _FEWEST_SAMPLED = 200
@@ -30,6 +31,7 @@ class Planner:
     ) -> None:
         self.workload, self._options, self._note = workload, options, note
         self._ids = itertools.count()
+        self._parts = share(workload, parse_shard(options.shard))
         known = [solver.name for operation in workload for solver in operation.solvers]
         for name in options.solvers:
             if name not in known:
@@ -68,8 +70,8 @@ class Planner:
             resuming.recall_finals(problem, standing.get(contest, ()), last.get(contest), only_runs)
             if target.history:
                 resuming.recall_trials(problem, target.history.past(problem.key), options.timeout_s, only_runs)
-            valid = sum(counter.count(problem, solver) for solver in problem.solvers)
-            problem.planned = max(min(valid, options.budget or valid), len(problem.defaults), problem.spent)
+            valid = problem.part.of(sum(counter.count(problem, solver) for solver in problem.solvers))
+            problem.planned = max(min(valid, problem.budget or valid), len(problem.defaults), problem.spent)
             yield problem
 
     def _target(self, operation: Operation, device: Device) -> Target:
@@ -90,11 +92,8 @@ class Planner:
         )
         target = Target(operation, device, builds, len(solvers), record)
         for shape in self.workload[operation]:
-            g = Values(shape.geometry)
-            applying = [position for position, build in enumerate(builds) if _applies(build.solver, g)]
-            target.problems.append(
-                Problem(target, next(self._ids), shape.geometry, shape.weight, applying, operation.work_of(g))
-            )
+            if part := self._parts.get((operation.name, as_key(shape.geometry))):
+                target.problems.append(Problem(target, next(self._ids), shape, part, self._options.budget))
         search = Search(
             spaces=[build.space for build in builds[: target.chosen]],
             defaults=[Candidate(position, build.default) for position, build in enumerate(builds[: target.chosen])],
@@ -129,10 +128,6 @@ def _last_finals(db: PerfDb) -> dict[Contest, Final]:
     started = {run.run: run.at_us for run in reversed(db.runs())}
     finals = sorted(db.finals(), key=lambda final: (started.get(final.run, 0), final.run, final.seq))
     return {(final.operation, final.device, final.geometry, final.cache): final for final in finals}
-
-
-def _applies(solver: Solver, g: Values) -> bool:
-    return solver.applies is None or bool(call_spec(f"solver {solver.name!r}: applies", solver.applies, g))
 
 
 def _require_valid_default(build: Build) -> None:

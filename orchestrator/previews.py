@@ -12,11 +12,11 @@ from warptune.tasks.errors import OptionError
 MOST_LISTED = 1_000_000
 
 
-def plan_lines(targets: Sequence[Target], budget: int | None) -> Iterator[PlanLine]:
+def plan_lines(targets: Sequence[Target]) -> Iterator[PlanLine]:
     for target in targets:
         trials: Counter[int] = Counter()
         for problem in target.problems:
-            trials.update(candidate.solver for candidate in _remaining(problem, budget, "--dry-run"))
+            trials.update(candidate.solver for candidate in _remaining(problem, "--dry-run"))
         for position, build in enumerate(target.builds[: target.chosen]):
             yield PlanLine(
                 operation=target.record.name,
@@ -28,24 +28,26 @@ def plan_lines(targets: Sequence[Target], budget: int | None) -> Iterator[PlanLi
             )
 
 
-def compile_jobs(targets: Sequence[Target], budget: int | None) -> list[CompileJob]:
+def compile_jobs(targets: Sequence[Target]) -> list[CompileJob]:
     requests = {
         (target.builds[solver], problem.defines[solver], config): None
         for target in targets
         for problem in target.problems
-        for solver, config in _remaining(problem, budget, "--compile-only")
+        for solver, config in _remaining(problem, "--compile-only")
         if target.builds[solver].is_compiled
     }
     return [build.compile_job(defines, config) for build, defines, config in requests]
 
 
-def _remaining(problem: Problem, budget: int | None, flag: str) -> list[Candidate]:
+def _remaining(problem: Problem, flag: str) -> list[Candidate]:
     """Asks the strategy for all that it has, which spends it."""
     if problem.planned > MOST_LISTED:
         raise OptionError(
             f"{flag} lists up to {MOST_LISTED:,} configs; {problem.text} has {problem.planned:,}. Give a --budget."
         )
-    while not problem.exhausted and (room := (budget or MOST_LISTED) - problem.spent - len(problem.pending)) > 0:
+    while (
+        not problem.exhausted and (room := (problem.budget or MOST_LISTED) - problem.spent - len(problem.pending)) > 0
+    ):
         if not (candidates := problem.target.strategy.ask(problem, room)):
             break
         problem.propose(candidates)

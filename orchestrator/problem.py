@@ -7,13 +7,15 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from warptune.orchestrator.search.protocol import Candidate, Strategy
+from warptune.orchestrator.sharding import WHOLE, Part
 from warptune.storage.history import History, PastTrial
+from warptune.storage.shapes import Shape
 from warptune.tasks.builds import Build, Macros
 from warptune.tasks.devices import Device
 from warptune.tasks.messages import GeometryFailure, Outcome
 from warptune.tasks.records import Final, OperationRecord, Status
-from warptune.tasks.solvers import Launch
-from warptune.tasks.spec import Operation, Work
+from warptune.tasks.solvers import Launch, Solver
+from warptune.tasks.spec import Operation, call_spec
 from warptune.tasks.values import Scalar, Values, as_key, as_text
 
 
@@ -76,19 +78,14 @@ class Task:
 
 
 class Problem:
-    def __init__(
-        self,
-        target: Target,
-        id: int,
-        geometry: Mapping[str, Scalar],
-        weight: float,
-        applying: Sequence[int],
-        work: Work,
-    ) -> None:
-        """`applying`: the positions in `target.builds` of the solvers that apply to this geometry."""
+    def __init__(self, target: Target, id: int, shape: Shape, part: Part = WHOLE, budget: int | None = None) -> None:
+        """`part`: of its configs, and so of `budget`, when shards share this geometry."""
         self.target, self.id, self.number = target, id, len(target.problems)
-        self.geometry, self.g, self.key = geometry, Values(geometry), as_key(geometry)
-        self.weight, self.work = weight, work
+        self.geometry: Mapping[str, Scalar] = shape.geometry
+        self.g, self.key = Values(shape.geometry), as_key(shape.geometry)
+        self.weight, self.work = float(shape.weight), target.operation.work_of(self.g)
+        self.part, self.budget = part, budget and max(1, part.of(budget))
+        applying = [position for position, build in enumerate(target.builds) if _applies(build.solver, self.g)]
         self.solvers: Sequence[int] = [solver for solver in applying if solver < target.chosen]
         self.defines: dict[int, Macros] = {solver: target.builds[solver].defines(self.g) for solver in applying}
         defaults = (Candidate(solver, target.builds[solver].default) for solver in self.solvers)
@@ -140,7 +137,11 @@ class Problem:
         return solver in self.defines and self.target.builds[solver].constraint.allows(self.g, config)
 
     def is_tried(self, candidate: Candidate) -> bool:
-        return candidate in self.results or candidate in self.pending
+        """Or left to another shard."""
+        if candidate in self.results or candidate in self.pending:
+            return True
+        build = self.target.builds[candidate.solver]
+        return self.part.count > 1 and not self.part.holds(build.name, build.space.key(candidate.config))
 
     def is_required(self, candidate: Candidate) -> bool:
         """Measured whatever the budget and the time."""
@@ -148,7 +149,7 @@ class Problem:
 
     def propose(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
-            if not self.is_tried(candidate):
+            if candidate not in self.results and candidate not in self.pending:
                 self.pending[candidate] = None
                 self.proposed.append(candidate)
 
@@ -180,3 +181,7 @@ class Problem:
         self.planned, self.exhausted = self.spent, True
         self.results, self.known, self.pending, self.primaries = {}, {}, {}, {}
         self.proposed, self.ready, self.finalists = deque(), deque(), []
+
+
+def _applies(solver: Solver, g: Values) -> bool:
+    return solver.applies is None or bool(call_spec(f"solver {solver.name!r}: applies", solver.applies, g))

@@ -53,7 +53,7 @@ class Run:
         self._spec, self._options, self._started = spec, options, started
         self._is_local = options.address is None and not is_ray_running()
         deadline = options.time_s and started + options.time_s - _SHUTDOWN_S
-        self._scheduler = Scheduler(Limits(budget=options.budget, timeout_s=options.timeout_s, deadline=deadline))
+        self._scheduler = Scheduler(Limits(timeout_s=options.timeout_s, deadline=deadline))
         self.note = self._scheduler.ledger.note
         self._monitor = Monitor(observer, self._scheduler, started)
         self._cache = BinaryCache.from_environment()
@@ -120,12 +120,12 @@ class Run:
     def _dry_run(self) -> TuneResult:
         targets = self._preview(PerfDb.open(self._options.db) if PerfDb.exists(self._options.db) else None)
         reused = self._scheduler.ledger.reused
-        plan = tuple(previews.plan_lines(targets, self._options.budget))
+        plan = tuple(previews.plan_lines(targets))
         return TuneResult(db=str(self._options.db), reused=reused, plan=plan, notes=tuple(self._scheduler.ledger.notes))
 
     def _compile_only(self) -> TuneResult:
         targets = self._preview(None)
-        jobs = previews.compile_jobs(targets, self._options.budget)
+        jobs = previews.compile_jobs(targets)
         missing = [job for job in jobs if self._options.retune or self._cache.get(job.key()) is None]
         cached = len(jobs) - len(missing)
         with stop_requests(self._stop):

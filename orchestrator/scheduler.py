@@ -25,7 +25,6 @@ _LATEST_KEPT = 64
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    budget: int | None = None
     timeout_s: float
     deadline: float | None = None  # on the clock that `step` is given
 
@@ -41,7 +40,7 @@ class Scheduler:
         self.windows: dict[str, Window] = {}  # by device
         self.latest: deque[Problem] = deque(maxlen=_LATEST_KEPT)  # finished in this run
         self._outbox: list[Command] = []
-        self._pipeline = Pipeline(self._outbox, self.ledger, limits.budget, limits.timeout_s)
+        self._pipeline = Pipeline(self._outbox, self.ledger, limits.timeout_s)
         self._moved: dict[Problem, None] = {}
         self._now = 0.0
 
