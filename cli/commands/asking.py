@@ -19,10 +19,10 @@ def lookup(
     run(path, operation, values or [], device, as_json=as_json)
 
 
-@app.command(epilog=examples("shapes gemm shapes.csv"))
+@app.command(epilog=examples("shapes gemm shapes.csv", "shapes conv miopen.log"))
 def shapes(
     spec: Spec,
-    path: Annotated[str, argument("FILE", "A CSV, TSV, JSON or JSON Lines file.")],
+    path: Annotated[str, argument("FILE", "A table, JSON, or another tool's log.")],
     operation: Annotated[str | None, option("--operation", "NAME", "Which of the spec's operations it is for.")] = None,
     as_json: Json = False,
 ) -> None:

@@ -5,10 +5,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from warptune.storage.shapes.blas import is_bench_log, read_bench_log
+from warptune.storage.shapes.deepbench import is_deepbench_header, read_deepbench_header
+from warptune.storage.shapes.miopen_driver import is_driver_log, read_driver_log
 from warptune.storage.shapes.objects import is_json, read_objects
 from warptune.storage.shapes.shape import Shape, ShapeList, combine
 from warptune.storage.shapes.source import Source
 from warptune.storage.shapes.table import read_table
+from warptune.storage.shapes.tunableop import is_tunableop, read_tunableop
 from warptune.tasks.errors import ShapesError
 from warptune.tasks.fields import Field
 
@@ -16,7 +20,13 @@ MAX_FILE_BYTES = 64 * 2**20
 _CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # around text pasted from Markdown
 
 # A format is a test of the file's text and a reader. Text that none recognises is read as a table.
-_FORMATS: list[tuple[Callable[[str], bool], Callable[[Source], Iterator[Shape]]]] = [(is_json, read_objects)]
+_FORMATS: list[tuple[Callable[[str], bool], Callable[[Source], Iterator[Shape]]]] = [
+    (is_bench_log, read_bench_log),
+    (is_driver_log, read_driver_log),
+    (is_tunableop, read_tunableop),
+    (is_deepbench_header, read_deepbench_header),
+    (is_json, read_objects),  # after the logs, whose lines may start with a bracket
+]
 
 
 def read_shapes(path: str | Path, operation_name: str, fields: Mapping[str, Field]) -> ShapeList:
@@ -25,7 +35,8 @@ def read_shapes(path: str | Path, operation_name: str, fields: Mapping[str, Fiel
     read = next((read for recognises, read in _FORMATS if recognises(source.text)), read_table)
     shapes = combine([read(source)]) if source.text.strip() else []
     if not shapes:
-        raise ShapesError(f"{path} holds no shapes. Add one, with the fields {', '.join(fields)}.")
+        advice = f"{path} holds no shapes. Add one, with the fields {', '.join(fields)}."
+        raise ShapesError("\n".join([advice, *source.all_notes()]))
     return ShapeList(shapes, source.all_notes())
 
 

@@ -13,6 +13,7 @@ from warptune.tasks.fields import Field, make_geometry
 WEIGHT = "weight"
 _MAX_WEIGHT = 1e18
 _LINES_LISTED = 5
+_REASONS_LISTED = 20
 
 
 @dataclass(slots=True)
@@ -23,6 +24,7 @@ class Source:
     fields: Mapping[str, Field]
     notes: list[str] = field(default_factory=list)
     skipped: dict[str, list[int]] = field(default_factory=dict)  # line numbers, by reason
+    remarks: dict[str, list[int]] = field(default_factory=dict)  # likewise, for lines that were read
 
     def at(self, line: int) -> str:
         return f"{self.name}, line {line}"
@@ -30,8 +32,11 @@ class Source:
     def skip(self, line: int, reason: str) -> None:
         self.skipped.setdefault(reason, []).append(line)
 
+    def remark(self, line: int, text: str) -> None:
+        self.remarks.setdefault(text, []).append(line)
+
     def all_notes(self) -> list[str]:
-        return [*(self._skip_note(reason, lines) for reason, lines in self.skipped.items()), *self.notes]
+        return [*self._counted("skipped", self.skipped), *self._counted("read", self.remarks), *self.notes]
 
     def known_name(self, written: str) -> str | None:
         """The field, or `weight`, that a column or key stands for. Case counts only between fields that need it."""
@@ -69,10 +74,17 @@ class Source:
         weight = 1 if WEIGHT in self.fields else as_weight(given.pop(WEIGHT, 1), where)
         return Shape(make_geometry(self.fields, given, where), weight)
 
-    def _skip_note(self, reason: str, lines: list[int]) -> str:
-        listed = ", ".join(map(str, lines[:_LINES_LISTED])) + (", ..." if len(lines) > _LINES_LISTED else "")
+    def _counted(self, verb: str, by_reason: dict[str, list[int]]) -> list[str]:
+        groups = list(by_reason.items())
+        if len(groups) > _REASONS_LISTED:
+            rest = sorted({line for _, lines in groups[_REASONS_LISTED:] for line in lines})
+            groups[_REASONS_LISTED:] = [("other reasons", rest)]
+        return [self._note(verb, reason, lines) for reason, lines in groups]
+
+    def _note(self, verb: str, reason: str, lines: list[int]) -> str:
+        listed = ", ".join(map(str, lines[:_LINES_LISTED])) + (", ..." if len(lines) > _LINES_LISTED else ".")
         noun = "line" if len(lines) == 1 else "lines"
-        return f"{self.name}: skipped {len(lines)} {noun} ({reason}): {noun} {listed}."
+        return f"{self.name}: {verb} {len(lines)} {noun} ({reason}): {noun} {listed}"
 
 
 @lru_cache(maxsize=1024)

@@ -14,6 +14,11 @@ import numpy as np
 
 import warptune as wt
 
+# All that logs may name, so that their geometries can be listed. The solvers cover float32.
+DTYPES = (
+    *("float32", "float16", "bfloat16", "tfloat32", "float64", "complex64", "complex128", "int8", "int32"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+)
 TILED_DEFAULT = {"tile_m": 64, "tile_n": 64, "thread_m": 4, "thread_n": 4, "threads": 256, "depth": 16}
 STATIC_SHARED_BYTES = 48 * 1024
 REFERENCE_BLOCK = 1 << 22  # elements of one float64 temporary
@@ -61,6 +66,10 @@ def blocks(size: int, step: int) -> list[slice]:
 
 def work(g: wt.Values) -> wt.Work:
     return wt.Work(flops=2 * g.batch * g.m * g.n * g.k, bytes=4 * g.batch * (g.m * g.k + g.k * g.n + g.m * g.n))
+
+
+def is_float32(g: wt.Values) -> bool:
+    return bool(g.dtype == "float32")
 
 
 def slices(c: wt.Values) -> int:
@@ -135,7 +144,7 @@ gemm = wt.Operation(
         "a_t": False,
         "b_t": False,
         "batch": wt.Field(int, default=1, minimum=1),
-        "dtype": wt.Field(str, default="float32", choices=("float32",)),
+        "dtype": wt.Field(str, default="float32", choices=DTYPES),
     },
     arguments=arguments,
     reference=reference,
@@ -153,6 +162,7 @@ gemm = wt.Operation(
             name="tiled",
             source="gemm.cu",
             entry="gemm",
+            applies=is_float32,
             params={
                 "tile_m": [4, 8, 16, 32, 64, 128],
                 "tile_n": [1, 2, 4, 8, 16, 32, 64, 128],
@@ -170,6 +180,7 @@ gemm = wt.Operation(
             name="blocked",
             source="gemm.c",
             entry="gemm",
+            applies=is_float32,
             flags=["-O3", "-march=native"],
             params={
                 "vectors": [1, 2, 3, 4],
@@ -180,6 +191,8 @@ gemm = wt.Operation(
             default={"vectors": 2, "columns": 4, "block_m": 64, "block_k": 192},
             valid=lambda g, c: 2 <= c.vectors * c.columns <= 24,
         ),
-        wt.Python(name="library", call=library, applies=lambda g: max(g.m, g.n, g.k, g.batch) < 2**31),
+        wt.Python(
+            name="library", call=library, applies=lambda g: is_float32(g) and max(g.m, g.n, g.k, g.batch) < 2**31
+        ),
     ],
 )

@@ -1,0 +1,97 @@
+"""Reads the command lines that rocBLAS and hipBLASLt log. Both describe column-major products, as `gemm` does."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from warptune.storage.shapes.logs import DASH, GEMM, Call, Skip, flags_of, has_line, read_log, whole
+from warptune.storage.shapes.shape import Shape
+from warptune.storage.shapes.source import Source
+
+Flags = Mapping[str, str | None]
+
+_PROGRAM = re.compile(r"(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?(?=\s)", re.IGNORECASE)
+_COMMAND = re.compile(
+    rf"-bench(?:\.exe)?[\"']?[\s\\]+{DASH}.{{0,300}}?{DASH}\w+[\s=]+[0-9$]", re.IGNORECASE | re.DOTALL
+)
+_FUNCTION = re.compile(r"gemm(_batched|_strided_batched)?(_ex3?)?|(matmul)")
+_SHORT = {"sizem": "m", "sizen": "n", "sizek": "k", "precision": "r", "function": "f", "batch": "batch_count"}
+_SHORT |= {"transposeA": "transA", "transposeB": "transB"}
+_DEFAULT_SIZE = 128
+_TYPES = {
+    **dict.fromkeys(("h", "f16_r"), "float16"),
+    **dict.fromkeys(("s", "f32_r"), "float32"),
+    **dict.fromkeys(("d", "f64_r"), "float64"),
+    **dict.fromkeys(("c", "f32_c"), "complex64"),
+    **dict.fromkeys(("z", "f64_c"), "complex128"),
+    "bf16_r": "bfloat16",
+    "xf32_r": "tfloat32",
+    "i8_r": "int8",
+    "i32_r": "int32",
+    "f8_r": "float8_e4m3fn",
+    "bf8_r": "float8_e5m2",
+    "f8_fnuz_r": "float8_e4m3fnuz",
+    "bf8_fnuz_r": "float8_e5m2fnuz",
+}
+MIXED_TYPES = "the matrices' types differ, and dtype is that of A"
+
+
+def is_bench_log(text: str) -> bool:
+    return bool(_PROGRAM.search(text)) and has_line(_COMMAND, text)
+
+
+def read_bench_log(source: Source) -> Iterator[Shape]:
+    return read_log(source, "a rocBLAS or hipBLASLt log of matrix products", GEMM, _line)
+
+
+def _line(text: str) -> list[Call]:
+    _, *parts = _PROGRAM.split(text)
+    if not parts:
+        raise Skip("not a rocblas-bench or hipblaslt-bench command")
+    if len(parts) > 2:
+        raise Skip("several commands, which may have run into each other")
+    pairs = [(_SHORT.get(name, name), value) for name, value in flags_of(parts[1])]
+    flags, is_lt = dict(pairs), parts[0].lower() == "hipblaslt"
+    function = _FUNCTION.fullmatch(flags.get("f") or ("matmul" if is_lt else ""))
+    if not function:
+        raise Skip("another function than gemm")
+    if not flags.keys() & {"m", "n", "k"}:
+        raise Skip("no sizes")
+    batched = bool(function[1] or function[3])
+    members = _members(pairs) if "grouped_gemm" in flags else [flags]
+    return [_call(member, "f16_r" if is_lt else "f32_r", batched=batched) for member in members]
+
+
+def _members(pairs: list[tuple[str, str | None]]) -> list[Flags]:
+    """A grouped product repeats its flags once per member. One that is given once holds for all."""
+    lists: dict[str, list[str | None]] = {}
+    for name, value in pairs:
+        lists.setdefault(name, []).append(value)
+    count = max(len(lists.get(name, ())) for name in "mnk")
+    if any(len(lists[name]) not in (1, count) for name in ("m", "n", "k", "batch_count") if name in lists):
+        raise Skip("a group whose members do not all have sizes")
+    return [{name: values[min(index, len(values) - 1)] for name, values in lists.items()} for index in range(count)]
+
+
+def _call(flags: Flags, default_type: str, *, batched: bool) -> Call:
+    types = [flags.get(f"{matrix}_type", flags.get("r", default_type)) for matrix in "abcd"]
+    dtype, *others = (_TYPES.get((name or "").lower()) for name in types)
+    if dtype is None:
+        raise Skip(f"unknown type {(types[0] or '')[:20]!r}")
+    remarks = [MIXED_TYPES] if any(other != dtype for other in others) else []
+    if dtype == "float32" and (flags.get("compute_type") == "xf32_r" or flags.get("math_mode") == "1"):
+        dtype = "tfloat32"
+    values = {
+        **{name: whole(flags, name, _DEFAULT_SIZE) for name in "mnk"},
+        "a_t": _is_transposed(flags.get("transA", "N")),
+        "b_t": _is_transposed(flags.get("transB", "N")),
+        "batch": whole(flags, "batch_count", 1) if batched else 1,
+    }
+    if missing := [f"-{name}" for name in "mnk" if name not in flags]:
+        remarks.append(f"no {' or '.join(missing)}, which the bench takes as {_DEFAULT_SIZE}")
+    return Call({**values, "dtype": dtype}, remarks)
+
+
+def _is_transposed(letter: str | None) -> bool:
+    if letter is None or letter.upper() not in ("N", "T", "C"):
+        raise Skip("a transpose that is not N, T or C")
+    return letter.upper() != "N"
