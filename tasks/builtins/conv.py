@@ -133,8 +133,8 @@ def to_columns(g: wt.Values, images: Any) -> Any:
 def from_columns(g: wt.Values, columns: Any) -> Any:
     windows = columns.reshape(-1, g.c, g.filter_h, g.filter_w, out_size(g, "h"), out_size(g, "w"))
     images = np.zeros((len(windows), g.c, g.h + 2 * g.pad_h, g.w + 2 * g.pad_w), np.float32)
-    for row, column, *place in taps(g):
-        images[..., *place] += windows[:, :, row, column]
+    for row, column, rows, across in taps(g):
+        images[..., rows, across] += windows[:, :, row, column]
     return unpadded(g, images)
 
 

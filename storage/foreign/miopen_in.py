@@ -1,0 +1,116 @@
+"""Turns MIOpen's perf-db and find-db into trials."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from pathlib import Path
+
+from warptune.storage.foreign.imported import UNTIMED, Imported, Skips, as_run, microseconds
+from warptune.storage.foreign.miopen_keys import FIELDS, device_of, parse_dashed_key, parse_key, x_key
+from warptune.storage.foreign.miopen_records import Item
+from warptune.tasks.errors import StorageError
+from warptune.tasks.records import OperationRecord, Status, Trial
+from warptune.tasks.values import as_key
+
+PERFDB, FINDDB = "miopen-perfdb", "miopen-finddb"  # the formats, and the `build` of their trials
+OPERATION = "conv"
+FROM_USER = "from_user"  # the key of `Run.options` that marks a user's own perf-db
+TIME_UNIT = " ms"  # a find-db trial's `detail` is its time as written, and this
+
+_UNKNOWN_DEVICE = "unnamed AMD GPU"
+_ALGORITHM = "miopenConvolution"
+_FIND_VALUES = re.compile(
+    r"([+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|inf|nan)),([0-9]{1,20}),"
+    r"(miopenConvolution(?:Fwd|BwdData|BwdWeights)Algo(?:GEMM|Direct|Winograd|ImplicitGEMM|FFT))"
+)
+
+
+def read_miopen(path: Path, items: Iterable[Item], skips: Skips) -> Imported:
+    items = list(items)
+    finds = sum(item.id.startswith(_ALGORITHM) or f",{_ALGORITHM}" in item.values for item in items) * 2 > len(items)
+    named = device_of(path.name, by_backend=finds)
+    device = named or _UNKNOWN_DEVICE
+    trials = _trials(items, device, _find_trial if finds else _perf_trial, skips)
+    notes = skips.notes()
+    if not trials:
+        raise StorageError(" ".join([f"{path} holds no MIOpen record of a convolution that can be read.", *notes]))
+    if not named:
+        notes.append(
+            f"{path}: its name does not say which GPU it is for, so it is filed under {device!r}. "
+            f"Name it as MIOpen does, as in gfx90a68{'.HIP.fdb' if finds else '.db'}.txt, to keep GPUs apart."
+        )
+    if not finds:
+        return as_run(
+            PERFDB, {"device": device, FROM_USER: bool(re.search(r"\.up?db\b", path.name))}, (), trials, notes
+        )
+    builds = dict.fromkeys(sorted({trial.solver for trial in trials}), FINDDB)
+    operation = OperationRecord(
+        name=OPERATION,
+        device=device,
+        fields=FIELDS,
+        solvers=tuple(builds),
+        builds=builds,
+        default_solver="",
+        default_config={},
+        imported=True,
+    )
+    return as_run(FINDDB, {"device": device}, (operation,), trials, notes)
+
+
+def _trials(items: list[Item], device: str, convert: Callable[[Item, str], Trial], skips: Skips) -> list[Trial]:
+    trials = []
+    for item in items:
+        try:
+            trials.append(convert(item, device))
+        except ValueError as error:
+            skips.add(item.place, str(error))
+    return trials
+
+
+def _perf_trial(item: Item, device: str) -> Trial:
+    if item.id.startswith(_ALGORITHM) or f",{_ALGORITHM}" in item.values:
+        raise ValueError("a find-db item in a perf-db")
+    return Trial(
+        operation=OPERATION,
+        device=device,
+        geometry=_perf_geometry(item.key),
+        solver=item.id,
+        build=PERFDB,
+        config=as_key({"params": item.values}),
+        status=UNTIMED,
+        checked=False,
+    )
+
+
+def _find_trial(item: Item, device: str) -> Trial:
+    solver, values = item.id, item.values
+    if solver.startswith(_ALGORITHM):  # the legacy form: algorithm:solver,time,workspace,cache name,cache config
+        solver, *rest = values.split(",")
+        values = ",".join([*rest[:2], item.id]) if solver and ":" not in solver and len(rest) > 2 else ""
+    match = _FIND_VALUES.fullmatch(values)
+    if not match:
+        raise ValueError("an item without a time, workspace and algorithm")
+    time_us = microseconds(float(match[1]))
+    return Trial(
+        operation=OPERATION,
+        device=device,
+        geometry=_find_geometry(item.key),
+        solver=solver,
+        build=FINDDB,
+        config=as_key({"workspace": int(match[2]), "algorithm": match[3]}),
+        status=Status.OK if time_us else UNTIMED,
+        time_us=time_us,
+        detail=match[1] + TIME_UNIT,
+        checked=False,
+    )
+
+
+@lru_cache(maxsize=1)  # the items of a record come together
+def _perf_geometry(key: str) -> str:
+    """Through today's key, so that both forms of a problem give one geometry."""
+    return as_key(parse_key(x_key(parse_key(key))))
+
+
+@lru_cache(maxsize=1)
+def _find_geometry(key: str) -> str:
+    return as_key(parse_dashed_key(key))
