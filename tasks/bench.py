@@ -99,7 +99,11 @@ class Bench:
             watch.race(None if job.baseline else leader_us)
             self._end_section("timing")
             _reject(workspace.find_damage(), "when it was called again, it ")
-            return watch.outcome(job.id)
+            outcome = watch.outcome(job.id)
+            if leader_us is None or (outcome.time_us or 0) < leader_us:
+                # A kernel that works only once looks very fast, and as the leader it would cut the others short.
+                _check(watch, workspace, "when it was called again, ")
+            return outcome
         except _FAILURES as error:
             return self._failed(job, workspace, error)
         finally:
@@ -159,9 +163,7 @@ class Bench:
         # A Python solver's first call may compile or load a library, which says nothing of its speed.
         if leader_us is not None and not job.baseline and not isinstance(solver, Python):
             watch.limit_by(leader_us)
-        workspace.reset()
-        watch.run_once()
-        _reject(workspace.find_fault(), when)
+        _check(watch, workspace, when)
         return watch
 
     def _module(self, binary: str) -> Any:
@@ -197,6 +199,12 @@ class Bench:
             warnings, self._warned_at = self._backend.warnings(), time.monotonic()
         sections, self._sections = self._sections, defaultdict(float)
         return Report(outcomes=tuple(outcomes), sections=dict(sections), warnings=tuple(warnings))
+
+
+def _check(watch: Stopwatch, workspace: Workspace, when: str) -> None:
+    workspace.reset()
+    watch.run_once()
+    _reject(workspace.find_fault(), when)
 
 
 def _reject(fault: str, when: str) -> None:

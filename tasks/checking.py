@@ -1,5 +1,6 @@
 """What counts as the right result."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,9 @@ Array = npt.NDArray[Any]
 # By bytes per real number. float32's is about five times the rounding error of a plain sum of 500,000 products,
 # and a third of what one missing term does to it. float16's is two roundings.
 _DEFAULT_TOLERANCE = {2: 2e-3, 4: 5e-4, 8: 1e-10}
+_UPDATE_SLACK = 4
+_FEWEST_ROUNDINGS = 32
+_MASK, _HALF_MASK = 1e9, 1e4  # the usual stand-ins for infinity
 _CHUNK = 1 << 16  # elements: temporaries stay in the cache
 
 
@@ -30,13 +34,25 @@ def as_reals(array: Any) -> Any:
     return flat.view(f"f{flat.dtype.itemsize // 2}") if flat.dtype.kind == "c" else flat
 
 
-def tolerance_for(expected: Array, rtol: float | None, atol: float | None) -> Tolerance:
-    """`atol` follows the output's RMS, since an element near zero may be the sum of large terms."""
+def tolerance_for(expected: Array, rtol: float | None, atol: float | None, before: Array | None = None) -> Tolerance:
+    """`atol` follows the output's RMS, since an element near zero may be the sum of large terms.
+
+    `before` is what an in-place argument starts with.
+    """
     if not is_float(expected.dtype):
-        return Tolerance(rtol or 0.0, atol or 0.0)
+        # An rtol is meant for the floats: it must not excuse a wrong index beside them.
+        return Tolerance(0.0 if expected.dtype.kind in "biu" else rtol or 0.0, atol or 0.0)
     reals = as_reals(expected)
-    rtol = _DEFAULT_TOLERANCE[reals.itemsize] if rtol is None else rtol
-    return Tolerance(rtol, rtol * _rms(reals) if atol is None else atol)
+    limits, scale = np.finfo(reals.dtype), _rms(reals)
+    if rtol is None:
+        rtol = _DEFAULT_TOLERANCE[reals.itemsize]
+        if before is not None and scale:
+            # Or a small update, as in `w -= 1e-4 * gradient`, would pass without being made.
+            share = _rms_of_change(as_reals(before), reals) / scale
+            rtol = min(rtol, max(_UPDATE_SLACK * rtol * share, _FEWEST_ROUNDINGS * float(limits.eps)))
+    if atol is None:
+        atol = rtol and max(rtol * scale, float(limits.smallest_subnormal))
+    return Tolerance(rtol, atol)
 
 
 def mismatched(got: Array, expected: Array, rtol: float, atol: float) -> npt.NDArray[np.bool_]:
@@ -99,12 +115,30 @@ def as_bytes(array: Array) -> npt.NDArray[np.uint8]:
 
 
 def _rms(values: Array) -> float:
-    """Of the finite values, leaving out the dtype's extremes, which specs use as markers."""
-    huge = float(np.finfo(values.dtype).max) / 2
+    """Of the finite values. A huge peak is left out: a mask such as -1e9 would excuse anything in the rest."""
+    peak = max(
+        (float(part.max(where=np.isfinite(part), initial=0)) for part in map(np.abs, _chunks(values))), default=0
+    )
+    limit = peak if peak >= (_HALF_MASK if values.itemsize == 2 else _MASK) else np.inf
+    magnitudes = (np.abs(part, dtype=np.float64) for part in _chunks(values))
+    return _root_mean_square(part[part < limit] for part in magnitudes)
+
+
+def _rms_of_change(before: Array, after: Array) -> float:
+    """Over the elements that change."""
+    pairs = zip(_chunks(before), _chunks(after), strict=True)
+    with np.errstate(all="ignore"):
+        changes = (np.abs(new.astype(np.float64) - old) for old, new in pairs)
+        return _root_mean_square(part[(part > 0) & (part < np.inf)] for part in changes)
+
+
+def _chunks(values: Array) -> Iterator[Array]:
+    return (values[start : start + _CHUNK] for start in range(0, values.size, _CHUNK))
+
+
+def _root_mean_square(magnitudes: Iterable[Array]) -> float:
     total, count = np.longdouble(0), 0
-    for start in range(0, values.size, _CHUNK):
-        part = np.abs(values[start : start + _CHUNK].astype(np.float64))
-        part = part[part < huge]
+    for part in magnitudes:
         count += part.size
         if part.size and (scale := part.max()) > 0:
             total += np.longdouble(scale) ** 2 * np.square(part / scale).sum()

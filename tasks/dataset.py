@@ -1,6 +1,7 @@
 """One geometry's arguments and what must become of them, on the host."""
 
 import copy
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -70,7 +71,11 @@ def with_results(operation: Operation, g: Values, dataset: Dataset, results: obj
         if isinstance(value, Out) and name not in results:
             raise SpecError(f"{where} does not return the output {name!r}. Add it, so that it can be checked.")
     expected = {name: _expected(where, name, results[name], arrays[name]) for name in results}
-    tolerances = {name: tolerance_for(array, operation.rtol, operation.atol) for name, array in expected.items()}
+    in_place = {name: value for name, value in arrays.items() if not isinstance(value, Out)}
+    tolerances = {
+        name: tolerance_for(array, operation.rtol, operation.atol, in_place.get(name))
+        for name, array in expected.items()
+    }
     return replace(dataset, expected=expected, tolerances=tolerances)
 
 
@@ -82,7 +87,7 @@ def custom_verdict(operation: Operation, g: Values, after: Mapping[str, Any], ex
         if isinstance(verdict, str):
             return verdict and f"check failed: {verdict}"
         return "" if verdict is None or np.all(np.asarray(verdict)) else "check failed: it returned False"
-    except Exception as error:  # poisoned outputs make honest checks raise
+    except (Exception, SystemExit) as error:  # poisoned outputs make honest checks raise
         return f"check failed: {describe_exception(error)}"
 
 
@@ -110,6 +115,8 @@ def _argument(operation: Operation, name: str, value: object) -> Any:
             value = Out(np.broadcast_shapes(value.shape), np.dtype(value.dtype))
         except (TypeError, ValueError) as error:
             raise SpecError(f"{where}: wt.Out takes a shape of whole numbers and a NumPy dtype ({error}).") from None
+        if _size(value) > sys.maxsize:  # NumPy would raise a ValueError
+            raise MemoryError(f"{name} alone takes {_size(value):.3g} bytes")
     elif isinstance(value, np.ndarray):
         value = np.asarray(value) if value.flags.forc else np.ascontiguousarray(value)
     elif not isinstance(value, np.number | np.bool_):
@@ -124,7 +131,10 @@ def _argument(operation: Operation, name: str, value: object) -> Any:
 
 
 def _expected(where: str, name: str, result: object, argument: Any) -> Array:
-    array = np.asarray(result)
+    try:
+        array = np.asarray(result)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SpecError(f"{where} gives {name!r} a value that is no NumPy array ({error}).") from None
     shape = tuple(argument.shape)
     if array.shape != shape and not (array.size == 1 and np.prod(shape) == 1):
         raise SpecError(f"{where} gives {name!r} the shape {array.shape}, but the argument has the shape {shape}.")

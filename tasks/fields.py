@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,11 +38,18 @@ class Field:
     def __post_init__(self) -> None:
         if self.type not in _WANTED:
             raise SpecError(f"a field's type must be int, float, bool or str, not {self.type!r}.")
+        if self.choices is not None:
+            if isinstance(self.choices, str) or not isinstance(self.choices, Iterable):
+                raise SpecError(f"a field's choices must be a list, not {self.choices!r}.")
+            listed = sorted(self.choices, key=repr) if isinstance(self.choices, set | frozenset) else self.choices
+            object.__setattr__(self, "choices", tuple(_declared("choice", Field(self.type), one) for one in listed))
+            if not self.choices:
+                raise SpecError("a field's choices are empty. List at least one.")
+        if self.minimum is not None:
+            kind = int if isinstance(self.minimum, numbers.Integral) else float
+            object.__setattr__(self, "minimum", _declared("minimum", Field(kind), self.minimum))
         if self.default is not None:
-            try:
-                object.__setattr__(self, "default", self.convert(self.default))
-            except ValueError as error:
-                raise SpecError(f"a field's default {error}.") from None
+            object.__setattr__(self, "default", _declared("default", self, self.default))
 
     def convert(self, value: object) -> Scalar:
         """`value`, or its text, in this field's type. The ValueError's text reads on from the field's name."""
@@ -95,6 +102,13 @@ def make_geometry(fields: Mapping[str, Field], given: Mapping[str, object], wher
     return geometry
 
 
+def _declared(what: str, field: Field, value: object) -> Scalar:
+    try:
+        return field.convert(value)
+    except ValueError as error:
+        raise SpecError(f"a field's {what} {error}.") from None
+
+
 def _convert(kind: type, value: object) -> Scalar | None:
     if kind is str:
         return value if isinstance(value, str) else None
@@ -108,7 +122,7 @@ def _convert(kind: type, value: object) -> Scalar | None:
 
 def _as_number(kind: type, number: Any) -> int | float | None:
     if kind is float:
-        return float(number) if abs(number) < 1e308 else None
+        return float(number) + 0.0 if abs(number) < 1e308 else None  # -0.0 is no other geometry than 0.0
     return int(number) if abs(number) <= _MAX_INTEGER and int(number) == number else None
 
 

@@ -4,13 +4,14 @@ import time
 from collections.abc import Iterator, Mapping
 
 from warptune.tasks.timing import Stopwatch
-from warptune.tasks.verdict import fastest, speedup
+from warptune.tasks.verdict import SMALLEST_GAIN, fastest, speedup
 
 _OPENING_ROUNDS = 4  # everyone gets these
 _FEWEST_ROUNDS = 9
 _MOST_ROUNDS = 61
 _OUTCLASSED = 1.5
-_RESOLUTION = 1.01  # an interval this narrow settles a tie
+_TOO_LARGE_TO_TIE = 1.05  # such a gap is worth more rounds, however long they take
+_MOST_LATE_ROUNDS = 21
 _PATIENCE_S = 0.5
 
 
@@ -30,7 +31,10 @@ def turns(watches: Mapping[int, Stopwatch]) -> Iterator[int]:
         best = samples[fastest(samples)]
         gains = {job: speedup(best, watches[job].samples) for job in running}
         running = [job for job in running if gains[job].low < _OUTCLASSED]
-        settled = all(gain.low > 1 or gain.high / gain.low < _RESOLUTION for gain in gains.values())
+        open_gaps = [gain.ratio for gain in gains.values() if gain.low <= SMALLEST_GAIN < gain.high]
         out_of_time = time.perf_counter() - started > _PATIENCE_S
-        if (settled or out_of_time) if finished >= _FEWEST_ROUNDS else (out_of_time and len(running) == 1):
+        if finished < _FEWEST_ROUNDS:
+            if out_of_time and len(running) == 1:
+                return
+        elif not open_gaps or (out_of_time and (max(open_gaps) < _TOO_LARGE_TO_TIE or finished >= _MOST_LATE_ROUNDS)):
             return

@@ -4,25 +4,32 @@ Comments, layout, docstrings, the file's place and the Python version do not cou
 """
 
 import ast
+import ctypes
 import dis
 import enum
 import functools
 import importlib.util
 import inspect
-import linecache
+import numbers
 import os
 import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from warptune.tasks import syntax
 from warptune.tasks.values import digest
 
 _INSTALLED = tuple({os.path.realpath(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib")})
-_MAX_DEPTH = 40
+_MAX_DEPTH = 100
+# Where libraries' objects keep the user's code: Triton's kernels, np.vectorize, CuPy's kernels.
+_HOLDS_CODE = (
+    *("fn", "pyfunc", "code", "options"),
+    *("operation", "preamble", "map_expr", "reduce_expr", "post_map_expr"),
+)
 
 
 def is_users_module(name: str | None) -> bool:
@@ -30,7 +37,7 @@ def is_users_module(name: str | None) -> bool:
     module = sys.modules.get(name or "")
     if module is None or name == "__main__":
         return True
-    return _is_users_file(name or "", getattr(module, "__file__", None))
+    return _is_users_file(name or "", _home(getattr(module, "__file__", None), getattr(module, "__path__", ())))
 
 
 class Fingerprint:
@@ -38,12 +45,14 @@ class Fingerprint:
         self.libraries: set[str] = set()  # installed packages that the code uses
         self.modules: set[str] = set()  # the user's own modules that it uses
         self._own = {getattr(thing, "__module__", None) for thing in things if inspect.isfunction(thing)}
-        self._seen: dict[int, object] = {}
+        self._seen: dict[int, tuple[int, object]] = {}  # holds each, so that its id is not reused
+        self._visited: set[tuple[str, frozenset[str]]] = set()
+        self._packages: set[str] = set()
         self.digest = digest(*(self._describe(thing, 0) for thing in things))
 
     def _describe(self, thing: Any, depth: int, attributes: frozenset[str] = frozenset()) -> str:
         """`attributes` are the names that the code which uses `thing` mentions."""
-        if thing is None or isinstance(thing, int | float | complex | str | bytes | range | slice | enum.Enum):
+        if thing is None or isinstance(thing, numbers.Number | str | bytes | range | slice | enum.Enum):
             return repr(thing)
         if isinstance(thing, os.PathLike):
             return Path(thing).name
@@ -51,21 +60,19 @@ class Fingerprint:
             return "deep"
         inner = functools.partial(self._describe, depth=depth + 1, attributes=attributes)
         if isinstance(thing, types.ModuleType):
-            if not self._follows(thing.__name__):
-                return thing.__name__
-            members = vars(thing)
-            rest = functools.partial(inner, attributes=attributes - members.keys())
-            return repr([(name, rest(members[name])) for name in sorted(attributes & members.keys())])
+            return self._module(thing, depth, attributes)
+        if isinstance(thing, ctypes.CDLL):
+            return digest(os.path.basename(thing._name or ""), _own_binary(thing._name))
         if isinstance(thing, tuple):
             return digest(*map(inner, thing))
         if id(thing) in self._seen:
-            return "again"
-        self._seen[id(thing)] = thing
+            return f"again {self._seen[id(thing)][0]}"
+        self._seen[id(thing)] = len(self._seen), thing
         if isinstance(thing, list | set | frozenset):
             return digest(*(map(inner, thing if isinstance(thing, list) else sorted(thing, key=repr))))
         if isinstance(thing, dict | types.MappingProxyType):
             return digest(*(inner(part) for item in thing.items() for part in item))
-        if hasattr(thing, "dtype") and hasattr(thing, "tobytes") and not isinstance(thing, type):
+        if hasattr(type(thing), "dtype") and hasattr(type(thing), "tobytes"):
             content = inner(thing.tolist()) if thing.dtype.hasobject else thing.tobytes()
             return digest(str(thing.dtype), repr(thing.shape), content)
         return digest(*map(inner, self._parts(thing, depth)))
@@ -84,40 +91,70 @@ class Fingerprint:
         if isinstance(thing, type) and self._follows(thing.__module__):
             members = {name: member for name, member in vars(thing).items() if name not in _CLASS_NOISE}
             return [thing.__bases__, members]
+        if isinstance(thing, functools.cached_property):
+            return [thing.func]
         if isinstance(thing, type) or inspect.isroutine(thing) or type(thing).__name__ == "ufunc":
-            self._follows(getattr(thing, "__module__", None) or "builtins")
-            return [getattr(thing, "__name__", "")]
+            module = getattr(thing, "__module__", None) or ("numpy" if type(thing).__name__ == "ufunc" else "builtins")
+            self._follows(module)
+            owner = getattr(thing, "__self__", None)  # np.add.reduce is not np.maximum.reduce
+            is_method = owner is not None and not isinstance(owner, types.ModuleType)
+            return [module.partition(".")[0], getattr(thing, "__name__", ""), owner if is_method else None]
         if self._follows(type(thing).__module__) or isinstance(thing, types.SimpleNamespace | Mapping):
             slots = {name: getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ())}
             return [type(thing), getattr(thing, "__dict__", slots)]
-        return [type(thing).__name__, re.sub(r"0x[0-9a-fA-F]{6,}|[0-9a-f]{10,}", "", repr(thing))]
+        held = [getattr(thing, name, None) for name in _HOLDS_CODE if name in dir(thing)]
+        return [type(thing).__name__, re.sub(r"0x[0-9a-fA-F]{6,}|[0-9a-f]{10,}", "", repr(thing)), *held]
 
     def _function(self, function: types.FunctionType, depth: int) -> str:
-        codes = list(_nested(function.__code__))
+        codes, node = list(syntax.nested_code(function.__code__)), syntax.node_of(function.__code__)
         steps = [step for code in codes for step in dis.get_instructions(code)]
         attributes = frozenset(name for code in codes for name in code.co_names)
-        used = sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")} - {"__file__"})
-        reached: list[object] = [function.__defaults__, function.__kwdefaults__]
-        reached += [function.__globals__[name] for name in used if name in function.__globals__]
+        used = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")} - {"__file__"}
+        scope = function.__globals__
+        if "globals" in used:  # it picks a helper by name
+            used |= {name for name, value in scope.items() if inspect.isfunction(value)}
+        reached: list[object] = [function.__defaults__, function.__kwdefaults__, tuple(vars(function).items())]
+        reached += [_part_read(node, name, scope[name]) for name in sorted(used & scope.keys())]
         reached += [_contents(cell) for cell in function.__closure__ or ()]
-        imports = [self._imported(step.argval) for step in steps if step.opname == "IMPORT_NAME" and step.argval]
+        names = syntax.imports_in(node) if node else [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+        imports = [self._imported(name or scope.get("__package__") or "") for name in names]
         described = [self._describe(value, depth + 1, attributes) for value in reached]
-        return digest(_source_of(function.__code__) or _bytecode_of(codes), *imports, *described)
+        return digest(syntax.function_text(node) if node else syntax.bytecode_text(codes), *imports, *described)
+
+    def _module(self, module: types.ModuleType, depth: int, attributes: frozenset[str]) -> str:
+        if not self._follows(module.__name__):
+            return digest(module.__name__, _own_binary(vars(module).get("__file__")))
+        members = vars(module)
+        names = attributes & members.keys()
+        if not names or attributes & {"getattr", "vars", "__dict__"}:  # which of them it uses cannot be told
+            names = frozenset(name for name in members if not name.startswith("__"))
+        visit = (module.__name__, attributes)
+        if visit in self._visited:
+            return module.__name__
+        self._visited.add(visit)
+        return digest(*(name + self._describe(members[name], depth + 1, attributes) for name in sorted(names)))
 
     def _imported(self, name: str) -> str:
-        """For an import inside a function, which may not have run yet: all of a user's module counts."""
+        """For an import inside a function, which may not have run yet: all of a user's package counts."""
         package = name.partition(".")[0]
+        if package in self._packages:
+            return name
+        self._packages.add(package)
         try:
             spec = importlib.util.find_spec(package)
         except (ImportError, ValueError):
             spec = None
-        if spec is None or not spec.origin or not _is_users_file(package, spec.origin):
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+        if spec is None or not _is_users_file(package, _home(spec.origin, folders)):
             self.libraries.add(package)
-            return name
+            return digest(name, _own_binary(spec.origin if spec else None))
         self.modules.add(package)
-        origin = Path(spec.origin)
-        files = sorted(origin.parent.rglob("*.py")) if spec.submodule_search_locations else [origin]
-        return digest(*(file.read_bytes() for file in files))
+        files = (
+            [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))] if folders else [spec.origin]
+        )
+        trees = [tree for file in files if (tree := syntax.file_tree(str(file)))]
+        further = (self._imported(other) for tree in trees for other in syntax.imports_in(tree) if other)
+        return digest(*map(syntax.text_of, trees), *further)
 
     def _follows(self, module: str | None) -> bool:
         if is_users_module(module):
@@ -133,80 +170,36 @@ _CLASS_NOISE = {
 }
 
 
-def _is_users_file(module: str, file: str | None) -> bool:
-    if not file or not file.endswith(".py") or module.partition(".")[0] == "warptune":
-        return False
+def _home(file: str | None, folders: Iterable[str]) -> str:
+    """A module's file. For a folder with no __init__.py, where that would be."""
+    return file or next((os.path.join(folder, "__init__.py") for folder in folders), "")
+
+
+def _is_users_file(module: str, file: str) -> bool:
+    return file.endswith(".py") and module.partition(".")[0] != "warptune" and not _is_installed(file)
+
+
+def _is_installed(file: str) -> bool:
     path = os.path.realpath(file)
-    return not path.startswith(_INSTALLED) and not {"site-packages", "dist-packages"} & set(Path(path).parts)
+    return path.startswith(_INSTALLED) or bool({"site-packages", "dist-packages"} & set(Path(path).parts))
+
+
+def _own_binary(file: str | None) -> bytes:
+    """The content of a shared library that the user builds, which has no version to go by."""
+    is_own = file and file.endswith(".so") and not _is_installed(file) and os.access(file, os.R_OK)
+    return Path(file).read_bytes() if file and is_own else b""
+
+
+def _part_read(node: ast.AST | None, name: str, value: object) -> object:
+    """Of a dict, what the function can see. So `for name in PARAMS` is not changed by another parameter value."""
+    reading = syntax.dict_reading(node, name) if node and type(value) is dict else None
+    if reading is None or not isinstance(value, dict):
+        return value
+    return tuple(value) if reading.lists_keys else (), tuple(value.get(key) for key in reading.entries)
 
 
 def _contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
-        return None
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
-
-
-def _bytecode_of(codes: list[types.CodeType]) -> str:
-    """For code with no file, or whose file has changed since it was loaded."""
-
-    def text(constant: object) -> str:
-        return repr(sorted(map(repr, constant))) if isinstance(constant, frozenset) else repr(constant)
-
-    constants = [[text(item) for item in code.co_consts if not isinstance(item, types.CodeType)] for code in codes]
-    return repr(([(code.co_code, code.co_names, code.co_varnames) for code in codes], constants))
-
-
-def _source_of(code: types.CodeType) -> str | None:
-    linecache.checkcache(code.co_filename)
-    parsed = _parse("".join(linecache.getlines(code.co_filename)))
-    if parsed is None or code not in parsed[1]:
-        return None
-    spans = [
-        ((line, column), (end_line, end_column))
-        for line, end_line, column, end_column in code.co_positions()
-        if line is not None and end_line is not None and column is not None and end_column is not None
-        if (line, column) != (end_line, end_column)
-    ]
-    # Several lambdas may share a line: the right one is the innermost whose body holds all of the code's spans.
-    found = [
-        node
-        for node in ast.walk(parsed[0])
-        if (isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and spans and _holds(node.body, spans))
-        or (
-            isinstance(node, ast.FunctionDef) and node.name == code.co_name and _first_line(node) == code.co_firstlineno
-        )
-    ]
-    return f"{code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}{_body(found[-1])}" if found else None
-
-
-def _holds(node: ast.expr, spans: list[tuple[tuple[int, int], tuple[int, int]]]) -> bool:
-    start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
-    return all(start <= first and last <= end for first, last in spans)
-
-
-def _first_line(node: ast.FunctionDef) -> int:
-    return min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
-
-
-def _body(node: ast.Lambda | ast.FunctionDef) -> str:
-    if isinstance(node, ast.Lambda):
-        return ast.unparse(node.body)
-    return "\n".join(map(ast.unparse, node.body[1:] if ast.get_docstring(node) is not None else node.body))
-
-
-@functools.lru_cache(16)
-def _parse(text: str) -> tuple[ast.Module, set[types.CodeType]] | None:
-    """A file's tree, and the code that it compiles to, which proves that the text is what is running."""
-    try:
-        tree = ast.parse(text)
-        return tree, set(_nested(compile(tree, "", "exec", dont_inherit=True)))
-    except (SyntaxError, ValueError):
         return None

@@ -35,7 +35,8 @@ _DTYPES = {
     "double": "float64",
 }
 _QUALIFIERS = {"const", "volatile", "register", "restrict", "__restrict", "__restrict__", "__grid_constant__"}
-_NOT_CODE = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.S)
+_NOT_CODE = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|\'\\?"\'|\[\[[^\[\]]*\]\]', re.S)
+_DEFINED = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.M)
 
 
 def c_type_of(argument: Any) -> str:
@@ -55,11 +56,13 @@ def require_fit(where: str, source: str, entry: str, arguments: Mapping[str, Any
 
 def _parameter_lists(code: str, name: str) -> Iterator[list[str] | None]:
     """Of each definition; None for one that the preprocessor or a template has a hand in."""
+    macros = {macro for macro, text in _DEFINED.findall(code) if macro in _DTYPES or re.search(r"[,\\]", text)}
     for match in re.finditer(rf"\b{re.escape(name)}\s*\(((?:[^();{{}}]|\([^();{{}}]*\))*)\)\s*\{{", code):
         parameters = (
             [" ".join(part.split()) for part in match[1].split(",")] if match[1].strip() not in ("", "void") else []
         )
         has_macro = any(re.fullmatch(r"\w+", part) or re.search(r"\w \w+ [A-Z_]{2,}$", part) for part in parameters)
+        has_macro = has_macro or not macros.isdisjoint(re.findall(r"\w+", match[1]))
         yield None if has_macro or re.search(r"[#(<]|\.\.\.", match[1]) else parameters
 
 
@@ -77,15 +80,24 @@ def _misfit(parameters: list[str] | None, arguments: Mapping[str, Any]) -> str:
         if is_pointer != is_array and (is_pointer or wanted):
             given, fix = ("an array", "a NumPy scalar") if is_array else ("a scalar", "an array")
             return f"Its parameter `{parameter}` is given {name!r}, {given}. Give {fix}, or correct the order."
-        # A pointer to bytes or short integers may stand for anything, as uint16_t does for float16.
-        opaque = is_pointer and wanted in ("int8", "int16")
+        opaque = is_pointer and wanted and _may_reinterpret(parameter, np.dtype(wanted), value.dtype)
         if wanted and not opaque and wanted != _family(value.dtype, is_pointer):
             return f"Its parameter `{parameter}` is given {name!r}, which is {value.dtype}. Make it np.{wanted}."
     return ""
 
 
+def _may_reinterpret(parameter: str, wanted: np.dtype[Any], given: np.dtype[Any]) -> bool:
+    """Whether kernels commonly read such an array through such a pointer: as bytes, packed words, bits or records."""
+    if wanted.kind == "f":
+        return given.kind == "V" or wanted.itemsize == given.itemsize == 2
+    as_bits = wanted.itemsize == given.itemsize and bool(re.search(r"\b(unsigned|uint\d+_t)\b", parameter))
+    return given.kind == "V" or as_bits or min(wanted.itemsize, given.itemsize) <= 2
+
+
 def _dtype_of(parameter: str) -> str | None:
-    words = [word for word in re.findall(r"\w+", parameter.partition("[")[0]) if word not in _QUALIFIERS][:-1]
+    words = [word for word in re.findall(r"\w+", parameter.partition("[")[0]) if word not in _QUALIFIERS]
+    if words and words[-1] not in ("char", "short", "int", "long", "float", "double"):
+        words.pop()  # its name
     if not words or not all(word in _DTYPES for word in words) or {"long", "double"} <= set(words):
         return None
     return next(dtype for word, dtype in _DTYPES.items() if word in words)

@@ -1,5 +1,6 @@
 """The kinds of solver that a spec may list."""
 
+import enum
 import inspect
 import math
 import numbers
@@ -76,7 +77,9 @@ class Solver:
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
             raise self.error(f"parameter {name} must be a list of values, as in [{values!r}].")
         try:
-            plain = [as_scalar(value) for value in (sorted(values) if isinstance(values, set) else values)]
+            plain = [as_scalar(value) for value in values]
+            if isinstance(values, set | frozenset):
+                plain.sort(key=lambda value: (isinstance(value, str), value))
         except ValueError as error:
             raise self.error(f"parameter {name}: {error}") from None
         if not plain:
@@ -200,9 +203,10 @@ class Python(Solver):
         return self.device in (None, kind)
 
 
-def as_scalar(value: object) -> Scalar:
-    """A plain Python value, also for a NumPy one."""
-    plain = value.item() if hasattr(value, "dtype") and getattr(value, "ndim", None) == 0 else value  # type: ignore[attr-defined]
+def as_scalar(value: Any) -> Scalar:
+    """A plain Python value, also for a NumPy one or an enum's member: configs must come back from JSON unchanged."""
+    value = value.value if isinstance(value, enum.Enum) and isinstance(value, int | str) else value
+    plain = value.item() if hasattr(value, "dtype") and getattr(value, "ndim", None) == 0 else value
     if not isinstance(plain, int | float | str) or (isinstance(plain, float) and not math.isfinite(plain)):
         raise ValueError(f"{value!r} is not an integer, a finite float, a boolean or a string.")
     return plain

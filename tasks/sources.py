@@ -61,7 +61,17 @@ def _split_flags(solver: CompiledSolver) -> tuple[list[Path], list[str | Path]]:
             flags.append(_absolute(solver.folder, flag))
         else:
             flags.append(flag)
-    return folders, flags
+    searched = [Path(flag[2:]) for flag in flags if isinstance(flag, str) and flag.startswith("-L")]
+    return folders, [_archive_of(flag, searched) or flag for flag in flags]
+
+
+def _archive_of(flag: str | Path, folders: Sequence[Path]) -> Path | None:
+    """The user's static library that `-lNAME` means. It becomes part of the binary, so it counts as a source."""
+    if isinstance(flag, Path) or not flag.startswith("-l"):
+        return None
+    candidates = (folder / f"lib{flag[2:]}{suffix}" for folder in folders for suffix in (".so", ".a"))
+    found = next(filter(os.path.isfile, candidates), None)
+    return found if found and found.suffix == ".a" else None
 
 
 def _included(content: bytes, own_folder: Path, folders: Sequence[Path], named_by_params: bytes) -> Iterator[Path]:

@@ -80,7 +80,7 @@ class Constraint:
         """None if it depends on the geometry."""
         try:
             return self._solver.valid is None or bool(self._solver.valid(_UNREADABLE, self._space.values(index)))
-        except (_GeometryRead, Exception):
+        except (_GeometryRead, Exception, SystemExit):
             return None
 
 
@@ -89,6 +89,8 @@ class _GeometryRead(BaseException):
 
 
 class _Unreadable:
+    __slots__ = ()  # or vars(g) would read as empty
+
     def _refuse(self, *_: object) -> Any:
         raise _GeometryRead
 

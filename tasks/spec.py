@@ -1,7 +1,7 @@
 """An operation: what is computed, on which inputs, and what counts as right."""
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -50,7 +50,7 @@ class Operation:
         reference: Callable[[Values, Arrays], Arrays],
         solvers: Sequence[Solver],
         work: Callable[[Values], Work] | None = None,
-        shapes: Sequence[Mapping[str, object]] = (),
+        shapes: Iterable[Mapping[str, object]] = (),
         rtol: float | None = None,
         atol: float | None = None,
         check: Callable[[Values, Arrays, Arrays], object] | None = None,
@@ -64,9 +64,7 @@ class Operation:
         self._check_settings()
         self.fields = self._read_fields(fields)
         self.solvers = self._read_solvers(solvers)
-        if isinstance(shapes, Mapping | str) or not all(isinstance(shape, Mapping) for shape in shapes):
-            raise self._error("shapes must be a list of dicts, as in [{'n': 1024}].")
-        self.shapes = [make_geometry(self.fields, shape, f"{name}, shape {n}") for n, shape in enumerate(shapes, 1)]
+        self.shapes = self._read_shapes(shapes)
 
     def __repr__(self) -> str:
         return f"<Operation {self.name}: {', '.join(solver.name for solver in self.solvers)}>"
@@ -96,6 +94,12 @@ class Operation:
         if not isinstance(fields, Mapping) or not all(isinstance(name, str) and name.isidentifier() for name in fields):
             raise self._error("fields must be a dict from names to types, as in {'n': int}.")
         return {name: as_field(declared) for name, declared in fields.items()}
+
+    def _read_shapes(self, shapes: object) -> list[dict[str, Scalar]]:
+        listed: list[Any] = list(shapes) if isinstance(shapes, Iterable) else [shapes]
+        if not all(isinstance(shape, Mapping) for shape in listed):
+            raise self._error("shapes must be a list of dicts, as in [{'n': 1024}].")
+        return [make_geometry(self.fields, shape, f"{self.name}, shape {n}") for n, shape in enumerate(listed, 1)]
 
     def _read_solvers(self, solvers: object) -> tuple[Solver, ...]:
         if not isinstance(solvers, list | tuple) or not solvers or not all(isinstance(s, Solver) for s in solvers):

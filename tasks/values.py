@@ -31,6 +31,10 @@ class Values(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self.__dict__)
 
+    def __eq__(self, other: object) -> bool:
+        # Not through `items()`, which a parameter of that name hides.
+        return isinstance(other, Mapping) and self.__dict__ == {name: other[name] for name in other}
+
     def __hash__(self) -> int:
         return hash(frozenset(self.__dict__.items()))
 
@@ -40,7 +44,7 @@ class Values(Mapping[str, Any]):
 
 def as_key(values: Mapping[str, Scalar]) -> str:
     """Compact JSON with sorted names: how records and the perf-db hold a geometry or a config."""
-    return _encode(dict(values))
+    return _encode({name: values[name] for name in values})
 
 
 def from_key(key: str) -> dict[str, Scalar]:

@@ -20,7 +20,8 @@ class Speedup:
 
     @property
     def is_tie(self) -> bool:
-        return self.low <= 1 <= self.high or 1 / SMALLEST_GAIN < self.ratio < SMALLEST_GAIN
+        """The whole interval must clear the smallest gain, since a final looks at it after every round."""
+        return self.low <= SMALLEST_GAIN and self.high >= 1 / SMALLEST_GAIN
 
 
 def speedup(faster: Sequence[float], slower: Sequence[float]) -> Speedup:
@@ -38,21 +39,27 @@ def speedup(faster: Sequence[float], slower: Sequence[float]) -> Speedup:
 
 
 def fastest(samples: Sequence[Sequence[float]]) -> int:
-    """Of those that stayed to the last round, the one that was fastest relative to each round's own pace."""
+    """Of those that stayed to the last round, the one that was fastest relative to each round's own pace.
+
+    One that left early still wins if it led that one until then: what outclassed it may since have proved wrong.
+    """
     rounds = max(map(len, samples))
     stayers = [n for n, own in enumerate(samples) if len(own) == rounds]
     paces = [statistics.geometric_mean(samples[n][turn] for n in stayers) for turn in range(rounds)]
-    return min(
+    best = min(
         stayers, key=lambda n: statistics.median(own / pace for own, pace in zip(samples[n], paces, strict=True))
     )
+    for n, own in enumerate(samples):
+        if len(own) < rounds and speedup(own, samples[best]).ratio > 1:
+            best = n
+    return best
 
 
 def pick_winner(samples: Sequence[Sequence[float]], incumbents: Sequence[int]) -> int:
     """The fastest contestant, unless one of `incumbents`, in order, is within the noise of it."""
     best = fastest(samples)
     for incumbent in incumbents:
-        gain = speedup(samples[best], samples[incumbent])
-        if gain.low <= 1 or gain.is_tie:
+        if speedup(samples[best], samples[incumbent]).low <= SMALLEST_GAIN:
             return incumbent
     return best
 

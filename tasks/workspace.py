@@ -45,8 +45,6 @@ class Workspace:
             self.arguments[name] = value if isinstance(value, np.generic) else self._place(name, recycled)
         self._written = [frame for frame in self._frames.values() if frame.expected is not None]
         self._in_place = [frame for frame in self._written if not isinstance(dataset.arguments[frame.name], Out)]
-        self.steady_repeats = 1  # calls in a row that are known not to drift
-        self.drifting_repeats: int | None = None  # and a number that is known to
 
         self._bounds = [(frame, part) for frame in self._frames.values() for part in _protected(frame)]
         bounds = [Comparison(frame.live[part], frame.initial[part]) for frame, part in self._bounds]
@@ -67,7 +65,10 @@ class Workspace:
         self._restore(self._in_place)
 
     def restore_all(self) -> None:
+        """Also forgets how the arguments drift, which a wrong kernel may have taught."""
         self._restore(list(self._frames.values()))
+        self.steady_repeats = 1  # calls in a row that are known not to drift
+        self.drifting_repeats: int | None = None  # and a number that is known to
 
     def find_fault(self) -> str:
         """What is wrong after one call that followed `reset`; empty if nothing is."""
@@ -82,9 +83,14 @@ class Workspace:
         return self._describe(self._compare_bounds())
 
     def has_drifted(self) -> bool:
-        """Whether repeated calls have made infinities, NaNs, denormals or zeros that one call does not."""
-        floats = [frame.name for frame in self._in_place if checking.is_float(self.arguments[frame.name].dtype)]
-        return any(_abnormal(self._download(name)) > _abnormal(self.dataset.expected[name]) for name in floats)
+        """Whether, of several calls in a row, the later ones had other work to do than the first.
+
+        They did if they made infinities, NaNs, denormals or zeros, or changed nothing, as when sorting what is sorted.
+        """
+        pairs = [(self._download(frame.name), self.dataset.expected[frame.name]) for frame in self._in_place]
+        return all(np.array_equal(as_bytes(got), as_bytes(once)) for got, once in pairs) or any(
+            _abnormal(got) > _abnormal(once) for got, once in pairs if checking.is_float(once.dtype)
+        )
 
     def give_up_arrays(self) -> dict[str, DeviceArray]:
         """Ends this workspace: frees its copies, and returns the kernel's arrays for recycling."""

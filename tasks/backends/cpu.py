@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from warptune.tasks.backends.base import Bytes, Comparison, Kernel, LaunchError, Telemetry
+from warptune.tasks.backends.base import Bytes, Comparison, CorruptedError, Kernel, LaunchError, Telemetry
 from warptune.tasks.checking import Array, floats_match
 from warptune.tasks.compilers.c import build_timer
 from warptune.tasks.devices import cpu_device
-from warptune.tasks.errors import describe_exception
+from warptune.tasks.errors import SetupError, describe_exception
 from warptune.tasks.machine import largest_cache_bytes, usable_memory_bytes
 from warptune.tasks.signature import c_type_of
 from warptune.tasks.solvers import Launch
@@ -26,6 +26,8 @@ _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 _FENCE = 16 * mmap.PAGESIZE
+# Libraries cannot be unloaded safely, each takes five mappings, and Linux allows a process 65,530.
+MOST_LIBRARIES = 8000
 _HUGE = 4 << 20  # NumPy asks for huge pages from here on, so users' own arrays have them
 
 
@@ -42,6 +44,7 @@ class CpuBackend:
         self.slot = f"core{'s' * (len(cores) > 1)} {','.join(map(str, cores))}"
         self.capacity_bytes = usable_memory_bytes() // (2 * neighbours)
         self._scratch = scratch
+        self._loaded = 0
         self._timers: dict[tuple[str, ...], Any] = {}
         self._rounding = ctypes.create_string_buffer(256)  # a fenv_t
         _libc.fegetenv(self._rounding)
@@ -85,6 +88,9 @@ class CpuBackend:
         self._ballast.max()
 
     def load(self, binary: bytes) -> ctypes.CDLL:
+        self._loaded += 1
+        if self._loaded > MOST_LIBRARIES:  # the rank is replaced, and the config runs on the new one
+            raise CorruptedError(f"the process has loaded its limit of {MOST_LIBRARIES:,} libraries")
         # The loader knows libraries by path and inode, so each gets a name of its own and stays loaded.
         with tempfile.NamedTemporaryFile(dir=self._scratch, suffix=".so") as file, self._own_rounding():
             file.write(binary)
@@ -92,6 +98,8 @@ class CpuBackend:
             try:
                 return ctypes.CDLL(file.name)
             except OSError as error:
+                if os.statvfs(self._scratch).f_flag & os.ST_NOEXEC:
+                    raise SetupError(f"{self._scratch} is mounted noexec. Point TMPDIR at another disk.") from None
                 raise LaunchError(str(error).replace(file.name, "the library")) from None
 
     def bind(self, module: Any, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> Kernel:

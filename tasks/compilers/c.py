@@ -19,7 +19,12 @@ _FLAGS = ("-O3", "-march=native", "-fPIC", "-pipe", "-fdiagnostics-color=never")
 _LINK = ("-shared", "-s", "-Wl,--build-id=none,-z,defs,-Bsymbolic")
 _OPENMP = re.compile(rb"pragma\s+omp\b|_Pragma\s*\(\s*\"omp|\bomp\.h\b")
 _CPP_SUFFIXES = (".cc", ".cpp", ".cxx")
-_OUT_OF_RESOURCES = re.compile(r"Killed signal|out of memory|Cannot allocate memory|Resource temporarily unavailable")
+# Not worth caching: the same job may compile once the machine has recovered, or a library has been installed.
+_MACHINES_FAULT = re.compile(
+    r"signal terminated program|terminated with signal|unable to execute command|out of memory|Cannot allocate memory"
+    r"|Resource temporarily unavailable|Too many open files|quota exceeded|No such file or directory|file not found"
+    r"|cannot find -l|unable to find library"
+)
 
 
 def toolchain() -> str:
@@ -79,7 +84,7 @@ def _build(arguments: list[str], root: Path, source: str = "") -> Compiled:
     if "No space left on device" in finished.stderr:
         raise SetupError(f"the disk that holds {root} is full. Free some space, or point TMPDIR at another.")
     log = shorten_log(finished.stderr) or f"the compiler ended with status {finished.returncode} and no message"
-    return Compiled(None, log, repeatable=finished.returncode > 0 and not _OUT_OF_RESOURCES.search(log))
+    return Compiled(None, log, repeatable=finished.returncode > 0 and not _MACHINES_FAULT.search(finished.stderr))
 
 
 def _run(arguments: list[str], folder: Path, source: str = "") -> subprocess.CompletedProcess[str]:
@@ -95,7 +100,10 @@ def _run(arguments: list[str], folder: Path, source: str = "") -> subprocess.Com
 
 
 def _command() -> tuple[str, ...]:
-    named = shlex.split(os.environ.get("CC", ""))
+    try:
+        named = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise SetupError(f"CC is {os.environ['CC']!r}, which is no command ({error}). Correct its quotes.") from None
     found = next(filter(None, map(shutil.which, named[:1] or ("cc", "gcc", "clang"))), None)
     if found is None:
         cause = f"CC names {named[0]!r}, which was not found" if named else "there is no cc, gcc or clang on PATH"

@@ -28,9 +28,9 @@ class BinaryCache:
     @classmethod
     def from_environment(cls) -> "BinaryCache":
         base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        folder = Path(os.environ.get("WARPTUNE_CACHE_DIR") or Path(base, "warptune"))
+        folder = Path(os.path.expanduser(os.environ.get("WARPTUNE_CACHE_DIR") or Path(base, "warptune"))).absolute()
         size = os.environ.get("WARPTUNE_CACHE_SIZE") or str(DEFAULT_CAP_BYTES)
-        match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmgt]?)b?", size.strip().lower())
+        match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) ?([kmgt]?)b?", size.strip().lower())
         if not match:
             raise OptionError(f"WARPTUNE_CACHE_SIZE is {size!r}. Write a size such as 500MB or 2GB.")
         return cls(folder, int(float(match[1]) * _UNITS[match[2]]))

@@ -1,0 +1,91 @@
+"""A CPU rank in the test's own process: the real compiler, back end and `Bench`, with no Ray."""
+
+from functools import partial
+
+import numpy as np
+
+import warptune as wt
+from warptune.tasks.backends.cpu import CpuBackend
+from warptune.tasks.bench import Bench
+from warptune.tasks.blackbox import BlackBox
+from warptune.tasks.builds import Build
+from warptune.tasks.compilers.workshop import Workshop
+from warptune.tasks.dataset import make_dataset
+from warptune.tasks.messages import Batch, BenchSettings, Job
+
+
+class AbandonedError(Exception):
+    pass
+
+
+class HarmlessBox(BlackBox):
+    """Notes its deadlines, and never ends the process."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.limits = []
+
+    def arm(self, limit_s, is_timeout, allowance_s=0.0):
+        self.limits.append((limit_s, is_timeout))
+
+    def disarm(self):
+        pass
+
+    def abandon(self, reason):
+        raise AbandonedError(reason)
+
+
+def operation(solver, arguments, reference, **settings):
+    return wt.Operation(
+        name="op", fields={}, arguments=lambda g, rng: arguments(rng), reference=lambda g, a: reference(a),
+        solvers=[solver], **settings,
+    )  # fmt: skip
+
+
+def c_solver(folder, source, modes=(0,), **settings):
+    """The function `kernel`, with the parameter MODE."""
+    (folder / "kernel.c").write_text(source)
+    return wt.C(name="c", source=folder / "kernel.c", entry="kernel", params={"MODE": modes}, **settings)
+
+
+def python_solver(*calls):
+    """One config for each function of the arguments."""
+    return wt.Python(name="python", call=lambda g, c, **a: calls[c.mode](**a), params={"mode": range(len(calls))})
+
+
+def doubling(solver, size=1000, **settings):
+    """out = 2 x"""
+    return operation(
+        solver,
+        lambda rng: {"out": wt.Out(size, np.float32), "x": 1 + rng.random(size, np.float32), "n": np.int32(size)},
+        lambda a: {"out": 2 * a["x"]},
+        **settings,
+    )
+
+
+class Rank:
+    def __init__(self, folder, operation, backend=None, box=None, **settings):
+        self.backend, self.box = backend or CpuBackend(folder), box or HarmlessBox(folder / "box")
+        self._operation, self._workshop = operation, Workshop(folder / "workshop")
+        self._build = Build(operation, operation.solvers[0], self.backend.device)
+        self._bench = Bench(self.backend, {"op": operation}, BenchSettings(**{"timeout_s": 30} | settings), self.box)
+
+    def reports(self, configs=None, baseline=False, problem=0, **batch):
+        build, jobs, binaries = self._build, [], {}
+        for config in range(build.space.size) if configs is None else configs:
+            if build.is_compiled:
+                compiled = self._workshop.compile(build.compile_job((), config))
+                assert compiled.binary, compiled.log
+                binaries[str(config)] = compiled.binary
+            jobs.append(Job(config, build.name, build.space.config(config), str(config), (), baseline))
+        batch = Batch(problem=problem, operation="op", geometry={}, jobs=tuple(jobs), **batch)
+        return list(self._bench.run(batch, binaries, partial(make_dataset, self._operation, wt.Values({}))))
+
+    def run(self, *configs, **batch):
+        """Outcomes, in the order of the configs."""
+        reports = self.reports(configs or None, **batch)
+        assert reports[-1].failure is None, reports[-1].failure
+        return sorted(outcome for report in reports for outcome in report.outcomes)
+
+    def statuses(self, *configs, **batch):
+        return [outcome.status for outcome in self.run(*configs, **batch)]
