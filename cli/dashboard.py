@@ -19,12 +19,14 @@ def screen(progress: Progress, width: int, height: int) -> list[str]:
     rank_room = min(len(progress.ranks) + 2, max(room // 3 + 1, room - len(progress.geometries) - 3))
     if progress.ranks and rank_room >= 3:
         lines += ["", *_ranks(progress.ranks, width, rank_room - 2)]
-    if progress.geometries and height - len(lines) >= 4:
+    if progress.geometries and progress.phase != "starting" and height - len(lines) >= 4:
         lines += ["", *_geometries(progress, width, height - len(lines) - 2)]
     return [styled(crop(line, width), getattr(line, "style", "")) for line in lines[:height]]
 
 
 def one_line(progress: Progress) -> str:
+    if progress.phase == "starting":  # its plan is still growing
+        return f"[{clock(progress.elapsed_s)}] starting"
     parts = [_done(progress)] if progress.planned else []
     if progress.phase == "compiling":
         parts.append(f"{number(progress.compiles_per_s)}/s")
@@ -47,7 +49,7 @@ def _geometries_done(progress: Progress) -> str:
 
 def _head(progress: Progress, width: int) -> list[str]:
     times = clock(progress.elapsed_s) + ("" if progress.left_s is None else f", {clock(progress.left_s)} left")
-    if not progress.planned:
+    if progress.phase == "starting" or not progress.planned:
         return [styled(f"{progress.phase}  {times}", "bold")]
     share = min(1.0, progress.done / progress.planned)
     figures = f"{int(share * 100):3}%  {_done(progress)}  {times}"

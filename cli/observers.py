@@ -35,7 +35,8 @@ def observe() -> Iterator[Observer]:
 class PlainLines:
     """A line for each phase, and between them ever more rarely, so that a night's log stays short."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self._phase = ""
         self._due_s = 0.0
 
@@ -46,7 +47,7 @@ class PlainLines:
         if progress.phase != self._phase or progress.elapsed_s >= self._due_s:
             self._phase = progress.phase
             self._due_s = progress.elapsed_s + min(_LONGEST_PAUSE_S, max(_FIRST_PAUSE_S, progress.elapsed_s / 10))
-            warn(dashboard.one_line(progress))
+            warn(self._prefix + dashboard.one_line(progress))
 
 
 class LiveDashboard:
@@ -57,9 +58,16 @@ class LiveDashboard:
     def note(self, text: str) -> None:
         warn(f"note: {text}")  # while it is live, Rich prints stderr above the dashboard
 
-    def progress(self, progress: Progress) -> None:
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height that it may fill."""
         width, height = self._live.console.size
-        lines = dashboard.screen(progress, width, height - 1)
+        return width, height - 1
+
+    def progress(self, progress: Progress) -> None:
+        self.draw(dashboard.screen(progress, *self.size))
+
+    def draw(self, lines: list[str]) -> None:
         if lines == self._lines:
             return
         self._lines = lines

@@ -27,7 +27,7 @@ def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> It
     yield from _section("No working config", _unsolved(result.unsolved, width))
     if result.ranks:
         yield from _section("Ranks", _ranks(result.ranks, width))
-        yield from _section("Global", _global(result.totals, width))
+        yield from _section("Global", _global(result.totals, len(result.ranks), width))
     if profile:
         yield from _section("Profile", _profile(result, width))
     yield from (styled(line, "bold") for line in wrap(_counts(result), width))
@@ -93,10 +93,12 @@ def _ranks(ranks: Sequence[RankLine], width: int) -> Iterator[str]:
 def _rank_row(rank: RankLine) -> Row:
     counts = (f"{amount:,}" for amount in (rank.trials, rank.finals, rank.restarts))
     cells = [str(rank.rank), rank.slot, *counts, f"{rank.busy:.0%}", *entries.rate_cells(rank.rates)]
-    return Row(cells, rank.detail.splitlines())
+    ranked = sorted(rank.sections.items(), key=lambda section: -section[1])
+    sections = ", ".join(f"{name} {number(seconds)} s" for name, seconds in ranked if seconds)
+    return Row(cells, [*sections.splitlines(), *rank.detail.splitlines()])
 
 
-def _global(totals: GlobalLine, width: int) -> Iterator[str]:
+def _global(totals: GlobalLine, ranks: int, width: int) -> Iterator[str]:
     rows = [
         Row(["whole run", number(totals.wall_s), *entries.rate_cells(totals.rates)]),
         Row(
@@ -104,7 +106,8 @@ def _global(totals: GlobalLine, width: int) -> Iterator[str]:
         ),
     ]
     yield from table(["", ">seconds", *entries.RATE_HEADERS], rows, width)
-    yield f"{number(totals.trials_per_s)} trials/s; imbalance between ranks {totals.imbalance:.0%}"
+    imbalance = f"; imbalance between ranks {totals.imbalance:.0%}" if ranks > 1 else ""
+    yield f"{number(totals.trials_per_s)} trials/s{imbalance}"
 
 
 def _profile(result: TuneResult, width: int) -> Iterator[str]:

@@ -52,25 +52,29 @@ def exit_status(result: TuneResult) -> Exit:
 
 
 def _next_steps(result: TuneResult) -> Iterator[str]:
-    db = f"./{result.db}" if result.db.startswith("-") else result.db
+    db = as_argument(result.db)
     if result.snapshot:
         yield f"Snapshot: {result.db}@{result.snapshot}"
     if result.unsolved or (result.failures and result.snapshot):
-        yield f"Details:  {shell_command([*_program(), 'show', db, '--trials'])}"
+        yield f"Details:  {shell_command([*program(), 'show', db, '--trials'])}"
     if len(result.winners) > summary.MOST_WINNERS:
-        yield f"All:      {shell_command([*_program(), 'show', db])}"
+        yield f"All:      {shell_command([*program(), 'show', db])}"
     if result.winners and result.state != RunState.INTERRUPTED:
-        yield f"Next:     {shell_command([*_program(), 'publish', db, '-o', 'tuned.json'])}"
+        yield f"Next:     {shell_command([*program(), 'publish', db, '-o', 'tuned.json'])}"
 
 
 def _how_to_resume(result: TuneResult) -> str:
     # With --retune, the same command would measure the saved trials again.
-    command = shell_command([*_program(), *(word for word in sys.argv[1:] if word != "--retune")])
+    command = shell_command([*program(), *(word for word in sys.argv[1:] if word != "--retune")])
     binaries = f" and {count(result.compiled, 'binary', 'binaries')} in the cache" if result.compiled else ""
     return f"Saved {count(result.measured, 'new trial')} in {result.db}{binaries}. To resume, run:\n  {command}"
 
 
-def _program() -> list[str]:
+def as_argument(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
+
+
+def program() -> list[str]:
     """How to start warptune from the user's shell, whose PATH is not ours under `uv run`."""
     script = sys.argv[0]
     if script.endswith("__main__.py"):

@@ -1,9 +1,10 @@
 """A run's own records in the perf-db, and the result that it returns."""
 
+import contextlib
 import socket
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 import warptune
@@ -14,6 +15,7 @@ from warptune.orchestrator.results import TuneResult, line_to_json
 from warptune.orchestrator.scheduler import Scheduler
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.writer import RunWriter
+from warptune.tasks.errors import WarptuneError
 from warptune.tasks.records import Record, Run, RunState, Section
 
 _PHASES = {"setup": "set-up", "check": "check", "timing": "timing", "finals": "finals", "cooldown": "cooldown"}
@@ -22,7 +24,11 @@ _PHASES = {"setup": "set-up", "check": "check", "timing": "timing", "finals": "f
 class Journal:
     """Writes nothing until `begin`, so that a spec which fails its preflight makes no trial stale."""
 
-    def __init__(self, db: PerfDb, options: Options, scheduler: Scheduler, started: float) -> None:
+    def __init__(
+        self, db: PerfDb, options: Options, scheduler: Scheduler, started: float, on_begin: Callable[[str], None]
+    ) -> None:
+        """`on_begin` gets the run's id."""
+        self._on_begin = on_begin
         self.db, self._options, self._scheduler, self._started = db, options, scheduler, started
         self._writer: RunWriter | None = None
         self.compiled = self.cached = 0
@@ -32,7 +38,9 @@ class Journal:
 
     def begin(self, targets: Sequence[Target]) -> None:
         """Once, or once for each kind of device as it turns up."""
-        self._writer = self._writer or RunWriter(self.db)
+        if self._writer is None:
+            self._writer = RunWriter(self.db)
+            self._on_begin(self._writer.run_id)
         options = asdict(self._options) | {"db": str(self._options.db)}
         operations = tuple(target.record for target in targets)
         version = str(warptune.__version__)
@@ -50,7 +58,23 @@ class Journal:
         assert self._writer is not None
         self._writer.add(record)
 
+    def fail(self) -> None:
+        """Saves what it can, and raises nothing that would hide why the run failed."""
+        with contextlib.suppress(WarptuneError):
+            self.end(RunState.FAILED)
+
     def end(self, state: RunState) -> TuneResult:
+        try:
+            if self._writer:
+                self._writer.flush()  # a disk that was full may have room again
+            return self._end(state)
+        except WarptuneError:
+            if self._writer:  # or its threads would go on in the program that called `wt.tune`
+                with contextlib.suppress(WarptuneError):
+                    self._writer.close()
+            raise
+
+    def _end(self, state: RunState) -> TuneResult:
         scheduler, ledger, now = self._scheduler, self._scheduler.ledger, time.monotonic()
         if state == RunState.FINISHED and any(p.cut_short for target in scheduler.targets for p in target.problems):
             state = RunState.PARTIAL

@@ -1,28 +1,33 @@
 """Turns the scheduler's state into progress reports."""
 
 import time
-from collections import deque
 
 from warptune.orchestrator.dispatching import Rank
+from warptune.orchestrator.pace import Pace, Point
 from warptune.orchestrator.problem import Problem, Stage
 from warptune.orchestrator.progress import GeometryProgress, Observer, Progress, RankProgress
 from warptune.orchestrator.scheduler import Scheduler
 
 _EVERY_S = 0.25
-_RATE_WINDOW_S, _PACE_WINDOW_S = 4.0, 30.0
 
 
 class Monitor:
     def __init__(self, observer: Observer, scheduler: Scheduler, started: float) -> None:
-        self._observer, self._scheduler, self._started = observer, scheduler, started
+        self._observers, self._scheduler, self._started = [observer], scheduler, started
         self._notes_shown = 0
         self._reported_at = 0.0
-        self._history: deque[tuple[float, int, int]] = deque()  # time, trials done, binaries compiled
+        self._pace = Pace()
+
+    def add_observer(self, observer: Observer) -> None:
+        for note in self._scheduler.ledger.notes[: self._notes_shown]:
+            observer.note(note)
+        self._observers.append(observer)
 
     def show_notes(self) -> None:
         notes = self._scheduler.ledger.notes
         for note in notes[self._notes_shown :]:
-            self._observer.note(note)
+            for observer in self._observers:
+                observer.note(note)
         self._notes_shown = len(notes)
 
     def report(
@@ -38,15 +43,12 @@ class Monitor:
         done = sum(problem.spent for problem in problems) if binaries is None else compiled + cached
         planned = sum(max(problem.planned, problem.spent) for problem in problems) if binaries is None else binaries
         if phase != "starting":
-            self._history.append((now, done, compiled))
-        while self._history and now - self._history[0][0] > _PACE_WINDOW_S:
-            self._history.popleft()
-        done_per_s, compiles_per_s = self._rates(now - _RATE_WINDOW_S)
+            self._pace.add(Point(now, done, ledger.measured, compiled))
         opened = [problem for window in scheduler.windows.values() for problem in window.open]
         progress = Progress(
             phase=phase,
             elapsed_s=now - self._started,
-            left_s=self._left_s(now, planned - done),
+            left_s=None if phase == "saving" else self._left_s(now, planned - done),
             planned=planned,
             done=done,
             measured=ledger.measured,
@@ -54,28 +56,20 @@ class Monitor:
             compiled=compiled,
             cached=cached,
             compilers=scheduler.compilers,
-            compiles_per_s=compiles_per_s,
-            trials_per_s=done_per_s if binaries is None else 0.0,
+            compiles_per_s=self._pace.rate("compiled", events=0),
+            trials_per_s=self._pace.rate("measured"),
             geometries_total=len(problems),
             geometries_done=sum(problem.stage in (Stage.DONE, Stage.FAILED) for problem in problems),
             failures=dict(ledger.by_status),
             ranks=tuple(_rank_progress(rank, now) for rank in scheduler.ranks.values()),
             geometries=tuple(map(_geometry_progress, [*opened, *reversed(scheduler.latest)])),
         )
-        self._observer.progress(progress)
-
-    def _rates(self, since: float) -> tuple[float, float]:
-        recent = [point for point in self._history if point[0] >= since]
-        if len(recent) < 2:
-            return 0.0, 0.0
-        seconds, trials, binaries = (last - first for first, last in zip(recent[0], recent[-1], strict=True))
-        return trials / seconds, binaries / seconds
+        for observer in self._observers:
+            observer.progress(progress)
 
     def _left_s(self, now: float, remaining: int) -> float | None:
-        pace, deadline = self._rates(0.0)[0], self._scheduler.limits.deadline
-        estimates = [remaining / pace] if pace else []
-        estimates += [max(0.0, deadline - now)] if deadline else []
-        return min(estimates, default=None)
+        left_s, deadline = self._pace.left_s(remaining), self._scheduler.limits.deadline
+        return min(left_s, max(0.0, deadline - now)) if left_s is not None and deadline else left_s
 
 
 def _rank_progress(rank: Rank, now: float) -> RankProgress:

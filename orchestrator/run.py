@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warptune.orchestrator import hardware, previews
+from warptune.orchestrator.beacon import Beacon
 from warptune.orchestrator.cluster.parcel import pack
 from warptune.orchestrator.cluster.seating import Needs, seat
 from warptune.orchestrator.cluster.session import Session, is_ray_running
@@ -26,10 +27,8 @@ from warptune.orchestrator.scheduler import Limits, Scheduler
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.shapes import Shape
 from warptune.tasks.compilers.cache import BinaryCache
-from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.dataset import Dataset
 from warptune.tasks.devices import Device, Kind, visible_gpus
-from warptune.tasks.errors import WarptuneError
 from warptune.tasks.machine import physical_cores
 from warptune.tasks.records import Record, RunState
 from warptune.tasks.spec import Operation
@@ -71,7 +70,13 @@ class Run:
 
     def _tune(self) -> TuneResult:
         targets = self._local_targets() if self._is_local else []
-        journal = Journal(PerfDb.create(self._options.db), self._options, self._scheduler, self._started)
+        db = PerfDb.create(self._options.db)
+        beacon = Beacon(db.path, [operation.name for operation in self._planner.workload], self._stop, self._started)
+        self._monitor.add_observer(beacon)
+        with beacon:
+            return self._tune_into(Journal(db, self._options, self._scheduler, self._started, beacon.name_run), targets)
+
+    def _tune_into(self, journal: Journal, targets: list[Target]) -> TuneResult:
         admissions = self._admit(targets, journal.db)
         has_work = not self._is_local or any(not self._scheduler.is_finished for _ in admissions)
         if has_work:
@@ -85,8 +90,7 @@ class Run:
                         if session:
                             self._measure(session, journal, targets)
             except BaseException:
-                with contextlib.suppress(WarptuneError):
-                    journal.end(RunState.FAILED)
+                journal.fail()
                 raise
             return journal.end(RunState.INTERRUPTED if self._stop.is_set() else RunState.FINISHED)
 
@@ -127,9 +131,14 @@ class Run:
         targets = self._preview(None)
         jobs = previews.compile_jobs(targets)
         missing = [job for job in jobs if self._options.retune or self._cache.get(job.key()) is None]
-        cached = len(jobs) - len(missing)
-        with stop_requests(self._stop):
-            compiled = self._compile(targets, missing, cached) if missing else 0
+        compiled, cached = 0, len(jobs) - len(missing)
+        if missing:
+            with stop_requests(self._stop), self._ray(targets, iter(())) as session:
+                if session:
+                    from warptune.orchestrator.precompiling import compile_all  # only now may Ray be imported
+
+                    with self._driver(session, targets, _discard, _discard) as driver:
+                        compiled = compile_all(driver, missing, cached, self._monitor, self._stop, self.note)
         return TuneResult(
             state=RunState.INTERRUPTED if self._stop.is_set() else RunState.FINISHED,
             compiled=compiled,
@@ -137,21 +146,6 @@ class Run:
             totals=GlobalLine(wall_s=time.monotonic() - self._started),
             notes=tuple(self._scheduler.ledger.notes),
         )
-
-    def _compile(self, targets: list[Target], jobs: list[CompileJob], cached: int) -> int:
-        refusals: list[str] = []
-        with self._ray(targets, iter(())) as session:
-            if session is None:
-                return 0
-            with self._driver(session, targets, _discard, _discard) as driver:
-                for job in jobs:
-                    driver.binaries.request(job, lambda digest, log: None if digest else refusals.append(log))
-                while driver.binaries.is_busy and not self._stop.is_set():
-                    driver.serve()
-                    self._monitor.report("compiling", driver.binaries.compiled, cached, binaries=cached + len(jobs))
-        if refusals:
-            self.note(f"{len(refusals):,} of {len(jobs):,} configs do not compile. The first:\n{refusals[0]}")
-        return driver.binaries.compiled
 
     def _preview(self, db: PerfDb | None) -> list[Target]:
         targets = self._local_targets()

@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
-from warptune.cli.commands.app import Json, Spec, app, examples, flag, option
+from warptune.cli.commands.app import Json, Spec, app, argument, examples, flag, option
 from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, DEVICES, STRATEGIES
+
+LiveDb = Annotated[str, argument("DB", "The perf-db's folder, here or on a shared file system.")]
 
 
 @app.command(
@@ -50,12 +52,14 @@ def tune(
     ] = None,
     dry_run: Annotated[bool, flag("--dry-run", "Print what would be measured, and stop.")] = False,
     profile: Annotated[bool, flag("--profile", "Print where the time went.")] = False,
+    detach: Annotated[bool, flag("--detach", "Go on in the background, even after the terminal closes.")] = False,
     as_json: Json = False,
 ) -> None:
     """Tune a spec, resuming from the perf-db."""
+    from warptune.cli.detach import run as run_detached
     from warptune.cli.tune import run
 
-    status = run(
+    status = (run_detached if detach else run)(
         spec,
         as_json=as_json,
         profile=profile,
@@ -80,3 +84,19 @@ def tune(
         dry_run=dry_run,
     )
     raise typer.Exit(status)
+
+
+@app.command(epilog=examples("watch perfdb", "watch perfdb --json"))
+def watch(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
+    """Show the live dashboard of a perf-db's runs until they end."""
+    from warptune.cli.watch import watch
+
+    raise typer.Exit(watch(db, as_json=as_json))
+
+
+@app.command(epilog=examples("stop perfdb"))
+def stop(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
+    """End a perf-db's runs as Ctrl-C would."""
+    from warptune.cli.watch import stop
+
+    raise typer.Exit(stop(db, as_json=as_json))

@@ -1,0 +1,118 @@
+"""Runs `tune --detach`: the run goes on in a session of its own, and writes to a log."""
+
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from warptune.cli.observers import PlainLines
+from warptune.cli.output import Exit, Output, warn
+from warptune.cli.text import shell_command
+from warptune.cli.tune import as_argument, program, report
+from warptune.orchestrator.progress import Progress
+from warptune.storage.atomic import reason
+from warptune.tasks.errors import OptionError, SetupError, StorageError
+
+FOLDER = "logs"
+
+
+def run(spec: str, *, as_json: bool, profile: bool, **options: Any) -> int:
+    """Returns twice: in the foreground once the run is under way, and in the background when it ends."""
+    if options["dry_run"] or options["compile_only"]:
+        raise OptionError("--detach is for a run that measures. Leave it out with --dry-run and --compile-only.")
+    try:
+        early = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  # the log, until there is a perf-db to hold it
+        hear, tell = os.pipe()
+        pid = os.fork()  # no thread has started yet; and unlike a new process, this keeps `--shapes <(...)` working
+    except OSError as error:
+        raise SetupError(
+            f"cannot start a detached run: {reason(error)}. Check TMPDIR, or leave out --detach."
+        ) from None
+    if pid:
+        os.close(tell)
+        return _foreground(pid, hear, early, options["db"], as_json)
+    os.close(hear)
+    os.setsid()
+    _print_to(early.fileno())
+    sys.stdout = sys.stderr
+    from warptune.tuning import tune
+
+    result = tune(spec, **options, observer=_Handover(Path(options["db"]), early, tell), raise_on_interrupt=False)
+    return report(result, Output(), as_json=False, profile=profile, dry_run=False)
+
+
+class _Handover(PlainLines):
+    """Once a rank is up, moves to the log and tells the foreground its path."""
+
+    def __init__(self, db: Path, early: BinaryIO, tell: int) -> None:
+        super().__init__()
+        self._log = db.absolute() / FOLDER / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+        self._early = early
+        self._tell: int | None = tell
+
+    def progress(self, progress: Progress) -> None:
+        if self._tell is not None and progress.phase == "tuning":
+            self._move_to_log()
+            with suppress(BrokenPipeError):  # the terminal has closed already
+                os.write(self._tell, os.fsencode(self._log.name))
+            os.close(self._tell)
+            self._tell = None
+        super().progress(progress)
+
+    def _move_to_log(self) -> None:
+        try:
+            self._log.parent.mkdir(exist_ok=True)
+            with self._log.open("ab", buffering=0) as log, open(os.devnull, "rb") as nothing:
+                log.write(_contents(self._early))
+                _print_to(log.fileno())
+                os.dup2(nothing.fileno(), 0)
+        except OSError as error:
+            raise StorageError(
+                f"cannot write the log {self._log}: {reason(error)}. Free some space or fix the folder's permissions."
+            ) from None
+
+
+def _foreground(pid: int, hear: int, early: BinaryIO, db: str, as_json: bool) -> int:
+    output = Output()
+    signal.signal(signal.SIGINT, lambda *_: os.kill(pid, signal.SIGINT))  # it is out of the terminal's reach
+    with open(hear, "rb") as pipe:
+        name = os.fsdecode(pipe.read())
+    status = Exit.DONE if name else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if printed := _contents(early).decode(errors="replace").rstrip():
+        warn(printed)
+    if status < 0:
+        raise SetupError(f"the run was killed as it started ({signal.strsignal(-status)}). Try it without --detach.")
+    if status in (Exit.DONE, Exit.UNSOLVED):
+        commands = {verb: shell_command([*program(), verb, as_argument(db)]) for verb in ("watch", "stop")}
+        log = os.path.join(db, FOLDER, name) if name else None
+        if as_json:
+            output.document({"running": bool(name), "pid": pid, "db": db, "log": log, **commands})
+        else:
+            output.lines(_announcement(pid, log, commands))
+    return status
+
+
+def _announcement(pid: int, log: str | None, commands: dict[str, str]) -> Iterator[str]:
+    if log is None:
+        yield "The run has ended already, so nothing is left in the background."
+        return
+    yield f"Running in the background, as process {pid}."
+    yield f"Log:    {log}"
+    yield f"Watch:  {commands['watch']}"
+    yield f"Stop:   {commands['stop']}"
+
+
+def _print_to(descriptor: int) -> None:
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+
+
+def _contents(file: BinaryIO) -> bytes:
+    """Leaves the position alone, which both processes share."""
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)

@@ -1,0 +1,168 @@
+"""Runs `watch` and `stop`."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from warptune.cli import dashboard
+from warptune.cli.layout import crop, styled
+from warptune.cli.observers import LiveDashboard, PlainLines, observe
+from warptune.cli.output import Exit, Output, PipeClosed, warn
+from warptune.cli.runs import say_waiting, warn_of
+from warptune.cli.text import clock, count
+from warptune.orchestrator.census import RunReport, census
+from warptune.orchestrator.lookout import DEAD, DEAD_AFTER_S, POLL_S, RUNNING, Lookout, Sighting, request_stop
+from warptune.storage.perfdb import PerfDb
+from warptune.tasks.errors import OptionError
+from warptune.tasks.records import RunState
+
+_START_WAIT_S = 5.0
+_NOTABLE_SILENCE_S = 4.0
+_LEAST_LINES = 5  # of the screen, for one run
+
+_VERBS: dict[str, str] = {
+    RunState.FINISHED: "finished",
+    RunState.PARTIAL: "ran out of --time",
+    RunState.INTERRUPTED: "was interrupted",
+    RunState.FAILED: "failed",
+    DEAD: "died",
+    RUNNING: "is not responding",
+}
+
+
+def watch(name: str, *, as_json: bool) -> Exit:
+    output = Output()
+    if not as_json:
+        _await_start(name)
+    db = _open(name)
+    lookout = Lookout(db.path)
+    if as_json:
+        reports = census(db, lookout.settle(say_waiting))
+        reports = [report for report in reports if report.state == RUNNING] or reports[-1:]
+    else:
+        followed = _follow(lookout)
+        everything = census(db, lookout.look())
+        reports = _among(everything, followed) or everything[-1:]
+    warn_of([*lookout.damaged.values(), *db.problems])
+    _tell(output, db, reports, as_json, f"Nothing is running in {name}, and it has no runs.")
+    return Exit.UNSOLVED if any(report.state in (DEAD, RunState.FAILED) for report in reports) else Exit.DONE
+
+
+def stop(name: str, *, as_json: bool) -> Exit:
+    output, db = Output(), _open(name)
+    lookout = Lookout(db.path)
+    asked = {sighting.path: sighting for sighting in lookout.look() if sighting.may_be_running}
+    for sighting in asked.values():
+        request_stop(sighting)
+    if asked:
+        warn(f"Asked {count(len(asked), 'run')} to save and stop. Waiting.")
+    while waiting := [s for s in lookout.look() if s.path in asked and s.may_be_running and s.silent_s <= DEAD_AFTER_S]:
+        asked |= {sighting.path: sighting for sighting in waiting}
+        time.sleep(POLL_S)
+    reports = _among(census(db, lookout.look()), list(asked.values()))
+    warn_of([*lookout.damaged.values(), *db.problems])
+    _tell(output, db, reports, as_json, f"Nothing is running in {name}.")
+    if any(report.state == RUNNING for report in reports):
+        warn("note: the request stays, so a run that is only suspended will stop when it goes on.")
+    return Exit.UNSOLVED if any(report.state in (RUNNING, DEAD, RunState.FAILED) for report in reports) else Exit.DONE
+
+
+def _open(name: str) -> PerfDb:
+    db = PerfDb.open(name)
+    if db.snapshot is not None:
+        raise OptionError(f"{name} names a snapshot, in which nothing runs. Give {db.path}.")
+    return db
+
+
+def _await_start(name: str) -> None:
+    """So that `tune ... & watch DB` works, even before the folder is there."""
+    lookout, deadline = Lookout(Path(name)), time.monotonic() + _START_WAIT_S
+    is_first = True
+    while not any(sighting.may_be_running for sighting in lookout.look()) and time.monotonic() < deadline:
+        if is_first:
+            warn(f"Nothing is running in {name}. Waiting {_START_WAIT_S:g} s for a run to start.")
+        is_first = False
+        time.sleep(POLL_S)
+
+
+def _follow(lookout: Lookout) -> list[Sighting]:
+    """Shows the runs until none is left, and gives the last sighting of each that was alive."""
+    followed: dict[Path, Sighting] = {}
+    plain: dict[Path, PlainLines] = {}
+    noted: set[str] = set()
+    with observe() as view:
+        while sightings := [sighting for sighting in lookout.look() if sighting.may_be_running]:
+            followed |= {sighting.path: sighting for sighting in sightings if sighting.state == RUNNING}
+            for note in (note for sighting in sightings for note in sighting.status.notes if note not in noted):
+                noted.add(note)
+                view.note(note)
+            if isinstance(view, LiveDashboard):
+                view.draw(screen(sightings, *view.size))
+            else:
+                for sighting in sightings:
+                    lines = plain.setdefault(
+                        sighting.path, PlainLines(f"{sighting.status.host}:{sighting.status.pid} ")
+                    )
+                    lines.progress(sighting.status.progress)
+            time.sleep(POLL_S)
+    return list(followed.values())
+
+
+def screen(sightings: Sequence[Sighting], width: int, height: int) -> list[str]:
+    """The runs share the height. Where there are too many for that, each gets one line."""
+    each, lines = (height + 1) // len(sightings), list[str]()
+    if each > _LEAST_LINES:
+        for sighting in sightings:
+            lines += [_title(sighting, width), *dashboard.screen(sighting.status.progress, width, each - 2), ""]
+        return lines[:-1]
+    shown = sightings if len(sightings) <= height else sightings[: max(0, height - 1)]
+    lines = [f"{one.status.host}{_silence(one)} {dashboard.one_line(one.status.progress)}" for one in shown]
+    lines += [f"and {count(len(sightings) - len(shown), 'more run')}"] if len(shown) < len(sightings) else []
+    return [crop(line, width) for line in lines[:height]]
+
+
+def _title(sighting: Sighting, width: int) -> str:
+    status, silence = sighting.status, _silence(sighting)
+    title = crop(f"{', '.join(status.operations)} on {status.host}, process {status.pid}", max(1, width - len(silence)))
+    return styled(crop(title + silence, width), "red" if silence else "cyan")
+
+
+def _silence(sighting: Sighting) -> str:
+    return f" (silent for {clock(sighting.silent_s)})" if sighting.silent_s > _NOTABLE_SILENCE_S else ""
+
+
+def _among(reports: Sequence[RunReport], sightings: Sequence[Sighting]) -> list[RunReport]:
+    """A run that was last seen before it had an id is one of those that its host began afterwards."""
+
+    def is_of(report: RunReport, sighting: Sighting) -> bool:
+        status = sighting.status
+        if status.run is not None:
+            return report.run == status.run
+        if report.live:
+            return (report.live.pid, report.live.started_us) == (status.pid, status.started_us)
+        return report.host == status.host and report.started_us >= status.started_us
+
+    return [report for report in reports if any(is_of(report, sighting) for sighting in sightings)]
+
+
+def _tell(output: Output, db: PerfDb, reports: Sequence[RunReport], as_json: bool, nothing: str) -> None:
+    with suppress(PipeClosed):  # the status must still tell how the runs went
+        if as_json:
+            output.document({"db": str(db.path), "runs": [report.to_json() for report in reports]})
+        else:
+            output.lines([line for report in reports for line in _ending(report, db)] or [nothing])
+
+
+def _ending(report: RunReport, db: PerfDb) -> Iterator[str]:
+    took = "" if report.seconds is None else f" after {clock(report.seconds)}"
+    counts = ", ".join(f"{amount:,} {name}" for name, amount in report.counts.items() if amount is not None)
+    verb = _VERBS.get(report.state, f"ended as {report.state}")
+    text = f"The run on {report.host} {verb}{took}{': ' if counts else ''}{counts}."
+    yield styled(text, "bold red" if report.state in (DEAD, RunState.FAILED) else "bold")
+    if report.live:
+        yield from report.live.error.splitlines()
+    if report.snapshot:
+        yield f"Snapshot: {db.path}@{report.snapshot}"
+    if report.state in (DEAD, RunState.INTERRUPTED, RunState.PARTIAL):
+        yield "Its saved trials are kept: the same `tune` command resumes from them."
