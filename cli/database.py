@@ -1,82 +1,73 @@
-"""Runs `show`, `merge` and `publish`."""
+"""Runs `show`, and opens a perf-db for any command."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from warptune.cli import entries, trials
+from warptune.cli import entries, spreadsheet, trials
+from warptune.cli.filters import Filter
 from warptune.cli.output import Output, warn
-from warptune.cli.text import count
-from warptune.storage import merging, publishing
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.selection import current_operations, select_with_operations
-from warptune.tasks.errors import OptionError, suggest
+from warptune.storage.selection import Selection, current_operations
 
-FORMATS = ("json",)
+# Reading makes millions of objects and no cycles. At the default of 700, collecting takes a third of the time.
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
-def show_selected(name: str, *, as_json: bool) -> None:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Query:
+    operation: str | None
+    device: str | None
+    where: Sequence[str]
+    format: str  # table, json or csv
+
+
+def show_selected(name: str, query: Query) -> None:
     output = Output()
-    with _opened(name) as db:
-        selected, operations = select_with_operations(db)
-        if as_json:
+    with opened(name) as db:
+        selection = Selection(db)
+        wanted = Filter(db, query.operation, query.device, query.where)
+        selected = selection.entries(wanted.keeps if wanted.is_set else None)
+        if query.format == "json":
             output.array(entry.to_json() for entry in selected)
+        elif query.format == "csv":
+            names = list(dict.fromkeys(field for entry in selected for field in entry.geometry))
+            output.lines(spreadsheet.lines((entry.to_json() for entry in selected), spreadsheet.ENTRY_COLUMNS, names))
         else:
-            fields = {key: operation.fields for key, operation in operations.items()}
+            fields = {key: operation.fields for key, operation in selection.operations.items()}
             output.lines(entries.selected(selected, fields, output.width if output.is_terminal else None))
         if not selected:
-            warn(f"note: {name} has no selected configs. `show --trials` lists what was tried; `tune` adds to it.")
+            fitting = " that fit" if wanted.is_set else ""
+            warn(f"note: {name} has no selected configs{fitting}. `show --trials` lists what was tried.")
 
 
-def show_trials(name: str, *, as_json: bool) -> None:
+def show_trials(name: str, query: Query) -> None:
     output = Output()
-    with _opened(name) as db:
+    with opened(name) as db:
         operations = current_operations(db)
-        if as_json:
-            output.array(trials.to_json(trial, operations) for trial in db.trials())
+        wanted = Filter(db, query.operation, query.device, query.where)
+        found = (one for one in db.trials(query.operation) if wanted.keeps(one.operation, one.device, one.geometry))
+        documents = (trials.to_json(trial, operations) for trial in found)
+        if query.format == "json":
+            output.array(documents)
+        elif query.format == "csv":
+            output.lines(spreadsheet.lines(documents, spreadsheet.TRIAL_COLUMNS, list(wanted.fields)))
         else:
-            output.lines(trials.lines(db.trials(), operations))
-
-
-def merge(sources: Sequence[str], target: str, *, as_json: bool) -> None:
-    output = Output()
-    report = merging.merge(sources, target)
-    _warn_of(report.problems)
-    if as_json:
-        output.document(report.to_json())
-        return
-    output.lines(
-        [
-            f"Merged {count(len(sources), 'source')} into {target}.",
-            f"  runs:   {report.new_runs:,} new, {report.duplicate_runs:,} already there",
-            f"  trials: {report.new_trials:,} new, {report.duplicate_trials:,} already there",
-            f"  finals: {report.new_finals:,} new, {report.duplicate_finals:,} already there",
-            f"Snapshot: {target}@{report.snapshot}",
-        ]
-    )
-
-
-def publish(name: str, path: str, format: str, *, as_json: bool) -> None:
-    output = Output()
-    if format not in FORMATS:
-        raise OptionError(f"--format: unknown value {format!r}. {suggest(format, FORMATS)}")
-    with _opened(name) as db:
-        written = publishing.publish(db, path)
-    if as_json:
-        output.document({"path": path, "format": format, "entries": written, "problems": db.problems})
-    else:
-        output.lines([f"Published {count(written, 'config')} to {path}."])
+            output.lines(trials.lines(found, operations))
 
 
 @contextmanager
-def _opened(name: str) -> Iterator[PerfDb]:
+def opened(name: str) -> Iterator[PerfDb]:
     """Damaged files come to light while it is read, so they are named afterwards."""
     db = PerfDb.open(name)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         yield db
     finally:
-        _warn_of(db.problems)
+        warn_of(db.problems)
 
 
-def _warn_of(problems: Sequence[str]) -> None:
+def warn_of(problems: Sequence[str]) -> None:
     for problem in problems:
         warn(f"warning: {problem}")

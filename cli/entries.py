@@ -31,7 +31,7 @@ def against_default(entry: Entry) -> str:
 
 def remarks(entry: Entry) -> list[str]:
     tied = [f"tied with {count(entry.ties, 'other config')}"] if entry.ties else []
-    return tied + ([] if entry.confirmed else ["unconfirmed"])
+    return tied + (["not checked by warptune"] if not entry.checked else [] if entry.confirmed else ["unconfirmed"])
 
 
 def winners(all_winners: Sequence[Winner], width: int, most: int, *, whole: bool) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from warptune.cli.layout import INDENT, styled
 from warptune.cli.text import MISSING, choice, count, microseconds, short_geometry
-from warptune.storage.selection import Operations
+from warptune.storage.selection import Operations, is_stale
 from warptune.tasks.records import CacheMode, Trial
 from warptune.tasks.values import from_key
 
@@ -40,13 +40,12 @@ def _line(trial: Trial, operations: Operations) -> str:
     operation = operations.get((trial.operation, trial.device))
     geometry = short_geometry(_values(trial.geometry), operation.fields if operation else {})
     cache = "" if trial.cache == CacheMode.WARM else f"; {trial.cache}"
-    stale = "; stale" if _is_stale(trial, operations) else ""
+    doubt = "; stale" if _is_stale(trial, operations) else "" if trial.checked else "; not checked by warptune"
     return (
         f"{trial.status:13}  {microseconds(trial.time_us):>8}  {MISSING if trial.rank is None else trial.rank:>4}  "
-        f"{trial.operation} {geometry}  {choice(trial.solver, _values(trial.config))}{cache}{stale}"
+        f"{trial.operation} {geometry}  {choice(trial.solver, _values(trial.config))}{cache}{doubt}"
     )
 
 
 def _is_stale(trial: Trial, operations: Operations) -> bool:
-    operation = operations.get((trial.operation, trial.device))
-    return operation is None or operation.builds.get(trial.solver) != trial.build
+    return is_stale(operations, trial.operation, trial.device, trial.solver, trial.build, trial.checked)

@@ -54,6 +54,7 @@ class DataFile:
     spans: Spans
     rows: int
     subjects: frozenset[tuple[str, str]]  # the operations and devices of its rows, where they have them
+    columns: int  # how many Parquet has. Versions only ever add some
 
 
 def newer_format(path: Path, version: int) -> StorageError:
@@ -95,7 +96,8 @@ def writing(folder: Path) -> Iterator[Path]:
 
 def describe(path: Path) -> DataFile:
     with reading(path, verify=False) as source:
-        metadata = pq.ParquetFile(source).metadata.metadata or {}
+        parquet = pq.read_metadata(source)
+        metadata = parquet.metadata or {}
         text = metadata.get(b"warptune", b"")
         if metadata.get(b"warptune.checksum") != digest(text).encode():
             raise ValueError("its footer does not match its checksum")
@@ -105,11 +107,16 @@ def describe(path: Path) -> DataFile:
         spans = Spans(Span(run, int(first), int(last)) for run, first, last in footer["spans"])
         if not all(map(_RUN_ID.fullmatch, spans.runs)):  # they become parts of file names
             raise ValueError("it holds an invalid run id")
-        return DataFile(path, spans, int(footer["rows"]), frozenset(map(tuple, footer["subjects"])))
+        subjects = frozenset(map(tuple, footer["subjects"]))
+        return DataFile(path, spans, int(footer["rows"]), subjects, parquet.num_columns)
 
 
 def write_pieces(db: Path, stream: Stream, pieces: Iterable[Piece]) -> DataFile | None:
-    """One new file of pieces that share a schema and come in order of id. Holds one row group in memory."""
+    """One new file of pieces that share a schema and come in order of id. Holds one row group in memory.
+
+    Its bytes, and so its name, are unlike any other file's. Otherwise one join could write the very file that another
+    is about to delete.
+    """
     spans: list[Span] = []
     subjects: set[tuple[str, str]] = set()
     rows = 0
@@ -128,10 +135,10 @@ def write_pieces(db: Path, stream: Stream, pieces: Iterable[Piece]) -> DataFile 
             if writer is None:
                 return None
             footer = {"format": FORMAT, "spans": list(Spans(spans)), "rows": rows, "subjects": sorted(subjects)}
-            text = json.dumps(footer)
+            text = json.dumps(footer | {"nonce": os.urandom(8).hex()})
             writer.add_key_value_metadata({"warptune": text, "warptune.checksum": digest(text)})
         path = seal(temporary, f"{stream.name}.{spans[0].run}.{spans[0].first}-{spans[-1].last}")
-    return DataFile(path, Spans(spans), rows, frozenset(subjects))
+    return DataFile(path, Spans(spans), rows, frozenset(subjects), _count_columns(table.schema))
 
 
 def parquet_writer(sink: pa.NativeFile, schema: pa.Schema) -> pq.ParquetWriter:
@@ -184,12 +191,17 @@ def _row_groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     for piece in pieces:
         group.append(piece)
         rows += len(piece.table)
-        size += piece.table.get_total_buffer_size()
+        size += piece.table.nbytes
         if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
             yield group
             group, rows, size = [], 0, 0
     if group:
         yield group
+
+
+def _count_columns(fields: Iterable[pa.Field]) -> int:
+    nested = ([field.type.field(index) for index in range(field.type.num_fields)] for field in fields)
+    return sum(_count_columns(inner) or 1 for inner in nested)
 
 
 def _subjects(table: pa.Table) -> set[tuple[str, str]]:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from warptune.storage.files import Piece
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.scanning import matching
-from warptune.storage.spans import Span, Spans
+from warptune.storage.scanning import batches, matching
+from warptune.storage.spans import Spans
 from warptune.storage.tables import TRIALS, WRONG, Stream, to_values
 from warptune.tasks.errors import StorageError
 from warptune.tasks.records import Trial
@@ -29,18 +30,21 @@ class PastTrial(NamedTuple):
 
 _KEPT = list(PastTrial._fields[:-2])
 _FIXED = ["operation", "device", "cache"]
-_REST = [name for name in TRIALS.schema.names if name not in (*_KEPT, *_FIXED)]
-_CODED = [field.name for field in TRIALS.schema if field.type == pa.string() and field.name != "executable"]
+_REST = [name for name in TRIALS.schema.names if name not in (*_KEPT, *_FIXED, "run", "seq")]
+_CODED = [
+    field.name for field in TRIALS.schema if field.type == pa.string() and field.name not in ("executable", "run")
+]
+_PLAIN = pa.schema([*(TRIALS.schema.field(name) for name in (*_KEPT, "run", "seq")), ("place", pa.int32())])
 _ROWS_PER_CHUNK = 1 << 32
 
 
 @dataclass(slots=True)
 class _Chunk:
-    """Trials of one run, sorted by geometry and then by `seq`."""
+    """Trials sorted by geometry and then by id."""
 
     stream: Stream
-    span: Span
-    table: pa.Table
+    spans: Spans
+    table: pa.Table  # `place` is a row's position among all those of `spans`
     rest: pa.Table | None = None  # the other columns, in the same order, once a whole record is asked for
 
 
@@ -53,9 +57,8 @@ class History:
         self._chunks: list[_Chunk] = []
         self._places: defaultdict[str, list[tuple[int, int, int]]] = defaultdict(list)  # chunk, start, stop
         for stream in (TRIALS, WRONG):
-            for span, table in db.scan(stream, [*_KEPT, *_FIXED, "geometry"], _CODED, operation, device):
-                if len(table := matching(table, cache=cache)):
-                    self._keep(stream, span, table)
+            for pieces, table in batches(db.scan(stream, [*_KEPT, *_FIXED, "geometry"], _CODED, operation, device)):
+                self._keep(stream, pieces, table)
         self._started_us = {run.run: run.at_us for run in reversed(db.runs())}
 
     def geometries(self) -> list[str]:
@@ -67,15 +70,13 @@ class History:
         if not places:
             return []
         table = pa.concat_tables(self._chunks[index].table[start:stop] for index, start, stop in places)
-        runs, rows = [], list[int]()
-        for index, start, stop in places:
-            runs += [self._chunks[index].span.run] * (stop - start)
-            rows += range(index * _ROWS_PER_CHUNK + start, index * _ROWS_PER_CHUNK + stop)
-        plain = pa.schema(TRIALS.schema.field(name) for name in table.schema.names)
-        table = table.cast(plain).combine_chunks()
-        trials = list(map(PastTrial._make, zip(*(to_values(table[name]) for name in _KEPT), runs, rows, strict=True)))
+        table = table.cast(_PLAIN).combine_chunks()
+        rows = [index * _ROWS_PER_CHUNK + row for index, start, stop in places for row in range(start, stop)]
+        columns = [to_values(table[name]) for name in (*_KEPT, "run")]
+        trials = list(map(PastTrial._make, zip(*columns, rows, strict=True)))
         ages = [
-            (self._started_us.get(run, 0), run, seq) for run, seq in zip(runs, to_values(table["seq"]), strict=True)
+            (self._started_us.get(run, 0), run, seq)
+            for run, seq in zip(columns[-1], to_values(table["seq"]), strict=True)
         ]
         return [trials[index] for index in sorted(range(len(trials)), key=ages.__getitem__)]
 
@@ -85,10 +86,18 @@ class History:
         if chunk.rest is None:
             chunk.rest = self._read_rest(chunk)
         values = self._fixed | chunk.table[position : position + 1].to_pylist()[0]
+        del values["place"]
         values |= chunk.rest[position : position + 1].to_pylist()[0]
-        return Trial(**values | {"samples_us": tuple(values["samples_us"])})
+        values["samples_us"] = tuple(values["samples_us"])
+        return Trial(**{name: value for name, value in values.items() if value is not None})
 
-    def _keep(self, stream: Stream, span: Span, table: pa.Table) -> None:
+    def _keep(self, stream: Stream, pieces: list[Piece], table: pa.Table) -> None:
+        runs = np.repeat(np.arange(len(pieces), dtype=np.int32), [len(piece.table) for piece in pieces])
+        names = pa.array([piece.span.run for piece in pieces], pa.string())
+        table = table.append_column("run", pa.DictionaryArray.from_arrays(runs, names))
+        table = table.append_column("place", pa.array(np.arange(len(table), dtype=np.int32)))
+        if not len(table := matching(table.combine_chunks(), **self._fixed)):
+            return
         geometry = table["geometry"].combine_chunks()
         codes = geometry.indices.to_numpy()
         order = np.argsort(codes, kind="stable")
@@ -96,16 +105,17 @@ class History:
         stops = [*starts[1:].tolist(), len(codes)]
         for key, start, stop in zip(geometry.dictionary.take(present).to_pylist(), starts.tolist(), stops, strict=True):
             self._places[key].append((len(self._chunks), start, stop))
-        self._chunks.append(_Chunk(stream, span, table.select([*_KEPT, "seq"]).take(order)))
+        spans = Spans(piece.span for piece in pieces)
+        self._chunks.append(_Chunk(stream, spans, table.select([*_KEPT, "run", "seq", "place"]).take(order)))
 
     def _read_rest(self, chunk: _Chunk) -> pa.Table:
         """By id and not by file, since the files may have been joined since."""
-        files, wanted = self._db.scanner.files(chunk.stream), Spans([chunk.span])
+        files, wanted = self._db.scanner.files(chunk.stream), chunk.spans
         pieces = list(self._db.scanner.scan(chunk.stream, files, wanted, _REST, _CODED))
-        if wanted - Spans(span for span, _ in pieces):
+        if lost := wanted - Spans(span for span, _ in pieces):
             raise StorageError(
-                f"trials of run {chunk.span.run} went missing from {self._db.path} while it was in use. "
+                f"trials of run {min(lost.runs)} went missing from {self._db.path} while it was in use. "
                 "Restore its files from a copy, or run the command again to measure them afresh."
             )
-        table = pa.concat_tables(table for _, table in pieces)
-        return table.take(np.searchsorted(table["seq"].to_numpy(), chunk.table["seq"].to_numpy()))
+        table = pa.concat_tables([table for _, table in pieces], promote_options="default")
+        return table.take(chunk.table["place"])

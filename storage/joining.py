@@ -2,14 +2,45 @@
 
 import contextlib
 from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 
-from warptune.storage.files import DataFile, write_pieces
+from warptune.storage.files import DataFile, Piece, write_pieces
 from warptune.storage.scanning import Scanner, held_by
 from warptune.storage.tables import Stream
 
 FAN_IN = 16
 FULL_ROWS = 131_072
+
+
+def write_files(db: Path, stream: Stream, pieces: Iterable[Piece]) -> list[DataFile]:
+    """Pieces in order of id, as files of about `FULL_ROWS` rows and one schema each."""
+    groups = groupby(_numbered(pieces), key=lambda pair: (pair[0], pair[1].table.schema))
+    written = [write_pieces(db, stream, (piece for _, piece in group)) for _, group in groups]
+    return [file for file in written if file]
+
+
+def replace_files(scanner: Scanner, stream: Stream, files: list[DataFile]) -> tuple[list[DataFile], list[DataFile]]:
+    """Gives the new files, and those that they replace.
+
+    A file goes only once a newer one holds its rows, so no kill and no other join can lose any. A damaged one whose
+    rows are nowhere else stays, so that readers go on naming it.
+    """
+    joined = write_files(scanner.path, stream, scanner.scan(stream, files, held_by(files)))
+    held = held_by(joined)
+    replaced = [file for file in files if not file.spans - held]
+    for file in replaced:
+        with contextlib.suppress(OSError):  # one that is left over only repeats rows
+            file.path.unlink()
+    return joined, replaced
+
+
+def _numbered(pieces: Iterable[Piece]) -> Iterator[tuple[int, Piece]]:
+    rows = 0
+    for piece in pieces:
+        yield rows // FULL_ROWS, piece
+        rows += len(piece.table)
 
 
 class Joiner:
@@ -34,7 +65,7 @@ class Joiner:
             for depth, level in enumerate(self._levels):
                 if len(level) >= FAN_IN:
                     self._levels[depth] = []
-                    if joined := self._join(level):
+                    for joined in self._join(level):
                         self._put(depth + 1, joined)
 
     def join_all(self) -> None:
@@ -48,15 +79,8 @@ class Joiner:
 
     def _join_levels(self) -> None:
         files, self._levels = [file for level in self._levels for file in level], []
-        if len(files) > 1:
-            self._join(files)
+        self._join(files)
 
-    def _join(self, files: list[DataFile]) -> DataFile | None:
-        pieces = Scanner(self._db, self._problems).scan(self._stream, files, held_by(files))
-        joined = write_pieces(self._db, self._stream, pieces)
-        for file in files:
-            # A damaged file stays, so that readers go on naming it.
-            if joined and file.path != joined.path and not file.spans - joined.spans:
-                with contextlib.suppress(OSError):  # one that is left over only repeats rows
-                    file.path.unlink()
-        return joined
+    def _join(self, files: list[DataFile]) -> list[DataFile]:
+        files = [file for file in files if file.path.exists()]  # compaction may have taken some
+        return replace_files(Scanner(self._db, self._problems), self._stream, files)[0] if len(files) > 1 else files

@@ -1,91 +1,177 @@
 """The union of perf-dbs. Ids say what the target lacks, so most files are copied without being decoded."""
 
+import contextlib
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import groupby
+from pathlib import Path
 from typing import Any
 
-from warptune.storage.files import copy_file, write_pieces
+from warptune.storage import reviewing
+from warptune.storage.compacting import tidy
+from warptune.storage.files import Damaged, DataFile, Gone, Piece, copy_file
+from warptune.storage.foreign import Imported, list_conflicts, read_foreign
+from warptune.storage.joining import write_files
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import held_by
-from warptune.storage.snapshots import FOLDER, Contents, flatten, list_snapshots, write_snapshot
-from warptune.storage.spans import Spans
-from warptune.storage.tables import FINALS, RUNS, STREAMS, TRIALS, WRONG, Stream
+from warptune.storage.selection import Selection
+from warptune.storage.snapshots import FOLDER, ambiguity, flatten, list_snapshots, read_snapshot, write_snapshot
+from warptune.storage.spans import Span, Spans
+from warptune.storage.tables import FINALS, RUNS, STREAMS, TRIALS, WRONG, Stream, stream_of, to_row, to_table
 from warptune.tasks.errors import StorageError
 from warptune.tasks.values import digest
+
+_PIECE_ROWS = 32_768
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MergeReport:
-    """A duplicate is one that the target, or an earlier source, already had."""
+    """A duplicate is one that the target, or an earlier source, already had.
+
+    What is stale or in conflict is that of the whole target afterwards, since a source can make the target's rows so.
+    """
 
     new_trials: int
     duplicate_trials: int
+    stale_trials: int
     new_runs: int
     duplicate_runs: int
     new_finals: int
     duplicate_finals: int
+    stale_finals: int
+    conflicts: tuple[reviewing.Conflict, ...]
+    import_conflicts: tuple[str, ...]
     snapshot: str
+    notes: tuple[str, ...]
     problems: tuple[str, ...]
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"problems": list(self.problems)}
+        return asdict(self)
 
 
-@dataclass(frozen=True, slots=True)
-class _Source:
-    db: PerfDb
-    readable: Contents
-    rows: Counter[Stream]
+class _DbSource:
+    """Its files are verified, and its rows counted, when this is made."""
+
+    def __init__(self, db: PerfDb) -> None:
+        self.db, self.rows = db, Counter[Stream]()
+        self.readable: dict[Stream, Spans] = {}
+        # Listed first: one that a live run adds later could name rows that are not copied.
+        self._snapshots = list_snapshots(db.path, db.scanner)
+        for stream in reversed(STREAMS):
+            spans = []
+            for span, table in db.scan(stream, columns=()):
+                spans.append(span)
+                self.rows[stream] += len(table)
+            self.readable[stream] = Spans(spans)
+
+    def transfer(self, target: PerfDb, stream: Stream, wanted: Spans) -> list[DataFile]:
+        files, folder = self.db.scanner.files(stream), target.path / stream.table
+        added, rest = [], wanted
+        for file in sorted(files, key=lambda file: -file.rows):
+            if not file.spans - rest and copy_file(file.path, folder):
+                target.scanner.trust(folder / file.path.name)
+                added.append(file)
+                rest -= file.spans
+        added += write_files(target.path, stream, self.db.scanner.scan(stream, files, rest))
+        if lost := wanted - held_by(added):
+            self.db.scanner.report(
+                f"rows of run {min(lost.runs)} went missing from {self.db.path / stream.table} during the merge. "
+                "Run it again."
+            )
+        return added
+
+    def copy_snapshots(self, target: PerfDb) -> None:
+        present = list_snapshots(target.path, target.scanner)
+        for name, paths in self._snapshots.items():
+            known = present.get(name, [])
+            for path in paths if self.db.snapshot in (None, name) else ():
+                copy = target.path / FOLDER / path.name
+                if copy in known and _readable_contents([copy]):
+                    continue
+                if not copy_file(path, copy.parent):
+                    self.db.scanner.report(f"{path} is damaged or unreadable, so snapshot {name} was not copied.")
+                elif known and len(_readable_contents([*known, copy])) > 1:
+                    self.db.scanner.report(ambiguity(target.path, name, [*known, copy]))
+
+
+class _FileSource:
+    """Another tool's file, as one run."""
+
+    def __init__(self, imported: Imported) -> None:
+        self.notes = imported.notes
+        self._pieces: dict[Stream, Piece] = {}
+        for stream in STREAMS:
+            if records := [record for record in imported.records if stream_of(record) is stream]:
+                table = to_table(stream, [(*to_row(stream, record), record.run, record.seq) for record in records])
+                self._pieces[stream] = Piece(Span(imported.run_id, 1, records[-1].seq), table)
+        self.rows = Counter({stream: len(piece.table) for stream, piece in self._pieces.items()})
+        self.readable = dict.fromkeys(STREAMS, Spans()) | {
+            one: Spans([piece.span]) for one, piece in self._pieces.items()
+        }
+
+    def transfer(self, target: PerfDb, stream: Stream, wanted: Spans) -> list[DataFile]:
+        return write_files(
+            target.path, stream, (piece for span in wanted for piece in _cut(self._pieces[stream], span))
+        )
+
+
+_Source = _DbSource | _FileSource
 
 
 def merge(sources: Sequence[str | os.PathLike[str]], target: str | os.PathLike[str]) -> MergeReport:
-    """Adds to `target` every row of `sources` that it lacks. If it is cut short, running it again finishes it."""
+    """Adds to `target` every row of `sources` that it lacks. If it is cut short, running it again finishes it.
+
+    A source is a perf-db, a snapshot of one, or another tool's file.
+    """
     if not sources:
         raise StorageError("there is nothing to merge. Give at least one perf-db.")
-    checked = [_check(db) for db in [PerfDb.open(source) for source in sources]]
+    checked = [_FileSource(read_foreign(one)) if _is_file(one) else _DbSource(PerfDb.open(one)) for one in sources]
     db = PerfDb.create(target)
-    others = [source for source in checked if not source.db.path.samefile(db.path)]
-    held = {stream: _whole_part(db, stream, others) for stream in STREAMS}
-    known_runs = held[RUNS].runs
-    offered, new = Counter[Stream](), Counter[Stream]()
-    for source in others:
-        offered += source.rows
-        for stream in STREAMS:
-            added, rows = _transfer(source.db, db, stream, source.readable[stream] - held[stream])
-            held[stream] |= added
-            new[stream] += rows
-        _copy_snapshots(source.db, db)
+    others = [source for source in checked if isinstance(source, _FileSource) or not source.db.path.samefile(db.path)]
+    new, new_runs = _add(others, db)
     if db.problems:  # the sources may have replaced files that were found damaged
         db = PerfDb(db.path)
         for stream in STREAMS:
             _whole_part(db, stream, others)
-    new_runs = len(held[RUNS].runs - known_runs)
+    snapshot = _snapshot(db)
+    tidy(db)
+    offered, selection = sum((source.rows for source in others), Counter[Stream]()), Selection(db)
+    dbs = [*(source.db for source in checked if isinstance(source, _DbSource)), db]
     return MergeReport(
         new_trials=new[TRIALS] + new[WRONG],
         duplicate_trials=offered[TRIALS] + offered[WRONG] - new[TRIALS] - new[WRONG],
+        stale_trials=reviewing.stale_trials(db, selection.operations),
         new_runs=new_runs,
         duplicate_runs=sum(len(source.readable[RUNS].runs) for source in others) - new_runs,
         new_finals=new[FINALS],
         duplicate_finals=offered[FINALS] - new[FINALS],
-        snapshot=_snapshot(db),
-        problems=tuple(dict.fromkeys(problem for one in (*(s.db for s in checked), db) for problem in one.problems)),
+        stale_finals=reviewing.stale_finals(selection),
+        conflicts=tuple(reviewing.conflicts(selection)),
+        import_conflicts=tuple(list_conflicts(db)),
+        snapshot=snapshot,
+        notes=tuple(note for source in checked if isinstance(source, _FileSource) for note in source.notes),
+        problems=tuple(dict.fromkeys(problem for one in dbs for problem in one.problems)),
     )
 
 
-def _check(db: PerfDb) -> _Source:
-    """Verifies every file, and counts the rows."""
-    readable, rows = {}, Counter[Stream]()
-    for stream in reversed(STREAMS):
-        spans = []
-        for span, table in db.scan(stream, columns=()):
-            spans.append(span)
-            rows[stream] += len(table)
-        readable[stream] = Spans(spans)
-    return _Source(db, readable, rows)
+def _is_file(source: str | os.PathLike[str]) -> bool:
+    return os.path.exists(source) and not os.path.isdir(source)
+
+
+def _add(sources: list[_Source], db: PerfDb) -> tuple[Counter[Stream], int]:
+    """Gives the numbers of new rows and of new runs."""
+    held = {stream: _whole_part(db, stream, sources) for stream in STREAMS}
+    known_runs, new = held[RUNS].runs, Counter[Stream]()
+    for source in sources:
+        for stream in STREAMS:
+            added = source.transfer(db, stream, source.readable[stream] - held[stream])
+            held[stream] |= held_by(added)
+            new[stream] += sum(file.rows for file in added)
+        if isinstance(source, _DbSource):
+            source.copy_snapshots(db)
+    return new, len(held[RUNS].runs - known_runs)
 
 
 def _whole_part(db: PerfDb, stream: Stream, sources: list[_Source]) -> Spans:
@@ -95,32 +181,22 @@ def _whole_part(db: PerfDb, stream: Stream, sources: list[_Source]) -> Spans:
     return held_by([file for file in files if not file.spans & offered or db.scanner.is_whole(stream, file)])
 
 
-def _transfer(source: PerfDb, target: PerfDb, stream: Stream, wanted: Spans) -> tuple[Spans, int]:
-    files = source.scanner.files(stream)
-    added, rest = [], wanted
-    for file in sorted(files, key=lambda file: -file.rows):
-        if not file.spans - rest and copy_file(file.path, target.path / stream.table):
-            added.append(file)
-            rest -= file.spans
-    pieces = source.scanner.scan(stream, files, rest)
-    for _, alike in groupby(pieces, key=lambda piece: (piece.span.run, piece.table.schema)):
-        if written := write_pieces(target.path, stream, alike):
-            added.append(written)
-    if lost := wanted - held_by(added):
-        source.scanner.report(
-            f"rows of run {min(lost.runs)} went missing from {source.path / stream.table} during the merge. "
-            "Run it again."
-        )
-    return held_by(added), sum(file.rows for file in added)
+def _cut(whole: Piece, span: Span) -> Iterator[Piece]:
+    seq, first = whole.table["seq"].to_numpy(), span.first
+    low, high = seq.searchsorted([span.first, span.last + 1]).tolist()
+    for start in range(low, high, _PIECE_ROWS) or [low]:
+        stop = min(start + _PIECE_ROWS, high)
+        last = span.last if stop == high else int(seq[stop - 1])
+        yield Piece(Span(span.run, first, last), whole.table[start:stop])
+        first = last + 1
 
 
-def _copy_snapshots(source: PerfDb, target: PerfDb) -> None:
-    present = set(target.scanner.names(FOLDER))
-    for name, paths in list_snapshots(source.path, source.scanner).items():
-        for path in paths:
-            wanted = source.snapshot in (None, name) and path.name not in present
-            if wanted and not copy_file(path, target.path / FOLDER):
-                source.scanner.report(f"{path} is damaged or unreadable, so snapshot {name} was not copied.")
+def _readable_contents(snapshots: list[Path]) -> set[tuple[object, ...]]:
+    contents = set[tuple[object, ...]]()
+    for path in snapshots:
+        with contextlib.suppress(Damaged, Gone):
+            contents.add(tuple(flatten(read_snapshot(path))))
+    return contents
 
 
 def _snapshot(db: PerfDb) -> str:

@@ -3,24 +3,38 @@
 import heapq
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from warptune.storage.atomic import reason, temporary_in
 from warptune.storage.files import FORMAT, Damaged, DataFile, Gone, Piece, newer_format
-from warptune.storage.scanning import Scanner, held_by, matching
-from warptune.storage.snapshots import FOLDER, Contents, flatten, list_snapshots, read_snapshot
+from warptune.storage.finals import Contest, Finals, Outline
+from warptune.storage.scanning import Scanner, batches, held_by, matching
+from warptune.storage.snapshots import (
+    FOLDER,
+    Contents,
+    ambiguity,
+    flatten,
+    list_snapshots,
+    read_snapshot,
+    write_snapshot,
+)
 from warptune.storage.spans import Spans
-from warptune.storage.tables import FINALS, RANKS, RUNS, SECTIONS, STREAMS, TRIALS, WRONG, Stream, to_records
+from warptune.storage.tables import FINALS, RANKS, RUNS, SECTIONS, STREAMS, TRIALS, WRONG, Stream, to_records, to_values
 from warptune.tasks.errors import StorageError, suggest
 from warptune.tasks.records import Final, RankSummary, Run, Section, Trial
 
 # The version is in the name, so that there is nothing in the file to damage or to write twice.
 _MARKER = re.compile(r"warptune-format-([0-9]{1,9})")
+_TAG = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 _RECORDS_AT_ONCE = 4096
 _SNAPSHOTS_SUGGESTED = 10
+_WRONG_COLUMNS = ("operation", "device", "geometry", "solver", "build", "config")
 _by_id = attrgetter("run", "seq")
 
 
@@ -33,7 +47,10 @@ class PerfDb:
         self.problems: list[str] = []
         self.scanner = Scanner(path, self.problems)
         self._limit: Contents | None = None
-        self._loaded: dict[Stream, tuple[Spans, list[Any]]] = {}
+        self._seen = dict.fromkeys(STREAMS, Spans())
+        self._loaded: dict[Stream, list[Any]] = {stream: [] for stream in STREAMS}
+        self._finals = Finals()
+        self._wrong: defaultdict[tuple[str, ...], set[tuple[str, str, str]]] = defaultdict(set)
 
     @staticmethod
     def exists(path: str | os.PathLike[str]) -> bool:
@@ -83,7 +100,22 @@ class PerfDb:
         return sorted(self._records(RUNS), key=attrgetter("at_us", "run", "seq"))
 
     def finals(self) -> list[Final]:
-        return self._records(FINALS)
+        """Decodes them all. `outlines` is several times quicker."""
+        self.outlines()
+        return self._finals.records()
+
+    def outlines(self) -> Mapping[Contest, Sequence[Outline]]:
+        """Later calls add to the same mapping."""
+        for table in self._unseen(FINALS):
+            self._finals.add(table)
+        return self._finals.by_contest
+
+    def wrong_results(self) -> Mapping[tuple[str, ...], set[tuple[str, str, str]]]:
+        """The solvers, builds and configs that gave one, by operation, device and geometry."""
+        for table in self._unseen(WRONG, _WRONG_COLUMNS):
+            for row in zip(*(to_values(table[name]) for name in _WRONG_COLUMNS), strict=True):
+                self._wrong[row[:3]].add(row[3:])
+        return self._wrong
 
     def ranks(self) -> list[RankSummary]:
         return self._records(RANKS)
@@ -98,6 +130,19 @@ class PerfDb:
     def snapshots(self) -> list[str]:
         """Their names, oldest first."""
         return list(list_snapshots(self.path, self.scanner))
+
+    def tag(self, name: str) -> None:
+        """Gives the rows in view a name. A name never moves, so giving it again to other rows is refused."""
+        if not _TAG.fullmatch(name):
+            raise StorageError(
+                f"{name!r} cannot be a tag. Use up to 100 ASCII letters, digits, `_`, `.` and `-`, "
+                "and start with neither of the last two."
+            )
+        contents = self._limit or self.contents()
+        if name not in self.snapshots():
+            write_snapshot(self.path, name, contents)
+        elif flatten(self._read_snapshot(name)) != flatten(contents):
+            raise StorageError(f"{self.path}@{name} exists, holds other rows and cannot change. Choose another name.")
 
     def contents(self) -> Contents:
         """The ids in view, going by the files' footers."""
@@ -124,30 +169,35 @@ class PerfDb:
         operation: str | None = None,
         device: str | None = None,
     ) -> Iterator[Piece]:
-        """A stream's rows in order of id. Files that hold only other operations or devices are not read."""
+        """A stream's rows in order of id. Files that hold only other operations or devices are left out whole."""
         files, wanted = self.listing(stream)
-        if operation is None and device is None:
-            yield from self.scanner.scan(stream, files, wanted, columns, coded)
-            return
-        files = [
-            file for file in files if any(operation in (None, o) and device in (None, d) for o, d in file.subjects)
-        ]
-        for span, table in self.scanner.scan(stream, files, wanted & held_by(files), columns, coded):
-            yield Piece(span, matching(table, operation=operation, device=device))
+        if operation is not None or device is not None:
+            files = [
+                file for file in files if any(operation in (None, o) and device in (None, d) for o, d in file.subjects)
+            ]
+            wanted &= held_by(files)
+        return self.scanner.scan(stream, files, wanted, columns, coded)
 
     def _trials(self, stream: Stream, operation: str | None, device: str | None) -> Iterator[Trial]:
         for _, table in self.scan(stream, operation=operation, device=device):
+            table = matching(table, operation=operation, device=device)
             for start in range(0, len(table), _RECORDS_AT_ONCE):
                 yield from to_records(stream, table.slice(start, _RECORDS_AT_ONCE))
 
     def _records(self, stream: Stream) -> list[Any]:
-        """All of a small table, in order of id. A later call reads only what is new."""
-        loaded, records = self._loaded.get(stream, (Spans(), []))
+        """All of a small table, in order of id."""
+        for table in self._unseen(stream):
+            self._loaded[stream] += to_records(stream, table.combine_chunks())
+        return sorted(self._loaded[stream], key=_by_id)
+
+    def _unseen(self, stream: Stream, coded: Sequence[str] = ()) -> Iterator[pa.Table]:
+        """The rows that no earlier call gave: their `coded` columns, or else all."""
         files, wanted = self.listing(stream)
-        pieces = list(self.scanner.scan(stream, files, wanted - loaded))
-        records = sorted([*records, *(new for _, table in pieces for new in to_records(stream, table))], key=_by_id)
-        self._loaded[stream] = loaded | Spans(span for span, _ in pieces), records
-        return list(records)
+        for pieces, table in batches(
+            self.scanner.scan(stream, files, wanted - self._seen[stream], coded or None, coded)
+        ):
+            yield table
+            self._seen[stream] |= Spans(span for span, _ in pieces)
 
     def _read_snapshot(self, name: str) -> Contents:
         files = list_snapshots(self.path, self.scanner)
@@ -159,8 +209,7 @@ class PerfDb:
         except (Damaged, Gone) as error:
             raise StorageError(f"cannot open {self.path}@{name}: {str(error) or 'it was just deleted.'}") from None
         if any(flatten(other) != flatten(first) for other in others):
-            listed = ", ".join(map(str, files[name]))
-            raise StorageError(f"{self.path} has different snapshots named {name!r}. Keep one of: {listed}.")
+            raise StorageError(ambiguity(self.path, name, files[name]))
         return first
 
 

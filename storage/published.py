@@ -3,13 +3,12 @@
 import json
 import math
 import os
-import stat
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from warptune.storage.atomic import commit, reason, temporary_in
+from warptune.storage.atomic import replace_file
 from warptune.storage.documents import read_json
 from warptune.storage.lookup import Answer, Definition, Published, PublishedOperation
 from warptune.tasks.errors import ShapesError, SpecError, StorageError
@@ -17,13 +16,14 @@ from warptune.tasks.fields import Field, make_geometry
 from warptune.tasks.records import CacheMode, Entry, OperationRecord
 from warptune.tasks.values import Scalar, as_key
 
-__all__ = ["Answer", "Published", "entry_order", "read_published", "write_published"]
+__all__ = ["Answer", "Published", "entry_order", "read_published", "render", "write_published"]
 
 FORMAT = 1
 
 _REMEDY = "Give a file that `warptune publish` wrote, or publish it again."
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a whole number"}
 _REQUIRED: Any = object()
+_dump = json.JSONEncoder(allow_nan=False).encode
 
 
 def entry_order(entry: Entry) -> tuple[object, ...]:
@@ -34,6 +34,10 @@ def entry_order(entry: Entry) -> tuple[object, ...]:
 def write_published(
     path: str | os.PathLike[str], operations: Iterable[OperationRecord], entries: Iterable[Entry]
 ) -> None:
+    replace_file(Path(path), render(operations, entries))
+
+
+def render(operations: Iterable[OperationRecord], entries: Iterable[Entry]) -> bytes:
     """The same operations and entries give the same bytes, in whatever order they come."""
     by_name = defaultdict(list)
     for record in sorted(operations, key=lambda record: (record.name, record.device)):
@@ -44,7 +48,7 @@ def write_published(
         for entry in sorted(entries, key=entry_order)
     )
     text = f'{{\n  "format": {FORMAT},\n  "operations": {{{_lines(described)}}},\n  "entries": [{_lines(listed)}]\n}}\n'
-    _replace(Path(path), text.encode())
+    return text.encode()
 
 
 def read_published(path: str | os.PathLike[str]) -> Published:
@@ -66,10 +70,6 @@ def read_published(path: str | os.PathLike[str]) -> Published:
     return Published(str(path), operations, entries)
 
 
-def _dump(value: object) -> str:
-    return json.dumps(value, allow_nan=False)
-
-
 def _lines(items: Iterable[str]) -> str:
     return ",".join(f"\n    {item}" for item in items) + "\n  "
 
@@ -89,24 +89,6 @@ def _describe(records: list[OperationRecord]) -> dict[str, Any]:
         if definition["fields"] == general["fields"]:
             del definition["fields"]
     return general | {"devices": devices}
-
-
-def _replace(path: Path, data: bytes) -> None:
-    try:
-        real = Path(os.path.realpath(path))  # a link keeps pointing at the file
-        mode = path.stat().st_mode if path.exists() else None
-        if mode is not None and not stat.S_ISREG(mode):
-            raise StorageError(f"cannot publish to {path}: it is a folder or a device. Give the name of a file.")
-        real.parent.mkdir(parents=True, exist_ok=True)
-        with temporary_in(real.parent) as temporary:
-            temporary.write_bytes(data)
-            if mode is not None:
-                temporary.chmod(stat.S_IMODE(mode))
-            commit(temporary, real)
-    except (OSError, ValueError) as error:
-        raise StorageError(
-            f"cannot write {path}: {reason(error)}. Choose a folder that you can write to, on a disk with free space."
-        ) from None
 
 
 def _operation(document: object, where: str) -> PublishedOperation:
@@ -176,6 +158,7 @@ def _entry(document: object, where: str, operations: dict[str, PublishedOperatio
         cache=_member(document, "cache", str, where, CacheMode.WARM),
         speedup_interval=interval and (float(interval[0]), float(interval[1])),
         ties=_member(document, "ties", int, where, 0),
+        checked=_member(document, "checked", bool, where, True),
     )
 
 

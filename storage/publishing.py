@@ -1,26 +1,96 @@
-"""From a perf-db to the file that programs read."""
+"""From a perf-db to the file that programs read, through a gate that keeps a release from getting worse."""
 
 import os
+from dataclasses import dataclass
+from pathlib import Path
 
+from warptune.storage.atomic import reason, replace_file
+from warptune.storage.diffing import Change, Diff, Kind, diff
+from warptune.storage.documents import MAX_BYTES
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.published import write_published
-from warptune.storage.selection import select_with_operations
+from warptune.storage.published import read_published, render
+from warptune.storage.selection import Selection
+from warptune.storage.tables import FINALS, RUNS, WRONG
 from warptune.tasks.errors import StorageError
 
 
-def publish(db: PerfDb, path: str | os.PathLike[str]) -> int:
-    """Writes the selected configs, and gives their number. Damaged files that it met are in `db.problems`."""
-    entries, operations = select_with_operations(db)
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Release:
+    """A file's next contents, and how they compare with what it holds now."""
+
+    path: Path
+    data: bytes
+    entries: int
+    diff: Diff
+    objections: tuple[Change, ...]  # of the gate: each is removed, or slower
+    is_rollback: bool
+
+    @property
+    def passes(self) -> bool:
+        return self.is_rollback or not self.objections
+
+    def write(self) -> None:
+        replace_file(self.path, self.data)
+
+
+def prepare(db: PerfDb, path: str | os.PathLike[str], *, force: bool = False) -> Release:
+    """Writes nothing. With `force`, a file that cannot be read counts as empty. Damage is named in `db.problems`."""
+    selection = Selection(db)
+    entries = selection.entries()
     if not entries:
         raise StorageError(f"{db.path} has nothing to publish, so {path} was not written: {_why_empty(db)}")
-    write_published(path, operations.values(), entries)
-    return len(entries)
+    data, rollback = render(selection.operations.values(), entries), is_rollback(db)
+    try:
+        present = present_contents(Path(path))
+        old = entries if present == data else read_published(path).entries if present else []
+    except StorageError as error:
+        if not force and not rollback:
+            raise unreadable(Path(path), error) from None
+        old = []
+    changes = diff(old, entries)
+    objections = tuple(change for change in changes.changes if _is_objection(change, selection))
+    return Release(
+        path=Path(path), data=data, entries=len(entries), diff=changes, objections=objections, is_rollback=rollback
+    )
+
+
+def is_rollback(db: PerfDb) -> bool:
+    """Whether `db` is a snapshot that the perf-db has since moved past."""
+    if db.snapshot is None:
+        return False
+    whole = PerfDb(db.path)
+    return any(whole.listing(stream)[1] - db.listing(stream)[1] for stream in (RUNS, FINALS, WRONG))
+
+
+def present_contents(path: Path) -> bytes:
+    """Empty if there is no such file, and cut short if it is too large to be one of ours."""
+    try:
+        if not os.path.isfile(path):
+            return b""
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        return b"" if data.isspace() else data
+    except OSError as error:
+        raise StorageError(f"cannot read {path}: {reason(error)}.") from None
+
+
+def unreadable(path: Path, error: StorageError) -> StorageError:
+    cause = str(error).partition(". Give ")[0].removesuffix(".")
+    return StorageError(
+        f"{path} was not replaced, since what it holds cannot be compared: {cause}. --force replaces it."
+    )
+
+
+def _is_objection(change: Change, selection: Selection) -> bool:
+    if change.kind == Kind.SLOWER and change.old and change.is_new_winner:
+        return not selection.is_wrong(change.old) and not selection.has_beaten(change.entry, change.old)
+    return change.kind == Kind.REMOVED
 
 
 def _why_empty(db: PerfDb) -> str:
     if db.problems:
         return " ".join(db.problems)
-    if db.finals():
+    if db.outlines():
         return (
             "every result is stale, since its solver or operation has changed, or proved wrong. "
             "Run `warptune tune` again, or revert the change."

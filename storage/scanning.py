@@ -2,20 +2,20 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from warptune.storage.atomic import reason
 from warptune.storage.files import NAME, Damaged, DataFile, Gone, Piece, describe, reading
+from warptune.storage.groups import GroupReader
 from warptune.storage.spans import Span, Spans
 from warptune.storage.tables import STREAMS, Stream
 from warptune.tasks.errors import StorageError
 
 _LISTING_TRIES = 20
+_BATCH_ROWS = 16_384
 
 
 def held_by(files: Sequence[DataFile]) -> Spans:
@@ -26,7 +26,7 @@ class Scanner:
     """Remembers what it has learnt of each file, since files never change. For one thread at a time."""
 
     def __init__(self, path: Path, problems: list[str]) -> None:
-        self._path = path
+        self.path = path
         self._problems = problems
         self._described: dict[tuple[str, str], DataFile | None] = {}  # None if it is damaged
         self._verified: set[Path] = set()
@@ -53,6 +53,10 @@ class Scanner:
                 continue
             return [file for file in found if file]
 
+    def trust(self, path: Path) -> None:
+        """For a file whose hash has just been checked."""
+        self._verified.add(path)
+
     def is_whole(self, stream: Stream, file: DataFile) -> bool:
         try:
             with reading(file.path, verify=file.path not in self._verified):
@@ -74,11 +78,16 @@ class Scanner:
     ) -> Iterator[Piece]:
         """The readable part of `wanted`, in order of id. Columns in `coded` stay dictionary-encoded."""
         holders = _by_run(files)
+        readers: dict[DataFile, GroupReader] = {}
         for run, first, last in wanted:
             while holder := _next_holder(holders[run], first, last):
                 span, file = holder
+                readers = {held: one for held, one in readers.items() if held is file or one.last_run > run}
                 try:
-                    for piece in self._read(file, span, columns, coded):
+                    if file not in readers:
+                        readers[file] = GroupReader(file, columns, coded, verify=file.path not in self._verified)
+                        self._verified.add(file.path)
+                    for piece in readers[file].pieces(span):
                         yield piece
                         first = piece.span.last + 1
                 except Gone:
@@ -87,40 +96,20 @@ class Scanner:
                     self._condemn(stream, file, damage)
                     holders[run] = [other for other in holders[run] if other[1] is not file]
 
-    def _read(self, file: DataFile, span: Span, columns: Sequence[str] | None, coded: Sequence[str]) -> Iterator[Piece]:
-        """Pieces that together make up `span`."""
-        run, first, last = span
-        with reading(file.path, verify=file.path not in self._verified) as source:
-            self._verified.add(file.path)
-            parquet = pq.ParquetFile(source, read_dictionary=coded, page_checksum_verification=True, pre_buffer=False)
-            chosen = None if columns is None else list(dict.fromkeys([*columns, "run", "seq"]))
-            for group in _groups_within(parquet.metadata, span):
-                table = parquet.read_row_group(group, chosen, use_threads=False)
-                if len(file.spans.runs) > 1:
-                    table = table.filter(table["run"].to_numpy() == run)
-                seq = table["seq"].to_numpy()
-                start, stop = np.searchsorted(seq, [first, last + 1])
-                if start < stop:
-                    yield Piece(Span(run, first, int(seq[stop - 1])), table.slice(start, stop - start))
-                    first = int(seq[stop - 1]) + 1
-            if first <= last:
-                empty = parquet.schema_arrow.empty_table()
-                yield Piece(Span(run, first, last), empty.select(chosen) if chosen else empty)
-
     def _list(self, folder: str) -> set[str]:
         try:
-            names = os.listdir(self._path / folder)
+            names = os.listdir(self.path / folder)
         except FileNotFoundError:  # git and some archivers drop empty folders
             return set()
         except OSError as error:
-            raise StorageError(f"cannot read {self._path / folder}: {reason(error)}. Check its permissions.") from None
+            raise StorageError(f"cannot read {self.path / folder}: {reason(error)}. Check its permissions.") from None
         return {name for name in names if name.endswith(".parquet") and not name.startswith(".")}
 
     def _describe(self, stream: Stream, name: str) -> DataFile | None:
         key = stream.name, name
         if key in self._described:
             return self._described[key]
-        path, prefix, file = self._path / stream.table / name, name.partition(".")[0], None
+        path, prefix, file = self.path / stream.table / name, name.partition(".")[0], None
         if not NAME.fullmatch(name) or not any(prefix == s.name and s.table == stream.table for s in STREAMS):
             self.report(f"{path} is not named as warptune names its files, so it is left out. Rename or move it.")
         elif prefix == stream.name:
@@ -151,14 +140,19 @@ def _next_holder(holders: list[tuple[Span, DataFile]], first: int, last: int) ->
     return min(useful, key=lambda part: (part[0].first, -part[0].last), default=None)
 
 
-def _groups_within(metadata: pq.FileMetaData, span: Span) -> Iterator[int]:
-    paths = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
-    for index in range(metadata.num_row_groups):
-        group = metadata.row_group(index)
-        if group.num_rows:
-            run, seq = (group.column(paths.index(name)).statistics for name in ("run", "seq"))
-            if run.min <= span.run <= run.max and seq.min <= span.last and seq.max >= span.first:
-                yield index
+def batches(pieces: Iterable[Piece]) -> Iterator[tuple[list[Piece], pa.Table]]:
+    """Small pieces together, and as one table, since every call into Arrow has a price. Each has a row or more."""
+    batch: list[Piece] = []
+    rows = 0
+    for piece in pieces:
+        if batch and (rows >= _BATCH_ROWS or piece.table.schema != batch[0].table.schema):
+            yield batch, pa.concat_tables(one.table for one in batch)
+            batch, rows = [], 0
+        if len(piece.table):
+            batch.append(piece)
+            rows += len(piece.table)
+    if batch:
+        yield batch, pa.concat_tables(one.table for one in batch)
 
 
 def matching(table: pa.Table, **values: str | None) -> pa.Table:

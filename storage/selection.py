@@ -2,33 +2,115 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Generic, NamedTuple, TypeVar
 
+from warptune.storage.finals import Contest as Contest
+from warptune.storage.finals import Outline, Rival
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.published import entry_order
-from warptune.storage.tables import WRONG, to_values
-from warptune.tasks.errors import ShapesError
-from warptune.tasks.fields import make_geometry
-from warptune.tasks.records import Contestant, Entry, Final, OperationRecord
+from warptune.tasks.records import Entry, Final, OperationRecord
 from warptune.tasks.values import Scalar, as_key, from_key
 
+T = TypeVar("T")
 Operations = dict[tuple[str, str], OperationRecord]  # by name and device
-Contest = tuple[str, str, str, str]  # operation, device, geometry, cache
 _Candidate = tuple[str, str, str]  # solver, build, config
 
 
-@dataclass(frozen=True, slots=True)
-class _Verdict:
+class Verdict(NamedTuple):
     """What a standing final says, given what is known now."""
 
-    final: Final
-    eligible: list[Contestant]
-    choice: Contestant | None
+    final: Outline
+    winner: Rival
+    default: Rival | None  # None unless it is eligible
+    eligible: list[Rival]
+    choice: Rival | None
 
     @property
     def upheld(self) -> bool:
-        return self.choice is _winner(self.final)
+        return self.choice is self.winner
+
+
+class Selection:
+    """A contest is judged only when it is asked for."""
+
+    def __init__(self, db: PerfDb, newest: Iterable[OperationRecord] = ()) -> None:
+        """`newest` count as newer than any in the db."""
+        # Finals are read first: whatever a running writer saved before them is then seen too.
+        self.finals = db.outlines()
+        self._wrong = db.wrong_results()
+        self.operations = _current(db, newest)
+        self._config = lru_cache(maxsize=None)(from_key)
+
+    def verdicts(self, contest: Contest) -> list[Verdict]:
+        """Of the finals that stand, best first."""
+        operation = self.operations.get(contest[:2])
+        if operation is None:
+            return []
+        builds, wrong = operation.builds, self._wrong.get(contest[:3], ())
+        verdicts = [_verdict(final, builds, wrong) for final in _standing(self.finals.get(contest, []), builds)]
+        return _best_first(verdicts) if len(verdicts) > 1 else verdicts
+
+    def entries(self, wanted: Callable[[str, str, str], bool] | None = None) -> list[Entry]:
+        """`wanted` is given an operation, a device and a geometry's key."""
+        entries: dict[tuple[str, str, str], Entry] = {}
+        for contest in sorted(self.finals):
+            if (wanted is None or wanted(*contest[:3])) and (entry := self.entry(contest)):
+                is_preferred = entry.cache == self.operations[contest[:2]].cache
+                if is_preferred or contest[:3] not in entries:
+                    entries[contest[:3]] = entry
+        return sorted(entries.values(), key=entry_order)
+
+    def entry(self, contest: Contest) -> Entry | None:
+        ranked = self.verdicts(contest)
+        if not ranked or not (choice := ranked[0].choice):
+            return None
+        geometry = _geometry(self.operations[contest[:2]], contest[2])
+        if geometry is None:
+            return None
+        best, default = ranked[0], ranked[0].default
+        # Intervals and ties were worked out against the final's own winner, so they say nothing of a fallback.
+        interval = (default.speedup_low, default.speedup_high) if default and best.upheld else None
+        return Entry(
+            operation=contest[0],
+            device=contest[1],
+            geometry=geometry,
+            solver=choice.solver,
+            build=choice.build,
+            config=dict(self._config(choice.config)),
+            time_us=choice.time_us,
+            default_time_us=default.time_us if default else None,
+            noise=best.final.noise if 0 < best.final.noise < math.inf else 0.0,
+            confirmed=is_confirmed(ranked),
+            cache=contest[3],
+            speedup_interval=interval if interval and math.isfinite(sum(interval)) else None,
+            checked=best.final.checked,
+            ties=sum([rival.tied for rival in best.eligible]) if best.upheld else 0,
+        )
+
+    def is_wrong(self, entry: Entry) -> bool:
+        return _candidate_of(entry) in self._wrong.get((entry.operation, entry.device, as_key(entry.geometry)), ())
+
+    def has_beaten(self, entry: Entry, other: Entry) -> bool:
+        """Whether `entry` won, or was the faster, in any final that timed both."""
+        ours, theirs = _candidate_of(entry), _candidate_of(other)
+        for final in self.finals.get((entry.operation, entry.device, as_key(entry.geometry), entry.cache), ()):
+            times = {rival[:3]: (place != final.winner, rival.time_us) for place, rival in enumerate(final.rivals())}
+            if ours in times and theirs in times and times[ours] < times[theirs]:
+                return True
+        return False
+
+
+def is_stale(operations: Operations, operation: str, device: str, solver: str, build: str, checked: bool) -> bool:
+    """Whether a trial's solver has changed or gone since. Another tool's results never count as stale."""
+    record = operations.get((operation, device))
+    return checked and (record is None or record.builds.get(solver) != build)
+
+
+def is_confirmed(ranked: list[Verdict]) -> bool:
+    return _confirms(ranked[0], _choices(ranked) if len(ranked) > 1 else set())
 
 
 def current_operations(db: PerfDb) -> Operations:
@@ -36,70 +118,77 @@ def current_operations(db: PerfDb) -> Operations:
     return _current(db, ())
 
 
-def standing_finals(db: PerfDb, operations: Iterable[OperationRecord] | None = None) -> dict[Contest, list[Final]]:
+def standing_finals(db: PerfDb, operations: Iterable[OperationRecord] | None = None) -> Mapping[Contest, list[Final]]:
     """Best first. `operations` count as newer than any in the db.
 
     A final whose winner has since given a wrong result still stands, so that the next one can supersede it.
     """
-    verdicts, _ = _judge(db, operations or ())
-    return {contest: [verdict.final for verdict in ranked] for contest, ranked in verdicts.items()}
+    selection = Selection(db, operations or ())
+    return _OnDemand(
+        selection.finals,
+        lambda contest: [one.final.record() for one in selection.verdicts(contest) if one.final.checked],
+    )
+
+
+def last_finals(db: PerfDb) -> Mapping[Contest, Final]:
+    """The newest of each contest, stale or not."""
+    finals = db.outlines()
+    started = {run.run: run.at_us for run in reversed(db.runs())}
+
+    def last(contest: Contest) -> Final:
+        return max(finals[contest], key=lambda final: (started.get(final.run, 0), final.run, final.seq)).record()
+
+    return _OnDemand(finals, last)
 
 
 def select(db: PerfDb) -> list[Entry]:
-    return select_with_operations(db)[0]
+    return Selection(db).entries()
 
 
-def select_with_operations(db: PerfDb) -> tuple[list[Entry], Operations]:
-    """The entries, and the records that they were selected under, which a later call might find changed."""
-    verdicts, operations = _judge(db, ())
-    entries: dict[tuple[str, str, str], Entry] = {}
-    for (name, device, key, cache), ranked in verdicts.items():
-        operation, choice = operations[name, device], ranked[0].choice
-        geometry = _geometry(operation, key)
-        if choice and geometry is not None and (cache == operation.cache or (name, device, key) not in entries):
-            entries[name, device, key] = _entry(ranked, choice, geometry)
-    return sorted(entries.values(), key=entry_order), operations
+@dataclass(frozen=True, eq=False)
+class _OnDemand(Mapping[Contest, T], Generic[T]):
+    """Works a value out when it is asked for. An empty one counts as missing."""
+
+    _contests: Mapping[Contest, object]
+    _value: Callable[[Contest], T]
+
+    def __getitem__(self, contest: Contest) -> T:
+        if contest in self._contests and (value := self._value(contest)):
+            return value
+        raise KeyError(contest)
+
+    def __iter__(self) -> Iterator[Contest]:
+        return (contest for contest in sorted(self._contests) if contest in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def _current(db: PerfDb, newest: Iterable[OperationRecord]) -> Operations:
     records: Operations = {}
     builds: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for record in (*(record for run in db.runs() for record in run.operations), *newest):
-        records[record.name, record.device] = record
-        builds[record.name, record.device].update(record.builds)
+        key = record.name, record.device
+        known = records.get(key)
+        if known and record.imported:
+            builds[key] = {**record.builds, **builds[key]}
+            solvers = tuple(dict.fromkeys([*known.solvers, *record.solvers]))
+            record = replace(known, solvers=solvers, parameters={**record.parameters, **known.parameters})
+        records[key] = record
+        builds[key].update(record.builds)
     return {
         key: replace(record, builds={solver: builds[key][solver] for solver in record.solvers if solver in builds[key]})
         for key, record in sorted(records.items())
     }
 
 
-def _judge(db: PerfDb, newest: Iterable[OperationRecord]) -> tuple[dict[Contest, list[_Verdict]], Operations]:
-    # Finals are read first: whatever a running writer saved before them is then seen too.
-    contests = defaultdict(list)
-    for final in db.finals():
-        contests[final.operation, final.device, final.geometry, final.cache].append(final)
-    wrong = _wrong_results(db)
-    operations = _current(db, newest)
-    verdicts = {}
-    for contest, finals in sorted(contests.items()):
-        operation = operations.get(contest[:2])
-        if operation and (standing := _standing(finals, operation.builds)):
-            barred = wrong.get(contest[:3], set())
-            verdicts[contest] = _best_first([_verdict(final, operation.builds, barred) for final in standing])
-    return verdicts, operations
-
-
-def _wrong_results(db: PerfDb) -> dict[tuple[str, ...], set[_Candidate]]:
-    columns = ("operation", "device", "geometry", "solver", "build", "config")
-    wrong = defaultdict(set)
-    for _, table in db.scan(WRONG, columns):
-        for row in zip(*(to_values(table[name]) for name in columns), strict=True):
-            wrong[row[:3]].add(row[3:])
-    return wrong
-
-
-def _standing(finals: list[Final], builds: Mapping[str, str]) -> list[Final]:
-    valid = [final for final in finals if (winner := _winner(final)) and builds.get(winner.solver) == winner.build]
+def _standing(finals: Sequence[Outline], builds: Mapping[str, str]) -> list[Outline]:
+    current = set(builds.items())
+    valid = [final for final in finals if final.checked and final.winning_build() in current]
+    # Another tool's winners have no build of ours to go stale, and count only where we have none.
+    valid = valid or [final for final in finals if not final.checked and final.winning_build()]
+    if len(valid) < 2:
+        return valid
     supersedes = {final.id: final.supersedes for final in finals}
     superseded: set[str] = set()
     waiting = [older for final in valid for older in final.supersedes]
@@ -110,85 +199,59 @@ def _standing(finals: list[Final], builds: Mapping[str, str]) -> list[Final]:
     return [final for final in valid if final.id not in superseded]
 
 
-def _verdict(final: Final, builds: Mapping[str, str], wrong: set[_Candidate]) -> _Verdict:
+def _verdict(final: Outline, builds: Mapping[str, str], wrong: Container[_Candidate]) -> Verdict:
+    rivals = final.rivals()
     eligible = [
-        contestant
-        for contestant in final.contestants
-        if builds.get(contestant.solver) == contestant.build
-        and _candidate(contestant) not in wrong
-        and _is_positive(contestant.time_us)
+        rival
+        for rival in rivals
+        if (builds.get(rival.solver) == rival.build or not final.checked)
+        and 0 < rival.time_us < math.inf
+        and rival[:3] not in wrong
     ]
-    winner = _winner(final)
-    return _Verdict(final, eligible, winner if winner in eligible else min(eligible, key=_speed, default=None))
+    winner = rivals[final.winner]
+    default = rivals[final.default] if final.default is not None and 0 <= final.default < len(rivals) else None
+    choice = winner if winner in eligible else min(eligible, key=_speed, default=None)
+    return Verdict(final, winner, default if default in eligible else None, eligible, choice)
 
 
-def _best_first(verdicts: list[_Verdict]) -> list[_Verdict]:
+def _best_first(verdicts: list[Verdict]) -> list[Verdict]:
     """A final in which all the choices met outranks times that were taken apart."""
     choices = _choices(verdicts)
 
-    def order(verdict: _Verdict) -> tuple[object, ...]:
+    def order(verdict: Verdict) -> tuple[object, ...]:
         speed = _speed(verdict.choice) if verdict.choice else (math.inf,)
-        return not _confirms(verdict, choices), speed, verdict.final.run, verdict.final.seq
+        return not _confirms(verdict, choices), not verdict.choice, speed, verdict.final.run, verdict.final.seq
 
     return sorted(verdicts, key=order)
 
 
-def _choices(verdicts: list[_Verdict]) -> set[_Candidate]:
-    return {_candidate(verdict.choice) for verdict in verdicts if verdict.choice}
+def _choices(verdicts: list[Verdict]) -> set[_Candidate]:
+    return {verdict.choice[:3] for verdict in verdicts if verdict.choice}
 
 
-def _confirms(verdict: _Verdict, choices: set[_Candidate]) -> bool:
-    return verdict.upheld and choices <= set(map(_candidate, verdict.eligible))
-
-
-def _entry(ranked: list[_Verdict], choice: Contestant, geometry: dict[str, Scalar]) -> Entry:
-    best, final = ranked[0], ranked[0].final
-    default = _contestant(final, final.default)
-    if default not in best.eligible:
-        default = None
-    # Intervals and ties were worked out against the final's own winner, so they say nothing of a fallback.
-    interval = (default.speedup_low, default.speedup_high) if default and best.upheld else None
-    return Entry(
-        operation=final.operation,
-        device=final.device,
-        geometry=geometry,
-        solver=choice.solver,
-        build=choice.build,
-        config=from_key(choice.config),
-        time_us=choice.time_us,
-        default_time_us=default.time_us if default else None,
-        noise=final.noise if _is_positive(final.noise) else 0.0,
-        confirmed=_confirms(best, _choices(ranked)),
-        cache=final.cache,
-        speedup_interval=interval if interval and all(map(math.isfinite, interval)) else None,
-        ties=sum(contestant.tied for contestant in best.eligible) if best.upheld else 0,
+def _confirms(verdict: Verdict, choices: set[_Candidate]) -> bool:
+    return (
+        verdict.final.checked and verdict.upheld and not (choices and choices - {one[:3] for one in verdict.eligible})
     )
 
 
 def _geometry(operation: OperationRecord, key: str) -> dict[str, Scalar] | None:
     """None if the operation's fields have changed so that no look-up could ask for this geometry."""
-    try:
-        geometry = make_geometry(operation.fields, from_key(key), operation.name)
-    except ShapesError:
-        return None
-    return geometry if as_key(geometry) == key else None
+    given = from_key(key)
+    geometry = {
+        name: value
+        for name, field in operation.fields.items()
+        if name in given
+        and type(value := given[name]) is field.type
+        and (field.choices is None or value in field.choices)
+        and (field.minimum is None or isinstance(value, str) or value >= field.minimum)
+    }
+    return geometry if len(geometry) == len(given) == len(operation.fields) else None
 
 
-def _contestant(final: Final, index: int | None) -> Contestant | None:
-    return final.contestants[index] if index is not None and 0 <= index < len(final.contestants) else None
+def _candidate_of(entry: Entry) -> _Candidate:
+    return entry.solver, entry.build, as_key(entry.config)
 
 
-def _winner(final: Final) -> Contestant | None:
-    return _contestant(final, final.winner)
-
-
-def _candidate(contestant: Contestant) -> _Candidate:
-    return contestant.solver, contestant.build, contestant.config
-
-
-def _speed(contestant: Contestant) -> tuple[float, str, str]:
-    return contestant.time_us, contestant.solver, contestant.config
-
-
-def _is_positive(value: float | None) -> bool:
-    return value is not None and 0 < value < math.inf
+def _speed(rival: Rival) -> tuple[float, str, str]:
+    return rival.time_us, rival.solver, rival.config

@@ -1,24 +1,33 @@
 """Snapshots: named sets of row ids, which joining or compacting files cannot change."""
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from warptune.storage.files import NAME, parquet_writer, reading, seal, writing
+from warptune.storage.files import NAME, Damaged, Gone, parquet_writer, reading, seal, writing
 from warptune.storage.scanning import Scanner
 from warptune.storage.spans import Span, Spans
-from warptune.storage.tables import STREAMS, Stream, to_values
+from warptune.storage.tables import RUNS, STREAMS, Stream, to_values
 
 FOLDER = "snapshots"
 
 Contents = Mapping[Stream, Spans]
 
 _SCHEMA = pa.schema({"stream": pa.string(), "run": pa.string(), "first": pa.int64(), "last": pa.int64()})
+_TIMESTAMP = re.compile(r"^(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)-\d+$")
+
+
+class SnapshotInfo(NamedTuple):
+    name: str
+    taken_at: str  # ISO 8601, in UTC
+    runs: int | None  # None if it is damaged
 
 
 def timestamp() -> str:
@@ -36,6 +45,22 @@ def list_snapshots(db: Path, scanner: Scanner) -> dict[str, list[Path]]:
         else:
             scanner.report(f"{db / FOLDER / name} is not named as a snapshot is, so it is left out. Rename or move it.")
     return dict(files)
+
+
+def describe_snapshots(db: Path, scanner: Scanner) -> Iterator[SnapshotInfo]:
+    for name, (path, *_) in list_snapshots(db, scanner).items():
+        try:
+            runs = len(read_snapshot(path)[RUNS].runs)
+        except Gone:
+            continue
+        except Damaged as damage:
+            scanner.report(str(damage))
+            runs = None
+        yield SnapshotInfo(name, _TIMESTAMP.sub(r"\1-\2-\3T\4:\5:\6Z", path.name.partition(".")[0]), runs)
+
+
+def ambiguity(db: Path, name: str, paths: list[Path]) -> str:
+    return f"{db} has different snapshots named {name!r}. Keep one of: {', '.join(map(str, paths))}."
 
 
 def flatten(contents: Contents) -> list[tuple[str, str, int, int]]:

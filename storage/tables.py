@@ -6,6 +6,7 @@ Columns may be added, never changed or removed: a record's default stands in for
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any
@@ -47,6 +48,7 @@ _TRIAL = _schema(
     clock_mhz=_SMALL,
     temperature_c=_SMALL,
     throttle=_TEXT,
+    checked=_FLAG,
 )
 _CONTESTANT = {
     "solver": _TEXT,
@@ -72,6 +74,7 @@ _FINAL = _schema(
     supersedes=pa.list_(_TEXT),
     rank=_SMALL,
     host=_TEXT,
+    checked=_FLAG,
 )
 _RANK = _schema(
     rank=_SMALL,
@@ -158,7 +161,9 @@ def to_values(column: pa.ChunkedArray) -> list[Any]:
 
 def _values(array: pa.Array) -> list[Any]:
     if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+        if array.null_count or len(array.dictionary) > len(array):
+            return _values(array.dictionary_decode())
+        return list(map(_values(array.dictionary).__getitem__, _values(array.indices)))
     if pa.types.is_list(array.type):
         items, offsets = _values(array.flatten()), _values(array.offsets)
         return [tuple(items[start - offsets[0] : stop - offsets[0]]) for start, stop in pairwise(offsets)]
@@ -201,6 +206,11 @@ def _load_operation(document: dict[str, Any]) -> OperationRecord:
     return OperationRecord(**known)
 
 
+@lru_cache(maxsize=256)  # most runs repeat those of the run before
+def _load_operations(text: str) -> tuple[OperationRecord, ...]:
+    return tuple(map(_load_operation, json.loads(text)))
+
+
 _ENCODE: dict[str, Callable[[Any], Any]] = {
     "options": _dump,
     "operations": _dump,
@@ -209,6 +219,6 @@ _ENCODE: dict[str, Callable[[Any], Any]] = {
 }
 _DECODE: dict[str, Callable[[Any], Any]] = {
     "options": json.loads,
-    "operations": lambda text: tuple(map(_load_operation, json.loads(text))),
+    "operations": _load_operations,
     "totals": json.loads,
 }

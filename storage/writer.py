@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from operator import itemgetter
 
+from warptune.storage.compacting import tidy
 from warptune.storage.files import Piece, write_pieces
 from warptune.storage.joining import Joiner
 from warptune.storage.perfdb import PerfDb
@@ -95,6 +96,7 @@ class RunWriter:
             started = time.perf_counter()
             write_snapshot(self._db.path, self.run_id, self._db.contents())
             self._has_snapshot = True
+            tidy(self._db)
             self._flush_s += time.perf_counter() - started
         return self.run_id
 

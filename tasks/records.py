@@ -4,8 +4,8 @@ A `geometry` or `config` of type `str` is a key (see `values.as_key`), and a `de
 `run` and `seq` are a row's id. The writer assigns them; records read from a perf-db have them.
 """
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -65,6 +65,7 @@ class Trial:
     clock_mhz: int | None = None
     temperature_c: int | None = None
     throttle: str = ""  # reasons that lasted through the repeats, joined by commas
+    checked: bool = True  # false for another tool's result, whose output we never compared
     run: str = ""
     seq: int = 0
 
@@ -99,6 +100,7 @@ class Final:
     supersedes: tuple[str, ...] = ()  # `id`s of the finals that stood when this one was held
     rank: int | None = None
     host: str = ""
+    checked: bool = True  # false for another tool's winner
     run: str = ""
     seq: int = 0
 
@@ -119,6 +121,8 @@ class OperationRecord:
     builds: Mapping[str, str]  # by solver; a listed solver with no build here keeps its last known one
     default_solver: str
     default_config: Mapping[str, Scalar]
+    parameters: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by solver, in the spec's order
+    imported: bool = False  # from another tool's file: it adds solvers, and removes none
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -189,6 +193,9 @@ class Entry:
     cache: str = CacheMode.WARM
     speedup_interval: tuple[float, float] | None = None  # over the default, at 95%
     ties: int = 0  # contestants that the final could not tell from this one
+    checked: bool = True  # false for another tool's result
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"speedup_interval": self.speedup_interval and list(self.speedup_interval)}
+        document = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        interval = self.speedup_interval and list(self.speedup_interval)
+        return document | {"geometry": dict(self.geometry), "config": dict(self.config), "speedup_interval": interval}

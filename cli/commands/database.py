@@ -2,42 +2,134 @@
 
 from typing import Annotated
 
+import typer
+
 from warptune.cli.commands.app import Db, Json, app, argument, examples, flag, option
 from warptune.orchestrator.options import DEFAULT_DB
+from warptune.tasks.errors import OptionError
+
+_SIDE = "A perf-db, DB@SNAPSHOT or a published file."
 
 
-@app.command(epilog=examples("show perfdb", "show perfdb --trials --json"))
+@app.command(epilog=examples("show perfdb", "show perfdb --device H100 --where m=64 --csv", "show --trials --json"))
 def show(
     db: Db = DEFAULT_DB,
     trials: Annotated[bool, flag("--trials", "List every trial, failed and stale ones too.")] = False,
+    operation: Annotated[str | None, option("--operation", "NAME", "Only this operation.")] = None,
+    device: Annotated[str | None, option("--device", "NAME", "Only devices whose name contains this.")] = None,
+    where: Annotated[list[str] | None, option("--where", "K=V,...", "Only geometries with these values.")] = None,
+    as_csv: Annotated[bool, flag("--csv", "Print CSV.")] = False,
     as_json: Json = False,
 ) -> None:
     """List the selected configs, or every trial."""
-    from warptune.cli import database
+    from warptune.cli.database import Query, show_selected, show_trials
 
-    (database.show_trials if trials else database.show_selected)(db, as_json=as_json)
+    if as_csv and as_json:
+        raise OptionError("--csv and --json exclude each other. Give one.")
+    format = "csv" if as_csv else "json" if as_json else "table"
+    query = Query(operation=operation, device=device, where=where or [], format=format)
+    (show_trials if trials else show_selected)(db, query)
 
 
-@app.command(epilog=examples("merge node1/perfdb node2/perfdb -o perfdb"))
+@app.command(epilog=examples("merge node1/perfdb node2/perfdb -o perfdb", "merge gfx90a68.HIP.fdb.txt -o perfdb"))
 def merge(
-    sources: Annotated[list[str], argument("SOURCE...", "Perf-dbs, each a folder or DB@SNAPSHOT.")],
+    sources: Annotated[
+        list[str], argument("SOURCE...", "Perf-dbs, DB@SNAPSHOT, or files of MIOpen's or Kernel Tuner's.")
+    ],
     target: Annotated[str, option("--output", "DB", "The perf-db to add to; made if missing.", "-o")],
     as_json: Json = False,
 ) -> None:
-    """Join perf-dbs into one."""
-    from warptune.cli import database
+    """Join perf-dbs and other tools' results into one."""
+    from warptune.cli.merge import run
 
-    database.merge(sources, target, as_json=as_json)
+    run(sources, target, as_json=as_json)
 
 
-@app.command(epilog=examples("publish perfdb -o tuned.json"))
+@app.command(epilog=examples("diff tuned.json perfdb", "diff perfdb@v1 perfdb --format markdown --fail-slower 5"))
+def diff(
+    old: Annotated[str, argument("OLD", _SIDE)],
+    new: Annotated[str, argument("NEW", _SIDE)],
+    format: Annotated[str | None, option("--format", "NAME", "table (the default), markdown or json.")] = None,
+    fail_slower: Annotated[
+        float | None, option("--fail-slower", "PERCENT", "Status 1 if any geometry is slower by more than this.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare two sets of selected configs."""
+    from warptune.cli.diff import run
+
+    if as_json and format not in (None, "json"):
+        raise OptionError(f"--format {format} and --json exclude each other. Give one.")
+    raise typer.Exit(run(old, new, "json" if as_json else format or "table", fail_slower))
+
+
+@app.command(epilog=examples("publish perfdb -o tuned.json --dry-run", "publish perfdb@v1 -o tuned.json"))
 def publish(
     db: Db,
     path: Annotated[str, option("--output", "FILE", "The file to write.", "-o")],
-    format: Annotated[str, option("--format", "NAME", "The file's format: json.")] = "json",
+    format: Annotated[str, option("--format", "NAME", "json, miopen-perfdb, miopen-finddb or kernel-tuner.")] = "json",
+    force: Annotated[bool, flag("--force", "Replace the file even if the new one covers less or is slower.")] = False,
+    dry_run: Annotated[bool, flag("--dry-run", "Show what would change, and write nothing.")] = False,
+    operation: Annotated[str | None, option("--operation", "NAME", "For another tool's format: which one.")] = None,
+    device: Annotated[str | None, option("--device", "NAME", "Likewise.")] = None,
+    shape: Annotated[list[str] | None, option("--shape", "K=V,...", "Likewise.")] = None,
+    solver: Annotated[str | None, option("--solver", "NAME", "Likewise.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write the selected configs to a file for programs to use."""
-    from warptune.cli import database
+    from warptune.cli.publish import Request, run
 
-    database.publish(db, path, format, as_json=as_json)
+    request = Request(
+        path=path,
+        format=format,
+        force=force,
+        dry_run=dry_run,
+        operation=operation,
+        device=device,
+        shape=shape or [],
+        solver=solver,
+    )
+    raise typer.Exit(run(db, request, as_json=as_json))
+
+
+upkeep = typer.Typer(
+    help="Name, check and tidy a perf-db.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    epilog=examples("db tag perfdb v1", "db verify perfdb --json"),
+)
+app.add_typer(upkeep, name="db")
+
+WholeDb = Annotated[str, argument("DB", "A perf-db's folder.")]
+
+
+@upkeep.command(epilog=examples("db snapshots perfdb"))
+def snapshots(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
+    """List the snapshots and tags, oldest first."""
+    from warptune.cli.upkeep import snapshots
+
+    snapshots(db, as_json=as_json)
+
+
+@upkeep.command(epilog=examples("db tag perfdb v1", "db tag perfdb@merge-5d41402abc4b2a76 v2"))
+def tag(db: Db, name: Annotated[str, argument("NAME", "To use later as DB@NAME.")], as_json: Json = False) -> None:
+    """Give the perf-db's present state, or a snapshot, a lasting name."""
+    from warptune.cli.upkeep import tag
+
+    tag(db, name, as_json=as_json)
+
+
+@upkeep.command(epilog=examples("db verify perfdb"))
+def verify(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
+    """Read every file. Status 1 if any is damaged or missing."""
+    from warptune.cli.upkeep import verify
+
+    raise typer.Exit(verify(db, as_json=as_json))
+
+
+@upkeep.command(epilog=examples("db compact perfdb"))
+def compact(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
+    """Join small files. Safe while the perf-db is in use."""
+    from warptune.cli.upkeep import compact
+
+    compact(db, as_json=as_json)

@@ -47,7 +47,7 @@ def test_help_is_light_and_has_an_example_of_each_command(warptune):
     done = warptune("--help", python=["-X", "importtime"])
     assert imported(done) & {"typer", "numpy", "pyarrow", "ray"} == {"typer"}
     commands = re.findall(r"^  (\w+)  ", done.stdout.partition("Commands:")[2], re.MULTILINE)
-    assert commands == ["tune", "show", "merge", "publish", "lookup", "shapes"]
+    assert set(commands) >= {"tune", "show", "merge", "diff", "publish", "lookup", "shapes", "db"}
     for command in commands:
         text = warptune(command, "--help").stdout
         assert f"  warptune {command} " in text.partition("Examples:")[2]

@@ -78,6 +78,11 @@ def test_the_report_counts_and_snapshots_come_along(tmp_path):
         "duplicate_runs": 1,
         "new_finals": 1,
         "duplicate_finals": 1,
+        "stale_trials": 0,
+        "stale_finals": 0,
+        "conflicts": [],
+        "import_conflicts": [],
+        "notes": [],
         "problems": [],
     }
     [name] = PerfDb.open(tmp_path / "a").snapshots()

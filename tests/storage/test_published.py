@@ -10,7 +10,7 @@ from support.perfdb_records import CPU, GPU, contestant, final, operation, start
 from warptune.storage import documents, lookup
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.published import read_published, write_published
-from warptune.storage.publishing import publish
+from warptune.storage.publishing import prepare
 from warptune.storage.selection import current_operations, select
 from warptune.tasks.devices import Device
 from warptune.tasks.errors import OptionError, ShapesError, StorageError, WarptuneError
@@ -19,6 +19,10 @@ H100 = Device("cuda", "NVIDIA H100", "sm_90", 132)
 SMALL_H100 = Device("cuda", "NVIDIA H100", "sm_90", 114)
 XEON = Device("cpu", "Some Xeon", "x86_64", 8)
 LAPTOP = Device("cpu", "Laptop", "arm64", 4)
+
+
+def publish(db, path):
+    prepare(db, path).write()
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +42,7 @@ def db(tmp_path_factory):
 @pytest.fixture(scope="module")
 def text(db, tmp_path_factory):
     path = tmp_path_factory.mktemp("published") / "tuned.json"
-    assert publish(db, path) == 4
+    publish(db, path)
     return path.read_text()
 
 

@@ -1,0 +1,41 @@
+"""Entries and trials as CSV that is safe to open in a spreadsheet."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from warptune.cli.text import printable
+from warptune.tasks.values import as_text
+
+ENTRY_COLUMNS = (
+    *("operation", "device", "geometry", "solver", "config", "time_us", "default_time_us", "noise", "ties"),
+    *("confirmed", "checked", "cache", "build"),
+)
+TRIAL_COLUMNS = (
+    *("operation", "device", "geometry", "solver", "config", "status", "time_us", "rank", "host", "stale"),
+    *("checked", "cache", "build", "run", "seq", "detail"),
+)
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # with their full-width forms
+
+
+def lines(documents: Iterable[Mapping[str, Any]], columns: Sequence[str], fields: Sequence[str]) -> Iterator[str]:
+    """`columns` of each JSON document, and then one for each of the geometry's `fields`."""
+    yield _line([*columns, *(f"geometry.{name}" if name in columns else name for name in fields)])
+    for document in documents:
+        yield _line([*(document[name] for name in columns), *map(document["geometry"].get, fields)])
+
+
+def _line(values: Iterable[object]) -> str:
+    return ",".join(map(_cell, values))
+
+
+def _cell(value: object) -> str:
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return ""
+    if isinstance(value, int | float):
+        return str(value).lower()
+    text = printable(as_text(value) if isinstance(value, dict) else str(value))
+    if text.lstrip().startswith(_FORMULA_STARTS):
+        text = f"'{text}"
+    # Semicolons and spaces too, since some spreadsheets start a new cell there.
+    return '"' + text.replace('"', '""') + '"' if any(char in text for char in '",; ') else text

@@ -1,0 +1,100 @@
+"""How two sets of selected configs differ."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from warptune.storage.published import entry_order
+from warptune.tasks.records import Entry
+
+# Times from different days differ by this much, however steady the samples of each were.
+_LEAST_NOISE = 0.01
+
+
+class Kind(StrEnum):
+    SLOWER = "slower"
+    FASTER = "faster"
+    WITHIN_NOISE = "within_noise"
+    ADDED = "added"
+    REMOVED = "removed"
+    INCOMPARABLE = "incomparable"  # one was timed with warm caches and the other with cold, or one has no time
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One geometry on one device."""
+
+    kind: Kind
+    entry: Entry  # the new one, unless it was removed
+    old: Entry | None
+    new: Entry | None
+    ratio: float | None = None  # the new time over the old
+
+    @property
+    def is_new_winner(self) -> bool:
+        old, new = self.old or self.entry, self.entry
+        return (old.solver, old.build, old.config) != (new.solver, new.build, new.config)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "operation": self.entry.operation,
+            "device": self.entry.device,
+            "geometry": self.entry.geometry,
+            "change": self.kind,
+            "time_ratio": self.ratio,
+            "old": self.old and self.old.to_json(),
+            "new": self.new and self.new.to_json(),
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Diff:
+    changes: tuple[Change, ...]
+
+    @property
+    def counts(self) -> dict[Kind, int]:
+        return dict.fromkeys(Kind, 0) | Counter(change.kind for change in self.changes)
+
+    @property
+    def mean_ratio(self) -> float | None:
+        """The geometric mean of new time over old, where both are known."""
+        ratios = [change.ratio for change in self.changes if change.ratio]
+        return statistics.geometric_mean(ratios) if ratios else None
+
+    def slower_than(self, percent: float) -> list[Change]:
+        """Those slower both by more than their noise and by more than `percent`."""
+        limit = (1 + percent / 100) * (1 + 1e-12)  # exactly `percent` slower must not fail by rounding
+        return [change for change in self.changes if change.kind == Kind.SLOWER and (change.ratio or 0) > limit]
+
+    def totals_to_json(self) -> dict[str, Any]:
+        return {"counts": self.counts, "geometric_mean_time_ratio": self.mean_ratio}
+
+    def to_json(self) -> dict[str, Any]:
+        return self.totals_to_json() | {"changes": [change.to_json() for change in self.changes]}
+
+
+def diff(old: Iterable[Entry], new: Iterable[Entry]) -> Diff:
+    """A change for every geometry and device in either, sorted as entries are."""
+    before = {_place(entry): entry for entry in old}
+    changes = [_compare(before.pop(_place(entry), None), entry) for entry in new]
+    changes += [Change(Kind.REMOVED, entry, entry, None) for entry in before.values()]
+    return Diff(tuple(sorted(changes, key=lambda change: entry_order(change.entry))))
+
+
+def _place(entry: Entry) -> tuple[object, ...]:
+    return entry.operation, entry.device, frozenset(entry.geometry.items())
+
+
+def _compare(old: Entry | None, new: Entry) -> Change:
+    if old is None:
+        return Change(Kind.ADDED, new, None, new)
+    ratio = new.time_us / old.time_us
+    if old.cache != new.cache or not 0 < ratio < math.inf:
+        return Change(Kind.INCOMPARABLE, new, old, new)
+    margin = 1 + max(_LEAST_NOISE, old.noise + new.noise)
+    kind = Kind.SLOWER if ratio > margin else Kind.FASTER if 1 / ratio > margin else Kind.WITHIN_NOISE
+    return Change(kind, new, old, new, ratio)

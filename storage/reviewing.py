@@ -1,0 +1,107 @@
+"""What deserves a look after a merge: results that are stale, and geometries on which finals disagree."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.scanning import batches
+from warptune.storage.selection import Operations, Selection, Verdict, is_confirmed, is_stale
+from warptune.storage.tables import TRIALS, WRONG, to_values
+from warptune.tasks.values import Scalar, from_key
+
+_BUILD = ("operation", "device", "solver", "build")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Claim:
+    """The winner of one standing final."""
+
+    solver: str
+    config: dict[str, Scalar]
+    time_us: float | None
+    wrong: bool  # it has given a wrong result, or its time is impossible
+    run: str
+    host: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conflict:
+    """Winners that never met in one final, or one that gave a wrong result elsewhere."""
+
+    operation: str
+    device: str
+    geometry: dict[str, Scalar]
+    cache: str
+    solver: str | None  # what is selected, if anything is
+    config: dict[str, Scalar] | None
+    winners: tuple[Claim, ...]
+
+
+def conflicts(selection: Selection) -> list[Conflict]:
+    """Among our own finals. `foreign.list_conflicts` has those of other tools' files."""
+    found = []
+    for contest in sorted(selection.finals):
+        ranked = selection.verdicts(contest)
+        if ranked and ranked[0].final.checked and not (is_confirmed(ranked) and all(one.upheld for one in ranked)):
+            choice = ranked[0].choice
+            found.append(
+                Conflict(
+                    operation=contest[0],
+                    device=contest[1],
+                    geometry=from_key(contest[2]),
+                    cache=contest[3],
+                    solver=choice.solver if choice else None,
+                    config=from_key(choice.config) if choice else None,
+                    winners=tuple(map(_claim, ranked)),
+                )
+            )
+    return found
+
+
+def stale_finals(selection: Selection) -> int:
+    return sum(
+        is_stale(selection.operations, *contest[:2], *(final.winning_build() or ("", "")), final.checked)
+        for contest, finals in selection.finals.items()
+        for final in finals
+    )
+
+
+def stale_trials(db: PerfDb, operations: Operations) -> int:
+    counts = Counter[tuple[Any, ...]]()
+    for stream in (TRIALS, WRONG):
+        for _, table in batches(db.scan(stream, [*_BUILD, "checked"], _BUILD)):
+            ours = table.filter(table["checked"]) if "checked" in table.schema.names else table
+            counts.update(_tally(ours.select(_BUILD).combine_chunks()))
+    return sum(
+        count
+        for (name, device, solver, build), count in counts.items()
+        if is_stale(operations, name, device, solver, build, True)
+    )
+
+
+def _tally(table: pa.Table) -> dict[tuple[Any, ...], int]:
+    """How often each row of a dictionary-encoded table occurs."""
+    if not len(table):
+        return {}
+    codes = np.zeros(len(table), np.int64)
+    for column in table.columns:
+        codes = codes * len(column.chunk(0).dictionary) + column.chunk(0).indices.to_numpy()
+    _, first, counts = np.unique(codes, return_index=True, return_counts=True)
+    return dict(zip(zip(*map(to_values, table.take(first).columns), strict=True), counts.tolist(), strict=True))
+
+
+def _claim(verdict: Verdict) -> Claim:
+    winner = verdict.winner
+    return Claim(
+        solver=winner.solver,
+        config=from_key(winner.config),
+        time_us=winner.time_us if math.isfinite(winner.time_us) else None,
+        wrong=not verdict.upheld,
+        run=verdict.final.run,
+        host=verdict.final.host,
+    )
