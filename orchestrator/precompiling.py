@@ -19,7 +19,7 @@ def compile_all(
     """Gives how many it compiled. `cached`: how many more the cache already had."""
     refusals: list[str] = []
     for job in jobs:
-        driver.binaries.request(job, lambda digest, log: None if digest else refusals.append(log))
+        driver.binaries.request(job, lambda digest, log, *_: None if digest else refusals.append(log))
     while driver.binaries.is_busy and not stop.is_set():
         driver.serve()
         monitor.report("compiling", driver.binaries.compiled, cached, binaries=cached + len(jobs))
