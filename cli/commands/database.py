@@ -15,6 +15,7 @@ _SIDE = "A perf-db, DB@SNAPSHOT or a published file."
 def show(
     db: Db = DEFAULT_DB,
     trials: Annotated[bool, flag("--trials", "List every trial, failed and stale ones too.")] = False,
+    runs: Annotated[bool, flag("--runs", "List the runs, running and dead ones too.")] = False,
     operation: Annotated[str | None, option("--operation", "NAME", "Only this operation.")] = None,
     device: Annotated[str | None, option("--device", "NAME", "Only devices whose name contains this.")] = None,
     where: Annotated[list[str] | None, option("--where", "K=V,...", "Only geometries with these values.")] = None,
@@ -23,7 +24,12 @@ def show(
 ) -> None:
     """List the selected configs, or every trial."""
     from warptune.cli.database import Query, show_selected, show_trials
+    from warptune.cli.runs import show_runs
 
+    if runs:
+        if trials or operation or device or where or as_csv:
+            raise OptionError("--runs lists every run, and goes only with --json. Leave out the other flags.")
+        return show_runs(db, as_json=as_json)
     if as_csv and as_json:
         raise OptionError("--csv and --json exclude each other. Give one.")
     format = "csv" if as_csv else "json" if as_json else "table"
