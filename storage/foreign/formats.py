@@ -43,7 +43,8 @@ def read_foreign(path: str | os.PathLike[str]) -> Imported:
         return import_cache(parse_cache(str(path), text))
     if has_records(text):
         skips = Skips(str(path))
-        return read_miopen(path, text_items(text, skips), skips)
+        trimmed = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
+        return read_miopen(path, text_items(trimmed, skips), skips)
     raise StorageError(
         f"{path} is not a MIOpen perf-db, a MIOpen find-db or a Kernel Tuner cache: {_start(text)}. "
         "Give one of those, or the folder of a perf-db."

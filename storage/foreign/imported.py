@@ -2,9 +2,11 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from warptune.storage.perfdb import PerfDb
@@ -65,29 +67,34 @@ def as_run(
     """Ids come from what was read, so a file saved another way, or with its lines reordered, is the same run."""
     trials = sorted(trials, key=lambda trial: (trial.geometry, by_speed(trial)))
     described = json.dumps({_FORMAT: format_name, **options}, sort_keys=True)
-    rows = (json.dumps([t.operation, t.device, t.geometry, t.solver, t.config, t.detail]) for t in trials)
-    run_id = f"import-{digest(described, *rows, size=12)}"
+    by_geometry = [list(group) for _, group in groupby(trials, key=attrgetter("geometry"))]
+    run_id = f"import-{digest(described, *map(_digest, by_geometry), size=12)}"
     run = Run(state=RunState.FINISHED, options=json.loads(described), operations=operations)
-    records: list[Record] = [run, *trials, *_finals(trials)]
-    return Imported(run_id, [replace(record, run=run_id, seq=seq) for seq, record in enumerate(records, 1)], notes)
+    records: list[Record] = [run, *trials, *(_final(fastest) for fastest, *_ in by_geometry if fastest.time_us)]
+    for seq, record in enumerate(records, 1):
+        # Nobody else holds these records yet, and copying a million of them would take longer than reading them.
+        object.__setattr__(record, "run", run_id)
+        object.__setattr__(record, "seq", seq)
+    return Imported(run_id, records, notes)
 
 
 def imports_in(db: PerfDb, format_name: str) -> dict[str, Run]:
     return {run.run: run for run in db.runs() if run.options.get(_FORMAT) == format_name}
 
 
-def _finals(fastest_first: Sequence[Trial]) -> Iterator[Final]:
+def _digest(trials: list[Trial]) -> str:
+    """Of one geometry's trials. The run's options name their operation and device."""
+    return digest(json.dumps([trials[0].geometry, *((t.solver, t.config, t.detail) for t in trials)]), size=16)
+
+
+def _final(fastest: Trial) -> Final:
     """Only a final selects, so the fastest result of each geometry gets one, marked as not ours."""
-    previous = None
-    for trial in fastest_first:
-        if trial.geometry != previous and trial.time_us:
-            winner = Contestant(solver=trial.solver, build=trial.build, config=trial.config, time_us=trial.time_us)
-            yield Final(
-                operation=trial.operation,
-                device=trial.device,
-                geometry=trial.geometry,
-                contestants=(winner,),
-                winner=0,
-                checked=False,
-            )
-        previous = trial.geometry
+    winner = Contestant(solver=fastest.solver, build=fastest.build, config=fastest.config, time_us=fastest.time_us or 0)
+    return Final(
+        operation=fastest.operation,
+        device=fastest.device,
+        geometry=fastest.geometry,
+        contestants=(winner,),
+        winner=0,
+        checked=False,
+    )

@@ -1,8 +1,10 @@
 """Turns MIOpen's perf-db and find-db into trials."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
 
 from warptune.storage.foreign.imported import UNTIMED, Imported, Skips, as_run, microseconds
@@ -18,6 +20,7 @@ FROM_USER = "from_user"  # the key of `Run.options` that marks a user's own perf
 TIME_UNIT = " ms"  # a find-db trial's `detail` is its time as written, and this
 
 _UNKNOWN_DEVICE = "unnamed AMD GPU"
+_ITEMS_THAT_TELL = 1000  # a find-db from a perf-db
 _ALGORITHM = "miopenConvolution"
 _FIND_VALUES = re.compile(
     r"([+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|inf|nan)),([0-9]{1,20}),"
@@ -26,11 +29,12 @@ _FIND_VALUES = re.compile(
 
 
 def read_miopen(path: Path, items: Iterable[Item], skips: Skips) -> Imported:
-    items = list(items)
-    finds = sum(item.id.startswith(_ALGORITHM) or f",{_ALGORITHM}" in item.values for item in items) * 2 > len(items)
+    items = iter(items)
+    start = list(islice(items, _ITEMS_THAT_TELL))
+    finds = sum(map(_is_find_item, start)) * 2 > len(start)
     named = device_of(path.name, by_backend=finds)
     device = named or _UNKNOWN_DEVICE
-    trials = _trials(items, device, _find_trial if finds else _perf_trial, skips)
+    trials = _trials(chain(start, items), device, _find_trial if finds else _perf_trial, skips)
     notes = skips.notes()
     if not trials:
         raise StorageError(" ".join([f"{path} holds no MIOpen record of a convolution that can be read.", *notes]))
@@ -57,24 +61,31 @@ def read_miopen(path: Path, items: Iterable[Item], skips: Skips) -> Imported:
     return as_run(FINDDB, {"device": device}, (operation,), trials, notes)
 
 
-def _trials(items: list[Item], device: str, convert: Callable[[Item, str], Trial], skips: Skips) -> list[Trial]:
-    trials = []
+def _trials(items: Iterable[Item], device: str, convert: Callable[[Item, str], Trial], skips: Skips) -> list[Trial]:
+    trials: dict[tuple[str, str], Trial] = {}
     for item in items:
         try:
-            trials.append(convert(item, device))
+            trial = convert(item, device)
         except ValueError as error:
             skips.add(item.place, str(error))
-    return trials
+            continue
+        if trials.setdefault((trial.geometry, trial.solver), trial) is not trial:
+            skips.add(item.place, "the same problem and solver as an earlier item, in today's form")
+    return list(trials.values())
+
+
+def _is_find_item(item: Item) -> bool:
+    return item.id.startswith(_ALGORITHM) or f",{_ALGORITHM}" in item.values
 
 
 def _perf_trial(item: Item, device: str) -> Trial:
-    if item.id.startswith(_ALGORITHM) or f",{_ALGORITHM}" in item.values:
+    if _is_find_item(item):
         raise ValueError("a find-db item in a perf-db")
     return Trial(
         operation=OPERATION,
         device=device,
         geometry=_perf_geometry(item.key),
-        solver=item.id,
+        solver=sys.intern(item.id),
         build=PERFDB,
         config=as_key({"params": item.values}),
         status=UNTIMED,
@@ -95,14 +106,19 @@ def _find_trial(item: Item, device: str) -> Trial:
         operation=OPERATION,
         device=device,
         geometry=_find_geometry(item.key),
-        solver=solver,
+        solver=sys.intern(solver),
         build=FINDDB,
-        config=as_key({"workspace": int(match[2]), "algorithm": match[3]}),
+        config=_find_config(match[2], match[3]),
         status=Status.OK if time_us else UNTIMED,
         time_us=time_us,
         detail=match[1] + TIME_UNIT,
         checked=False,
     )
+
+
+@lru_cache(maxsize=4096)
+def _find_config(workspace: str, algorithm: str) -> str:
+    return as_key({"workspace": int(workspace), "algorithm": algorithm})
 
 
 @lru_cache(maxsize=1)  # the items of a record come together

@@ -6,6 +6,7 @@ problem, in the field names of the `conv` built-in. Functions raise ValueError, 
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from warptune.tasks.fields import Field
@@ -123,6 +124,7 @@ def _parse_x_key(key: str) -> Geometry:
     return _forward(values, match[2], match[3], match[4], match[5])
 
 
+@cache
 def _dashed_names(dims: int) -> list[list[str]]:
     axes = "dhw"[-dims:]
     filters, *rest = ([f"{name}_{axis}" for axis in axes] for name in ("filter", "pad", "stride", "dilation"))

@@ -1,20 +1,34 @@
 """Settles what MIOpen's files disagree on, and writes its text perf-db and find-db."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
 
 from warptune.storage.foreign.choosing import has_values, one_device, only
-from warptune.storage.foreign.imported import Skips, by_speed, imports_in
+from warptune.storage.foreign.imported import Skips, imports_in
 from warptune.storage.foreign.miopen_in import FINDDB, FROM_USER, OPERATION, PERFDB, TIME_UNIT
 from warptune.storage.foreign.miopen_keys import dashed_key, x_key
 from warptune.storage.foreign.miopen_records import text_items
 from warptune.storage.perfdb import PerfDb
+from warptune.storage.tables import TRIALS, to_values
 from warptune.tasks.errors import StorageError
-from warptune.tasks.records import Run, Trial
+from warptune.tasks.records import Run
 from warptune.tasks.values import from_key
 
-_Rivals = dict[tuple[str, str], list[Trial]]  # by MIOpen's key and solver, the winner first
+_COLUMNS = ("geometry", "solver", "config", "time_us", "detail")
+
+
+class _Offer(NamedTuple):
+    """What one file says of a solver. The least of a key's and solver's offers wins."""
+
+    solver: str
+    from_system: bool  # a user's perf-db wins, as it does in MIOpen
+    time_us: float  # infinite if there is none
+    values: str
 
 
 def export_miopen(
@@ -34,59 +48,64 @@ def export_miopen(
         )
     only(db, "operation", "--operation", [OPERATION] if operation in (None, OPERATION) else [], [OPERATION])
     chosen = one_device(db, (run.options["device"] for run in runs.values()), device)
-    winners = {
-        (key, name): first
-        for (key, name), (first, *_) in _rivals(db, format_name, runs, chosen).items()
-        if solver in (None, name) and has_values(first.geometry, geometry)
-    }
-    if not winners:
+    lines = [
+        _line(db, key, winners)
+        for key, offers in _offers(db, format_name, runs, chosen, geometry)
+        if (winners := [first for first, *_ in _by_solver(offers) if solver in (None, first.solver)])
+    ]
+    if not lines:
         raise StorageError(
             f"no {format_name} record in {db.path} fits --shape and --solver. See `warptune show --trials`."
         )
-    records = defaultdict(list)
-    for (key, name), trial in sorted(winners.items(), key=lambda pair: (pair[0][0], by_speed(pair[1]))):
-        records[key].append(f"{name}:{_values(trial)}")
-    text = "".join(f"{key}={';'.join(items)}\n" for key, items in records.items())
-    _read_back(db, text, winners)
-    return text
+    return "".join(lines)
 
 
 def miopen_conflicts(db: PerfDb) -> Iterator[str]:
     for format_name in (PERFDB, FINDDB):
         runs = imports_in(db, format_name)
-        for device in sorted({run.options["device"] for run in runs.values()}):
-            for (key, solver), trials in sorted(_rivals(db, format_name, runs, device).items()):
-                kept, *others = dict.fromkeys(map(_values, trials))
-                if others:
-                    yield f"{device}, {key}, {solver}: kept {kept!r} over {', '.join(map(repr, others))}"
+        files = Counter(run.options["device"] for run in runs.values())
+        for device in sorted(device for device, count in files.items() if count > 1):
+            for key, offers in _offers(db, format_name, runs, device, None):
+                for rivals in _by_solver(offers):
+                    kept, *others = dict.fromkeys(offer.values for offer in rivals)
+                    if others:
+                        yield f"{device}, {key}, {rivals[0].solver}: kept {kept!r} over {', '.join(map(repr, others))}"
 
 
-def _rivals(db: PerfDb, format_name: str, runs: Mapping[str, Run], device: str) -> _Rivals:
-    """The faster wins. With no times, a user's file wins, as it does in MIOpen, and then the text that sorts first."""
-    key_of = cache(lambda geometry: (x_key if format_name == PERFDB else dashed_key)(from_key(geometry)))
-    rivals = defaultdict(list)
-    for trial in db.trials(OPERATION, device):
-        if trial.run in runs:
-            rivals[key_of(trial.geometry), trial.solver].append(trial)
-    for trials in rivals.values():
-        if len(trials) > 1:
-            trials.sort(key=lambda t: (not runs[t.run].options.get(FROM_USER), by_speed(t)[0], _values(t)))
-    return rivals
+def _offers(
+    db: PerfDb, format_name: str, runs: Mapping[str, Run], device: str, wanted: Mapping[str, object] | None
+) -> list[tuple[str, list[_Offer]]]:
+    """By MIOpen's key, in order. Read by column, since a shipped file has a million items."""
+    config_of = cache(from_key)
+    by_geometry = defaultdict(list)
+    for span, table in db.scan(TRIALS, _COLUMNS, operation=OPERATION, device=device):
+        if span.run not in runs or runs[span.run].options["device"] != device:
+            continue
+        from_system = not runs[span.run].options.get(FROM_USER)
+        for geometry, solver, key, time_us, time in zip(*(to_values(table[name]) for name in _COLUMNS), strict=True):
+            values = _values(config_of(key), time)
+            by_geometry[geometry].append(_Offer(solver, from_system, time_us or math.inf, values))
+    spell = x_key if format_name == PERFDB else dashed_key
+    return sorted((spell(from_key(key)), offers) for key, offers in by_geometry.items() if has_values(key, wanted))
 
 
-def _values(trial: Trial) -> str:
-    config = from_key(trial.config)
-    if trial.build == PERFDB:
+def _values(config: Mapping[str, object], time: str) -> str:
+    if "params" in config:
         return str(config["params"])
-    return f"{trial.detail.removesuffix(TIME_UNIT)},{config['workspace']},{config['algorithm']}"
+    return f"{time.removesuffix(TIME_UNIT)},{config['workspace']},{config['algorithm']}"
 
 
-def _read_back(db: PerfDb, text: str, winners: Mapping[tuple[str, str], Trial]) -> None:
-    """Looks each record up as MIOpen would: by exact key and solver, where the first of any repeats counts."""
-    found = {(item.key, item.id): item.values for item in text_items(text, Skips(""))}
-    for (key, solver), trial in winners.items():
-        if found.get((key, solver)) != _values(trial):
-            raise StorageError(
-                f"{db.path}: MIOpen would misread {solver!r} for {key}, whose values are {_values(trial)!r}. "
-                "Mend that record in the file that it came from, and merge into a new perf-db."
-            )
+def _by_solver(offers: list[_Offer]) -> Iterator[list[_Offer]]:
+    return (list(rivals) for _, rivals in groupby(sorted(offers), key=attrgetter("solver")))
+
+
+def _line(db: PerfDb, key: str, winners: list[_Offer]) -> str:
+    """Checked by reading it back as MIOpen would."""
+    items = [(key, offer.solver, offer.values) for offer in sorted(winners, key=attrgetter("time_us", "solver"))]
+    line = f"{key}={';'.join(f'{solver}:{values}' for _, solver, values in items)}\n"
+    if [item[1:] for item in text_items(line, Skips(""))] != items:
+        raise StorageError(
+            f"{db.path}: MIOpen would misread {line!r}. "
+            "Mend that record in the file that it came from, and merge into a new perf-db."
+        )
+    return line

@@ -69,6 +69,8 @@ class Source:
                 if kind in (int, float):
                     whole = kind is int or (name not in self.fields and delimiter == ",")  # weights are mostly counts
                     value = plain_number(value, f"{where}: {name}", whole=whole, delimiter=delimiter)
+                elif kind is bool and value in ("0.0", "1.0"):  # as pandas writes a column that has gaps
+                    value = value[0]
             if value is not None and value != "":
                 given[name] = value
         weight = 1 if WEIGHT in self.fields else as_weight(given.pop(WEIGHT, 1), where)

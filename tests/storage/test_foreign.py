@@ -132,7 +132,7 @@ def test_a_file_saved_another_way_is_the_same_run(write):
     text = f"{X_KEY}=A:1;B:2\n{X_KEY}xTF32=A:3\n"
     forms = [
         text,
-        text.replace("\n", "\r\n").encode("utf-16"),
+        text.replace("\n", " \r\n").encode("utf-16"),
         bz2.compress(text.encode()),
         "\n".join(text.split()[::-1]),
     ]

@@ -188,3 +188,11 @@ def test_deepbench():
 def test_imports_no_heavy_library():
     code = "import sys, warptune.storage.shapes; print(*{'numpy', 'pyarrow', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"
+
+
+def test_a_flag_may_be_written_with_a_decimal_point(tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,a_t\n1,2,1.0\n1,3,0.0\n")
+    assert [shape.geometry["a_t"] for shape in read_shapes(tmp_path / "shapes.csv", "gemm", FIELDS).shapes] == [
+        True,
+        False,
+    ]
