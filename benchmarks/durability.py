@@ -131,7 +131,7 @@ def work(action, folder, pipe):
 
 
 def attempt(action, folder, delay_s):
-    """Kills the process after `delay_s`, if given. Gives whether that cut it short, its time and what it acknowledged."""
+    """Kills it after `delay_s`, if given. Gives whether that cut it short, its time and what it acknowledged."""
     ours, theirs = PROCESSES.Pipe(duplex=False)
     process = PROCESSES.Process(target=work, args=(action, folder, theirs))
     process.start()

@@ -213,9 +213,8 @@ def run(trials, folder, pool):
     for name, cost in costs.items():
         print(f"{name:20} {cost.wall_s:7.2f} {cost.cpu_s:7.2f} {cost.peak_mb:8.0f}")
     wall_s, cpu_s = (costs["merge"][n] + costs["show"][n] for n in (0, 1))
-    print(
-        f"merge and show over pyarrow: {wall_s / costs['pyarrow'].wall_s:.2f} wall, {cpu_s / costs['pyarrow'].cpu_s:.2f} CPU"
-    )
+    peer = costs["pyarrow"]
+    print(f"merge and show over pyarrow: {wall_s / peer.wall_s:.2f} wall, {cpu_s / peer.cpu_s:.2f} CPU")
     print(f"bytes a trial besides samples: {size:.1f}", flush=True)
     targets = {
         "merge and show in twice pyarrow's time, or 15 s": wall_s <= max(2 * costs["pyarrow"].wall_s, 15),

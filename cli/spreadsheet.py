@@ -1,6 +1,7 @@
 """Entries and trials as CSV that is safe to open in a spreadsheet."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ TRIAL_COLUMNS = (
     *("operation", "device", "geometry", "solver", "config", "status", "time_us", "rank", "host", "stale"),
     *("checked", "cache", "build", "run", "seq", "detail"),
 )
-_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # with their full-width forms
+# With their full-width forms. In many languages, a spreadsheet starts a new cell at a semicolon.
+_FORMULA = re.compile('(^|;)(?=[ "]*[-=+@\uff1d\uff0b\uff0d\uff20])')
 
 
 def lines(documents: Iterable[Mapping[str, Any]], columns: Sequence[str], fields: Sequence[str]) -> Iterator[str]:
@@ -35,7 +37,5 @@ def _cell(value: object) -> str:
     if isinstance(value, int | float):
         return str(value).lower()
     text = printable(as_text(value) if isinstance(value, dict) else str(value))
-    if text.lstrip().startswith(_FORMULA_STARTS):
-        text = f"'{text}"
-    # Semicolons and spaces too, since some spreadsheets start a new cell there.
+    text = _FORMULA.sub(r"\1'", text)
     return '"' + text.replace('"', '""') + '"' if any(char in text for char in '",; ') else text

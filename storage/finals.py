@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from warptune.storage.tables import FINALS, to_records, to_values
+from warptune.storage.tables import FINALS, to_numbers, to_records, to_values
 from warptune.tasks.records import Contestant, Final
 
 Contest = tuple[str, str, str, str]  # operation, device, geometry, cache
@@ -78,7 +78,7 @@ class _Batch:
     def __init__(self, table: pa.Table) -> None:
         self._table = table
         contestants = table["contestants"].chunk(0)
-        self._starts: list[int] = contestants.offsets.to_numpy().tolist()
+        self._starts: list[int] = to_numbers(contestants.offsets).tolist()
         self._columns = _columns(pa.Table.from_struct_array(contestants.values), Contestant, Rival._fields)
         self._records: dict[int, list[Final]] = {}
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from warptune.storage.files import DataFile, Piece, reading
 from warptune.storage.spans import Span
-from warptune.storage.tables import to_values
+from warptune.storage.tables import to_numbers, to_values
 
 
 class _Bounds(NamedTuple):
@@ -62,7 +62,7 @@ class GroupReader:
                 columns = self._columns and self._columns + borrowed
                 table = self._open(source).read_row_group(bounds.group, columns, use_threads=False)
                 runs = to_values(table["run"]) if mixed else None
-                self._group = _Group(bounds, table.drop_columns(borrowed), table["seq"].to_numpy(), runs)
+                self._group = _Group(bounds, table.drop_columns(borrowed), to_numbers(table["seq"]), runs)
         return self._group
 
     def _no_rows(self) -> pa.Table:

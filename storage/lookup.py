@@ -55,7 +55,6 @@ class Published:
         self.name = name
         self.operations = operations
         self.entries = list(entries)
-        self._index = {(entry.operation, entry.device, as_key(entry.geometry)): entry for entry in self.entries}
         self._tuned_on = sorted({(entry.operation, entry.device) for entry in self.entries})
         listed = {device for operation in operations.values() for device in operation.devices}
         self.devices = sorted(listed | {device for _, device in self._tuned_on})
@@ -79,6 +78,10 @@ class Published:
                     entry=entry,
                 )
         return self._default(operation, given, devices[0])
+
+    @cached_property
+    def _index(self) -> dict[tuple[str, str, str], Entry]:
+        return {(entry.operation, entry.device, as_key(entry.geometry)): entry for entry in self.entries}
 
     @cached_property
     def _local(self) -> list[str]:

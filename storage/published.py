@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ from warptune.storage.lookup import Answer, Definition, Published, PublishedOper
 from warptune.tasks.errors import ShapesError, SpecError, StorageError
 from warptune.tasks.fields import Field, make_geometry
 from warptune.tasks.records import CacheMode, Entry, OperationRecord
-from warptune.tasks.values import Scalar, as_key
+from warptune.tasks.values import Scalar
 
-__all__ = ["Answer", "Published", "entry_order", "read_published", "render", "write_published"]
+__all__ = ["Answer", "Published", "entry_order", "exact_geometry", "read_published", "render", "write_published"]
 
 FORMAT = 1
 
@@ -29,6 +29,19 @@ _dump = json.JSONEncoder(allow_nan=False).encode
 def entry_order(entry: Entry) -> tuple[object, ...]:
     """By operation, device and then the geometry's values, numbers as numbers."""
     return entry.operation, entry.device, [(isinstance(value, str), value) for value in entry.geometry.values()]
+
+
+def exact_geometry(fields: Mapping[str, Field], given: Mapping[str, Scalar]) -> dict[str, Scalar] | None:
+    """`given` in the fields' order, if it is a geometry as it stands, with nothing to convert or fill in."""
+    geometry = {
+        name: value
+        for name, field in fields.items()
+        if name in given
+        and type(value := given[name]) is field.type
+        and (field.choices is None or value in field.choices)
+        and (field.minimum is None or isinstance(value, str) or value >= field.minimum)
+    }
+    return geometry if len(geometry) == len(given) == len(fields) else None
 
 
 def write_published(
@@ -124,11 +137,11 @@ def _field(document: Any, where: str) -> Field:
 
 
 def _entries(documents: list[object], operations: dict[str, PublishedOperation]) -> list[Entry]:
-    found: dict[tuple[str, str, str], tuple[int, Entry]] = {}
+    found: dict[tuple[Scalar, ...], tuple[int, Entry]] = {}
     for number, document in enumerate(documents, 1):
         entry = _entry(document, f"entry {number}", operations)
-        earlier, same = found.setdefault((entry.operation, entry.device, as_key(entry.geometry)), (number, entry))
-        if same != entry:
+        earlier, same = found.setdefault((entry.operation, entry.device, *entry.geometry.values()), (number, entry))
+        if same is not entry and same != entry:
             raise ValueError(f"entries {earlier} and {number} give different answers for one geometry and device")
     return [entry for _, entry in found.values()]
 
@@ -143,11 +156,12 @@ def _entry(document: object, where: str, operations: dict[str, PublishedOperatio
     interval = _member(document, "speedup_interval", list, where, None)
     if interval is not None and not (len(interval) == 2 and all(map(_is_number, interval))):
         raise ValueError(f'{where}: "speedup_interval" must be two numbers')
+    fields, given = operations[operation].on(device).fields, _values(document, "geometry", where)
     return Entry(
         operation=operation,
         device=device,
         # Typed again, since a tool that reformats JSON may turn 2.0 into 2.
-        geometry=make_geometry(operations[operation].on(device).fields, _values(document, "geometry", where), where),
+        geometry=exact_geometry(fields, given) or make_geometry(fields, given, where),
         solver=_member(document, "solver", str, where),
         build=_member(document, "build", str, where),
         config=_values(document, "config", where),
@@ -166,13 +180,13 @@ def _member(document: object, name: str, kind: type, where: str, default: object
     if not isinstance(document, dict):
         raise ValueError(f"{where} must be an object")
     value = document.get(name)
+    if type(value) is kind:
+        return value
     if value is None and default is not _REQUIRED:
         return default
     if name not in document:
         raise ValueError(f'{where} has no "{name}"')
-    if type(value) is not kind:
-        raise ValueError(f'{where}: "{name}" must be {_KINDS[kind]}')
-    return value
+    raise ValueError(f'{where}: "{name}" must be {_KINDS[kind]}')
 
 
 def _number(document: Any, name: str, where: str) -> float | None:
@@ -185,7 +199,7 @@ def _number(document: Any, name: str, where: str) -> float | None:
 def _values(document: object, name: str, where: str) -> dict[str, Scalar]:
     values: dict[str, Scalar] = _member(document, name, dict, where)
     for key, value in values.items():
-        if not isinstance(value, str | int) and not (isinstance(value, float) and math.isfinite(value)):
+        if not isinstance(value, (str, int)) and not (isinstance(value, float) and math.isfinite(value)):
             raise ValueError(f'{where}: {key!r} in "{name}" must be a number, text, true or false')
     return values
 

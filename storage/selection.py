@@ -10,9 +10,9 @@ from typing import Generic, NamedTuple, TypeVar
 from warptune.storage.finals import Contest as Contest
 from warptune.storage.finals import Outline, Rival
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.published import entry_order
+from warptune.storage.published import entry_order, exact_geometry
 from warptune.tasks.records import Entry, Final, OperationRecord
-from warptune.tasks.values import Scalar, as_key, from_key
+from warptune.tasks.values import as_key, from_key
 
 T = TypeVar("T")
 Operations = dict[tuple[str, str], OperationRecord]  # by name and device
@@ -67,8 +67,8 @@ class Selection:
         ranked = self.verdicts(contest)
         if not ranked or not (choice := ranked[0].choice):
             return None
-        geometry = _geometry(self.operations[contest[:2]], contest[2])
-        if geometry is None:
+        geometry = exact_geometry(self.operations[contest[:2]].fields, from_key(contest[2]))
+        if geometry is None:  # the fields have changed, so that no look-up could ask for it
             return None
         best, default = ranked[0], ranked[0].default
         # Intervals and ties were worked out against the final's own winner, so they say nothing of a fallback.
@@ -233,20 +233,6 @@ def _confirms(verdict: Verdict, choices: set[_Candidate]) -> bool:
     return (
         verdict.final.checked and verdict.upheld and not (choices and choices - {one[:3] for one in verdict.eligible})
     )
-
-
-def _geometry(operation: OperationRecord, key: str) -> dict[str, Scalar] | None:
-    """None if the operation's fields have changed so that no look-up could ask for this geometry."""
-    given = from_key(key)
-    geometry = {
-        name: value
-        for name, field in operation.fields.items()
-        if name in given
-        and type(value := given[name]) is field.type
-        and (field.choices is None or value in field.choices)
-        and (field.minimum is None or isinstance(value, str) or value >= field.minimum)
-    }
-    return geometry if len(geometry) == len(given) == len(operation.fields) else None
 
 
 def _candidate_of(entry: Entry) -> _Candidate:

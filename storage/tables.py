@@ -11,6 +11,7 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from warptune.tasks.fields import Field
@@ -72,6 +73,7 @@ _FINAL = _schema(
     default=_SMALL,
     noise=_REAL,
     supersedes=pa.list_(_TEXT),
+    search=_TEXT,
     rank=_SMALL,
     host=_TEXT,
     checked=_FLAG,
@@ -92,7 +94,17 @@ _RANK = _schema(
     points=_REAL,
     detail=_TEXT,
 )
-_SECTION = _schema(rank=_SMALL, name=_TEXT, seconds=_REAL)
+_SECTION = _schema(
+    rank=_SMALL,
+    name=_TEXT,
+    seconds=_REAL,
+    trial=_TEXT,
+    host=_TEXT,
+    flops=_REAL,
+    bytes=_REAL,
+    points=_REAL,
+    shape=pa.list_(_WHOLE),
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -159,19 +171,27 @@ def to_values(column: pa.ChunkedArray) -> list[Any]:
     return [value for chunk in column.chunks for value in _values(chunk)]
 
 
+def to_numbers(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """A column of floats or signed integers without nulls. Arrow's `to_numpy` imports pandas, if that is installed."""
+    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    kind = np.dtype(f"{'f' if pa.types.is_floating(array.type) else 'i'}{array.type.byte_width}")
+    return np.frombuffer(array.buffers()[1] or b"", kind, array.offset + len(array))[array.offset :]
+
+
 def _values(array: pa.Array) -> list[Any]:
     if pa.types.is_dictionary(array.type):
         if array.null_count or len(array.dictionary) > len(array):
             return _values(array.dictionary_decode())
         return list(map(_values(array.dictionary).__getitem__, _values(array.indices)))
     if pa.types.is_list(array.type):
-        items, offsets = _values(array.flatten()), _values(array.offsets)
+        offsets = _values(array.offsets) if len(array) else [0]
+        items = _values(array.values.slice(offsets[0], offsets[-1] - offsets[0]))
         return [tuple(items[start - offsets[0] : stop - offsets[0]]) for start, stop in pairwise(offsets)]
     if pa.types.is_struct(array.type):
         names = [field.name for field in array.type if field.name in _CONTESTANT]
         return _build(Contestant, names, [_values(array.field(name)) for name in names])
-    # Through NumPy is several times quicker, but would turn nulls into NaN.
-    values: list[Any] = array.to_pylist() if array.null_count else array.to_numpy(zero_copy_only=False).tolist()
+    is_plain = array.type in (_REAL, _SMALL, _WHOLE) and not array.null_count  # quicker through NumPy
+    values: list[Any] = to_numbers(array).tolist() if is_plain else array.to_pylist()
     return values
 
 

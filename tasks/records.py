@@ -98,6 +98,7 @@ class Final:
     default: int | None = None  # likewise; None if the default config does not work
     noise: float = 0.0  # relative spread of the winner's samples
     supersedes: tuple[str, ...] = ()  # `id`s of the finals that stood when this one was held
+    search: str = ""  # hash of the spaces, if their search had ended by itself
     rank: int | None = None
     host: str = ""
     checked: bool = True  # false for another tool's winner
@@ -164,11 +165,17 @@ class RankSummary:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Section:
-    """A named part of a rank's time, such as `check` or `timing`."""
+    """A named part of a rank's time: of its run, such as `check`, or of one trial of an outside program."""
 
     rank: int
     name: str
     seconds: float
+    trial: str = ""  # that trial's row id; `rank` is then the program's own
+    host: str = ""
+    flops: float = 0.0
+    bytes: float = 0.0
+    points: float = 0.0
+    shape: tuple[int, ...] = ()  # of the rank's part of the problem
     run: str = ""
     seq: int = 0
 

@@ -1,0 +1,57 @@
+import pytest
+
+from support.perfdb_records import CPU, contestant, final, operation, start, write_run, wrong
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.publishing import prepare
+from warptune.tasks.errors import StorageError
+
+
+@pytest.fixture
+def file(tmp_path):
+    """Published from `old`, where tile 1 won at 10 us."""
+    write_run(tmp_path / "old", start(), final(contestant(1, 10.0)))
+    prepare(PerfDb.open(tmp_path / "old"), tmp_path / "tuned.json").write()
+    return tmp_path / "tuned.json"
+
+
+@pytest.mark.parametrize(
+    ("records", "objections"),
+    [
+        ([start(), final(contestant(2, 5.0))], []),
+        ([start(), final(contestant(2, 20.0))], ["slower"]),
+        ([start(), final(contestant(2, 10.5), noise=0.1)], []),
+        ([start(), final(contestant(1, 20.0))], []),  # the same winner, on a slower day
+        ([start(), final(contestant(2, 20.0), contestant(1, 21.0))], []),
+        ([start(), final(contestant(2, 20.0)), final(contestant(2, 1.0), contestant(1, 2.0), n=8)], ["slower"]),
+        ([start(), final(contestant(2, 20.0)), wrong(1)], []),
+        ([start(operation("b2")), final(contestant(1, 20.0, build="b2"))], ["slower"]),
+        ([start(), final(contestant(1, 1.0), n=8)], ["removed"]),
+        ([start(operation(device=CPU)), final(contestant(1, 1.0), device=CPU)], ["removed"]),
+    ],
+)
+def test_what_the_gate_objects_to(file, tmp_path, records, objections):
+    write_run(tmp_path / "new", *records)
+
+    release = prepare(PerfDb.open(tmp_path / "new"), file)
+
+    assert ([change.kind for change in release.objections], release.passes) == (objections, not objections)
+
+
+def test_only_a_snapshot_that_the_db_has_moved_past_is_a_rollback(file, tmp_path):
+    write_run(tmp_path / "new", start(), final(contestant(2, 20.0)))
+    PerfDb.open(tmp_path / "new").tag("v1")
+    assert not prepare(PerfDb.open(f"{tmp_path}/new@v1"), file).passes
+
+    write_run(tmp_path / "new", start(), final(contestant(3, 1.0)))
+    release = prepare(PerfDb.open(f"{tmp_path}/new@v1"), file)
+    assert (release.passes, release.is_rollback, len(release.objections)) == (True, True, 1)
+
+
+def test_a_file_that_is_not_ours_is_replaced_only_by_force(file, tmp_path):
+    db, published = PerfDb.open(tmp_path / "old"), file.read_bytes()
+    file.write_text("my notes")
+
+    with pytest.raises(StorageError, match=r"tuned\.json was not replaced.*not JSON.*--force"):
+        prepare(db, file)
+    prepare(db, file, force=True).write()
+    assert file.read_bytes() == published
