@@ -8,6 +8,7 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from warptune.orchestrator.results import TuneResult as TuneResult
+    from warptune.orchestrator.search.protocol import Candidate as Candidate
     from warptune.tasks.errors import WarptuneError as WarptuneError
     from warptune.tasks.fields import Field as Field
     from warptune.tasks.records import Entry as Entry
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "C": "tasks.solvers",
+    "Candidate": "orchestrator.search.protocol",
     "Cuda": "tasks.solvers",
     "Entry": "tasks.records",
     "Field": "tasks.fields",

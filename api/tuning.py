@@ -10,6 +10,7 @@ from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, Options
 from warptune.orchestrator.progress import Observer, Silent
 from warptune.orchestrator.results import TuneResult
 from warptune.orchestrator.run import Run
+from warptune.orchestrator.search.protocol import StrategyFactory
 from warptune.orchestrator.workload import ShapeSource, make_workload
 from warptune.tasks.errors import SpecError
 from warptune.tasks.loading import load_spec, require_distinct_names, spec_file
@@ -23,7 +24,7 @@ def tune(
     shapes: ShapeSource | Iterable[ShapeSource] = (),
     solvers: str | Iterable[str] = (),
     db: str | os.PathLike[str] = DEFAULT_DB,
-    strategy: str = "auto",
+    strategy: str | StrategyFactory = "auto",
     budget: int | None = None,
     time: str | float | None = None,
     timeout: str | float = DEFAULT_TIMEOUT_S,

@@ -1,9 +1,9 @@
 """What the scheduler asks its shell to do. A bare `Trial` or `Final` among them is to be stored."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from warptune.orchestrator.problem import Problem
+from warptune.orchestrator.problem import Problem, Target
 from warptune.storage.history import History
 from warptune.tasks.builds import Build, Macros
 from warptune.tasks.messages import Batch
@@ -36,6 +36,14 @@ class Dispatch(NamedTuple):
 
     rank: int
     batch: Batch
+    gang: tuple[int, ...] = ()  # for a trial that takes several devices: all of their ranks, `rank` first
+
+
+class Think(NamedTuple):
+    """Run a strategy's job, off the driver's loop. Answered by `on_thought`."""
+
+    target: Target
+    job: Callable[[], object]
 
 
 class Retire(NamedTuple):
@@ -52,4 +60,4 @@ class CopyTrial(NamedTuple):
     changes: Mapping[str, Any]
 
 
-Command = Compile | Prepare | Forget | Dispatch | Retire | CopyTrial | Trial | Final
+Command = Compile | Prepare | Forget | Dispatch | Think | Retire | CopyTrial | Trial | Final

@@ -26,11 +26,19 @@ def finalists(problem: Problem) -> list[Candidate]:
     return _distinct(problem, [*required, *_distinct(problem, close)[:most], tuned])
 
 
+def has_converged(problem: Problem) -> bool:
+    """Whether an earlier run's strategy ended the search of these very spaces."""
+    mark = problem.target.search_mark
+    return bool(mark) and any(final.search == mark for final in problem.finals)
+
+
 def is_settled(problem: Problem, wanted: Sequence[Candidate]) -> bool:
     """Whether the db's one standing final has already compared all of `wanted`, as they are built today."""
     if len(problem.standing) != 1 or problem.standing[0] not in problem.finals:
         return False
     final, builds = problem.standing[0], problem.target.builds
+    if _mark(problem) not in ("", final.search):
+        return False
     met = {one.executable for one in final.contestants if any(one.build == build.id for build in builds)}
     winner = final.contestants[final.winner]
     return problem.target.candidate(winner.solver, winner.config) in wanted and _executables(problem, wanted) <= met
@@ -86,8 +94,13 @@ def decide(problem: Problem, timed: Mapping[Candidate, Sequence[float]]) -> Fina
         winner=winner,
         default=default[0] if default else None,
         noise=relative_noise(samples[winner]),
+        search=_mark(problem),
         supersedes=tuple(final.id for final in problem.standing),
     )
+
+
+def _mark(problem: Problem) -> str:
+    return "" if problem.cut_short else problem.target.search_mark
 
 
 def _executables(problem: Problem, candidates: Sequence[Candidate]) -> set[str]:

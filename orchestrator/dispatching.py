@@ -2,21 +2,37 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
 
 from warptune.orchestrator.ledger import RankAccount
-from warptune.orchestrator.problem import Problem, Stage, Task
+from warptune.orchestrator.problem import Measurement, Problem, Stage, Task
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED
 from warptune.tasks.messages import Batch, Job
 
 FLIGHTS_PER_RANK = 2  # the second hides the round trip to the driver
 _BATCH_S = 0.25
 _FIRST_BATCH = 4
-_LARGEST_BATCH = 256
+_LARGEST_BATCH = 512
 # When compilers set the pace, single trials would cost more in calls than in measuring.
 _WORTHWHILE_BATCH = 8
 _LINGER_S = 1.0
+
+
+class Purpose(Enum):
+    SEARCH = auto()
+    FINAL = auto()
+    CONTROL = auto()
+
+
+class Accusation(NamedTuple):
+    """A failure that may yet turn out to be the rank's."""
+
+    task: Task
+    measurement: Measurement
+    final: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -25,21 +41,38 @@ class Flight:
 
     problem: Problem
     tasks: dict[int, Task]  # without a result yet, by id
-    final: bool
+    purpose: Purpose
+    mates: Sequence["Rank"] = ()  # whose devices it uses too
+    accusations: Sequence[Accusation] = ()  # that this control decides
+
+    @property
+    def final(self) -> bool:
+        return self.purpose == Purpose.FINAL
+
+    def settle(self, task: Task) -> None:
+        """Takes a task out. One that leaves a final ends it."""
+        self.tasks = {} if self.final else {id: other for id, other in self.tasks.items() if other is not task}
 
 
 @dataclass(eq=False)
 class Rank:
     account: RankAccount
+    node: str = ""
     shares_cores: bool = False  # with compilers
     up: bool = True
+    lent: bool = False  # to a trial that takes several devices, or waiting to be
     flights: deque[Flight] = field(default_factory=deque)
     releases: list[int] = field(default_factory=list)
     strikes: int = 0  # deaths in a row that no config or geometry explains
+    accusations: list[Accusation] = field(default_factory=list)
 
     @property
     def number(self) -> int:
         return self.account.number
+
+    def take_accusations(self) -> list[Accusation]:
+        accusations, self.accusations = self.accusations, []
+        return accusations
 
 
 def has_work(problem: Problem, now: float, compile_room: int) -> bool:
@@ -47,13 +80,14 @@ def has_work(problem: Problem, now: float, compile_room: int) -> bool:
         return False
     if problem.stage == Stage.FINAL:
         return bool(problem.finalists) and not problem.compiling and problem.datasets.get(RECHECK_SEED, False)
-    lingers = problem.compiling >= compile_room and now - problem.dispatched_at < _LINGER_S
+    lingers = problem.target.is_blind and problem.compiling >= compile_room and now - problem.dispatched_at < _LINGER_S
     return len(problem.ready) >= (_WORTHWHILE_BATCH if lingers else 1)
 
 
 def choose(rank: Rank, problems: Iterable[Problem], compiles_running: bool) -> Problem | None:
     """The oldest problem whose arrays the rank has; else one that no rank has; else the fullest, to steal from."""
     unheld = fullest = None
+    most = 0.0
     for problem in problems:
         if problem.stage == Stage.FINAL and rank.shares_cores and compiles_running:
             continue
@@ -61,30 +95,42 @@ def choose(rank: Rank, problems: Iterable[Problem], compiles_running: bool) -> P
             return problem
         if not problem.holders:
             unheld = unheld or problem
-        elif fullest is None or _backlog(problem) > _backlog(fullest):
-            fullest = problem
+        elif (backlog := (len(problem.ready) or len(problem.finalists)) / len(problem.holders)) > most:
+            fullest, most = problem, backlog
     return unheld or (None if rank.flights else fullest)
 
 
 def take_batch(problem: Problem, ranks: int) -> list[Task]:
     """Long enough to hide the call, and near the end short enough for the ranks to finish together."""
+    if problem.stage == Stage.FINAL:
+        finalists, problem.finalists = problem.finalists, []
+        return finalists
     size = _FIRST_BATCH if problem.trial_s is None else int(_BATCH_S / max(problem.trial_s, 1e-9))
     size = max(1, min(size, _LARGEST_BATCH, math.ceil(len(problem.ready) / min(ranks, len(problem.holders) + 1))))
     return [problem.ready.popleft() for _ in range(size)]
 
 
-def board(rank: Rank, problem: Problem, tasks: list[Task], final: bool) -> Batch:
-    """Puts `tasks` in flight."""
-    rank.flights.append(Flight(problem, {task.id: task for task in tasks}, final))
-    problem.holders.add(rank.number)
+def pick_gang(leader: Rank, ranks: Sequence[Rank], width: int) -> list[Rank]:
+    """`width` ranks, on as few nodes as may be: the fullest first, and of equals the leader's own."""
+    nodes: dict[str, list[Rank]] = {leader.node: []}
+    for rank in sorted(ranks, key=lambda rank: (rank.lent, len(rank.flights))):
+        nodes.setdefault(rank.node, []).append(rank)
+    return [rank for node in sorted(nodes.values(), key=lambda node: -min(len(node), width)) for rank in node][:width]
+
+
+def board(rank: Rank, flight: Flight) -> Batch:
+    problem = flight.problem
+    rank.flights.append(flight)
+    if flight.purpose != Purpose.CONTROL:
+        problem.holders.add(rank.number)
     releases, rank.releases = rank.releases, []
     return Batch(
         problem=problem.id,
         operation=problem.target.operation.name,
         geometry=problem.geometry,
-        jobs=tuple(map(_job, tasks)),
-        leader_us=problem.best_us,
-        final=final,
+        jobs=tuple(map(_job, flight.tasks.values())),
+        leader_us=None if flight.purpose == Purpose.CONTROL else problem.best_us,
+        final=flight.final,
         release=tuple(releases),
     )
 
@@ -93,7 +139,3 @@ def _job(task: Task) -> Job:
     build = task.problem.target.builds[task.candidate.solver]
     config = vars(build.space.values(task.candidate.config))
     return Job(task.id, build.name, config, task.binary, task.launches, task.candidate in task.problem.defaults)
-
-
-def _backlog(problem: Problem) -> float:
-    return (len(problem.ready) or len(problem.finalists)) / len(problem.holders)

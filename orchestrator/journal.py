@@ -5,7 +5,6 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 
 import warptune
 from warptune.orchestrator import summing_up
@@ -41,7 +40,7 @@ class Journal:
         if self._writer is None:
             self._writer = RunWriter(self.db)
             self._on_begin(self._writer.run_id)
-        options = asdict(self._options) | {"db": str(self._options.db)}
+        options = self._options.to_json()
         operations = tuple(target.record for target in targets)
         version = str(warptune.__version__)
         self.add(

@@ -2,10 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from warptune.tasks.errors import OptionError, suggest
+
+if TYPE_CHECKING:
+    from warptune.orchestrator.search.protocol import StrategyFactory
 
 STRATEGIES = ("auto", "exhaustive", "random")
 DEVICES = ("auto", "cuda", "cpu", "all")
@@ -20,7 +24,7 @@ _MAX_SECONDS = 365 * 86400
 class Options:
     db: Path = Path(DEFAULT_DB)
     solvers: tuple[str, ...] = ()  # empty: all
-    strategy: str = "auto"
+    strategy: "str | StrategyFactory" = "auto"
     budget: int | None = None  # trials per geometry, those in the db included
     time_s: float | None = None  # for the whole run
     timeout_s: float = DEFAULT_TIMEOUT_S  # for one run of a kernel
@@ -39,7 +43,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for flag, choice, choices in (("strategy", self.strategy, STRATEGIES), ("device", self.device, DEVICES)):
-            if choice not in choices:
+            if choice not in choices and not (flag == "strategy" and callable(choice)):
                 raise OptionError(f"--{flag}: unknown value {choice!r}. {suggest(str(choice), choices)}")
         for flag, count in (("budget", self.budget), ("ranks", self.ranks), ("cores", self.cores)):
             if count is not None and (not isinstance(count, int) or count < 1):
@@ -56,6 +60,13 @@ class Options:
                 raise OptionError(f"--arch must look like sm_90, not {arch!r}.")
         if self.archs and not self.compile_only:
             raise OptionError("--arch goes with --compile-only: a run that measures takes it from the GPU.")
+
+    def to_json(self) -> dict[str, Any]:
+        strategy = getattr(self.strategy, "__name__", str(self.strategy))
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {
+            "db": str(self.db),
+            "strategy": strategy,
+        }
 
 
 def parse_duration(duration: str | float, flag: str) -> float:

@@ -2,6 +2,8 @@
 
 import itertools
 from collections import deque
+from collections.abc import Sized
+from dataclasses import replace
 from typing import NamedTuple
 
 from warptune.orchestrator.commands import Command, Compile, CopyTrial
@@ -9,9 +11,13 @@ from warptune.orchestrator.ledger import Ledger
 from warptune.orchestrator.problem import Measurement, Problem, Result, Task
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.storage.history import PastTrial
+from warptune.tasks.builds import Build
 from warptune.tasks.errors import SpecError
 from warptune.tasks.messages import Outcome
 from warptune.tasks.records import Status, Trial
+
+_LEAST_COST_S = 1e-3
+_COST_UNDER_A_BUDGET = 0.1
 
 
 class _Binary(NamedTuple):
@@ -25,6 +31,23 @@ class Pipeline:
         self._binaries: dict[Compile, _Binary] = {}
         self.waiting: dict[Compile, list[Task]] = {}
         self._ids = itertools.count()
+        self.compilers = 1
+        self._compile_s: dict[Build, float] = {}
+
+    @property
+    def compile_room(self) -> int:
+        """How many of a problem's candidates may be at the compilers."""
+        return 2 * self.compilers + 2
+
+    def cost_s(self, ranks: Sized, problem: Problem, candidate: Candidate | None) -> float:
+        """What a trial adds to the run's time. A budget is spent in trials, so under one this counts for less."""
+        solver, config = candidate or (problem.solvers[0], -1)
+        build = problem.target.builds[solver]
+        request = Compile(build, problem.defines[solver], config)
+        is_free = request in self._binaries or request in self.waiting
+        compile_s = 0.0 if is_free else self._compile_s.get(build, 0.0) / self.compilers
+        seconds = max(_LEAST_COST_S, (problem.trial_s or 0.0) / max(1, len(ranks))) + compile_s
+        return seconds if problem.budget is None else float(seconds**_COST_UNDER_A_BUDGET)
 
     def ask(self, problem: Problem, limit: int) -> bool:
         """Whether the strategy proposed anything."""
@@ -32,20 +55,23 @@ class Pipeline:
             limit = min(limit, problem.budget - problem.spent - len(problem.pending))
         candidates = problem.target.strategy.ask(problem, limit) if limit > 0 else None
         problem.propose(candidates or ())
-        problem.exhausted = candidates is None
+        problem.exhausted, problem.awaits_strategy = candidates is None, not candidates or len(candidates) < limit
         return bool(candidates)
 
-    def top_up(self, problem: Problem, lookahead: int, compile_room: int) -> None:
-        """Keeps up to `lookahead` candidates on their way, and at most `compile_room` of them at the compilers."""
+    def top_up(self, problem: Problem, lookahead: int) -> None:
+        """Keeps up to `lookahead` candidates on their way."""
         while True:
             while problem.proposed:
                 self._admit(self.new_task(problem, problem.proposed.popleft()))
-            room = min(lookahead - len(problem.pending), compile_room - problem.compiling)
+            room = min(lookahead - len(problem.pending), self.compile_room - problem.compiling)
             if problem.exhausted or room <= 0 or not self.ask(problem, room):
                 return
 
     def new_task(self, problem: Problem, candidate: Candidate) -> Task:
         return Task(next(self._ids), problem, candidate)
+
+    def repeat(self, task: Task) -> Task:
+        return replace(task, id=next(self._ids))
 
     def enter_final(self, problem: Problem, candidate: Candidate) -> Task:
         """A finalist that the db knew may have no binary yet; `problem.compiling` says when all have one."""
@@ -53,9 +79,10 @@ class Pipeline:
         self._admit(task)
         return task
 
-    def on_compiled(self, request: Compile, digest: str, log: str) -> list[Problem]:
+    def on_compiled(self, request: Compile, digest: str, log: str, seconds: float) -> list[Problem]:
         """The problems that this moves on."""
         binary = self._binaries[request] = _Binary(digest, log)
+        self._compile_s[request.build] = (seconds + 3 * self._compile_s.get(request.build, seconds)) / 4
         tasks = self.waiting.pop(request, [])
         for task in tasks:
             task.problem.compiling -= 1
@@ -96,6 +123,7 @@ class Pipeline:
                     del problem.pending[one.candidate]
         problem.ready = deque(filter(self.is_wanted, problem.ready))
         problem.cut_short |= not problem.exhausted
+        problem.paused = False
         problem.exhausted = True
 
     def _admit(self, task: Task) -> None:

@@ -4,10 +4,13 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from warptune.orchestrator import resuming
+from warptune.orchestrator.hints import hints_for
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.search.blind import Exhaustive
 from warptune.orchestrator.search.choice import make_strategy
-from warptune.orchestrator.search.protocol import Candidate, Search
+from warptune.orchestrator.search.protocol import Candidate, Hint, Search
+from warptune.orchestrator.search.sampling import Sampler
 from warptune.orchestrator.sharding import parse_shard, share
 from warptune.storage.history import History
 from warptune.storage.perfdb import PerfDb
@@ -19,10 +22,11 @@ from warptune.tasks.errors import OptionError, SpecError, WarptuneError, suggest
 from warptune.tasks.records import CacheMode, Final, OperationRecord
 from warptune.tasks.solvers import Solver
 from warptune.tasks.spec import Operation
-from warptune.tasks.values import as_key, as_text
+from warptune.tasks.values import as_key, as_text, digest
 
 _COUNTED_EXACTLY = 200_000  # calls of `valid` for a progress bar; past that, a sample
 _FEWEST_SAMPLED = 200
+_TYPICAL_SEARCH = 60  # trials before the model-guided search stops by itself, for the progress bar
 
 
 class Planner:
@@ -56,29 +60,27 @@ class Planner:
         """With their problems, which have not yet seen the db."""
         return [self._target(op, device) for op in self.workload if self.chosen(op, device.kind)]
 
-    def recalled(self, target: Target, db: PerfDb | None) -> Iterator[Problem]:
-        """The target's problems, each once it has what the db knows."""
+    def recalled(self, target: Target, db: PerfDb | None, hints: Sequence[Hint] = ()) -> Iterator[Problem]:
+        """The target's problems, each once it has what the db knows. `hints` are added to the db's."""
         options, record = self._options, target.record
         only_runs = resuming.unfinished_retunes(db.runs(), record.name) if db and options.retune else None
         if only_runs:
             self._note(f"{record.name}: the last --retune did not finish, so this one goes on from there.")
         standing, last = (standing_finals(db, [record]), _last_finals(db)) if db else ({}, {})
         target.history = History(db, record.name, record.device, record.cache) if db else None
-        counter = _ValidCounter(target)
+        self._choose_strategy(target, lambda: [*hints, *(hints_for(target, db) if db else ())])
         for problem in target.problems:
             contest = (record.name, record.device, problem.key, record.cache)
             resuming.recall_finals(problem, standing.get(contest, ()), last.get(contest), only_runs)
             if target.history:
                 resuming.recall_trials(problem, target.history.past(problem.key), options.timeout_s, only_runs)
-            valid = problem.part.of(sum(counter.count(problem, solver) for solver in problem.solvers))
-            problem.planned = max(min(valid, problem.budget or valid), len(problem.defaults), problem.spent)
             yield problem
 
     def _target(self, operation: Operation, device: Device) -> Target:
         solvers = self.chosen(operation, device.kind)
         builds = [Build(operation, solver, device) for solver in solvers]
         for build in builds:
-            _require_valid_default(build)
+            _require_valid_config(build)
         builds += _other_builds(operation, device, solvers)
         record = OperationRecord(
             name=operation.name,
@@ -87,6 +89,7 @@ class Planner:
             fields=operation.fields,
             solvers=tuple(solver.name for solver in operation.solvers),
             builds={build.name: build.id for build in builds},
+            parameters={solver.name: list(solver.params) for solver in solvers},
             default_solver=solvers[0].name,
             default_config=dict(solvers[0].default),
         )
@@ -94,15 +97,30 @@ class Planner:
         for shape in self.workload[operation]:
             if part := self._parts.get((operation.name, as_key(shape.geometry))):
                 target.problems.append(Problem(target, next(self._ids), shape, part, self._options.budget))
-        search = Search(
-            spaces=[build.space for build in builds[: target.chosen]],
-            defaults=[Candidate(position, build.default) for position, build in enumerate(builds[: target.chosen])],
-            problems=target.problems,
-            budget=self._options.budget,
-            seed=self._options.seed,
-        )
-        target.strategy = make_strategy(self._options.strategy, search)
         return target
+
+    def _choose_strategy(self, target: Target, hints: Callable[[], Sequence[Hint]]) -> None:
+        options, builds, counter = self._options, target.builds[: target.chosen], _ValidCounter(target)
+        for problem in target.problems:
+            problem.planned = problem.part.of(sum(counter.count(problem, solver) for solver in problem.solvers))
+        target.search = Search(
+            spaces=[build.space for build in builds],
+            defaults=[Candidate(position, build.default) for position, build in enumerate(builds)],
+            problems=target.problems,
+            budget=options.budget,
+            seed=options.seed,
+            timed=options.time_s is not None,
+            hints=hints,
+        )
+        most_valid = max((problem.planned for problem in target.problems), default=0)
+        target.strategy = make_strategy(options.strategy, target.search, most_valid)
+        target.is_blind = isinstance(target.strategy, Exhaustive)
+        if not target.is_blind and options.budget is None and options.time_s is None:
+            spaces = [(build.id, build.space.params) for build in builds]
+            target.search_mark = digest(repr(spaces), options.to_json()["strategy"], options.shard or "")
+        for problem in target.problems:
+            most = problem.budget or (_TYPICAL_SEARCH if target.search_mark else problem.planned)
+            problem.planned = max(min(problem.planned, most), len(problem.defaults))
 
 
 class _ValidCounter:
@@ -119,6 +137,8 @@ class _ValidCounter:
         calls = _COUNTED_EXACTLY // (len(self._target.problems) if build.constraint.reads_geometry else 10)
         sample = list(itertools.islice(build.space.shuffled("count"), max(_FEWEST_SAMPLED, calls)))
         valid = sum(problem.is_valid(Candidate(solver, config)) for config in sample) * build.space.size // len(sample)
+        if not valid and build.space.size > len(sample):  # too few to show in a sample; never cheap to list
+            valid = build.space.size // len(sample)
         if not build.constraint.reads_geometry:
             self._for_all[solver] = valid
         return valid
@@ -130,8 +150,15 @@ def _last_finals(db: PerfDb) -> dict[Contest, Final]:
     return {(final.operation, final.device, final.geometry, final.cache): final for final in finals}
 
 
-def _require_valid_default(build: Build) -> None:
-    if build.solver.default_given and build.constraint.for_any_geometry(build.default) is False:
+def _require_valid_config(build: Build) -> None:
+    """As far as that can be told without a geometry."""
+    if build.constraint.for_any_geometry(build.default) is not False:
+        return
+    if not build.solver.default_given:
+        sampler = Sampler(build.space, lambda config: build.constraint.for_any_geometry(config) is not False, "any")
+        if not sampler.draw(1):
+            raise SpecError(f"solver {build.name!r} has no valid config: {sampler.why_empty()}.")
+    else:
         raise SpecError(
             f"solver {build.name!r}: the default {as_text(build.solver.default)} is outside the space, "
             "because `valid` rejects it. Choose a default that is valid."

@@ -1,12 +1,12 @@
 """One geometry of one operation on one kind of device, and how far its tuning has come."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from warptune.orchestrator.search.protocol import Candidate, Strategy
+from warptune.orchestrator.search.protocol import Candidate, Search, Strategy
 from warptune.orchestrator.sharding import WHOLE, Part
 from warptune.storage.history import History, PastTrial
 from warptune.storage.shapes import Shape
@@ -50,7 +50,12 @@ class Target:
     record: OperationRecord
     history: History | None = None
     problems: list["Problem"] = field(default_factory=list)
+    search: Search = field(init=False)
     strategy: Strategy = field(init=False)
+    is_blind: bool = False  # its strategy does not look at results, so it can be asked far ahead
+    search_mark: str = ""  # names its spaces, if the strategy itself decides when they have been searched enough
+    thinking: int = 0  # its strategy's jobs that are out
+    cost_s: Callable[["Problem", Candidate | None], float] = field(init=False)
 
     def candidate(self, solver: str, config_key: str) -> Candidate | None:
         """None if today's spec has no such solver or config."""
@@ -74,6 +79,7 @@ class Task:
     launches: tuple[Launch, ...] = ()
     binary: str = ""
     executable: str = ""
+    width: int = 1  # how many ranks it takes at once
     twins: list["Task"] = field(default_factory=list)  # the same executable: they take this one's result
 
 
@@ -113,7 +119,9 @@ class Problem:
         self.compiling = 0  # pending tasks without a binary
         self.ready: deque[Task] = deque()
         self.exhausted = False  # nothing more will be proposed
+        self.awaits_strategy = False  # which had nothing when it was last asked
         self.cut_short = False  # by --time
+        self.paused = False  # under --time, while other problems are worth more
 
         self.opened_at = self.dispatched_at = 0.0
         self.footprint = 0  # bytes on a rank
@@ -141,7 +149,11 @@ class Problem:
         if candidate in self.results or candidate in self.pending:
             return True
         build = self.target.builds[candidate.solver]
-        return self.part.count > 1 and not self.part.holds(build.name, build.space.key(candidate.config))
+        return self.part.parts > 1 and not self.part.holds(build.name, build.space.key(candidate.config))
+
+    def cost_s(self, candidate: Candidate | None) -> float:
+        """Of a typical candidate, if None."""
+        return self.target.cost_s(self, candidate)
 
     def is_required(self, candidate: Candidate) -> bool:
         """Measured whatever the budget and the time."""

@@ -43,6 +43,9 @@ def recall_trials(
         else:
             latest[Candidate(position, config)] = trial
 
+    # A solver of which nothing compiled is tried again: what it lacked, such as a library, may be there now.
+    compiling = {trial.solver for trial in latest.values() if trial.status != Status.COMPILE_ERROR}
+    stale += [latest.pop(candidate) for candidate, trial in list(latest.items()) if trial.solver not in compiling]
     for candidate, trial in latest.items():
         if problem.is_valid(candidate):
             usable = trial.status == Status.OK and trial.time_us is not None and 0 < trial.time_us < math.inf

@@ -12,16 +12,16 @@ from warptune.tasks.values import Values, as_key
 
 
 class Part(NamedTuple):
-    """One of `count` equal parts, from 0."""
+    """One of `parts` equal parts, from 0."""
 
-    index: int
-    count: int
+    position: int
+    parts: int
 
     def holds(self, solver: str, config_key: str) -> bool:
-        return self.count == 1 or zlib.crc32(f"{solver}{config_key}".encode()) % self.count == self.index
+        return self.parts == 1 or zlib.crc32(f"{solver}{config_key}".encode()) % self.parts == self.position
 
     def of(self, amount: int) -> int:
-        return (amount + self.count - 1 - self.index) // self.count
+        return (amount + self.parts - 1 - self.position) // self.parts
 
 
 WHOLE = Part(0, 1)
@@ -45,8 +45,8 @@ def share(workload: Mapping[Operation, Sequence[Shape]], shard: Part) -> dict[tu
             work = operation.work_of(Values(shape.geometry))
             weighed.append((-work.flops - work.bytes, operation.name, as_key(shape.geometry)))
     geometries = [(name, key) for _, name, key in sorted(weighed)]
-    if len(geometries) < shard.count:
-        turn, position = divmod(shard.index, len(geometries))
-        return {geometries[position]: Part(turn, len(range(position, shard.count, len(geometries))))}
-    seats = (shard.index, 2 * shard.count - 1 - shard.index)
-    return {geometry: WHOLE for position, geometry in enumerate(geometries) if position % (2 * shard.count) in seats}
+    if len(geometries) < shard.parts:
+        turn, position = divmod(shard.position, len(geometries))
+        return {geometries[position]: Part(turn, len(range(position, shard.parts, len(geometries))))}
+    seats = (shard.position, 2 * shard.parts - 1 - shard.position)
+    return {geometry: WHOLE for position, geometry in enumerate(geometries) if position % (2 * shard.parts) in seats}

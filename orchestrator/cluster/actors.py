@@ -5,7 +5,8 @@ import os
 import signal
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -53,9 +54,14 @@ class WorkerActor:
         self._trees: dict[int, SourceTree] = {}
         self._operations = home.parcel.open(folder)
 
-    def compile(self, job: CompileJob, tree: int) -> Compiled:
-        """Only the first job of each `tree` brings its files."""
-        return self._workshop.compile(replace(job, tree=self._trees.setdefault(tree, job.tree)))
+    def compile(self, job: CompileJob, tree: int) -> tuple[Compiled, float]:
+        """With the seconds that it took. Only the first job of each `tree` brings its files."""
+        started = time.perf_counter()
+        compiled = self._workshop.compile(replace(job, tree=self._trees.setdefault(tree, job.tree)))
+        return compiled, time.perf_counter() - started
+
+    def think(self, job: Callable[[], object]) -> object:
+        return job()
 
     def prepare(
         self, operation: str, geometry: Mapping[str, Scalar], seed: int, with_reference: bool

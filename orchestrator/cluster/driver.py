@@ -10,13 +10,15 @@ import ray
 
 from warptune.orchestrator.cluster.actors import Home
 from warptune.orchestrator.cluster.fleet import Fleet
+from warptune.orchestrator.cluster.launching import confine_new_workers
 from warptune.orchestrator.cluster.nodes import Node, Scout, describe_node
 from warptune.orchestrator.cluster.parcel import Parcel
 from warptune.orchestrator.cluster.seating import Needs, seat
 from warptune.orchestrator.cluster.supplies import Binaries, Datasets, compile_skill
 from warptune.orchestrator.cluster.switchboard import Switchboard
-from warptune.orchestrator.cluster.workers import WorkerPool
-from warptune.orchestrator.commands import Command, Compile, CopyTrial, Dispatch, Forget, Prepare, Retire
+from warptune.orchestrator.cluster.thoughts import Thoughts
+from warptune.orchestrator.cluster.workers import PREPARING, THINKING, WorkerPool
+from warptune.orchestrator.commands import Command, Compile, CopyTrial, Dispatch, Forget, Prepare, Retire, Think
 from warptune.orchestrator.options import DEFAULT_TIMEOUT_S, Options
 from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.scheduler import Scheduler
@@ -29,6 +31,8 @@ from warptune.tasks.messages import BenchSettings
 from warptune.tasks.records import Final, Record, Trial
 
 _TICK_S = 0.1
+_THINKING_TICK_S = 0.003  # a thread cannot wake Ray's wait
+_RANKS_PER_THINKER = 4
 _REPLACEMENT_WAIT_S = 60  # on a cluster, for a node to take the place of the last one
 
 
@@ -68,8 +72,11 @@ class Driver:
             lambda info: assignment.on_device(info.device),
         )
         self.compile_wait_s = 0.0  # that the mean rank was idle while compilers were busy
+        self._thoughts = Thoughts(self.pool, self._scheduler)
+        self._host_bytes = 0
         self._stuck_since: dict[str, float] = {}
         self._scout: Scout | None = None
+        self._is_embedded = embedded is not None
         compilers, wants_gpus = list(assignment.toolchains), "cuda" in assignment.kinds
         if embedded:
             self._node_count = 1
@@ -101,13 +108,14 @@ class Driver:
             self._scout.poll(time.monotonic())
         self.pool.tend()
         self._fleet.tend()
-        self._scheduler.compilers = max(1, len(self.pool.workers))
+        self._scheduler.on_capacity(self.pool.count(PREPARING), self._host_bytes, self._is_gathering)
         if error := self.binaries.cache.write_error:
             self._note(
                 f"cannot cache binaries in {self.binaries.cache.folder}: {error.strerror}. Set WARPTUNE_CACHE_DIR."
             )
+        self._board.wait(_THINKING_TICK_S if self._thoughts.is_busy else _TICK_S)
+        self._thoughts.collect()
         self._require_progress()
-        self._board.wait(_TICK_S)
 
     def save_results(self) -> None:
         """Stores what has come in since the last turn, and starts nothing."""
@@ -117,6 +125,7 @@ class Driver:
 
     def close(self) -> None:
         self.binaries.close()
+        self._thoughts.close()
         if self._scout:  # an embedded Ray goes as a whole
             self._fleet.close()
             self.pool.close()
@@ -130,8 +139,8 @@ class Driver:
         match command:
             case Trial() | Final():
                 self._assignment.store(command)
-            case Dispatch(rank, batch):
-                self._fleet.dispatch(rank, batch)
+            case Dispatch(rank, batch, gang):
+                self._fleet.dispatch(rank, batch, gang)
             case Compile(build, defines, config):
                 self.binaries.request(build.compile_job(defines, config), partial(self._scheduler.on_compiled, command))
             case CopyTrial(history, row, changes):
@@ -140,6 +149,8 @@ class Driver:
                 self._datasets.prepare(problem, seed)
             case Forget(problem):
                 self._datasets.forget(problem)
+            case Think(target, job):
+                self._thoughts.start(target, job)
             case Retire(rank):
                 self._fleet.retire(rank)
 
@@ -151,7 +162,7 @@ class Driver:
                     node.id, node.host, f"the driver compiles with {wanted}; there: {node.toolchains[kind]}"
                 )
         # Half of a footprint is on the host, but there are two datasets; a fifth of the store is left for slack.
-        self._scheduler.host_bytes = int(0.8 * ray.cluster_resources().get("object_store_memory", 0))
+        self._host_bytes = int(0.8 * ray.cluster_resources().get("object_store_memory", 0))
         limit = assignment.options.ranks
         free = None if limit is None else max(0, limit - len(self._fleet))
         gpus = node.gpus[:free]
@@ -164,10 +175,16 @@ class Driver:
                 f"{cpu_ranks} ranks share the {len(node.cores)} cores of {node.host}, so their timings are noisy."
             )
         seating, home = seat(node.cores, gpus, cpu_ranks, assignment.needs), Home(assignment.parcel, node.scratch)
+        if self._is_embedded:
+            confine_new_workers(seating.compiler_cpus)
         for place in seating.seats:
             self._fleet.add(node.id, node.host, home, place)
         skills = frozenset(compile_skill(kind, compile_target(node.cpu)) for kind in assignment.toolchains)
         self.pool.add_node(node.id, node.host, home, seating, skills)
+        is_blind = assignment.options.strategy in ("exhaustive", "random")
+        while not is_blind and self.pool.count(THINKING) < len(self._fleet) // _RANKS_PER_THINKER:
+            self.pool.add_thinker(node.id, node.host, home, seating.compiler_cpus)
+        self._scheduler.on_capacity(self.pool.count(PREPARING), self._host_bytes, True)
 
     def _require_progress(self) -> None:
         """Work that nobody is left to do ends the run with a message, and not with a hang."""

@@ -72,7 +72,7 @@ class Fleet:
         self.seated += 1
         self._start(member, killed=False)
 
-    def dispatch(self, number: int, batch: Batch) -> None:
+    def dispatch(self, number: int, batch: Batch, gang: tuple[int, ...]) -> None:
         member = self._members[number]
         unsent = {job.binary for job in batch.jobs if job.binary} - member.loaded
         member.loaded |= unsent
@@ -116,7 +116,7 @@ class Fleet:
             return self._scheduler.on_rank_restarted(member.number, None if healthy else death)
         member.joined = True
         self._on_device(info)
-        self._scheduler.on_rank_ready(member.number, info, time.monotonic(), member.seat.shares_cores)
+        self._scheduler.on_rank_ready(member.number, info, time.monotonic(), member.node, member.seat.shares_cores)
 
     def _start_failed(self, member: _Member, error: Exception) -> None:
         """Once may be a spare that died while it waited. Twice is the node."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import socket
 import sys
 import time
@@ -76,6 +77,13 @@ def embedded(folder: Path, processes: int) -> Iterator[None]:
                 **_QUIET,
             )
         yield
+
+
+def confine_new_workers(cpus: tuple[int, ...]) -> None:
+    """Of an embedded Ray, so that a spare's imports do not run on a rank's core. They inherit this from the raylet."""
+    (raylet,) = worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(raylet.process.pid, cpus)
 
 
 def free_resources() -> dict[str, dict[str, float]]:

@@ -85,7 +85,7 @@ class Session:
 
 
 def is_ray_running() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+    return sys.modules.get("ray") is not None and bool(sys.modules["ray"].is_initialized())
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from warptune.orchestrator.cluster.workers import ANYWHERE, Errand, Worker, WorkerPool
+from warptune.orchestrator.cluster.workers import PREPARING, Errand, Worker, WorkerPool
 from warptune.orchestrator.preflight import needs_host_reference
 from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.scheduler import Scheduler
@@ -19,7 +19,7 @@ from warptune.tasks.dataset import SEARCH_SEED, Dataset
 from warptune.tasks.messages import GeometryFailure
 from warptune.tasks.values import digest
 
-OnBinary = Callable[[str, str], None]  # its digest, empty if there is none, and the log
+OnBinary = Callable[[str, str, float], None]  # its digest, empty if there is none; the log; and the seconds it took
 
 _COMPILE_LIMIT_S, _PREPARE_LIMIT_S = 120.0, 1800.0  # or this many times --timeout's default, if it was raised
 
@@ -53,12 +53,12 @@ class Binaries:
         self.cache_s += time.perf_counter() - started
         if hit and not (hit.binary is None and self._retry_refusals):
             self.cached += 1
-            return self._deliver(key, hit)
+            return self._deliver(key, hit, 0.0)
         self._pool.submit(
             Errand(
                 skill=compile_skill(job.kind, job.target),
                 call=partial(self._pool.compile_call, job),
-                on_value=partial(self._built, key),
+                on_value=lambda answer: self._built(key, *answer),
                 on_failure=lambda why: self._built(
                     key, Compiled(None, f"the compiler failed: {why}", repeatable=False)
                 ),
@@ -73,20 +73,20 @@ class Binaries:
     def close(self) -> None:
         self._spool.close()
 
-    def _built(self, key: str, compiled: Compiled) -> None:
+    def _built(self, key: str, compiled: Compiled, seconds: float = 0.0) -> None:
         self.compiled += 1
         if compiled.repeatable:
             self.cache.put(key, compiled)
-        self._deliver(key, compiled)
+        self._deliver(key, compiled, seconds)
 
-    def _deliver(self, key: str, compiled: Compiled) -> None:
+    def _deliver(self, key: str, compiled: Compiled, seconds: float) -> None:
         name = "" if compiled.binary is None else digest(compiled.binary, size=16)
         if compiled.binary is not None and name not in self._places:
             self._places[name] = len(compiled.binary), self._spool.tell()
             self._spool.write(compiled.binary)
             self._spool.flush()
         for on_binary in self._waiting.pop(key):
-            on_binary(name, compiled.log)
+            on_binary(name, compiled.log, seconds)
 
 
 class Datasets:
@@ -120,7 +120,7 @@ class Datasets:
             answered(GeometryFailure(f"its inputs and reference could not be made, perhaps for lack of memory: {why}"))
 
         limit_s = _PREPARE_LIMIT_S * self._patience
-        self._pool.submit(Errand(skill=ANYWHERE, call=call, on_value=answered, on_failure=failed, limit_s=limit_s))
+        self._pool.submit(Errand(skill=PREPARING, call=call, on_value=answered, on_failure=failed, limit_s=limit_s))
 
     def of(self, problem: int) -> dict[int, Any]:
         return self._references.get(problem, {})

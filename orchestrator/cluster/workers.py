@@ -16,7 +16,7 @@ from warptune.orchestrator.cluster.switchboard import Switchboard, explain, star
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.errors import SetupError
 
-ANYWHERE = ""  # the skill that every worker has
+PREPARING, THINKING = "prepare", "think"  # skills, besides the targets that a worker can compile for
 START_LIMIT_S = 120
 _CALLS_PER_WORKER = 2
 _ATTEMPTS = 2
@@ -63,10 +63,19 @@ class WorkerPool:
         shared = any(seat.shares_cores for seat in seating.seats)
         for _ in range(seating.compilers):
             worker = Worker(
-                node, host, skills | {ANYWHERE}, lambda a: a.start.remote(home, seating.compiler_cpus, shared)
+                node, host, skills | {PREPARING}, lambda a: a.start.remote(home, seating.compiler_cpus, shared)
             )
             self.workers.append(worker)
             self._start(worker)
+
+    def add_thinker(self, node: str, host: str, home: Home, cpus: tuple[int, ...]) -> None:
+        """A worker that only fits models, so that they never wait behind a compile."""
+        worker = Worker(node, host, frozenset({THINKING}), lambda actor: actor.start.remote(home, cpus, False))
+        self.workers.append(worker)
+        self._start(worker)
+
+    def count(self, skill: str) -> int:
+        return sum(skill in worker.skills for worker in self.workers)
 
     def submit(self, errand: Errand) -> None:
         self._submitted += 1
@@ -80,7 +89,11 @@ class WorkerPool:
 
     def lacks_skill(self) -> bool:
         """Whether some errand waits that no worker can do."""
-        return any(queue and not any(skill in w.skills for w in self.workers) for skill, queue in self._queues.items())
+        return any(queue and not self.count(skill) for skill, queue in self._queues.items())
+
+    def fail_unskilled(self, skill: str) -> None:
+        while self._queues[skill] and not self.count(skill):
+            self._queues[skill].popleft()[1].on_failure("no worker is left for it")
 
     def tend(self) -> None:
         """Enforces deadlines, and hands out errands, oldest first."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from warptune.orchestrator.search.protocol import Candidate, Search, SearchProblem
+from warptune.orchestrator.search.sampling import Sampler
 
 
 class Exhaustive:
@@ -44,4 +45,11 @@ class Random(Exhaustive):
     """A seeded order that all geometries share, so that they share binaries too."""
 
     def _order(self, problem: SearchProblem, solver: int) -> Iterator[int]:
-        return self._search.spaces[solver].shuffled(str(self._search.seed))
+        search = self._search
+
+        def allows(config: int) -> bool:
+            return problem.is_valid(Candidate(solver, config))
+
+        sampler = Sampler(search.spaces[solver], allows, str(search.seed), [search.defaults[solver].config])
+        while drawn := sampler.draw(1):
+            yield from drawn

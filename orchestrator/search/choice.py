@@ -1,8 +1,51 @@
-"""Strategies by name."""
+"""Which strategy a run uses."""
+
+from collections.abc import Callable
 
 from warptune.orchestrator.search.blind import Exhaustive, Random
-from warptune.orchestrator.search.protocol import Search, Strategy
+from warptune.orchestrator.search.guided import Guided
+from warptune.orchestrator.search.protocol import Candidate, Search, SearchProblem, Strategy, StrategyFactory
+from warptune.tasks.errors import SpecError
+from warptune.tasks.spec import call_spec
+
+CHEAP_CONFIGS = 200  # valid ones per geometry: a model would need a good part of them anyway
 
 
-def make_strategy(name: str, search: Search) -> Strategy:
-    return Exhaustive(search) if name == "exhaustive" else Random(search)
+def make_strategy(choice: str | StrategyFactory, search: Search, most_valid: int) -> Strategy:
+    """`most_valid`: about how many valid configs the geometry with the most has."""
+    if not isinstance(choice, str):
+        return _Supervised(choice, search)
+    if choice == "auto" and most_valid <= (search.budget or CHEAP_CONFIGS) and not search.timed:
+        choice = "exhaustive"
+    named: dict[str, StrategyFactory] = {"exhaustive": Exhaustive, "random": Random, "auto": Guided}
+    return named[choice](search)
+
+
+class _Supervised:
+    """A user's strategy, whose mistakes become messages."""
+
+    def __init__(self, factory: StrategyFactory, search: Search) -> None:
+        self._spaces, self._strategy = search.spaces, call_spec("the strategy", factory, search)
+        if not all(callable(getattr(self._strategy, name, None)) for name in ("ask", "tell")):
+            raise SpecError("a strategy needs the methods ask(problem, limit) and tell(problem, candidate, time_us).")
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        method: Callable[..., object] = getattr(self._strategy, name)  # those of Modelling and Forecasting
+        return method
+
+    def ask(self, problem: SearchProblem, limit: int) -> list[Candidate] | None:
+        answer = call_spec("the strategy's ask", self._strategy.ask, problem, limit)
+        if answer is None:
+            return None
+        candidates = [Candidate(int(solver), int(config)) for solver, config in answer][:limit]
+        for candidate in candidates:
+            exists = candidate.solver in problem.solvers and 0 <= candidate.config < self._spaces[candidate.solver].size
+            if not exists or not problem.is_valid(candidate) or problem.is_tried(candidate):
+                raise SpecError(
+                    f"the strategy proposed {candidate}, which is not a valid, untried config. "
+                    "Filter with problem.is_valid and problem.is_tried."
+                )
+        return candidates
+
+    def tell(self, problem: SearchProblem, candidate: Candidate, time_us: float | None) -> None:
+        call_spec("the strategy's tell", self._strategy.tell, problem, candidate, time_us)

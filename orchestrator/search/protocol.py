@@ -26,6 +26,21 @@ class SearchProblem(Protocol):
     def is_tried(self, candidate: Candidate) -> bool:
         """Whether it has a result or is on its way to one."""
 
+    def cost_s(self, candidate: Candidate) -> float:
+        """What trying it adds to the run: a mean trial, plus a mean compile unless its binary exists or is on its way.
+
+        Each is divided by the number of workers that do it. Above zero; only ratios matter.
+        """
+
+
+class Hint(NamedTuple):
+    """A result from the db that is not one of this run's own: it steers the search, and is never selected."""
+
+    geometry: Mapping[str, Scalar]
+    candidate: Candidate
+    time_us: float | None
+    origin: str = ""  # empty for this device and build; otherwise any label that is the same where times compare
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Search:
@@ -36,6 +51,8 @@ class Search:
     problems: Sequence[SearchProblem]
     budget: int | None  # the scheduler enforces it
     seed: int
+    timed: bool = False  # the scheduler stops the run on time, so a strategy need not stop by itself
+    hints: Callable[[], Sequence[Hint]] = tuple  # reads the db, so call it once, and only if they are needed
 
 
 class Strategy(Protocol):
@@ -47,6 +64,23 @@ class Strategy(Protocol):
 
     def tell(self, problem: SearchProblem, candidate: Candidate, time_us: float | None) -> None:
         """Called once per result, in any order, also for those already in the db. A failure has no time."""
+
+
+class Modelling(Protocol):
+    """Optional, for a strategy with heavy work. Its `ask` may also return an empty list until a job is done."""
+
+    def next_job(self) -> Callable[[], object] | None:
+        """A pure, picklable function to run elsewhere, if one is due. Call it after `ask`; several may be out."""
+
+    def job_done(self, result: object) -> None:
+        """What a job returned, in any order."""
+
+
+class Forecasting(Protocol):
+    """Optional, for a strategy that can say where more trials would pay."""
+
+    def expected_gain(self, problem: SearchProblem) -> float:
+        """The share of this geometry's best time that one more trial is expected to save."""
 
 
 StrategyFactory = Callable[[Search], Strategy]

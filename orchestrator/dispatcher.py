@@ -1,0 +1,128 @@
+"""Hands a device's ready work to its ranks."""
+
+from dataclasses import dataclass
+
+from warptune.orchestrator import dispatching
+from warptune.orchestrator.commands import Command, Dispatch
+from warptune.orchestrator.dispatching import FLIGHTS_PER_RANK, Flight, Purpose, Rank
+from warptune.orchestrator.pipeline import Pipeline
+from warptune.orchestrator.problem import Problem, Stage, Task
+from warptune.orchestrator.stages import Stages
+from warptune.orchestrator.window import Window
+from warptune.tasks.dataset import SEARCH_SEED
+from warptune.tasks.messages import GeometryFailure
+
+
+@dataclass(frozen=True, slots=True)
+class _Gathering:
+    """A batch that waits for all of its ranks to be idle. A device has one at a time, so two cannot deadlock."""
+
+    flight: Flight
+    gang: list[Rank]
+
+
+class Dispatcher:
+    def __init__(self, outbox: list[Command], pipeline: Pipeline, stages: Stages) -> None:
+        self._outbox, self._pipeline, self._stages = outbox, pipeline, stages
+        self._gatherings: dict[Window, _Gathering] = {}
+        self.expects_ranks = False  # some are still starting
+
+    def dispatch(self, window: Window, now: float) -> bool:
+        """Returns whether some rank is left without work."""
+        self._send_controls(window, now)
+        self._send_gang(window, now)
+        room = self._pipeline.compile_room
+        offered = {problem: None for problem in window.open if dispatching.has_work(problem, now, room)}
+        for flights in range(FLIGHTS_PER_RANK):
+            for rank in window.ranks if offered else ():
+                if len(rank.flights) != flights or not _is_available(rank, window):
+                    continue
+                problem = dispatching.choose(rank, offered, bool(self._pipeline.waiting))
+                if problem and not (
+                    self._take(window, rank, problem, now) and dispatching.has_work(problem, now, room)
+                ):
+                    del offered[problem]
+        return any(len(rank.flights) < FLIGHTS_PER_RANK and _is_available(rank, window) for rank in window.ranks)
+
+    def send(self, rank: Rank, problem: Problem, tasks: list[Task], purpose: Purpose, now: float) -> None:
+        self._board(rank, Flight(problem, {task.id: task for task in tasks}, purpose), now)
+
+    def land(self, flight: Flight) -> None:
+        """Frees a finished or abandoned flight's ranks, and puts back what it did not do."""
+        for mate in flight.mates:
+            mate.lent = False
+        if flight.tasks and flight.purpose != Purpose.CONTROL:
+            self._stages.requeue(flight.problem, list(flight.tasks.values()), flight.final)
+
+    def is_quiet(self, window: Window) -> bool:
+        """Whether no event is on its way."""
+        waits = (p.compiling or p.target.thinking or not all(p.datasets.values()) for p in window.open)
+        return not any(waits) and all(rank.up and not rank.flights for rank in window.ranks)
+
+    def _take(self, window: Window, rank: Rank, problem: Problem, now: float) -> bool:
+        """False if the problem must wait."""
+        purpose = Purpose.FINAL if problem.stage == Stage.FINAL else Purpose.SEARCH
+        tasks = dispatching.take_batch(problem, len(window.ranks))
+        width = max(task.width for task in tasks)
+        if width == 1:
+            self.send(rank, problem, tasks, purpose, now)
+            return True
+        if width <= len(window.ranks) and window not in self._gatherings:
+            gang = dispatching.pick_gang(rank, window.ranks, width)
+            self._gatherings[window] = _Gathering(
+                Flight(problem, {task.id: task for task in tasks}, purpose, gang), gang
+            )
+            self._send_gang(window, now)
+            return True
+        if width > len(window.ranks) and not self.expects_ranks:
+            reason = f"a trial needs {width} ranks at once, and the run has {len(window.ranks)}. Raise --ranks"
+            self._stages.close(problem, GeometryFailure(reason))
+        elif purpose == Purpose.FINAL:
+            problem.finalists = tasks
+        else:
+            problem.ready.extendleft(reversed(tasks))
+        return False
+
+    def _send_gang(self, window: Window, now: float) -> None:
+        gathering = self._gatherings.get(window)
+        if gathering is None:
+            return
+        flight, gang = gathering.flight, gathering.gang
+        is_possible = flight.problem.is_open and all(rank in window.ranks for rank in gang)
+        window.gathering = set(gang) if is_possible else set()
+        if not is_possible:
+            del self._gatherings[window]
+            self._stages.requeue(flight.problem, list(flight.tasks.values()), flight.final)
+        elif all(rank.up and not rank.flights and not rank.lent for rank in gang):
+            del self._gatherings[window]
+            window.gathering = set()
+            for rank in gang:
+                rank.lent = True
+            self._board(gang[0], flight, now)
+
+    def _send_controls(self, window: Window, now: float) -> None:
+        task = window.control.task
+        if task is None or len(window.ranks) < 2 or not window or not task.problem.datasets.get(SEARCH_SEED):
+            return
+        for rank in window.ranks:
+            is_due = window.control.is_due(rank.number, now) or (
+                rank.accusations and not window.control.is_failing(rank.number)
+            )
+            is_free = rank.up and not rank.lent and len(rank.flights) < FLIGHTS_PER_RANK
+            if is_due and is_free and not any(flight.purpose == Purpose.CONTROL for flight in rank.flights):
+                copy = self._pipeline.repeat(task)
+                self._board(
+                    rank, Flight(task.problem, {copy.id: copy}, Purpose.CONTROL, (), rank.take_accusations()), now
+                )
+
+    def _board(self, rank: Rank, flight: Flight, now: float) -> None:
+        flight.problem.dispatched_at = now
+        mates = tuple(mate.number for mate in flight.mates)
+        self._outbox.append(Dispatch(rank.number, dispatching.board(rank, flight), mates))
+
+
+def _is_available(rank: Rank, window: Window) -> bool:
+    """A rank under suspicion gets nothing new until a control has cleared it."""
+    suspected = window.control.is_failing(rank.number) if window.control.task else bool(rank.accusations)
+    suspected = suspected or any(flight.accusations for flight in rank.flights)
+    return rank.up and not rank.lent and not suspected and rank not in window.gathering

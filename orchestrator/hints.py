@@ -1,0 +1,59 @@
+"""What else the db knows that may steer a search: other shapes, older builds and other devices."""
+
+import math
+from collections.abc import Iterator
+
+from warptune.orchestrator.problem import Target
+from warptune.orchestrator.search.protocol import Hint
+from warptune.storage.history import History
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.selection import current_operations
+from warptune.tasks.values import from_key
+
+_MOST_HINTS = 100_000
+_MOST_DEVICES = 3
+
+
+def hints_for(target: Target, db: PerfDb) -> list[Hint]:
+    record, hints = target.record, list[Hint]()
+    others = [
+        other
+        for (name, device), other in current_operations(db).items()
+        if name == record.name and device != record.device
+    ]
+    others = [other for other in others if other.builds.keys() & record.builds.keys()][:_MOST_DEVICES]
+    for source in (record, *others):
+        history = target.history if source is record else History(db, source.name, source.device, source.cache)
+        assert history is not None
+        for key in _nearest_first(target, history):
+            hints += _of_geometry(target, history, key, "" if source is record else source.device)
+            if len(hints) >= _MOST_HINTS:
+                return hints
+    return hints
+
+
+def _of_geometry(target: Target, history: History, key: str, other_device: str) -> Iterator[Hint]:
+    geometry, is_ours = from_key(key), any(problem.key == key for problem in target.problems)
+    for trial in reversed(history.past(key)):  # the newest of a config is the one that counts
+        candidate = target.candidate(trial.solver, trial.config)
+        if candidate and candidate.solver < target.chosen:
+            is_current = not other_device and trial.build == target.builds[candidate.solver].id
+            if not (is_current and is_ours):
+                yield Hint(geometry, candidate, trial.time_us, "" if is_current else f"{other_device}{trial.build}")
+
+
+def _nearest_first(target: Target, history: History) -> list[str]:
+    """Only the order matters, and only once there are too many hints; a sample of the run's geometries will do."""
+    ours = [problem.geometry for problem in target.problems[:: max(1, len(target.problems) // 16)]]
+
+    def distance(key: str) -> float:
+        theirs = from_key(key)
+        return min((sum(_gap(value, theirs.get(name)) for name, value in one.items()) for one in ours), default=0.0)
+
+    return sorted(history.geometries(), key=distance)
+
+
+def _gap(ours: object, theirs: object) -> float:
+    if isinstance(ours, int | float) and isinstance(theirs, int | float):
+        return abs(math.asinh(ours) - math.asinh(theirs))
+    return float(ours != theirs)

@@ -1,0 +1,48 @@
+"""From a model's beliefs to an ordered list of configs to try."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from warptune.orchestrator.search.features import Floats
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ranking:
+    """What a job returns."""
+
+    problem: int
+    solver: int
+    configs: list[tuple[int, float]]  # in order, each with the share of the best time that it is expected to save
+    settings: Floats | None = None  # the Gaussian process's, if the job fitted them
+
+
+def improvement(lead: Floats, variance: Floats) -> Floats:
+    """The expected amount by which a normal variable with the mean `lead` passes zero."""
+    spread = np.sqrt(np.maximum(variance, 1e-9))
+    z = np.minimum(np.abs(lead) / spread, 30)
+    # The normal tail by Borjesson and Sundberg's fraction, since NumPy has no erf.
+    tail = 1 - z / (0.661 * z + 0.339 * np.sqrt(z * z + 5.51))
+    return np.asarray(np.maximum(lead, 0) + spread * tail * np.exp(-0.5 * z * z) / np.sqrt(2 * np.pi))
+
+
+def choose(lead: Floats, covariance: Floats, noise: float, pending: int, count: int) -> list[tuple[int, float]]:
+    """Picks one by one, as if each earlier pick had come out as predicted, so that a batch is not all alike.
+
+    The first `pending` rows are picked already. Returns positions among the others, with their expected improvements.
+    """
+    total = min(len(lead), pending + count)
+    variance, factors = covariance.diagonal().copy(), np.zeros((total, len(lead)))
+    free, chosen = np.ones(len(lead), dtype=bool), []
+    for step in range(total):
+        pick = step
+        if step >= pending:
+            merit = improvement(lead, variance)
+            pick = int(np.where(free, merit, -1).argmax())
+            chosen.append((pick - pending, float(merit[pick])))
+        free[pick] = False
+        lead = lead - max(lead[pick], 0)
+        factors[step] = covariance[pick] - factors[:step, pick] @ factors[:step]
+        factors[step] /= np.sqrt(max(variance[pick], 0) + noise)
+        variance -= factors[step] ** 2
+    return chosen

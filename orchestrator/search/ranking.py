@@ -1,0 +1,86 @@
+"""A pure job that ranks one solver's configs for one geometry with a Gaussian process."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from warptune.orchestrator.search import gaussian
+from warptune.orchestrator.search.acquisition import Ranking, choose, improvement
+from warptune.orchestrator.search.features import Coding, Floats, Ints
+
+_SCREENED = 256  # by their mean, which is cheap, before their variance is worked out
+_SHORTLIST = 96
+_ODD_HANDICAP = 0.3  # standard deviations, for each value that is not a power of two. Results soon outweigh it
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RankingJob:
+    problem: int
+    solver: int
+    seed: int
+    coding: Coding
+    geometries: Floats  # the one to rank for comes first
+    measured: Ints  # value positions, a row for each result
+    owners: Ints  # each result's row in `geometries`
+    speeds: Floats  # its geometry's best time over its own; 0 for a failure
+    pending: Ints  # value positions of the configs that are on their way to a result
+    candidates: Sequence[int]
+    positions: Ints  # of the candidates
+    settings: Floats
+    fit_steps: int
+    count: int
+
+    def __call__(self) -> Ranking:
+        scores = _scores(self.speeds)
+        data = gaussian.Observations(
+            configs=self.coding.features(self.measured),
+            geometries=self.geometries,
+            owners=self.owners,
+            scores=scores + _ODD_HANDICAP * self.coding.oddness(self.measured),
+        )
+        settings = gaussian.fit(data, self.settings, self.fit_steps)
+        process = gaussian.Process(data, gaussian.perturb(settings, self.seed))
+        chosen = self._choose(process, scores[self.owners == 0])
+        unit = float(self.speeds.std()) or 1.0
+        return Ranking(
+            problem=self.problem,
+            solver=self.solver,
+            configs=[(config, merit * unit) for config, merit in chosen],
+            settings=settings if self.fit_steps else None,
+        )
+
+    def _choose(self, process: gaussian.Process, own_scores: Floats) -> list[tuple[int, float]]:
+        pending = len(self.pending)
+        positions = np.vstack([self.pending, self.positions])
+        features = self.coding.features(positions)
+        cross = process.cross(features)
+        mean = process.mean(cross) - _ODD_HANDICAP * self.coding.oddness(positions)
+        lead = mean - (own_scores if len(own_scores) else mean).max()
+
+        rows = _leading(lead, pending, max(_SCREENED, self.count))
+        explained = process.explained(cross[rows])
+        merit = improvement(lead[rows], process.variance - np.einsum("ij,ij->i", explained, explained))
+        kept = _leading(merit, pending, max(_SHORTLIST, self.count))
+        rows = rows[kept]
+
+        covariance = process.covariance(features[rows], explained[kept])
+        chosen = choose(lead[rows], covariance, process.noise, pending, self.count)
+        return [(self.candidates[rows[pending + n] - pending], value) for n, value in chosen]
+
+
+def _leading(values: Floats, pinned: int, count: int) -> Ints:
+    """The first `pinned` rows, then the `count` highest of the rest."""
+    return np.concatenate([np.arange(pinned), pinned + np.argsort(-values[pinned:], kind="stable")[:count]])
+
+
+def _scores(speeds: Floats) -> Floats:
+    """Half speed, which ignores how slow the slow are, and half rank, which tells apart those that are close."""
+    ordered = np.sort(speeds)
+    share = (np.searchsorted(ordered, speeds) + np.searchsorted(ordered, speeds, "right")) / (2 * len(speeds))
+    normal_scores = share**0.14 - (1 - share) ** 0.14  # Tukey's stand-in for the normal quantile
+    return _standardised(_standardised(speeds) + _standardised(normal_scores))
+
+
+def _standardised(values: Floats) -> Floats:
+    return np.asarray((values - values.mean()) / max(values.std(), 1e-9))

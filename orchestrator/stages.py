@@ -1,0 +1,144 @@
+"""Takes each problem from its first proposals, through its final, to its end."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+from warptune.orchestrator import contest
+from warptune.orchestrator.commands import Command, Forget, Prepare, Think
+from warptune.orchestrator.dispatching import Flight, Rank
+from warptune.orchestrator.pipeline import Pipeline
+from warptune.orchestrator.problem import Problem, Stage, Target, Task
+from warptune.orchestrator.window import Window
+from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED
+from warptune.tasks.errors import SpecError
+from warptune.tasks.messages import GeometryFailure, Outcome
+
+_BLIND_LOOKAHEAD = 1024  # candidates on their way, per problem and rank that it may have
+_GUIDED_LOOKAHEAD = 4  # each further one is proposed knowing less
+_LATEST_KEPT = 64
+
+
+class Stages:
+    def __init__(self, outbox: list[Command], pipeline: Pipeline, windows: dict[str, Window]) -> None:
+        self._outbox, self._pipeline, self._windows = outbox, pipeline, windows
+        self._moved: dict[Problem, None] = {}
+        self.latest: deque[Problem] = deque(maxlen=_LATEST_KEPT)  # finished in this run
+
+    def window_of(self, problem: Problem) -> Window:
+        return self._windows[problem.target.record.device]
+
+    def admit(self, problem: Problem) -> None:
+        """Once it has recalled what the db knows. If that leaves nothing to do, it ends here."""
+        problem.propose([*problem.defaults, *problem.incumbents])
+        if contest.has_converged(problem):
+            problem.exhausted = True
+        elif not problem.pending and (problem.target.is_blind or problem.spent >= (problem.budget or math.inf)):
+            self._pipeline.ask(problem, 1)
+        if problem.exhausted and not problem.pending:
+            wanted = contest.finalists(problem)
+            if not wanted or contest.is_settled(problem, wanted):
+                return problem.end(None if wanted else _nothing_works(problem))
+        self.window_of(problem).add(problem)
+
+    def open(self, window: Window, now: float) -> None:
+        problem = window.open_next(now)
+        self.prepare(problem, SEARCH_SEED)
+        self.move(problem)
+        self.advance()
+
+    def prepare(self, problem: Problem, seed: int) -> None:
+        if seed not in problem.datasets:
+            problem.datasets[seed] = False
+            self._outbox.append(Prepare(problem, seed))
+
+    def move(self, problem: Problem) -> None:
+        """Something has happened to it, so the next `advance` looks at it."""
+        self._moved[problem] = None
+
+    def advance(self) -> None:
+        while self._moved:
+            problem = next(iter(self._moved))
+            del self._moved[problem]
+            if problem.stage == Stage.FINAL and any(map(_has_failed, problem.finalists)):
+                problem.stage, problem.finalists = Stage.SEARCHING, []
+            if problem.stage == Stage.SEARCHING:
+                try:
+                    self._search(problem)
+                except SpecError as error:
+                    self.close(problem, GeometryFailure(str(error), bad_spec=True))
+
+    def requeue(self, problem: Problem, tasks: Sequence[Task], final: bool) -> None:
+        """A final is held again from the start, with whoever leads then."""
+        if final and problem.stage == Stage.FINAL:
+            problem.stage = Stage.SEARCHING
+        elif problem.stage == Stage.SEARCHING:
+            problem.ready.extendleft(reversed(tasks))
+        self.move(problem)
+
+    def conclude(self, rank: Rank, flight: Flight, outcomes: Sequence[Outcome], now: float) -> None:
+        problem = flight.problem
+        final = contest.decide(problem, {flight.tasks[one.job].candidate: one.samples_us for one in outcomes})
+        self._outbox.append(replace(final, rank=rank.number, host=rank.account.info.host))
+        rank.account.finals += 1
+        winner = final.contestants[final.winner]
+        problem.best, problem.best_us = problem.target.candidate(winner.solver, winner.config), winner.time_us
+        problem.default_us = None if final.default is None else final.contestants[final.default].time_us
+        self.window_of(problem).saw_final(now - problem.dispatched_at)
+        self.close(problem)
+
+    def close(self, problem: Problem, failure: GeometryFailure | None = None) -> None:
+        window = self.window_of(problem)
+        window.close(problem)
+        problem.end(failure)
+        self.latest.append(problem)
+        if not window.control.uses(problem):
+            self._outbox.append(Forget(problem))
+
+    def _search(self, problem: Problem) -> None:
+        target = problem.target
+        self._pipeline.top_up(problem, 0 if problem.paused else self._lookahead(problem))
+        self._think(target)
+        if problem.exhausted and problem.pending:
+            self.prepare(problem, RECHECK_SEED)
+        if problem.pending or (not problem.exhausted and (problem.paused or target.thinking)):
+            return
+        wanted = contest.finalists(problem)
+        if not wanted:
+            self.close(problem, _nothing_works(problem))
+        elif contest.is_settled(problem, wanted):
+            self.close(problem)
+        elif final := contest.carried_over(problem, wanted):
+            self._outbox.append(final)
+            self.close(problem)
+        else:
+            self.prepare(problem, RECHECK_SEED)
+            problem.stage, problem.exhausted = Stage.FINAL, True
+            problem.finalists = [self._pipeline.enter_final(problem, candidate) for candidate in wanted]
+            self.move(problem)
+
+    def _lookahead(self, problem: Problem) -> int:
+        window = self.window_of(problem)
+        if problem.target.is_blind:
+            return _BLIND_LOOKAHEAD * max(1, len(window.ranks) // len(window.open))
+        compilers = self._pipeline.compilers if problem.target.builds[problem.solvers[0]].is_compiled else 0
+        return max(_GUIDED_LOOKAHEAD, math.ceil((compilers + 2 * len(window.ranks)) / window.most_open))
+
+    def _think(self, target: Target) -> None:
+        while hasattr(target.strategy, "next_job") and (job := target.strategy.next_job()):
+            target.thinking += 1
+            self._outbox.append(Think(target, job))
+
+
+def _has_failed(task: Task) -> bool:
+    return task.problem.results[task.candidate].time_us is None
+
+
+def _nothing_works(problem: Problem) -> GeometryFailure:
+    if not problem.solvers:
+        return GeometryFailure("no solver applies to it")
+    if not problem.results:
+        return GeometryFailure("`valid` allows no config for it")
+    statuses = sorted({result.status for result in problem.results.values() if result.time_us is None})
+    return GeometryFailure(f"all {len(problem.results):,} configs failed ({', '.join(statuses) or 'wrong_result'})")

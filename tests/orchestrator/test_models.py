@@ -1,0 +1,56 @@
+import math
+
+import numpy as np
+import pytest
+
+from warptune.orchestrator.search.acquisition import choose, improvement
+from warptune.orchestrator.search.features import Coding, geometry_features
+from warptune.orchestrator.search.gaussian import Observations, Process, fit, prior_settings
+
+
+def observations():
+    rng = np.random.default_rng(0)
+    configs = rng.random((70, 3))
+    owners = rng.integers(3, size=70)
+    return Observations(configs=configs, geometries=rng.random((3, 2)), owners=owners, scores=np.sin(6 * configs[:, 0]))
+
+
+def test_the_slope_is_that_of_the_likelihood():
+    data, settings = observations(), prior_settings(3, 2)
+
+    def likelihood(at):
+        whitener = Process(data, at)._whitener
+        return np.log(whitener.diagonal()).sum() - 0.5 * np.sum((whitener @ data.scores) ** 2)
+
+    steps = np.eye(len(settings)) * 1e-4
+    expected = [(likelihood(settings + step) - likelihood(settings - step)) / 2e-4 for step in steps]
+    assert Process(data, settings).slope() == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+def test_a_fit_finds_the_feature_that_matters():
+    settings = fit(observations(), prior_settings(3, 2), 10)
+    assert settings[3] > settings[4:6].max() + 2
+
+
+@pytest.mark.parametrize("z", [-2, -0.5, 0, 1, 4])
+def test_improvement_matches_the_closed_form(z):
+    exact = z * (1 + math.erf(z / 2**0.5)) / 2 + math.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    assert improvement(np.array([2.0 * z]), np.array([4.0]))[0] == pytest.approx(2 * exact, rel=0.02)
+
+
+def test_a_batch_avoids_the_twin_of_a_pending_config():
+    covariance = np.array([[1, 0.99, 0], [0.99, 1, 0], [0, 0, 1]])
+    assert [n for n, _ in choose(np.array([0, 0, -0.2]), covariance, 0.01, pending=1, count=2)] == [1, 0]
+
+
+def test_features_ignore_the_order_of_values():
+    listed, shuffled = Coding([[1, 2, 3, 8], ["a", "b", "c"]]), Coding([[8, 1, 3, 2], ["c", "a", "b"]])
+    assert (listed.features(np.array([[3, 0], [2, 2]])) == shuffled.features(np.array([[0, 1], [2, 0]]))).all()
+
+
+def test_geometries_of_any_type_are_told_apart():
+    base = {"n": 4, "alpha": -0.5, "flag": True, "dtype": "f32"}
+    changes = [{}, {"n": 0}, {"alpha": 2.0}, {"flag": False}, {"dtype": "f16"}, {}]
+    features = geometry_features([base | change for change in changes], [""] * 5 + ["other"])
+    assert np.isfinite(features).all()
+    assert len(np.unique(features, axis=0)) == 6

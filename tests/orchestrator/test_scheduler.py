@@ -1,0 +1,145 @@
+"""The scheduler's guarantees, in a simulated cluster."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.simulated import FAST, SLOW, Cluster, Toy, troubled
+from warptune.storage.shapes import Shape
+from warptune.tasks.values import from_key
+
+
+def assert_exact(cluster):
+    """Every planned trial is stored once, with its true status, and every geometry has one true winner."""
+    world, problems = cluster.world, [p for target in cluster.scheduler.targets for p in target.problems]
+    places = [(problem.target.record.device, problem.g.n) for problem in problems]
+    stored = [(t.device, from_key(t.geometry)["n"], from_key(t.config)["x"], t.status) for t in cluster.trials]
+    assert sorted(stored) == sorted((*place, x, world.status(x)) for place in places for x in range(world.configs))
+    assert sorted(cluster.winners) == sorted((*place, world.best(*place)) for place in places)
+
+
+def departures(cluster):
+    return {number: rank.account.detail for number, rank in cluster.scheduler.ranks.items() if rank.account.detail}
+
+
+@pytest.mark.parametrize("hundred", range(10))
+def test_1000_fault_schedules_lose_nothing_and_blame_no_innocent(hundred):
+    faults = 0
+    for seed in range(100 * hundred, 100 * hundred + 100):
+        cluster = troubled(seed)
+        cluster.run()
+        try:
+            assert_exact(cluster)
+        except AssertionError as error:
+            raise AssertionError(f"with the seed {seed}") from error
+        faults += len(departures(cluster)) + sum(rank.account.restarts for rank in cluster.scheduler.ranks.values())
+    assert faults > 200
+
+
+def test_each_binary_is_compiled_once_and_compiling_overlaps_measuring():
+    cluster = Cluster(Toy(100, trial_s=0.01, compile_s=0.2), range(1, 11), compilers=2)
+    cluster.add_rank(FAST)
+    cluster.run()
+
+    assert cluster.compiled == 100
+    assert cluster.now < 1.25 * max(100 * 0.2 / 2, 1000 * 0.01)
+
+
+def test_one_large_search_is_split_and_a_late_rank_gets_work():
+    cluster = Cluster(Toy(2000, trial_s=0.05, compile_s=0), [1])
+    for _ in range(4):
+        cluster.add_rank(FAST)
+    cluster.answer(5, lambda: cluster.add_rank(FAST))
+    cluster.run()
+
+    assert_exact(cluster)
+    assert min(Counter(trial.rank for trial in cluster.trials).values()) > 300
+    assert {trial.rank for trial in cluster.trials} == set(range(5))
+
+
+def test_a_geometry_stays_on_its_rank_while_there_are_others():
+    cluster = Cluster(Toy(100, compile_s=0), range(1, 41))
+    for _ in range(4):
+        cluster.add_rank(FAST)
+    cluster.run()
+
+    assert len({(trial.geometry, trial.rank) for trial in cluster.trials}) < 50
+
+
+@pytest.mark.parametrize("from_s", [0, 3])
+def test_a_rank_that_keeps_failing_is_set_aside_and_no_config_is_blamed(from_s):
+    cluster = Cluster(Toy(200, traps=True), range(1, 6))
+    ranks = [cluster.add_rank(FAST) for _ in range(3)]
+    cluster.at(from_s, lambda: cluster.world.broken_ranks.add(ranks[0]))
+    cluster.run()
+
+    assert_exact(cluster)
+    assert list(departures(cluster)) == [0]
+    assert "keeps failing" in departures(cluster)[0]
+
+
+def test_a_rank_that_turns_slow_is_set_aside():
+    cluster = Cluster(Toy(1000, compile_s=0), range(1, 6))
+    ranks = [cluster.add_rank(FAST) for _ in range(3)]
+    cluster.at(5, lambda: cluster.world.slow_ranks.add(ranks[1]))
+    cluster.run()
+
+    assert list(departures(cluster)) == [1]
+    assert "4.0 times" in departures(cluster)[1]
+    assert len(cluster.trials) == 5000
+
+
+def test_when_every_config_fails_everywhere_the_configs_are_blamed():
+    cluster = Cluster(Toy(30), [1, 2])
+    cluster.world.broken_ranks = {cluster.add_rank(FAST) for _ in range(3)}
+    cluster.run()
+
+    assert [trial.status for trial in cluster.trials] == ["wrong_result"] * 60
+    assert not departures(cluster)
+
+
+def test_two_kinds_of_device_each_get_their_own_winner():
+    cluster = Cluster(Toy(17), [1, 2], [FAST, SLOW])
+    cluster.add_rank(FAST), cluster.add_rank(SLOW)
+    cluster.run()
+
+    assert_exact(cluster)
+    assert cluster.world.best(FAST.id, 1) != cluster.world.best(SLOW.id, 1)
+
+
+@pytest.mark.parametrize("strategy", ["exhaustive", "auto"])
+@pytest.mark.parametrize("geometries", [3, 60])
+def test_a_time_limit_is_kept_with_every_final_held(strategy, geometries):
+    cluster = Cluster(Toy(5000, trial_s=0.1, compile_s=0), range(1, geometries + 1), deadline=100, strategy=strategy)
+    cluster.add_rank(FAST)
+    cluster.run()
+
+    assert 70 < cluster.now < 103
+    assert len(cluster.winners) == geometries
+
+
+def test_under_a_time_limit_a_heavy_geometry_gets_more_trials():
+    shapes = [Shape({"n": 10}, 1), Shape({"n": 11}, 1000), Shape({"n": 12}, 1), Shape({"n": 13}, 1)]
+    cluster = Cluster(Toy(5000, trial_s=0.1, compile_s=0), shapes, deadline=20, strategy="auto")
+    cluster.add_rank(FAST)
+    cluster.run()
+
+    trials = Counter(from_key(trial.geometry)["n"] for trial in cluster.trials)
+    assert trials[11] > sum(trials.values()) / 3
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(st.integers(1, 7), st.integers(1, 9), st.randoms(use_true_random=False))
+def test_shards_cover_a_job_once_whatever_the_order_of_its_shapes(geometries, shards, rng):
+    seen = Counter()
+    for shard in range(1, shards + 1):
+        cluster = Cluster(Toy(12), rng.sample(range(1, geometries + 1), geometries), shard=f"{shard}/{shards}")
+        cluster.add_rank(FAST)
+        cluster.run()
+        seen.update((from_key(trial.geometry)["n"], from_key(trial.config)["x"]) for trial in cluster.trials)
+
+    assert len(seen) == 12 * geometries
+    # Shards that share a geometry each measure its default.
+    assert {count for (_, x), count in seen.items() if x or shards <= geometries} == {1}
