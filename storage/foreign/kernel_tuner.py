@@ -69,6 +69,8 @@ def parse_cache(name: str, text: str) -> Cache:
             result = min(result, other, key=lambda one: (not one.time_us, one.time_us or 0, one.text))
         results[config] = result
     notes = [*cut.notes(), *skips.notes()]
+    if untimed := sum(result.status == UNTIMED for result in results.values()):
+        notes.append(f"{name}: the time of {untimed} of its entries is not a positive number, so they cannot win.")
     if not results:
         raise StorageError(" ".join([f"{name} is a Kernel Tuner cache with no results. Let it tune first.", *notes]))
     size = header.get("problem_size", "unknown")

@@ -75,7 +75,7 @@ def _trials(items: Iterable[Item], device: str, convert: Callable[[Item, str], T
 
 
 def _is_find_item(item: Item) -> bool:
-    return item.id.startswith(_ALGORITHM) or f",{_ALGORITHM}" in item.values
+    return item.id.startswith(_ALGORITHM) or _ALGORITHM in item.values
 
 
 def _perf_trial(item: Item, device: str) -> Trial:
@@ -94,7 +94,7 @@ def _perf_trial(item: Item, device: str) -> Trial:
 
 
 def _find_trial(item: Item, device: str) -> Trial:
-    solver, values = item.id, item.values
+    solver, values = item.id, item.values.replace(", ", ",")
     if solver.startswith(_ALGORITHM):  # the legacy form: algorithm:solver,time,workspace,cache name,cache config
         solver, *rest = values.split(",")
         values = ",".join([*rest[:2], item.id]) if solver and ":" not in solver and len(rest) > 2 else ""

@@ -150,6 +150,12 @@ def test_bad_lines_are_reported_once_and_the_rest_is_kept(write):
     assert [note.rpartition(": ")[2] for note in notes[1:]] == ["line 41.", "line 42.", "line 41."]
 
 
+def test_a_mangled_find_db_is_never_taken_for_a_perf_db(write):
+    assert [trial.time_us for trial in trials(write(FIND, find_line(A=1).replace(",", ", ")))] == [1000]
+    with pytest.raises(StorageError, match="without a time"):
+        read_foreign(write(FIND, find_line(A=1).replace(",", "\t")))
+
+
 def test_sqlite_reads_like_text(write, tmp_path):
     columns = (
         "spatial_dim, in_channels, in_h, in_w, in_d, fil_h, fil_w, fil_d, out_channels, batchsize, pad_h, pad_w, "
@@ -214,7 +220,7 @@ def test_a_cache_gives_each_configs_status_and_time(write):
             ("launch_error", None, ()),
             ("untimed", None, ()),
         ]
-        assert len(cache.notes) == 1
+        assert "a repeated config" in cache.notes[0] and "the time of 1 of" in cache.notes[1]
 
 
 def test_a_cache_cut_anywhere_keeps_its_whole_entries(write):
