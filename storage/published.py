@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from warptune.storage.atomic import replace_file
 from warptune.storage.documents import read_json
 from warptune.storage.lookup import Answer, Definition, Published, PublishedOperation
 from warptune.tasks.errors import ShapesError, SpecError, StorageError
@@ -16,7 +15,7 @@ from warptune.tasks.fields import Field, make_geometry
 from warptune.tasks.records import CacheMode, Entry, OperationRecord
 from warptune.tasks.values import Scalar
 
-__all__ = ["Answer", "Published", "entry_order", "exact_geometry", "read_published", "render", "write_published"]
+__all__ = ["Answer", "Published", "entry_order", "exact_geometry", "read_published", "render"]
 
 FORMAT = 1
 
@@ -42,12 +41,6 @@ def exact_geometry(fields: Mapping[str, Field], given: Mapping[str, Scalar]) -> 
         and (field.minimum is None or isinstance(value, str) or value >= field.minimum)
     }
     return geometry if len(geometry) == len(given) == len(fields) else None
-
-
-def write_published(
-    path: str | os.PathLike[str], operations: Iterable[OperationRecord], entries: Iterable[Entry]
-) -> None:
-    replace_file(Path(path), render(operations, entries))
 
 
 def render(operations: Iterable[OperationRecord], entries: Iterable[Entry]) -> bytes:

@@ -89,6 +89,16 @@ def test_the_report_counts_and_snapshots_come_along(tmp_path):
     assert state(f"{tmp_path / 'c'}@{name}") == state(tmp_path / "a")
 
 
+def test_one_tag_for_different_rows_is_reported(tmp_path):
+    for name in "ab":
+        write_run(tmp_path / name, start())
+        PerfDb.open(tmp_path / name).tag("v1")
+
+    [problem] = merge([tmp_path / "a", tmp_path / "b"], tmp_path / "c").problems
+
+    assert "different snapshots named 'v1'" in problem
+
+
 def test_a_bad_source_leaves_the_target_untouched(tmp_path):
     write_run(tmp_path / "a", start())
 

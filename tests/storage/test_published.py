@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, write_run
 from warptune.storage import documents, lookup
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.published import read_published, write_published
+from warptune.storage.published import read_published, render
 from warptune.storage.publishing import prepare
 from warptune.storage.selection import current_operations, select
 from warptune.tasks.devices import Device
@@ -55,7 +55,8 @@ def test_the_file_has_one_entry_a_line_and_ignores_order(db, text, tmp_path):
     lines = [json.loads(line.rstrip(",")) for line in text.splitlines() if '"geometry"' in line]
     assert lines == json.loads(text)["entries"] == [entry.to_json() for entry in select(db)]
 
-    write_published(tmp_path / "new" / "again.json", reversed(current_operations(db).values()), reversed(select(db)))
+    assert render(reversed(current_operations(db).values()), reversed(select(db))).decode() == text
+    publish(db, tmp_path / "new" / "again.json")
     assert (tmp_path / "new" / "again.json").read_text() == text
 
 

@@ -137,6 +137,15 @@ def test_the_newest_cache_mode_is_preferred(tmp_path, newest, tiles):
     assert [tile for tile, _ in picks(tmp_path)] == tiles
 
 
+def test_another_tools_winner_counts_only_where_we_have_none(tmp_path):
+    theirs = [final(contestant(9, 0.1, solver="theirs"), n=n, checked=False) for n in (8, 64)]
+    write_run(tmp_path, start(), final(contestant(1, 5.0)))
+    write_run(tmp_path, start(operation(solvers=("theirs",), builds={"theirs": "x"}, imported=True)), *theirs)
+
+    assert picks(tmp_path) == [(9, False), (1, True)]
+    assert [key for _, _, key, _ in standing_finals(PerfDb.open(tmp_path))] == [geometry(64)]
+
+
 def test_a_stale_default_gives_no_speed_up(tmp_path):
     write_run(tmp_path, start(), final(contestant(2, 1.0), contestant(1, 2.0, solver="removed"), default=1))
 
