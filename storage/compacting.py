@@ -14,6 +14,7 @@ from warptune.storage.snapshots import FOLDER
 from warptune.storage.tables import STREAMS, Stream
 from warptune.tasks.errors import StorageError
 
+_TIDIED_ROWS = 8192  # in a larger file, the rows cost more to read than the file itself
 _ABANDONED_AFTER_S = 24 * 3600
 
 
@@ -42,7 +43,8 @@ def tidy(db: PerfDb) -> None:
     """What every run and merge ends with, so that reading stays quick over months. Rewrites few rows."""
     try:
         for stream in STREAMS:
-            small = sorted(filter(_is_small, db.scanner.files(stream)), key=lambda file: file.rows)
+            small = [file for file in db.scanner.files(stream) if file.rows < _TIDIED_ROWS]
+            small.sort(key=lambda file: file.rows)
             if len(small) >= joining.FAN_IN:
                 # A file that outweighs all smaller ones waits, or every tidying would rewrite it for little gain.
                 while len(small) > joining.FAN_IN // 2 and small[-1].rows > sum(file.rows for file in small[:-1]):
