@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from warptune.tasks.spec import Out as Out
     from warptune.tasks.spec import Work as Work
     from warptune.tasks.values import Values as Values
+    from warptune.tuning import bench as bench
     from warptune.tuning import tune as tune
 
 _HOMES = {
@@ -36,6 +37,7 @@ _HOMES = {
     "Values": "tasks.values",
     "WarptuneError": "tasks.errors",
     "Work": "tasks.spec",
+    "bench": "tuning",
     "tune": "tuning",
 }
 __all__ = list(_HOMES)

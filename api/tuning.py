@@ -1,4 +1,4 @@
-"""`wt.tune`: what `warptune tune` does, for scripts and notebooks."""
+"""`wt.tune` and `wt.bench`: what the commands of those names do, for scripts and notebooks."""
 
 import os
 import time as clock
@@ -11,8 +11,9 @@ from warptune.orchestrator.progress import Observer, Silent
 from warptune.orchestrator.results import TuneResult
 from warptune.orchestrator.run import Run
 from warptune.orchestrator.search.protocol import StrategyFactory
-from warptune.orchestrator.workload import ShapeSource, make_workload
-from warptune.tasks.errors import SpecError
+from warptune.orchestrator.workload import ShapeSource, make_workload, tuned_workload
+from warptune.storage.perfdb import PerfDb
+from warptune.tasks.errors import SpecError, StorageError
 from warptune.tasks.loading import load_spec, require_distinct_names, spec_file
 from warptune.tasks.records import RunState
 from warptune.tasks.spec import Operation
@@ -55,8 +56,8 @@ def tune(
         solvers=_several(solvers),
         strategy=strategy,
         budget=budget,
-        time_s=None if time is None else parse_duration(time, "time"),
-        timeout_s=parse_duration(timeout, "timeout"),
+        time_s=None if time is None else parse_duration(time, "--time"),
+        timeout_s=parse_duration(timeout, "--timeout"),
         device=device,
         ranks=ranks,
         cores=cores,
@@ -65,7 +66,7 @@ def tune(
         seed=seed,
         retune=retune,
         cold=cold,
-        cooldown_s=parse_duration(cooldown, "cooldown"),
+        cooldown_s=parse_duration(cooldown, "--cooldown"),
         compile_only=compile_only,
         archs=_several(archs),
         dry_run=dry_run,
@@ -75,6 +76,44 @@ def tune(
     run = Run(workload, file, options, observer or Silent(), started)
     for note in notes:
         run.note(note)
+    return _execute(run, raise_on_interrupt)
+
+
+def bench(
+    spec: str | os.PathLike[str] | Operation | Sequence[Operation],
+    *,
+    db: str | os.PathLike[str] = DEFAULT_DB,
+    timeout: str | float = DEFAULT_TIMEOUT_S,
+    device: str = "auto",
+    ranks: int | None = None,
+    cores: int | None = None,
+    address: str | None = None,
+    cold: bool = False,
+    observer: Observer | None = None,
+    raise_on_interrupt: bool = True,
+) -> TuneResult:
+    """Holds a new final between each geometry's winners, stale or unconfirmed ones too, and its defaults."""
+    started = clock.monotonic()
+    options = Options(
+        db=Path(db),
+        strategy="exhaustive",
+        timeout_s=parse_duration(timeout, "--timeout"),
+        device=device,
+        ranks=ranks,
+        cores=cores,
+        address=address,
+        cold=cold,
+        bench=True,
+    )
+    operations, file = _operations(spec)
+    run = Run(tuned_workload(operations, PerfDb.open(db)), file, options, observer or Silent(), started)
+    result = _execute(run, raise_on_interrupt)
+    if not (result.winners or result.unsolved or result.state == RunState.INTERRUPTED):
+        raise StorageError(f"{db} has nothing to re-time on this device. Check --device and --cold, or tune first.")
+    return result
+
+
+def _execute(run: Run, raise_on_interrupt: bool) -> TuneResult:
     result = run.execute()
     if result.state == RunState.INTERRUPTED and raise_on_interrupt:
         raise KeyboardInterrupt

@@ -21,6 +21,8 @@ def finalists(problem: Problem) -> list[Candidate]:
     most, margin = _LEADERS[problem.target.device.kind]
     works = {candidate for _, candidate in working}
     required = [candidate for candidate in (*problem.incumbents, *problem.defaults) if candidate in works]
+    if problem.target.is_retiming:
+        return _distinct(problem, required)
     close = [candidate for time_us, candidate in working if time_us <= margin * working[0][0]]
     tuned = next((c for _, c in working if problem.target.builds[c.solver].solver.params), working[0][1])
     return _distinct(problem, [*required, *_distinct(problem, close)[:most], tuned])
@@ -100,6 +102,8 @@ def decide(problem: Problem, timed: Mapping[Candidate, Sequence[float]]) -> Fina
 
 
 def _mark(problem: Problem) -> str:
+    if problem.target.is_retiming:
+        return next((final.search for final in problem.standing), "")
     return "" if problem.cut_short else problem.target.search_mark
 
 

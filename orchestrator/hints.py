@@ -1,14 +1,14 @@
 """What else the db knows that may steer a search: other shapes, older builds and other devices."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from warptune.orchestrator.problem import Target
 from warptune.orchestrator.search.protocol import Hint
 from warptune.storage.history import History
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import current_operations
-from warptune.tasks.values import from_key
+from warptune.tasks.values import Scalar, from_key
 
 _MOST_HINTS = 100_000
 _MOST_DEVICES = 3
@@ -46,11 +46,16 @@ def _nearest_first(target: Target, history: History) -> list[str]:
     """Only the order matters, and only once there are too many hints; a sample of the run's geometries will do."""
     ours = [problem.geometry for problem in target.problems[:: max(1, len(target.problems) // 16)]]
 
-    def distance(key: str) -> float:
+    def nearest(key: str) -> float:
         theirs = from_key(key)
-        return min((sum(_gap(value, theirs.get(name)) for name, value in one.items()) for one in ours), default=0.0)
+        return min((distance(one, theirs) for one in ours), default=0.0)
 
-    return sorted(history.geometries(), key=distance)
+    return sorted(history.geometries(), key=nearest)
+
+
+def distance(ours: Mapping[str, Scalar], theirs: Mapping[str, Scalar]) -> float:
+    """Between two geometries: about the sum of the logarithms of their ratios."""
+    return sum(_gap(value, theirs.get(name)) for name, value in ours.items())
 
 
 def _gap(ours: object, theirs: object) -> float:

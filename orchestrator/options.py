@@ -40,6 +40,7 @@ class Options:
     compile_only: bool = False
     archs: tuple[str, ...] = ()  # with `compile_only`: GPUs that are not here
     dry_run: bool = False
+    bench: bool = False  # only re-time what the db has selected
 
     def __post_init__(self) -> None:
         for flag, choice, choices in (("strategy", self.strategy, STRATEGIES), ("device", self.device, DEVICES)):
@@ -69,7 +70,7 @@ class Options:
         }
 
 
-def parse_duration(duration: str | float, flag: str) -> float:
+def parse_duration(duration: str | float, name: str) -> float:
     """Seconds, from a number or from text such as `90s`, `10m` or `1h30m`."""
     text = str(duration).strip().lower()
     if re.fullmatch(r"([0-9]+(\.[0-9]+)? ?[smhd] ?)+", text):
@@ -79,5 +80,5 @@ def parse_duration(duration: str | float, flag: str) -> float:
     except ValueError:
         seconds = math.nan
     if math.isnan(seconds):
-        raise OptionError(f"--{flag}: {duration!r} is not a duration. Write it like 90s, 10m or 1h30m.")
+        raise OptionError(f"{name}: {duration!r} is not a duration. Write it like 90s, 10m or 1h30m.")
     return seconds

@@ -52,7 +52,7 @@ class Pipeline:
     def ask(self, problem: Problem, limit: int) -> bool:
         """Whether the strategy proposed anything."""
         if problem.budget is not None:
-            limit = min(limit, problem.budget - problem.spent - len(problem.pending))
+            limit = min(limit, problem.budget - problem.reserved - problem.spent - len(problem.pending))
         candidates = problem.target.strategy.ask(problem, limit) if limit > 0 else None
         problem.propose(candidates or ())
         problem.exhausted, problem.awaits_strategy = candidates is None, not candidates or len(candidates) < limit
@@ -123,7 +123,7 @@ class Pipeline:
                     del problem.pending[one.candidate]
         problem.ready = deque(filter(self.is_wanted, problem.ready))
         problem.cut_short |= not problem.exhausted
-        problem.paused = False
+        problem.paused, problem.parked, problem.reserved = False, False, 0
         problem.exhausted = True
 
     def _admit(self, task: Task) -> None:

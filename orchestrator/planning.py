@@ -14,12 +14,12 @@ from warptune.orchestrator.search.sampling import Sampler
 from warptune.orchestrator.sharding import parse_shard, share
 from warptune.storage.history import History
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.selection import Contest, standing_finals
+from warptune.storage.selection import last_finals, standing_finals
 from warptune.storage.shapes import Shape
 from warptune.tasks.builds import Build
 from warptune.tasks.devices import Device, Kind
 from warptune.tasks.errors import OptionError, SpecError, WarptuneError, suggest
-from warptune.tasks.records import CacheMode, Final, OperationRecord
+from warptune.tasks.records import CacheMode, OperationRecord
 from warptune.tasks.solvers import Solver
 from warptune.tasks.spec import Operation
 from warptune.tasks.values import as_key, as_text, digest
@@ -66,12 +66,21 @@ class Planner:
         only_runs = resuming.unfinished_retunes(db.runs(), record.name) if db and options.retune else None
         if only_runs:
             self._note(f"{record.name}: the last --retune did not finish, so this one goes on from there.")
-        standing, last = (standing_finals(db, [record]), _last_finals(db)) if db else ({}, {})
+        standing, last = (standing_finals(db, [record]), last_finals(db)) if db else ({}, {})
         target.history = History(db, record.name, record.device, record.cache) if db else None
+        if options.bench:
+            target.is_retiming = True
+            target.problems[:] = [
+                p for p in target.problems if (record.name, record.device, p.key, record.cache) in last
+            ]
+            if not target.problems:
+                self._note(f"{record.name}: the db has no {record.cache}-cache result for {record.device} to re-time.")
         self._choose_strategy(target, lambda: [*hints, *(hints_for(target, db) if db else ())])
         for problem in target.problems:
             contest = (record.name, record.device, problem.key, record.cache)
-            resuming.recall_finals(problem, standing.get(contest, ()), last.get(contest), only_runs)
+            resuming.recall_finals(
+                problem, standing.get(contest, ()), last.get(contest), () if options.bench else only_runs
+            )
             if target.history:
                 resuming.recall_trials(problem, target.history.past(problem.key), options.timeout_s, only_runs)
             yield problem
@@ -120,7 +129,7 @@ class Planner:
             target.search_mark = digest(repr(spaces), options.to_json()["strategy"], options.shard or "")
         for problem in target.problems:
             most = problem.budget or (_TYPICAL_SEARCH if target.search_mark else problem.planned)
-            problem.planned = max(min(problem.planned, most), len(problem.defaults))
+            problem.planned = max(min(problem.planned, 0 if options.bench else most), len(problem.defaults))
 
 
 class _ValidCounter:
@@ -142,12 +151,6 @@ class _ValidCounter:
         if not build.constraint.reads_geometry:
             self._for_all[solver] = valid
         return valid
-
-
-def _last_finals(db: PerfDb) -> dict[Contest, Final]:
-    started = {run.run: run.at_us for run in reversed(db.runs())}
-    finals = sorted(db.finals(), key=lambda final: (started.get(final.run, 0), final.run, final.seq))
-    return {(final.operation, final.device, final.geometry, final.cache): final for final in finals}
 
 
 def _require_valid_config(build: Build) -> None:

@@ -54,6 +54,7 @@ class Target:
     strategy: Strategy = field(init=False)
     is_blind: bool = False  # its strategy does not look at results, so it can be asked far ahead
     search_mark: str = ""  # names its spaces, if the strategy itself decides when they have been searched enough
+    is_retiming: bool = False  # `bench`: no search, and a final whatever the db holds
     thinking: int = 0  # its strategy's jobs that are out
     cost_s: Callable[["Problem", Candidate | None], float] = field(init=False)
 
@@ -121,6 +122,8 @@ class Problem:
         self.exhausted = False  # nothing more will be proposed
         self.awaits_strategy = False  # which had nothing when it was last asked
         self.cut_short = False  # by --time
+        self.reserved = 0  # trials kept back for the other geometries' winners
+        self.parked = False  # until those are known
         self.paused = False  # under --time, while other problems are worth more
 
         self.opened_at = self.dispatched_at = 0.0

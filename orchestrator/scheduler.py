@@ -191,6 +191,8 @@ class Scheduler:
         if window.may_open(starved, self.compilers, self._host_bytes):
             self._stages.open(window, self._now)
             return True
+        if self._stages.unpark(window, is_full=not window.may_open(True, len(window), self._host_bytes)):
+            return True
         return any(rank.accusations for rank in window.ranks) and self._blame.settle_without_control(
             window, self._dispatcher.is_quiet(window)
         )

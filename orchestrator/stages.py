@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warptune.orchestrator import contest
+from warptune.orchestrator import contest, crossing
 from warptune.orchestrator.commands import Command, Forget, Prepare, Think
 from warptune.orchestrator.dispatching import Flight, Rank
 from warptune.orchestrator.pipeline import Pipeline
@@ -32,10 +32,11 @@ class Stages:
     def admit(self, problem: Problem) -> None:
         """Once it has recalled what the db knows. If that leaves nothing to do, it ends here."""
         problem.propose([*problem.defaults, *problem.incumbents])
-        if contest.has_converged(problem):
+        if problem.target.is_retiming or contest.has_converged(problem):
             problem.exhausted = True
         elif not problem.pending and (problem.target.is_blind or problem.spent >= (problem.budget or math.inf)):
             self._pipeline.ask(problem, 1)
+        problem.reserved = 0 if problem.exhausted else crossing.reserve_for(problem)
         if problem.exhausted and not problem.pending:
             wanted = contest.finalists(problem)
             if not wanted or contest.is_settled(problem, wanted):
@@ -47,6 +48,20 @@ class Stages:
         self.prepare(problem, SEARCH_SEED)
         self.move(problem)
         self.advance()
+
+    def unpark(self, window: Window, is_full: bool) -> bool:
+        """Lets searches end once all winners are known, or to make room. Returns whether any did."""
+        parked = [problem for problem in window.open if problem.parked]
+        if window.next:
+            parked = parked[: (len(parked) + 1) // 2] if is_full else []
+        elif any(problem.reserved and not problem.parked for problem in window.open):
+            parked = []
+        for problem in parked:
+            problem.propose(crossing.others_winners(problem))
+            problem.parked, problem.reserved = False, 0
+            problem.exhausted = problem.budget is None  # the strategy gets what is left of a budget
+            self.move(problem)
+        return bool(parked)
 
     def prepare(self, problem: Problem, seed: int) -> None:
         if seed not in problem.datasets:
@@ -103,6 +118,9 @@ class Stages:
         if problem.exhausted and problem.pending:
             self.prepare(problem, RECHECK_SEED)
         if problem.pending or (not problem.exhausted and (problem.paused or target.thinking)):
+            return
+        if problem.reserved:
+            problem.parked = True
             return
         wanted = contest.finalists(problem)
         if not wanted:

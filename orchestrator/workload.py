@@ -4,10 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.published import exact_geometry
+from warptune.storage.selection import last_finals
 from warptune.storage.shapes import Shape, ShapeList, combine, parse_shape, read_shapes
-from warptune.tasks.errors import ShapesError
+from warptune.tasks.errors import ShapesError, StorageError
 from warptune.tasks.fields import make_geometry
 from warptune.tasks.spec import Operation
+from warptune.tasks.values import from_key
 
 ShapeSource = str | os.PathLike[str] | Mapping[str, object]
 
@@ -41,6 +45,20 @@ def make_workload(
         f"{operation.name}: skipped, since it has no shapes." for operation in operations if operation not in workload
     ]
     return workload, notes
+
+
+def tuned_workload(operations: Sequence[Operation], db: PerfDb) -> dict[Operation, list[Shape]]:
+    """The geometries that have had a final, on any device, and still fit their operation's fields."""
+    workload = {}
+    for operation in operations:
+        keys = sorted({key for name, _, key, _ in last_finals(db) if name == operation.name})
+        geometries = (exact_geometry(operation.fields, from_key(key)) for key in keys)
+        if shapes := [Shape(geometry) for geometry in geometries if geometry is not None]:
+            workload[operation] = shapes
+    if not workload:
+        names = ", ".join(operation.name for operation in operations)
+        raise StorageError(f"{db.path} has no result for {names}. Check --db, or tune first.")
+    return workload
 
 
 def _read(source: ShapeSource, operation: Operation) -> ShapeList:

@@ -41,7 +41,7 @@ def cpu_device() -> Device:
     # Virtual machines give whole generations one name, so the model number is part of the architecture.
     model = "-".join(properties[key] for key in ("cpu family", "model") if key in properties)
     arch = "-".join(filter(None, (platform.machine(), model)))
-    return Device("cpu", " ".join(name.split()), arch, os.cpu_count() or 1)
+    return Device("cpu", _labelled(name), arch, os.cpu_count() or 1)
 
 
 def cuda_devices() -> list[Device]:
@@ -67,6 +67,11 @@ def local_devices() -> list[Device]:
     return [*dict.fromkeys(cuda_devices()), cpu_device()]
 
 
+def _labelled(name: str) -> str:
+    """WARPTUNE_DEVICE_LABEL tells apart hardware that has one name, such as cards with and without a power cap."""
+    return " ".join([*name.split(), *os.environ.get("WARPTUNE_DEVICE_LABEL", "").split()])
+
+
 def _cuda_device(driver: ctypes.CDLL, ordinal: int) -> Device:
     handle, name = ctypes.c_int(), ctypes.create_string_buffer(256)
     driver.cuDeviceGet(ctypes.byref(handle), ordinal)
@@ -77,4 +82,6 @@ def _cuda_device(driver: ctypes.CDLL, ordinal: int) -> Device:
         driver.cuDeviceGetAttribute(ctypes.byref(value), number, handle)
         return value.value
 
-    return Device("cuda", name.value.decode(), f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}", attribute(_SM_COUNT))
+    return Device(
+        "cuda", _labelled(name.value.decode()), f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}", attribute(_SM_COUNT)
+    )

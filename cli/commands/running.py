@@ -8,6 +8,12 @@ import typer
 from warptune.cli.commands.app import Json, Spec, app, argument, examples, flag, option
 from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, DEVICES, STRATEGIES
 
+Timeout = Annotated[str, option("--timeout", "SECONDS", "Limit for one run of a kernel.")]
+DeviceKind = Annotated[str, option("--device", "KIND", f"One of: {', '.join(DEVICES)}.")]
+Ranks = Annotated[int | None, option("--ranks", "N", "How many benchmark actors to use.")]
+Cores = Annotated[int | None, option("--cores", "N", "Cores for each CPU rank.")]
+Address = Annotated[str | None, option("--address", "HOST:PORT", "Join this Ray cluster.")]
+Cold = Annotated[bool, flag("--cold", "Time with cold hardware caches.")]
 LiveDb = Annotated[str, argument("DB", "The perf-db's folder, here or on a shared file system.")]
 
 
@@ -36,15 +42,15 @@ def tune(
     time: Annotated[
         str | None, option("--time", "DURATION", "Limit for the whole run, such as 90s, 10m or 1h30m.")
     ] = None,
-    timeout: Annotated[str, option("--timeout", "SECONDS", "Limit for one trial.")] = f"{DEFAULT_TIMEOUT_S:g}",
-    device: Annotated[str, option("--device", "KIND", f"One of: {', '.join(DEVICES)}.")] = "auto",
-    ranks: Annotated[int | None, option("--ranks", "N", "How many benchmark actors to use.")] = None,
-    cores: Annotated[int | None, option("--cores", "N", "Cores for each CPU rank.")] = None,
-    address: Annotated[str | None, option("--address", "HOST:PORT", "Join this Ray cluster.")] = None,
+    timeout: Timeout = f"{DEFAULT_TIMEOUT_S:g}",
+    device: DeviceKind = "auto",
+    ranks: Ranks = None,
+    cores: Cores = None,
+    address: Address = None,
     shard: Annotated[str | None, option("--shard", "I/N", "Do part I of N of the job; merge joins the parts.")] = None,
     seed: Annotated[int, option("--seed", "N", "Seed of the search.")] = 0,
     retune: Annotated[bool, flag("--retune", "Measure afresh what the perf-db already holds.")] = False,
-    cold: Annotated[bool, flag("--cold", "Time with cold hardware caches.")] = False,
+    cold: Cold = False,
     cooldown: Annotated[str, option("--cooldown", "SECONDS", "Rest after each trial.")] = "0",
     compile_only: Annotated[bool, flag("--compile-only", "Fill the binary cache, and measure nothing.")] = False,
     arch: Annotated[
@@ -84,6 +90,31 @@ def tune(
         dry_run=dry_run,
     )
     raise typer.Exit(status)
+
+
+@app.command(epilog=examples("bench gemm --db perfdb", "bench gemm --db perfdb --against release --fail-slower 5"))
+def bench(
+    spec: Spec,
+    db: Annotated[str, option("--db", "DIR", "The perf-db whose winners to re-time.")] = DEFAULT_DB,
+    against: Annotated[str | None, option("--against", "SNAPSHOT", "Compare with this snapshot or tag.")] = None,
+    fail_slower: Annotated[
+        float | None, option("--fail-slower", "PERCENT", "Status 1 if any is this much slower; 10 with --against.")
+    ] = None,
+    format: Annotated[str, option("--format", "NAME", "table, markdown or json.")] = "table",
+    timeout: Timeout = f"{DEFAULT_TIMEOUT_S:g}",
+    device: DeviceKind = "auto",
+    ranks: Ranks = None,
+    cores: Cores = None,
+    address: Address = None,
+    cold: Cold = False,
+    as_json: Json = False,
+) -> None:
+    """Re-time the selected configs without searching: confirm them, revalidate stale ones, or watch for slowdowns."""
+    from warptune.cli.bench import run
+
+    hardware = {"device": device, "ranks": ranks, "cores": cores, "address": address}
+    view = "json" if as_json else format
+    raise typer.Exit(run(spec, db, against, fail_slower, view, timeout=timeout, cold=cold, **hardware))
 
 
 @app.command(epilog=examples("watch perfdb", "watch perfdb --json"))

@@ -1,5 +1,6 @@
 """Carries out the scheduler's commands on Ray, and turns Ray's answers into its events."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from warptune.orchestrator.cluster.switchboard import Switchboard
 from warptune.orchestrator.cluster.thoughts import Thoughts
 from warptune.orchestrator.cluster.workers import PREPARING, THINKING, WorkerPool
 from warptune.orchestrator.commands import Command, Compile, CopyTrial, Dispatch, Forget, Prepare, Retire, Think
-from warptune.orchestrator.options import DEFAULT_TIMEOUT_S, Options
+from warptune.orchestrator.options import DEFAULT_TIMEOUT_S, Options, parse_duration
 from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.scheduler import Scheduler
 from warptune.tasks.builds import compile_target
@@ -33,7 +34,7 @@ from warptune.tasks.records import Final, Record, Trial
 _TICK_S = 0.1
 _THINKING_TICK_S = 0.003  # a thread cannot wake Ray's wait
 _RANKS_PER_THINKER = 4
-_REPLACEMENT_WAIT_S = 60  # on a cluster, for a node to take the place of the last one
+_NODE_WAIT = "60s"  # on a cluster, for a first node, or for one to take the place of the last
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,7 @@ class Driver:
         self.compile_wait_s = 0.0  # that the mean rank was idle while compilers were busy
         self._thoughts = Thoughts(self.pool, self._scheduler)
         self._host_bytes = 0
+        self._node_wait_s = parse_duration(os.environ.get("WARPTUNE_NODE_WAIT") or _NODE_WAIT, "WARPTUNE_NODE_WAIT")
         self._stuck_since: dict[str, float] = {}
         self._scout: Scout | None = None
         self._is_embedded = embedded is not None
@@ -201,8 +203,8 @@ class Driver:
             self._stuck_since.pop(what, None)
             return False
         waited_s = time.monotonic() - self._stuck_since.setdefault(what, time.monotonic())
-        return self._scout is None or waited_s > _REPLACEMENT_WAIT_S
+        return self._scout is None or waited_s > self._node_wait_s
 
     def _nothing_free(self) -> str:
         wanted = "GPU" if "cuda" in self._assignment.kinds else "CPU"
-        return f"No usable node has had a free {wanted} for {_REPLACEMENT_WAIT_S} s. Add one, or end other jobs."
+        return f"No usable node has had a free {wanted} for {self._node_wait_s:g} s. Add one, or end other jobs."

@@ -20,7 +20,7 @@ from ray._private.node import Node
 from warptune.tasks.machine import usable_memory_bytes
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
-_SYSTEM_CONFIG = {
+SYSTEM_CONFIG = {
     "worker_niceness": 0,  # by default 15, at which any other program disturbs timings
     "enable_metrics_collection": False,  # and with it, no dashboard agent
     "enable_pipe_based_agent_to_parent_health_check": True,
@@ -65,7 +65,7 @@ def embedded(folder: Path, processes: int) -> Iterator[None]:
         unused_port = stack.enter_context(socket.socket())
         unused_port.bind(("127.0.0.1", 0))
         stack.callback(_shut_down, family)
-        with _silenced(), _trimmed(unused_port.getsockname()[1], family):
+        with _silenced(), trimmed(unused_port.getsockname()[1], family):
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -73,7 +73,7 @@ def embedded(folder: Path, processes: int) -> Iterator[None]:
                 num_gpus=0,  # ranks are told their GPU
                 object_store_memory=object_store_bytes(),
                 _temp_dir=str(folder),
-                _system_config=dict(_SYSTEM_CONFIG),
+                _system_config=dict(SYSTEM_CONFIG),
                 **_QUIET,
             )
         yield
@@ -103,7 +103,7 @@ def _silenced() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _trimmed(port: int, family: list[psutil.Process]) -> Iterator[None]:
+def trimmed(port: int, family: list[psutil.Process]) -> Iterator[None]:
     """Leaves out the dashboard, which asks cloud metadata addresses where it is, as does the look-up of TPUs.
 
     The monitors and agents go too: they are half of the start-up time, and outlive a killed driver by a minute.

@@ -1,12 +1,14 @@
 """The scheduler's guarantees, in a simulated cluster."""
 
 from collections import Counter
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.simulated import FAST, SLOW, Cluster, Toy, troubled
+from warptune.orchestrator import crossing
 from warptune.storage.shapes import Shape
 from warptune.tasks.values import from_key
 
@@ -143,3 +145,23 @@ def test_shards_cover_a_job_once_whatever_the_order_of_its_shapes(geometries, sh
     assert len(seen) == 12 * geometries
     # Shards that share a geometry each measure its default.
     assert {count for (_, x), count in seen.items() if x or shards <= geometries} == {1}
+
+
+@pytest.mark.parametrize(("geometries", "budget"), [(4, 40), (4, None), (40, 10)])
+def test_a_guided_search_ends_by_trying_the_other_geometries_winners_within_its_budget(geometries, budget):
+    cluster = Cluster(Toy(3000, compile_s=0), range(1, geometries + 1), strategy="auto", budget=budget)
+    cluster.add_rank(FAST)
+    offered = []
+    original = crossing.others_winners
+
+    def watched(problem):
+        offered.extend((problem.g.n, candidate.config) for candidate in original(problem))
+        return original(problem)
+
+    with mock.patch.object(crossing, "others_winners", watched):
+        cluster.run()
+
+    tried = [(from_key(trial.geometry)["n"], from_key(trial.config)["x"]) for trial in cluster.trials]
+    assert len(offered) >= geometries and set(offered) <= set(tried)
+    assert budget is None or set(Counter(n for n, _ in tried).values()) == {budget}
+    assert len(cluster.winners) == geometries
