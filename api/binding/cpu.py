@@ -1,0 +1,108 @@
+"""Runs a solver on the caller's NumPy arrays and CPU tensors."""
+
+import ctypes
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from warptune.binding.parameters import ArgumentError, ArrayParameter, Parameter, ScalarParameter, describe
+from warptune.tasks.compilers.jobs import SourceTree
+from warptune.tasks.errors import SetupError, SpecError
+
+_ALIGNED_ACCESS = re.compile(rb"\b_mm(256|512|)_(?:load|store|stream)_(?:p[sd]|si\d+|epi\d+)\b")
+_DLPACK_CPU = 1
+
+_libc = ctypes.CDLL(None)
+
+
+def converters(parameters: Sequence[Parameter], is_written: Callable[[str], bool]) -> list[Callable[[Any], Any]]:
+    return [
+        one.convert if isinstance(one, ScalarParameter) else partial(_checked, one, is_written) for one in parameters
+    ]
+
+
+def c_function(binary: bytes, entry: str, tree: SourceTree, parameters: Sequence[Parameter]) -> Callable[..., None]:
+    """It takes what `converters` give."""
+    try:
+        function = _load(binary)[entry]
+    except AttributeError:
+        raise SpecError(f'the library exports no {entry}: it must not be static, and in C++ be extern "C".') from None
+    function.restype = None
+    bits = [int(width or 128) for _, content in tree.files for width in _ALIGNED_ACCESS.findall(content)]
+    passers = [_passer(one, max(bits, default=8) // 8) for one in parameters]
+
+    def call(*values: Any) -> None:
+        function(*[passer(value) for passer, value in zip(passers, values, strict=True)])
+
+    return call
+
+
+def _checked(parameter: ArrayParameter, is_written: Callable[[str], bool], given: Any) -> Any:
+    array = parameter.fit(given if type(given) is np.ndarray else _as_numpy(parameter.name, given))
+    if not array.flags.writeable and (parameter.is_output or is_written(parameter.name)):
+        raise ArgumentError(f"{parameter.name} is read-only, and the kernel writes to it.")
+    return array
+
+
+def _as_numpy(name: str, given: Any) -> Any:
+    """Never a copy, in which the results would be lost."""
+    if isinstance(given, np.ndarray):
+        return np.asarray(given)
+    torch = sys.modules.get("torch")
+    try:
+        if torch and isinstance(given, torch.Tensor) and given.is_cpu:
+            return given.detach().numpy()
+        if hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] == _DLPACK_CPU:
+            return np.from_dlpack(given)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise ArgumentError(f"{name} cannot be seen as a NumPy array: {error}") from None
+    place = f" on {given.device}" if hasattr(given, "device") and not isinstance(given, np.generic) else ""
+    raise ArgumentError(f"{name} must be a NumPy array or a tensor on the CPU, not {describe(given)}{place}.")
+
+
+def _passer(parameter: Parameter, alignment: int) -> Callable[[Any], Any]:
+    if isinstance(parameter, ArrayParameter):
+        return partial(_address, parameter.name, max(alignment, parameter.dtype.alignment))
+    dtype = parameter.dtype
+    if dtype == np.float16:  # in the low half of the register that a float would take
+        return lambda value: ctypes.c_float.from_buffer_copy(value.tobytes() + b"\0\0")
+    kind: Any = _complex_type(dtype) if dtype.kind == "c" else np.ctypeslib.as_ctypes_type(dtype)
+    if parameter.is_fixed:
+        fixed = kind(parameter.value.item())
+        return lambda _: fixed
+    return lambda value: kind.from_buffer_copy(value.tobytes())
+
+
+def _address(name: str, alignment: int, array: Any) -> ctypes.c_void_p:
+    address = array.ctypes.data
+    if address % alignment and array.size:
+        raise ArgumentError(f"{name} must start at a multiple of {alignment} bytes. Pass an aligned copy.")
+    return ctypes.c_void_p(address)
+
+
+def _complex_type(dtype: np.dtype[Any]) -> type:
+    """C passes a complex number as it does a struct of its parts."""
+    part = np.ctypeslib.as_ctypes_type(np.finfo(dtype).dtype)
+    return type("Complex", (ctypes.Structure,), {"_fields_": [("real", part), ("imag", part)]})
+
+
+@cache  # libraries cannot be unloaded safely, so each is loaded once
+def _load(binary: bytes) -> ctypes.CDLL:
+    rounding = ctypes.create_string_buffer(256)  # a fenv_t
+    _libc.fegetenv(rounding)
+    try:
+        with tempfile.NamedTemporaryFile(prefix="warptune-", suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            return ctypes.CDLL(file.name)
+    except OSError as error:
+        raise SetupError(
+            f"cannot load a compiled kernel: {error}. Point TMPDIR at a disk with free space that is not noexec."
+        ) from None
+    finally:
+        _libc.fesetenv(rounding)  # loading a library built with -ffast-math changes how this thread treats floats

@@ -1,0 +1,120 @@
+"""Runs a solver on the caller's CuPy, PyTorch or other GPU arrays, on their device and the caller's stream."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from warptune.binding.parameters import ArgumentError, ArrayParameter, Parameter, describe
+from warptune.tasks.backends.cuda_context import Module
+from warptune.tasks.compilers.nvrtc import INSTALL_HINT
+from warptune.tasks.errors import SetupError, SpecError
+from warptune.tasks.solvers import Launch
+
+_DLPACK_GPU = (2, 13)  # device and managed memory
+_MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
+_WIDEST_ACCESS = 16  # bytes. A misaligned one ends the process's use of the GPU
+
+
+@dataclass(frozen=True, slots=True)
+class _ForeignStream:
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class OnGpu:
+    """Checks the arguments, and calls `run` with CuPy arrays and NumPy scalars while their GPU is the current one."""
+
+    def __init__(self, parameters: Sequence[Parameter], run: Callable[..., object]) -> None:
+        self._cupy, self._parameters, self._run = _cupy(), parameters, run
+
+    def __call__(self, given: Sequence[Any]) -> None:
+        torch = sys.modules.get("torch")
+        tensor = torch and next((one for one in given if isinstance(one, torch.Tensor) and one.is_cuda), None)
+        if torch is None or tensor is None:
+            return self._start(given)
+        cuda, stream = self._cupy.cuda, _ForeignStream(torch.cuda.current_stream(tensor.device).cuda_stream)
+        with cuda.Device(tensor.device.index), cuda.Stream.from_external(stream):
+            return self._start([one.detach() if isinstance(one, torch.Tensor) else one for one in given])
+
+    def _start(self, given: Sequence[Any]) -> None:
+        values, places = [], {}
+        for parameter, value in zip(self._parameters, given, strict=True):
+            if isinstance(parameter, ArrayParameter):
+                values.append(parameter.fit(self._as_cupy(parameter.name, value)))
+                places[values[-1].data.device_id] = parameter.name
+            else:
+                values.append(parameter.convert(value))
+        if len(places) > 1:
+            listed = " and ".join(f"{name} is on GPU {ordinal}" for ordinal, name in places.items())
+            raise ArgumentError(f"{listed}. Move them to one.")
+        if not places or self._cupy.cuda.runtime.getDevice() in places:
+            self._run(*values)
+        else:
+            with self._cupy.cuda.Device(*places):
+                self._run(*values)
+
+    def _as_cupy(self, name: str, given: Any) -> Any:
+        if isinstance(given, self._cupy.ndarray):
+            return given
+        try:
+            if hasattr(given, "__dlpack_device__"):
+                if given.__dlpack_device__()[0] in _DLPACK_GPU:
+                    return self._cupy.from_dlpack(given)
+            elif hasattr(given, "__cuda_array_interface__"):
+                return self._cupy.asarray(given)
+        except (TypeError, ValueError, RuntimeError, BufferError) as error:
+            raise ArgumentError(f"{name} cannot be seen as a CuPy array: {error}") from None
+        place = " on the CPU" if hasattr(given, "__dlpack_device__") else ""
+        raise ArgumentError(f"{name} must be an array on a GPU, not {describe(given)}{place}.")
+
+
+class Launcher:
+    """A compiled solver's kernels, which are loaded on each GPU when it first runs them."""
+
+    def __init__(self, binary: bytes, arch: str, launches: Sequence[Launch], parameters: Sequence[Parameter]) -> None:
+        for launch in launches:
+            # CuPy would quietly raise a size of 0 to 1, and wrap a large one around.
+            if not all(1 <= size < 2**31 for size in (*launch.grid, *launch.block, launch.shared + 1)):
+                raise SpecError(f"launch gave sizes out of range: {launch}.")
+        self._cuda, self._binary, self._arch, self._launches = _cupy().cuda, binary, arch, launches
+        self._arrays = [(n, one.name) for n, one in enumerate(parameters) if isinstance(one, ArrayParameter)]
+        self._steps: dict[int, list[tuple[Any, Launch]]] = {}
+
+    def __call__(self, *values: Any) -> None:
+        for position, name in self._arrays:
+            if values[position].data.ptr % _WIDEST_ACCESS:
+                raise ArgumentError(f"{name} must start at a multiple of {_WIDEST_ACCESS} bytes. Pass a copy.")
+        ordinal = self._cuda.runtime.getDevice()
+        for function, launch in self._steps.get(ordinal) or self._load(ordinal):
+            function(launch.grid, launch.block, values, launch.shared)
+
+    def _load(self, ordinal: int) -> list[tuple[Any, Launch]]:
+        arch, driver = f"sm_{self._cuda.Device(ordinal).compute_capability}", self._cuda.driver
+        if arch != self._arch:
+            raise ArgumentError(f"the arrays are on GPU {ordinal}, an {arch}, and the kernel is for {self._arch}.")
+        module = _module(_cupy(), self._binary, ordinal)
+        steps = [(module.function(launch.entry or ""), launch) for launch in self._launches]
+        for function, launch in steps:
+            # Only ever raised, since other geometries' kernels share the function.
+            if launch.shared and launch.shared > driver.funcGetAttribute(_MAX_DYNAMIC_SHARED, function.ptr):
+                driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, launch.shared)
+        self._steps[ordinal] = steps
+        return steps
+
+
+@lru_cache(1024)
+def _module(cupy: Any, binary: bytes, ordinal: int) -> Module:
+    """A module belongs to the GPU that is current when it is loaded, which must be `ordinal`."""
+    return Module(cupy, binary)
+
+
+def _cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise SetupError(f"running a kernel on a GPU needs CuPy ({error}). {INSTALL_HINT}") from error
+    return cupy

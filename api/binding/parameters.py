@@ -1,0 +1,158 @@
+"""What a kernel's arguments must be for one geometry, learnt from the spec's `arguments` without keeping any."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from warptune.binding.hollow import Hollow, HollowGenerator, NeedsValues
+from warptune.tasks.dataset import make_dataset
+from warptune.tasks.errors import WarptuneError
+from warptune.tasks.spec import Operation, Out
+from warptune.tasks.values import Values
+
+_MOST_SEEDS = 8
+_SEEDS_BYTES = 16 << 20  # past this, two seeds must do
+_SMALL_FIELD = 16
+_NUMBERS = {"b": "bi", "i": "biu", "u": "biu", "f": "biuf", "c": "biufc"}  # the kinds that each kind accepts
+_KINDS = {bool: "b", int: "i", float: "f", complex: "c"}
+
+
+class ArgumentError(WarptuneError):
+    """A callable kernel was given arguments that it cannot run on."""
+
+
+@dataclass(frozen=True, slots=True)
+class ScalarParameter:
+    name: str
+    dtype: np.dtype[Any]
+    value: Any  # as `arguments` gave it
+    is_fixed: bool = False  # a size or a flag that follows from the geometry
+
+    def convert(self, given: Any) -> Any:
+        kind = _KINDS.get(type(given)) or (given.dtype.kind if isinstance(given, np.generic) else "?")
+        if kind not in _NUMBERS[self.dtype.kind]:
+            raise ArgumentError(f"{self.name} must be a number that {self.dtype} can hold, not {describe(given)}.")
+        if self.is_fixed:
+            if given != self.value:
+                raise ArgumentError(f"{self.name} is {self.value} for this geometry, not {given}.")
+            return self.value
+        try:
+            converted = self.dtype.type(given)
+        except OverflowError:
+            converted = None
+        if converted is None or (self.dtype.kind in "biu" and int(converted) != given):
+            raise ArgumentError(f"{self.name} is {self.dtype}, which cannot hold {given}.")
+        return converted
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayParameter:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...] | None  # None if it depends on the data
+    is_fortran: bool
+    is_output: bool
+
+    def fit(self, array: Any) -> Any:
+        """A view of a NumPy or CuPy array, in the spec's shape. It may be flat, or differ in axes of length 1."""
+        if array.dtype != self.dtype:
+            raise ArgumentError(f"{self.name} must be {self.dtype}, not {array.dtype}.")
+        if not (array.flags.f_contiguous if self.is_fortran else array.flags.c_contiguous):
+            order = "Fortran (column-major)" if self.is_fortran else "C (row-major)"
+            raise ArgumentError(f"{self.name} must be contiguous in {order} order. Pass a copy that is.")
+        if array.shape == self.shape or self.shape is None:
+            return array
+        if _squeezed(array.shape) != _squeezed(self.shape) and array.shape != (math.prod(self.shape),):
+            raise ArgumentError(f"{self.name} must have the shape {self.shape}, not {array.shape}.")
+        return array.T.reshape(self.shape[::-1]).T if self.is_fortran else array.reshape(self.shape)
+
+
+Parameter = ScalarParameter | ArrayParameter
+
+
+def describe(given: object) -> str:
+    kind = type(given)
+    return repr(given) if kind in _KINDS or given is None else f"a {kind.__module__}.{kind.__qualname__}"
+
+
+@lru_cache(1024)
+def parameters_of(operation: Operation, g: Values) -> tuple[Parameter, ...]:
+    parameters, *others = _variants(operation, g)
+    varying = {name for name, one in parameters.items() if any(other.get(name) != one for other in others)}
+    whole = {
+        name: one.value
+        for name, one in parameters.items()
+        if isinstance(one, ScalarParameter) and one.dtype.kind in "biu" and name not in varying
+    }
+    fixed = _following_geometry(operation, g, whole)
+    return tuple(
+        replace(one, is_fixed=name in fixed)
+        if isinstance(one, ScalarParameter)
+        else replace(one, shape=None if name in varying else one.shape)
+        for name, one in parameters.items()
+    )
+
+
+@lru_cache(1024)
+def written_by(operation: Operation, g: Values) -> frozenset[str]:
+    """Only the reference knows which arguments change in place, so it is asked, about a small geometry if it can be."""
+    with contextlib.suppress(WarptuneError):
+        return frozenset(make_dataset(operation, _resized(operation, g, _SMALL_FIELD), 0).expected)
+    return frozenset(make_dataset(operation, g, 0).expected)
+
+
+def _following_geometry(operation: Operation, g: Values, whole: Mapping[str, Any]) -> set[str]:
+    """The scalars that are fields, or that change with them. Others, such as a shift or a seed, are the caller's."""
+    fixed = {name for name, value in whole.items() if name in g and g[name] == value}
+    if unknown := whole.keys() - fixed:
+        with contextlib.suppress(WarptuneError):
+            other = next(_variants(operation, _resized(operation, g, None)))
+            fixed |= {name for name in unknown if getattr(other.get(name), "value", whole[name]) != whole[name]}
+    return fixed
+
+
+def _resized(operation: Operation, g: Values, most: int | None) -> Values:
+    """With each size cut to `most`, or else halved."""
+    sizes = {
+        name: int(max(min(g[name], most) if most else g[name] // 2 or g[name] + 1, field.minimum or 0))
+        for name, field in operation.fields.items()
+        if field.type is int and field.choices is None
+    }
+    return Values({name: sizes.get(name, g[name]) for name in g})
+
+
+def _variants(operation: Operation, g: Values) -> Iterator[dict[str, Parameter]]:
+    """One, if nothing depends on random values. Otherwise one for each of a few seeds."""
+    if hollow := _without_values(operation, g):
+        yield hollow
+        return
+    for seed in range(_MOST_SEEDS):
+        dataset = make_dataset(operation, g, seed, with_reference=False)
+        yield {name: _parameter(name, value) for name, value in dataset.arguments.items()}
+        if seed and seed * dataset.footprint > _SEEDS_BYTES:
+            return
+
+
+def _without_values(operation: Operation, g: Values) -> dict[str, Parameter] | None:
+    try:
+        return {name: _parameter(name, value) for name, value in operation.arguments(g, HollowGenerator()).items()}
+    except (NeedsValues, Exception, SystemExit):  # a fault of the spec shows again with a real generator
+        return None
+
+
+def _parameter(name: str, value: Any) -> Parameter:
+    if isinstance(value, np.number | np.bool_):
+        return ScalarParameter(name, value.dtype, value)
+    if isinstance(value, Out):
+        return ArrayParameter(name, np.dtype(value.dtype), np.broadcast_shapes(value.shape), False, True)
+    flags = (value.sample if isinstance(value, Hollow) else value).flags
+    return ArrayParameter(name, value.dtype, value.shape, flags.f_contiguous and not flags.c_contiguous, False)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]

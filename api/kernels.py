@@ -1,0 +1,146 @@
+"""One config of one solver as a function of the caller's own arrays."""
+
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from warptune.binding import cpu, gpu
+from warptune.binding.parameters import ArgumentError, Parameter, ScalarParameter, parameters_of, written_by
+from warptune.tasks.builds import Build
+from warptune.tasks.compilers.cache import BinaryCache
+from warptune.tasks.compilers.jobs import CompileJob
+from warptune.tasks.compilers.workshop import Workshop
+from warptune.tasks.devices import Device
+from warptune.tasks.errors import OptionError, suggest
+from warptune.tasks.fields import make_geometry
+from warptune.tasks.signature import require_fit
+from warptune.tasks.solvers import C, Cuda, Python, Solver
+from warptune.tasks.space import Space
+from warptune.tasks.spec import Operation, call_spec
+from warptune.tasks.values import Scalar, Values, as_text
+
+__all__ = ["ArgumentError", "Kernel", "bind"]
+
+_COMPILING = threading.Lock()  # threads that want one binary wait for it, and then find it in the cache
+_build = lru_cache(256)(Build)
+
+
+class Kernel:
+    """Takes what the operation's `arguments` gives, in order or by name, and writes to the outputs among them."""
+
+    def __init__(
+        self, title: str, solver: str, config: Values, names: Sequence[str], start: Callable[[Sequence[Any]], object]
+    ) -> None:
+        self.solver, self.config, self.names = solver, config, tuple(names)
+        self._title, self._start = title, start
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> None:
+        try:
+            self._start(self._in_order(arguments, named) if named or len(arguments) != len(self.names) else arguments)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self._title}: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self._title}: {self.solver} {self.config!r}>"
+
+    def _in_order(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        rest = self.names[len(arguments) :]
+        if len(arguments) + len(named) == len(self.names) and all(name in named for name in rest):
+            return [*arguments, *(named[name] for name in rest)]
+        faults = [
+            *(f"{name} is {'given twice' if name in self.names else 'unknown'}" for name in named if name not in rest),
+            *(f"{name} is missing" for name in rest if name not in named),
+        ]
+        fault = faults[0] if faults else f"{len(arguments)} arguments are too many"
+        raise ArgumentError(f"{fault}. It takes: {', '.join(self.names)}.")
+
+
+def bind(
+    operation: Operation, solver_name: str, config: Mapping[str, Scalar], geometry: Mapping[str, object], device: Device
+) -> Kernel:
+    """Compiles the config for `device`, a device of this machine, unless the binary cache has it."""
+    g = Values(make_geometry(operation.fields, geometry, operation.name))
+    solver = _solver(operation, solver_name, device)
+    space = Space(solver.params)
+    index = _index(solver, space, {name: config[name] for name in config}, g)
+    c, parameters = space.values(index), parameters_of(operation, g)
+    names = [parameter.name for parameter in parameters]
+    if isinstance(solver, Python):
+        run = _python_function(solver, g, c, names)
+    else:
+        run = _compiled_function(_build(operation, solver, device), index, g, parameters)
+    start = gpu.OnGpu(parameters, run) if device.kind == "cuda" else _on_cpu(operation, g, parameters, run)
+    return Kernel(f"{operation.name}({g!r})", solver.name, c, names, start)
+
+
+def _solver(operation: Operation, name: str, device: Device) -> Solver:
+    solvers = {solver.name: solver for solver in operation.solvers}
+    if name not in solvers:
+        raise OptionError(f"{operation.name} has no solver {name!r}. {suggest(name, solvers)}")
+    solver = solvers[name]
+    if not isinstance(solver, C | Cuda | Python):
+        raise solver.error(
+            "it is an outside program, which cannot run on this process's arrays. "
+            "Use `select` for its config, and start the program with that."
+        )
+    if not solver.runs_on(device.kind):
+        raise solver.error(f"it does not run on {device.id}.")
+    return solver
+
+
+def _index(solver: Solver, space: Space, config: dict[str, Scalar], g: Values) -> int:
+    index, where = space.index(config), f"solver {solver.name!r}"
+    if index is None:
+        raise solver.error(f"the config {as_text(config) or '{}'} is outside its params. Tune and publish again.")
+    if solver.applies and not call_spec(f"{where}: applies", solver.applies, g):
+        raise solver.error(f"it does not apply to {g!r}.")
+    if solver.valid and not call_spec(f"{where}: valid", solver.valid, g, space.values(index)):
+        raise solver.error(f"the config {as_text(config)} is not valid for {g!r}.")
+    return index
+
+
+def _python_function(solver: Python, g: Values, c: Values, names: Sequence[str]) -> Callable[..., object]:
+    return lambda *values: solver.call(g, c, **dict(zip(names, values, strict=True)))
+
+
+def _compiled_function(build: Build, index: int, g: Values, parameters: Sequence[Parameter]) -> Callable[..., object]:
+    job = build.compile_job(build.defines(g), index)
+    binary = _binary(build, job, parameters)
+    if job.kind == "cuda":
+        return gpu.Launcher(binary, job.target, build.launches(g, index), parameters)
+    return cpu.c_function(binary, job.entries[0], job.tree, parameters)
+
+
+def _on_cpu(
+    operation: Operation, g: Values, parameters: Sequence[Parameter], run: Callable[..., object]
+) -> Callable[[Sequence[Any]], object]:
+    converters = cpu.converters(parameters, lambda name: name in written_by(operation, g))
+    return lambda given: run(*[convert(value) for convert, value in zip(converters, given, strict=True)])
+
+
+def _binary(build: Build, job: CompileJob, parameters: Sequence[Parameter]) -> bytes:
+    cache = BinaryCache.from_environment()
+    with _COMPILING:
+        compiled = cache.get(job.key())
+        if compiled is None:
+            _require_fit(build, job, parameters)
+            with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
+                compiled = Workshop(Path(folder)).compile(job)
+            if compiled.repeatable:
+                cache.put(job.key(), compiled)
+    if compiled.binary is None:
+        raise build.solver.error(f"it does not compile with {as_text(dict(job.macros))}:\n{compiled.log}")
+    return compiled.binary
+
+
+def _require_fit(build: Build, job: CompileJob, parameters: Sequence[Parameter]) -> None:
+    """A kernel that was never tuned may not take the spec's arguments at all."""
+    source = "\n".join([*(content.decode(errors="replace") for _, content in job.tree.files), *job.flags])
+    likes = {one.name: one.value if isinstance(one, ScalarParameter) else np.empty(0, one.dtype) for one in parameters}
+    for entry in job.entries:
+        require_fit(f"solver {build.name!r}: {job.tree.main}", source, entry, likes)
