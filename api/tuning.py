@@ -10,6 +10,7 @@ from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, Options
 from warptune.orchestrator.progress import Observer, Silent
 from warptune.orchestrator.results import TuneResult
 from warptune.orchestrator.run import Run
+from warptune.orchestrator.search.loading import load_strategy
 from warptune.orchestrator.search.protocol import StrategyFactory
 from warptune.orchestrator.workload import ShapeSource, make_workload, tuned_workload
 from warptune.storage.perfdb import PerfDb
@@ -54,7 +55,7 @@ def tune(
     options = Options(
         db=Path(db),
         solvers=_several(solvers),
-        strategy=strategy,
+        strategy=load_strategy(strategy),
         budget=budget,
         time_s=None if time is None else parse_duration(time, "--time"),
         timeout_s=parse_duration(timeout, "--timeout"),

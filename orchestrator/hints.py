@@ -33,7 +33,7 @@ def hints_for(target: Target, db: PerfDb) -> list[Hint]:
 
 
 def _of_geometry(target: Target, history: History, key: str, other_device: str) -> Iterator[Hint]:
-    geometry, is_ours = from_key(key), any(problem.key == key for problem in target.problems)
+    geometry, is_ours = from_key(key), any(problem.key == key and problem.is_recalled for problem in target.problems)
     for trial in reversed(history.past(key)):  # the newest of a config is the one that counts
         candidate = target.candidate(trial.solver, trial.config)
         if candidate and candidate.solver < target.chosen:

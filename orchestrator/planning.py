@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from warptune.orchestrator import resuming
 from warptune.orchestrator.hints import hints_for
 from warptune.orchestrator.options import Options
-from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.problem import Problem, Stage, Target
 from warptune.orchestrator.search.blind import Exhaustive
 from warptune.orchestrator.search.choice import make_strategy
 from warptune.orchestrator.search.protocol import Candidate, Hint, Search
-from warptune.orchestrator.search.sampling import Sampler
+from warptune.orchestrator.search.sampling import Sampler, population
 from warptune.orchestrator.sharding import parse_shard, share
 from warptune.storage.history import History
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.selection import last_finals, standing_finals
 from warptune.storage.shapes import Shape
 from warptune.tasks.builds import Build
 from warptune.tasks.devices import Device, Kind
 from warptune.tasks.errors import OptionError, SpecError, WarptuneError, suggest
+from warptune.tasks.fingerprint import Fingerprint
 from warptune.tasks.records import CacheMode, OperationRecord
 from warptune.tasks.solvers import Solver
 from warptune.tasks.spec import Operation
@@ -66,22 +66,19 @@ class Planner:
         only_runs = resuming.unfinished_retunes(db.runs(), record.name) if db and options.retune else None
         if only_runs:
             self._note(f"{record.name}: the last --retune did not finish, so this one goes on from there.")
-        standing, last = (standing_finals(db, [record]), last_finals(db)) if db else ({}, {})
-        target.history = History(db, record.name, record.device, record.cache) if db else None
+        finals = resuming.EarlierFinals(db, record)
         if options.bench:
             target.is_retiming = True
-            target.problems[:] = [
-                p for p in target.problems if (record.name, record.device, p.key, record.cache) in last
-            ]
+            target.problems[:] = filter(finals.has_any, target.problems)
             if not target.problems:
                 self._note(f"{record.name}: the db has no {record.cache}-cache result for {record.device} to re-time.")
         self._choose_strategy(target, lambda: [*hints, *(hints_for(target, db) if db else ())])
         for problem in target.problems:
-            contest = (record.name, record.device, problem.key, record.cache)
-            resuming.recall_finals(
-                problem, standing.get(contest, ()), last.get(contest), () if options.bench else only_runs
-            )
-            if target.history:
+            finals.recall(problem, () if options.bench else only_runs)
+        if db and any(problem.stage == Stage.WAITING for problem in target.problems):
+            target.history = History(db, record.name, record.device, record.cache)
+        for problem in target.problems:
+            if target.history and problem.stage == Stage.WAITING:
                 resuming.recall_trials(problem, target.history.past(problem.key), options.timeout_s, only_runs)
             yield problem
 
@@ -124,11 +121,11 @@ class Planner:
         most_valid = max((problem.planned for problem in target.problems), default=0)
         target.strategy = make_strategy(options.strategy, target.search, most_valid)
         target.is_blind = isinstance(target.strategy, Exhaustive)
-        if not target.is_blind and options.budget is None and options.time_s is None:
-            spaces = [(build.id, build.space.params) for build in builds]
-            target.search_mark = digest(repr(spaces), options.to_json()["strategy"], options.shard or "")
+        if options.time_s is None and not options.bench:
+            target.stops_itself = not target.is_blind and options.budget is None
+            target.search_mark = _search_mark(builds, options)
         for problem in target.problems:
-            most = problem.budget or (_TYPICAL_SEARCH if target.search_mark else problem.planned)
+            most = problem.budget or (_TYPICAL_SEARCH if target.stops_itself else problem.planned)
             problem.planned = max(min(problem.planned, 0 if options.bench else most), len(problem.defaults))
 
 
@@ -141,16 +138,25 @@ class _ValidCounter:
 
     def count(self, problem: Problem, solver: int) -> int:
         build = self._target.builds[solver]
-        if build.solver.valid is None or solver in self._for_all:
+        if (build.solver.valid is None and not build.constraint.reads_geometry) or solver in self._for_all:
             return self._for_all.get(solver, build.space.size)
         calls = _COUNTED_EXACTLY // (len(self._target.problems) if build.constraint.reads_geometry else 10)
         sample = list(itertools.islice(build.space.shuffled("count"), max(_FEWEST_SAMPLED, calls)))
-        valid = sum(problem.is_valid(Candidate(solver, config)) for config in sample) * build.space.size // len(sample)
-        if not valid and build.space.size > len(sample):  # too few to show in a sample; never cheap to list
-            valid = build.space.size // len(sample)
+        size = population(build.space)
+        valid = sum(problem.is_valid(Candidate(solver, config)) for config in sample) * size // len(sample)
+        if not valid and size > len(sample):  # too few to show in a sample; never cheap to list
+            valid = size // len(sample)
         if not build.constraint.reads_geometry:
             self._for_all[solver] = valid
         return valid
+
+
+def _search_mark(builds: Sequence[Build], options: Options) -> str:
+    """A hash of all that decides what a search measures."""
+    spaces = [(build.name, build.id, build.space.params, build.default) for build in builds]
+    filters = Fingerprint(*(rule for build in builds for rule in (build.solver.applies, build.solver.valid)))
+    settings = [options.to_json()[name] for name in ("strategy", "budget", "timeout_s", "shard")]
+    return digest(repr(spaces), filters.digest, repr(settings))
 
 
 def _require_valid_config(build: Build) -> None:

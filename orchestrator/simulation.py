@@ -15,7 +15,6 @@ from warptune.tasks.devices import Device
 from warptune.tasks.messages import Batch, Job, Outcome, RankInfo, Report
 from warptune.tasks.records import Final, Record, Trial
 
-_TICK_S = 0.1
 _REPORT_EVERY_S = 0.1
 _FINAL_ROUNDS = 9
 
@@ -38,6 +37,7 @@ class Costs:
     trial_s: float = 0.0  # the driver's, for each result
     latency_s: float = 0.0  # of each message
     setup_s: float = 0.0  # a rank's, for each geometry that it meets
+    think_s: float = 0.0  # of each of a strategy's jobs, which run one at a time
 
 
 @dataclass(eq=False)
@@ -51,6 +51,7 @@ class Process:
 
 class Simulation:
     patience_s = 3600.0
+    tick_s = 0.1  # the longest that the scheduler goes without a step
 
     def __init__(
         self, scheduler: Scheduler, world: World, store: Callable[[Record], object], compilers: int, costs: Costs
@@ -60,7 +61,7 @@ class Simulation:
         self.compiled = 0
         self.processes: dict[int, Process] = {}
         self._compilers_free_at = [0.0] * compilers
-        self._driver_free_at = self._stored_at = 0.0
+        self._driver_free_at = self._thinker_free_at = self._stored_at = 0.0
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._inbox: list[Callable[[], object]] = []
         self._order = itertools.count()
@@ -114,14 +115,14 @@ class Simulation:
                 setup_s, spent_s, outcomes = 0.0, 0.0, []
 
     def _pass_time(self) -> None:
-        tick = self.now + _TICK_S
+        tick = self.now + self.tick_s
         while self._events and self._events[0][0] <= max(self._driver_free_at, 0.0 if self._inbox else tick):
             time, _, event = heapq.heappop(self._events)
             self.now = max(self.now, time)
             event()
         self.now = max(self._driver_free_at, self.now if self._inbox else tick)
 
-    def _spend(self, seconds: float) -> float:
+    def spend(self, seconds: float) -> float:
         """Of the driver's time. Returns how long from now it is done."""
         self.driver_busy_s += seconds
         self._driver_free_at += seconds
@@ -131,24 +132,25 @@ class Simulation:
         scheduler = self.scheduler
         match command:
             case Trial() | Final():
-                self._spend(self.costs.trial_s)
+                self.spend(self.costs.trial_s)
                 self._stored_at = self.now
                 self._store(command)
             case CopyTrial(history, row, changes):
                 self._store(replace(history.trial(row), **changes))
             case Dispatch(rank, batch, _):
-                arrives = self.now + self._spend(self.costs.call_s) + self.costs.latency_s
+                arrives = self.now + self.spend(self.costs.call_s) + self.costs.latency_s
                 self.at(arrives, partial(self._receive, rank, self.processes.get(rank), batch))
             case Compile():
                 self.compiled += 1
                 digest, seconds = self.world.compile(command)
-                done = max(self.now + self._spend(self.costs.call_s), heapq.heappop(self._compilers_free_at)) + seconds
+                done = max(self.now + self.spend(self.costs.call_s), heapq.heappop(self._compilers_free_at)) + seconds
                 heapq.heappush(self._compilers_free_at, done)
                 self.answer(done - self.now, partial(scheduler.on_compiled, command, digest, "", seconds))
             case Prepare(problem, seed):
-                self.answer(self._spend(self.costs.call_s), partial(scheduler.on_prepared, problem, seed, 1))
+                self.answer(self.spend(self.costs.call_s), partial(scheduler.on_prepared, problem, seed, 1))
             case Think(target, job):
-                self.answer(0.0, partial(scheduler.on_thought, target, job()))
+                self._thinker_free_at = max(self.now, self._thinker_free_at) + self.costs.think_s
+                self.answer(self._thinker_free_at - self.now, partial(scheduler.on_thought, target, job()))
             case Retire(rank):
                 self.processes.pop(rank, None)
 
@@ -172,6 +174,6 @@ class Simulation:
             self.at(self.now + step[0], partial(self._work, rank, process, reports))
 
     def _report(self, rank: int, process: Process, report: Report) -> None:
-        self._spend(self.costs.call_s)
+        self.spend(self.costs.call_s)
         if self.processes.get(rank) is process and self.scheduler.ranks[rank].account.left_at is None:
             self.scheduler.on_report(rank, report)

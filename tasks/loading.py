@@ -33,6 +33,10 @@ def load_spec(spec: str | Path) -> list[Operation]:
 
 
 def run_spec(file: str, text: bytes) -> list[Operation]:
+    return _operations_in(run_file(file, text), file)
+
+
+def run_file(file: str, text: bytes) -> types.ModuleType:
     module = types.ModuleType(_MODULE_NAME)
     module.__file__ = file
     folder = str(Path(file).parent)
@@ -46,7 +50,7 @@ def run_spec(file: str, text: bytes) -> list[Operation]:
         raise SpecError(message if message.startswith(file) else f"{file}: {message}") from error
     finally:
         del sys.modules[_MODULE_NAME]
-    return _operations_in(module, file)
+    return module
 
 
 def require_distinct_names(operations: list[Operation], where: str) -> None:

@@ -2,6 +2,6 @@
 
 # isort: off
 from warptune.cli.commands.app import app
-from warptune.cli.commands import running, database, asking  # in the order that --help lists them
+from warptune.cli.commands import running, database, asking, replaying  # in the order that --help lists them
 
-__all__ = ["app", "asking", "database", "running"]
+__all__ = ["app", "asking", "database", "replaying", "running"]

@@ -35,7 +35,7 @@ def tune(
     ] = None,
     solver: Annotated[list[str] | None, option("--solver", "NAME", "Tune only this solver. Repeatable.")] = None,
     db: Annotated[str, option("--db", "DIR", "The perf-db to resume from and add to.")] = DEFAULT_DB,
-    strategy: Annotated[str, option("--strategy", "NAME", f"One of: {', '.join(STRATEGIES)}.")] = "auto",
+    strategy: Annotated[str, option("--strategy", "NAME", f"{', '.join(STRATEGIES)} or FILE.py:NAME.")] = "auto",
     budget: Annotated[
         int | None, option("--budget", "N", "Trials per geometry, those in the perf-db included.")
     ] = None,

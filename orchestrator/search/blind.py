@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from warptune.orchestrator.search.protocol import Candidate, Search, SearchProblem
-from warptune.orchestrator.search.sampling import Sampler
+from warptune.orchestrator.search.sampling import Listed, Sampler
 
 
 class Exhaustive:
@@ -23,7 +23,8 @@ class Exhaustive:
         pass
 
     def _order(self, problem: SearchProblem, solver: int) -> Iterator[int]:
-        return iter(range(self._search.spaces[solver].size))
+        space = self._search.spaces[solver]
+        return iter(space.members if isinstance(space, Listed) else range(space.size))
 
     def _in_turn(self, problem: SearchProblem) -> Iterator[Candidate]:
         streams = [self._untried(problem, solver) for solver in problem.solvers]

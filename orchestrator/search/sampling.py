@@ -1,15 +1,32 @@
 """Random valid configs from a space of any size, given only a yes-or-no constraint."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from warptune.tasks.space import Space
+from warptune.tasks.values import Scalar
 
 _LISTED = 1 << 17  # a space up to this size is shuffled, so that every valid config comes up
 _MOST_MISSES = 60_000  # in a row, before a larger one is given up
 _UNIFORM_MISSES = 256  # in a row, before uniform draws give way to a walk
 _WALK_STEPS = 4  # for each parameter, between two samples
 _WALKERS = 64
+
+
+class Listed(Space):
+    """A space in which only `members` can be valid, as in a recording."""
+
+    def __init__(self, params: Mapping[str, Sequence[Scalar]], members: Sequence[int]) -> None:
+        super().__init__(params)
+        self.members, self._places = members, Space({"place": range(len(members))})
+
+    def shuffled(self, seed: str) -> Iterator[int]:
+        return map(self.members.__getitem__, self._places.shuffled(seed))
+
+
+def population(space: Space) -> int:
+    """How many configs `shuffled` gives."""
+    return len(space.members) if isinstance(space, Listed) else space.size
 
 
 class Sampler:
@@ -22,7 +39,7 @@ class Sampler:
     def __init__(self, space: Space, allows: Callable[[int], bool], seed: str, anchors: Sequence[int] = ()) -> None:
         self._space, self._allows, self._anchors = space, allows, anchors
         self._rng = random.Random(seed)
-        self._lists_all = space.size <= _LISTED
+        self._lists_all = isinstance(space, Listed) or space.size <= _LISTED
         self._checks = self._shuffle(seed) if self._lists_all else self._roam()
         self._found = 0
         self.checked = 0

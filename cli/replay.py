@@ -1,0 +1,51 @@
+"""Runs `replay`."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+from warptune.cli.layout import Row, styled, table
+from warptune.cli.output import Exit, Output, PipeClosed, warn
+from warptune.cli.text import MISSING, choice, count, microseconds
+from warptune.orchestrator.options import Options
+from warptune.orchestrator.replay import Replay, replay
+from warptune.orchestrator.search.loading import load_strategy
+from warptune.storage.recorded import Recording, read_recording
+from warptune.tasks.values import as_text
+
+
+def run(
+    path: str, operation: str | None, device: str | None, *, strategy: str, budget: int | None, seed: int, as_json: bool
+) -> Exit:
+    output = Output()
+    options = Options(strategy=load_strategy(strategy), budget=budget, seed=seed)
+    recording = read_recording(path, operation, device)
+    for note in recording.notes:
+        warn(note)
+    result = replay(recording, options)
+    with suppress(PipeClosed):
+        if as_json:
+            output.document(result.to_json())
+        else:
+            output.lines(_lines(recording, result, output.width, whole=not output.is_terminal))
+    if unsolved := len(recording.geometries) - len(result.selected):
+        warn(f"No working config for {count(unsolved, 'geometry', 'geometries')}.")
+    return Exit.UNSOLVED if unsolved else Exit.DONE
+
+
+def _lines(recording: Recording, result: Replay, width: int, *, whole: bool) -> Iterator[str]:
+    trials, rows = Counter(step.trial.geometry for step in result.steps), []
+    for key, geometry in recording.geometries.items():
+        entry, recorded = result.selected.get(key), sum(len(one.readings.get(key, ())) for one in recording.solvers)
+        times = [microseconds(entry.time_us if entry else None), microseconds(recording.optimum_us(key))]
+        fraction = f"{result.fractions[key]:.3f}" if key in result.fractions else MISSING
+        cells = [as_text(geometry) or MISSING, f"{trials[key]:,}", f"{recorded:,}", *times, fraction]
+        chosen = entry and (choice(entry.solver, entry.config) if len(recording.solvers) > 1 else as_text(entry.config))
+        rows.append(Row(cells, [chosen] if chosen else []))
+    yield styled(f"{recording.operation} on {recording.device}", "bold")
+    yield from table(["geometry", ">trials", ">of", ">selected", ">optimum", ">fraction"], rows, width, whole=whole)
+    if fractions := list(result.fractions.values()):
+        worst = f" on average, {min(fractions):.3f} at worst" if len(fractions) > 1 else ""
+        mean = statistics.fmean(fractions)
+        yield from ("", f"Fraction of the optimum after {count(len(result.steps), 'trial')}: {mean:.3f}{worst}")

@@ -1,0 +1,182 @@
+"""Runs the real planner, scheduler and strategies over a recorded space, on a simulated machine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from warptune.orchestrator.commands import Compile
+from warptune.orchestrator.options import Options
+from warptune.orchestrator.planning import Planner
+from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.scheduler import Limits, Scheduler
+from warptune.orchestrator.search.protocol import Hint
+from warptune.orchestrator.search.sampling import Listed
+from warptune.orchestrator.simulation import Costs, Simulation
+from warptune.storage.recorded import Reading, RecordedSolver, Recording
+from warptune.storage.shapes import Shape
+from warptune.tasks.devices import Device
+from warptune.tasks.errors import SpecError
+from warptune.tasks.fields import Field
+from warptune.tasks.messages import Job, Outcome
+from warptune.tasks.records import Entry, Final, Record, Trial
+from warptune.tasks.solvers import Python
+from warptune.tasks.space import Constraint
+from warptune.tasks.spec import Operation
+from warptune.tasks.values import Values, from_key
+
+_DEVICE = Device("cuda", "Recorded", "", 1)
+_TRIAL_OVERHEAD_S = 0.002  # loading, checking and setting up the timers
+_CALLS_PER_TRIAL = 7
+_LONGEST_S = 30.0  # of one compile or trial, so that an absurd recorded figure cannot stall the clock
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Machine:
+    ranks: int = 1
+    compilers: int = 1
+    costs: Costs = field(default_factory=Costs)
+
+
+class Step(NamedTuple):
+    at_s: float  # on the simulated clock
+    trial: Trial
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Replay:
+    selected: Mapping[str, Entry]  # by geometry key; one where nothing worked is missing
+    fractions: Mapping[str, float]  # the optimum's time over the selected one's, wherever some recorded config works
+    steps: Sequence[Step]
+    compiled: int
+    seconds: float  # simulated
+
+    def to_json(self) -> dict[str, object]:
+        return {"measured": len(self.steps), "selected": [entry.to_json() for entry in self.selected.values()]}
+
+
+def replay(
+    recording: Recording, options: Options, machine: Machine | None = None, hints: Sequence[Hint] = ()
+) -> Replay:
+    machine = machine or Machine()
+    scheduler = _plan(recording, options, hints)
+    steps: list[Step] = []
+    finals: dict[str, Final] = {}
+
+    def store(record: Record) -> None:
+        if isinstance(record, Trial):
+            steps.append(Step(simulation.now, record))
+        elif isinstance(record, Final):
+            finals[record.geometry] = record
+
+    simulation = Simulation(scheduler, _Recorded(recording), store, machine.compilers, machine.costs)
+    simulation.tick_s = simulation.tick_s if options.time_s else 1.0  # only a deadline needs a finer clock
+    for _ in range(machine.ranks):
+        simulation.add_rank(_DEVICE)
+    simulation.run()
+    for problem in scheduler.targets[0].problems:
+        if problem.failure and problem.failure.bad_spec:
+            raise SpecError(problem.failure.reason)
+    selected = {key: _entry(recording, finals[key]) for key in recording.geometries if key in finals}
+    fractions = {
+        key: optimum_us / selected[key].time_us if key in selected else 0.0
+        for key in recording.geometries
+        if (optimum_us := recording.optimum_us(key))
+    }
+    return Replay(
+        selected=selected, fractions=fractions, steps=steps, compiled=simulation.compiled, seconds=simulation.now
+    )
+
+
+def _plan(recording: Recording, options: Options, hints: Sequence[Hint]) -> Scheduler:
+    shapes = [Shape(geometry) for geometry in recording.geometries.values()]
+    planner = Planner({_operation(recording): shapes}, options, _never_called)
+    (target,) = planner.targets(_DEVICE)
+    _confine(target, recording)
+    scheduler = Scheduler(Limits(timeout_s=options.timeout_s, deadline=options.time_s))
+    scheduler.add_target(target)
+    for problem in planner.recalled(target, None, hints):
+        scheduler.add_problem(problem)
+    return scheduler
+
+
+def _operation(recording: Recording) -> Operation:
+    """Names are set afterwards: a spec's must be identifiers, but a recording's need not be."""
+    solvers = [Python(name=recorded.name, call=_never_called) for recorded in recording.solvers]
+    for solver, recorded in zip(solvers, recording.solvers, strict=True):
+        solver.params, solver.default = recorded.space.params, recorded.space.config(recorded.default)
+    operation = Operation(
+        name=recording.operation, fields={}, arguments=_never_called, reference=_never_called, solvers=solvers
+    )
+    operation.fields = {name: Field(type(v)) for each in recording.geometries.values() for name, v in each.items()}
+    return operation
+
+
+def _never_called(*_: object) -> dict[str, object]:
+    raise AssertionError("a replay runs no kernel")
+
+
+def _confine(target: Target, recording: Recording) -> None:
+    """A config is valid where it was recorded. Listing those lets a search find them in a space of any size."""
+    for build, solver in zip(target.builds, recording.solvers, strict=True):
+        build.space = Listed(solver.space.params, sorted(set().union(*solver.readings.values())))
+        build.constraint = _IsRecorded(solver, target.problems)
+        build.is_compiled = any(one.compile_s for readings in solver.readings.values() for one in readings.values())
+    for problem in target.problems:
+        problem.solvers = [n for n, solver in enumerate(recording.solvers) if problem.key in solver.readings]
+        # `tune` measures every solver's default, even past the budget.
+        problem.defaults = list(filter(problem.is_valid, problem.defaults))[: problem.budget]
+
+
+class _IsRecorded(Constraint):
+    def __init__(self, solver: RecordedSolver, problems: Sequence[Problem]) -> None:
+        self.reads_geometry = True
+        self._readings = {id(problem.g): solver.readings.get(problem.key, {}) for problem in problems}
+
+    def allows(self, g: Values, index: int) -> bool:
+        return index in self._readings[id(g)]
+
+
+class _Recorded:
+    """The only part of a replay that reads a time, and only of a trial that a rank was sent."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._solvers = {solver.name: solver for solver in recording.solvers}
+
+    def compile(self, request: Compile) -> tuple[str, float]:
+        everywhere = self._solvers[request.build.name].readings.values()
+        reading = next(readings[request.config] for readings in everywhere if request.config in readings)
+        return f"{request.build.name} {request.config}", min(reading.compile_s, _LONGEST_S)
+
+    def trial(self, problem: Problem, job: Job, rank: int) -> tuple[Outcome, float]:
+        solver = self._solvers[job.solver]
+        status, time_us, _ = _reading(solver, problem.key, solver.space.index(job.config))
+        seconds = _TRIAL_OVERHEAD_S + _CALLS_PER_TRIAL * (time_us or 0) / 1e6
+        return Outcome(job.id, status, time_us, (time_us,) if time_us else ()), min(seconds, _LONGEST_S)
+
+
+def _reading(solver: RecordedSolver, geometry: str, config: int | None) -> Reading:
+    assert config is not None
+    return solver.readings[geometry][config]
+
+
+def _entry(recording: Recording, final: Final) -> Entry:
+    solvers = {solver.name: solver for solver in recording.solvers}
+
+    def time_us(place: int) -> float:
+        solver, config = solvers[final.contestants[place].solver], final.contestants[place].config
+        return _reading(solver, final.geometry, solver.space.index_of_key(config)).time_us or 0.0
+
+    winner = final.contestants[final.winner]
+    solver, config = solvers[winner.solver], from_key(winner.config)
+    return Entry(
+        operation=recording.operation,
+        device=recording.device,
+        geometry=recording.geometries[final.geometry],
+        solver=solver.name,
+        build=solver.build,
+        config={name: config[name] for name in solver.space.params},
+        time_us=time_us(final.winner),
+        default_time_us=None if final.default is None else time_us(final.default),
+        noise=0.0,
+        confirmed=True,
+    )
