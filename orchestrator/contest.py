@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.search.protocol import Candidate
-from warptune.tasks.records import Contestant, Final
+from warptune.tasks.records import Contestant, Final, Status
 from warptune.tasks.verdict import pick_winner, relative_noise, speedup
 
 # How many leaders, and how far behind the first they may be. A CPU's search times are noisier.
@@ -28,19 +28,13 @@ def finalists(problem: Problem) -> list[Candidate]:
     return _distinct(problem, [*required, *_distinct(problem, close)[:most], tuned])
 
 
-def has_converged(problem: Problem) -> bool:
-    """Whether an earlier run's strategy ended the search of these very spaces."""
-    mark = problem.target.search_mark
-    return bool(mark) and any(final.search == mark for final in problem.finals)
-
-
 def is_settled(problem: Problem, wanted: Sequence[Candidate]) -> bool:
     """Whether the db's one standing final has already compared all of `wanted`, as they are built today."""
     if len(problem.standing) != 1 or problem.standing[0] not in problem.finals:
         return False
     final, builds = problem.standing[0], problem.target.builds
-    if _mark(problem) not in ("", final.search):
-        return False
+    if problem.target.stops_itself and _mark(problem) not in ("", final.search):
+        return False  # only a final can tell the next run that this search has ended
     met = {one.executable for one in final.contestants if any(one.build == build.id for build in builds)}
     winner = final.contestants[final.winner]
     return problem.target.candidate(winner.solver, winner.config) in wanted and _executables(problem, wanted) <= met
@@ -102,9 +96,15 @@ def decide(problem: Problem, timed: Mapping[Candidate, Sequence[float]]) -> Fina
 
 
 def _mark(problem: Problem) -> str:
+    """For `Final.search`: what was searched, and in how many trials. Empty if the next run should look again."""
     if problem.target.is_retiming:
         return next((final.search for final in problem.standing), "")
-    return "" if problem.cut_short else problem.target.search_mark
+    tried = {candidate.solver for candidate in problem.results}
+    compiled = {
+        candidate.solver for candidate, result in problem.results.items() if result.status != Status.COMPILE_ERROR
+    }
+    is_complete = problem.target.search_mark and not problem.cut_short and compiled == tried
+    return f"{problem.target.search_mark}:{problem.spent}" if is_complete else ""
 
 
 def _executables(problem: Problem, candidates: Sequence[Candidate]) -> set[str]:

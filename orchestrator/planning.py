@@ -152,11 +152,11 @@ class _ValidCounter:
 
 
 def _search_mark(builds: Sequence[Build], options: Options) -> str:
-    """A hash of all that decides what a search measures."""
-    spaces = [(build.name, build.id, build.space.params, build.default) for build in builds]
+    """A hash of what decides which configs a search tries, a dot, and a hash of the builds."""
+    spaces = [(build.name, build.space.params, build.default) for build in builds]
     filters = Fingerprint(*(rule for build in builds for rule in (build.solver.applies, build.solver.valid)))
     settings = [options.to_json()[name] for name in ("strategy", "budget", "timeout_s", "shard")]
-    return digest(repr(spaces), filters.digest, repr(settings))
+    return f"{digest(repr(spaces), filters.digest, repr(settings))}.{digest(*(build.id for build in builds))}"
 
 
 def _require_valid_config(build: Build) -> None:

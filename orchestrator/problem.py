@@ -53,7 +53,8 @@ class Target:
     search: Search = field(init=False)
     strategy: Strategy = field(init=False)
     is_blind: bool = False  # its strategy does not look at results, so it can be asked far ahead
-    search_mark: str = ""  # names its spaces, if the strategy itself decides when they have been searched enough
+    search_mark: str = ""  # a hash of what decides its search; empty if time does
+    stops_itself: bool = False  # its strategy decides when a search has gone far enough
     is_retiming: bool = False  # `bench`: no search, and a final whatever the db holds
     thinking: int = 0  # its strategy's jobs that are out
     cost_s: Callable[["Problem", Candidate | None], float] = field(init=False)
@@ -102,6 +103,7 @@ class Problem:
         self.incumbents: list[Candidate] = []  # their winners
         self.finals: Sequence[Final] = ()  # whose times still count: those, then the latest, stale or not
 
+        self.is_recalled = True  # false if it was known to be done, and its trials were not read
         self.stage = Stage.WAITING
         self.failure: GeometryFailure | None = None
         self.planned = 0  # an estimate, until the search ends
@@ -114,6 +116,7 @@ class Problem:
         self.barred: set[Candidate] = set()  # ever gave a wrong result with this build
         self.known: dict[str, Measurement | PastTrial] = {}  # by executable
         self.refused_before: set[tuple[str, str]] = set()  # solver and config: did not compile in an older build
+        self.before_edit: list[Candidate] = []  # what this same guided search tried with the previous build
         self.proposed: deque[Candidate] = deque()
         self.pending: dict[Candidate, Task | None] = {}  # from being proposed until its result
         self.primaries: dict[str, Task] = {}  # pending tasks, by executable

@@ -6,7 +6,9 @@ from collections.abc import Collection, Sequence
 from warptune.orchestrator.problem import Problem, Result
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.storage.history import PastTrial
-from warptune.tasks.records import Final, Run, RunState, Status
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.selection import Contest, Selection, last_finals
+from warptune.tasks.records import OperationRecord, Run, RunState, Status
 
 
 def unfinished_retunes(runs: Sequence[Run], operation: str) -> set[str]:
@@ -50,21 +52,48 @@ def recall_trials(
         if problem.is_valid(candidate):
             usable = trial.status == Status.OK and trial.time_us is not None and 0 < trial.time_us < math.inf
             problem.accept(candidate, Result(trial.status, trial.time_us if usable else None, trial.executable))
+    same_search = target.search_mark.partition(".")[0] + "."
+    if not target.is_blind and target.search_mark and any(f.search.startswith(same_search) for f in problem.finals):
+        before = {one.solver: one.build for one in stale} | {
+            one.solver: one.build for one in problem.finals[-1].contestants
+        }
+        candidates = (target.candidate(one.solver, one.config) for one in stale if one.build == before[one.solver])
+        problem.before_edit = [c for c in candidates if c and c.solver < target.chosen and problem.is_valid(c)]
     problem.refused_before = {(trial.solver, trial.config) for trial in stale if trial.status == Status.COMPILE_ERROR}
     wrong = [trial for trial in stale if trial.status == Status.WRONG_RESULT]  # last, so that they stick
     problem.known = {trial.executable: trial for trial in (*stale, *latest.values(), *wrong) if trial.executable}
 
 
-def recall_finals(
-    problem: Problem, standing: Sequence[Final], last: Final | None, only_runs: Collection[str] | None
-) -> None:
-    """A stale winner is an incumbent too: after an edit, its config is the first to try."""
-    problem.standing = standing
-    problem.finals = [final for final in (*standing, last) if final and (only_runs is None or final.run in only_runs)]
-    winners = (final.contestants[final.winner] for final in standing or filter(None, [last]))
-    candidates = (problem.target.candidate(winner.solver, winner.config) for winner in winners)
-    problem.incumbents = [
-        candidate
-        for candidate in dict.fromkeys(candidates)
-        if candidate and problem.is_valid(candidate) and (standing or candidate.solver < problem.target.chosen)
-    ]
+class EarlierFinals:
+    def __init__(self, db: PerfDb | None, record: OperationRecord) -> None:
+        self._record = record
+        self._selection = Selection(db, [record]) if db else None
+        self._last = last_finals(db) if db else {}
+
+    def has_any(self, problem: Problem) -> bool:
+        return self._contest(problem) in self._last
+
+    def recall(self, problem: Problem, only_runs: Collection[str] | None) -> None:
+        """Ends a problem whose one final closed this very search, so that its trials need not even be read."""
+        if self._selection is None or not self.has_any(problem):
+            return
+        verdicts = [verdict for verdict in self._selection.verdicts(self._contest(problem)) if verdict.final.checked]
+        standing = problem.standing = [verdict.final.record() for verdict in verdicts]
+        finals = [*standing, self._last[self._contest(problem)]]
+        problem.finals = [final for final in finals if only_runs is None or final.run in only_runs]
+        # A stale winner is an incumbent too: after an edit, its config is the first to try.
+        winners = [final.contestants[final.winner] for final in standing or finals]
+        problem.incumbents = [
+            candidate
+            for candidate in dict.fromkeys(problem.target.candidate(one.solver, one.config) for one in winners)
+            if candidate and problem.is_valid(candidate) and (standing or candidate.solver < problem.target.chosen)
+        ]
+        if len(standing) == 1 and verdicts[0].upheld and standing[0] in problem.finals and problem.incumbents:
+            mark, _, trials = standing[0].search.partition(":")
+            if mark and mark == problem.target.search_mark and trials.isdigit():
+                problem.spent, problem.best, problem.best_us = int(trials), problem.incumbents[0], winners[0].time_us
+                problem.is_recalled = False
+                problem.end()
+
+    def _contest(self, problem: Problem) -> Contest:
+        return self._record.name, self._record.device, problem.key, self._record.cache

@@ -31,8 +31,10 @@ class Stages:
 
     def admit(self, problem: Problem) -> None:
         """Once it has recalled what the db knows. If that leaves nothing to do, it ends here."""
+        if problem.stage == Stage.DONE:
+            return
         problem.propose([*problem.defaults, *problem.incumbents])
-        if problem.target.is_retiming or contest.has_converged(problem):
+        if problem.target.is_retiming:
             problem.exhausted = True
         elif not problem.pending and (problem.target.is_blind or problem.spent >= (problem.budget or math.inf)):
             self._pipeline.ask(problem, 1)
@@ -113,6 +115,15 @@ class Stages:
 
     def _search(self, problem: Problem) -> None:
         target = problem.target
+        if problem.before_edit:
+            self._pipeline.top_up(problem, 0)
+            if problem.compiling:
+                return
+            if not problem.pending and not problem.cut_short:
+                # The edit left the defaults' and the winner's binaries as they were, so the old search is replayed.
+                problem.propose(problem.before_edit)
+                problem.exhausted, problem.reserved = True, 0
+            problem.before_edit = []
         self._pipeline.top_up(problem, 0 if problem.paused else self._lookahead(problem))
         self._think(target)
         if problem.exhausted and problem.pending:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from warptune.orchestrator.problem import Problem, Target
 from warptune.orchestrator.results import GlobalLine, RankLine, Rates, Unsolved, Winner
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.selection import select, standing_finals
+from warptune.storage.selection import Selection
 from warptune.tasks.records import Entry, Final, RankSummary
 from warptune.tasks.values import as_key
 
@@ -14,13 +14,12 @@ _NO_CONFIG = as_key({})
 
 
 def winners(db: PerfDb, targets: Sequence[Target]) -> Iterator[Winner]:
-    entries = {(entry.operation, entry.device, as_key(entry.geometry)): entry for entry in select(db)}
-    finals = standing_finals(db)
-    for target in targets:
-        for problem in target.problems:
-            place = (target.record.name, target.record.device, problem.key)
-            if entry := entries.get(place):
-                yield _winner(problem, entry, finals[*place, entry.cache][0])
+    selection = Selection(db)
+    problems = {(t.record.name, t.record.device, problem.key): problem for t in targets for problem in t.problems}
+    entries = {(e.operation, e.device, as_key(e.geometry)): e for e in selection.entries(lambda *at: at in problems)}
+    for place, problem in problems.items():
+        if entry := entries.get(place):
+            yield _winner(problem, entry, selection.verdicts((*place, entry.cache))[0].final.record())
 
 
 def unsolved(targets: Sequence[Target], found: Sequence[Winner]) -> Iterator[Unsolved]:

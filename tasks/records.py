@@ -98,7 +98,7 @@ class Final:
     default: int | None = None  # likewise; None if the default config does not work
     noise: float = 0.0  # relative spread of the winner's samples
     supersedes: tuple[str, ...] = ()  # `id`s of the finals that stood when this one was held
-    search: str = ""  # hash of the spaces, if their search had ended by itself
+    search: str = ""  # `hash:trials` of the search that it closed, if that ran to its end
     rank: int | None = None
     host: str = ""
     checked: bool = True  # false for another tool's winner

@@ -42,8 +42,6 @@ class _Member:
 
 
 class Fleet:
-    actor_class: type = RankActor
-
     def __init__(
         self,
         board: Switchboard,
@@ -55,7 +53,7 @@ class Fleet:
     ) -> None:
         self._board, self._scheduler, self._settings = board, scheduler, settings
         self._binaries, self._datasets, self._on_device = binaries, datasets, on_device
-        self._actor: Any = ray.remote(self.actor_class)
+        self._actor: Any = ray.remote(RankActor)
         self._members: dict[int, _Member] = {}
         self.seated = 0
         self.last_loss = ""

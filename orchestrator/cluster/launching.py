@@ -81,7 +81,8 @@ def embedded(folder: Path, processes: int) -> Iterator[None]:
 
 def confine_new_workers(cpus: tuple[int, ...]) -> None:
     """Of an embedded Ray, so that a spare's imports do not run on a rank's core. They inherit this from the raylet."""
-    (raylet,) = worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    node: Any = worker._global_node
+    (raylet,) = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
     with contextlib.suppress(OSError):
         os.sched_setaffinity(raylet.process.pid, cpus)
 

@@ -62,6 +62,16 @@ def test_a_comment_is_recompiled_but_nothing_is_measured_again(project):
     assert counts(project.tune("--shape", "n=100")) == (0, 3, 0)
 
 
+def test_a_guided_search_too_measures_nothing_again_after_a_comment(project):
+    project.with_scale().edit("spec.py", "[0, 4, 9]", "range(300)")
+    assert counts(project.tune("--budget", "12"))[:2] == (24, 0)
+    assert counts(project.tune("--budget", "12")) == (0, 24, 0)
+
+    project.edit("scale.c", "void scale", "// Doubles x.\nvoid scale")
+
+    assert counts(project.tune("--budget", "12"))[:2] == (0, 24)
+
+
 def test_identical_binaries_are_measured_once(project):
     project.with_scale().edit("spec.py", '"waste": [0, 4, 9]', '"waste": [0, 9], "unused": [1, 2, 3]')
 

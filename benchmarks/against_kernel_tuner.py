@@ -1,0 +1,152 @@
+"""warptune and Kernel Tuner on the same kernels, both with cold caches and start-up included.
+
+    python benchmarks/against_kernel_tuner.py cpu_gemm
+    python benchmarks/against_kernel_tuner.py transpose stencil sgemm [--search]     # on a GPU
+
+warptune tunes every config on every geometry. Kernel Tuner does a sample, and its rate is extrapolated from that.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from warptune.storage.perfdb import PerfDb
+from warptune.tasks.builds import Build
+from warptune.tasks.compilers.workshop import Workshop
+from warptune.tasks.devices import cuda_devices
+from warptune.tasks.values import Values, as_key, from_key
+
+WORKLOADS = Path(__file__).resolve().with_name("workloads")
+sys.path.insert(0, str(WORKLOADS))
+LEADERS = 12  # of warptune's exhaustive search: the true best is taken to be among them and the two tuners' picks
+COMPILES_SAMPLED = 20
+
+
+def timed_run(name, folder, *command):
+    """Gives its stdout and its wall time."""
+    with tempfile.TemporaryDirectory() as caches:
+        cold = dict.fromkeys(("WARPTUNE_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"), caches)
+        environment, started = os.environ | cold | {"WORKLOAD": name}, time.perf_counter()
+        done = subprocess.run([sys.executable, *map(str, command)], cwd=folder, env=environment, capture_output=True)
+    if done.returncode:
+        sys.exit(done.stderr.decode(errors="replace"))
+    return done.stdout, time.perf_counter() - started
+
+
+def run_warptune(name, folder, db, *options):
+    out, wall_s = timed_run(
+        name, folder, "-m", "warptune.cli", "tune", WORKLOADS / "specs.py", "--json", "--db", db, *options
+    )
+    return json.loads(out), wall_s
+
+
+def run_kernel_tuner(name, folder, script, *options):
+    """Gives a line for each geometry, and the seconds that went on starting up."""
+    out, wall_s = timed_run(name, folder, WORKLOADS / script, *options)
+    lines = [json.loads(line) for line in out.splitlines() if line.startswith(b"{")]
+    return lines, wall_s - sum(line["wall_s"] for line in lines)
+
+
+def compare_speed(name, folder):
+    ours, our_s = run_warptune(name, folder, "exhaustive", "--strategy", "exhaustive")
+    if name == "cpu_gemm":
+        lines, start_s = run_kernel_tuner(name, folder, "kernel_tuner_c_baseline.py", 8, 30)
+    else:
+        sample = (
+            ["--geometries", 2]
+            if name == "transpose"
+            else ["--geometries", 1, "--strategy", "random_sample", "--evals", 100]
+        )
+        lines, start_s = run_kernel_tuner(name, folder, "kernel_tuner_baseline.py", name, *sample)
+    trials, sampled = ours["measured"] + ours["reused"], sum(line["trials"] for line in lines)
+    their_s = start_s + trials * sum(line["wall_s"] for line in lines) / sampled
+    print(f"{name}: {trials:,} trials ({ours['reused']:,} of them identical binaries), {ours['compiled']:,} compiles")
+    print(f"  warptune      {our_s:8.1f} s  {trials / our_s:7.1f} trials/s")
+    print(f"  Kernel Tuner  {their_s:8.1f} s  {trials / their_s:7.1f} trials/s  extrapolated from {sampled:,} trials")
+    print(f"  ratio {their_s / our_s:.1f}x;", ", ".join(f"{phase} {s:.1f} s" for phase, s in ours["profile"].items()))
+    return ours, our_s, their_s / our_s, lines
+
+
+def floor_s(name, ours, trials):
+    """Start-up, and the larger of all compiles over all cores and two runs of every trial on the device."""
+    operation = importlib.import_module("specs").operation(name)
+    build, g = Build(operation, operation.solvers[0], cuda_devices()[0]), Values(operation.shapes[0])
+    configs = [config for config in build.space.shuffled("floor") if build.constraint.allows(g, config)]
+    with tempfile.TemporaryDirectory() as folder:
+        workshop, started = Workshop(Path(folder)), time.perf_counter()
+        for config in configs[:COMPILES_SAMPLED]:
+            workshop.compile(build.compile_job(build.defines(g), config))
+    compile_s = (time.perf_counter() - started) / COMPILES_SAMPLED * ours["compiled"] / len(os.sched_getaffinity(0))
+    device_s = sum(2e-6 * trial.time_us for trial in trials if trial.time_us and not trial.copied)
+    return ours["profile"]["start-up"] + max(compile_s, device_s)
+
+
+def losses(name, trials, picks):
+    """How much slower than the true best each pick is. `picks` are pairs of a geometry and a config."""
+    retiming, workload = importlib.import_module("retiming"), importlib.import_module(name)
+    ranked = defaultdict(list)
+    for trial in sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us):
+        ranked[trial.geometry].append(from_key(trial.config))
+    times = (retiming.true_times_us(workload, g, [config, *ranked[as_key(g)][:LEADERS]]) for g, config in picks)
+    return [own[0] / min(own) - 1 for own in times]
+
+
+def picks_of(entries):
+    return [(entry["geometry"], entry["config"]) for entry in entries]
+
+
+def compare_on_gpu(name, folder, ours, our_s, their_lines):
+    trials = list(PerfDb.open(folder / "exhaustive").trials())
+    print(f"  {our_s / floor_s(name, ours, trials):.2f} times the floor")
+    lost = losses(name, trials, picks_of(ours["selected"]))
+    print(f"  warptune's picks lose {statistics.fmean(lost):.2%} on average, {max(lost):.2%} at worst")
+    if name == "transpose":
+        print("  Kernel Tuner's lose", ", ".join(f"{loss:.2%}" for loss in losses(name, trials, picks_of(their_lines))))
+    return trials
+
+
+def compare_search(name, folder, trials):
+    """Kernel Tuner's budget doubles until it is as good on the first geometry, or has had 800 trials."""
+    ours, our_s = run_warptune(name, folder, "guided")
+    quality = statistics.fmean(1 / (1 + loss) for loss in losses(name, trials, picks_of(ours["selected"])))
+    print(f"  guided search: {quality:.3f} of the optimum in {our_s:.1f} s")
+    for evals in (200, 400, 800):
+        sample = ["--geometries", 1, "--strategy", "genetic_algorithm", "--evals", evals]
+        lines, start_s = run_kernel_tuner(name, folder, "kernel_tuner_baseline.py", name, *sample)
+        theirs, their_s = (
+            1 / (1 + losses(name, trials, picks_of(lines))[0]),
+            start_s + len(ours["selected"]) * lines[0]["wall_s"],
+        )
+        print(f"  Kernel Tuner, {evals} trials: {theirs:.3f} in {their_s:.0f} s (extrapolated), {their_s / our_s:.0f}x")
+        if theirs >= quality:
+            break
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("workloads", nargs="+", choices=["cpu_gemm", "transpose", "stencil", "sgemm"])
+    parser.add_argument("--search", action="store_true", help="also compare the searches on sgemm")
+    options, ratios = parser.parse_args(), []
+    if set(options.workloads) != {"cpu_gemm"} and not cuda_devices():
+        sys.exit("These workloads need an NVIDIA GPU. Without one, give cpu_gemm.")
+    for name in options.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            ours, our_s, ratio, lines = compare_speed(name, Path(folder))
+            ratios.append(ratio)
+            if name != "cpu_gemm":
+                trials = compare_on_gpu(name, Path(folder), ours, our_s, lines)
+                if name == "sgemm" and options.search:
+                    compare_search(name, Path(folder), trials)
+    print(f"geometric mean: {statistics.geometric_mean(ratios):.1f}x")
+
+
+if __name__ == "__main__":
+    main()
