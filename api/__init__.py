@@ -7,6 +7,7 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from warptune.dispatch import perf_dispatch as perf_dispatch
     from warptune.orchestrator.results import TuneResult as TuneResult
     from warptune.orchestrator.search.protocol import Candidate as Candidate
     from warptune.tasks.errors import WarptuneError as WarptuneError
@@ -38,6 +39,7 @@ _HOMES = {
     "WarptuneError": "tasks.errors",
     "Work": "tasks.spec",
     "bench": "tuning",
+    "perf_dispatch": "dispatch",
     "tune": "tuning",
 }
 __all__ = list(_HOMES)

@@ -72,14 +72,17 @@ def _passer(parameter: Parameter, alignment: int) -> Callable[[Any], Any]:
     if dtype == np.float16:  # in the low half of the register that a float would take
         return lambda value: ctypes.c_float.from_buffer_copy(value.tobytes() + b"\0\0")
     kind: Any = _complex_type(dtype) if dtype.kind == "c" else np.ctypeslib.as_ctypes_type(dtype)
-    if parameter.is_fixed:
+    if parameter.fixed is not None:
         fixed = kind(parameter.value.item())
         return lambda _: fixed
     return lambda value: kind.from_buffer_copy(value.tobytes())
 
 
 def _address(name: str, alignment: int, array: Any) -> ctypes.c_void_p:
-    address = array.ctypes.data
+    try:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # several times quicker, where it works
+    except (TypeError, ValueError):
+        address = array.ctypes.data
     if address % alignment and array.size:
         raise ArgumentError(f"{name} must start at a multiple of {alignment} bytes. Pass an aligned copy.")
     return ctypes.c_void_p(address)

@@ -37,8 +37,13 @@ class OnGpu:
         if torch is None or tensor is None:
             return self._start(given)
         cuda, stream = self._cupy.cuda, _ForeignStream(torch.cuda.current_stream(tensor.device).cuda_stream)
-        with cuda.Device(tensor.device.index), cuda.Stream.from_external(stream):
-            return self._start([one.detach() if isinstance(one, torch.Tensor) else one for one in given])
+        with cuda.Device(tensor.device.index):
+            previous = cuda.get_current_stream()  # leaving a `with stream` would forget one that was set by `use`
+            cuda.Stream.from_external(stream).use()
+            try:
+                return self._start([one.detach() if isinstance(one, torch.Tensor) else one for one in given])
+            finally:
+                previous.use()
 
     def _start(self, given: Sequence[Any]) -> None:
         values, places = [], {}

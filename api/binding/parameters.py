@@ -31,14 +31,16 @@ class ScalarParameter:
     name: str
     dtype: np.dtype[Any]
     value: Any  # as `arguments` gave it
-    is_fixed: bool = False  # a size or a flag that follows from the geometry
+    fixed: int | None = None  # its value, if it is a size or a flag that follows from the geometry
 
     def convert(self, given: Any) -> Any:
+        if type(given) is int and given == self.fixed:
+            return self.value
         kind = _KINDS.get(type(given)) or (given.dtype.kind if isinstance(given, np.generic) else "?")
         if kind not in _NUMBERS[self.dtype.kind]:
             raise ArgumentError(f"{self.name} must be a number that {self.dtype} can hold, not {describe(given)}.")
-        if self.is_fixed:
-            if given != self.value:
+        if self.fixed is not None:
+            if int(given) != self.fixed:
                 raise ArgumentError(f"{self.name} is {self.value} for this geometry, not {given}.")
             return self.value
         try:
@@ -91,7 +93,7 @@ def parameters_of(operation: Operation, g: Values) -> tuple[Parameter, ...]:
     }
     fixed = _following_geometry(operation, g, whole)
     return tuple(
-        replace(one, is_fixed=name in fixed)
+        replace(one, fixed=int(one.value) if name in fixed else None)
         if isinstance(one, ScalarParameter)
         else replace(one, shape=None if name in varying else one.shape)
         for name, one in parameters.items()

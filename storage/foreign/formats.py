@@ -8,6 +8,7 @@ import zlib
 from functools import partial
 from pathlib import Path
 
+from warptune.storage import dispatched
 from warptune.storage.atomic import reason
 from warptune.storage.foreign.choosing import Export
 from warptune.storage.foreign.imported import Imported, Skips
@@ -39,6 +40,8 @@ def read_foreign(path: str | os.PathLike[str]) -> Imported:
         skips = Skips(str(path), "perf_db row")
         return read_miopen(path, sqlite_items(path, skips), skips)
     text = _decode(data)
+    if dispatched.is_saved(text):
+        return Imported(*dispatched.as_records(str(path), text), notes=[])
     if is_cache(text):
         return import_cache(parse_cache(str(path), text))
     if has_records(text):

@@ -1,0 +1,6 @@
+"""Chooses among implementations inside a running program. See docs/dispatch.md."""
+
+from warptune.dispatch.decorator import Dispatched, perf_dispatch
+from warptune.dispatch.signatures import DispatchError
+
+__all__ = ["DispatchError", "Dispatched", "perf_dispatch"]

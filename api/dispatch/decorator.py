@@ -1,0 +1,120 @@
+"""`@perf_dispatch`, and the methods of the function that it returns."""
+
+import functools
+import inspect
+import os
+import time
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast
+
+from warptune.dispatch.dispatcher import Dispatcher
+from warptune.dispatch.settings import Settings
+from warptune.dispatch.signatures import (
+    DispatchError,
+    Function,
+    make_front,
+    require_accepts,
+    require_same,
+    signature_of,
+)
+from warptune.dispatch.stopwatches import Clock
+from warptune.storage import dispatched
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+FilePath = str | os.PathLike[str]
+
+
+class Dispatched(Protocol, Generic[P, R]):
+    """A plain function, so that it can be a method, be pickled by name and be called quickly."""
+
+    def __call__(self, *arguments: P.args, **named: P.kwargs) -> R: ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any: ...
+
+    def register(
+        self, function: Function | None = None, /, *, compatible: Function | None = None, name: str | None = None
+    ) -> Any:
+        """Adds an implementation, and returns it unchanged. Without one, gives a decorator that does."""
+
+    def freeze(self, frozen: bool = True) -> None:
+        """Stops all timing and exploring, or starts them again."""
+
+    def results(self) -> list[dispatched.Result]:
+        """What its own timing has decided, for each geometry."""
+
+    def save(self, path: FilePath) -> None:
+        """Adds `results` to a file that `warptune merge` and `load` read."""
+
+    def load(self, path: FilePath) -> None:
+        """Trusts the winners that a published or a saved file has for this machine's devices."""
+
+
+def perf_dispatch(
+    *,
+    geometry: Function,
+    name: str | None = None,
+    samples: int = 5,
+    warmup: int = 1,
+    explore_every: int | None = None,
+    explore_seconds: float | None = None,
+    epsilon: float = 0.0,
+    max_geometries: int = 4096,
+    timer: str = "auto",
+    clock: Clock = time.perf_counter,
+) -> Callable[[Callable[P, R]], Dispatched[P, R]]:
+    """Makes a prototype call the fastest of its registered implementations, for each `geometry(...)` of a call."""
+    settings = Settings(
+        samples=samples,
+        warmup=warmup,
+        explore_every=explore_every,
+        explore_seconds=explore_seconds,
+        epsilon=epsilon,
+        max_geometries=max_geometries,
+        timer=timer,
+        clock=clock,
+    )
+
+    def decorate(prototype: Callable[P, R]) -> Dispatched[P, R]:
+        signature = signature_of("perf_dispatch: the prototype", prototype)
+        own_name = getattr(prototype, "__qualname__", "").rpartition("<locals>.")[2]
+        dispatcher = Dispatcher(_stable_name("perf_dispatch", own_name if name is None else name), settings)
+        require_accepts(f"{dispatcher.name}: geometry", geometry, signature)
+        front = functools.wraps(prototype)(make_front(signature, geometry, dispatcher.plans, dispatcher.decide))
+        vars(front).update(
+            register=functools.partial(_register, dispatcher, signature),
+            freeze=dispatcher.freeze,
+            results=dispatcher.results,
+            save=lambda path: dispatched.save(path, dispatcher.results()),
+            load=lambda path: dispatcher.take_hints(dispatched.read_winners(path, dispatcher.name)),
+        )
+        return cast(Dispatched[P, R], front)
+
+    return decorate
+
+
+def _register(
+    dispatcher: Dispatcher,
+    signature: inspect.Signature,
+    function: Function | None = None,
+    /,
+    *,
+    compatible: Function | None = None,
+    name: str | None = None,
+) -> Any:
+    if function is None:
+        return functools.partial(_register, dispatcher, signature, compatible=compatible, name=name)
+    name = getattr(function, "__name__", "") if name is None else name
+    where = f"{dispatcher.name}: implementation {name!r}"
+    require_same(where, function, signature)
+    if compatible is not None:
+        require_accepts(f"{where}: compatible", compatible, signature)
+    dispatcher.add(_stable_name(f"{dispatcher.name}.register", name), function, compatible)
+    return function
+
+
+def _stable_name(where: str, name: object) -> str:
+    """Names go into files and into WARPTUNE_DISPATCH."""
+    if not isinstance(name, str) or not name.isprintable() or not name or set(name) & set("<=, "):
+        raise DispatchError(f"{where}: {name!r} cannot be a name. Give name=, with no space, comma, = or <.")
+    return name
