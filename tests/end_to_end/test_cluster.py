@@ -1,0 +1,121 @@
+"""On a real Ray cluster: every planned trial is stored exactly once, and no config is blamed for a machine."""
+
+import signal
+from collections import Counter
+
+import pytest
+
+from support.projects import finish, identities, wait_until
+from support.ray_cluster import RayCluster
+
+
+@pytest.fixture
+def cluster(project):
+    cluster = RayCluster()
+    project.environment = cluster.environment
+    yield cluster
+    cluster.close()
+
+
+def start(project, cluster):
+    return project.start("tune", "spec.py", "--address", cluster.address, "--strategy", "exhaustive")
+
+
+def ranks_seen(project):
+    return {trial.rank for trial in project.trials()}
+
+
+def assert_whole(project, geometries, steps):
+    trials = project.trials()
+    assert len(set(identities(trials))) == len(trials) == geometries * steps
+    assert {trial.status for trial in trials} == {"ok"}
+    assert len(project.json("show", "perfdb")) == geometries
+
+
+def gate(project):
+    """Trials are slow until the returned function is called, so that a test's faults fall in mid-run."""
+    opened = project.folder / "opened"
+    project.edit("spec.py", "    out[:] =", f"    os.path.exists({str(opened)!r}) or time.sleep(0.2)\n    out[:] =")
+    return opened.touch
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_lost_nodes_work_is_redone_on_one_that_joins(project, cluster, fault):
+    hurry = gate(project.with_naps(geometries=3, steps=100))
+    doomed = cluster.add_node()
+    process = start(project, cluster)
+    project.wait_for_trials(2, process)
+    cluster.add_node()
+    wait_until(lambda: ranks_seen(project) == {0, 1})
+    cluster.send(doomed, fault)
+    hurry()
+    _, err = finish(process)
+
+    assert_whole(project, 3, 100)
+    assert "rank 0 on" in err and "its node was lost" in err
+
+
+def test_a_killed_driver_resumes_and_the_cluster_is_free_again(project, cluster):
+    hurry = gate(project.with_naps(geometries=2, steps=60))
+    cluster.add_node(), cluster.add_node()
+    process = start(project, cluster)
+    project.wait_for_trials(4, process)
+    process.kill()
+    process.communicate()
+    saved = len(project.trials())
+    hurry()
+
+    result = project.tune("--address", cluster.address, "--strategy", "exhaustive")
+
+    assert (result["reused"], result["measured"]) == (saved, 120 - saved)
+    assert_whole(project, 2, 60)
+
+
+def test_each_kind_of_device_gets_its_own_winner_with_no_shared_files(project, cluster):
+    project.with_scale().write("helper.py", "FACTOR = 2\n")
+    project.edit("spec.py", '2 * a["x"]', 'factor() * a["x"]')
+    project.edit(
+        "spec.py", "def arguments", "def factor():\n    import helper\n    return helper.FACTOR\n\ndef arguments"
+    )
+    project.edit("scale.c", "20000 * waste", "rounds")
+    project.edit(
+        "scale.c", "  for (volatile", '  const int rounds = 20000 * abs(waste - atoi(getenv("BEST")));\n  for (volatile'
+    )
+    project.edit("scale.c", '#include "factor.h"', '#include <stdlib.h>\n#include "factor.h"')
+    project.write("old-cc", '#!/bin/sh\necho "ancient cc 1.0"\n')
+    (project.folder / "old-cc").chmod(0o755)
+    cluster.add_node(WARPTUNE_DEVICE_LABEL="A", BEST="0")
+    cluster.add_node(CC=str(project.folder / "old-cc"))
+    cluster.add_node(WARPTUNE_DEVICE_LABEL="B", BEST="4")
+    _, err = finish(start(project, cluster))
+
+    winners = Counter(
+        (entry["device"].partition(" (")[0][-1], entry["config"]["waste"]) for entry in project.json("show", "perfdb")
+    )
+    assert winners == {("A", 0): 2, ("B", 4): 2}
+    assert "left out the node" in err and "ancient cc 1.0" in err
+
+
+def test_a_slow_node_and_a_broken_one_are_set_aside(project, cluster):
+    fault = '    time.sleep(float(os.environ.get("DRAG", 0)))\n    out[:] = g.id + int(os.environ.get("SKEW", 0))'
+    project.with_naps(geometries=3, steps=100).edit("spec.py", "    out[:] = g.id", fault)
+    project.edit("spec.py", '"ms": 5', '"ms": 15')
+    for environment in ({}, {"DRAG": "0.1"}, {"SKEW": "1"}):
+        cluster.add_node(**environment)
+
+    result = project.tune("--address", cluster.address, "--strategy", "exhaustive")
+
+    assert_whole(project, 3, 100)
+    reasons = sorted(rank["detail"] for rank in result["ranks"])
+    assert reasons[0] == "" and "as slow" in reasons[1] and "keeps failing" in reasons[2]
+
+
+def test_a_cluster_that_cannot_be_used_gives_a_message_and_no_hang(project, cluster):
+    arguments = ["tune", "gemm", "--shape", "m=8,n=8,k=8", "--address", cluster.address]
+    assert "has no GPU" in project.run(*arguments, "--device", "cuda", status=2)[1]
+
+    project.environment = cluster.environment | {"WARPTUNE_NODE_WAIT": "2s"}
+    assert "free CPU" in project.run(*arguments, status=2)[1]
+
+    project.environment = cluster.environment | {"RAY_AUTH_TOKEN": "0" * 64}
+    assert "cannot join the Ray cluster" in project.run(*arguments, status=2)[1]
