@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from warptune.dispatch import perf_dispatch as perf_dispatch
     from warptune.orchestrator.results import TuneResult as TuneResult
     from warptune.orchestrator.search.protocol import Candidate as Candidate
+    from warptune.tasks.command import Command as Command
     from warptune.tasks.errors import WarptuneError as WarptuneError
     from warptune.tasks.fields import Field as Field
     from warptune.tasks.records import Entry as Entry
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "C": "tasks.solvers",
     "Candidate": "orchestrator.search.protocol",
+    "Command": "tasks.command",
     "Cuda": "tasks.solvers",
     "Entry": "tasks.records",
     "Field": "tasks.fields",

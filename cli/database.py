@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from warptune.cli import entries, spreadsheet, trials
+from warptune.cli import entries, programs, spreadsheet, trials
 from warptune.cli.filters import Filter
 from warptune.cli.output import Output, warn
 from warptune.storage.perfdb import PerfDb
@@ -40,6 +40,21 @@ def show_selected(name: str, query: Query) -> None:
         if not selected:
             fitting = " that fit" if wanted.is_set else ""
             warn(f"note: {name} has no selected configs{fitting}. `show --trials` lists what was tried.")
+
+
+def show_sections(name: str, query: Query) -> None:
+    from warptune.orchestrator.breakdowns import breakdowns
+
+    output = Output()
+    with opened(name) as db:
+        wanted = Filter(db, query.operation, query.device, query.where)
+        found = list(breakdowns(db, Selection(db).entries(wanted.keeps if wanted.is_set else None)))
+        if query.format == "json":
+            output.array(program.to_json() for program in found)
+        else:
+            output.lines(programs.lines(found, output.width))
+        if not found:
+            warn(f"note: no selected config in {name} has sections. They come from wt.Command solvers.")
 
 
 def show_trials(name: str, query: Query) -> None:

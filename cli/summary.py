@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from warptune.cli import entries
+from warptune.cli import entries, programs
 from warptune.cli.layout import INDENT, Row, styled, table, wrap
 from warptune.cli.text import count, number
 from warptune.orchestrator.results import FailureGroup, GlobalLine, RankLine, TuneResult, Unsolved
@@ -11,6 +11,7 @@ from warptune.tasks.values import as_text
 
 MOST_WINNERS = 100  # for each operation and device
 MOST_FAILURES = 20
+MOST_PROGRAMS = 10
 NOTABLE_SHARE = 0.2
 
 _ENDINGS = {
@@ -23,6 +24,7 @@ _ENDINGS = {
 def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> Iterator[str]:
     """With `whole`, a config is never broken over lines."""
     yield from entries.winners(result.winners, width, MOST_WINNERS, whole=whole)
+    yield from programs.lines(result.programs, width, MOST_PROGRAMS)
     yield from _section("Failures", _failures(result.failures, width, whole))
     yield from _section("No working config", _unsolved(result.unsolved, width))
     if result.ranks:

@@ -89,7 +89,8 @@ def rank_lines(db: PerfDb) -> Mapping[str, list[dict[str, Any]]]:
     """By run, as `tune --json` gave them."""
     sections: defaultdict[tuple[str, int], dict[str, float]] = defaultdict(dict)
     for section in db.sections():
-        sections[section.run, section.rank][section.name] = section.seconds
+        if not section.trial:
+            sections[section.run, section.rank][section.name] = section.seconds
     lines = defaultdict(list)
     for rank in db.ranks():
         lines[rank.run].append(line_to_json(rank_line(rank, sections[rank.run, rank.rank])))

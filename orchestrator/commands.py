@@ -7,7 +7,7 @@ from warptune.orchestrator.problem import Problem, Target
 from warptune.storage.history import History
 from warptune.tasks.builds import Build, Macros
 from warptune.tasks.messages import Batch
-from warptune.tasks.records import Final, Trial
+from warptune.tasks.records import Final, Section, Trial
 
 
 class Compile(NamedTuple):
@@ -60,4 +60,11 @@ class CopyTrial(NamedTuple):
     changes: Mapping[str, Any]
 
 
-Command = Compile | Prepare | Forget | Dispatch | Think | Retire | CopyTrial | Trial | Final
+class ProgramTrial(NamedTuple):
+    """Store a trial, and its sections under the id that it gets."""
+
+    trial: Trial
+    sections: tuple[Section, ...]
+
+
+Command = Compile | Prepare | Forget | Dispatch | Think | Retire | CopyTrial | ProgramTrial | Trial | Final

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 
 import warptune
 from warptune.orchestrator import summing_up
+from warptune.orchestrator.breakdowns import breakdowns
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.problem import Target
 from warptune.orchestrator.results import TuneResult, line_to_json
 from warptune.orchestrator.scheduler import Scheduler
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.writer import RunWriter
+from warptune.tasks.command import Command
 from warptune.tasks.errors import WarptuneError
 from warptune.tasks.records import Record, Run, RunState, Section
 
@@ -53,9 +55,9 @@ class Journal:
             )
         )
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record) -> str:
         assert self._writer is not None
-        self._writer.add(record)
+        return self._writer.add(record)
 
     def fail(self) -> None:
         """Saves what it can, and raises nothing that would hide why the run failed."""
@@ -92,6 +94,8 @@ class Journal:
             self.add(Run(state=state, host=socket.gethostname(), totals=line_to_json(totals) | counts))
             snapshot = self._writer.close()
         winners = tuple(summing_up.winners(self.db, scheduler.targets))
+        has_programs = any(isinstance(b.solver, Command) for target in scheduler.targets for b in target.builds)
+        programs = tuple(breakdowns(self.db, (winner.entry for winner in winners))) if has_programs else ()
         for problem in self.db.problems:
             ledger.note(problem)
         saved = time.monotonic()
@@ -110,6 +114,7 @@ class Journal:
             compiled=self.compiled,
             cached=self.cached,
             winners=winners,
+            programs=programs,
             unsolved=tuple(summing_up.unsolved(scheduler.targets, winners)),
             failures=ledger.failure_groups(),
             ranks=tuple(summing_up.rank_line(rank, dict(a.sections)) for a, rank in zip(accounts, ranks, strict=True)),

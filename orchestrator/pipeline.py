@@ -6,7 +6,7 @@ from collections.abc import Sized
 from dataclasses import replace
 from typing import NamedTuple
 
-from warptune.orchestrator.commands import Command, Compile, CopyTrial
+from warptune.orchestrator.commands import Command, Compile, CopyTrial, ProgramTrial
 from warptune.orchestrator.ledger import Ledger
 from warptune.orchestrator.problem import Measurement, Problem, Result, Task
 from warptune.orchestrator.search.protocol import Candidate
@@ -131,7 +131,7 @@ class Pipeline:
         problem.pending[task.candidate] = task
         build = problem.target.builds[solver]
         try:
-            task.launches = build.launches(problem.g, config)
+            task.launches, task.width = build.launches(problem.g, config), build.width(problem.g, config)
         except SpecError as error:
             return self._refuse(task, Status.LAUNCH_ERROR, str(error))
         if not build.is_compiled:
@@ -190,30 +190,29 @@ class Pipeline:
     def _store(self, task: Task, measurement: Measurement, copied: bool = False) -> None:
         problem, target, outcome = task.problem, task.problem.target, measurement.outcome
         build = target.builds[task.candidate.solver]
-        self._outbox.append(
-            Trial(
-                operation=target.operation.name,
-                device=target.record.device,
-                geometry=problem.key,
-                solver=build.name,
-                build=build.id,
-                config=build.space.key(task.candidate.config),
-                cache=target.record.cache,
-                status=outcome.status,
-                time_us=outcome.time_us,
-                samples_us=outcome.samples_us,
-                detail=outcome.detail,
-                rank=measurement.rank,
-                host=measurement.host,
-                toolchain=build.toolchain,
-                executable=task.executable,
-                copied=copied,
-                timeout_s=self._timeout_s if outcome.status == Status.TIMEOUT else None,
-                clock_mhz=outcome.clock_mhz,
-                temperature_c=outcome.temperature_c,
-                throttle=outcome.throttle,
-            )
+        trial = Trial(
+            operation=target.operation.name,
+            device=target.record.device,
+            geometry=problem.key,
+            solver=build.name,
+            build=build.id,
+            config=build.space.key(task.candidate.config),
+            cache=target.record.cache,
+            status=outcome.status,
+            time_us=outcome.time_us,
+            samples_us=outcome.samples_us,
+            detail=outcome.detail,
+            rank=measurement.rank,
+            host=measurement.host,
+            toolchain=build.toolchain,
+            executable=task.executable,
+            copied=copied,
+            timeout_s=self._timeout_s if outcome.status == Status.TIMEOUT else None,
+            clock_mhz=outcome.clock_mhz,
+            temperature_c=outcome.temperature_c,
+            throttle=outcome.throttle,
         )
+        self._outbox.append(ProgramTrial(trial, outcome.sections) if outcome.sections else trial)
         problem.accept(task.candidate, Result(outcome.status, outcome.time_us, task.executable))
         if outcome.time_us is None:
             self._ledger.add_failure(task, outcome.status, outcome.detail)

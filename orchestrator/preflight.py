@@ -2,14 +2,18 @@
 
 import inspect
 import math
+import re
 import tempfile
 from pathlib import Path
 
 from warptune.orchestrator.problem import Problem, Target
 from warptune.orchestrator.search.protocol import Candidate
+from warptune.tasks import mpi
+from warptune.tasks.command import Command
 from warptune.tasks.compilers import c
 from warptune.tasks.compilers.workshop import Workshop
 from warptune.tasks.dataset import SEARCH_SEED, Dataset, make_dataset, require_working_check
+from warptune.tasks.programs import MANIFEST
 from warptune.tasks.signature import require_fit
 from warptune.tasks.solvers import CompiledSolver, Python
 
@@ -47,6 +51,8 @@ def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
     solver = build.solver
     if isinstance(solver, Python):
         return _check_call(solver, dataset)
+    if isinstance(solver, Command):
+        return _check_command(solver, problem, position, dataset)
     assert isinstance(solver, CompiledSolver)
     if problem.is_valid(Candidate(position, build.default)):
         build.launches(problem.g, build.default)
@@ -54,9 +60,26 @@ def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
         source = c.preprocess(job, Workshop(Path(folder)).root_of(job.tree)) if job.kind == "cpu" else None
     if source is None:
-        source = "\n".join([*(content.decode(errors="replace") for _, content in job.tree.files), *job.flags])
+        macros = (f"#define {name} {text}" for name, text in job.macros)
+        source = "\n".join([*macros, *(content.decode(errors="replace") for _, content in job.tree.files), *job.flags])
     for entry in solver.entries:
         require_fit(f"solver {solver.name!r}: {solver.folder / solver.source}", source, entry, dataset.arguments)
+
+
+def _check_command(solver: Command, problem: Problem, position: int, dataset: Dataset) -> None:
+    build = problem.target.builds[position]
+    if problem.is_valid(Candidate(position, build.default)):
+        build.width(problem.g, build.default)
+        solver.run_words(problem.g, build.space.values(build.default))
+    if solver.ranks is not None and solver.launcher is None:
+        mpi.find_mpiexec()
+    for name in dataset.arguments:
+        if not re.fullmatch(r"\w{1,60}", name):
+            raise solver.error(f"the argument {name!r} becomes a file. Name it with letters, digits and underscores.")
+    taken = {MANIFEST, *(f"{name}.bin" for name in dataset.arguments)}
+    for source in solver.sources:
+        if Path(source).parts[0] in taken:
+            raise solver.error(f"the source {source} has the name of an argument's file. Rename it.")
 
 
 def _check_call(solver: Python, dataset: Dataset) -> None:

@@ -63,6 +63,46 @@ class Winner:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ProgramRank:
+    rank: int  # the program's own
+    host: str
+    seconds: float
+    shape: tuple[int, ...]
+    sections: Mapping[str, float]  # seconds by name
+    rates: Rates
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProgramSection:
+    name: str
+    seconds: float  # of its slowest rank
+    slowest_rank: int
+    share: float  # of all ranks' time
+    imbalance: float
+    rates: Rates  # all ranks' work over `seconds`
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Breakdown:
+    """The trial of a selected config of an outside program."""
+
+    entry: Entry
+    ranks: tuple[ProgramRank, ...]
+    sections: tuple[ProgramSection, ...]
+    seconds: float  # of the slowest rank
+    imbalance: float  # that over the mean, less 1
+    rates: Rates  # all ranks' work over `seconds`
+
+    def to_json(self) -> dict[str, Any]:
+        entry = self.entry.to_json()
+        return {name: entry[name] for name in ("operation", "device", "geometry", "solver", "config")} | {
+            "ranks": [line_to_json(rank) for rank in self.ranks],
+            "sections": [line_to_json(section) for section in self.sections],
+            "global": {"seconds": self.seconds, "imbalance": self.imbalance, **asdict(self.rates)},
+        }
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class FailureGroup:
     """This run's failed trials that have one cause."""
 
@@ -107,6 +147,7 @@ class TuneResult:
     compiled: int = 0
     cached: int = 0
     winners: tuple[Winner, ...] = ()  # for this run's geometries
+    programs: tuple[Breakdown, ...] = ()  # for the winners that are outside programs
     unsolved: tuple[Unsolved, ...] = ()
     failures: tuple[FailureGroup, ...] = ()
     ranks: tuple[RankLine, ...] = ()
@@ -128,6 +169,7 @@ class TuneResult:
             "selected": [entry.to_json() for entry in self.selected],
             "ranks": [line_to_json(rank) for rank in self.ranks],
             "global": line_to_json(self.totals),
+            "programs": [program.to_json() for program in self.programs],
             "state": self.state,
             "snapshot": self.snapshot,
             "unsolved": [asdict(geometry) for geometry in self.unsolved],
@@ -138,7 +180,7 @@ class TuneResult:
         }
 
 
-def line_to_json(line: RankLine | GlobalLine) -> dict[str, Any]:
+def line_to_json(line: RankLine | GlobalLine | ProgramRank | ProgramSection) -> dict[str, Any]:
     document = asdict(line)
     rates = document.pop("rates")
     return document | dict(rates)

@@ -14,6 +14,7 @@ from warptune.orchestrator.beacon import Beacon
 from warptune.orchestrator.cluster.parcel import pack
 from warptune.orchestrator.cluster.seating import Needs, seat
 from warptune.orchestrator.cluster.session import Session, is_ray_running
+from warptune.orchestrator.gangs import widest_cpu_trial
 from warptune.orchestrator.interrupts import stop_requests
 from warptune.orchestrator.journal import Journal
 from warptune.orchestrator.monitoring import Monitor
@@ -176,7 +177,8 @@ class Run:
         """None if the run was stopped first."""
         kinds = self._kinds(targets)
         gpus = visible_gpus()[: self._options.ranks] if "cuda" in kinds else ()
-        seating = seat(physical_cores(), gpus, (self._options.ranks or 1) * ("cpu" in kinds), self._needs(targets))
+        needs = self._needs(targets)
+        seating = seat(physical_cores(), gpus, (self._options.ranks or needs.widest) * ("cpu" in kinds), needs)
         session = Session(self._options.address, seating.compilers + len(seating.seats))
         try:
             for _ in itertools.chain(meanwhile, iter(lambda: bool(wait([session.started], 0.05).done), True)):
@@ -194,7 +196,7 @@ class Run:
         self,
         session: Session,
         targets: Sequence[Target],
-        store: Callable[[Record], None],
+        store: Callable[[Record], object],
         on_device: Callable[[Device], None],
     ) -> Iterator["Driver"]:
         from warptune.orchestrator.cluster.driver import Assignment, Driver
@@ -204,7 +206,7 @@ class Run:
             scheduler=self._scheduler,
             parcel=pack(list(self._planner.workload), self._spec),
             kinds=self._kinds(targets),
-            toolchains={t.device.kind: b.toolchain for t in targets for b in t.builds if b.is_compiled},
+            toolchains={t.device.kind: b.toolchain for t in targets for b in t.builds if b.needs_compiler},
             needs=self._needs(targets),
             cache=self._cache,
             datasets=self._datasets,
@@ -220,7 +222,7 @@ class Run:
     def _needs(self, targets: Sequence[Target]) -> Needs:
         builds = [build for target in targets for build in target.builds[: target.chosen]]
         threads, compiles = any(build.is_threaded for build in builds), any(build.is_compiled for build in builds)
-        return Needs(threads=threads, compiles=compiles, cores=self._options.cores)
+        return Needs(threads=threads, compiles=compiles, cores=self._options.cores, widest=widest_cpu_trial(targets))
 
 
 def _discard(_: object) -> None:

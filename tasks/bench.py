@@ -1,18 +1,22 @@
 """A rank's work: checks and times batches of configs, on whichever back end it was given."""
 
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from warptune.tasks.backends.base import Backend, CorruptedError, LaunchError
 from warptune.tasks.blackbox import BlackBox
+from warptune.tasks.command import Command
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED, Dataset
 from warptune.tasks.errors import SpecError
-from warptune.tasks.final_rounds import turns
-from warptune.tasks.messages import Batch, BenchSettings, GeometryFailure, Job, Outcome, Report
+from warptune.tasks.final_rounds import Watch, turns
+from warptune.tasks.messages import Batch, BenchSettings, GeometryFailure, Job, Outcome, Place, Report
+from warptune.tasks.programs import ProgramError, ProgramWatch
 from warptune.tasks.records import Status
 from warptune.tasks.residents import Residents
 from warptune.tasks.solvers import CompiledSolver, Python
@@ -34,7 +38,7 @@ class _WrongResultError(Exception):
     pass
 
 
-_FAILURES = (_WrongResultError, LaunchError, MemoryError)
+_FAILURES = (_WrongResultError, LaunchError, MemoryError, ProgramError)
 
 
 class Bench:
@@ -46,12 +50,15 @@ class Bench:
         self._throttle = ThrottleWatch(backend)
         self._binaries: dict[str, bytes] = {}
         self._modules: dict[str, object] = {}
+        self._archives: dict[str, Path] = {}
+        self._gang: tuple[Place, ...] = ()
         self._sections: defaultdict[str, float] = defaultdict(float)
         self._section_started = self._warned_at = 0.0
 
     def run(self, batch: Batch, binaries: Mapping[str, bytes], fetch: Callable[[int], Dataset]) -> Iterator[Report]:
         """`binaries` are those that this rank has not been sent before. `fetch` gives a dataset by its seed."""
         self._binaries.update(binaries)
+        self._gang = batch.gang
         self._box.working_on(batch.problem)
         self._section_started = reported_at = time.perf_counter()
         outcomes: list[Outcome] = []
@@ -100,7 +107,7 @@ class Bench:
             self._end_section("timing")
             _reject(workspace.find_damage(), "when it was called again, it ")
             outcome = watch.outcome(job.id)
-            if leader_us is None or (outcome.time_us or 0) < leader_us:
+            if isinstance(watch, Stopwatch) and (leader_us is None or (outcome.time_us or 0) < leader_us):
                 # A kernel that works only once looks very fast, and as the leader it would cut the others short.
                 _check(watch, workspace, "when it was called again, ")
             return outcome
@@ -113,7 +120,7 @@ class Bench:
         self, batch: Batch, workspace: Workspace, fetch_fresh: Callable[[], Dataset]
     ) -> Iterator[Outcome | None]:
         jobs = {job.id: job for job in batch.jobs}
-        watches: dict[int, Stopwatch] = {}
+        watches: dict[int, Watch] = {}
         failures: list[Outcome] = []
 
         def attempt(job: Job, step: Callable[[Job], object]) -> None:
@@ -148,10 +155,15 @@ class Bench:
         yield from failures
         yield from (watch.outcome(job_id) for job_id, watch in watches.items())
 
-    def _checked(self, job: Job, workspace: Workspace, leader_us: float | None, when: str = "") -> Stopwatch:
+    def _checked(self, job: Job, workspace: Workspace, leader_us: float | None, when: str = "") -> Watch:
         """A stopwatch for a config that has just given the right result."""
         self._box.start(job.id)
         solver = next(solver for solver in workspace.operation.solvers if solver.name == job.solver)
+        if isinstance(solver, Command):
+            archive = self._archive(job.binary)
+            program = ProgramWatch(solver, Values(job.config), archive, self._gang, workspace, self._settings)
+            _check(program, workspace, when)
+            return program
         if isinstance(solver, Python):
             kernel = self._backend.bind_python(
                 partial(solver.call, workspace.g, Values(job.config), **workspace.arguments)
@@ -176,10 +188,20 @@ class Bench:
             del self._binaries[binary]
         return self._modules[binary]
 
+    def _archive(self, binary: str) -> Path:
+        if binary not in self._archives:
+            path = Path(tempfile.mkdtemp(dir=self._box.folder), "program.tar")
+            path.write_bytes(self._binaries[binary])
+            self._archives[binary] = path
+            del self._binaries[binary]
+        return self._archives[binary]
+
     def _failed(self, job: Job, workspace: Workspace, error: Exception) -> Outcome:
         workspace.restore_all()
         if isinstance(error, MemoryError):
             return Outcome(job.id, Status.OUT_OF_MEMORY, detail=str(error) or "out of memory")
+        if isinstance(error, ProgramError):
+            return Outcome(job.id, error.status, detail=str(error))
         status = Status.LAUNCH_ERROR if isinstance(error, LaunchError) else Status.WRONG_RESULT
         return Outcome(job.id, status, detail=str(error))
 
@@ -201,7 +223,7 @@ class Bench:
         return Report(outcomes=tuple(outcomes), sections=dict(sections), warnings=tuple(warnings))
 
 
-def _check(watch: Stopwatch, workspace: Workspace, when: str) -> None:
+def _check(watch: Watch, workspace: Workspace, when: str) -> None:
     workspace.reset()
     watch.run_once()
     _reject(workspace.find_fault(), when)

@@ -24,6 +24,7 @@ class BlackBox:
     """One per process. Its files outlive a crash, for `read_post_mortem`."""
 
     def __init__(self, path: Path) -> None:
+        self.folder = path.parent
         path.write_bytes(bytes(_STATE.size))
         with path.open("r+b") as file:
             self._state = mmap.mmap(file.fileno(), _STATE.size)

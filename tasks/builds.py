@@ -4,16 +4,17 @@ import importlib.metadata
 import sys
 from collections.abc import Mapping
 
-from warptune.tasks.compilers import c
+from warptune.tasks.command import Command
+from warptune.tasks.compilers import c, program
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.compilers.workshop import compiler_for
 from warptune.tasks.devices import Device
 from warptune.tasks.fingerprint import Fingerprint
 from warptune.tasks.solvers import CompiledSolver, Cuda, Launch, Python, Solver
-from warptune.tasks.sources import collect_sources
+from warptune.tasks.sources import collect_files, collect_sources
 from warptune.tasks.space import Constraint, Space
 from warptune.tasks.spec import Operation, call_spec
-from warptune.tasks.values import Values, digest
+from warptune.tasks.values import Values, as_key, digest, from_key
 
 Macros = tuple[tuple[str, str], ...]
 
@@ -31,7 +32,8 @@ class Build:
         self.space = Space(solver.params)
         self.constraint = Constraint(solver, self.space)
         self.default = self.space.index(solver.default) or 0
-        self.is_compiled = isinstance(solver, CompiledSolver)
+        self.needs_compiler = isinstance(solver, CompiledSolver)
+        self.is_compiled = not isinstance(solver, Python)  # a program's files reach its rank as a binary does
         self.is_threaded = False
         references = (operation.reference, operation.gpu_reference if device.kind == "cuda" else None)
         self._harness = Fingerprint(
@@ -43,6 +45,10 @@ class Build:
             self.is_threaded = solver.kind == "cpu" and c.uses_openmp(self._tree, self._flags)
             code = Fingerprint(solver.defines, solver.launch if isinstance(solver, Cuda) else None).digest
             identity = digest(self._tree.digest, repr((solver.entries, self._flags)), code)
+        elif isinstance(solver, Command):
+            self._tree, self.toolchain = collect_files(solver), ""
+            code = Fingerprint(solver.run, solver.build, solver.ranks, solver.launcher).digest
+            identity = digest(self._tree.digest, repr([name for name, _ in self._tree.files]), code)
         else:
             assert isinstance(solver, Python)
             call = Fingerprint(solver.call)
@@ -51,7 +57,10 @@ class Build:
         self.id = digest(identity, self.toolchain, self._harness)
 
     def defines(self, g: Values) -> Macros:
+        """What compiling needs of a geometry. A build command may read all of it."""
         solver = self.solver
+        if isinstance(solver, Command) and callable(solver.build):
+            return (("geometry", as_key(dict(vars(g)))),)
         if not isinstance(solver, CompiledSolver) or solver.defines is None:
             return ()
         defines = call_spec(f"solver {self.name!r}: defines", solver.defines, g)
@@ -65,8 +74,21 @@ class Build:
         given = call_spec(f"solver {self.name!r}: launch", self.solver.launch, g, self.space.values(config))
         return self.solver.with_entries(given)
 
+    def width(self, g: Values, config: int) -> int:
+        """How many ranks a trial takes. A SpecError here spares the driver one from `compile_job`."""
+        if not isinstance(self.solver, Command):
+            return 1
+        self.solver.build_words(g, self.space.values(config))
+        return self.solver.width(g, self.space.values(config))
+
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
         solver = self.solver
+        if isinstance(solver, Command):
+            command = solver.build_words(Values(from_key(defines[0][1]) if defines else {}), self.space.values(config))
+            target, stamp = compile_target(self.device), program.tool_stamp(command)
+            return CompileJob(
+                kind=solver.device, target=target, toolchain=stamp, tree=self._tree, entries=(), command=command
+            )
         assert isinstance(solver, CompiledSolver)
         return CompileJob(
             kind=solver.kind,

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 
+from warptune.tasks.programs import ProgramWatch
 from warptune.tasks.timing import Stopwatch
 from warptune.tasks.verdict import SMALLEST_GAIN, fastest, speedup
 
@@ -13,9 +14,12 @@ _OUTCLASSED = 1.5
 _TOO_LARGE_TO_TIE = 1.05  # such a gap is worth more rounds, however long they take
 _MOST_LATE_ROUNDS = 21
 _PATIENCE_S = 0.5
+_ROUNDS_WITH_A_PROGRAM = 5
+
+Watch = Stopwatch | ProgramWatch
 
 
-def turns(watches: Mapping[int, Stopwatch]) -> Iterator[int]:
+def turns(watches: Mapping[int, Watch]) -> Iterator[int]:
     """Jobs to take one sample of, in alternation. The caller removes from `watches` any that fails."""
     started = time.perf_counter()
     running = list(watches)
@@ -31,6 +35,8 @@ def turns(watches: Mapping[int, Stopwatch]) -> Iterator[int]:
         best = samples[fastest(samples)]
         gains = {job: speedup(best, watches[job].samples) for job in running}
         running = [job for job in running if gains[job].low < _OUTCLASSED]
+        if finished >= _ROUNDS_WITH_A_PROGRAM and any(isinstance(watches[job], ProgramWatch) for job in running):
+            return
         open_gaps = [gain.ratio for gain in gains.values() if gain.low <= SMALLEST_GAIN < gain.high]
         out_of_time = time.perf_counter() - started > _PATIENCE_S
         if finished < _FEWEST_ROUNDS:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warptune.tasks.devices import Device
+from warptune.tasks.records import Section
 from warptune.tasks.solvers import Launch
 from warptune.tasks.values import Scalar
 
@@ -30,6 +31,14 @@ class RankInfo:
     capacity_bytes: int
 
 
+class Place(NamedTuple):
+    """A device that one rank of an outside program gets."""
+
+    host: str
+    gpu: str = ""
+    cpus: tuple[int, ...] = ()
+
+
 class Job(NamedTuple):
     id: int
     solver: str
@@ -50,6 +59,7 @@ class Batch:
     leader_us: float | None = None
     final: bool = False
     release: tuple[int, ...] = ()  # problems whose arrays are no longer needed
+    gang: tuple[Place, ...] = ()  # for jobs that take several devices; the rank's own is the first
 
 
 class Outcome(NamedTuple):
@@ -63,6 +73,7 @@ class Outcome(NamedTuple):
     clock_mhz: int | None = None
     temperature_c: int | None = None
     throttle: str = ""
+    sections: tuple[Section, ...] = ()  # of an outside program, for each of its ranks
 
 
 @dataclass(frozen=True, slots=True)

@@ -114,7 +114,7 @@ class CompiledSolver(Solver):
         self._require_functions("defines")
         if not isinstance(self.source, str | os.PathLike):
             raise self.error(f"source must be the path of a file, not {self.source!r}.")
-        self.folder = _callers_folder()
+        self.folder = callers_folder()
         self.entries = self._texts("entry", [self.entry] if isinstance(self.entry, str) else self.entry)
         self.flags = self._texts("flags", shlex.split(self.flags) if isinstance(self.flags, str) else self.flags or ())
         if not self.entries:
@@ -220,10 +220,10 @@ def _three_sizes(name: str, given: Any) -> tuple[int, int, int]:
     return x, y, z
 
 
-def _callers_folder() -> Path:
-    """The folder of the file that is creating a solver; in a notebook, the current one."""
+def callers_folder(*through: str) -> Path:
+    """The folder of the file that is creating a solver; in a notebook, the current one. `through`: our modules."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") in (__name__, "dataclasses"):
+    while frame is not None and frame.f_globals.get("__name__") in (__name__, "dataclasses", *through):
         frame = frame.f_back
     file = frame.f_globals.get("__file__") if frame else None
     return Path(file).resolve().parent if file else Path.cwd()

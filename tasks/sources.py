@@ -9,9 +9,10 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from warptune.tasks.command import Command
 from warptune.tasks.compilers.jobs import SourceTree
 from warptune.tasks.errors import SpecError
-from warptune.tasks.solvers import CompiledSolver
+from warptune.tasks.solvers import CompiledSolver, Solver
 
 MAX_FILES = 5000
 MAX_BYTES = 64 << 20
@@ -35,7 +36,7 @@ def collect_sources(solver: CompiledSolver) -> tuple[SourceTree, tuple[str, ...]
     queue = [main, *(flag for flag in flags if isinstance(flag, Path))]
     for path in queue:
         if path not in files:
-            files[path] = _read(solver, path, files)
+            files[path] = _as_utf8(_read(solver, path, files))
             queue += _included(files[path], path.parent, folders, named_by_params)
 
     root = Path(os.path.commonpath([*(path.parent for path in files), *folders]))
@@ -45,6 +46,26 @@ def collect_sources(solver: CompiledSolver) -> tuple[SourceTree, tuple[str, ...]
         tuple(str(folder.relative_to(root)) for folder in folders),
     )
     return tree, tuple(f"./{flag.relative_to(root)}" if isinstance(flag, Path) else flag for flag in flags)
+
+
+def collect_files(solver: Command) -> SourceTree:
+    """An outside program's `sources`, byte for byte. A folder counts whole, but for hidden files and caches."""
+    files: dict[Path, bytes] = {}
+    for source in solver.sources:
+        path = _absolute(solver.folder, source)
+        if solver.folder not in path.parents or not (os.path.isfile(path) or os.path.isdir(path)):
+            raise solver.error(
+                f"the source {path} must be a file or a folder inside {solver.folder}. Correct it, or link it there."
+            )
+        for file in _files_in(path) if path.is_dir() else [path]:
+            files[file] = _read(solver, file, files)
+    return SourceTree("", tuple(sorted((str(path.relative_to(solver.folder)), data) for path, data in files.items())))
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
+        yield from (path for name in names if not name.startswith(".") and os.path.isfile(path := Path(parent, name)))
 
 
 def _split_flags(solver: CompiledSolver) -> tuple[list[Path], list[str | Path]]:
@@ -85,16 +106,19 @@ def _included(content: bytes, own_folder: Path, folders: Sequence[Path], named_b
             yield from [path for path in places if os.path.isfile(path)][:1]
 
 
-def _read(solver: CompiledSolver, path: Path, collected: dict[Path, bytes]) -> bytes:
+def _read(solver: Solver, path: Path, collected: dict[Path, bytes]) -> bytes:
     try:
         if len(collected) >= MAX_FILES or path.stat().st_size + sum(map(len, collected.values())) > MAX_BYTES:
             raise SpecError(
                 f"solver {solver.name!r}: at {path}, its source and headers pass the limit of {MAX_FILES:,} files "
                 f"or {MAX_BYTES >> 20} MiB. Install large libraries where the compiler finds them by itself."
             )
-        content = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise SpecError(f"solver {solver.name!r}: cannot read {path}: {error.strerror}.") from None
+
+
+def _as_utf8(content: bytes) -> bytes:
     return content.decode("utf-16", errors="replace").encode() if content[:2] in (b"\xff\xfe", b"\xfe\xff") else content
 
 

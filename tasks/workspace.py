@@ -75,7 +75,7 @@ class Workspace:
         fault = self._describe(self._compare_all())
         if fault or self.operation.check is None:
             return fault
-        after = {**self.dataset.arguments, **{frame.name: self._download(frame.name) for frame in self._written}}
+        after = {**self.dataset.arguments, **{frame.name: self.download(frame.name) for frame in self._written}}
         return custom_verdict(self.operation, self.g, after, self.dataset.expected)
 
     def find_damage(self) -> str:
@@ -87,10 +87,19 @@ class Workspace:
 
         They did if they made infinities, NaNs, denormals or zeros, or changed nothing, as when sorting what is sorted.
         """
-        pairs = [(self._download(frame.name), self.dataset.expected[frame.name]) for frame in self._in_place]
+        pairs = [(self.download(frame.name), self.dataset.expected[frame.name]) for frame in self._in_place]
         return all(np.array_equal(as_bytes(got), as_bytes(once)) for got, once in pairs) or any(
             _abnormal(got) > _abnormal(once) for got, once in pairs if checking.is_float(once.dtype)
         )
+
+    def download(self, name: str) -> Array:
+        like = self.dataset.expected.get(name, self.dataset.arguments[name])
+        array: Array = shaped(self.backend.download(self._frames[name].live[_DATA]), like)
+        return array
+
+    def overwrite(self, name: str, data: Bytes) -> None:
+        if len(data):
+            self.backend.copy(self._frames[name].live[_DATA], self.backend.upload(data, writable=False))
 
     def give_up_arrays(self) -> dict[str, DeviceArray]:
         """Ends this workspace: frees its copies, and returns the kernel's arrays for recycling."""
@@ -125,11 +134,6 @@ class Workspace:
     def _restore(self, frames: list[_Frame]) -> None:
         for frame in frames:
             self.backend.copy(frame.live, frame.initial)
-
-    def _download(self, name: str) -> Array:
-        like = self.dataset.expected.get(name, self.dataset.arguments[name])
-        array: Array = shaped(self.backend.download(self._frames[name].live[_DATA]), like)
-        return array
 
     def _result(self, frame: _Frame) -> Comparison:
         assert frame.expected is not None
@@ -167,7 +171,7 @@ class Workspace:
         self._require_intact(frame.initial[_DATA], as_bytes(initial))
         self._require_intact(frame.expected, as_bytes(expected))
         poison = initial if isinstance(self.dataset.arguments[name], Out) else None
-        return checking.describe_mismatch(name, self._download(name), expected, self.dataset.tolerances[name], poison)
+        return checking.describe_mismatch(name, self.download(name), expected, self.dataset.tolerances[name], poison)
 
     def _require_intact(self, on_device: DeviceArray, on_host: Bytes) -> None:
         """A stray write by an earlier config must not be held against this one."""

@@ -15,6 +15,7 @@ _SIDE = "A perf-db, DB@SNAPSHOT or a published file."
 def show(
     db: Db = DEFAULT_DB,
     trials: Annotated[bool, flag("--trials", "List every trial, failed and stale ones too.")] = False,
+    sections: Annotated[bool, flag("--sections", "List the ranks and sections of selected programs.")] = False,
     runs: Annotated[bool, flag("--runs", "List the runs, running and dead ones too.")] = False,
     operation: Annotated[str | None, option("--operation", "NAME", "Only this operation.")] = None,
     device: Annotated[str | None, option("--device", "NAME", "Only devices whose name contains this.")] = None,
@@ -23,9 +24,11 @@ def show(
     as_json: Json = False,
 ) -> None:
     """List the selected configs, or every trial."""
-    from warptune.cli.database import Query, show_selected, show_trials
+    from warptune.cli.database import Query, show_sections, show_selected, show_trials
     from warptune.cli.runs import show_runs
 
+    if sections and (trials or runs or as_csv):
+        raise OptionError("--sections does not go with --trials, --runs or --csv. Leave those out.")
     if runs:
         if trials or operation or device or where or as_csv:
             raise OptionError("--runs lists every run, and goes only with --json. Leave out the other flags.")
@@ -34,7 +37,7 @@ def show(
         raise OptionError("--csv and --json exclude each other. Give one.")
     format = "csv" if as_csv else "json" if as_json else "table"
     query = Query(operation=operation, device=device, where=where or [], format=format)
-    (show_trials if trials else show_selected)(db, query)
+    (show_sections if sections else show_trials if trials else show_selected)(db, query)
 
 
 @app.command(epilog=examples("merge node1/perfdb node2/perfdb -o perfdb", "merge gfx90a68.HIP.fdb.txt -o perfdb"))

@@ -14,12 +14,22 @@ from warptune.orchestrator.cluster.fleet import Fleet
 from warptune.orchestrator.cluster.launching import confine_new_workers
 from warptune.orchestrator.cluster.nodes import Node, Scout, describe_node
 from warptune.orchestrator.cluster.parcel import Parcel
-from warptune.orchestrator.cluster.seating import Needs, seat
+from warptune.orchestrator.cluster.seating import Needs, cpu_ranks_for, seat
 from warptune.orchestrator.cluster.supplies import Binaries, Datasets, compile_skill
 from warptune.orchestrator.cluster.switchboard import Switchboard
 from warptune.orchestrator.cluster.thoughts import Thoughts
 from warptune.orchestrator.cluster.workers import PREPARING, THINKING, WorkerPool
-from warptune.orchestrator.commands import Command, Compile, CopyTrial, Dispatch, Forget, Prepare, Retire, Think
+from warptune.orchestrator.commands import (
+    Command,
+    Compile,
+    CopyTrial,
+    Dispatch,
+    Forget,
+    Prepare,
+    ProgramTrial,
+    Retire,
+    Think,
+)
 from warptune.orchestrator.options import DEFAULT_TIMEOUT_S, Options, parse_duration
 from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.scheduler import Scheduler
@@ -122,7 +132,7 @@ class Driver:
     def save_results(self) -> None:
         """Stores what has come in since the last turn, and starts nothing."""
         for command in self._scheduler.drain():
-            if isinstance(command, Trial | Final | CopyTrial):
+            if isinstance(command, Trial | Final | CopyTrial | ProgramTrial):
                 self._execute(command)
 
     def close(self) -> None:
@@ -141,6 +151,10 @@ class Driver:
         match command:
             case Trial() | Final():
                 self._assignment.store(command)
+            case ProgramTrial(trial, sections):
+                row = str(self._assignment.store(trial))
+                for section in sections:
+                    self._assignment.store(replace(section, trial=row))
             case Dispatch(rank, batch, gang):
                 self._fleet.dispatch(rank, batch, gang)
             case Compile(build, defines, config):
@@ -170,7 +184,8 @@ class Driver:
         gpus = node.gpus[:free]
         cpu_ranks = 0
         if "cpu" in assignment.kinds:
-            cpu_ranks = 1 if free is None or gpus else -(-free // max(1, self._node_count))
+            by_itself = cpu_ranks_for(assignment.needs, len(node.cores), len(self._fleet), self._node_count)
+            cpu_ranks = by_itself if free is None or gpus else -(-free // max(1, self._node_count))
             self._node_count -= 1
         if cpu_ranks > len(node.cores):
             self._note(
@@ -181,7 +196,7 @@ class Driver:
             confine_new_workers(seating.compiler_cpus)
         for place in seating.seats:
             self._fleet.add(node.id, node.host, home, place)
-        skills = frozenset(compile_skill(kind, compile_target(node.cpu)) for kind in assignment.toolchains)
+        skills = frozenset(compile_skill(kind, compile_target(node.cpu)) for kind in ("cpu", "cuda"))
         self.pool.add_node(node.id, node.host, home, seating, skills)
         is_blind = assignment.options.strategy in ("exhaustive", "random")
         while not is_blind and self.pool.count(THINKING) < len(self._fleet) // _RANKS_PER_THINKER:

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from warptune.orchestrator.cluster.supplies import Binaries, Datasets
 from warptune.orchestrator.cluster.switchboard import Switchboard, explain, start_actor
 from warptune.orchestrator.cluster.workers import START_LIMIT_S
 from warptune.orchestrator.scheduler import Scheduler
-from warptune.tasks.messages import Batch, BenchSettings, PostMortem, RankInfo, Report
+from warptune.tasks.messages import Batch, BenchSettings, Place, PostMortem, RankInfo, Report
 
 _SILENCE_S = 60.0  # for setting a geometry up, besides its kernels' own time
 _MOST_MODULES = 6000  # they are never unloaded, and a process may have 65,530 mappings
@@ -72,6 +72,9 @@ class Fleet:
 
     def dispatch(self, number: int, batch: Batch, gang: tuple[int, ...]) -> None:
         member = self._members[number]
+        if gang:
+            mates = (self._members[mate] for mate in gang)
+            batch = replace(batch, gang=tuple(Place(mate.host, mate.seat.gpu, mate.seat.cpus) for mate in mates))
         unsent = {job.binary for job in batch.jobs if job.binary} - member.loaded
         member.loaded |= unsent
         binaries = {name: self._binaries.read(name) for name in unsent}

@@ -65,13 +65,14 @@ def pack(operations: Sequence[Operation], spec: Path | None) -> Parcel:
 
 
 def _module_files(names: Sequence[str]) -> dict[str, bytes]:
-    files = {}
+    files: dict[str, bytes] = {}
     for package in {name.partition(".")[0] for name in names}:
         with contextlib.suppress(ImportError, ValueError, OSError):
             found = importlib.util.find_spec(package)
-            if found and found.origin:
-                origin = Path(found.origin)
-                is_package = bool(found.submodule_search_locations)
-                for file in origin.parent.rglob("*.py") if is_package else [origin]:
-                    files[str(file.relative_to(origin.parents[is_package]))] = file.read_bytes()
+            # A package with no __init__.py has no origin, and may lie in several folders, of which the first wins.
+            folders = [Path(folder) for folder in found.submodule_search_locations or ()] if found else []
+            for folder in reversed(folders):
+                files |= {str(package / file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*.py")}
+            if found and found.origin and not folders:
+                files[Path(found.origin).name] = Path(found.origin).read_bytes()
     return files

@@ -35,6 +35,7 @@ class Needs:
     threads: bool = False  # some use OpenMP
     compiles: bool = True
     cores: int | None = None  # the user's choice
+    widest: int = 1  # the most ranks that one trial takes
 
 
 def seat(cores: Cores, gpus: tuple[str, ...], cpu_ranks: int, needs: Needs) -> Seating:
@@ -49,6 +50,11 @@ def seat(cores: Cores, gpus: tuple[str, ...], cpu_ranks: int, needs: Needs) -> S
         seats.append(Seat(kind="cpu", cpus=cpus, neighbours=cpu_ranks, shares_cores=not spare))
     compiler_cpus = tuple(cpu for core in spare or cores for cpu in core)
     return Seating(tuple(seats), max(1, len(compiler_cpus) - len(gpus)), compiler_cpus)
+
+
+def cpu_ranks_for(needs: Needs, cores: int, seated: int, nodes_left: int) -> int:
+    """On one node, without --ranks: a whole gang if it fits, and at least this node's share of one."""
+    return max(min(needs.widest, cores), -(-(needs.widest - seated) // max(1, nodes_left)))
 
 
 def _wanted_cores(cores: int, needs: Needs) -> int:

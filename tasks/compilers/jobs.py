@@ -40,10 +40,13 @@ class CompileJob:
     entries: tuple[str, ...]
     flags: tuple[str, ...] = ()  # without -I: see `tree.include_folders`
     macros: tuple[tuple[str, str], ...] = ()
+    command: tuple[str, ...] | None = None  # builds an outside program; empty for one that needs no build
 
     def key(self) -> str:
         """Jobs with one key give one binary."""
         details = repr((self.entries, self.flags, sorted(self.macros)))
+        if self.command is not None:
+            details = repr((self.command, [name for name, _ in self.tree.files]))
         return digest(self.kind, self.target, self.toolchain, self.tree.digest, details, size=16)
 
 

@@ -4,6 +4,7 @@ import importlib
 from pathlib import Path
 from typing import Protocol, cast
 
+from warptune.tasks.compilers import program
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.devices import Kind
 
@@ -26,6 +27,8 @@ class Workshop:
         self._roots: dict[SourceTree, Path] = {}
 
     def compile(self, job: CompileJob) -> Compiled:
+        if job.command is not None:
+            return program.build(job, self._folder)
         return compiler_for(job.kind).compile_job(job, self.root_of(job.tree))
 
     def root_of(self, tree: SourceTree) -> Path:

@@ -1,0 +1,54 @@
+"""Builds an outside program. Its binary is an archive of its sources and of all that the build left beside them."""
+
+import io
+import os
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from warptune.tasks.compilers.jobs import Compiled, CompileJob, shorten_log
+from warptune.tasks.processes import run_tree, search_path, start_error
+
+MAX_BYTES = 256 << 20
+
+
+def tool_stamp(command: Sequence[str]) -> str:
+    """Changes when the build's program is replaced. Not every program can be asked for its version."""
+    found = command and not command[0].startswith(".") and shutil.which(command[0], path=search_path())
+    return f"{os.stat(found).st_size} {os.stat(found).st_mtime_ns}" if found else ""
+
+
+def build(job: CompileJob, scratch: Path) -> Compiled:
+    """A failure is never cached: an outside build may depend on anything."""
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
+        notes, folder = Path(name), Path(name, "build")
+        folder.mkdir()
+        job.tree.write(folder)
+        for source, content in job.tree.files:
+            if content.startswith((b"#!", b"\x7fELF")):
+                (folder / source).chmod(0o755)
+        if job.command:
+            finished = run_tree(job.command, folder, notes, {"TMPDIR": name}, None)  # the driver has the deadline
+            if not finished.exit or finished.exit.code:
+                ending = start_error(notes) or f"the build {finished.exit or 'was killed'}"
+                return Compiled(None, f"{shorten_log(finished.output)}\n{ending}".strip(), repeatable=False)
+        return _pack(folder)
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    with tarfile.open(archive) as files:
+        files.extractall(folder, filter="data")
+
+
+def _pack(folder: Path) -> Compiled:
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file() or path.is_dir()]
+    if (size := sum(path.stat().st_size for path in paths)) > MAX_BYTES:
+        log = f"the build left {size >> 20} MiB, and the limit is {MAX_BYTES >> 20}. Make it remove what is not run."
+        return Compiled(None, log, repeatable=False)
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w", dereference=True) as files:
+        for path in paths:
+            files.add(path, str(path.relative_to(folder)), recursive=False)
+    return Compiled(archive.getvalue())

@@ -1,0 +1,106 @@
+"""A script, with no imports of ours, that stands between warptune and an outside program.
+
+keeper.py tree NOTES WORD...   runs a command, and kills all that it started once it ends or stdin closes
+keeper.py rank NOTES WORD...   runs one rank of a program on its own device, and notes how it ended
+"""
+
+import ctypes
+import os
+import select
+import signal
+import sys
+import time
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
+_POLL_S = 0.005
+
+
+def keep_tree(notes: str, words: list[str]) -> None:
+    """MPI's launchers put each rank in a session of its own, so killing a process group would miss them."""
+    if os.fork():  # Ray kills a dying worker's own children, and the one that cleans up must outlive that
+        os.wait()
+        return
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become ours
+    child = _start(words, f"{notes}/tree.error", quiet_input=True)
+    try:
+        while not select.select([0], [], [], _POLL_S)[0]:
+            ended, status = os.waitpid(-1, os.WNOHANG)
+            if ended == child:
+                return _note(f"{notes}/tree.exit", f"{os.waitstatus_to_exitcode(status)} 0")
+    finally:
+        _kill_descendants()
+
+
+def keep_rank(notes: str, words: list[str]) -> None:
+    with open(f"{notes}/seats") as file:
+        seats = file.read().splitlines()
+    given = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "")
+    rank = int(given) if given.isdigit() else len(seats)
+    if len(seats) == 1:
+        rank = 0
+    elif rank >= len(seats):
+        return _note(f"{notes}/tree.error", f"the launcher gave no rank below {len(seats)} in {_RANK_VARIABLES}")
+    gpu, _, cpus = seats[rank].partition(" ")
+    os.environ.update(WARPTUNE_RANK=str(rank), WARPTUNE_RANKS=str(len(seats)))
+    os.environ["WARPTUNE_SECTIONS"] = f"{notes}/{rank}.jsonl"
+    if gpu or cpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    if cpus:
+        os.sched_setaffinity(0, map(int, cpus.split()))
+        os.environ["OMP_NUM_THREADS"] = str(len(cpus.split()))
+    started = time.perf_counter()
+    _, status = os.waitpid(_start(words, f"{notes}/{rank}.error", quiet_input=False), 0)
+    code = os.waitstatus_to_exitcode(status)
+    _note(f"{notes}/{rank}.exit", f"{code} {time.perf_counter() - started}")
+    if code:
+        os.kill(os.getpid(), signal.SIGKILL)  # some launchers end the other ranks only for a signal
+
+
+def _start(words: list[str], error_file: str, quiet_input: bool) -> int:
+    if child := os.fork():
+        return child
+    try:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        if quiet_input:
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.execvp(words[0], words)
+    except OSError as error:
+        _note(error_file, f"cannot start {words[0]}: {error.strerror}")
+    finally:
+        os._exit(127)
+
+
+def _kill_descendants() -> None:
+    while True:
+        for child in _children():
+            os.kill(child, signal.SIGKILL)  # until it is waited for, its number cannot be another process's
+        try:
+            os.wait()
+        except ChildProcessError:
+            return
+
+
+def _children() -> list[int]:
+    found = []
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{process}/stat", "rb") as file:
+                if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                    found.append(int(process))
+        except (OSError, IndexError):
+            continue  # it has ended
+    return found
+
+
+def _note(path: str, text: str) -> None:
+    with open(f"{path}.part", "w", errors="replace") as file:
+        file.write(text)
+    os.replace(f"{path}.part", path)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    (keep_tree if sys.argv[1] == "tree" else keep_rank)(sys.argv[2], sys.argv[3:])

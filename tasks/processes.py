@@ -1,0 +1,91 @@
+"""Runs an outside command so that nothing which it starts outlives it, or the process that asked for it."""
+
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+_KEPT_BYTES = 64 << 10  # of each end of the output
+_CLEAN_UP_S = 10.0
+
+
+class Exit(NamedTuple):
+    code: int  # negative for a signal
+    seconds: float
+
+    def __str__(self) -> str:
+        if self.code >= 0:
+            return f"exited with status {self.code}"
+        return f"was killed by signal {-self.code} ({signal.strsignal(-self.code)})"
+
+
+class Finished(NamedTuple):
+    exit: Exit | None  # None if it was stopped
+    timed_out: bool
+    output: str  # stdout and stderr
+
+
+def search_path() -> str:
+    """The interpreter's folder comes first, as in an activated environment: MPI's wheels install there."""
+    return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+
+
+def keeper_words(role: str, notes: Path) -> list[str]:
+    """The script is copied among the notes, where every node that takes part can read it."""
+    script = notes / "keeper.py"
+    shutil.copyfile(Path(__file__).with_name(script.name), script)
+    return [sys.executable, "-I", "-S", str(script), role, str(notes)]
+
+
+def run_tree(
+    words: Sequence[str], folder: Path, notes: Path, environment: Mapping[str, str], limit_s: float | None
+) -> Finished:
+    """`notes`: a folder for the keeper's files."""
+    inherited = {name: value for name, value in os.environ.items() if name != "RAY_AUTH_TOKEN"}
+    deadline = None if limit_s is None else time.monotonic() + limit_s
+    output = bytearray()
+    with subprocess.Popen(
+        [*keeper_words("tree", notes), *words],
+        cwd=folder,
+        env={**inherited, **environment, "PATH": search_path(), "PWD": str(folder)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    ) as keeper:
+        assert keeper.stdin is not None and keeper.stdout is not None
+        in_time = _drain(keeper.stdout.fileno(), output, deadline)
+        keeper.stdin.close()
+        if not _drain(keeper.stdout.fileno(), output, time.monotonic() + _CLEAN_UP_S):
+            keeper.kill()
+    return Finished(read_exit(notes, "tree"), not in_time, output.decode(errors="replace").strip())
+
+
+def read_exit(notes: Path, who: int | str) -> Exit | None:
+    try:
+        code, seconds = (notes / f"{who}.exit").read_text().split()
+    except FileNotFoundError:
+        return None
+    return Exit(int(code), float(seconds))
+
+
+def start_error(notes: Path) -> str:
+    """Why a command or one of its ranks did not start; empty if all did."""
+    return next((path.read_text(errors="replace") for path in sorted(notes.glob("*.error"))), "")
+
+
+def _drain(pipe: int, output: bytearray, deadline: float | None) -> bool:
+    """Whether the pipe closed in time."""
+    while deadline is None or time.monotonic() < deadline:
+        if select.select([pipe], [], [], None if deadline is None else max(0, deadline - time.monotonic()))[0]:
+            if not (chunk := os.read(pipe, _KEPT_BYTES)):
+                return True
+            output += chunk
+            del output[_KEPT_BYTES:-_KEPT_BYTES]
+    return False

@@ -1,0 +1,187 @@
+"""Runs one config of an outside program on a rank's workspace, through files in a private folder."""
+
+import contextlib
+import json
+import os
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from warptune.tasks import mpi
+from warptune.tasks.backends.base import LaunchError
+from warptune.tasks.checking import as_bytes
+from warptune.tasks.command import Command
+from warptune.tasks.compilers.program import unpack
+from warptune.tasks.errors import SetupError, SpecError
+from warptune.tasks.messages import BenchSettings, Outcome, Place
+from warptune.tasks.processes import Finished, keeper_words, read_exit, run_tree, start_error
+from warptune.tasks.records import Section, Status
+from warptune.tasks.scratch import scratch_folder
+from warptune.tasks.sections import MAX_BYTES, parse_sections
+from warptune.tasks.values import Values
+from warptune.tasks.workspace import Workspace
+
+MANIFEST = "arguments.json"
+_SHARED = "WARPTUNE_SHARED_DIR"
+_OUTPUT_SHOWN = 2000  # characters, from its end
+
+
+class ProgramError(Exception):
+    def __init__(self, status: Status, detail: str) -> None:
+        super().__init__(detail)
+        self.status = status
+
+
+class ProgramWatch:
+    """A `Stopwatch` for a program. Runs are dear, so every one is checked, and every checked one is a sample."""
+
+    def __init__(
+        self,
+        solver: Command,
+        config: Values,
+        archive: Path,
+        gang: Sequence[Place],
+        workspace: Workspace,
+        settings: BenchSettings,
+    ) -> None:
+        """Its folders are made beside `archive`. With no `gang`, it runs where this process does."""
+        self._archive, self._workspace, self._timeout_s = archive, workspace, settings.timeout_s
+        self._places = (list(gang) or [Place(socket.gethostname())])[: solver.width(workspace.g, config)]
+        self._hosts = [place.host for place in self._places]
+        try:
+            self._words = solver.run_words(workspace.g, config)
+            self._launcher = solver.launcher_words(list(self._hosts)) if solver.launcher else ()
+            if solver.ranks is not None and not self._launcher:
+                self._launcher = tuple(mpi.default_launcher(self._hosts))
+        except SpecError as error:
+            raise LaunchError(str(error)) from None
+        except SetupError as error:  # no config's fault, so it ends the geometry and leaves no row
+            raise SpecError(f"on {self._hosts[0]}, {error}") from None
+        self._runs: list[tuple[float, tuple[Section, ...]]] = []
+        self.samples: list[float] = []
+
+    def run_once(self) -> None:
+        """Leaves in the workspace what the program left in its files."""
+        with self._private_folder() as notes:
+            folder = notes / "work"
+            folder.mkdir()
+            unpack(self._archive, folder)
+            self._write_arguments(folder)
+            (notes / "seats").write_text("".join(f"{one.gpu} {' '.join(map(str, one.cpus))}\n" for one in self._places))
+            settings = mpi.default_settings(self._hosts) if self._launcher else {}
+            settings = {name: value for name, value in settings.items() if name not in os.environ}
+            words = [*self._launcher, *keeper_words("rank", notes), *self._words]
+            self._require_success(run_tree(words, folder, notes, settings, self._timeout_s), notes)
+            self._read_arguments(folder)
+            self._runs.append(self._timed(notes))
+
+    def warm_up(self) -> None:
+        """A new process gains nothing from an earlier one."""
+
+    def race(self, leader_us: float | None) -> None:
+        """The checked run, and one more unless that was clearly slower than the leader."""
+        self.take(1)
+        if leader_us is None or self.samples[0] <= self._workspace.backend.race_margin * leader_us:
+            self.take(1)
+
+    def take(self, count: int) -> None:
+        for _ in range(count):
+            if len(self._runs) == len(self.samples):
+                self._workspace.reset()
+                self.run_once()
+                if fault := self._workspace.find_fault():
+                    raise ProgramError(Status.WRONG_RESULT, f"when it was run again, {fault}")
+            self.samples.append(self._runs[len(self.samples)][0])
+
+    def outcome(self, job: int) -> Outcome:
+        time_us, sections = min(self._runs, key=lambda run: run[0])
+        calls, total_s = len(self.samples), sum(self.samples) / 1e6
+        return Outcome(job, Status.OK, time_us, tuple(self.samples), calls=calls, kernel_s=total_s, sections=sections)
+
+    @contextlib.contextmanager
+    def _private_folder(self) -> Iterator[Path]:
+        shared = os.environ.get(_SHARED)
+        if len(set(self._hosts)) == 1:
+            with tempfile.TemporaryDirectory(dir=self._archive.parent, ignore_cleanup_errors=True) as name:
+                yield Path(name)
+        elif shared and os.path.isabs(shared) and os.path.isdir(shared):
+            with scratch_folder(shared) as folder:
+                yield folder
+        else:
+            raise SpecError(
+                f"a trial spans {', '.join(dict.fromkeys(self._hosts))}, and needs a folder that they share. "
+                f"Set {_SHARED} to its absolute path where Ray starts on each node."
+            )
+
+    def _write_arguments(self, folder: Path) -> None:
+        manifest = {}
+        for name, value in self._workspace.arguments.items():
+            array = np.asarray(value) if isinstance(value, np.generic) else self._workspace.download(name)
+            as_bytes(array).tofile(folder / f"{name}.bin")
+            order = "C" if array.flags.c_contiguous else "F"
+            manifest[name] = {"dtype": array.dtype.name, "shape": array.shape, "order": order}
+        (folder / MANIFEST).write_text(json.dumps(manifest))
+
+    def _read_arguments(self, folder: Path) -> None:
+        for name, value in self._workspace.arguments.items():
+            if isinstance(value, np.generic):
+                continue
+            path = folder / f"{name}.bin"
+            if not path.is_file():
+                raise ProgramError(Status.WRONG_RESULT, f"{path.name} is missing: the program must leave it in place")
+            if (size := path.stat().st_size) != value.nbytes:
+                raise ProgramError(
+                    Status.WRONG_RESULT,
+                    f"{path.name} has the wrong size: {size:,} bytes, not the {value.nbytes:,} of {value.size:,} "
+                    f"{value.dtype} values with no header",
+                )
+            self._workspace.overwrite(name, np.fromfile(path, np.uint8))
+
+    def _require_success(self, finished: Finished, notes: Path) -> None:
+        exits = [read_exit(notes, rank) for rank in range(len(self._places))]
+        failed = [rank for rank, exit in enumerate(exits) if exit and exit.code]
+        unfinished = [str(rank) for rank, exit in enumerate(exits) if exit is None]
+        status = Status.CRASHED
+        if cause := start_error(notes):
+            status = Status.LAUNCH_ERROR
+        elif failed:  # the first to fail usually brings down the others
+            first = min(failed, key=lambda rank: (notes / f"{rank}.exit").stat().st_mtime_ns)
+            cause = f"{f'rank {first}' if self._launcher else 'the program'} {exits[first]}"
+        elif finished.timed_out:
+            status, cause = Status.TIMEOUT, f"stopped after {self._timeout_s:.3g} s: the --timeout"
+            cause += f"; ranks still running: {', '.join(unfinished) or 'none'}" if self._launcher else ""
+        elif unfinished or not finished.exit or finished.exit.code:
+            cause = f"{self._launcher[0] if self._launcher else 'the program'} {finished.exit or 'was killed'}"
+            cause += f", and rank {unfinished[0]} did not finish" if unfinished and self._launcher else ""
+        if cause:
+            raise ProgramError(status, f"{cause}\n{finished.output[-_OUTPUT_SHOWN:]}".strip())
+
+    def _timed(self, notes: Path) -> tuple[float, tuple[Section, ...]]:
+        """The slowest rank's microseconds, and every rank's sections."""
+        ranks = [_reported(notes / f"{rank}.jsonl", rank, host) for rank, host in enumerate(self._hosts)]
+        if not any(ranks):
+            exits = [read_exit(notes, rank) for rank in range(len(ranks))]
+            ranks = [
+                [Section(rank=rank, host=self._hosts[rank], name="process", seconds=exit.seconds)]
+                for rank, exit in enumerate(exits)
+                if exit
+            ]
+        if not all(ranks):
+            raise LaunchError(f"rank {ranks.index([])} reported no section, though others did: all must, or none")
+        seconds = max(sum(section.seconds for section in sections) for sections in ranks)
+        if seconds < 1e-12:
+            raise LaunchError("the sections add up to no time: report seconds with more digits")
+        return 1e6 * seconds, tuple(section for sections in ranks for section in sections)
+
+
+def _reported(path: Path, rank: int, host: str) -> list[Section]:
+    if not path.is_file():
+        return []
+    try:
+        with path.open("rb") as file:
+            return parse_sections(file.read(MAX_BYTES + 1), rank, host)
+    except ValueError as error:
+        raise LaunchError(f"the sections of rank {rank}: {error}") from None
