@@ -64,8 +64,9 @@ def _next_steps(result: TuneResult) -> Iterator[str]:
 
 
 def _how_to_resume(result: TuneResult) -> str:
-    # With --retune, the same command would measure the saved trials again.
-    command = shell_command([*program(), *(word for word in sys.argv[1:] if word != "--retune")])
+    # An interrupted --retune goes on where it stopped. After one that --time ended, it would start afresh.
+    words = [word for word in sys.argv[1:] if word != "--retune" or result.state == RunState.INTERRUPTED]
+    command = shell_command([*program(), *words])
     binaries = f" and {count(result.compiled, 'binary', 'binaries')} in the cache" if result.compiled else ""
     return f"Saved {count(result.measured, 'new trial')} in {result.db}{binaries}. To resume, run:\n  {command}"
 

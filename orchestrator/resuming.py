@@ -13,7 +13,7 @@ from warptune.tasks.records import OperationRecord, Run, RunState, Status
 
 def unfinished_retunes(runs: Sequence[Run], operation: str) -> set[str]:
     """The latest runs of `operation`, as far back as each was a --retune that did not finish."""
-    finished = {run.run for run in runs if run.state == RunState.FINISHED}
+    finished = {run.run for run in runs if run.state in (RunState.FINISHED, RunState.PARTIAL)}
     chain = set()
     for run in reversed(runs):
         if any(record.name == operation for record in run.operations):

@@ -89,7 +89,7 @@ def test_an_unfinished_run_says_how_to_resume(state, label, status):
     assert (done.returncode, f"\n{label}" in done.stdout) == (status, True)
     saved, resume = done.stderr.splitlines()[-2:]
     assert saved.startswith("Saved 120 new trials in my db")
-    assert shlex.split(resume)[1:] == ["1", "1", state, "--shape", "m=1..8*2", "it's"]
+    assert shlex.split(resume)[1:] == [word for word in command[2:] if word != "--retune" or state == "interrupted"]
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

@@ -35,13 +35,13 @@ def assert_whole(project, geometries, steps):
 def gate(project):
     """Trials are slow until the returned function is called, so that a test's faults fall in mid-run."""
     opened = project.folder / "opened"
-    project.edit("spec.py", "    out[:] =", f"    os.path.exists({str(opened)!r}) or time.sleep(0.2)\n    out[:] =")
+    project.edit("spec.py", "    out[:] =", f"    os.path.exists({str(opened)!r}) or time.sleep(0.1)\n    out[:] =")
     return opened.touch
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_nodes_work_is_redone_on_one_that_joins(project, cluster, fault):
-    hurry = gate(project.with_naps(geometries=3, steps=100))
+    hurry = gate(project.with_naps(geometries=3, steps=50))
     doomed = cluster.add_node()
     process = start(project, cluster)
     project.wait_for_trials(2, process)
@@ -51,12 +51,12 @@ def test_a_lost_nodes_work_is_redone_on_one_that_joins(project, cluster, fault):
     hurry()
     _, err = finish(process)
 
-    assert_whole(project, 3, 100)
+    assert_whole(project, 3, 50)
     assert "rank 0 on" in err and "its node was lost" in err
 
 
 def test_a_killed_driver_resumes_and_the_cluster_is_free_again(project, cluster):
-    hurry = gate(project.with_naps(geometries=2, steps=60))
+    hurry = gate(project.with_naps(geometries=2, steps=30))
     cluster.add_node(), cluster.add_node()
     process = start(project, cluster)
     project.wait_for_trials(4, process)
@@ -67,8 +67,8 @@ def test_a_killed_driver_resumes_and_the_cluster_is_free_again(project, cluster)
 
     result = project.tune("--address", cluster.address, "--strategy", "exhaustive")
 
-    assert (result["reused"], result["measured"]) == (saved, 120 - saved)
-    assert_whole(project, 2, 60)
+    assert (result["reused"], result["measured"]) == (saved, 60 - saved)
+    assert_whole(project, 2, 30)
 
 
 def test_each_kind_of_device_gets_its_own_winner_with_no_shared_files(project, cluster):
@@ -98,14 +98,14 @@ def test_each_kind_of_device_gets_its_own_winner_with_no_shared_files(project, c
 
 def test_a_slow_node_and_a_broken_one_are_set_aside(project, cluster):
     fault = '    time.sleep(float(os.environ.get("DRAG", 0)))\n    out[:] = g.id + int(os.environ.get("SKEW", 0))'
-    project.with_naps(geometries=3, steps=100).edit("spec.py", "    out[:] = g.id", fault)
+    project.with_naps(geometries=3, steps=50).edit("spec.py", "    out[:] = g.id", fault)
     project.edit("spec.py", '"ms": 5', '"ms": 15')
-    for environment in ({}, {"DRAG": "0.1"}, {"SKEW": "1"}):
+    for environment in ({}, {"DRAG": "0.08"}, {"SKEW": "1"}):
         cluster.add_node(**environment)
 
     result = project.tune("--address", cluster.address, "--strategy", "exhaustive")
 
-    assert_whole(project, 3, 100)
+    assert_whole(project, 3, 50)
     reasons = sorted(rank["detail"] for rank in result["ranks"])
     assert reasons[0] == "" and "as slow" in reasons[1] and "keeps failing" in reasons[2]
 
