@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from warptune.orchestrator.results import TuneResult as TuneResult
     from warptune.orchestrator.search.protocol import Candidate as Candidate
     from warptune.tasks.command import Command as Command
+    from warptune.storage.answers import Answer as Answer
+    from warptune.table import Table as Table
+    from warptune.table import TableWarning as TableWarning
+    from warptune.table import load as load
     from warptune.tasks.errors import WarptuneError as WarptuneError
     from warptune.tasks.fields import Field as Field
     from warptune.tasks.records import Entry as Entry
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from warptune.tuning import tune as tune
 
 _HOMES = {
+    "Answer": "storage.answers",
     "C": "tasks.solvers",
     "Candidate": "orchestrator.search.protocol",
     "Command": "tasks.command",
@@ -36,10 +41,13 @@ _HOMES = {
     "Operation": "tasks.spec",
     "Out": "tasks.spec",
     "Python": "tasks.solvers",
+    "Table": "table",
+    "TableWarning": "table",
     "TuneResult": "orchestrator.results",
     "Values": "tasks.values",
     "WarptuneError": "tasks.errors",
     "Work": "tasks.spec",
+    "load": "table",
     "bench": "tuning",
     "perf_dispatch": "dispatch",
     "tune": "tuning",

@@ -3,17 +3,24 @@
 from collections.abc import Iterator, Sequence
 
 from warptune.cli.entries import against_default, remarks
-from warptune.cli.output import Output
+from warptune.cli.output import Output, warn
 from warptune.cli.text import microseconds
-from warptune.storage.published import Answer, read_published
+from warptune.storage.answers import Answer
+from warptune.storage.published import read_published
 from warptune.storage.shapes import parse_assignments
+from warptune.table import Table
 from warptune.tasks.values import as_text
 
 
-def run(path: str, operation: str, values: Sequence[str], device: str | None, *, as_json: bool) -> None:
+def run(
+    path: str, operation: str, values: Sequence[str], device: str | None, spec: str | None, *, as_json: bool
+) -> None:
     output = Output()
     given = parse_assignments(",".join(values), operation)
-    answer = read_published(path).lookup(operation, given, device)
+    table = Table(read_published(path), spec=spec, device=device)
+    answer = table.select(operation, **given)
+    for problem in table.problems():
+        warn(f"warning: {problem}")
     if as_json:
         output.document(answer.to_json())
     else:

@@ -1,6 +1,6 @@
 """Runs `publish`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from warptune.cli import diff
@@ -8,10 +8,12 @@ from warptune.cli.database import opened
 from warptune.cli.output import Exit, Output, warn
 from warptune.cli.text import count
 from warptune.storage.diffing import Kind
+from warptune.storage.heuristics.rule import METHODS
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.publishing import Release, prepare
 from warptune.tasks.errors import OptionError, suggest
 
+_CODE = ("c-header", "python")
 _UNCHANGED = (Kind.WITHIN_NOISE, Kind.INCOMPARABLE)
 
 
@@ -21,6 +23,8 @@ class Request:
     format: str
     force: bool
     dry_run: bool
+    max_configs: int | None
+    rule: str | None
     # For formats that hold less than a perf-db.
     operation: str | None
     device: str | None
@@ -30,10 +34,9 @@ class Request:
 
 def run(name: str, request: Request, *, as_json: bool) -> Exit:
     output = Output()
-    if request.format != "json":
-        _check_format(request.format)
+    _check(request)
     with opened(name) as db:
-        release = _json(db, request) if request.format == "json" else _export(db, request)
+        release = {"json": _json, "c-header": _code, "python": _code}.get(request.format, _export)(db, request)
     allowed = release.passes or request.force
     if allowed and not request.dry_run:
         release.write()
@@ -41,22 +44,31 @@ def run(name: str, request: Request, *, as_json: bool) -> Exit:
         output.document(_document(release, request, allowed) | {"problems": db.problems})
     elif request.dry_run:
         changed = [one for one in release.diff.changes if one.is_new_winner or one.kind not in _UNCHANGED]
-        output.lines([*diff.table(changed, {}), diff.summary(release.diff), f"{request.path} was not written."])
+        changes = [] if request.format in _CODE else [*diff.table(changed, {}), diff.summary(release.diff)]
+        output.lines([*changes, *_heuristics(release), f"{request.path} was not written."])
     elif allowed:
         how = f", rolling back to {db.snapshot}" if release.is_rollback else ""
-        output.lines(
-            [f"Published {count(release.entries, 'config')} to {request.path}{how}.", diff.summary(release.diff)]
-        )
+        changes = [] if request.format in _CODE else [diff.summary(release.diff)]
+        output.lines([f"Published {count(release.entries, 'config')} to {request.path}{how}.", *changes])
+        output.lines(_heuristics(release))
     if not allowed:
         _explain(release, request)
     return Exit.DONE if allowed else Exit.UNSOLVED
 
 
-def _check_format(format: str) -> None:
+def _check(request: Request) -> None:
+    if request.max_configs is not None and request.max_configs < 1:
+        raise OptionError(f"--max-configs must be at least 1, not {request.max_configs}.")
+    if request.rule is not None and request.rule not in METHODS:
+        raise OptionError(f"--rule: unknown value {request.rule!r}. {suggest(request.rule, METHODS)}")
+    if (format := request.format) in ("json", *_CODE):
+        return
     from warptune.storage.foreign import EXPORTS
 
     if format not in EXPORTS:
-        raise OptionError(f"--format: unknown value {format!r}. {suggest(format, ['json', *EXPORTS])}")
+        raise OptionError(f"--format: unknown value {format!r}. {suggest(format, ['json', *_CODE, *EXPORTS])}")
+    if request.max_configs is not None or request.rule is not None:
+        raise OptionError(f"--max-configs and --rule are for json, c-header and python. Leave them out for {format}.")
 
 
 def _json(db: PerfDb, request: Request) -> Release:
@@ -65,7 +77,37 @@ def _json(db: PerfDb, request: Request) -> Release:
             "--operation, --device, --shape and --solver are for other tools' formats: a json file holds every "
             "selected config. Leave them out, or give --format."
         )
-    return prepare(db, request.path, force=request.force)
+    return prepare(db, request.path, force=request.force, max_configs=request.max_configs, rule=request.rule)
+
+
+def _code(db: PerfDb, request: Request) -> Release:
+    from warptune.storage.generated import prepare_code
+
+    if request.shape or request.solver is not None:
+        raise OptionError(f"--shape and --solver are for other tools' formats. Leave them out for {request.format}.")
+    return prepare_code(
+        db,
+        request.path,
+        request.format,
+        force=request.force,
+        max_configs=request.max_configs,
+        rule=request.rule,
+        operation=request.operation,
+        device=request.device,
+    )
+
+
+def _heuristics(release: Release) -> Iterator[str]:
+    for limit in release.limits:
+        yield f"{limit.operation} on {limit.device}: {count(limit.configs, 'config')}, losing {limit.loss:.1%}."
+        if limit.dropped:
+            yield f"  No entry for {count(limit.dropped, 'geometry', 'geometries')}, where none is known to work."
+    for report in release.reports:
+        yield f"{report.operation} on {report.device}: predicting by {METHODS[report.method]}."
+        losses = ", ".join(f"{name} {loss:.1%}" for name, loss in report.losses.items())
+        yield f"  Time lost on {report.held_out} held-out geometries: {losses}."
+        if report.measured < 1:
+            yield f"  {1 - report.measured:.0%} of its predictions were never timed there, so their loss is estimated."
 
 
 def _export(db: PerfDb, request: Request) -> Release:
@@ -91,6 +133,8 @@ def _document(release: Release, request: Request, allowed: bool) -> dict[str, ob
         "entries": release.entries,
         "written": allowed and not request.dry_run,
         "rollback": release.is_rollback,
+        "heuristics": [report._asdict() for report in release.reports],
+        "limits": [limit._asdict() for limit in release.limits],
         "objections": [change.to_json() for change in release.objections],
         "diff": release.diff.to_json() if request.dry_run else release.diff.totals_to_json(),
     }

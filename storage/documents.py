@@ -29,7 +29,7 @@ def read_json(path: Path, remedy: str) -> Any:
         steps = (1 if bracket in "[{" else -1 for bracket in _ALL_BUT_BRACKETS.sub("", text))
         if any(depth > MAX_DEPTH for depth in accumulate(steps)):
             raise StorageError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels. {remedy}")
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise StorageError(
             f"{path}, line {error.lineno}, column {error.colno}: not JSON ({error.msg}). {remedy}"
@@ -38,7 +38,7 @@ def read_json(path: Path, remedy: str) -> Any:
         raise StorageError(f"{path} cannot be read as JSON: {reason(error)}. {remedy}") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     document = dict(pairs)
     if len(document) < len(pairs):
         for name, value in pairs:

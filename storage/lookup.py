@@ -1,19 +1,23 @@
 """What a program gets from a published file, and why. Programs import this, so it needs no NumPy or Arrow."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from warptune.tasks.devices import local_devices
-from warptune.tasks.errors import OptionError, suggest
+from warptune.storage.answers import Answer, ReadOnly
+from warptune.storage.heuristics.rule import METHODS, Choice, Rule, category, read_rule
+from warptune.tasks.devices import cpu_device, local_devices
+from warptune.tasks.errors import OptionError, StorageError, suggest
 from warptune.tasks.fields import Field, make_geometry
 from warptune.tasks.records import Entry
-from warptune.tasks.values import Scalar, as_key, as_text
+from warptune.tasks.values import Scalar, as_text
+
+Key = tuple[Any, ...]  # an operation, a device, and a geometry's values in the fields' order
+RuleKey = tuple[str, str, frozenset[tuple[str, Scalar]]]  # an operation, a device and a category
+Legal = Callable[[str, dict[str, Scalar], str, dict[str, Scalar]], object]  # operation, geometry, solver, config
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Definition:
+class Definition(NamedTuple):
     """An operation, as it was on one device."""
 
     fields: Mapping[str, Field]
@@ -21,82 +25,80 @@ class Definition:
     default_config: Mapping[str, Scalar]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class PublishedOperation:
+class PublishedOperation(NamedTuple):
     general: Definition  # for a device of which the file knows nothing
     devices: Mapping[str, Definition]
 
     def on(self, device: str) -> Definition:
         """A CUDA solver is no default for a CPU, so a device that is not listed takes that of one of its kind."""
-        alike = (definition for other, definition in self.devices.items() if _is_gpu(other) == _is_gpu(device))
+        alike = (definition for other, definition in self.devices.items() if is_gpu(other) == is_gpu(device))
         return self.devices.get(device) or next(alike, self.general)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Answer:
-    match: str  # "exact" or "default"
-    operation: str
-    device: str
-    geometry: dict[str, Scalar]
-    solver: str
-    config: dict[str, Scalar]
-    entry: Entry | None = None  # if exact
-    why: str = ""  # if not
+class Spec(Protocol):
+    """An operation as it is now, which may not be as it was published."""
 
-    def to_json(self) -> dict[str, Any]:
-        if self.entry:
-            return self.entry.to_json() | {"match": self.match}
-        known = {field.name: getattr(self, field.name, None) for field in fields(Entry)}
-        return known | {"confirmed": False, "ties": 0, "match": self.match, "why": self.why}
+    fields: Mapping[str, Field]
+
+    def runs_on(self, device: str) -> bool: ...
+
+    def fault(self, device: str, geometry: dict[str, Scalar], choice: Choice) -> str:
+        """Why `choice` must not be used, if that is so. One with no build cannot be stale."""
+
+    def defaults(self, device: str, geometry: dict[str, Scalar], preferred: str | None) -> Iterable[Choice]:
+        """At least one, starting with the `preferred` solver's."""
 
 
 class Published:
-    def __init__(self, name: str, operations: Mapping[str, PublishedOperation], entries: Iterable[Entry]) -> None:
-        self.name = name
-        self.operations = operations
-        self.entries = list(entries)
-        self._tuned_on = sorted({(entry.operation, entry.device) for entry in self.entries})
+    def __init__(
+        self,
+        name: str,
+        operations: Mapping[str, PublishedOperation],
+        index: Mapping[Key, Entry],
+        rules: Mapping[RuleKey, Mapping[str, Any]],
+    ) -> None:
+        """`rules` are documents, each of which is checked when it is first used."""
+        self.name, self.operations, self.index = name, operations, index
+        self._documents = rules
+        self._rules: dict[RuleKey, Rule] = {}
+        self._tuned_on = sorted({key[:2] for key in index} | {key[:2] for key in rules})
         listed = {device for operation in operations.values() for device in operation.devices}
         self.devices = sorted(listed | {device for _, device in self._tuned_on})
 
-    def lookup(self, operation: str, given: Mapping[str, object], device: str | None = None) -> Answer:
-        """`device` is an id or a part of just one. Without it, this machine's devices are tried, GPUs first."""
-        if operation not in self.operations:
-            raise OptionError(f"{self.name} has no operation {operation!r}. {suggest(operation, self.operations)}")
-        known = self.operations[operation]
-        devices = self._local_for(operation) if device is None else [self._named(device)]
-        for one in devices:
-            geometry = make_geometry(known.on(one).fields, given, operation)
-            if entry := self._index.get((operation, one, as_key(geometry))):
-                return Answer(
-                    match="exact",
-                    operation=operation,
-                    device=one,
-                    geometry=geometry,
-                    solver=entry.solver,
-                    config=dict(entry.config),
-                    entry=entry,
-                )
-        return self._default(operation, given, devices[0])
+    @property
+    def entries(self) -> list[Entry]:
+        return list(self.index.values())
 
-    @cached_property
-    def _index(self) -> dict[tuple[str, str, str], Entry]:
-        return {(entry.operation, entry.device, as_key(entry.geometry)): entry for entry in self.entries}
+    def lookup(
+        self,
+        operation: str,
+        given: Mapping[str, object],
+        device: str | None = None,
+        spec: Spec | None = None,
+        legal: Legal | None = None,
+    ) -> Answer:
+        """The entry, or else the first legal config of the prediction, or else the default."""
+        if operation not in self.operations and spec is None:
+            raise OptionError(f"{self.name} has no operation {operation!r}. {suggest(str(operation), self.operations)}")
+        devices = self.devices_for(operation, device, spec)
+        questions = (_Question(self, operation, one, given, spec, legal) for one in devices)
+        first = next(questions)
+        return (first if first.is_tuned else next((one for one in questions if one.is_tuned), first)).answer()
 
-    @cached_property
-    def _local(self) -> list[str]:
-        return [device.id for device in local_devices()]
+    def devices_for(self, operation: str, device: str | None, spec: Spec | None = None) -> list[str]:
+        """`device` is an id, a part of just one, `cuda` or `cpu`. Without it, this machine's are tried, GPUs first."""
+        if device is not None and (device in self.devices or device not in ("cuda", "cpu")):
+            return [self.device_named(device)]
+        local = [cpu_device().id] if device == "cpu" else [one for one in self._local if not device or is_gpu(one)]
+        if not local:
+            raise OptionError("this machine has no GPU. Leave out the device, or name one that the file holds.")
+        local = [one for one in local if spec is None or spec.runs_on(one)] or local
+        known = self.operations.get(operation)
+        listed = [*(known.devices if known else ()), *self.tuned_devices(operation)]
+        alike = [one for one in local if is_gpu(one) in map(is_gpu, listed)]
+        return [one for one in local if one in listed] or (alike or local)[:1]
 
-    def _local_for(self, operation: str) -> list[str]:
-        """This machine's devices that the file knows for `operation`, or else the first of a kind that it knows."""
-        listed = [*self.operations[operation].devices, *self._devices_with_entries(operation)]
-        alike = [device for device in self._local if _is_gpu(device) in map(_is_gpu, listed)]
-        return [device for device in self._local if device in listed] or (alike or self._local)[:1]
-
-    def _devices_with_entries(self, operation: str) -> list[str]:
-        return [device for name, device in self._tuned_on if name == operation]
-
-    def _named(self, name: str) -> str:
+    def device_named(self, name: str) -> str:
         if name in self.devices:
             return name
         if not name.strip():
@@ -106,29 +108,133 @@ class Published:
             raise OptionError(f"{name!r} fits several devices in {self.name}. Give more of one: {'; '.join(matches)}.")
         return matches[0] if matches else name
 
-    def _default(self, operation: str, given: Mapping[str, object], device: str) -> Answer:
-        definition = self.operations[operation].on(device)
-        geometry = make_geometry(definition.fields, given, operation)
-        return Answer(
-            match="default",
-            operation=operation,
-            device=device,
-            geometry=geometry,
-            solver=definition.default_solver,
-            config=dict(definition.default_config),
-            why=self._explain_miss(operation, geometry, device),
-        )
+    def tuned_devices(self, operation: str) -> list[str]:
+        return [device for name, device in self._tuned_on if name == operation]
 
-    def _explain_miss(self, operation: str, geometry: dict[str, Scalar], device: str) -> str:
-        tuned, key = self._devices_with_entries(operation), as_key(geometry)
-        if elsewhere := [other for other in tuned if (operation, other, key) in self._index]:
-            return f"{as_text(geometry)} was tuned only on other devices, not on {device}: {'; '.join(elsewhere)}."
+    def rule(self, operation: str, device: str, geometry: Mapping[str, Scalar]) -> Rule | None:
+        """Raises ValueError if it is damaged."""
+        fields = self.operations[operation].on(device).fields
+        key = operation, device, frozenset(category(fields, geometry).items())
+        if key not in self._rules and key in self._documents:
+            rule = read_rule(self._documents[key], fields)
+            choices = [choice._replace(config=ReadOnly(choice.config)) for choice in rule.choices]
+            self._rules[key] = rule._replace(choices=choices)
+        return self._rules.get(key)
+
+    @cached_property
+    def _local(self) -> list[str]:
+        return [device.id for device in local_devices()]
+
+
+class _Question:
+    """One geometry on one device."""
+
+    def __init__(
+        self,
+        file: Published,
+        operation: str,
+        device: str,
+        given: Mapping[str, object],
+        spec: Spec | None,
+        legal: Legal | None,
+    ) -> None:
+        self._file, self._operation, self._device, self._spec, self._legal = file, operation, device, spec, legal
+        self._definition = file.operations[operation].on(device) if operation in file.operations else None
+        published = self._definition.fields if self._definition else {}
+        self._fields = spec.fields if spec else published
+        self._geometry = ReadOnly(make_geometry(self._fields, given, operation))
+        self._is_known = self._definition is not None and (not spec or have_same_types(self._fields, published))
+        self._values = [self._geometry.get(name) for name in published]
+        self.is_tuned = self._is_known and (operation, device, *self._values) in file.index
+
+    def answer(self) -> Answer:
+        if self._definition and not self._is_known:
+            return self._default(f"The fields of {self._operation} have changed since it was tuned.")
+        if not self.is_tuned:
+            return self._predicted(self._explain_miss())
+        try:
+            entry = self._file.index[self._operation, self._device, *self._values]
+        except StorageError as error:
+            return self._default(str(error))
+        choice = choice_of(entry)
+        if self._spec and (fault := self._spec.fault(self._device, self._geometry, choice)):
+            return self._default(f"The entry {fault}.")
+        if self._is_refused(choice):
+            return self._predicted("The caller refused the entry.")
+        return self._answer(choice, "exact", "")._replace(entry=entry)
+
+    def _predicted(self, why: str) -> Answer:
+        if self._device not in self._file.tuned_devices(self._operation):
+            return self._default(why)
+        try:
+            rule = self._file.rule(self._operation, self._device, self._geometry)
+        except ValueError as error:
+            return self._default(f"{why} Nothing is predicted, since {error}.")
+        if rule is None:
+            where = as_text(category(self._fields, self._geometry))
+            return self._default(
+                f"{why} The file has no rule{f' for {where}' if where else ''}: one needs two checked geometries."
+            )
+        ranking = [rule.choices[position] for position in rule.rank(self._geometry)]
+        for place, choice in enumerate(ranking):
+            if not self._fault(choice):
+                passed = f", as number {place + 1}: the first {self._fault(ranking[0])}" if place else ""
+                answer = self._answer(choice, "predicted", f"{why} Predicted by {METHODS[rule.method]}{passed}.")
+                return answer._replace(ranking=(*ranking, self._default_choice()[0]))
+        first = f": the first {self._fault(ranking[0])}" if ranking else ""
+        return self._default(f"{why} No predicted config is legal{first}.")
+
+    def _default(self, why: str) -> Answer:
+        choice, fault = self._default_choice()
+        answer = self._answer(choice, "default", f"{why} Even the default {fault}." if fault else why)
+        return answer._replace(is_legal=not fault)
+
+    def _default_choice(self) -> tuple[Choice, str]:
+        """The first legal default, or else the very first and its fault."""
+        definition = self._definition
+        if self._spec:
+            choices = self._spec.defaults(self._device, self._geometry, definition and definition.default_solver)
+        else:
+            assert definition
+            choices = [Choice(definition.default_solver, "", ReadOnly(definition.default_config))]
+        first = None
+        for choice in choices:
+            if not (fault := self._fault(choice)):
+                return choice, ""
+            first = first or (choice, fault)
+        assert first
+        return first
+
+    def _fault(self, choice: Choice) -> str:
+        fault = self._spec.fault(self._device, self._geometry, choice) if self._spec else ""
+        return fault or ("was refused by the caller" if self._is_refused(choice) else "")
+
+    def _is_refused(self, choice: Choice) -> bool:
+        return bool(self._legal and not self._legal(self._operation, self._geometry, choice.solver, choice.config))
+
+    def _answer(self, choice: Choice, match: str, why: str) -> Answer:
+        return Answer(choice.solver, choice.config, match, why, self._operation, self._device, self._geometry)
+
+    def _explain_miss(self) -> str:
+        operation, device, text = self._operation, self._device, as_text(self._geometry)
+        tuned = self._file.tuned_devices(operation)
+        if elsewhere := [other for other in tuned if (operation, other, *self._values) in self._file.index]:
+            return f"{text} was tuned only on other devices, not on {device}: {'; '.join(elsewhere)}."
         if device in tuned:
-            return f"{as_text(geometry)} was not tuned on {device}, though other geometries of {operation} were."
+            return f"{text} was not tuned on {device}, though other geometries of {operation} were."
         if tuned:
             return f"{operation} was tuned only on other devices, not on {device}: {'; '.join(tuned)}."
         return f"{operation} was not tuned on any device."
 
 
-def _is_gpu(device: str) -> bool:
+def choice_of(entry: Entry) -> Choice:
+    """Another tool's result has no build of ours."""
+    return Choice(entry.solver, entry.build if entry.checked else "", ReadOnly(entry.config))
+
+
+def have_same_types(ours: Mapping[str, Field], theirs: Mapping[str, Field]) -> bool:
+    return ours.keys() == theirs.keys() and all(field.type is theirs[name].type for name, field in ours.items())
+
+
+def is_gpu(device: str) -> bool:
     return not device.endswith(" cores)")

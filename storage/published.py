@@ -4,18 +4,17 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from warptune.storage.documents import read_json
-from warptune.storage.lookup import Answer, Definition, Published, PublishedOperation
+from warptune.storage.lookup import Definition, Key, Published, PublishedOperation, RuleKey
 from warptune.tasks.errors import ShapesError, SpecError, StorageError
 from warptune.tasks.fields import Field, make_geometry
 from warptune.tasks.records import CacheMode, Entry, OperationRecord
 from warptune.tasks.values import Scalar
-
-__all__ = ["Answer", "Published", "entry_order", "exact_geometry", "read_published", "render"]
 
 FORMAT = 1
 
@@ -43,7 +42,12 @@ def exact_geometry(fields: Mapping[str, Field], given: Mapping[str, Scalar]) -> 
     return geometry if len(geometry) == len(given) == len(fields) else None
 
 
-def render(operations: Iterable[OperationRecord], entries: Iterable[Entry]) -> bytes:
+def render(
+    operations: Iterable[OperationRecord],
+    entries: Iterable[Entry],
+    heuristics: Sequence[object] = (),
+    rules: Sequence[object] = (),
+) -> bytes:
     """The same operations and entries give the same bytes, in whatever order they come."""
     by_name = defaultdict(list)
     for record in sorted(operations, key=lambda record: (record.name, record.device)):
@@ -53,27 +57,60 @@ def render(operations: Iterable[OperationRecord], entries: Iterable[Entry]) -> b
         _dump(entry.to_json() | {"config": dict(sorted(entry.config.items()))})
         for entry in sorted(entries, key=entry_order)
     )
-    text = f'{{\n  "format": {FORMAT},\n  "operations": {{{_lines(described)}}},\n  "entries": [{_lines(listed)}]\n}}\n'
-    return text.encode()
+    members = [f'"format": {FORMAT}', f'"operations": {{{_lines(described)}}}']
+    if rules:
+        members += [f'"heuristics": [{_lines(map(_dump, heuristics))}]', f'"rules": [{_lines(map(_dump, rules))}]']
+    members.append(f'"entries": [{_lines(listed)}]')
+    return ("{\n  " + ",\n  ".join(members) + "\n}\n").encode()
 
 
 def read_published(path: str | os.PathLike[str]) -> Published:
     document = read_json(Path(path), _REMEDY)
+    with explained(str(path)):
+        operations, rules = read_header(document)
+        return Published(
+            str(path), operations, _entries(_member(document, "entries", list, "the file"), operations), rules
+        )
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Gives a fault that is found inside the block the file's name and the remedy."""
     try:
-        version = _member(document, "format", int, "the file")
-        if version > FORMAT:
-            raise StorageError(
-                f"{path} is in format {version}, and this warptune reads formats up to {FORMAT}. "
-                "Upgrade warptune to use it."
-            )
-        if version < 1:
-            raise ValueError(f"there is no format {version}")
-        described = _member(document, "operations", dict, "the file")
-        operations = {name: _operation(one, f"operation {name!r}") for name, one in described.items()}
-        entries = _entries(_member(document, "entries", list, "the file"), operations)
+        yield
+    except _NewerFormat as error:
+        raise StorageError(
+            f"{name} is in format {error}, and this warptune reads formats up to {FORMAT}. Upgrade warptune to use it."
+        ) from None
     except (ValueError, ShapesError) as error:
-        raise StorageError(f"{path}: {str(error).removesuffix('.')}. {_REMEDY}") from None
-    return Published(str(path), operations, entries)
+        raise StorageError(f"{name}: {str(error).removesuffix('.')}. {_REMEDY}") from None
+
+
+def read_header(document: object) -> tuple[dict[str, PublishedOperation], dict[RuleKey, Any]]:
+    """All but the entries."""
+    version = _member(document, "format", int, "the file")
+    if version > FORMAT:
+        raise _NewerFormat(version)
+    if version < 1:
+        raise ValueError(f"there is no format {version}")
+    described = _member(document, "operations", dict, "the file")
+    operations = {name: _operation(one, f"operation {name!r}") for name, one in described.items()}
+    rules = {}
+    for number, rule in enumerate(_member(document, "rules", list, "the file", []), 1):
+        where = f"rule {number}"
+        rules[*_subject(rule, where, operations), frozenset(_values(rule, "where", where).items())] = rule
+    return operations, rules
+
+
+class _NewerFormat(ValueError):
+    pass
+
+
+def _subject(document: object, where: str, operations: Mapping[str, PublishedOperation]) -> tuple[str, str]:
+    operation, device = _member(document, "operation", str, where), _member(document, "device", str, where)
+    if operation not in operations:
+        raise ValueError(f'{where}: operation {operation!r} is not among "operations"')
+    return operation, device
 
 
 def _lines(items: Iterable[str]) -> str:
@@ -129,20 +166,18 @@ def _field(document: Any, where: str) -> Field:
         raise ValueError(f"{where}: {error}") from None
 
 
-def _entries(documents: list[object], operations: dict[str, PublishedOperation]) -> list[Entry]:
-    found: dict[tuple[Scalar, ...], tuple[int, Entry]] = {}
+def _entries(documents: list[object], operations: dict[str, PublishedOperation]) -> dict[Key, Entry]:
+    found: dict[Key, tuple[int, Entry]] = {}
     for number, document in enumerate(documents, 1):
-        entry = _entry(document, f"entry {number}", operations)
+        entry = read_entry(document, f"entry {number}", operations)
         earlier, same = found.setdefault((entry.operation, entry.device, *entry.geometry.values()), (number, entry))
         if same is not entry and same != entry:
             raise ValueError(f"entries {earlier} and {number} give different answers for one geometry and device")
-    return [entry for _, entry in found.values()]
+    return {key: entry for key, (_, entry) in found.items()}
 
 
-def _entry(document: object, where: str, operations: dict[str, PublishedOperation]) -> Entry:
-    operation, device = _member(document, "operation", str, where), _member(document, "device", str, where)
-    if operation not in operations:
-        raise ValueError(f'{where}: operation {operation!r} is not among "operations"')
+def read_entry(document: object, where: str, operations: Mapping[str, PublishedOperation]) -> Entry:
+    operation, device = _subject(document, where, operations)
     time_us = _number(document, "time_us", where)
     if time_us is None or time_us <= 0:
         raise ValueError(f'{where}: "time_us" must be a number above zero')

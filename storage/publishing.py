@@ -1,17 +1,20 @@
 """From a perf-db to the file that programs read, through a gate that keeps a release from getting worse."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from warptune.storage.atomic import reason, replace_file
 from warptune.storage.diffing import Change, Diff, Kind, diff
 from warptune.storage.documents import MAX_BYTES
+from warptune.storage.heuristics.learning import Learnt, Limit, Report, learn
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.published import read_published, render
 from warptune.storage.selection import Selection
 from warptune.storage.tables import FINALS, RUNS, WRONG
 from warptune.tasks.errors import StorageError
+from warptune.tasks.records import Entry
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,6 +27,8 @@ class Release:
     diff: Diff
     objections: tuple[Change, ...]  # of the gate: each is removed, or slower
     is_rollback: bool
+    reports: Sequence[Report] = ()
+    limits: Sequence[Limit] = ()
 
     @property
     def passes(self) -> bool:
@@ -33,13 +38,20 @@ class Release:
         replace_file(self.path, self.data)
 
 
-def prepare(db: PerfDb, path: str | os.PathLike[str], *, force: bool = False) -> Release:
+def prepare(
+    db: PerfDb,
+    path: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    max_configs: int | None = None,
+    rule: str | None = None,
+) -> Release:
     """Writes nothing. With `force`, a file that cannot be read counts as empty. Damage is named in `db.problems`."""
     selection = Selection(db)
-    entries = selection.entries()
-    if not entries:
-        raise StorageError(f"{db.path} has nothing to publish, so {path} was not written: {_why_empty(db)}")
-    data, rollback = render(selection.operations.values(), entries), is_rollback(db)
+    learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
+    entries, rollback = learnt.entries, is_rollback(db)
+    reports, rules = [report._asdict() for report in learnt.reports], [one.to_json() for one in learnt.rules]
+    data = render(selection.operations.values(), entries, reports, rules)
     try:
         present = present_contents(Path(path))
         old = entries if present == data else read_published(path).entries if present else []
@@ -49,8 +61,27 @@ def prepare(db: PerfDb, path: str | os.PathLike[str], *, force: bool = False) ->
         old = []
     changes = diff(old, entries)
     objections = tuple(change for change in changes.changes if _is_objection(change, selection))
+    return release(Path(path), data, learnt, changes, objections, rollback)
+
+
+def selected(db: PerfDb, selection: Selection, path: str | os.PathLike[str]) -> list[Entry]:
+    if entries := selection.entries():
+        return entries
+    raise StorageError(f"{db.path} has nothing to publish, so {path} was not written: {_why_empty(db)}")
+
+
+def release(
+    path: Path, data: bytes, learnt: Learnt, changes: Diff, objections: tuple[Change, ...], rollback: bool
+) -> Release:
     return Release(
-        path=Path(path), data=data, entries=len(entries), diff=changes, objections=objections, is_rollback=rollback
+        path=path,
+        data=data,
+        entries=len(learnt.entries),
+        diff=changes,
+        objections=objections,
+        is_rollback=rollback,
+        reports=learnt.reports,
+        limits=learnt.limits,
     )
 
 

@@ -11,12 +11,13 @@ def lookup(
     operation: Annotated[str, argument("OPERATION", "The operation's name.")],
     values: Annotated[list[str] | None, argument("K=V...", "The geometry, apart or joined by commas.")] = None,
     device: Annotated[str | None, option("--device", "NAME", "Ask for this device instead of this machine's.")] = None,
+    spec: Annotated[str | None, option("--spec", "SPEC", "Check the answer against this spec or built-in.")] = None,
     as_json: Json = False,
 ) -> None:
     """Say which config a program would get, and why."""
     from warptune.cli.lookup import run
 
-    run(path, operation, values or [], device, as_json=as_json)
+    run(path, operation, values or [], device, spec, as_json=as_json)
 
 
 @app.command(epilog=examples("shapes gemm shapes.csv", "shapes conv miopen.log"))

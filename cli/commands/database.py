@@ -76,12 +76,20 @@ def diff(
 def publish(
     db: Db,
     path: Annotated[str, option("--output", "FILE", "The file to write.", "-o")],
-    format: Annotated[str, option("--format", "NAME", "json, miopen-perfdb, miopen-finddb or kernel-tuner.")] = "json",
+    format: Annotated[
+        str, option("--format", "NAME", "json, c-header, python, miopen-perfdb, miopen-finddb or kernel-tuner.")
+    ] = "json",
+    max_configs: Annotated[
+        int | None, option("--max-configs", "K", "Use only the K configs that lose least, per operation and device.")
+    ] = None,
+    rule: Annotated[
+        str | None, option("--rule", "NAME", "Predict by interpolation, vote, tree, nearest or single, not the best.")
+    ] = None,
     force: Annotated[bool, flag("--force", "Replace the file even if the new one covers less or is slower.")] = False,
     dry_run: Annotated[bool, flag("--dry-run", "Show what would change, and write nothing.")] = False,
-    operation: Annotated[str | None, option("--operation", "NAME", "For another tool's format: which one.")] = None,
+    operation: Annotated[str | None, option("--operation", "NAME", "For a format other than json: which one.")] = None,
     device: Annotated[str | None, option("--device", "NAME", "Likewise.")] = None,
-    shape: Annotated[list[str] | None, option("--shape", "K=V,...", "Likewise.")] = None,
+    shape: Annotated[list[str] | None, option("--shape", "K=V,...", "For another tool's format.")] = None,
     solver: Annotated[str | None, option("--solver", "NAME", "Likewise.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -92,6 +100,8 @@ def publish(
         path=path,
         format=format,
         force=force,
+        max_configs=max_configs,
+        rule=rule,
         dry_run=dry_run,
         operation=operation,
         device=device,

@@ -55,7 +55,8 @@ def test_the_file_has_one_entry_a_line_and_ignores_order(db, text, tmp_path):
     lines = [json.loads(line.rstrip(",")) for line in text.splitlines() if '"geometry"' in line]
     assert lines == json.loads(text)["entries"] == [entry.to_json() for entry in select(db)]
 
-    assert render(reversed(current_operations(db).values()), reversed(select(db))).decode() == text
+    learnt = [json.loads(text)[name] for name in ("heuristics", "rules")]
+    assert render(reversed(current_operations(db).values()), reversed(select(db)), *learnt).decode() == text
     publish(db, tmp_path / "new" / "again.json")
     assert (tmp_path / "new" / "again.json").read_text() == text
 
@@ -148,7 +149,7 @@ def test_any_wrong_value_gives_an_answer_or_a_clear_error(text, tmp_path_factory
         answer = read(tmp_path_factory.getbasetemp(), json.dumps(document)).lookup("scale", {"n": 64}, GPU)
     except WarptuneError:
         return
-    assert json.loads(json.dumps(answer.to_json(), allow_nan=False))["match"] in ("exact", "default")
+    assert json.loads(json.dumps(answer.to_json(), allow_nan=False))["match"] in ("exact", "predicted", "default")
 
 
 def test_an_exact_answer_is_the_entry(db, text, tmp_path):
@@ -162,8 +163,8 @@ def test_an_exact_answer_is_the_entry(db, text, tmp_path):
     [
         ([H100, XEON], 64, H100, "tiled", {"tile": 2}, ""),
         ([H100, XEON], 16, XEON, "tiled", {"tile": 5}, ""),
-        ([H100, XEON], 7, H100, "tiled", {"tile": 1}, "was not tuned on NVIDIA"),
-        ([XEON], 8, XEON, "plain", {}, "n=8,dtype=float32 was tuned only on other devices"),
+        ([H100, XEON], 7, H100, "tiled", {"tile": 3}, "was not tuned on NVIDIA"),
+        ([XEON], 8, XEON, "tiled", {"tile": 5}, "n=8,dtype=float32 was tuned only on other devices"),
         ([SMALL_H100, LAPTOP], 64, SMALL_H100, "tiled", {"tile": 1}, "only on other devices"),
         ([LAPTOP], 7, LAPTOP, "plain", {}, "scale was tuned only on other devices"),
     ],
@@ -174,7 +175,8 @@ def test_only_this_machines_devices_answer(text, tmp_path, monkeypatch, machine,
     answer = read(tmp_path, text).lookup("scale", {"n": n}, None).to_json()
 
     assert (answer["device"], answer["solver"], answer["config"]) == (device.id, solver, config)
-    assert (answer["match"], answer["time_us"] is None) == (("default", True) if why else ("exact", False))
+    miss = "predicted" if device in (H100, XEON) else "default"
+    assert (answer["match"], answer["time_us"] is None) == ((miss, True) if why else ("exact", False))
     assert why in answer.get("why", "")
 
 

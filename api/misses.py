@@ -1,0 +1,166 @@
+"""Counts the geometries that a table lacks, in a shapes file that any number of processes share."""
+
+import atexit
+import fcntl
+import json
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+from warptune.storage.atomic import reason, replace_file
+from warptune.tasks.errors import OptionError, StorageError
+from warptune.tasks.values import Scalar
+
+MAX_BYTES = 1 << 20  # past this, repeats are added up, and the rarest geometries dropped until half is free
+
+_SECONDS_BETWEEN_WRITES = 5.0
+_REMEMBERED = 16_384
+_LOCK_TRIES, _LOCK_PAUSE_S = 100, 0.002
+
+Geometry = tuple[tuple[str, Scalar], ...]
+
+
+class MissLog:
+    """A geometry is written when it is first missed, so that a killed process loses only some repeats."""
+
+    def __init__(self, path: str | os.PathLike[str], operations: Iterable[str], warn: Callable[[str], None]) -> None:
+        """A shapes file is for one operation, so with several, `misses.jsonl` stands for `misses.NAME.jsonl`."""
+        file, names = Path(os.path.abspath(path)), set(operations)
+        self._paths = {
+            name: file.parent / f"{file.stem}.{quote(name, safe='')}{file.suffix}" if len(names) > 1 else file
+            for name in names
+        }
+        for one in self._paths.values():
+            _require_ours(one)
+        self._warn: Callable[[str], None] | None = warn
+        self._start_afresh()
+        _LOGS.add(self)
+
+    def count(self, operation: str, geometry: Mapping[str, Scalar]) -> None:
+        key = operation, tuple(geometry.items())
+        with self._lock:
+            self._pending[key] += 1
+            if key in self._seen and time.monotonic() < self._due:
+                return
+            if not self._seen or len(self._seen) >= _REMEMBERED:
+                self._seen.clear()
+                _flush_when_a_worker_ends()
+            self._seen.add(key)
+        self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            pending, self._pending = self._pending, Counter()
+            self._due = time.monotonic() + _SECONDS_BETWEEN_WRITES
+        for operation in {operation for operation, _ in pending}:
+            lines = b"".join(_line(geometry, n) for (name, geometry), n in pending.items() if name == operation)
+            try:
+                _append(self._paths[operation], lines)
+            except (OSError, StorageError) as error:  # a full disk must not end the program
+                if warn := self._warn:
+                    self._warn = None
+                    warn(f"misses cannot be written to {self._paths[operation]}: {reason(error).removesuffix('.')}.")
+
+    def __del__(self) -> None:
+        if getattr(self, "_pending", None):
+            self.flush()
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._pending: Counter[tuple[str, Geometry]] = Counter()
+        self._seen: set[tuple[str, Geometry]] = set()
+        self._due = 0.0
+
+
+def _line(geometry: Geometry, weight: float) -> bytes:
+    return json.dumps({"geometry": dict(geometry), "weight": weight}).encode() + b"\n"
+
+
+def _require_ours(path: Path) -> None:
+    """Lines that are not ours would be lost when the file is compacted."""
+    if not os.path.exists(path):
+        return
+    try:
+        with open(path if path.is_file() else path.parent, "rb") as file:
+            start = file.read(len(_START))
+    except OSError:
+        start = b"?"
+    if not _START.startswith(start):
+        raise OptionError(f"misses: {path} exists, and is not a readable log of misses. Give the name of a new file.")
+
+
+def _append(path: Path, lines: bytes) -> None:
+    """Never waits long, since the holder of the lock may be stopped."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for _ in range(_LOCK_TRIES):
+        with open(path, "a+b", buffering=0) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(_LOCK_PAUSE_S)
+                continue
+            try:
+                if _append_locked(path, file.fileno(), lines):
+                    return
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a child forked meanwhile would keep it past closing
+    raise StorageError("another process keeps it locked")
+
+
+def _append_locked(path: Path, descriptor: int, lines: bytes) -> bool:
+    """False if another process has replaced the file since it was opened."""
+    status = os.fstat(descriptor)
+    if not os.path.exists(path) or not os.path.samestat(status, path.stat()):
+        return False
+    size = status.st_size
+    is_torn = size and os.pread(descriptor, 1, size - 1) != b"\n"
+    if is_torn or size + len(lines) > MAX_BYTES:
+        replace_file(path, _compacted(os.pread(descriptor, size, 0) + b"\n" + lines))
+    elif os.write(descriptor, lines) < len(lines):
+        os.ftruncate(descriptor, size)
+        raise StorageError("the disk is full")
+    return True
+
+
+def _compacted(data: bytes) -> bytes:
+    weights: Counter[Geometry] = Counter()
+    for line in reversed(data.splitlines()):  # among equals, the newest stay
+        try:
+            document = json.loads(line)
+            weights[tuple(document["geometry"].items())] += document["weight"]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            continue  # cut short by a crash
+    kept = bytearray()
+    for geometry, weight in weights.most_common():
+        if len(kept) + len(line := _line(geometry, weight)) > MAX_BYTES // 2:
+            break
+        kept += line
+    return bytes(kept)
+
+
+def _flush_all() -> None:
+    for log in list(_LOGS):
+        log.flush()
+
+
+def _forget_the_parents_counts() -> None:
+    for log in _LOGS:
+        log._start_afresh()
+
+
+def _flush_when_a_worker_ends() -> None:
+    """The workers of `multiprocessing` skip `atexit`."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, _flush_all, exitpriority=0)
+
+
+_START = b'{"geometry": '
+_LOGS: weakref.WeakSet[MissLog] = weakref.WeakSet()
+atexit.register(_flush_all)
+os.register_at_fork(after_in_child=_forget_the_parents_counts)

@@ -1,0 +1,148 @@
+"""Look-up inside a running program. docs/run-time.md describes it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from warptune.storage.answers import Answer
+from warptune.storage.lookup import Legal, Published
+from warptune.storage.skimming import skim_published
+from warptune.tasks.errors import OptionError, suggest
+
+if TYPE_CHECKING:
+    from warptune.kernels import Kernel
+    from warptune.misses import MissLog
+    from warptune.validation import CurrentSpec, SpecSource
+
+_REMEMBERED_ANSWERS = 16_384
+_REMEMBERED_KERNELS = 1024
+
+
+class TableWarning(UserWarning):
+    """A table works, but not as well as it could."""
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    spec: SpecSource | None = None,
+    device: str | None = None,
+    legal: Legal | None = None,
+    misses: str | os.PathLike[str] | None = None,
+) -> Table:
+    """Opens a file that `warptune publish` wrote.
+
+    `spec`: a spec's file, a built-in's name or operations, against which answers are checked.
+    `device`: `cuda` or `cpu` for that kind on this machine, or the name of another device whose results to use.
+    `legal(operation, geometry, solver, config)`: whether a config may be given. Its verdicts are remembered.
+    `misses`: a shapes file in which to count the geometries that have no usable entry.
+    """
+    table = Table(skim_published(path), spec=spec, device=device, legal=legal, misses=misses)
+    if problems := table.problems():
+        warnings.warn(" ".join(problems), TableWarning, stacklevel=2)
+    return table
+
+
+class Table:
+    """Made by `load`. Safe to share among threads."""
+
+    def __init__(
+        self,
+        published: Published,
+        *,
+        spec: SpecSource | None = None,
+        device: str | None = None,
+        legal: Legal | None = None,
+        misses: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if device is not None and not isinstance(device, str):
+            raise OptionError(f"device must be 'cuda', 'cpu' or a part of a device's name, not {device!r}.")
+        if legal is not None and not callable(legal):
+            raise OptionError(f"legal must be a function of (operation, geometry, solver, config), not {legal!r}.")
+        self._published, self._device, self._legal = published, device, legal
+        self._specs: dict[str, CurrentSpec] = {}
+        self._log: MissLog | None = None
+        if device is not None:
+            published.devices_for("", device)  # an unclear name fails now, not at the first look-up
+        if spec is not None:
+            from warptune.validation import current_specs
+
+            self._specs = current_specs(spec, published)
+        if misses is not None:
+            from warptune.misses import MissLog
+
+            self._log = MissLog(misses, [*published.operations, *self._specs], _warn)
+        # Misses that must be counted are kept apart, so that a hit costs one look in one dict.
+        self._answers: dict[tuple[object, ...], Answer] = {}
+        self._counted: dict[tuple[object, ...], Answer] = {}
+        self._kernels: dict[tuple[object, ...], Kernel] = {}
+
+    def select(self, operation: str, /, **geometry: object) -> Answer:
+        """The solver and config to use, and how they matched: `exact`, `predicted` or `default`."""
+        key = (operation, *geometry, *geometry.values())
+        try:
+            return self._answers[key]
+        except KeyError:
+            pass
+        except TypeError:  # a value that cannot be hashed
+            key = None  # type: ignore[assignment]
+        return self._select(key, operation, geometry)
+
+    def kernel(self, operation: str, /, **geometry: object) -> Kernel:
+        """The selected config, compiled, as a function of what the spec's `arguments` lists."""
+        if not self._specs:
+            raise OptionError("a kernel needs its spec. Give it when loading: wt.load(path, spec=...).")
+        if operation not in self._specs:
+            raise OptionError(f"the spec has no operation {operation!r}. {suggest(operation, self._specs)}")
+        answer = self.select(operation, **geometry)
+        key = (operation, *answer.geometry.values())
+        return self._kernels.get(key) or _remember(self._kernels, key, self._bind(answer), _REMEMBERED_KERNELS)
+
+    def problems(self) -> list[str]:
+        """What the spec finds wrong with the entries that this table would use."""
+        return [
+            problem
+            for name, spec in self._specs.items()
+            for problem in spec.problems(self._published, self._published.devices_for(name, self._device, spec))
+        ]
+
+    def flush(self) -> None:
+        """Writes the counts of misses now. That also happens every few seconds of missing, and at exit."""
+        if self._log:
+            self._log.flush()
+
+    def __repr__(self) -> str:
+        return f"<Table {self._published.name}: {len(self._published.index)} entries>"
+
+    def _select(self, key: tuple[object, ...] | None, operation: str, geometry: dict[str, object]) -> Answer:
+        answer = self._counted.get(key) if key else None
+        if answer is None:
+            answer = self._published.lookup(operation, geometry, self._device, self._specs.get(operation), self._legal)
+            if key:
+                is_counted = self._log and answer.match != "exact"
+                _remember(self._counted if is_counted else self._answers, key, answer, _REMEMBERED_ANSWERS)
+        if self._log and answer.match != "exact":
+            self._log.count(operation, answer.geometry)
+        return answer
+
+    def _bind(self, answer: Answer) -> Kernel:
+        from warptune.kernels import bind
+        from warptune.validation import local_device
+
+        if not answer.is_legal:
+            raise OptionError(f"{answer.operation} has no legal config here. {answer.why}")
+        operation = self._specs[answer.operation].operation
+        return bind(operation, answer.solver, answer.config, answer.geometry, local_device(answer.device))
+
+
+def _remember(memory: dict[Any, Any], key: object, value: Any, most: int) -> Any:
+    if len(memory) >= most:
+        memory.clear()  # tracking use would slow every hit
+    memory[key] = value
+    return value
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, TableWarning, stacklevel=2)

@@ -1,0 +1,134 @@
+"""Checks what a published file says against the spec as it is now."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+from warptune.storage.answers import ReadOnly
+from warptune.storage.heuristics.rule import Choice
+from warptune.storage.lookup import Published, choice_of, have_same_types, is_gpu
+from warptune.tasks.builds import Build
+from warptune.tasks.devices import Device, Kind, local_devices
+from warptune.tasks.errors import OptionError, SetupError, SpecError, StorageError
+from warptune.tasks.loading import load_spec, require_distinct_names
+from warptune.tasks.solvers import Solver
+from warptune.tasks.space import Space
+from warptune.tasks.spec import Operation, call_spec
+from warptune.tasks.values import Scalar, Values
+
+SpecSource = str | os.PathLike[str] | Operation | Sequence[Operation]
+
+_CONFIGS_TRIED = 10_000  # of each solver, for a geometry on which no default is valid
+_FAULTS_LISTED = 5
+
+
+def current_specs(source: SpecSource, published: Published) -> dict[str, "CurrentSpec"]:
+    if isinstance(source, str | os.PathLike):
+        operations = load_spec(source if isinstance(source, str) else Path(source))
+    else:
+        operations = list(source) if isinstance(source, Sequence) else [source]
+    if not operations or not all(isinstance(operation, Operation) for operation in operations):
+        raise OptionError(f"spec must be a file, a built-in's name, or one or more wt.Operations, not {source!r}.")
+    require_distinct_names(operations, "spec")
+    if not any(operation.name in published.operations for operation in operations):
+        raise OptionError(
+            f"the spec defines {', '.join(operation.name for operation in operations)}, but {published.name} holds "
+            f"{', '.join(published.operations)}. Give the spec that it was tuned with."
+        )
+    return {operation.name: CurrentSpec(operation) for operation in operations}
+
+
+def local_device(name: str) -> Device:
+    """This machine's device of that name, or else of that kind."""
+    alike = [device for device in _local_devices() if device.kind == _kind(name)]
+    if not alike:
+        raise SetupError(f"the config is for {name}, and this machine has no GPU. Load the table without a device.")
+    return next((device for device in alike if device.id == name), alike[0])
+
+
+class CurrentSpec:
+    """A `lookup.Spec`."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation, self.fields = operation, operation.fields
+        self._solvers = {solver.name: solver for solver in operation.solvers}
+        self._spaces = {solver.name: Space(solver.params) for solver in operation.solvers}
+        self._builds: dict[tuple[str, Kind], str | None] = {}
+        self._doubts: dict[str, str] = {}  # by solver: why its build is unknown
+
+    def runs_on(self, device: str) -> bool:
+        return any(solver.runs_on(_kind(device)) for solver in self.operation.solvers)
+
+    def fault(self, device: str, geometry: dict[str, Scalar], choice: Choice) -> str:
+        solver, g = self._solvers.get(choice.solver), Values(geometry)
+        if solver is None or not solver.runs_on(_kind(device)):
+            return f"is stale, since the spec has no solver {choice.solver!r} for this kind of device"
+        if choice.build and self._build(solver, _kind(device)) not in (choice.build, None):
+            return f"is stale, since the code, flags or compiler of {solver.name!r} have changed"
+        if not self._applies(solver, g):
+            return f"is inapplicable, since `applies` of {solver.name!r} rejects the geometry"
+        if self._spaces[solver.name].index(choice.config) is None:
+            return f"is not valid, since its config is outside the params of {solver.name!r}"
+        if solver.valid and not call_spec(f"solver {solver.name!r}: valid", solver.valid, g, Values(choice.config)):
+            return f"is not valid, since `valid` of {solver.name!r} rejects it"
+        return ""
+
+    def defaults(self, device: str, geometry: dict[str, Scalar], preferred: str | None) -> Iterator[Choice]:
+        """Each solver's default, and then other configs, in case `valid` rejects them all."""
+        solvers = [solver for solver in self.operation.solvers if solver.runs_on(_kind(device))]
+        solvers.sort(key=lambda solver: solver.name != preferred)
+        for solver in solvers or self.operation.solvers[:1]:
+            yield Choice(solver.name, "", ReadOnly(solver.default))
+        for solver in solvers:
+            if solver.valid and self._applies(solver, Values(geometry)):
+                space = self._spaces[solver.name]
+                for index in islice(space.shuffled("default"), _CONFIGS_TRIED):
+                    yield Choice(solver.name, "", ReadOnly(space.config(index)))
+
+    def problems(self, published: Published, devices: Sequence[str]) -> list[str]:
+        name = self.operation.name
+        keys = [key for key in published.index if key[0] == name and key[1] in devices]
+        faults = Counter(self._entry_fault(published, key) for key in keys)
+        del faults[""]
+        problems = [
+            f"Entries of {solver!r} are used without knowing whether they are stale: {why}"
+            for solver, why in self._doubts.items()
+        ]
+        if faults:
+            listed = "; ".join(f"{fault} ({count})" for fault, count in faults.most_common(_FAULTS_LISTED))
+            problems.append(
+                f"{published.name}: {faults.total()} of {len(keys)} entries of {name} fall back to the default. "
+                f"An entry {listed}. Tune and publish again."
+            )
+        return problems
+
+    def _entry_fault(self, published: Published, key: tuple[str, ...]) -> str:
+        if not have_same_types(self.fields, published.operations[key[0]].on(key[1]).fields):
+            return "is stale, since the fields have changed"
+        try:
+            entry = published.index[key]
+            return self.fault(entry.device, entry.geometry, choice_of(entry))
+        except StorageError:
+            return "is damaged"
+
+    def _applies(self, solver: Solver, g: Values) -> bool:
+        return solver.applies is None or bool(call_spec(f"solver {solver.name!r}: applies", solver.applies, g))
+
+    def _build(self, solver: Solver, kind: Kind) -> str | None:
+        """None on a machine that lacks the solver's compiler or source. Only the kind of device decides a build."""
+        if (solver.name, kind) not in self._builds:
+            try:
+                self._builds[solver.name, kind] = Build(self.operation, solver, Device(kind, "", "", 0)).id
+            except (SetupError, SpecError) as error:
+                self._builds[solver.name, kind], self._doubts[solver.name] = None, str(error)
+        return self._builds[solver.name, kind]
+
+
+_local_devices = cache(local_devices)
+
+
+def _kind(device: str) -> Kind:
+    return "cuda" if is_gpu(device) else "cpu"

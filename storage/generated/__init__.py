@@ -1,0 +1,49 @@
+"""A published table and its rules as source code with no dependency. docs/run-time.md describes both formats."""
+
+import os
+from pathlib import Path
+
+from warptune.storage.diffing import diff
+from warptune.storage.generated.c_header import render_c_header
+from warptune.storage.generated.model import MARK, sections
+from warptune.storage.generated.python_module import render_python
+from warptune.storage.heuristics.learning import learn
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.publishing import Release, present_contents, release, selected
+from warptune.storage.selection import Selection
+from warptune.tasks.errors import OptionError, StorageError, suggest
+
+RENDERERS = {"c-header": render_c_header, "python": render_python}
+
+
+def prepare_code(
+    db: PerfDb,
+    path: str | os.PathLike[str],
+    format: str,
+    *,
+    force: bool = False,
+    max_configs: int | None = None,
+    rule: str | None = None,
+    operation: str | None = None,
+    device: str | None = None,
+) -> Release:
+    """As `publishing.prepare`, but code holds no times for a gate to compare."""
+    if not force and (present := present_contents(Path(path))) and MARK.encode() not in present[:200]:
+        raise StorageError(f"{path} was not replaced, since `publish` did not write it as code. --force replaces it.")
+    selection = Selection(db)
+    # Learnt from everything, so that the rules are those of the JSON file.
+    learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
+    wanted = _subjects(list(selection.operations), operation, device)
+    learnt = learnt._make([one for one in part if (one.operation, one.device) in wanted] for part in learnt)  # type: ignore[attr-defined]
+    text = RENDERERS[format](sections(map(selection.operations.__getitem__, wanted), learnt.entries, learnt.rules))
+    return release(Path(path), text.encode(), learnt, diff([], learnt.entries), (), rollback=False)
+
+
+def _subjects(known: list[tuple[str, str]], operation: str | None, device: str | None) -> list[tuple[str, str]]:
+    named = [one for one in known if operation in (None, one[0])]
+    if not named:
+        raise OptionError(f"--operation: there is no {operation!r}. {suggest(str(operation), dict(known))}")
+    wanted = [one for one in named if device is None or device.casefold() in one[1].casefold()]
+    if not wanted:
+        raise OptionError(f"--device: there is no {device!r}. {suggest(str(device), {one[1]: 0 for one in named})}")
+    return wanted

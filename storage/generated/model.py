@@ -1,0 +1,109 @@
+"""What both languages write: each operation's configs, numbered, and its entries and rules in those numbers."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from warptune.storage.heuristics.arithmetic import OCTAVE
+from warptune.storage.heuristics.rule import METHODS, Node, Rule
+from warptune.storage.lookup import is_gpu
+from warptune.storage.published import entry_order
+from warptune.tasks.errors import OptionError
+from warptune.tasks.fields import Field
+from warptune.tasks.records import Entry, OperationRecord
+from warptune.tasks.values import Scalar, as_key, as_text
+
+MARK = "Written by `warptune publish`. Publish again instead of editing it."
+
+
+class Section(NamedTuple):
+    """One operation. A config is a position in `configs`."""
+
+    name: str
+    fields: Mapping[str, Field]
+    configs: list[tuple[str, dict[str, Scalar]]]  # each with its solver
+    defaults: dict[str, int]  # by device, sorted
+    gpu_default: int  # for devices that are not listed
+    cpu_default: int
+    entries: list[tuple[str, tuple[Scalar, ...], int]]  # device, geometry, config; sorted
+    rules: list[tuple[Rule, list[int]]]  # each with the config of each of its choices
+
+
+def sections(records: Iterable[OperationRecord], entries: Sequence[Entry], rules: Sequence[Rule]) -> list[Section]:
+    ordered = sorted(records, key=lambda record: (record.name, record.device))
+    return [
+        _section(
+            [record for record in ordered if record.name == name],
+            sorted((entry for entry in entries if entry.operation == name), key=entry_order),
+            [rule for rule in rules if rule.operation == name],
+        )
+        for name in dict.fromkeys(record.name for record in ordered)
+    ]
+
+
+def identifiers(names: Iterable[str]) -> dict[str, str]:
+    """Distinct, and safe after a prefix in any of the languages. A name that is already so stays as it is."""
+    plain = {name: re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:40].rstrip("_") or "x" for name in names}
+    taken = {name for name, word in plain.items() if name == word}
+    for name, word in plain.items():
+        if name != word:
+            number = 1
+            while plain[name] in taken:
+                number += 1
+                plain[name] = f"{word}_{number}"
+            taken.add(plain[name])
+    return plain
+
+
+def remark(text: str) -> str:
+    """For a comment: without what could end one, continue its line, or form a trigraph."""
+    return re.sub(r"[^ -~]|\\|(?<=\*)/|(?<=/)\*|(?<=\?)\?", "_", text)[:200]
+
+
+def title(rule: Rule) -> str:
+    where = f", {as_text(rule.where)}" if rule.where else ""
+    return remark(f"By {METHODS[rule.method]}: {rule.operation} on {rule.device}{where}")
+
+
+def describe(solver: str, config: Mapping[str, Scalar]) -> str:
+    return remark(f"{solver} {as_text(config)}".strip())
+
+
+def level_test(node: Node, value: Callable[[str], str], level: Callable[[str], str]) -> tuple[str, str]:
+    """A node's test, which reads the same in C and Python, and what it means."""
+    if "multiple_of" in node:
+        return f"{value(node['field'])} % {node['multiple_of']} == 0", remark(f"{node['field']} is a multiple")
+    powers = list(node["powers"].items())
+    code = "".join(f" {'+' if power > 0 else '-'} {level(name)}" for name, power in powers).removeprefix(" + ")
+    words = "".join(f" {'*' if power > 0 else '/'} {name}" for name, power in powers).removeprefix(" * ")
+    limit = 2 ** min(node["below"] / OCTAVE, 1000)
+    return f"{code} < {node['below']}", remark(
+        f"{words} is below about {limit:{'.0f' if 100 < limit < 1e15 else '.3g'}}"
+    )
+
+
+def leaves(node: Node) -> Iterator[Node]:
+    yield from [node] if "ranking" in node else [*leaves(node["then"]), *leaves(node["else"])]
+
+
+def _section(records: list[OperationRecord], entries: list[Entry], rules: list[Rule]) -> Section:
+    first = records[0]
+    if other := next((one for one in records if list(one.fields.items()) != list(first.fields.items())), None):
+        raise OptionError(
+            f"{first.name} has other fields on {other.device} than on {first.device}, and generated code has one "
+            "geometry for each operation. Choose a device with --device, or tune both with one spec."
+        )
+    numbers: dict[tuple[str, str], int] = {}
+    configs = []
+
+    def number(solver: str, config: Mapping[str, Scalar]) -> int:
+        if (key := (solver, as_key(config))) not in numbers:
+            numbers[key] = len(configs)
+            configs.append((solver, dict(sorted(config.items()))))
+        return numbers[key]
+
+    defaults = {record.device: number(record.default_solver, record.default_config) for record in records}
+    gpu, cpu = (next((n for device, n in defaults.items() if is_gpu(device) == kind), 0) for kind in (True, False))
+    listed = [(one.device, tuple(one.geometry.values()), number(one.solver, one.config)) for one in entries]
+    numbered = [(rule, [number(choice.solver, choice.config) for choice in rule.choices]) for rule in rules]
+    return Section(first.name, first.fields, configs, defaults, gpu, cpu, listed, numbered)

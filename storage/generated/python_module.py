@@ -1,0 +1,123 @@
+"""Writes `--format python`."""
+
+import inspect
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from warptune.storage.generated.model import MARK, Section, describe, level_test, title
+from warptune.storage.heuristics import arithmetic
+from warptune.storage.heuristics.rule import Node, Rule, is_categorical
+
+_START = f'''"""{MARK}
+
+    answer = select("gemm", m=1024, n=700, k=512)    # .solver, .config and .match
+    answer = select("gemm", device, legal, m=1024, n=700, k=512)
+
+`device` is a key of the operation's "defaults", and may be None if there is only one. `legal(solver, config)` may
+refuse configs. The answer is the tuned entry, or else the first legal prediction, or else the default.
+"""
+
+import math
+import operator
+from collections import namedtuple
+from collections.abc import Sequence
+
+Answer = namedtuple("Answer", "solver config match")
+
+
+def select(operation, device=None, legal=None, /, **given):
+    table = OPERATIONS[operation]
+    if device is None:
+        if len(table["defaults"]) > 1:
+            raise ValueError(f"{{operation}} was tuned on several devices. Give one of {{list(table['defaults'])}}.")
+        (device,) = table["defaults"]
+    for number, match in _candidates(table, device, _geometry(table["fields"], given)):
+        solver, config = table["configs"][number]
+        if match == "default" or legal is None or legal(solver, dict(config)):
+            return Answer(solver, dict(config), match)
+
+
+def _candidates(table, device, geometry):
+    if (key := (device, *geometry.values())) in table["entries"]:
+        yield table["entries"][key], "exact"
+    if rule := table["rules"].get((device, *(geometry[name] for name in table["categorical"]))):
+        for number in rule(geometry):
+            yield number, "predicted"
+    of_its_kind = table["cpu_default" if device.endswith(" cores)") else "gpu_default"]
+    yield table["defaults"].get(device, of_its_kind), "default"
+
+
+def _geometry(fields, given):
+    if unknown := given.keys() - fields.keys():
+        raise ValueError(f"unknown field {{min(unknown)!r}}. Choose from {{list(fields)}}.")
+    geometry = {{}}
+    for name, (kind, default) in fields.items():
+        value = given.get(name, default)
+        if value is None or kind(value) != value:
+            raise ValueError(f"{{name}} must be given as {{kind.__name__}}, not {{value!r}}.")
+        geometry[name] = kind(value)
+    return geometry
+'''
+
+
+def render_python(sections: Sequence[Section]) -> str:
+    shared = (arithmetic.level, arithmetic.weights, arithmetic.cheapest_first)
+    parts = [_START.rstrip(), *(inspect.getsource(function).rstrip() for function in shared)]
+    tables = []
+    for place, section in enumerate(sections):
+        names = [f"_rule_{place}_{number}" for number in range(len(section.rules))]
+        parts += ("\n".join(_rule(name, section, *rule)) for name, rule in zip(names, section.rules, strict=True))
+        tables += _table(section, names)
+    return "\n\n\n".join([*parts, "\n".join(["OPERATIONS = {", *(f"    {line}" for line in tables), "}\n"])])
+
+
+def _table(section: Section, rules: Sequence[str]) -> Iterator[str]:
+    fields = ", ".join(f"{name!a}: ({one.type.__name__}, {one.default!a})" for name, one in section.fields.items())
+    yield f"{section.name!a}: {{"
+    yield f'    "fields": {{{fields}}},'
+    yield f'    "categorical": {[name for name, field in section.fields.items() if is_categorical(field)]!a},'
+    yield '    "configs": ['
+    yield from (f"        {config!a},  # {number}" for number, config in enumerate(section.configs))
+    yield "    ],"
+    yield f'    "defaults": {section.defaults!a},'
+    yield f'    "gpu_default": {section.gpu_default},'
+    yield f'    "cpu_default": {section.cpu_default},'
+    yield '    "entries": {'
+    yield from (f"        {(device, *geometry)!a}: {config}," for device, geometry, config in section.entries)
+    yield "    },"
+    yield '    "rules": {'
+    for name, (rule, _) in zip(rules, section.rules, strict=True):
+        yield f"        {(rule.device, *rule.where.values())!a}: {name},"
+    yield "    },"
+    yield "},"
+
+
+def _rule(name: str, section: Section, rule: Rule, configs: list[int]) -> Iterator[str]:
+    yield f"def {name}(g):"
+    yield f"    # {title(rule)}"
+    if rule.tree:
+        yield from _node(rule.tree, section, configs, "    ")
+        return
+    yield _wrapped("    configs = ", tuple(configs))
+    yield _wrapped("    points = ", tuple(map(tuple, rule.points)))
+    yield "    costs = ("
+    yield from (f"{_wrapped(' ' * 8, tuple(row))}," for row in rule.costs)
+    yield "    )"
+    yield f"    shares = weights({rule.method!a}, points, [level(g[name]) for name in {list(rule.axes)!a}])"
+    yield "    return [configs[place] for place in cheapest_first(shares, costs)]"
+
+
+def _node(node: Node, section: Section, configs: list[int], indent: str) -> Iterator[str]:
+    if "ranking" in node:
+        ranking = tuple(configs[place] for place in node["ranking"])
+        yield f"{indent}# First: {describe(*section.configs[ranking[0]])}"
+        yield _wrapped(f"{indent}return ", ranking)
+        return
+    test, meaning = level_test(node, lambda name: f"g[{name!a}]", lambda name: f"level(g[{name!a}])")
+    yield f"{indent}if {test}:  # {meaning}"
+    yield from _node(node["then"], section, configs, indent + "    ")
+    yield from _node(node["else"], section, configs, indent)
+
+
+def _wrapped(start: str, numbers: tuple[object, ...]) -> str:
+    return textwrap.fill(repr(numbers), 119, initial_indent=start, subsequent_indent=" " * (len(start) + 1))

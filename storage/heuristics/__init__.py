@@ -1,0 +1,1 @@
+"""Rules that predict a config for a geometry that nobody tuned. Programs import only `arithmetic` and `rule`."""

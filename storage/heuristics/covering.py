@@ -1,0 +1,66 @@
+"""The few configs that lose least, for a library that must ship few binaries."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from warptune.storage.heuristics.evidence import Evidence
+from warptune.tasks.records import Entry
+from warptune.tasks.values import as_key
+
+_SWAP_PASSES = 4
+
+
+def best_few(evidence: Evidence, most: int) -> list[int]:
+    """Greedily, and then by swaps. A config earns nothing on a geometry where it was not measured."""
+    rows, columns, fractions = evidence.rows, evidence.columns, evidence.fractions()
+
+    def best_beside(others: list[int]) -> tuple[int, np.ndarray]:
+        reached, held = np.zeros(len(evidence.entries)), np.isin(columns, others)
+        np.maximum.at(reached, rows[held], fractions[held])
+        gains = np.bincount(columns, np.maximum(fractions - reached[rows], 0), len(evidence.names))
+        return int(np.argmax(gains)), gains
+
+    chosen: list[int] = []
+    while len(chosen) < min(most, len(evidence.names)):
+        column, gains = best_beside(chosen)
+        if gains[column] <= 0:
+            break
+        chosen.append(column)
+    for _ in range(_SWAP_PASSES):
+        before = list(chosen)
+        for place in range(len(chosen)):
+            column, gains = best_beside(chosen[:place] + chosen[place + 1 :])
+            if gains[column] > gains[chosen[place]]:
+                chosen[place] = column
+        if chosen == before:
+            break
+    return sorted(chosen)
+
+
+def limited(evidence: Evidence, most: int) -> tuple[Evidence, list[Entry]]:
+    """The evidence on `most` configs, and an entry for each geometry on which one of them is known to work."""
+    winners = {(entry.solver, as_key(entry.config)) for entry in evidence.entries}
+    is_within = len(winners) <= most
+    few = [n for n, name in enumerate(evidence.names) if name in winners] if is_within else best_few(evidence, most)
+    held = np.isin(evidence.columns, few)
+    kept = evidence._replace(rows=evidence.rows[held], columns=evidence.columns[held], times_us=evidence.times_us[held])
+    if is_within:
+        return kept, list(evidence.entries)
+    names = {evidence.names[column] for column in few}
+    entries = {row: one for row, one in enumerate(evidence.entries) if (one.solver, as_key(one.config)) in names}
+    for cell in np.argsort(kept.times_us, kind="stable").tolist():
+        row, time_us = int(kept.rows[cell]), float(kept.times_us[cell])
+        if row not in entries and time_us < np.inf:
+            solver, build, config = evidence.choice(kept.columns[cell])
+            entries[row] = replace(
+                evidence.entries[row],
+                solver=solver,
+                build=build,
+                config=config,
+                time_us=time_us,
+                confirmed=False,
+                speedup_interval=None,
+                ties=0,
+            )
+    return kept, [entries[row] for row in sorted(entries)]

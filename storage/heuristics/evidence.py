@@ -1,0 +1,127 @@
+"""The times that rules are fitted to: the standing finals, and a bounded number of the newest trials."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from warptune.storage.heuristics.rule import Choice
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.scanning import batches
+from warptune.storage.selection import Selection
+from warptune.storage.spans import Span, Spans
+from warptune.storage.tables import TRIALS, to_numbers
+from warptune.tasks.records import Entry, OperationRecord, Status
+from warptune.tasks.values import as_key, from_key
+
+_CODED = ("operation", "device", "cache", "geometry", "solver", "build", "config", "status")
+Name = tuple[str, str]  # solver, config
+
+
+class Evidence(NamedTuple):
+    """Of one operation on one device. A cell is one config on one geometry."""
+
+    record: OperationRecord
+    entries: Sequence[Entry]
+    names: Sequence[Name]  # sorted
+    rows: np.ndarray  # each cell's position in `entries`, rising
+    columns: np.ndarray  # and in `names`
+    times_us: np.ndarray  # infinite if it failed
+
+    def choice(self, column: int) -> Choice:
+        solver, config = self.names[column]
+        return Choice(solver, self.record.builds[solver], from_key(config))
+
+    def fractions(self) -> np.ndarray:
+        """Each cell's speed, as a fraction of the selected config's."""
+        return np.minimum(np.array([entry.time_us for entry in self.entries])[self.rows] / self.times_us, 1)  # type: ignore[no-any-return]
+
+
+def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_trials: int) -> Evidence:
+    """`entries` share an operation and a device. Configs that were wrong or crashed on any geometry are left out."""
+    record = selection.operations[entries[0].operation, entries[0].device]
+    places = {(as_key(entry.geometry), entry.cache): row for row, entry in enumerate(entries)}
+    numbers: dict[Name, int] = {}
+    finals = [
+        (row, numbers.setdefault((rival.solver, rival.config), len(numbers)), rival.time_us)
+        for (geometry, cache), row in places.items()
+        for rival in selection.verdicts((record.name, record.device, geometry, cache))[0].eligible
+    ]
+    barred = {
+        (solver, config)
+        for where, wrong in db.wrong_results().items()
+        if where[:2] == (record.name, record.device)
+        for solver, build, config in wrong
+        if record.builds.get(solver) == build
+    }
+    parts = [np.array(finals, float).reshape(-1, 3)]
+    parts += (_cells(table, record, places, numbers, barred) for table in _newest(db, record, most_trials))
+    names = sorted(numbers.keys() - barred)
+    columns = np.full(len(numbers), -1)
+    columns[[numbers[name] for name in names]] = np.arange(len(names))
+    cells = np.concatenate(parts)
+    row, column, time_us = cells[:, 0].astype(int), columns[cells[:, 1].astype(int)], cells[:, 2]
+    # A final's time outranks a trial's, and the fastest trial the others.
+    order = np.lexsort((time_us, np.arange(len(cells)) >= len(finals), row * len(numbers) + column))
+    order = order[column[order] >= 0]
+    order = order[np.diff((row * len(numbers) + column)[order], prepend=-1) != 0]
+    return Evidence(record, entries, names, row[order], column[order], time_us[order])
+
+
+def _newest(db: PerfDb, record: OperationRecord, most: int) -> Iterator[pa.Table]:
+    """Chosen by id, so that how rows lie in files changes nothing. A run's last trials are the winners crossed."""
+    files, held = db.listing(TRIALS)
+    started = {
+        run.run: run.at_us
+        for run in db.runs()
+        for one in run.operations
+        if (one.name, one.device) == (record.name, record.device)
+        and not one.imported
+        and one.builds.items() & record.builds.items()
+    }
+    wanted = []
+    for run, first, last in sorted(held, key=lambda span: (started.get(span.run, 0), span), reverse=True):
+        if run in started and most > 0:
+            wanted.append(Span(run, max(first, last - most + 1), last))
+            most -= last - first + 1
+    pieces = db.scanner.scan(TRIALS, files, Spans(wanted), [*_CODED, "time_us", "checked"], _CODED)
+    return (table.combine_chunks() for _, table in batches(pieces))
+
+
+def _cells(
+    table: pa.Table,
+    record: OperationRecord,
+    places: Mapping[tuple[str, str], int],
+    numbers: dict[Name, int],
+    barred: set[Name],
+) -> np.ndarray:
+    """A row, a config's number and a time for each current trial. Adds to `numbers` and `barred`."""
+
+    def code(operation: str, device: str, solver: str, build: str, config: str) -> int:
+        is_current = (operation, device, build) == (record.name, record.device, record.builds.get(solver))
+        return numbers.setdefault((solver, config), len(numbers)) if is_current else -1
+
+    row = _mapped(table, ("geometry", "cache"), lambda *place: places.get(place, -1))
+    number = _mapped(table, ("operation", "device", "solver", "build", "config"), code)
+    outcome = _mapped(table, ("status",), lambda status: {Status.OK: 0, Status.CRASHED: 2}.get(status, 1))
+    checked = table["checked"].chunk(0)
+    bits = np.unpackbits(np.frombuffer(checked.buffers()[1], np.uint8), bitorder="little")
+    counts = (number >= 0) & bits[checked.offset : checked.offset + len(table)].astype(bool)
+    if len(crashed := number[counts & (outcome == 2)]):
+        names = list(numbers)
+        barred.update(names[one] for one in crashed)
+    times = to_numbers(table["time_us"])  # an ok trial always has one
+    times = np.where((outcome == 0) & (times > 0), times, np.inf)
+    return np.column_stack([row, number, times])[counts & (row >= 0)]  # type: ignore[no-any-return]
+
+
+def _mapped(table: pa.Table, names: Sequence[str], function: Any) -> np.ndarray:
+    """`function` of each row's values in dictionary-encoded columns, called once for each combination."""
+    columns = [table[name].chunk(0) for name in names]
+    codes = [to_numbers(column.indices) for column in columns]
+    combined = np.ravel_multi_index(codes, [len(column.dictionary) for column in columns])
+    _, first, inverse = np.unique(combined, return_index=True, return_inverse=True)
+    words = [column.dictionary.to_pylist() for column in columns]
+    values = ([word[code] for code in some[first].tolist()] for word, some in zip(words, codes, strict=True))
+    return np.array(list(map(function, *values)))[inverse]  # type: ignore[no-any-return]

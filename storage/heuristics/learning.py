@@ -1,0 +1,148 @@
+"""From a perf-db to the rules that `publish` writes, at a cost that does not grow with the number of trials."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warptune.storage.heuristics.covering import limited
+from warptune.storage.heuristics.evidence import Evidence, gather
+from warptune.storage.heuristics.fitting import WORST_SLOWDOWN, Fit, HeldOut, Sample, hold_out
+from warptune.storage.heuristics.rule import METHODS, Choice, Rule, category, is_categorical
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.selection import Selection
+from warptune.tasks.records import Entry
+from warptune.tasks.values import as_key
+
+# Shared among a file's operations and devices.
+MOST_TRIALS = 100_000
+_MOST_HELD_OUT = 128
+# Of each category.
+MOST_GEOMETRIES = 192
+_MOST_LEFT_OUT_SINGLY, _FOLDS = 32, 4
+
+
+class Report(NamedTuple):
+    """How well one operation's rules on one device predict."""
+
+    operation: str
+    device: str
+    method: str
+    held_out: int  # geometries
+    losses: dict[str, float]  # by method: the mean of 1 - best time / time
+    measured: float  # the share of `method`'s predictions whose time is known, not estimated
+
+
+class Limit(NamedTuple):
+    """What `--max-configs` cost one operation on one device."""
+
+    operation: str
+    device: str
+    configs: int
+    loss: float  # on the geometries that keep an entry
+    dropped: int  # geometries on which none of the configs is known to work
+
+
+class Learnt(NamedTuple):
+    entries: list[Entry]
+    rules: list[Rule]
+    reports: list[Report]
+    limits: list[Limit]
+
+
+def learn(
+    db: PerfDb, selection: Selection, entries: Sequence[Entry], max_configs: int | None, method: str | None
+) -> Learnt:
+    """Another tool's entries pass through: nothing checked their outputs, so they vouch for no other geometry."""
+    learnt = Learnt([entry for entry in entries if not entry.checked], [], [], [])
+    subjects = defaultdict(list)
+    for entry in entries:
+        if entry.checked:
+            subjects[entry.operation, entry.device].append(entry)
+    for subject, own in subjects.items():
+        evidence = gather(db, selection, own, MOST_TRIALS // len(subjects))
+        if max_configs is not None:
+            evidence, kept = limited(evidence, max_configs)
+            learnt.limits.append(_limit(subject, own, kept))
+            own = kept
+        learnt.entries.extend(own)
+        if samples := list(_samples(evidence)):
+            rules, report = fit_best(samples, method, max(_MOST_HELD_OUT // len(subjects), 16))
+            learnt.rules.extend(rules)
+            learnt.reports.append(report)
+    return learnt
+
+
+def fit_best(
+    samples: Sequence[Sample], method: str | None = None, most_held_out: int = _MOST_HELD_OUT
+) -> tuple[list[Rule], Report]:
+    """A rule for each sample, by `method` or else by the one that loses least on held-out geometries."""
+    outcomes: dict[str, list[HeldOut]] = {name: [] for name in METHODS}
+    for sample, rows in _folds(samples, most_held_out):
+        for outcome in hold_out(sample, rows):
+            outcomes[outcome.method].append(outcome)
+    losses = {name: round(sum(one.lost for one in own) / len(own), 4) for name, own in outcomes.items()}
+    method = method or min(losses, key=losses.__getitem__)
+    own, blank = outcomes[method], samples[0].blank
+    measured = round(sum(one.is_measured for one in own) / len(own), 4)
+    report = Report(blank.operation, blank.device, method, len(own), losses, measured)
+    return [Fit(sample).rule(method) for sample in samples], report
+
+
+def _folds(samples: Sequence[Sample], most: int) -> Iterator[tuple[Sample, np.ndarray]]:
+    """The largest categories first, until `most` geometries have been held out."""
+    for sample in sorted(samples, key=lambda sample: -len(sample.geometries)):
+        size = len(sample.geometries)
+        folds = size if size <= _MOST_LEFT_OUT_SINGLY else _FOLDS
+        for fold in range(folds):
+            if most > 0:
+                rows = np.arange(fold, size, folds)[:most]
+                most -= len(rows)
+                yield sample, rows
+
+
+class _Choices(Sequence[Choice]):
+    """Decodes only the few configs that a rule keeps."""
+
+    def __init__(self, evidence: Evidence, columns: np.ndarray) -> None:
+        self._evidence, self._columns = evidence, columns
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._evidence.choice(self._columns[position])
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+
+def _samples(evidence: Evidence) -> Iterator[Sample]:
+    """One for each category with two geometries or more: a lone one says nothing of what size changes."""
+    record, geometries = evidence.record, [entry.geometry for entry in evidence.entries]
+    categorical = [name for name, field in record.fields.items() if is_categorical(field)]
+    categories = defaultdict(list)
+    for row, geometry in enumerate(geometries):
+        categories[tuple([geometry[name] for name in categorical])].append(row)
+    slowdowns = -np.log2(np.maximum(evidence.fractions(), 2**-WORST_SLOWDOWN))
+    starts = np.searchsorted(evidence.rows, np.arange(len(geometries) + 1))
+    solvers = np.array([record.solvers.index(solver) for solver, _ in evidence.names])
+    for rows in categories.values():
+        # By hash, so that the sample and the folds are spread evenly, and change little when geometries are added.
+        rows = sorted(rows, key=lambda row: zlib.crc32(repr(geometries[row]).encode()))[:MOST_GEOMETRIES]
+        cells = np.concatenate([np.arange(starts[row], starts[row + 1]) for row in rows])
+        if len(rows) < 2 or not np.isfinite(evidence.times_us[cells]).any():
+            continue
+        columns, places = np.unique(evidence.columns[cells], return_inverse=True)
+        matrix = np.full((len(rows), len(columns)), np.nan)
+        matrix[np.repeat(np.arange(len(rows)), np.diff(starts)[rows]), places] = slowdowns[cells]
+        own = [geometries[row] for row in rows]
+        axes = [name for name in record.fields if len({geometry[name] for geometry in own}) > 1]
+        blank = Rule(record.name, record.device, category(record.fields, own[0]), "", [])
+        yield Sample(blank, own, axes, _Choices(evidence, columns), solvers[columns], matrix)
+
+
+def _limit(subject: tuple[str, str], before: Sequence[Entry], after: Sequence[Entry]) -> Limit:
+    best = {as_key(entry.geometry): entry.time_us for entry in before}
+    lost = sum(max(0, 1 - best[as_key(entry.geometry)] / entry.time_us) for entry in after)
+    configs = len({(entry.solver, as_key(entry.config)) for entry in after})
+    return Limit(*subject, configs, round(lost / max(len(after), 1), 4), len(before) - len(after))
