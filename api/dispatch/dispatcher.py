@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from warptune.dispatch.contests import Attempt, Contest
 from warptune.dispatch.geometries import as_geometry
@@ -16,6 +16,8 @@ from warptune.dispatch.signatures import DispatchError, Function
 from warptune.dispatch.stopwatches import Stopwatch, device_id, gpu_ids, stopwatch_for
 from warptune.storage.dispatched import GeometryKey, Result, geometry_key
 from warptune.tasks.values import Scalar, as_text
+
+Step = tuple[Function | None, Function | None]  # compatible, and the implementation
 
 _MOST_KEYS = 4  # spellings of one geometry. NaN has endless ones
 
@@ -31,16 +33,12 @@ class _Explorations(threading.local):
 _explorations = _Explorations()
 
 
-class Step(NamedTuple):
-    compatible: Function | None
-    function: Function | None
-
-
 class Dispatcher:
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self._settings = name, settings
-        self.plans: dict[object, tuple[Callable[[], bool] | None, tuple[tuple[Any, Any], ...]]] = {}
-        self._implementations: dict[str, Step] = {}  # replaced, never changed, since it is read without the lock
+        self.plans: dict[object, tuple[Callable[[], bool] | None, tuple[Step, ...]]] = {}
+        # Replaced and never changed, since it is read without the lock.
+        self._implementations: dict[str, tuple[Function | None, Function]] = {}
         # Apart, so that geometries that are seen once do not push out those that were worth deciding.
         self._open, self._decided = OrderedDict[GeometryKey, Contest](), OrderedDict[GeometryKey, Contest]()
         self._hints: dict[GeometryKey, dict[str, str]] = {}  # winners by device
@@ -54,7 +52,7 @@ class Dispatcher:
         with _LOCK:
             if name in self._implementations:
                 raise DispatchError(f"{self.name} already has an implementation {name!r}. Rename one, or give name=.")
-            self._implementations = {**self._implementations, name: Step(compatible, function)}
+            self._implementations = {**self._implementations, name: (compatible, function)}
             self._environment = None
             self.plans.clear()
 
@@ -97,8 +95,8 @@ class Dispatcher:
             contest = self._contest(geometry)
             choice = self._choose(contest, names, values, given if known is self._implementations else [])
         if isinstance(choice, Attempt):
-            return self._time(contest, choice, known[choice.name].function, arguments, named)
-        function: Any = known[choice].function
+            return self._time(contest, choice, known[choice.name][1], arguments, named)
+        _, function = known[choice]
         return function(*arguments, **named)
 
     def _choose(self, contest: Contest, names: list[str], values: Sequence[Any], given: Any) -> str | Attempt:
@@ -111,10 +109,10 @@ class Dispatcher:
             order += contest.by_promise(list(self._implementations))
             self._file_plan(contest, given, None, [], order[:1] if forced in names else order)
             return next(name for name in order if name in names)
-        if len(names) == 1 and contest.hint not in names and not contest.is_measured(names[0]):
+        is_due = contest.due is not None and contest.due()
+        if len(names) == 1 and (is_due or not (contest.hint in names or contest.is_measured(names[0]))):
             self._file_plan(contest, given, None, [one for one in self._implementations if one not in names], names)
             return names[0]
-        is_due = contest.due is not None and contest.due()
         if is_due or contest.attempts or not (contest.hint in names or contest.settle(names)):
             watch = stopwatch_for(self._settings.timer, self._settings.clock, values)
             if watch.is_capturing():
@@ -126,8 +124,6 @@ class Dispatcher:
     def _explore(self, contest: Contest, names: list[str], watch: Stopwatch, is_due: bool) -> str | Attempt | None:
         """None if the choice is settled after all."""
         self._collect(contest)
-        if len(names) == 1:
-            return names[0]
         if is_due:
             self._drop_plan(contest)
             if self._settings.epsilon and not contest.hint and contest.settle(names):
@@ -160,7 +156,7 @@ class Dispatcher:
     ) -> None:
         """The plan runs the first compatible one in `order`, unless one of `guards` is compatible."""
         known = self._implementations
-        steps = [*((known[name].compatible, None) for name in guards), *(tuple(known[name]) for name in order)]
+        steps = [*((known[name][0], None) for name in guards), *(known[name] for name in order)]
         key = tuple(given.items()) if given.__class__ is dict else given
         with contextlib.suppress(Exception):  # an unhashable geometry is decided on each call
             hash(key)

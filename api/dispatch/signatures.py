@@ -30,7 +30,11 @@ def front{parameters}:
                     return _wt_run({arguments})
     return _wt_decide(_wt_geometry, {arguments})
 """
-_FORWARDED = {Parameter.VAR_POSITIONAL: "*{0}", Parameter.VAR_KEYWORD: "**{0}", Parameter.KEYWORD_ONLY: "{0}={0}"}
+_FORWARDED: dict[object, str] = {
+    Parameter.VAR_POSITIONAL: "*{0}",
+    Parameter.VAR_KEYWORD: "**{0}",
+    Parameter.KEYWORD_ONLY: "{0}={0}",
+}
 
 
 class DispatchError(WarptuneError):

@@ -89,11 +89,14 @@ def stopwatch_for(timer: str, clock: Clock, arguments: Iterable[Any]) -> Stopwat
         return CupyWatch(cupy)
     if timer == "torch" and torch and torch.cuda.is_available():
         return TorchWatch(torch, None)
+    # Another thread may be half-way through importing one.
+    array: Any = getattr(cupy, "ndarray", ())
+    tensor: Any = getattr(torch, "Tensor", ())
     for argument in arguments if timer == "auto" and (cupy or torch) else ():
         first = argument[0] if isinstance(argument, list | tuple) and argument else argument
-        if isinstance(first, getattr(cupy, "ndarray", ())):
+        if isinstance(first, array):
             return CupyWatch(cupy)
-        if isinstance(first, getattr(torch, "Tensor", ())) and first.is_cuda:
+        if isinstance(first, tensor) and first.is_cuda:
             return TorchWatch(torch, first.device)
     return HostWatch(clock)
 

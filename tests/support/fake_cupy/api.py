@@ -20,16 +20,31 @@ def make_api(gpu):
     cuda.Stream, cuda.Event, cuda.get_elapsed_time = _make_streams(gpu)
     cuda.Module, cuda.driver = _make_modules(gpu, cupy.ndarray)
     cuda.cublas, cuda.device = _make_cublas(gpu), SimpleNamespace(get_cublas_handle=lambda: 1)
-    cuda.runtime = SimpleNamespace(deviceSynchronize=lambda: gpu.wait_for(gpu.streams))
-    cuda.Device = lambda ordinal: SimpleNamespace(
-        attributes={"L2CacheSize": L2_BYTES}, mem_info=(gpu.free_bytes, 1 << 30), pci_bus_id="0000:3B:00.0"
-    )
+    cuda.runtime = SimpleNamespace(deviceSynchronize=lambda: gpu.wait_for(gpu.streams), getDevice=lambda: gpu.ordinal)
+    cuda.Device, cuda.get_current_stream = _make_device(gpu), lambda: gpu.current_stream
+    cupy.from_dlpack = lambda foreign: foreign.__dlpack__(stream=gpu.current_stream.ptr)
 
     def free_all_blocks():
         gpu.free_bytes, gpu.pooled_bytes = gpu.free_bytes + gpu.pooled_bytes, 0
 
     cupy.get_default_memory_pool = lambda: SimpleNamespace(free_all_blocks=free_all_blocks)
     return cupy
+
+
+def _make_device(gpu):
+    class Device:
+        def __init__(self, ordinal):
+            self.id, self.compute_capability = ordinal, gpu.capabilities[ordinal]
+            self.attributes, self.mem_info = {"L2CacheSize": L2_BYTES}, (gpu.free_bytes, 1 << 30)
+            self.pci_bus_id = "0000:3B:00.0"
+
+        def __enter__(self):
+            self._previous, gpu.ordinal = gpu.ordinal, self.id
+
+        def __exit__(self, *_):
+            gpu.ordinal = self._previous
+
+    return Device
 
 
 def _make_streams(gpu):
@@ -54,6 +69,16 @@ def _make_streams(gpu):
             gpu.call("stream")
             self.idle_at_us, self.captured = 0.0, None
             gpu.streams.append(self)
+            self.ptr = len(gpu.streams)
+
+        @staticmethod
+        def from_external(foreign):
+            version, ptr = foreign.__cuda_stream__()
+            assert version == 0
+            return gpu.streams[ptr - 1]
+
+        def is_capturing(self):
+            return self.captured is not None
 
         def use(self):
             gpu.current_stream = self
@@ -82,6 +107,7 @@ def _make_streams(gpu):
 
         @property
         def done(self):
+            assert all(stream.captured is None for stream in gpu.streams)
             return self._at_us <= gpu.now_us
 
     def get_elapsed_time(start_event, end_event):
@@ -95,11 +121,13 @@ def _make_streams(gpu):
 def _make_modules(gpu, ndarray):
     class Function:
         def __init__(self, name, code):
-            self._name, self.ptr = name, code
+            self._name, self.ptr, self._ordinal = name, code, gpu.ordinal
 
         def __call__(self, grid, block, args, shared_mem=0, stream=None):
             assert type(grid) is type(block) is tuple and all(isinstance(a, ndarray | np.generic) for a in args)
             gpu.call("launch")
+            if self._ordinal != gpu.ordinal:
+                raise CudaError("CUDA_ERROR_INVALID_HANDLE: invalid resource handle")
             grid, block = (tuple(max(1, size) for size in (*sizes, 1, 1)[:3]) for sizes in (grid, block))
             if math.prod(block) > 1024 or max(grid[1:]) > 65535 or shared_mem > self.ptr.dynamic_shared:
                 raise CudaError(INVALID_VALUE)

@@ -29,6 +29,10 @@ def make_arrays(gpu):
         def ptr(self):
             return self._bytes.ctypes.data
 
+        @property
+        def device_id(self):
+            return gpu.ordinals.get(self.ptr, 0)
+
         def copy_from_device_async(self, src, size, stream=None):
             assert size <= min(self._bytes.size, src._bytes.size)
             _queue(stream, "copy", lambda: np.copyto(self._bytes[:size], src._bytes[:size]))

@@ -46,6 +46,8 @@ class Gpu:
         self.pooled_bytes = 0
         self.streams = []
         self.current_stream = None
+        self.ordinal, self.capabilities = 0, ["90", "90", "80"]  # further GPUs only check what is meant for which
+        self.ordinals = {}  # of arrays that are not on the first, by address
         self.cubins = {}
         self.log = []  # the names of kernels, copies and events, in the order that they were queued
         self.calls = Counter()
