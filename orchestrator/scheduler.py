@@ -220,10 +220,12 @@ class Scheduler:
         failures = [(flight.tasks[one.job], one) for one in outcomes if one.time_us is None]
         if flight.final and not failures:
             return self._stages.conclude(rank, flight, outcomes, self._now)
+        if not all(mate.up for mate in flight.mates):  # they are run again when the flight lands
+            outcomes, failures = tuple(one for one in outcomes if one.time_us is not None), []
         for task, outcome in failures[: 1 if flight.final else None]:
             flight.settle(task)
             self._blame.accuse(rank, task, outcome, flight.final)
-        if flight.final:
+        if flight.final or not outcomes:
             return
         control, host = self._window_of(rank).control, rank.account.info.host
         for outcome in outcomes:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
 from warptune.orchestrator.cluster.actors import Home, RankActor
 from warptune.orchestrator.cluster.seating import Seat
@@ -21,6 +21,7 @@ from warptune.tasks.messages import Batch, BenchSettings, Place, PostMortem, Ran
 _SILENCE_S = 60.0  # for setting a geometry up, besides its kernels' own time
 _MOST_MODULES = 6000  # they are never unloaded, and a process may have 65,530 mappings
 _START_ATTEMPTS = 2
+_ROLL_CALL_S = 10.0
 
 
 @dataclass(eq=False)
@@ -36,6 +37,7 @@ class _Member:
     deadline: float = 0.0
     streams: deque[Any] = field(default_factory=deque)
     loaded: set[str] = field(default_factory=set)
+    gang: tuple[int, ...] = ()  # of its latest batch
     joined: bool = False
     healthy_exit: bool = False  # its last process was replaced only for its age
     failed_starts: int = 0
@@ -72,6 +74,7 @@ class Fleet:
 
     def dispatch(self, number: int, batch: Batch, gang: tuple[int, ...]) -> None:
         member = self._members[number]
+        member.gang = gang
         if gang:
             mates = (self._members[mate] for mate in gang)
             batch = replace(batch, gang=tuple(Place(mate.host, mate.seat.gpu, mate.seat.cpus) for mate in mates))
@@ -144,10 +147,23 @@ class Fleet:
             member.streams.popleft()
         if member.streams:
             self._listen(member)
+        if any(outcome.time_us is None for outcome in report.outcomes):
+            self._call_the_roll(member)
         self._scheduler.on_report(member.number, report)
         if report.last and len(member.loaded) > _MOST_MODULES:
             member.healthy_exit = True
             self._died(member, None)
+
+    def _call_the_roll(self, leader: _Member) -> None:
+        """A gang's other members are idle, so only asking shows that a trial failed because their node has gone."""
+        mates = [mate for number in leader.gang if (mate := self._members.get(number)) and mate.node != leader.node]
+        calls = {mate: mate.actor.__ray_ready__.remote() for mate in mates if mate.waiting_for is None}
+        deadline = time.monotonic() + _ROLL_CALL_S
+        for mate, call in calls.items():
+            try:
+                ray.get(call, timeout=max(0.1, deadline - time.monotonic()))
+            except RayError:
+                self._died(mate, None)
 
     def _died(self, member: _Member, error: Exception | None) -> None:
         self._board.forget(member.waiting_for)
