@@ -25,7 +25,7 @@ from warptune.tasks.spec import Operation
 from warptune.tasks.values import as_key, as_text, digest
 
 _COUNTED_EXACTLY = 200_000  # calls of `valid` for a progress bar; past that, a sample
-_FEWEST_SAMPLED = 200
+_FEWEST_SAMPLED, _MOST_SAMPLED = 200, 10_000
 _TYPICAL_SEARCH = 60  # trials before the model-guided search stops by itself, for the progress bar
 
 
@@ -135,14 +135,18 @@ class _ValidCounter:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._for_all: dict[int, int] = {}
+        self._samples: dict[int, list[int]] = {}
 
     def count(self, problem: Problem, solver: int) -> int:
         build = self._target.builds[solver]
         if (build.solver.valid is None and not build.constraint.reads_geometry) or solver in self._for_all:
             return self._for_all.get(solver, build.space.size)
         calls = _COUNTED_EXACTLY // (len(self._target.problems) if build.constraint.reads_geometry else 10)
-        sample = list(itertools.islice(build.space.shuffled("count"), max(_FEWEST_SAMPLED, calls)))
         size = population(build.space)
+        if solver not in self._samples:
+            calls = max(_FEWEST_SAMPLED, calls if size <= calls else min(calls, _MOST_SAMPLED))
+            self._samples[solver] = list(itertools.islice(build.space.shuffled("count"), calls))
+        sample = self._samples[solver]
         valid = sum(problem.is_valid(Candidate(solver, config)) for config in sample) * size // len(sample)
         if not valid and size > len(sample):  # too few to show in a sample; never cheap to list
             valid = size // len(sample)

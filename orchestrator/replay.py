@@ -149,9 +149,13 @@ class _Recorded:
 
     def trial(self, problem: Problem, job: Job, rank: int) -> tuple[Outcome, float]:
         solver = self._solvers[job.solver]
-        status, time_us, _ = _reading(solver, problem.key, solver.space.index(job.config))
-        seconds = _TRIAL_OVERHEAD_S + _CALLS_PER_TRIAL * (time_us or 0) / 1e6
-        return Outcome(job.id, status, time_us, (time_us,) if time_us else ()), min(seconds, _LONGEST_S)
+        found = _reading(solver, problem.key, solver.space.index(job.config))
+        return Outcome(job.id, found.status, found.time_us, (found.time_us,) if found.time_us else ()), trial_s(found)
+
+
+def trial_s(reading: Reading) -> float:
+    """How long a simulated rank takes over it."""
+    return min(_TRIAL_OVERHEAD_S + _CALLS_PER_TRIAL * (reading.time_us or 0) / 1e6, _LONGEST_S)
 
 
 def _reading(solver: RecordedSolver, geometry: str, config: int | None) -> Reading:

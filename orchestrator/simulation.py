@@ -15,7 +15,6 @@ from warptune.tasks.devices import Device
 from warptune.tasks.messages import Batch, Job, Outcome, RankInfo, Report
 from warptune.tasks.records import Final, Record, Trial
 
-_REPORT_EVERY_S = 0.1
 _FINAL_ROUNDS = 9
 
 
@@ -109,7 +108,7 @@ class Simulation:
                 outcome = outcome._replace(samples_us=(outcome.time_us,) * _FINAL_ROUNDS)
             outcomes.append(outcome)
             spent_s += seconds
-            if (last := job is batch.jobs[-1]) or (spent_s > _REPORT_EVERY_S and not batch.final):
+            if (last := job is batch.jobs[-1]) or (spent_s > batch.report_every_s and not batch.final):
                 sections = {"setup": setup_s, "finals" if batch.final else "timing": spent_s}
                 yield setup_s + spent_s, Report(outcomes=tuple(outcomes), last=last, sections=sections)
                 setup_s, spent_s, outcomes = 0.0, 0.0, []

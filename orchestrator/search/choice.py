@@ -1,10 +1,14 @@
 """Which strategy a run uses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import islice
+from operator import index
 
 from warptune.orchestrator.search.blind import Exhaustive, Random
 from warptune.orchestrator.search.guided import Guided
 from warptune.orchestrator.search.protocol import Candidate, Search, SearchProblem, Strategy, StrategyFactory
+from warptune.orchestrator.search.sampling import can_list
 from warptune.tasks.errors import SpecError
 from warptune.tasks.spec import call_spec
 
@@ -15,7 +19,8 @@ def make_strategy(choice: str | StrategyFactory, search: Search, most_valid: int
     """`most_valid`: about how many valid configs the geometry with the most has."""
     if not isinstance(choice, str):
         return _Supervised(choice, search)
-    if choice == "auto" and most_valid <= (search.budget or CHEAP_CONFIGS) and not search.timed:
+    is_cheap = most_valid <= (search.budget or CHEAP_CONFIGS) and all(map(can_list, search.spaces))
+    if choice == "auto" and is_cheap and not search.timed:
         choice = "exhaustive"
     named: dict[str, StrategyFactory] = {"exhaustive": Exhaustive, "random": Random, "auto": Guided}
     return named[choice](search)
@@ -30,14 +35,14 @@ class _Supervised:
             raise SpecError("a strategy needs the methods ask(problem, limit) and tell(problem, candidate, time_us).")
 
     def __getattr__(self, name: str) -> Callable[..., object]:
-        method: Callable[..., object] = getattr(self._strategy, name)  # those of Modelling and Forecasting
-        return method
+        """The methods of Modelling and Forecasting."""
+        return partial(call_spec, f"the strategy's {name}", getattr(self._strategy, name))
 
     def ask(self, problem: SearchProblem, limit: int) -> list[Candidate] | None:
         answer = call_spec("the strategy's ask", self._strategy.ask, problem, limit)
         if answer is None:
             return None
-        candidates = [Candidate(int(solver), int(config)) for solver, config in answer][:limit]
+        candidates = call_spec("reading what the strategy's ask returned", _as_candidates, answer, limit)
         for candidate in candidates:
             exists = candidate.solver in problem.solvers and 0 <= candidate.config < self._spaces[candidate.solver].size
             if not exists or not problem.is_valid(candidate) or problem.is_tried(candidate):
@@ -49,3 +54,7 @@ class _Supervised:
 
     def tell(self, problem: SearchProblem, candidate: Candidate, time_us: float | None) -> None:
         call_spec("the strategy's tell", self._strategy.tell, problem, candidate, time_us)
+
+
+def _as_candidates(answer: Iterable[Candidate], limit: int) -> list[Candidate]:
+    return list(dict.fromkeys(Candidate(index(solver), index(config)) for solver, config in islice(answer, limit)))

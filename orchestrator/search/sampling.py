@@ -29,6 +29,10 @@ def population(space: Space) -> int:
     return len(space.members) if isinstance(space, Listed) else space.size
 
 
+def can_list(space: Space) -> bool:
+    return isinstance(space, Listed) or space.size <= _LISTED
+
+
 class Sampler:
     """Draws each config at most once.
 
@@ -39,7 +43,7 @@ class Sampler:
     def __init__(self, space: Space, allows: Callable[[int], bool], seed: str, anchors: Sequence[int] = ()) -> None:
         self._space, self._allows, self._anchors = space, allows, anchors
         self._rng = random.Random(seed)
-        self._lists_all = isinstance(space, Listed) or space.size <= _LISTED
+        self._lists_all = can_list(space)
         self._checks = self._shuffle(seed) if self._lists_all else self._roam()
         self._found = 0
         self.checked = 0
@@ -66,7 +70,7 @@ class Sampler:
         if self._found or not self.finished:
             return None
         if self._lists_all:
-            return f"`valid` refuses all {self._space.size:,} configs"
+            return f"`valid` refuses all {population(self._space):,} configs"
         return f"no valid config found in {self.checked:,} tries among {self._space.size:,}; give a valid default"
 
     def _shuffle(self, seed: str) -> Iterator[int | None]:

@@ -1,0 +1,197 @@
+"""How close the search comes to the optimum of recorded spaces, beside Kernel Tuner's strategies, and what it costs.
+
+    python benchmarks/search.py FOLDER [--seeds 30] [--bayesian-seeds 10] [--only 1 2]
+
+FOLDER holds recorded Parquet spaces (docs/search.md). It needs no GPU. Status 1 if a target is missed.
+Part 5 is simulated; `against_kernel_tuner.py sgemm --search` measures the same thing on a GPU.
+"""
+
+import argparse
+import math
+import random
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from searching.peer import STRATEGIES, Peer
+from threadpoolctl import threadpool_limits
+
+from warptune.orchestrator.options import Options
+from warptune.orchestrator.replay import Machine, replay, trial_s
+from warptune.orchestrator.search.protocol import Candidate, Hint
+from warptune.orchestrator.simulation import Costs
+from warptune.storage.recorded import read_recording
+from warptune.tasks.values import as_key
+
+LONE_BUDGET, SHARED_BUDGET, HELD_OUT_BUDGET, SCALING_BUDGET = 100, 30, 10, 15
+GPU_HOST = Machine(compilers=15, costs=Costs(call_s=0.001, latency_s=0.001, setup_s=0.05, think_s=0.008))
+START_UP_S = 8.0  # assumed, like GPU_HOST's costs
+SIMULATED_SEEDS, PEER_LONGEST, QUALITY = 5, 1500, 0.99
+missed = []
+
+
+def target(what, value, bound, *, at_most=False, digits=3):
+    is_met = value <= bound if at_most else value >= bound
+    missed.extend([] if is_met else [what])
+    verdict = "met" if is_met else "MISSED"
+    print(f"  {what}: {value:.{digits}f} (target: {'at most' if at_most else 'at least'} {bound:g}) {verdict}")
+
+
+def table(headers, rows):
+    """Prints each row, and gives the columns' means."""
+    means = np.mean(list(rows.values()), axis=0)
+    print(f"  {'':22}", *(f"{header:>10}" for header in headers))
+    for name, row in (*rows.items(), ("mean", means)):
+        print(f"  {name:22}", *(f"{value:10.3f}" for value in row))
+    return dict(zip(headers, means, strict=True))
+
+
+def curve(recording, geometry, times_us, length):
+    """The fraction of the optimum after each trial."""
+    fractions = recording.optimum_us(geometry) / np.array([time_us or math.inf for time_us in times_us])
+    return np.maximum.accumulate(np.pad(fractions, (0, length - len(fractions))))
+
+
+def peer_fractions(recording, budget, options):
+    """By strategy."""
+    found = {strategy: [] for strategy in STRATEGIES}
+    for number, geometry in enumerate(recording.geometries):
+        peer, optimum_us = Peer(recording.solvers[0], geometry), recording.optimum_us(geometry)
+        for strategy, fractions in found.items():
+            for seed in range(options.bayesian_seeds if strategy == "Bayesian" else options.seeds):
+                tried = peer.tune(strategy, budget, 1000 * number + seed)
+                fractions.append(optimum_us / min(one.time_us or math.inf for one in tried))
+    return [np.mean(fractions) for fractions in found.values()]
+
+
+def lone(recordings, options):
+    print(f"1. One geometry, {LONE_BUDGET} trials")
+    rows, curves = {}, []
+    for recording in recordings:
+        (geometry,) = recording.geometries
+        runs = [replay(recording, Options(budget=LONE_BUDGET, seed=seed)) for seed in range(options.seeds)]
+        curves += [curve(recording, geometry, [s.trial.time_us for s in run.steps], LONE_BUDGET) for run in runs]
+        ours = np.mean([run.fractions[geometry] for run in runs])
+        rows[recording.operation] = [*peer_fractions(recording, LONE_BUDGET, options), ours]
+    means = table([*STRATEGIES, "warptune"], rows)
+    target("fraction of the optimum", means.pop("warptune"), 0.96)
+    best = max(means, key=means.get)
+    needed = next((n for n, mean in enumerate(np.mean(curves, axis=0), 1) if mean >= means[best]), math.inf)
+    target(f"trials to match Kernel Tuner's best, {best}", needed, 40, at_most=True, digits=0)
+
+
+def shared(recordings, options):
+    print(f"2. Many geometries, {SHARED_BUDGET} trials each. `worst` is a run's worst geometry")
+    rows, means = {}, []
+    for recording in recordings:
+        runs = (replay(recording, Options(budget=SHARED_BUDGET, seed=seed)) for seed in range(options.seeds))
+        fractions = np.array([list(run.fractions.values()) for run in runs])
+        ours = [fractions.mean(), fractions.min(axis=1).mean()]
+        rows[recording.operation] = [*peer_fractions(recording, SHARED_BUDGET, options), *ours]
+        means.append([fractions.mean(axis=1), fractions.min(axis=1)])
+    columns = table([*STRATEGIES, "warptune", "worst"], rows)
+    errors = np.mean(means, axis=0).std(axis=1) / math.sqrt(max(options.seeds - 1, 1))
+    target(f"fraction of the optimum (standard error {errors[0]:.4f})", columns["warptune"], 0.985, digits=4)
+    target(f"on the worst geometry (standard error {errors[1]:.4f})", columns["worst"], 0.92, digits=4)
+
+
+def held_out(recordings, options):
+    print(f"3. A new geometry, {HELD_OUT_BUDGET} trials, with the others fully known. Each is held out equally often")
+    rows = {}
+    for recording in recordings:
+        hints = {
+            key: [Hint(geometry, Candidate(0, c), one.time_us) for c, one in recording.solvers[0].readings[key].items()]
+            for key, geometry in recording.geometries.items()
+        }
+        runs = []
+        for seed, key in enumerate([*hints] * math.ceil(options.seeds / len(hints))):
+            alone = replace(recording, geometries={key: recording.geometries[key]})
+            known = [hint for other in hints if other != key for hint in hints[other]]
+            settings = Options(budget=HELD_OUT_BUDGET, seed=seed)
+            runs.append([replay(alone, settings, hints=given).fractions[key] for given in ((), known)])
+        rows[recording.operation] = np.mean(runs, axis=0)
+    target("fraction of the optimum", table(["empty db", "warptune"], rows)["warptune"], 0.97)
+
+
+def multiplied(recording, count):
+    """With `count` geometries, each near a recorded one, whose times it takes."""
+    rng, solver, geometries, readings = random.Random(0), recording.solvers[0], {}, {}
+    for key in rng.choices(list(recording.geometries), k=count):
+        geometry = {
+            name: value if isinstance(value, str | bool) else value * rng.uniform(0.8, 1.25)
+            for name, value in recording.geometries[key].items()
+        }
+        geometries[as_key(geometry)], readings[as_key(geometry)] = geometry, solver.readings[key]
+    return replace(recording, geometries=geometries, solvers=[replace(solver, readings=readings)])
+
+
+def cost(recordings, _):
+    recording, costs_ms = largest(recordings), {}
+    print(f"4. CPU time of a whole replay, scheduler included: {recording.operation}, {SCALING_BUDGET} trials each")
+    for count in (10, 100, 1000):
+        many, started = multiplied(recording, count), time.process_time()
+        run = replay(many, Options(budget=SCALING_BUDGET))
+        costs_ms[count] = 1e3 * (time.process_time() - started) / len(run.steps)
+        quality = np.mean(list(run.fractions.values()))
+        print(f"  {count:5,} geometries: {costs_ms[count]:.2f} ms per trial, {quality:.3f} of the optimum")
+    target("ms per trial", max(costs_ms.values()), 5, at_most=True, digits=2)
+    print(f"  a trial at 1,000 geometries costs {costs_ms[1000] / costs_ms[100]:.2f} times one at 100")
+    print("  CPU time to plan 10^12 tightly constrained configs and propose the first (targets: 2 s, 300 MB)")
+    subprocess.run([sys.executable, Path(__file__).with_name("searching") / "huge.py"], check=True)
+
+
+def simulated_time(recordings, _):
+    recording = largest(recordings)
+    print(f"5. SIMULATED from the recorded compile and trial times, not measured: {recording.operation}, no budget")
+    print(f"  warptune has one GPU, {GPU_HOST.compilers} compilers, and {START_UP_S:g} s assumed for start-up")
+    runs = [replay(recording, Options(seed=seed), GPU_HOST) for seed in range(SIMULATED_SEEDS)]
+    quality = np.mean([list(run.fractions.values()) for run in runs])
+    our_s = START_UP_S + np.mean([run.seconds for run in runs])
+    trials, binaries = np.mean([(len(run.steps), run.compiled) for run in runs], axis=0)
+    print(f"  warptune, {SIMULATED_SEEDS} seeds: {trials:.0f} trials, {binaries:.0f} binaries")
+    target("fraction of the optimum when it stops, simulated", quality, QUALITY)
+    target("seconds, simulated", our_s, 30, at_most=True, digits=1)
+    peers = {key: Peer(recording.solvers[0], key) for key in recording.geometries}
+    for strategy, longest in (("genetic", PEER_LONGEST), ("Bayesian", PEER_LONGEST // 5)):
+        tried = {key: peer.tune(strategy, longest, seed) for seed, (key, peer) in enumerate(peers.items())}
+        means = np.mean([curve(recording, key, [r.time_us for r in tried[key]], longest) for key in tried], axis=0)
+        count = next((n for n, mean in enumerate(means, 1) if mean >= quality), longest)
+        their_s = sum(one.compile_s + trial_s(one) for readings in tried.values() for one in readings[:count])
+        print(
+            f"  Kernel Tuner, {strategy}, one seed, {count} trials a geometry: {means[count - 1]:.3f} "
+            f"in {their_s:.0f} s, {their_s / our_s:.0f} times as long"
+        )
+
+
+def largest(recordings):
+    return max(recordings, key=lambda recording: sum(map(len, recording.solvers[0].readings.values())))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seeds", type=int, default=30)
+    parser.add_argument("--bayesian-seeds", type=int, default=10, help="for Kernel Tuner's slowest strategy")
+    parser.add_argument("--only", type=int, nargs="+", choices=range(1, 6), default=range(1, 6))
+    options = parser.parse_args()
+    recordings = [read_recording(path) for path in sorted(options.folder.glob("*.parquet"))]
+    if not recordings:
+        sys.exit(f"{options.folder} has no .parquet file.")
+    sys.stdout.reconfigure(line_buffering=True)
+    threadpool_limits(1)
+    print(f"Fractions of the optimum over {options.seeds} seeds ({options.bayesian_seeds} for Bayesian).")
+    print("The columns before warptune's are Kernel Tuner's strategies. Parts 1 to 4 use one rank and one compiler.")
+    for number, part in enumerate((lone, shared, held_out, cost, simulated_time), 1):
+        fitting = [recording for recording in recordings if (len(recording.geometries) == 1) == (part is lone)]
+        if number in options.only and fitting:
+            print()
+            part(fitting, options)
+    print(f"\n{time.process_time():.0f} s of CPU")
+    sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Kernel Tuner's strategies on a recording, in its simulation mode, with their default options."""
+
+import contextlib
+import io
+import random
+import warnings
+from unittest import mock
+
+import numpy as np
+from kernel_tuner import interface, util
+from kernel_tuner.searchspace import Searchspace
+
+STRATEGIES = {
+    "random": "random_sample",
+    "genetic": "genetic_algorithm",
+    "annealing": "simulated_annealing",
+    "Bayesian": "bayes_opt",
+}
+
+
+class Peer:
+    """One geometry. Its cache and search space are built once and handed to each run, which takes most of the time."""
+
+    def __init__(self, solver, geometry):
+        self._params = {name: list(values) for name, values in solver.space.params.items()}
+        self._readings, self._cache = {}, {}
+        for index, reading in solver.readings[geometry].items():
+            config = solver.space.config(index)
+            result = {"time": reading.time_us / 1e3} if reading.time_us else {"__error__": util.RuntimeFailedConfig()}
+            self._cache[self._key(config)], self._readings[self._key(config)] = config | result, reading
+        self._space = Searchspace(None, None, None, from_cache={"tune_params": self._params, "cache": self._cache})
+
+    def tune(self, strategy, budget, seed):
+        """The readings of the distinct configs that it tried, in order."""
+        random.seed(seed)
+        np.random.seed(seed)
+        with (
+            mock.patch.object(interface, "Searchspace", lambda *_, **__: self._space),
+            mock.patch.object(util, "process_cache", lambda *_: self._cache),
+            mock.patch.object(util, "close_cache", lambda _: None),
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            results, _ = interface.tune_kernel(
+                *("kernel", "void kernel() {}", 1, [], self._params),
+                lang="C",
+                strategy=STRATEGIES[strategy],
+                strategy_options={"max_fevals": budget},
+                cache="in memory",
+                simulation_mode=True,
+                quiet=True,
+            )
+        tried = dict.fromkeys(self._key(result) for result in results if result)
+        return [self._readings[key] for key in tried if key in self._readings][:budget]
+
+    def _key(self, config):
+        return ",".join(str(config[name]) for name in self._params)
