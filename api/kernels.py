@@ -1,10 +1,8 @@
 """One config of one solver as a function of the caller's own arrays."""
 
-import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ from warptune.binding.parameters import ArgumentError, Parameter, ScalarParamete
 from warptune.tasks.builds import Build
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob
-from warptune.tasks.compilers.workshop import Workshop
+from warptune.tasks.compilers.workshop import compile_apart, compile_once
 from warptune.tasks.devices import Device
 from warptune.tasks.errors import OptionError, suggest
 from warptune.tasks.fields import make_geometry
@@ -129,8 +127,7 @@ def _binary(build: Build, job: CompileJob, parameters: Sequence[Parameter]) -> b
         compiled = cache.get(job.key())
         if compiled is None:
             _require_fit(build, job, parameters)
-            with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
-                compiled = Workshop(Path(folder)).compile(job)
+            compiled = compile_apart(job) if job.kind == "cuda" else compile_once(job)
             if compiled.repeatable:
                 cache.put(job.key(), compiled)
     if compiled.binary is None:

@@ -25,6 +25,7 @@ class Dispatcher:
     def __init__(self, outbox: list[Command], pipeline: Pipeline, stages: Stages) -> None:
         self._outbox, self._pipeline, self._stages = outbox, pipeline, stages
         self._gatherings: dict[Window, _Gathering] = {}
+        self._batch_s = 0.0
         self.expects_ranks = False  # some are still starting
 
     def dispatch(self, window: Window, now: float) -> bool:
@@ -33,6 +34,7 @@ class Dispatcher:
         self._send_gang(window, now)
         room = self._pipeline.compile_room
         offered = {problem: None for problem in window.open if dispatching.has_work(problem, now, room)}
+        self._batch_s = dispatching.batch_seconds(len(window.ranks), None if window.next else window.open)
         for flights in range(FLIGHTS_PER_RANK):
             for rank in window.ranks if offered else ():
                 if len(rank.flights) != flights or not _is_available(rank, window):
@@ -62,7 +64,7 @@ class Dispatcher:
     def _take(self, window: Window, rank: Rank, problem: Problem, now: float) -> bool:
         """False if the problem must wait."""
         purpose = Purpose.FINAL if problem.stage == Stage.FINAL else Purpose.SEARCH
-        tasks = dispatching.take_batch(problem, len(window.ranks))
+        tasks = dispatching.take_batch(problem, len(window.ranks), self._batch_s)
         width = max(task.width for task in tasks)
         if width == 1:
             self.send(rank, problem, tasks, purpose, now)
@@ -118,7 +120,11 @@ class Dispatcher:
     def _board(self, rank: Rank, flight: Flight, now: float) -> None:
         flight.problem.dispatched_at = now
         mates = tuple(mate.number for mate in flight.mates)
-        self._outbox.append(Dispatch(rank.number, dispatching.board(rank, flight), mates))
+        self._outbox.append(
+            Dispatch(
+                rank.number, dispatching.board(rank, flight, len(self._stages.window_of(flight.problem).ranks)), mates
+            )
+        )
 
 
 def _is_available(rank: Rank, window: Window) -> bool:

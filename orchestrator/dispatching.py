@@ -13,7 +13,10 @@ from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED
 from warptune.tasks.messages import Batch, Job
 
 FLIGHTS_PER_RANK = 2  # the second hides the round trip to the driver
-_BATCH_S = 0.25
+# With many ranks, batches and reports grow longer, so that the driver's calls per second stay about the same.
+_BATCH_S, _BATCH_S_PER_RANK = 0.25, 0.016
+_REPORTS_PER_BATCH, _LONGEST_SILENCE_S = 2.5, 1.0
+_LAST_BATCHES = 4
 _FIRST_BATCH = 4
 _LARGEST_BATCH = 512
 # When compilers set the pace, single trials would cost more in calls than in measuring.
@@ -100,12 +103,21 @@ def choose(rank: Rank, problems: Iterable[Problem], compiles_running: bool) -> P
     return unheld or (None if rank.flights else fullest)
 
 
-def take_batch(problem: Problem, ranks: int) -> list[Task]:
+def batch_seconds(ranks: int, last_problems: Iterable[Problem] | None) -> float:
+    """`last_problems`: those that are open, once no other waits. Batches then shrink with what is left."""
+    seconds = _BATCH_S_PER_RANK * ranks
+    if seconds > _BATCH_S and last_problems is not None:
+        left_s = sum((problem.planned - problem.spent) * (problem.trial_s or 1.0) for problem in last_problems)
+        seconds = min(seconds, max(seconds / _LAST_BATCHES, left_s / (ranks * _LAST_BATCHES)))
+    return max(_BATCH_S, seconds)
+
+
+def take_batch(problem: Problem, ranks: int, seconds: float) -> list[Task]:
     """Long enough to hide the call, and near the end short enough for the ranks to finish together."""
     if problem.stage == Stage.FINAL:
         finalists, problem.finalists = problem.finalists, []
         return finalists
-    size = _FIRST_BATCH if problem.trial_s is None else int(_BATCH_S / max(problem.trial_s, 1e-9))
+    size = _FIRST_BATCH if problem.trial_s is None else int(seconds / max(problem.trial_s, 1e-9))
     size = max(1, min(size, _LARGEST_BATCH, math.ceil(len(problem.ready) / min(ranks, len(problem.holders) + 1))))
     return [problem.ready.popleft() for _ in range(size)]
 
@@ -118,7 +130,7 @@ def pick_gang(leader: Rank, ranks: Sequence[Rank], width: int) -> list[Rank]:
     return [rank for node in sorted(nodes.values(), key=lambda node: -min(len(node), width)) for rank in node][:width]
 
 
-def board(rank: Rank, flight: Flight) -> Batch:
+def board(rank: Rank, flight: Flight, ranks: int) -> Batch:
     problem = flight.problem
     rank.flights.append(flight)
     if flight.purpose != Purpose.CONTROL:
@@ -132,6 +144,7 @@ def board(rank: Rank, flight: Flight) -> Batch:
         leader_us=None if flight.purpose == Purpose.CONTROL else problem.best_us,
         final=flight.final,
         release=tuple(releases),
+        report_every_s=min(_LONGEST_SILENCE_S, batch_seconds(ranks, None) / _REPORTS_PER_BATCH),
     )
 
 

@@ -5,8 +5,8 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 
-import warptune
 from warptune.orchestrator import summing_up
 from warptune.orchestrator.breakdowns import breakdowns
 from warptune.orchestrator.options import Options
@@ -44,12 +44,11 @@ class Journal:
             self._on_begin(self._writer.run_id)
         options = self._options.to_json()
         operations = tuple(target.record for target in targets)
-        version = str(warptune.__version__)
         self.add(
             Run(
                 state=RunState.STARTED,
                 host=socket.gethostname(),
-                version=version,
+                version=version("warptune"),
                 options=options,
                 operations=operations,
             )

@@ -25,8 +25,6 @@ from warptune.tasks.timing import Stopwatch, ThrottleWatch
 from warptune.tasks.values import Values
 from warptune.tasks.workspace import Workspace
 
-# A crash loses the results that have not been reported, and each report costs the driver a call.
-_REPORT_EVERY_S = 0.1
 _WARNINGS_EVERY_S = 5.0
 
 
@@ -66,7 +64,7 @@ class Bench:
         try:
             for outcome in self._steps(batch, fetch):
                 outcomes += [outcome] if outcome else []
-                if time.perf_counter() - reported_at > _REPORT_EVERY_S and not (batch.final and outcomes):
+                if time.perf_counter() - reported_at > batch.report_every_s and not (batch.final and outcomes):
                     yield self._report(outcomes)
                     outcomes, reported_at = [], time.perf_counter()
         except CorruptedError as error:

@@ -58,6 +58,7 @@ class Batch:
     jobs: tuple[Job, ...]
     leader_us: float | None = None
     final: bool = False
+    report_every_s: float = 0.1  # a crash loses what has not been reported, and each report costs the driver a call
     release: tuple[int, ...] = ()  # problems whose arrays are no longer needed
     gang: tuple[Place, ...] = ()  # for jobs that take several devices; the rank's own is the first
 

@@ -5,12 +5,12 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import ray
 
-import warptune
 from warptune.orchestrator.cluster.launching import free_resources
 from warptune.orchestrator.cluster.seating import Cores
 from warptune.orchestrator.cluster.switchboard import Switchboard, explain, start_actor
@@ -47,7 +47,7 @@ def describe_node(scratch: Path, kinds: Sequence[Kind], with_gpus: bool) -> Node
     return Node(
         id=ray.get_runtime_context().get_node_id(),
         host=socket.gethostname(),
-        version=str(warptune.__version__),
+        version=version("warptune"),
         scratch=scratch,
         cpu=cpu_device(),
         cores=physical_cores(),
@@ -123,8 +123,8 @@ class Scout:
 
     def _placed(self, cpus: int, node: Node) -> None:
         del self._placing[node.id]
-        if node.version != warptune.__version__:
-            return self.leave_out(node.id, node.host, f"it has warptune {node.version}, not {warptune.__version__}.")
+        if node.version != (ours := version("warptune")):
+            return self.leave_out(node.id, node.host, f"it has warptune {node.version}, not {ours}.")
         first = self._cores_taken.get(node.host, 0) % len(node.cores)
         count = max(1, cpus // len(node.cores[0]))
         self._cores_taken[node.host] = first + count

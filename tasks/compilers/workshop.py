@@ -1,11 +1,15 @@
 """Compiles jobs of either kind in a folder of its own."""
 
 import importlib
+import pickle
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 from typing import Protocol, cast
 
 from warptune.tasks.compilers import program
-from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
+from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
 from warptune.tasks.devices import Kind
 
 
@@ -37,3 +41,23 @@ class Workshop:
             tree.write(root)
             self._roots[tree] = root
         return self._roots[tree]
+
+
+def compile_once(job: CompileJob) -> Compiled:
+    with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
+        return Workshop(Path(folder)).compile(job)
+
+
+def compile_apart(job: CompileJob) -> Compiled:
+    """In a process of its own, for users' programs: NVRTC needs the working folder changed, which all threads share."""
+    done = subprocess.run([sys.executable, "-P", "-m", __name__], input=pickle.dumps(job), capture_output=True)
+    if done.returncode:
+        return Compiled(
+            None, shorten_log(f"the compiler failed: {done.stderr.decode(errors='replace')}"), repeatable=False
+        )
+    compiled: Compiled = pickle.loads(done.stdout)
+    return compiled
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(pickle.dumps(compile_once(pickle.load(sys.stdin.buffer))))
