@@ -29,6 +29,8 @@ Geometry = tuple[tuple[str, Scalar], ...]
 class MissLog:
     """A geometry is written when it is first missed, so that a killed process loses only some repeats."""
 
+    _pending: Counter[tuple[str, Geometry]]
+
     def __init__(self, path: str | os.PathLike[str], operations: Iterable[str], warn: Callable[[str], None]) -> None:
         """A shapes file is for one operation, so with several, `misses.jsonl` stands for `misses.NAME.jsonl`."""
         file, names = Path(os.path.abspath(path)), set(operations)
@@ -73,7 +75,7 @@ class MissLog:
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
-        self._pending: Counter[tuple[str, Geometry]] = Counter()
+        self._pending = Counter()
         self._seen: set[tuple[str, Geometry]] = set()
         self._due = 0.0
 

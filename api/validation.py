@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from warptune.storage.answers import ReadOnly
 from warptune.storage.heuristics.rule import Choice
@@ -26,8 +27,11 @@ _FAULTS_LISTED = 5
 
 
 def current_specs(source: SpecSource, published: Published) -> dict[str, "CurrentSpec"]:
-    if isinstance(source, str | os.PathLike):
-        operations = load_spec(source if isinstance(source, str) else Path(source))
+    operations: list[Any]
+    if isinstance(source, str):
+        operations = load_spec(source)
+    elif isinstance(source, os.PathLike):
+        operations = load_spec(Path(source))
     else:
         operations = list(source) if isinstance(source, Sequence) else [source]
     if not operations or not all(isinstance(operation, Operation) for operation in operations):
@@ -109,8 +113,8 @@ class CurrentSpec:
         if not have_same_types(self.fields, published.operations[key[0]].on(key[1]).fields):
             return "is stale, since the fields have changed"
         try:
-            entry = published.index[key]
-            return self.fault(entry.device, entry.geometry, choice_of(entry))
+            row = published.index[key]
+            return self.fault(row["device"], row["geometry"], choice_of(row))
         except StorageError:
             return "is damaged"
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from warptune.storage.answers import Answer, ReadOnly
+from warptune.storage.answers import Answer, ReadOnly, Row, as_entry
 from warptune.storage.heuristics.rule import METHODS, Choice, Rule, category, read_rule
 from warptune.tasks.devices import cpu_device, local_devices
 from warptune.tasks.errors import OptionError, StorageError, suggest
 from warptune.tasks.fields import Field, make_geometry
-from warptune.tasks.records import Entry
 from warptune.tasks.values import Scalar, as_text
+
+if TYPE_CHECKING:
+    from warptune.tasks.records import Entry
 
 Key = tuple[Any, ...]  # an operation, a device, and a geometry's values in the fields' order
 RuleKey = tuple[str, str, frozenset[tuple[str, Scalar]]]  # an operation, a device and a category
@@ -38,7 +40,8 @@ class PublishedOperation(NamedTuple):
 class Spec(Protocol):
     """An operation as it is now, which may not be as it was published."""
 
-    fields: Mapping[str, Field]
+    @property
+    def fields(self) -> Mapping[str, Field]: ...
 
     def runs_on(self, device: str) -> bool: ...
 
@@ -54,7 +57,7 @@ class Published:
         self,
         name: str,
         operations: Mapping[str, PublishedOperation],
-        index: Mapping[Key, Entry],
+        index: Mapping[Key, Row],
         rules: Mapping[RuleKey, Mapping[str, Any]],
     ) -> None:
         """`rules` are documents, each of which is checked when it is first used."""
@@ -66,8 +69,8 @@ class Published:
         self.devices = sorted(listed | {device for _, device in self._tuned_on})
 
     @property
-    def entries(self) -> list[Entry]:
-        return list(self.index.values())
+    def entries(self) -> list["Entry"]:
+        return list(map(as_entry, self.index.values()))
 
     def lookup(
         self,
@@ -89,12 +92,14 @@ class Published:
         """`device` is an id, a part of just one, `cuda` or `cpu`. Without it, this machine's are tried, GPUs first."""
         if device is not None and (device in self.devices or device not in ("cuda", "cpu")):
             return [self.device_named(device)]
+        known = self.operations.get(operation)
+        listed = [*(known.devices if known else ()), *self.tuned_devices(operation)]
+        if device is None and listed and not any(map(is_gpu, listed)):
+            device = "cpu"  # starting the GPU's driver is slow, and unsafe before a fork
         local = [cpu_device().id] if device == "cpu" else [one for one in self._local if not device or is_gpu(one)]
         if not local:
             raise OptionError("this machine has no GPU. Leave out the device, or name one that the file holds.")
         local = [one for one in local if spec is None or spec.runs_on(one)] or local
-        known = self.operations.get(operation)
-        listed = [*(known.devices if known else ()), *self.tuned_devices(operation)]
         alike = [one for one in local if is_gpu(one) in map(is_gpu, listed)]
         return [one for one in local if one in listed] or (alike or local)[:1]
 
@@ -153,15 +158,15 @@ class _Question:
         if not self.is_tuned:
             return self._predicted(self._explain_miss())
         try:
-            entry = self._file.index[self._operation, self._device, *self._values]
+            row = self._file.index[self._operation, self._device, *self._values]
         except StorageError as error:
             return self._default(str(error))
-        choice = choice_of(entry)
+        choice = choice_of(row)
         if self._spec and (fault := self._spec.fault(self._device, self._geometry, choice)):
             return self._default(f"The entry {fault}.")
         if self._is_refused(choice):
             return self._predicted("The caller refused the entry.")
-        return self._answer(choice, "exact", "")._replace(entry=entry)
+        return self._answer(choice, "exact", "")._replace(row=row)
 
     def _predicted(self, why: str) -> Answer:
         if self._device not in self._file.tuned_devices(self._operation):
@@ -172,9 +177,8 @@ class _Question:
             return self._default(f"{why} Nothing is predicted, since {error}.")
         if rule is None:
             where = as_text(category(self._fields, self._geometry))
-            return self._default(
-                f"{why} The file has no rule{f' for {where}' if where else ''}: one needs two checked geometries."
-            )
+            needs = "one needs two tuned geometries, and a checked config that was never wrong"
+            return self._default(f"{why} The file has no rule{f' for {where}' if where else ''}: {needs}.")
         ranking = [rule.choices[position] for position in rule.rank(self._geometry)]
         for place, choice in enumerate(ranking):
             if not self._fault(choice):
@@ -227,9 +231,9 @@ class _Question:
         return f"{operation} was not tuned on any device."
 
 
-def choice_of(entry: Entry) -> Choice:
+def choice_of(row: Row) -> Choice:
     """Another tool's result has no build of ours."""
-    return Choice(entry.solver, entry.build if entry.checked else "", ReadOnly(entry.config))
+    return Choice(row["solver"], row["build"] if row["checked"] else "", ReadOnly(row["config"]))
 
 
 def have_same_types(ours: Mapping[str, Field], theirs: Mapping[str, Field]) -> bool:

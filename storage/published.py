@@ -1,5 +1,7 @@
 """The published JSON file. Programs import this, so it needs no NumPy or Arrow."""
 
+from __future__ import annotations
+
 import json
 import math
 import os
@@ -7,14 +9,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from warptune.storage.answers import Row
 from warptune.storage.documents import read_json
 from warptune.storage.lookup import Definition, Key, Published, PublishedOperation, RuleKey
 from warptune.tasks.errors import ShapesError, SpecError, StorageError
 from warptune.tasks.fields import Field, make_geometry
-from warptune.tasks.records import CacheMode, Entry, OperationRecord
 from warptune.tasks.values import Scalar
+
+if TYPE_CHECKING:
+    from warptune.tasks.records import Entry, OperationRecord
 
 FORMAT = 1
 
@@ -166,17 +171,18 @@ def _field(document: Any, where: str) -> Field:
         raise ValueError(f"{where}: {error}") from None
 
 
-def _entries(documents: list[object], operations: dict[str, PublishedOperation]) -> dict[Key, Entry]:
-    found: dict[Key, tuple[int, Entry]] = {}
+def _entries(documents: list[object], operations: dict[str, PublishedOperation]) -> dict[Key, Row]:
+    found: dict[Key, tuple[int, Row]] = {}
     for number, document in enumerate(documents, 1):
         entry = read_entry(document, f"entry {number}", operations)
-        earlier, same = found.setdefault((entry.operation, entry.device, *entry.geometry.values()), (number, entry))
+        key = entry["operation"], entry["device"], *entry["geometry"].values()
+        earlier, same = found.setdefault(key, (number, entry))
         if same is not entry and same != entry:
             raise ValueError(f"entries {earlier} and {number} give different answers for one geometry and device")
     return {key: entry for key, (_, entry) in found.items()}
 
 
-def read_entry(document: object, where: str, operations: Mapping[str, PublishedOperation]) -> Entry:
+def read_entry(document: object, where: str, operations: Mapping[str, PublishedOperation]) -> Row:
     operation, device = _subject(document, where, operations)
     time_us = _number(document, "time_us", where)
     if time_us is None or time_us <= 0:
@@ -185,23 +191,23 @@ def read_entry(document: object, where: str, operations: Mapping[str, PublishedO
     if interval is not None and not (len(interval) == 2 and all(map(_is_number, interval))):
         raise ValueError(f'{where}: "speedup_interval" must be two numbers')
     fields, given = operations[operation].on(device).fields, _values(document, "geometry", where)
-    return Entry(
-        operation=operation,
-        device=device,
+    return {
+        "operation": operation,
+        "device": device,
         # Typed again, since a tool that reformats JSON may turn 2.0 into 2.
-        geometry=exact_geometry(fields, given) or make_geometry(fields, given, where),
-        solver=_member(document, "solver", str, where),
-        build=_member(document, "build", str, where),
-        config=_values(document, "config", where),
-        time_us=time_us,
-        default_time_us=_number(document, "default_time_us", where),
-        noise=_number(document, "noise", where) or 0.0,
-        confirmed=_member(document, "confirmed", bool, where),
-        cache=_member(document, "cache", str, where, CacheMode.WARM),
-        speedup_interval=interval and (float(interval[0]), float(interval[1])),
-        ties=_member(document, "ties", int, where, 0),
-        checked=_member(document, "checked", bool, where, True),
-    )
+        "geometry": exact_geometry(fields, given) or make_geometry(fields, given, where),
+        "solver": _member(document, "solver", str, where),
+        "build": _member(document, "build", str, where),
+        "config": _values(document, "config", where),
+        "time_us": time_us,
+        "default_time_us": _number(document, "default_time_us", where),
+        "noise": _number(document, "noise", where) or 0.0,
+        "confirmed": _member(document, "confirmed", bool, where),
+        "cache": _member(document, "cache", str, where, "warm"),
+        "speedup_interval": interval and (float(interval[0]), float(interval[1])),
+        "ties": _member(document, "ties", int, where, 0),
+        "checked": _member(document, "checked", bool, where, True),
+    }
 
 
 def _member(document: object, name: str, kind: type, where: str, default: object = _REQUIRED) -> Any:

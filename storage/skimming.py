@@ -4,18 +4,19 @@ import gc
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
+from warptune.storage.answers import Row
 from warptune.storage.documents import MAX_BYTES, without_repeats
 from warptune.storage.lookup import Key, Published, PublishedOperation
 from warptune.storage.published import explained, read_entry, read_header, read_published
 from warptune.tasks.errors import WarptuneError
-from warptune.tasks.records import Entry
 
 _START, _END, _BETWEEN = b'\n  "entries": [\n    ', b"\n  ]\n}\n", b",\n    "
-_AFTER_GEOMETRY = b'}, "solver": '  # cannot lie inside a string, whose quotes are escaped
+# Neither can lie inside a string, whose quotes are escaped.
+_BEFORE_GEOMETRY, _AFTER_GEOMETRY = b', "geometry": {', b'}, "solver": '
 _subject = itemgetter("operation", "device")
 _parse = json.JSONDecoder(object_pairs_hook=without_repeats).decode
 
@@ -40,41 +41,49 @@ def _skim(name: str, data: bytes) -> Published:
     whole: Callable[[int], object]
     start = data.find(_START)
     lines = data[start + len(_START) : -len(_END)].split(_BETWEEN) if start >= 0 and data.endswith(_END) else []
-    starts = [line.partition(_AFTER_GEOMETRY)[0] for line in lines]
-    if lines and _is_one_entry_a_line(lines, starts):
-        document = _parse((data[:start] + b'"entries": []}').decode())
-        heads = json.loads(b"[%b}}]" % b"}},".join(starts))
-        whole = lambda number: _parse(lines[number].decode())  # noqa: E731
+    if lines and data.count(b"\n", start + len(_START), -len(_END)) == len(lines) - 1:
+        document, groups = _parse((data[:start] + b'"entries": []}').decode()), _groups_of_lines(lines)
+        count, whole = len(lines), lambda number: _parse(lines[number].decode())
     else:
         document = json.loads(data)
-        heads = document["entries"]
-        whole = heads.__getitem__
+        entries = document["entries"]
+        groups = ((subject, [one["geometry"] for one in group]) for subject, group in groupby(entries, _subject))
+        count, whole = len(entries), entries.__getitem__
     operations, rules = read_header(document)
-    numbers = {key: number for number, key in enumerate(_keys(heads, operations))}
-    if len(numbers) != len(heads) or len(lines) not in (0, len(heads)):
+    keys = chain.from_iterable(_keys(*subject, geometries, operations) for subject, geometries in groups)
+    numbers = dict(zip(keys, range(count), strict=True))
+    if len(numbers) < count:
         raise ValueError("a geometry is repeated")
     return Published(name, operations, _Entries(name, operations, numbers, whole), rules)
 
 
-def _is_one_entry_a_line(lines: list[bytes], starts: list[bytes]) -> bool:
-    return all(
-        len(start) < len(line) and line[-1:] == b"}" and b"\n" not in line
-        for line, start in zip(lines, starts, strict=True)
-    )
+def _groups_of_lines(lines: list[bytes]) -> Iterator[tuple[tuple[str, str], list[Any]]]:
+    """Parses only the geometries, and once what a run of lines has before them."""
+    start, texts = b"\n", list[bytes]()
+    runs = []
+    for line in lines:
+        if not line.startswith(start):
+            start, texts = line[: line.index(_BEFORE_GEOMETRY) + len(_BEFORE_GEOMETRY)], []
+            runs.append((start, texts))
+        texts.append(line[len(start) : line.index(_AFTER_GEOMETRY, len(start))])
+    for start, texts in runs:
+        yield _subject(json.loads(start + b"}}")), json.loads(b"[{%b}]" % b"},{".join(texts))
 
 
-def _keys(heads: list[Any], operations: Mapping[str, PublishedOperation]) -> Iterator[Key]:
-    for (operation, device), group in groupby(heads, _subject):
-        geometries = [head["geometry"] for head in group]
-        fields = operations[operation].on(device).fields
-        columns = [list(map(itemgetter(name), geometries)) for name in fields]
-        is_typed = all(set(map(type, one)) == {field.type} for one, field in zip(columns, fields.values(), strict=True))
-        if not (is_typed and isinstance(device, str) and set(map(len, geometries)) == {len(fields)}):
-            raise ValueError("a geometry needs converting")
-        yield from zip([operation] * len(geometries), [device] * len(geometries), *columns, strict=True)
+def _keys(
+    operation: str, device: str, geometries: list[Any], operations: Mapping[str, PublishedOperation]
+) -> Iterator[Key]:
+    if not isinstance(device, str):
+        raise ValueError("a device is not text")
+    fields = operations[operation].on(device).fields
+    columns = [list(map(itemgetter(name), geometries)) for name in fields]
+    is_typed = all(set(map(type, one)) == {field.type} for one, field in zip(columns, fields.values(), strict=True))
+    if not is_typed or set(map(len, geometries)) != {len(fields)}:
+        raise ValueError("a geometry needs converting")
+    return zip([operation] * len(geometries), [device] * len(geometries), *columns, strict=True)
 
 
-class _Entries(Mapping[Key, Entry]):
+class _Entries(Mapping[Key, Row]):
     """Reading a damaged one raises `StorageError`."""
 
     def __init__(
@@ -86,7 +95,7 @@ class _Entries(Mapping[Key, Entry]):
     ) -> None:
         self._name, self._operations, self._numbers, self._whole = name, operations, numbers, whole
 
-    def __getitem__(self, key: Key) -> Entry:
+    def __getitem__(self, key: Key) -> Row:
         number = self._numbers[key]
         with explained(self._name):
             try:

@@ -2,12 +2,13 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from warptune.storage.diffing import diff
 from warptune.storage.generated.c_header import render_c_header
 from warptune.storage.generated.model import MARK, sections
 from warptune.storage.generated.python_module import render_python
-from warptune.storage.heuristics.learning import learn
+from warptune.storage.heuristics.learning import Learnt, learn
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.publishing import Release, present_contents, release, selected
 from warptune.storage.selection import Selection
@@ -34,7 +35,8 @@ def prepare_code(
     # Learnt from everything, so that the rules are those of the JSON file.
     learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
     wanted = _subjects(list(selection.operations), operation, device)
-    learnt = learnt._make([one for one in part if (one.operation, one.device) in wanted] for part in learnt)  # type: ignore[attr-defined]
+    parts: list[Any] = [*learnt]
+    learnt = Learnt(*([one for one in part if (one.operation, one.device) in wanted] for part in parts))
     text = RENDERERS[format](sections(map(selection.operations.__getitem__, wanted), learnt.entries, learnt.rules))
     return release(Path(path), text.encode(), learnt, diff([], learnt.entries), (), rollback=False)
 

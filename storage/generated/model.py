@@ -94,7 +94,7 @@ def _section(records: list[OperationRecord], entries: list[Entry], rules: list[R
             "geometry for each operation. Choose a device with --device, or tune both with one spec."
         )
     numbers: dict[tuple[str, str], int] = {}
-    configs = []
+    configs: list[tuple[str, dict[str, Scalar]]] = []
 
     def number(solver: str, config: Mapping[str, Scalar]) -> int:
         if (key := (solver, as_key(config))) not in numbers:

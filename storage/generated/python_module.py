@@ -63,7 +63,7 @@ def _geometry(fields, given):
 def render_python(sections: Sequence[Section]) -> str:
     shared = (arithmetic.level, arithmetic.weights, arithmetic.cheapest_first)
     parts = [_START.rstrip(), *(inspect.getsource(function).rstrip() for function in shared)]
-    tables = []
+    tables: list[str] = []
     for place, section in enumerate(sections):
         names = [f"_rule_{place}_{number}" for number in range(len(section.rules))]
         parts += ("\n".join(_rule(name, section, *rule)) for name, rule in zip(names, section.rules, strict=True))

@@ -43,8 +43,7 @@ def limited(evidence: Evidence, most: int) -> tuple[Evidence, list[Entry]]:
     winners = {(entry.solver, as_key(entry.config)) for entry in evidence.entries}
     is_within = len(winners) <= most
     few = [n for n, name in enumerate(evidence.names) if name in winners] if is_within else best_few(evidence, most)
-    held = np.isin(evidence.columns, few)
-    kept = evidence._replace(rows=evidence.rows[held], columns=evidence.columns[held], times_us=evidence.times_us[held])
+    kept = evidence.only(np.isin(evidence.columns, few))
     if is_within:
         return kept, list(evidence.entries)
     names = {evidence.names[column] for column in few}

@@ -28,6 +28,10 @@ class Evidence(NamedTuple):
     rows: np.ndarray  # each cell's position in `entries`, rising
     columns: np.ndarray  # and in `names`
     times_us: np.ndarray  # infinite if it failed
+    barred: frozenset[Name]  # wrong, or crashed, on some geometry, so not to be trusted on an untuned one
+
+    def only(self, is_kept: np.ndarray) -> "Evidence":
+        return self._replace(rows=self.rows[is_kept], columns=self.columns[is_kept], times_us=self.times_us[is_kept])
 
     def choice(self, column: int) -> Choice:
         solver, config = self.names[column]
@@ -39,7 +43,7 @@ class Evidence(NamedTuple):
 
 
 def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_trials: int) -> Evidence:
-    """`entries` share an operation and a device. Configs that were wrong or crashed on any geometry are left out."""
+    """`entries` share an operation and a device."""
     record = selection.operations[entries[0].operation, entries[0].device]
     places = {(as_key(entry.geometry), entry.cache): row for row, entry in enumerate(entries)}
     numbers: dict[Name, int] = {}
@@ -48,25 +52,27 @@ def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_tria
         for (geometry, cache), row in places.items()
         for rival in selection.verdicts((record.name, record.device, geometry, cache))[0].eligible
     ]
-    barred = {
-        (solver, config)
-        for where, wrong in db.wrong_results().items()
+    rows = {geometry: row for (geometry, _), row in places.items()}
+    wrong = [
+        (rows.get(where[2], -1), (solver, config))
+        for where, candidates in db.wrong_results().items()
         if where[:2] == (record.name, record.device)
-        for solver, build, config in wrong
+        for solver, build, config in candidates
         if record.builds.get(solver) == build
-    }
-    parts = [np.array(finals, float).reshape(-1, 3)]
-    parts += (_cells(table, record, places, numbers, barred) for table in _newest(db, record, most_trials))
-    names = sorted(numbers.keys() - barred)
-    columns = np.full(len(numbers), -1)
-    columns[[numbers[name] for name in names]] = np.arange(len(names))
-    cells = np.concatenate(parts)
+    ]
+    barred = {name for _, name in wrong}
+    trials = [_cells(table, record, places, numbers, barred) for table in _newest(db, record, most_trials)]
+    failures = [(row, numbers[name], np.inf) for row, name in wrong if row >= 0 and name in numbers]
+    cells = np.concatenate([np.array([*failures, *finals], float).reshape(-1, 3), *trials])
+    names = sorted(numbers)
+    columns = np.argsort([numbers[name] for name in names])
     row, column, time_us = cells[:, 0].astype(int), columns[cells[:, 1].astype(int)], cells[:, 2]
-    # A final's time outranks a trial's, and the fastest trial the others.
-    order = np.lexsort((time_us, np.arange(len(cells)) >= len(finals), row * len(numbers) + column))
-    order = order[column[order] >= 0]
-    order = order[np.diff((row * len(numbers) + column)[order], prepend=-1) != 0]
-    return Evidence(record, entries, names, row[order], column[order], time_us[order])
+    # A wrong result outranks a final's time, which outranks a trial's, and the fastest trial the others.
+    source = np.searchsorted([len(failures), len(failures) + len(finals)], np.arange(len(cells)), side="right")
+    cell = row * len(names) + column
+    order = np.lexsort((time_us, 3 * cell + source))
+    order = order[np.diff(cell[order], prepend=-1) != 0]
+    return Evidence(record, entries, names, row[order], column[order], time_us[order], frozenset(barred))
 
 
 def _newest(db: PerfDb, record: OperationRecord, most: int) -> Iterator[pa.Table]:
@@ -124,4 +130,4 @@ def _mapped(table: pa.Table, names: Sequence[str], function: Any) -> np.ndarray:
     _, first, inverse = np.unique(combined, return_index=True, return_inverse=True)
     words = [column.dictionary.to_pylist() for column in columns]
     values = ([word[code] for code in some[first].tolist()] for word, some in zip(words, codes, strict=True))
-    return np.array(list(map(function, *values)))[inverse]  # type: ignore[no-any-return]
+    return np.array(list(map(function, *values)))[inverse]

@@ -83,7 +83,7 @@ class Fit:
         system = np.pad(self._gaps - _NUGGET * np.eye(len(self._gaps)), (1, 0), constant_values=1)
         system[0, 0] = 0
         slopes = np.linalg.solve(system, np.pad(self._slowdowns, ((1, 0), (0, 0))))
-        return np.rint(slopes * _SLOPE_PARTS).astype(np.int64)
+        return np.rint(slopes * _SLOPE_PARTS).astype(np.int64)  # type: ignore[no-any-return]
 
 
 def hold_out(sample: Sample, rows: np.ndarray) -> Iterator[HeldOut]:
@@ -131,4 +131,4 @@ def _with_every_solver(order: np.ndarray, solvers: np.ndarray, most: int) -> np.
     """The start of `order`, and each solver's first, for geometries to which the leading solver does not apply."""
     kept = np.arange(len(order)) < most
     kept[np.unique(solvers[order], return_index=True)[1]] = True
-    return order[kept]  # type: ignore[no-any-return]
+    return order[kept]

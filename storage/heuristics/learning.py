@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from warptune.storage.heuristics.covering import limited
 from warptune.storage.heuristics.evidence import Evidence, gather
@@ -69,7 +70,8 @@ def learn(
             own = kept
         learnt.entries.extend(own)
         if samples := list(_samples(evidence)):
-            rules, report = fit_best(samples, method, max(_MOST_HELD_OUT // len(subjects), 16))
+            with threadpool_limits(1):  # the matrices are small, and the number of threads must not change a sum
+                rules, report = fit_best(samples, method, max(_MOST_HELD_OUT // len(subjects), 16))
             learnt.rules.extend(rules)
             learnt.reports.append(report)
     return learnt
@@ -118,6 +120,7 @@ class _Choices(Sequence[Choice]):
 
 def _samples(evidence: Evidence) -> Iterator[Sample]:
     """One for each category with two geometries or more: a lone one says nothing of what size changes."""
+    evidence = evidence.only(np.array([name not in evidence.barred for name in evidence.names])[evidence.columns])
     record, geometries = evidence.record, [entry.geometry for entry in evidence.entries]
     categorical = [name for name, field in record.fields.items() if is_categorical(field)]
     categories = defaultdict(list)
@@ -127,10 +130,13 @@ def _samples(evidence: Evidence) -> Iterator[Sample]:
     starts = np.searchsorted(evidence.rows, np.arange(len(geometries) + 1))
     solvers = np.array([record.solvers.index(solver) for solver, _ in evidence.names])
     for rows in categories.values():
+        rows = [row for row in rows if starts[row] < starts[row + 1]]
         # By hash, so that the sample and the folds are spread evenly, and change little when geometries are added.
         rows = sorted(rows, key=lambda row: zlib.crc32(repr(geometries[row]).encode()))[:MOST_GEOMETRIES]
+        if len(rows) < 2:
+            continue
         cells = np.concatenate([np.arange(starts[row], starts[row + 1]) for row in rows])
-        if len(rows) < 2 or not np.isfinite(evidence.times_us[cells]).any():
+        if not np.isfinite(evidence.times_us[cells]).any():
             continue
         columns, places = np.unique(evidence.columns[cells], return_inverse=True)
         matrix = np.full((len(rows), len(columns)), np.nan)

@@ -36,7 +36,7 @@ def grow(
         if gain < least_gain:
             return leaf(lost[rows])
         passes = features[feature, rows] < below
-        test = tests[feature] | ({"below": below} if "powers" in tests[feature] else {})
+        test: Node = tests[feature] | ({"below": below} if "powers" in tests[feature] else {})
         return test | {"then": node(rows[passes], depth + 1), "else": node(rows[~passes], depth + 1)}
 
     return node(np.arange(len(lost)), 0)

@@ -6,14 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warptune as wt
-from support.perfdb_records import CPU, GPU, write_run
+from support.perfdb_records import CPU, GPU, write_run, wrong
 from support.tuned import publish, tuned
+from warptune.storage.compacting import compact
 from warptune.storage.heuristics import learning
 from warptune.storage.heuristics.arithmetic import level
 from warptune.storage.heuristics.rule import METHODS
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.publishing import prepare
 from warptune.tasks.fields import Field
+from warptune.tasks.values import as_key
 
 FIELDS = {"m": Field(int), "n": Field(int)}
 GRID = [{"m": 2**i, "n": 2**j} for i in range(2, 14, 2) for j in range(2, 14, 2)]
@@ -148,6 +150,19 @@ def test_max_configs_swaps_out_a_greedy_first_choice(tmp_path):
     assert {entry["config"]["tile"] for entry in entries} == {2, 3}
 
 
+def test_max_configs_uses_a_config_only_where_it_was_right(tmp_path):
+    def time_us(g, solver, c):
+        return by_area(g, solver, c) if c["tile"] > 1 else 0.99 if g == GRID[-1] else None
+
+    records = tuned(FIELDS, GRID, TILES, time_us)
+    late = wrong(4, operation="op", geometry=as_key(GRID[0]))
+
+    release = publish(tmp_path, [*records, late], max_configs=1)
+
+    assert (tile(tmp_path, **GRID[0]), tile(tmp_path, **GRID[1])) == ((1, "default"), (4, "exact"))
+    assert (release.limits[0].dropped, release.reports) == (1, [])
+
+
 def test_max_configs_gives_no_entry_that_was_never_checked(tmp_path):
     def time_us(g, solver, c):
         return 1.0 if c["tile"] == (2 if g == GRID[0] else 3) else None
@@ -159,8 +174,6 @@ def test_max_configs_gives_no_entry_that_was_never_checked(tmp_path):
 
 @pytest.mark.parametrize("most_trials", [10_000, 50])
 def test_how_rows_lie_in_files_changes_no_byte(tmp_path, monkeypatch, most_trials):
-    from warptune.storage.compacting import compact
-
     monkeypatch.setattr(learning, "MOST_TRIALS", most_trials)
     for start in range(0, len(GRID), 6):
         write_run(tmp_path / "db", *tuned(FIELDS, GRID[start : start + 6], TILES, by_area))
