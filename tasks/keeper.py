@@ -13,7 +13,7 @@ import time
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
-_POLL_S = 0.005
+_POLL_S = 0.02
 
 
 def keep_tree(notes: str, words: list[str]) -> None:
@@ -103,4 +103,5 @@ def _note(path: str, text: str) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's workers block SIGINT, with which launchers end ranks
     (keep_tree if sys.argv[1] == "tree" else keep_rank)(sys.argv[2], sys.argv[3:])

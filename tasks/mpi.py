@@ -7,6 +7,7 @@ from pathlib import Path
 from warptune.tasks.errors import SetupError
 from warptune.tasks.processes import search_path
 
+_FORKER = "mpiexec.gforker"
 # Each rank is placed by warptune. The user's own environment overrides all of these.
 _UNBOUND = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
@@ -33,8 +34,13 @@ def default_launcher(hosts: Sequence[str]) -> list[str]:
     if len(set(hosts)) > 1:
         return [str(mpiexec), "-n", str(len(hosts)), "-host", ",".join(hosts)]
     # MPICH's usual launcher listens on every network interface, even for one machine. This one opens no port.
-    forker = mpiexec.resolve().with_name("mpiexec.gforker")
+    forker = mpiexec.resolve().with_name(_FORKER)
     return [str(forker if forker.exists() else mpiexec), "-n", str(len(hosts))]
+
+
+def lingers(launcher: Sequence[str]) -> bool:
+    """This one often spins for two seconds after its last rank has ended, and has nothing to clean up."""
+    return bool(launcher) and Path(launcher[0]).name == _FORKER
 
 
 def default_settings(hosts: Sequence[str]) -> dict[str, str]:

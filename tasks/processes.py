@@ -7,12 +7,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 _KEPT_BYTES = 64 << 10  # of each end of the output
 _CLEAN_UP_S = 10.0
+_POLL_S = 0.05
 
 
 class Exit(NamedTuple):
@@ -44,9 +45,14 @@ def keeper_words(role: str, notes: Path) -> list[str]:
 
 
 def run_tree(
-    words: Sequence[str], folder: Path, notes: Path, environment: Mapping[str, str], limit_s: float | None
+    words: Sequence[str],
+    folder: Path,
+    notes: Path,
+    environment: Mapping[str, str],
+    limit_s: float | None,
+    is_done: Callable[[], bool] = lambda: False,
 ) -> Finished:
-    """`notes`: a folder for the keeper's files."""
+    """`notes`: a folder for the keeper's files. `is_done` can end it early."""
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_AUTH_TOKEN"}
     deadline = None if limit_s is None else time.monotonic() + limit_s
     output = bytearray()
@@ -60,9 +66,9 @@ def run_tree(
         start_new_session=True,
     ) as keeper:
         assert keeper.stdin is not None and keeper.stdout is not None
-        in_time = _drain(keeper.stdout.fileno(), output, deadline)
+        in_time = _drain(keeper.stdout.fileno(), output, deadline, is_done)
         keeper.stdin.close()
-        if not _drain(keeper.stdout.fileno(), output, time.monotonic() + _CLEAN_UP_S):
+        if not _drain(keeper.stdout.fileno(), output, time.monotonic() + _CLEAN_UP_S, lambda: False):
             keeper.kill()
     return Finished(read_exit(notes, "tree"), not in_time, output.decode(errors="replace").strip())
 
@@ -80,12 +86,14 @@ def start_error(notes: Path) -> str:
     return next((path.read_text(errors="replace") for path in sorted(notes.glob("*.error"))), "")
 
 
-def _drain(pipe: int, output: bytearray, deadline: float | None) -> bool:
-    """Whether the pipe closed in time."""
+def _drain(pipe: int, output: bytearray, deadline: float | None, is_done: Callable[[], bool]) -> bool:
+    """Whether the pipe closed, or the work was done, in time."""
     while deadline is None or time.monotonic() < deadline:
-        if select.select([pipe], [], [], None if deadline is None else max(0, deadline - time.monotonic()))[0]:
+        if select.select([pipe], [], [], _POLL_S)[0]:
             if not (chunk := os.read(pipe, _KEPT_BYTES)):
                 return True
             output += chunk
             del output[_KEPT_BYTES:-_KEPT_BYTES]
+        elif is_done():
+            return True
     return False

@@ -74,7 +74,9 @@ class ProgramWatch:
             settings = mpi.default_settings(self._hosts) if self._launcher else {}
             settings = {name: value for name, value in settings.items() if name not in os.environ}
             words = [*self._launcher, *keeper_words("rank", notes), *self._words]
-            self._require_success(run_tree(words, folder, notes, settings, self._timeout_s), notes)
+            finished = run_tree(words, folder, notes, settings, self._timeout_s, lambda: self._is_done(notes))
+            if not self._is_done(notes):
+                self._require_success(finished, notes)
             self._read_arguments(folder)
             self._runs.append(self._timed(notes))
 
@@ -139,6 +141,11 @@ class ProgramWatch:
                     f"{value.dtype} values with no header",
                 )
             self._workspace.overwrite(name, np.fromfile(path, np.uint8))
+
+    def _is_done(self, notes: Path) -> bool:
+        """Whether the run has succeeded, under a launcher that is not worth waiting for."""
+        exits = (read_exit(notes, rank) for rank in range(len(self._places)))
+        return mpi.lingers(self._launcher) and all(exit and not exit.code for exit in exits)
 
     def _require_success(self, finished: Finished, notes: Path) -> None:
         exits = [read_exit(notes, rank) for rank in range(len(self._places))]
