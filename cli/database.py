@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from warptune.cli import entries, programs, spreadsheet, trials
+from warptune.cli import entries, spreadsheet, trials
 from warptune.cli.filters import Filter
 from warptune.cli.output import Output, warn
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Selection, current_operations
+from warptune.storage.tables import RUNS, TRIALS, WRONG
 
 # Reading makes millions of objects and no cycles. At the default of 700, collecting takes a third of the time.
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
@@ -43,6 +44,7 @@ def show_selected(name: str, query: Query) -> None:
 
 
 def show_sections(name: str, query: Query) -> None:
+    from warptune.cli import programs
     from warptune.orchestrator.breakdowns import breakdowns
 
     output = Output()
@@ -70,17 +72,22 @@ def show_trials(name: str, query: Query) -> None:
             output.lines(spreadsheet.lines(documents, spreadsheet.TRIAL_COLUMNS, list(wanted.fields)))
         else:
             output.lines(trials.lines(found, operations))
+        db.report_lost((RUNS, WRONG, TRIALS))
 
 
 @contextmanager
 def opened(name: str) -> Iterator[PerfDb]:
     """Damaged files come to light while it is read, so they are named afterwards."""
     db = PerfDb.open(name)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    collect_rarely()
     try:
         yield db
     finally:
         warn_of(db.problems)
+
+
+def collect_rarely() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def warn_of(problems: Sequence[str]) -> None:

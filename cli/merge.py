@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from warptune.cli.database import warn_of
+from warptune.cli.database import collect_rarely, warn_of
 from warptune.cli.layout import INDENT
 from warptune.cli.output import Output, warn
 from warptune.cli.text import choice, count, microseconds
@@ -15,6 +15,7 @@ _CONFLICTS_LISTED = 20
 
 def run(sources: Sequence[str], target: str, *, as_json: bool) -> None:
     output = Output()
+    collect_rarely()
     report = merge(sources, target)
     for note in report.notes:
         warn(f"note: {note}")

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from warptune.storage.snapshots import FOLDER, ambiguity, flatten, list_snapshot
 from warptune.storage.spans import Span, Spans
 from warptune.storage.tables import FINALS, RUNS, STREAMS, TRIALS, WRONG, Stream, stream_of, to_row, to_table
 from warptune.tasks.errors import StorageError
+from warptune.tasks.records import Record
 from warptune.tasks.values import digest
 
 _PIECE_ROWS = 32_768
@@ -65,6 +68,7 @@ class _DbSource:
                 spans.append(span)
                 self.rows[stream] += len(table)
             self.readable[stream] = Spans(spans)
+        db.report_lost(STREAMS)
 
     def transfer(self, target: PerfDb, stream: Stream, wanted: Spans) -> list[DataFile]:
         files, folder = self.db.scanner.files(stream), target.path / stream.table
@@ -101,20 +105,22 @@ class _FileSource:
 
     def __init__(self, imported: Imported) -> None:
         self.notes = imported.notes
-        self._pieces: dict[Stream, Piece] = {}
-        for stream in STREAMS:
-            if records := [record for record in imported.records if stream_of(record) is stream]:
-                table = to_table(stream, [(*to_row(stream, record), record.run, record.seq) for record in records])
-                self._pieces[stream] = Piece(Span(imported.run_id, 1, records[-1].seq), table)
-        self.rows = Counter({stream: len(piece.table) for stream, piece in self._pieces.items()})
-        self.readable = dict.fromkeys(STREAMS, Spans()) | {
-            one: Spans([piece.span]) for one, piece in self._pieces.items()
+        self._records: dict[Stream, list[Record]] = {stream: [] for stream in STREAMS}
+        for record in imported.records:
+            self._records[stream_of(record)].append(record)
+        self.rows = Counter({stream: len(records) for stream, records in self._records.items()})
+        self.readable = {
+            stream: Spans(Span(imported.run_id, 1, last.seq) for last in records[-1:])
+            for stream, records in self._records.items()
         }
 
     def transfer(self, target: PerfDb, stream: Stream, wanted: Spans) -> list[DataFile]:
-        return write_files(
-            target.path, stream, (piece for span in wanted for piece in _cut(self._pieces[stream], span))
-        )
+        pieces = (piece for span in wanted for piece in _as_pieces(stream, self._records[stream], span))
+        return write_files(target.path, stream, pieces)
+
+    def release(self) -> None:
+        """Once it is written, its memory is better spent on reviewing the target."""
+        self._records.clear()
 
 
 _Source = _DbSource | _FileSource
@@ -171,6 +177,8 @@ def _add(sources: list[_Source], db: PerfDb) -> tuple[Counter[Stream], int]:
             new[stream] += sum(file.rows for file in added)
         if isinstance(source, _DbSource):
             source.copy_snapshots(db)
+        else:
+            source.release()
     return new, len(held[RUNS].runs - known_runs)
 
 
@@ -181,13 +189,15 @@ def _whole_part(db: PerfDb, stream: Stream, sources: list[_Source]) -> Spans:
     return held_by([file for file in files if not file.spans & offered or db.scanner.is_whole(stream, file)])
 
 
-def _cut(whole: Piece, span: Span) -> Iterator[Piece]:
-    seq, first = whole.table["seq"].to_numpy(), span.first
-    low, high = seq.searchsorted([span.first, span.last + 1]).tolist()
+def _as_pieces(stream: Stream, records: list[Record], span: Span) -> Iterator[Piece]:
+    """A few at a time, since a row takes several times more memory in a table than as a record."""
+    first = span.first
+    low, high = (bisect_left(records, seq, key=attrgetter("seq")) for seq in (first, span.last + 1))
     for start in range(low, high, _PIECE_ROWS) or [low]:
         stop = min(start + _PIECE_ROWS, high)
-        last = span.last if stop == high else int(seq[stop - 1])
-        yield Piece(Span(span.run, first, last), whole.table[start:stop])
+        last = span.last if stop == high else records[stop - 1].seq
+        rows = [(*to_row(stream, record), record.run, record.seq) for record in records[start:stop]]
+        yield Piece(Span(span.run, first, last), to_table(stream, rows))
         first = last + 1
 
 

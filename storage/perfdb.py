@@ -1,5 +1,6 @@
 """A perf-db: a folder of Parquet files that never change. docs/perf-db.md describes it."""
 
+import contextlib
 import heapq
 import os
 import re
@@ -143,6 +144,21 @@ class PerfDb:
             write_snapshot(self.path, name, contents)
         elif flatten(self._read_snapshot(name)) != flatten(contents):
             raise StorageError(f"{self.path}@{name} exists, holds other rows and cannot change. Choose another name.")
+
+    def report_lost(self, streams: Sequence[Stream]) -> None:
+        """A deleted file leaves no trace but the snapshots that name its rows. `listing` checks the one in view."""
+        if self._limit is not None:
+            return
+        paths = [path for named in list_snapshots(self.path, self.scanner).values() for path in named]
+        with contextlib.suppress(Damaged, Gone):  # that changes no answer, and `db verify` names it
+            newest = read_snapshot(max(paths)) if paths else dict.fromkeys(streams, Spans())
+            for stream in streams:
+                lost = newest[stream] - self.listing(stream)[1]
+                if lost and not self.problems:
+                    self.scanner.report(
+                        f"{self.path / stream.table} lacks rows of run {min(lost.runs)} that its newest snapshot has: "
+                        "a file is missing. Merge a good copy into this perf-db."
+                    )
 
     def contents(self) -> Contents:
         """The ids in view, going by the files' footers."""

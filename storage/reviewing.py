@@ -45,7 +45,7 @@ class Conflict:
 def conflicts(selection: Selection) -> list[Conflict]:
     """Among our own finals. `foreign.list_conflicts` has those of other tools' files."""
     found = []
-    for contest in sorted(selection.finals):
+    for contest in sorted(key for key, finals in selection.finals.items() if any(one.checked for one in finals)):
         ranked = selection.verdicts(contest)
         if ranked and ranked[0].final.checked and not (is_confirmed(ranked) and all(one.upheld for one in ranked)):
             choice = ranked[0].choice

@@ -11,6 +11,7 @@ from warptune.storage.finals import Contest as Contest
 from warptune.storage.finals import Outline, Rival
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.published import entry_order, exact_geometry
+from warptune.storage.tables import FINALS, RUNS, WRONG
 from warptune.tasks.records import Entry, Final, OperationRecord
 from warptune.tasks.values import as_key, from_key
 
@@ -42,6 +43,7 @@ class Selection:
         self.finals = db.outlines()
         self._wrong = db.wrong_results()
         self.operations = _current(db, newest)
+        db.report_lost((RUNS, WRONG, FINALS))
         self._config = lru_cache(maxsize=None)(from_key)
 
     def verdicts(self, contest: Contest) -> list[Verdict]:

@@ -25,13 +25,14 @@ def show(
 ) -> None:
     """List the selected configs, or every trial."""
     from warptune.cli.database import Query, show_sections, show_selected, show_trials
-    from warptune.cli.runs import show_runs
 
     if sections and (trials or runs or as_csv):
         raise OptionError("--sections does not go with --trials, --runs or --csv. Leave those out.")
     if runs:
         if trials or operation or device or where or as_csv:
             raise OptionError("--runs lists every run, and goes only with --json. Leave out the other flags.")
+        from warptune.cli.runs import show_runs  # it imports the scheduler
+
         return show_runs(db, as_json=as_json)
     if as_csv and as_json:
         raise OptionError("--csv and --json exclude each other. Give one.")

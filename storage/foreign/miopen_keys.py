@@ -39,6 +39,7 @@ _DEVICE = re.compile(
     r"(?<![a-z])(gfx(?:1[0-9a-f]{3}|[6-9][0-9a-f]{2})(?:_nosramecc)?(?:_xnack)?)(?:_([0-9]{1,2})|([0-9a-f]{2,3}))(?![0-9a-z])"
 )
 
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 _X_NUMBERS = (
     *("dims", "c", "h", "w", "d", "filter_h", "filter_w", "filter_d", "k", "n", "pad_h", "pad_w", "pad_d"),
     *("stride_h", "stride_w", "stride_d", "dilation_h", "dilation_w", "dilation_d", "bias", "groups"),
@@ -70,14 +71,11 @@ def parse_dashed_key(key: str) -> Geometry:
     match = _DASHED_KEY.fullmatch(key)
     if not match:
         raise ValueError("a key with a negative size" if "--" in key else "not the key of a convolution")
-    tokens = match[1].split("-")[:-1]
-    dims = 2 if len(tokens) > 3 and "x" in tokens[3] else 3
-    names = _dashed_names(dims)
-    if [token.count("x") + 1 for token in tokens] != [len(group) for group in names]:
+    if not (form := _dashed_forms().get(match[1].translate(_NO_DIGITS))):
         raise ValueError("a key whose sizes are neither 2-D nor 3-D")
-    numbers = zip((name for group in names for name in group), re.findall("[0-9]+", match[1]), strict=True)
+    dims, names = form
     values: Geometry = {**_FLAT, "out_d": 1, "dims": dims, "groups": int(match[5] or 1)}
-    values |= {name: int(number) for name, number in numbers}
+    values.update(zip(names, map(int, match[1].replace("x", "-").split("-")[:-1]), strict=True))
     first, *others = match[2].split("-")
     # MIOpen spells out three equal layouts unless they are its default ones.
     layout = first if others == [first, first] and first not in ("NCHW", "NCDHW") else match[2]
@@ -129,6 +127,15 @@ def _dashed_names(dims: int) -> list[list[str]]:
     axes = "dhw"[-dims:]
     filters, *rest = ([f"{name}_{axis}" for axis in axes] for name in ("filter", "pad", "stride", "dilation"))
     return [["c"], *([axis] for axis in axes), filters, ["k"], *([f"out_{a}"] for a in axes), ["n"], *rest, ["bias"]]
+
+
+@cache
+def _dashed_forms() -> dict[str, tuple[int, list[str]]]:
+    """The dimensions and the numbers' names, by what stands between the numbers."""
+    return {
+        "".join("x" * (len(group) - 1) + "-" for group in groups): (dims, [name for group in groups for name in group])
+        for dims, groups in ((dims, _dashed_names(dims)) for dims in (2, 3))
+    }
 
 
 def _forward(values: Geometry, layout: str, dtype: str, direction: str, suffix: str) -> Geometry:

@@ -247,3 +247,19 @@ def test_caches_merge_to_the_faster_entries_with_their_metrics(write, tmp_path):
     assert json.loads(text) == json.loads(expected[:-1] + "}}")
     assert [entry.config for entry in select(dbs[0])] == [{"tile": 8, "order": "a"}]
     assert len(list_conflicts(dbs[0])) == 2
+
+
+def test_an_import_that_was_cut_short_is_finished_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr("warptune.storage.merging._PIECE_ROWS", 2)
+    monkeypatch.setattr("warptune.storage.joining.FULL_ROWS", 2)
+    line = "64-56-56-3x3-64-56-56-{}-1x1-1x1-1x1-0-NCHW-FP32-F=ConvAsm3x3U:0.5,0,miopenConvolutionFwdAlgoDirect\n"
+    source = tmp_path / "gfx90a68.HIP.fdb.txt"
+    source.write_text("".join(map(line.format, range(1, 8))))
+    merge([source], tmp_path / "db")
+    whole = list(PerfDb.open(tmp_path / "db").trials())
+    sorted((tmp_path / "db/trials").iterdir())[1].unlink()
+
+    report = merge([source], tmp_path / "db")
+
+    assert (report.new_trials, report.duplicate_trials) == (2, 5)
+    assert list(PerfDb.open(tmp_path / "db").trials()) == whole
