@@ -3,6 +3,7 @@
 from typing import Any
 
 from warptune.cli import diff as diff_view
+from warptune.cli.database import warn_of
 from warptune.cli.observers import observe
 from warptune.cli.output import Exit, Output, warn
 from warptune.cli.text import short_geometry
@@ -22,8 +23,9 @@ def run(spec: str, db: str, against: str | None, fail_slower: float | None, form
     """`options` are those of `wt.bench`."""
     output = Output()
     diff_view.check_options(format, fail_slower)
-    baseline = Selection(PerfDb.open(db if against is None else against if "@" in against else f"{db}@{against}"))
-    before = baseline.entries()
+    baseline = PerfDb.open(db if against is None else against if "@" in against else f"{db}@{against}")
+    before = Selection(baseline).entries()
+    warn_of(baseline.problems)
     with observe() as observer:
         result = bench(spec, db=db, **options, observer=observer, raise_on_interrupt=False)
     if result.state == RunState.INTERRUPTED:
@@ -37,7 +39,8 @@ def run(spec: str, db: str, against: str | None, fail_slower: float | None, form
     timed = {_place(entry) for entry in result.selected} | {_place(lost) for lost in result.unsolved}
     changes = diff([entry for entry in before if _place(entry) in timed], result.selected)
     limit = DEFAULT_FAIL_SLOWER if against and fail_slower is None else fail_slower
-    return max(diff_view.report(output, changes, format, limit, fields), exit_status(result))
+    status = diff_view.report(output, changes, format, limit, fields, damaged=bool(baseline.problems))
+    return max(status, exit_status(result))
 
 
 def _place(item: Entry | Unsolved) -> tuple[str, str, str]:

@@ -3,30 +3,36 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from warptune.cli.layout import columns, styled
 from warptune.cli.output import Exit, Output, warn
 from warptune.cli.text import MISSING, choice, count, microseconds, printable, short_geometry
-from warptune.storage.diffing import Change, Diff, Kind, diff
+from warptune.storage.diffing import Change, Diff, Fields, Kind, diff
 from warptune.storage.published import read_published
 from warptune.tasks.errors import OptionError, StorageError, suggest
-from warptune.tasks.fields import Field
 from warptune.tasks.records import Entry
 
 FORMATS = ("table", "markdown", "json")
-Fields = Mapping[tuple[str, str], Mapping[str, Field]]  # by operation and device
 
 _HEADERS = ("geometry", "change", ">old", ">new", ">time", "config")
 _FAILURES_LISTED = 20
 
 
+class _Side(NamedTuple):
+    entries: list[Entry]
+    fields: Fields
+    damaged: bool = False
+
+
 def run(old: str, new: str, format: str, fail_slower: float | None) -> Exit:
     output = Output()
     check_options(format, fail_slower)
-    (before, _), (after, fields) = _read(old), _read(new)
-    return report(output, diff(before, after), format, fail_slower, fields)
+    before, after = _read(old), _read(new)
+    changes = diff(before.entries, after.entries, after.fields)
+    return report(output, changes, format, fail_slower, after.fields, damaged=before.damaged or after.damaged)
 
 
 def check_options(format: str, fail_slower: float | None) -> None:
@@ -37,20 +43,29 @@ def check_options(format: str, fail_slower: float | None) -> None:
 
 
 def report(
-    output: Output, changes: Diff, format: str = "table", fail_slower: float | None = None, fields: Fields | None = None
+    output: Output, changes: Diff, format: str, fail_slower: float | None, fields: Fields, *, damaged: bool
 ) -> Exit:
-    """Prints `changes`, and gives the exit status. With `fields`, geometries leave out their default values."""
+    """Prints `changes`, and gives the exit status. A check that could not be made has not passed."""
     failures = [] if fail_slower is None else changes.slower_than(fail_slower)
     if format == "json":
         output.document(changes.to_json() | {"failed": [change.to_json() for change in failures]})
     elif format == "markdown":
-        output.lines(_markdown(changes, fields or {}))
+        output.lines(_markdown(changes, fields))
     else:
-        output.lines([*table(changes.changes, fields or {}), summary(changes)])
+        output.lines([*table(changes.changes, fields), summary(changes)])
     if failures:
         warn(f"failed: {count(len(failures), 'geometry', 'geometries')} slower by more than {fail_slower:g}%:")
-        warn_of(failures, fields or {})
-    return Exit.UNSOLVED if failures else Exit.DONE
+        warn_of(failures, fields)
+    elif fail_slower is not None and damaged:
+        warn("failed: a perf-db is damaged, so a slowdown could go unseen. `warptune db verify` names the files.")
+    elif fail_slower is not None and changes.mean_ratio is None:
+        warn(
+            "failed: nothing could be compared, so a slowdown could go unseen. "
+            "Both sides need a geometry that was timed on the same device, with the same cache mode, and is not stale."
+        )
+    else:
+        return Exit.DONE
+    return Exit.UNSOLVED
 
 
 def table(changes: Sequence[Change], fields: Fields) -> Iterator[str]:
@@ -74,11 +89,11 @@ def warn_of(changes: Sequence[Change], fields: Fields) -> None:
         warn(f"  ... and {len(changes) - _FAILURES_LISTED:,} more, which --json lists")
 
 
-def _read(name: str) -> tuple[list[Entry], Fields]:
+def _read(name: str) -> _Side:
     if os.path.exists(name) and not os.path.isdir(name):
         published = read_published(name)
         places = {(entry.operation, entry.device) for entry in published.entries}
-        return published.entries, {(one, on): published.operations[one].on(on).fields for one, on in places}
+        return _Side(published.entries, {(one, on): published.operations[one].on(on).fields for one, on in places})
     if not os.path.lexists(name) and "@" not in name:
         raise StorageError(f"there is no perf-db or published file at {name}. Check the path.")
     from warptune.cli.database import opened  # two published files need no Arrow
@@ -86,7 +101,8 @@ def _read(name: str) -> tuple[list[Entry], Fields]:
 
     with opened(name) as db:
         selection = Selection(db)
-        return selection.entries(), {key: record.fields for key, record in selection.operations.items()}
+        fields = {key: record.fields for key, record in selection.operations.items()}
+        return _Side(selection.entries(), fields, bool(db.problems))
 
 
 def _markdown(changes: Diff, fields: Fields) -> Iterator[str]:

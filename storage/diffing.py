@@ -3,13 +3,17 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 from warptune.storage.published import entry_order
+from warptune.tasks.fields import Field
 from warptune.tasks.records import Entry
+from warptune.tasks.values import Scalar
+
+Fields = Mapping[tuple[str, str], Mapping[str, Field]]  # by operation and device
 
 # Times from different days differ by this much, however steady the samples of each were.
 _LEAST_NOISE = 0.01
@@ -77,16 +81,23 @@ class Diff:
         return self.totals_to_json() | {"changes": [change.to_json() for change in self.changes]}
 
 
-def diff(old: Iterable[Entry], new: Iterable[Entry]) -> Diff:
-    """A change for every geometry and device in either, sorted as entries are."""
-    before = {_place(entry): entry for entry in old}
-    changes = [_compare(before.pop(_place(entry), None), entry) for entry in new]
+def diff(old: Iterable[Entry], new: Iterable[Entry], fields: Fields | None = None) -> Diff:
+    """A change for every geometry and device in either, sorted as entries are.
+
+    `fields` are the new side's. An old geometry takes the default of one that it lacks, as it would in a look-up.
+    """
+    defaults = {
+        subject: {name: field.default for name, field in named.items() if field.default is not None}
+        for subject, named in (fields or {}).items()
+    }
+    before = {_place(entry, defaults.get((entry.operation, entry.device), {})): entry for entry in old}
+    changes = [_compare(before.pop(_place(entry, {}), None), entry) for entry in new]
     changes += [Change(Kind.REMOVED, entry, entry, None) for entry in before.values()]
     return Diff(tuple(sorted(changes, key=lambda change: entry_order(change.entry))))
 
 
-def _place(entry: Entry) -> tuple[object, ...]:
-    return entry.operation, entry.device, frozenset(entry.geometry.items())
+def _place(entry: Entry, defaults: Mapping[str, Scalar]) -> tuple[object, ...]:
+    return entry.operation, entry.device, frozenset({**defaults, **entry.geometry}.items())
 
 
 def _compare(old: Entry | None, new: Entry) -> Change:

@@ -9,6 +9,8 @@ from warptune.cli.filters import Filter
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Selection
 from warptune.tasks.errors import OptionError
+from warptune.tasks.fields import Field
+from warptune.tasks.values import as_key
 
 FIND_LINE = "64-56-56-3x3-64-56-56-{}-1x1-1x1-1x1-0-NCHW-FP32-F=ConvAsm3x3U:0.5,0,miopenConvolutionFwdAlgoDirect\n"
 
@@ -174,3 +176,23 @@ def test_users_text_never_becomes_a_formula(text, delimiter):
 
     assert not [cell for cell in (*header, *row) if cell.lstrip().startswith(tuple("=+@\uff1d")) or cell[:3] == "-1+"]
     assert row[-1].endswith("-1") and not row[-1].endswith("'-1")
+
+
+def test_a_check_for_slowdowns_that_could_not_be_made_fails(warptune, tmp_path, dbs):
+    write_run(tmp_path / "cold", start(), final(contestant(1, 99.0), cache="cold"))
+    assert "nothing could be compared" in warptune("diff", "old", "cold", "--fail-slower", 5, status=1).stderr
+
+    write_run(tmp_path / "new", start(), final(contestant(1, 5.0), n=8))
+    min((tmp_path / "new/finals").iterdir()).write_text("it held the slower winner")
+    assert "failed: a perf-db is damaged" in warptune("diff", "old", "new", "--fail-slower", 5, status=1).stderr
+    warptune("diff", "old", "new")
+
+
+def test_a_field_that_was_added_with_a_default_does_not_hide_a_slowdown(warptune, tmp_path, dbs):
+    wider = operation("b2", fields=operation().fields | {"batch": Field(int, 1)})
+    keys = [as_key({"batch": batch, "dtype": "float32", "n": 64}) for batch in (1, 2)]
+    write_run(tmp_path / "wider", start(wider), *(final(contestant(1, 20.0, build="b2"), geometry=key) for key in keys))
+
+    counts = document(warptune("diff", "old", "wider", "--format", "json"))["counts"]
+
+    assert (counts["slower"], counts["added"], counts["removed"]) == (1, 1, 1)

@@ -34,3 +34,14 @@ def test_bench_revalidates_stale_entries_and_fails_on_a_slowdown(project):
 
 def test_bench_needs_a_db_with_results(project):
     assert "no perf-db" in project.with_scale().run("bench", "spec.py", status=2)[1]
+
+
+def test_a_damaged_baseline_does_not_pass_for_no_slowdown(project):
+    snapshot = project.with_scale().tune()["snapshot"]
+    project.run("merge", "perfdb", "-o", "release")
+    for file in (project.folder / "release/finals").iterdir():
+        file.write_text("damaged")
+
+    said = project.run("bench", "spec.py", "--against", f"release@{snapshot}", status=1)[1]
+
+    assert file.name in said and "failed: a perf-db is damaged" in said
