@@ -123,7 +123,7 @@ def test_a_damaged_file_is_a_warning_beside_the_document(warptune, tmp_path):
         ("show nowhere --json", "error: there is no perf-db at nowhere"),
         ("publish db -o x --format jsn", "Did you mean 'json'?"),
         ("lookup gone.json gemm m=1", "gone.json"),
-        ("shapes gone.py x.csv", "gone.py: no such file"),
+        ("shapes gone.py x.csv", "gone.py: No such file"),
         ("tune gemm --budget many", "--budget"),
     ],
 )
