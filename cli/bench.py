@@ -37,7 +37,7 @@ def run(spec: str, db: str, against: str | None, fail_slower: float | None, form
         warn(f"{lost.operation} {short_geometry(lost.geometry, fields[lost.operation, lost.device])}: {lost.reason}")
     # Other operations and devices were not re-timed, so the comparison says nothing of them.
     timed = {_place(entry) for entry in result.selected} | {_place(lost) for lost in result.unsolved}
-    changes = diff([entry for entry in before if _place(entry) in timed], result.selected)
+    changes = diff([entry for entry in before if _place(entry) in timed], result.selected, fields)
     limit = DEFAULT_FAIL_SLOWER if against and fail_slower is None else fail_slower
     status = diff_view.report(output, changes, format, limit, fields, damaged=bool(baseline.problems))
     return max(status, exit_status(result))
