@@ -14,6 +14,7 @@ import time
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
 _POLL_S = 0.02
+_PIPE_BYTES, _LOGGED_BYTES = 64 << 10, 2000
 
 
 def keep_tree(notes: str, words: list[str]) -> None:
@@ -22,7 +23,7 @@ def keep_tree(notes: str, words: list[str]) -> None:
         os.wait()
         return
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become ours
-    child = _start(words, f"{notes}/tree.error", quiet_input=True)
+    child = _start(words, f"{notes}/tree.error", {0: os.open(os.devnull, os.O_RDONLY)})
     try:
         while not select.select([0], [], [], _POLL_S)[0]:
             ended, status = os.waitpid(-1, os.WNOHANG)
@@ -50,22 +51,39 @@ def keep_rank(notes: str, words: list[str]) -> None:
         os.sched_setaffinity(0, map(int, cpus.split()))
         os.environ["OMP_NUM_THREADS"] = str(len(cpus.split()))
     started = time.perf_counter()
-    _, status = os.waitpid(_start(words, f"{notes}/{rank}.error", quiet_input=False), 0)
-    code = os.waitstatus_to_exitcode(status)
+    output, its_end = os.pipe()
+    child = _start(words, f"{notes}/{rank}.error", {1: its_end, 2: its_end})
+    os.close(its_end)
+    code = os.waitstatus_to_exitcode(_log_until_it_ends(child, output, f"{notes}/{rank}.log"))
     _note(f"{notes}/{rank}.exit", f"{code} {time.perf_counter() - started}")
     if code:
         os.kill(os.getpid(), signal.SIGKILL)  # some launchers end the other ranks only for a signal
 
 
-def _start(words: list[str], error_file: str, quiet_input: bool) -> int:
+def _log_until_it_ends(child: int, output: int, path: str) -> int:
+    """Keeps the end of its output, which bypasses the launcher: MPICH's forker breaks the pipe at non-ASCII text."""
+    log, tail = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), b""
+    while True:
+        ended, status = os.waitpid(child, os.WNOHANG)
+        if select.select([output], [], [], 0 if ended else _POLL_S)[0]:
+            chunk = os.read(output, _PIPE_BYTES)
+            tail = (tail + chunk)[-_LOGGED_BYTES:]
+            os.pwrite(log, tail, 0)
+            if not chunk and not ended:
+                return os.waitpid(child, 0)[1]
+        if ended:
+            return status
+
+
+def _start(words: list[str], error_file: str, streams: dict[int, int]) -> int:
     if child := os.fork():
         return child
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
-        if quiet_input:
-            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        for number, file in streams.items():
+            os.dup2(file, number)
         os.execvp(words[0], words)
     except OSError as error:
         _note(error_file, f"cannot start {words[0]}: {error.strerror}")

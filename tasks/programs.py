@@ -151,20 +151,23 @@ class ProgramWatch:
         exits = [read_exit(notes, rank) for rank in range(len(self._places))]
         failed = [rank for rank, exit in enumerate(exits) if exit and exit.code]
         unfinished = [str(rank) for rank, exit in enumerate(exits) if exit is None]
-        status = Status.CRASHED
+        status, output = Status.CRASHED, finished.output[-_OUTPUT_SHOWN:]
         if cause := start_error(notes):
-            status = Status.LAUNCH_ERROR
+            status, output = Status.LAUNCH_ERROR, ""
         elif failed:  # the first to fail usually brings down the others
             first = min(failed, key=lambda rank: (notes / f"{rank}.exit").stat().st_mtime_ns)
             cause = f"{f'rank {first}' if self._launcher else 'the program'} {exits[first]}"
+            output = _log(notes, first)
         elif finished.timed_out:
             status, cause = Status.TIMEOUT, f"stopped after {self._timeout_s:.3g} s: the --timeout"
             cause += f"; ranks still running: {', '.join(unfinished) or 'none'}" if self._launcher else ""
+            output = _log(notes, int(unfinished[0]) if unfinished else 0) or output
         elif unfinished or not finished.exit or finished.exit.code:
             cause = f"{self._launcher[0] if self._launcher else 'the program'} {finished.exit or 'was killed'}"
             cause += f", and rank {unfinished[0]} did not finish" if unfinished and self._launcher else ""
+            output = "\n".join([output, *filter(None, (_log(notes, int(rank)) for rank in unfinished))][:2]).strip()
         if cause:
-            raise ProgramError(status, f"{cause}\n{finished.output[-_OUTPUT_SHOWN:]}".strip())
+            raise ProgramError(status, f"{cause}\n{output}".strip())
 
     def _timed(self, notes: Path) -> tuple[float, tuple[Section, ...]]:
         """The slowest rank's microseconds, and every rank's sections."""
@@ -182,6 +185,11 @@ class ProgramWatch:
         if seconds < 1e-12:
             raise LaunchError("the sections add up to no time: report seconds with more digits")
         return 1e6 * seconds, tuple(section for sections in ranks for section in sections)
+
+
+def _log(notes: Path, rank: int) -> str:
+    path = notes / f"{rank}.log"
+    return path.read_text("utf-8", errors="replace").strip() if path.exists() else ""
 
 
 def _reported(path: Path, rank: int, host: str) -> list[Section]:

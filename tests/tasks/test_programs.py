@@ -142,6 +142,23 @@ def test_a_rank_that_fails_or_stays_silent_is_named(tmp_path, launcher):
 
 
 @needs_mpi
+def test_any_text_may_be_printed_and_the_failing_ranks_own_is_kept(tmp_path):
+    chatter = "[(os.write(2, f'rank {rank}: 3 \xb5s'.encode()), time.sleep(0.02)) for _ in range(3)]; double()"
+    good, bad = Rank(tmp_path, doubling(program(chatter, f"{chatter}; sys.exit(rank)", ranks=2))).run(gang=gang_of(2))
+    assert good.status == "ok"
+    assert bad.detail == "rank 1 exited with status 1\n" + 3 * "rank 1: 3 \xb5s"
+
+
+@needs_mpi
+def test_an_mpi_abort_is_a_crash_with_its_message(tmp_path):
+    body = "from mpi4py.MPI import COMM_WORLD as world; world.Abort(7) if world.rank else world.Barrier()"
+    solver = wt.Command(name="p", run=[sys.executable, "-c", body], ranks=2)
+    (outcome,) = Rank(tmp_path, doubling(solver)).run(gang=gang_of(2))
+    assert outcome.status == "crashed"
+    assert "MPI_Abort" in outcome.detail
+
+
+@needs_mpi
 def test_a_hang_ends_the_whole_tree(tmp_path):
     body = f"leave_a_daemon('{tmp_path}/pids'); time.sleep(300 * rank)"
     (outcome,) = Rank(tmp_path, doubling(program(body, ranks=2)), timeout_s=2).run(gang=gang_of(2))
