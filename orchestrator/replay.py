@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from warptune.orchestrator.commands import Compile
 from warptune.orchestrator.options import Options
@@ -111,7 +111,7 @@ def _operation(recording: Recording) -> Operation:
     return operation
 
 
-def _never_called(*_: object) -> dict[str, object]:
+def _never_called(*_: object) -> NoReturn:
     raise AssertionError("a replay runs no kernel")
 
 

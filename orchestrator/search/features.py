@@ -1,6 +1,7 @@
 """Parameter values and geometries as numbers, judged by their values alone: never by name or listed order."""
 
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +12,21 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 _MOST_LABELS = 16
+_MOST_FACTORS = 8
+_PRODUCT_RANGE = 1.5
 
 
 class Coding:
-    """Describes configs, given as rows of positions in the parameters' value lists."""
+    """Describes configs, given as rows of positions in the parameters' value lists.
+
+    Products of two parameters are features too: what counts is often a block's or a tile's size, whatever its shape.
+    """
 
     def __init__(self, lists: Sequence[Sequence[Scalar]]) -> None:
         self._tables: list[Floats] = []
         self._odd: list[Floats] = []
-        for values in lists:
+        factors: list[tuple[int, Floats]] = []
+        for place, values in enumerate(lists):
             numbers = _numbers(values)
             if numbers is None:
                 self._tables.append(_labels(values))
@@ -29,16 +36,28 @@ class Coding:
                 odd = _is_odd(numbers)
                 self._tables.append(_varying([ranks, odd]))
                 self._odd.append(odd - odd.min())
-        self.width = sum(table.shape[1] for table in self._tables)
+                if ranks.max() > 1 and numbers.min() > 0:
+                    factors.append((place, np.log(numbers) - np.log(numbers.min())))
+        widest = sorted(factors, key=lambda factor: -factor[1].max())[:_MOST_FACTORS]
+        self._products = list(combinations(widest, 2))
+        self.width = sum(table.shape[1] for table in self._tables) + len(self._products)
 
     def features(self, positions: Ints) -> Floats:
-        """Each in [0, 1]."""
+        """Each runs from 0 to about 1."""
         columns = [table[positions[:, n]] for n, table in enumerate(self._tables)]
+        for (one, logs), (other, other_logs) in self._products:
+            product = logs[positions[:, [one]]] + other_logs[positions[:, [other]]]
+            columns.append(product * _PRODUCT_RANGE / (logs.max() + other_logs.max()))
         return np.hstack([np.empty((len(positions), 0)), *columns])
 
     def oddness(self, positions: Ints) -> Floats:
         """How many of each config's values could have been a power of two, and are not."""
         return sum((odd[positions[:, n]] for n, odd in enumerate(self._odd)), np.zeros(len(positions)))
+
+
+def identities(positions: Ints) -> Ints:
+    """A hash of each config, since its index may not fit in 64 bits."""
+    return np.asarray(positions @ np.random.default_rng(0).integers(2**63, size=positions.shape[1]), dtype=np.int64)
 
 
 def geometry_features(geometries: Sequence[Mapping[str, Scalar]], origins: Sequence[str]) -> Floats:

@@ -1,7 +1,8 @@
 """A Gaussian process over configs and geometries.
 
 Two results covary by the likeness of their configs times that of their geometries. Each geometry also has a level of
-its own, since its scores are relative to a best time that is still falling.
+its own, since its scores are relative to a best time that is still falling. Each config has a quirk of its own,
+which geometries share: one that nobody has tried may always surprise, and one that surprised may do so again.
 """
 
 from dataclasses import dataclass
@@ -21,12 +22,14 @@ _GEOMETRY_WEIGHT = 1.0
 _PRIOR_SPREAD = 0.9
 _DOUBT = 0.5
 _LEVEL_VARIANCE = 1.0
+_QUIRK = 0.05  # its variance, over that of the smooth part
 _LEAST_NOISE = 1e-3
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Observations:
     configs: Floats  # features, a row for each result
+    identities: Ints  # equal for the results of one config
     geometries: Floats  # features, a row for each geometry. The first is the one to predict
     owners: Ints  # each result's row in `geometries`
     scores: Floats  # standardised; higher is faster
@@ -70,6 +73,7 @@ class Process:
         self._configs = data.configs * self._scales
         self._geometries = data.geometries * np.sqrt(values[3 + width :])
         self._config_likeness, self._config_slope = _matern(_distances(self._configs, self._configs))
+        self._config_likeness += _QUIRK * (data.identities[:, None] == data.identities)
         self._geometry_likeness, self._geometry_slope = _matern(_distances(self._geometries, self._geometries))
         between = self._shared * self._geometry_likeness + self._private * np.eye(len(data.geometries))
         self._between = between[data.owners][:, data.owners]
@@ -86,7 +90,7 @@ class Process:
     @property
     def variance(self) -> float:
         """Of a score, before any result."""
-        return self._shared + self._private + _LEVEL_VARIANCE
+        return (self._shared + self._private) * (1 + _QUIRK) + _LEVEL_VARIANCE
 
     def slope(self) -> Floats:
         """Of the log likelihood, by each setting."""
@@ -102,9 +106,10 @@ class Process:
         geometries = _weighted_squares(by_geometry * self._shared * self._geometry_slope, self._geometries)
         return np.concatenate([variances, configs, geometries])
 
-    def cross(self, configs: Floats) -> Singles:
+    def cross(self, configs: Floats, identities: Ints) -> Singles:
         """The covariance of configs on the first geometry with each result."""
         likeness = _likeness(configs * self._scales, self._configs)
+        likeness[identities[:, None] == self._data.identities] += _QUIRK
         likeness *= self._to_first
         likeness += np.float32(_LEVEL_VARIANCE) * (self._data.owners == 0)
         return likeness
@@ -118,7 +123,8 @@ class Process:
 
     def covariance(self, configs: Floats, explained: Singles) -> Floats:
         scaled = configs * self._scales
-        prior = (self._shared + self._private) * _likeness(scaled, scaled) + _LEVEL_VARIANCE
+        likeness = _likeness(scaled, scaled) + _QUIRK * np.eye(len(scaled))
+        prior = (self._shared + self._private) * likeness + _LEVEL_VARIANCE
         return np.asarray(prior - explained @ explained.T, dtype=np.float64)
 
 

@@ -23,6 +23,10 @@ _RANDOM_STARTS = 10
 _START_CHOICES = 6  # a start is the roundest of so many random configs
 _OFFERED = 1024  # of the pool, to one job
 _CLIMBERS = 4  # leaders whose surroundings are offered too
+_PROBE_SHARE = 0.3  # of a geometry's jobs, once it has enough results for its leader to mean something
+_PROBE_AFTER = 10
+_PROBE_NEIGHBOURS = 3
+_FEWEST_PROBES = 3
 _MOST_PENDING = 64
 _REFIT_GROWTH = 1.15
 _REFIT_EVERY = 64
@@ -96,7 +100,9 @@ class Learner:
 
     def _ranking(self, request: Request) -> RankingJob | None:
         neighbours = self.neighbours(request.problem)
-        candidates = self._candidates(request, self.evidence.favourites(neighbours))
+        candidates = self._probes(request, neighbours) or self._candidates(
+            request, self.evidence.favourites(neighbours)
+        )
         rows = self.evidence.relevant(request.problem, neighbours)
         if not candidates or not rows:
             return None
@@ -117,6 +123,19 @@ class Learner:
             fit_steps=self._fit_steps(),
             count=request.count,
         )
+
+    def _probes(self, request: Request, neighbours: Sequence[int]) -> list[int]:
+        """Now and then, only the single steps from the leader that nobody nearby has taken.
+
+        Geometries that follow each other's leaders agree early, and the model grows sure of what none has tested.
+        """
+        own = self.evidence.results[request.problem]
+        if len(own.times) < _PROBE_AFTER or self._rng.random() >= _PROBE_SHARE:
+            return []
+        known = [request.closed, *(self.evidence.results[other].times for other in neighbours[:_PROBE_NEIGHBOURS])]
+        steps = dict.fromkeys(config for leader in own.leaders(1) for config in self.pool.around(leader))
+        probes = [config for config in steps if not any(config in each for each in known) and request.allows(config)]
+        return probes if len(probes) >= _FEWEST_PROBES else []
 
     def _candidates(self, request: Request, favourites: Sequence[int]) -> list[int]:
         """Random configs, the neighbours' best, and the surroundings of the most promising."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from warptune.orchestrator.search import gaussian
 from warptune.orchestrator.search.acquisition import Ranking, choose, improvement
-from warptune.orchestrator.search.features import Coding, Floats, Ints
+from warptune.orchestrator.search.features import Coding, Floats, Ints, identities
 
 _SCREENED = 256  # by their mean, which is cheap, before their variance is worked out
 _SHORTLIST = 96
@@ -35,6 +35,7 @@ class RankingJob:
         scores = _scores(self.speeds)
         data = gaussian.Observations(
             configs=self.coding.features(self.measured),
+            identities=identities(self.measured),
             geometries=self.geometries,
             owners=self.owners,
             scores=scores + _ODD_HANDICAP * self.coding.oddness(self.measured),
@@ -54,7 +55,7 @@ class RankingJob:
         pending = len(self.pending)
         positions = np.vstack([self.pending, self.positions])
         features = self.coding.features(positions)
-        cross = process.cross(features)
+        cross = process.cross(features, identities(positions))
         mean = process.mean(cross) - _ODD_HANDICAP * self.coding.oddness(positions)
         lead = mean - (own_scores if len(own_scores) else mean).max()
 

@@ -10,9 +10,12 @@ from warptune.orchestrator.search.gaussian import Observations, Process, fit, pr
 
 def observations():
     rng = np.random.default_rng(0)
-    configs = rng.random((70, 3))
-    owners = rng.integers(3, size=70)
-    return Observations(configs=configs, geometries=rng.random((3, 2)), owners=owners, scores=np.sin(6 * configs[:, 0]))
+    identities = np.arange(70) % 50
+    configs, owners = rng.random((50, 3))[identities], rng.integers(3, size=70)
+    scores = np.sin(6 * configs[:, 0])
+    return Observations(
+        configs=configs, identities=identities, geometries=rng.random((3, 2)), owners=owners, scores=scores
+    )
 
 
 def test_the_slope_is_that_of_the_likelihood():
@@ -25,6 +28,14 @@ def test_the_slope_is_that_of_the_likelihood():
     steps = np.eye(len(settings)) * 1e-4
     expected = [(likelihood(settings + step) - likelihood(settings - step)) / 2e-4 for step in steps]
     assert Process(data, settings).slope() == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+def test_a_config_that_nobody_tried_stays_in_doubt_beside_one_that_was():
+    data = observations()
+    process, twins = Process(data, prior_settings(3, 2)), data.configs[[np.argmin(data.owners)] * 2]
+    cross = process.cross(twins, np.array([data.identities[np.argmin(data.owners)], -1]))
+    tried, untried = process.covariance(twins, process.explained(cross)).diagonal()
+    assert 0 < 3 * tried < untried
 
 
 def test_a_fit_finds_the_feature_that_matters():
@@ -46,6 +57,12 @@ def test_a_batch_avoids_the_twin_of_a_pending_config():
 def test_features_ignore_the_order_of_values():
     listed, shuffled = Coding([[1, 2, 3, 8], ["a", "b", "c"]]), Coding([[8, 1, 3, 2], ["c", "a", "b"]])
     assert (listed.features(np.array([[3, 0], [2, 2]])) == shuffled.features(np.array([[0, 1], [2, 0]]))).all()
+
+
+def test_equal_products_share_a_feature_and_their_number_is_bounded():
+    products = Coding([[2, 4, 8], [3, 6, 12]]).features(np.array([[0, 2], [2, 0], [2, 2]]))[:, -1]
+    assert products[0] == pytest.approx(products[1]) != products[2]
+    assert Coding([[1, 2, 4]] * 40).width < 2 * 40
 
 
 def test_geometries_of_any_type_are_told_apart():
