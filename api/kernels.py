@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,6 @@ from warptune.tasks.values import Scalar, Values, as_text
 __all__ = ["ArgumentError", "Kernel", "bind"]
 
 _COMPILING = threading.Lock()  # threads that want one binary wait for it, and then find it in the cache
-_build = lru_cache(256)(Build)
 
 
 class Kernel:
@@ -59,9 +57,17 @@ class Kernel:
 
 
 def bind(
-    operation: Operation, solver_name: str, config: Mapping[str, Scalar], geometry: Mapping[str, object], device: Device
+    operation: Operation,
+    solver_name: str,
+    config: Mapping[str, Scalar],
+    geometry: Mapping[str, object],
+    device: Device,
+    build: Build | None = None,
 ) -> Kernel:
-    """Compiles the config for `device`, a device of this machine, unless the binary cache has it."""
+    """Compiles the config for `device`, a device of this machine, unless the binary cache has it.
+
+    The source is that of `build`, or else what the files hold now.
+    """
     g = Values(make_geometry(operation.fields, geometry, operation.name))
     solver = _solver(operation, solver_name, device)
     space = Space(solver.params)
@@ -71,7 +77,7 @@ def bind(
     if isinstance(solver, Python):
         run = _python_function(solver, g, c, names)
     else:
-        run = _compiled_function(_build(operation, solver, device), index, g, parameters)
+        run = _compiled_function(build or Build(operation, solver, device), index, g, parameters)
     start = gpu.OnGpu(parameters, run) if device.kind == "cuda" else _on_cpu(operation, g, parameters, run)
     return Kernel(f"{operation.name}({g!r})", solver.name, c, names, start)
 

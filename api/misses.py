@@ -48,7 +48,8 @@ class MissLog:
         key = operation, tuple(geometry.items())
         with self._lock:
             self._pending[key] += 1
-            if key in self._seen and time.monotonic() < self._due:
+            can_wait = key in self._seen or (self._is_failing and len(self._pending) < _REMEMBERED)
+            if can_wait and time.monotonic() < self._due:
                 return
             if not self._seen or len(self._seen) >= _REMEMBERED:
                 self._seen.clear()
@@ -59,12 +60,13 @@ class MissLog:
     def flush(self) -> None:
         with self._lock:
             pending, self._pending = self._pending, Counter()
-            self._due = time.monotonic() + _SECONDS_BETWEEN_WRITES
+            self._due, self._is_failing = time.monotonic() + _SECONDS_BETWEEN_WRITES, False
         for operation in {operation for operation, _ in pending}:
-            lines = b"".join(_line(geometry, n) for (name, geometry), n in pending.items() if name == operation)
+            own = Counter({key: n for key, n in pending.items() if key[0] == operation})
             try:
-                _append(self._paths[operation], lines)
+                _append(self._paths[operation], b"".join(_line(geometry, n) for (_, geometry), n in own.items()))
             except (OSError, StorageError) as error:  # a full disk must not end the program
+                self._put_off(own)
                 if warn := self._warn:
                     self._warn = None
                     warn(f"misses cannot be written to {self._paths[operation]}: {reason(error).removesuffix('.')}.")
@@ -73,11 +75,17 @@ class MissLog:
         if getattr(self, "_pending", None):
             self.flush()
 
+    def _put_off(self, counts: Counter[tuple[str, Geometry]]) -> None:
+        """Keeps the commonest for a later write, and spares the next misses the wait for a lock."""
+        with self._lock:
+            self._pending = Counter(dict((self._pending + counts).most_common(_REMEMBERED // 2)))
+            self._is_failing = True
+
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         self._pending = Counter()
         self._seen: set[tuple[str, Geometry]] = set()
-        self._due = 0.0
+        self._due, self._is_failing = 0.0, False
 
 
 def _line(geometry: Geometry, weight: float) -> bytes:

@@ -14,10 +14,12 @@ from warptune.tasks.errors import OptionError, suggest
 if TYPE_CHECKING:
     from warptune.kernels import Kernel
     from warptune.misses import MissLog
+    from warptune.tasks.spec import Operation
     from warptune.validation import CurrentSpec, SpecSource
 
 _REMEMBERED_ANSWERS = 16_384
 _REMEMBERED_KERNELS = 1024
+_KINDS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
 
 
 class TableWarning(UserWarning):
@@ -26,8 +28,8 @@ class TableWarning(UserWarning):
 
 def load(
     path: str | os.PathLike[str],
-    *,
     spec: SpecSource | None = None,
+    *,
     device: str | None = None,
     legal: Legal | None = None,
     misses: str | os.PathLike[str] | None = None,
@@ -61,6 +63,10 @@ class Table:
             raise OptionError(f"device must be 'cuda', 'cpu' or a part of a device's name, not {device!r}.")
         if legal is not None and not callable(legal):
             raise OptionError(f"legal must be a function of (operation, geometry, solver, config), not {legal!r}.")
+        if misses is not None and not isinstance(misses, str | os.PathLike):
+            raise OptionError(f"misses must be the name of a file, such as 'misses.jsonl', not {misses!r}.")
+        # As a part of a name, "CPU" or "GPU" could fit another machine's device.
+        device = device and _KINDS.get(device.strip().casefold(), device)
         self._published, self._device, self._legal = published, device, legal
         self._specs: dict[str, CurrentSpec] = {}
         self._log: MissLog | None = None
@@ -79,7 +85,7 @@ class Table:
         self._counted: dict[tuple[object, ...], Answer] = {}
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
-    def select(self, operation: str, /, **geometry: object) -> Answer:
+    def select(self, operation: str | Operation, /, **geometry: object) -> Answer:
         """The solver and config to use, and how they matched: `exact`, `predicted` or `default`."""
         key = (operation, *geometry, *geometry.values())
         try:
@@ -88,12 +94,13 @@ class Table:
             pass
         except TypeError:  # a value that cannot be hashed
             key = None  # type: ignore[assignment]
-        return self._select(key, operation, geometry)
+        return self._select(key, _name_of(operation), geometry)
 
-    def kernel(self, operation: str, /, **geometry: object) -> Kernel:
+    def kernel(self, operation: str | Operation, /, **geometry: object) -> Kernel:
         """The selected config, compiled, as a function of what the spec's `arguments` lists."""
         if not self._specs:
             raise OptionError("a kernel needs its spec. Give it when loading: wt.load(path, spec=...).")
+        operation = _name_of(operation)
         if operation not in self._specs:
             raise OptionError(f"the spec has no operation {operation!r}. {suggest(operation, self._specs)}")
         answer = self.select(operation, **geometry)
@@ -101,11 +108,14 @@ class Table:
         return self._kernels.get(key) or _remember(self._kernels, key, self._bind(answer), _REMEMBERED_KERNELS)
 
     def problems(self) -> list[str]:
-        """What the spec finds wrong with the entries that this table would use."""
+        """A device that the file lacks, or what the spec finds wrong with the entries that this table would use."""
+        file, device = self._published, self._device
+        if device and device not in _KINDS and file.device_named(device) not in file.devices:
+            return [f"{file.name} has no device {device!r}, so all get the default. {suggest(device, file.devices)}"]
         return [
             problem
             for name, spec in self._specs.items()
-            for problem in spec.problems(self._published, self._published.devices_for(name, self._device, spec))
+            for problem in spec.problems(file, file.devices_for(name, device, spec))
         ]
 
     def flush(self) -> None:
@@ -119,7 +129,8 @@ class Table:
     def _select(self, key: tuple[object, ...] | None, operation: str, geometry: dict[str, object]) -> Answer:
         answer = self._counted.get(key) if key else None
         if answer is None:
-            answer = self._published.lookup(operation, geometry, self._device, self._specs.get(operation), self._legal)
+            given = {name: _plain(value) for name, value in geometry.items()}
+            answer = self._published.lookup(operation, given, self._device, self._specs.get(operation), self._legal)
             if key:
                 is_counted = self._log and answer.match != "exact"
                 _remember(self._counted if is_counted else self._answers, key, answer, _REMEMBERED_ANSWERS)
@@ -133,8 +144,24 @@ class Table:
 
         if not answer.is_legal:
             raise OptionError(f"{answer.operation} has no legal config here. {answer.why}")
-        operation = self._specs[answer.operation].operation
-        return bind(operation, answer.solver, answer.config, answer.geometry, local_device(answer.device))
+        spec, device = self._specs[answer.operation], local_device(answer.device)
+        build = spec.build_on(answer.solver, device)
+        return bind(spec.operation, answer.solver, answer.config, answer.geometry, device, build)
+
+
+def _name_of(operation: object) -> str:
+    name = operation if isinstance(operation, str) else getattr(operation, "name", None)
+    if not isinstance(name, str):
+        raise OptionError(f"the operation must be a name or a wt.Operation, not {operation!r}.")
+    return name
+
+
+def _plain(value: object) -> object:
+    """A dtype of NumPy, CuPy or PyTorch becomes its name, with none of them imported."""
+    if isinstance(value, type) and value.__module__ == "numpy":
+        return value.__name__
+    is_dtype = any(kind.__name__ == "dtype" for kind in type(value).__mro__)
+    return str(value).removeprefix("torch.") if is_dtype else value
 
 
 def _remember(memory: dict[Any, Any], key: object, value: Any, most: int) -> Any:

@@ -1,5 +1,6 @@
 """Checks what a published file says against the spec as it is now."""
 
+import copy
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -60,7 +61,7 @@ class CurrentSpec:
         self.operation, self.fields = operation, operation.fields
         self._solvers = {solver.name: solver for solver in operation.solvers}
         self._spaces = {solver.name: Space(solver.params) for solver in operation.solvers}
-        self._builds: dict[tuple[str, Kind], str | None] = {}
+        self._builds: dict[tuple[str, Kind], Build | None] = {}
         self._doubts: dict[str, str] = {}  # by solver: why its build is unknown
 
     def runs_on(self, device: str) -> bool:
@@ -70,7 +71,7 @@ class CurrentSpec:
         solver, g = self._solvers.get(choice.solver), Values(geometry)
         if solver is None or not solver.runs_on(_kind(device)):
             return f"is stale, since the spec has no solver {choice.solver!r} for this kind of device"
-        if choice.build and self._build(solver, _kind(device)) not in (choice.build, None):
+        if choice.build and (build := self._build(solver, _kind(device))) and build.id != choice.build:
             return f"is stale, since the code, flags or compiler of {solver.name!r} have changed"
         if not self._applies(solver, g):
             return f"is inapplicable, since `applies` of {solver.name!r} rejects the geometry"
@@ -91,6 +92,12 @@ class CurrentSpec:
                 space = self._spaces[solver.name]
                 for index in islice(space.shuffled("default"), _CONFIGS_TRIED):
                     yield Choice(solver.name, "", ReadOnly(space.config(index)))
+
+    def build_on(self, solver: str, device: Device) -> Build | None:
+        """The source against which answers are checked, whatever has since happened to its files."""
+        if build := copy.copy(self._build(self._solvers[solver], device.kind)):
+            build.device = device
+        return build
 
     def problems(self, published: Published, devices: Sequence[str]) -> list[str]:
         name = self.operation.name
@@ -121,11 +128,11 @@ class CurrentSpec:
     def _applies(self, solver: Solver, g: Values) -> bool:
         return solver.applies is None or bool(call_spec(f"solver {solver.name!r}: applies", solver.applies, g))
 
-    def _build(self, solver: Solver, kind: Kind) -> str | None:
+    def _build(self, solver: Solver, kind: Kind) -> Build | None:
         """None on a machine that lacks the solver's compiler or source. Only the kind of device decides a build."""
         if (solver.name, kind) not in self._builds:
             try:
-                self._builds[solver.name, kind] = Build(self.operation, solver, Device(kind, "", "", 0)).id
+                self._builds[solver.name, kind] = Build(self.operation, solver, Device(kind, "", "", 0))
             except (SetupError, SpecError) as error:
                 self._builds[solver.name, kind], self._doubts[solver.name] = None, str(error)
         return self._builds[solver.name, kind]

@@ -15,6 +15,7 @@ from warptune.dispatch.settings import Settings, forced_by_environment, frozen_b
 from warptune.dispatch.signatures import DispatchError, Function
 from warptune.dispatch.stopwatches import Stopwatch, device_id, gpu_ids, stopwatch_for
 from warptune.storage.dispatched import GeometryKey, Result, geometry_key
+from warptune.storage.lookup import is_gpu
 from warptune.tasks.values import Scalar, as_text
 
 Step = tuple[Function | None, Function | None]  # compatible, and the implementation
@@ -204,7 +205,7 @@ class Dispatcher:
         contest = self._open[key] = Contest(geometry, self._settings.samples, self._settings.warmup)
         if winners := self._hints.get(key):
             # The driver is asked only where it must be: a process that has asked cannot use a GPU after a fork.
-            devices = [*(gpu_ids() if set(winners) != {device_id(None)} else ()), device_id(None)]
+            devices = [*(gpu_ids() if any(map(is_gpu, winners)) else ()), device_id(None)]
             contest.hint = next((winners[device] for device in devices if device in winners), None)
         return contest
 

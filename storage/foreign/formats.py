@@ -49,8 +49,8 @@ def read_foreign(path: str | os.PathLike[str]) -> Imported:
         trimmed = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
         return read_miopen(path, text_items(trimmed, skips), skips)
     raise StorageError(
-        f"{path} is not a MIOpen perf-db, a MIOpen find-db or a Kernel Tuner cache: {_start(text)}. "
-        "Give one of those, or the folder of a perf-db."
+        f"{path} is not a MIOpen perf-db, a MIOpen find-db, a Kernel Tuner cache or a file that perf_dispatch saved: "
+        f"{_start(text)}. Give one of those, or the folder of a perf-db."
     )
 
 

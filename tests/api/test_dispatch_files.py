@@ -95,6 +95,20 @@ def test_warm_start_yields_to_exploring_and_ignores_other_devices(tmp_path, monk
     assert elsewhere.settled() == {"a"}
 
 
+def test_another_cpus_winners_do_not_start_the_gpus_driver(tmp_path, monkeypatch):
+    race = Race({"a": 1, "b": 5})
+    race.run.load(saved(tmp_path / "learnt.json", {"a": 5, "b": 1}, [1]))
+    monkeypatch.setenv("WARPTUNE_DEVICE_LABEL", "capped")
+    monkeypatch.setattr("warptune.dispatch.dispatcher.gpu_ids", lambda: pytest.fail("the driver was asked"))
+    assert race.settled() == {"a"}
+
+
+def test_merge_names_saved_files_among_those_that_it_takes(tmp_path):
+    (path := tmp_path / "other.json").write_text('{"results": []}')
+    with pytest.raises(wt.WarptuneError, match="a file that perf_dispatch saved"):
+        merge([path], tmp_path / "db")
+
+
 VALUES = st.one_of(st.integers(-9, 9), st.booleans(), st.sampled_from([2.0, 0.5, "", "x\n", "2"]))
 
 

@@ -1,3 +1,4 @@
+import fcntl
 import json
 import pickle
 import subprocess
@@ -130,6 +131,55 @@ def test_a_kernel_is_bound_once_and_runs(file):
         wt.load(file).kernel("scale", n=7)
 
 
+def test_a_kernel_runs_the_source_that_its_table_checked(file):
+    def factor(table):
+        table.kernel("scale", n=100)(out := np.zeros(100, np.float32), np.ones(100, np.float32), 100)
+        return out[0]
+
+    spec = load_spec(file.with_name("scale.py"))
+    unused, used = wt.load(file, spec), wt.load(file, spec)
+    edit(file.with_name("factor.h"), "2", "3")
+    assert factor(used) == 2
+    with pytest.warns(wt.TableWarning, match="stale"):
+        reloaded = wt.load(file, spec)
+
+    assert (factor(reloaded), factor(unused)) == (3, 2)
+
+
+def test_an_operation_stands_for_its_name(file):
+    (scale,) = load_spec(file.with_name("scale.py"))
+    table = wt.load(file, scale)
+
+    assert table.select(scale, n=100) == table.select("scale", n=100)
+    assert table.kernel(scale, n=100) is table.kernel("scale", n=100)
+    for call in (table.select, table.kernel):
+        with pytest.raises(OptionError, match="must be a name or"):
+            call(["scale"], n=100)
+
+
+def test_a_dtype_stands_for_its_name(tmp_path):
+    shapes, fields = [{"dtype": "float16"}, {"dtype": "float32"}], {"dtype": wt.Field(str)}
+    publish(tmp_path, tuned(fields, shapes, CONFIGS, lambda g, s, c: 1.0 + c["waste"], name="scale"))
+    table = wt.load(tmp_path / "tuned.json", device=GPU)
+
+    answers = [table.select("scale", dtype=dtype) for dtype in (np.float16, np.dtype("f4"), np.dtype(">f4"))]
+
+    assert [(one.geometry["dtype"], one.match) for one in answers] == [
+        ("float16", "exact"),
+        ("float32", "exact"),
+        (">f4", "default"),
+    ]
+
+
+def test_a_kind_in_capitals_is_no_part_of_a_name_and_an_unknown_device_warns(tmp_path):
+    where = {"name": "scale", "device": "Other CPU @ 2GHz (x86_64, 999 cores)"}
+    publish(tmp_path, tuned(FIELDS, [{"n": 1}], CONFIGS, lambda g, s, c: 1.0 + c["waste"], **where))
+
+    assert ask(wt.load(tmp_path / "tuned.json", device="CPU"), 1) == (9, "default")
+    with pytest.warns(wt.TableWarning, match="has no device 'ohter'.*Other CPU"):
+        assert ask(wt.load(tmp_path / "tuned.json", device="ohter"), 1) == (9, "default")
+
+
 def test_another_device_answers_only_on_request(tmp_path):
     publish(tmp_path, tuned(FIELDS, [{"n": 1}, {"n": 2}], CONFIGS, lambda g, s, c: 1.0 + c["waste"], name="scale"))
     here, there = (wt.load(tmp_path / "tuned.json", device=device) for device in ("cpu", "h100"))
@@ -227,7 +277,8 @@ def test_memory_is_bounded_over_endless_geometries(file, monkeypatch):
     assert loaded.select("scale", n=1) is not first
 
 
-def test_misses_become_weights_and_hits_write_nothing(file):
+def test_misses_become_weights_and_hits_write_nothing(file, monkeypatch):
+    monkeypatch.setattr(misses, "_SECONDS_BETWEEN_WRITES", 3600)
     log = file.with_name("misses.jsonl")
     table = wt.load(file, misses=log)
     ask(table, 100)
@@ -243,6 +294,7 @@ def test_misses_become_weights_and_hits_write_nothing(file):
 def test_many_processes_and_threads_lose_no_count_while_the_log_is_compacted(file):
     script = """import multiprocessing, sys, threading, warptune as wt, warptune.misses
 warptune.misses.MAX_BYTES = 2000
+warptune.misses._LOCK_TRIES = 30_000  # on a busy machine, the lock's holder may not run for long
 table = wt.load(sys.argv[1], misses=sys.argv[2])
 def miss():
     for n in list(range(20)) * 5:
@@ -276,3 +328,33 @@ def test_a_log_that_cannot_be_written_warns_once_and_anothers_file_is_refused(fi
     assert len(caught) == 1
     with pytest.raises(OptionError, match="not a readable log"):
         wt.load(file, misses=file)
+    with pytest.raises(OptionError, match="must be the name of a file"):
+        wt.load(file, misses=True)
+
+
+def test_a_log_that_stays_locked_holds_up_one_miss_and_loses_none(file, monkeypatch):
+    monkeypatch.setattr(misses, "_SECONDS_BETWEEN_WRITES", 3600)
+    monkeypatch.setattr(misses, "_LOCK_TRIES", 1)
+    table = wt.load(file, misses=(log := file.with_name("misses.jsonl")))
+    with log.open("ab") as holder, pytest.warns(wt.TableWarning, match="keeps it locked"):
+        fcntl.flock(holder, fcntl.LOCK_EX)
+        ask(table, 7)
+
+    ask(table, 8)
+    assert log.read_bytes() == b""
+    table.flush()
+    ask(table, 9)
+    assert weights(log) == {7: 1, 8: 1, 9: 1}
+
+
+def test_counts_that_cannot_be_written_take_bounded_memory(file, monkeypatch):
+    monkeypatch.setattr(misses, "_REMEMBERED", 10)
+    (blocker := file.with_name("folder")).touch()
+    table = wt.load(file, misses=blocker / "misses.jsonl")
+    with pytest.warns(wt.TableWarning, match="misses cannot be written"):
+        for n in (7, 7, *range(200, 300)):
+            ask(table, n)
+
+    blocker.unlink()
+    table.flush()
+    assert weights(blocker / "misses.jsonl")[7] == 2 and len(weights(blocker / "misses.jsonl")) <= 10
