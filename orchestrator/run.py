@@ -90,9 +90,11 @@ class Run:
                     with self._ray(targets, admissions) as session:
                         if session:
                             self._measure(session, journal, targets)
-            except BaseException:
-                journal.fail()
-                raise
+            except BaseException as error:
+                # A signal to the whole process group may take Ray down before this process has acted on it.
+                if not (self._stop.is_set() and isinstance(error, Exception)):
+                    journal.fail()
+                    raise
             return journal.end(RunState.INTERRUPTED if self._stop.is_set() else RunState.FINISHED)
 
     def _measure(self, session: Session, journal: Journal, targets: list[Target]) -> None:

@@ -33,6 +33,8 @@ _AGENT_PORTS = (
     "--runtime_env_agent_port",
     "--dashboard_agent_listen_port",
 )
+# The raylet insists on a live agent. This is one until the raylet's end closes its pipe, whatever the terminal sends.
+_IDLE_AGENT = """sh -c "trap '' INT HUP TERM; exec cat" """
 _START_LIMIT_S = 60
 _CONNECT_LIMIT_S = 5
 
@@ -114,8 +116,7 @@ def trimmed(port: int, family: list[psutil.Process]) -> Iterator[None]:
 
     def start_without_agents(command: list[str], kind: str, **options: Any) -> Any:
         if kind == ray_constants.PROCESS_TYPE_RAYLET:
-            # The raylet insists on a live agent. `cat` is one until the raylet's end closes its pipe.
-            flags = {"--runtime_env_agent_command": "sh -c cat", "--dashboard_agent_command": "sh -c cat"}
+            flags = dict.fromkeys(("--runtime_env_agent_command", "--dashboard_agent_command"), _IDLE_AGENT)
             flags |= dict.fromkeys(_AGENT_PORTS, str(port))
             command = [part for part in command if part.partition("=")[0] not in flags]
             command += [f"{name}={value}" for name, value in flags.items()]

@@ -1,5 +1,6 @@
 """What a second run measures."""
 
+import os
 import signal
 
 from support.projects import alive, descendants, finish, identities, wait_until
@@ -121,7 +122,7 @@ def test_ctrl_c_and_sigterm_save_say_how_to_resume_and_leave_no_process(project)
         process = project.start("tune", "spec.py", "--retune", "--strategy", "exhaustive", start_new_session=True)
         project.wait_for_trials(saved + 5, process)
         family = descendants(process)
-        process.send_signal(number)
+        os.killpg(process.pid, number)  # as a terminal or a batch system does
         _, err = finish(process, 130)
 
         assert "tune spec.py" in err
