@@ -92,6 +92,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("rule", METHODS)
+@pytest.mark.filterwarnings("ignore:.*has no device")  # two are unknown on purpose
 def test_all_agree_on_random_geometries(folder, rule):
     entries = json.loads(publish(folder, rule=rule).data)["entries"]
     for format, name in (("c-header", "tuned.h"), ("python", "tuned.py")):
