@@ -19,7 +19,7 @@ STRATEGIES = {
 
 
 class Peer:
-    """One geometry. Its cache and search space are built once and handed to each run, which takes most of the time."""
+    """One geometry. Its cache is kept in memory, since reading a file would take most of each run's time."""
 
     def __init__(self, solver, geometry):
         self._params = {name: list(values) for name, values in solver.space.params.items()}
@@ -28,14 +28,15 @@ class Peer:
             config = solver.space.config(index)
             result = {"time": reading.time_us / 1e3} if reading.time_us else {"__error__": util.RuntimeFailedConfig()}
             self._cache[self._key(config)], self._readings[self._key(config)] = config | result, reading
-        self._space = Searchspace(None, None, None, from_cache={"tune_params": self._params, "cache": self._cache})
 
     def tune(self, strategy, budget, seed):
         """The readings of the distinct configs that it tried, in order."""
+        # A search space remembers neighbours, so one that an earlier run used would lead this one to its finds.
+        space = Searchspace(None, None, None, from_cache={"tune_params": self._params, "cache": self._cache})
         random.seed(seed)
         np.random.seed(seed)
         with (
-            mock.patch.object(interface, "Searchspace", lambda *_, **__: self._space),
+            mock.patch.object(interface, "Searchspace", lambda *_, **__: space),
             mock.patch.object(util, "process_cache", lambda *_: self._cache),
             mock.patch.object(util, "close_cache", lambda _: None),
             warnings.catch_warnings(action="ignore"),
