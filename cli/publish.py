@@ -37,7 +37,7 @@ def run(name: str, request: Request, *, as_json: bool) -> Exit:
     _check(request)
     with opened(name) as db:
         release = {"json": _json, "c-header": _code, "python": _code}.get(request.format, _export)(db, request)
-    allowed = release.passes or request.force
+    allowed = (release.passes and not db.problems) or request.force
     if allowed and not request.dry_run:
         release.write()
     if as_json:
@@ -51,7 +51,9 @@ def run(name: str, request: Request, *, as_json: bool) -> Exit:
         changes = [] if request.format in _CODE else [diff.summary(release.diff)]
         output.lines([f"Published {count(release.entries, 'config')} to {request.path}{how}.", *changes])
         output.lines(_heuristics(release))
-    if not allowed:
+    if db.problems and not allowed:
+        warn(f"{request.path} was not written, since {db.path} is damaged. Repair it, or give --force.")
+    elif not allowed:
         _explain(release, request)
     return Exit.DONE if allowed else Exit.UNSOLVED
 

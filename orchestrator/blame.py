@@ -10,6 +10,8 @@ from warptune.orchestrator.window import Window
 from warptune.tasks.messages import GeometryFailure, Outcome, PostMortem
 
 MOST_STRIKES = 3
+_HOPELESS_STRIKES = 6  # it keeps dying in company, and never when that is looked into
+_MOST_HELD = 64
 
 
 class Blame:
@@ -40,33 +42,50 @@ class Blame:
             self._stages.requeue(task.problem, [task], final)
 
     def settle_without_control(self, window: Window, is_quiet: bool) -> bool:
-        """Upholds what no control will ever test. Returns whether there was any."""
+        """Upholds what no control is going to test. Returns whether there was any."""
         accusers = [rank for rank in window.ranks if rank.accusations]
-        hopeless = window.control.task is None and (is_quiet or len(accusers) == len(window.ranks))
+        fails_everywhere = all(len(rank.accusations) >= _MOST_HELD for rank in window.ranks)
+        hopeless = window.control.task is None and (is_quiet or fails_everywhere)
         if not accusers or not (hopeless or len(window.ranks) == 1):
             return False
         for rank in accusers:
             self.uphold(rank, rank.take_accusations())
         return True
 
-    def investigate(self, rank: Rank, flights: Sequence[Flight], death: PostMortem) -> Task | None:
-        """Returns a config that is only suspected, to be run first in the new process. Takes it out of its flight."""
+    def investigate(self, rank: Rank, flights: Sequence[Flight], death: PostMortem) -> list[Flight]:
+        """Takes out of `flights` what is guilty or suspected. Returns what the new process must run first."""
         flights = [flight for flight in flights if flight.problem.is_open]
         flight = next((flight for flight in flights if death.job in flight.tasks), None)
         if flight is None or death.job is None:
             self._died_between_jobs(rank, flights, death)
-            return None
-        task, final = flight.tasks[death.job], flight.purpose == Purpose.FINAL
-        task.problem.strikes[task.candidate] += 1
-        # Alone in a new process, one death is proof. Otherwise an earlier config may have done the damage, and a
-        # death without a signal may have come from outside.
-        needed = MOST_STRIKES if death.doubtful else 2 if final else 1
-        is_guilty = task.problem.strikes[task.candidate] >= needed and (final or death.first)
-        if is_guilty or not final:
-            flight.settle(task)
+            return []
+        task, problem = flight.tasks[death.job], flight.problem
+        problem.strikes[task.candidate] += 1
+        if death.doubtful and problem.strikes[task.candidate] < MOST_STRIKES:
+            is_guilty = False  # it may have been killed from outside
+        elif flight.purpose == Purpose.PROBE:
+            is_guilty = True
+        else:
+            # Unless it was alone in a new process, an earlier config may have done the damage.
+            is_guilty = death.first or problem.strikes[task.candidate] >= _HOPELESS_STRIKES
+        if not is_guilty and (task.width > 1 or flight.purpose == Purpose.PROBE):
+            return []
+        finalists = list(flight.tasks.values())
+        for other in flights if flight.purpose == Purpose.PROBE else [flight]:
+            if other.purpose == flight.purpose:
+                other.settle(task)
         if is_guilty:
-            self.accuse(rank, task, Outcome(task.id, death.status, detail=death.detail), final)
-        return None if is_guilty or final else task
+            culprit = finalists[0] if flight.purpose == Purpose.PROBE else task
+            victim = "" if culprit is task else f"after it had run, {problem.target.describe(task.candidate)} died: "
+            self.accuse(rank, culprit, Outcome(culprit.id, death.status, detail=victim + death.detail), flight.final)
+            return []
+        return self._probes(task, finalists) if flight.final else [Flight(problem, {task.id: task}, Purpose.SEARCH)]
+
+    def _probes(self, suspect: Task, finalists: Sequence[Task]) -> list[Flight]:
+        """The suspect alone, then behind each of the others. If one of these dies, its first config is guilty."""
+        groups = [[suspect], *([other, suspect] for other in finalists if other is not suspect)]
+        copies = [list(map(self._pipeline.repeat, group)) for group in groups]
+        return [Flight(suspect.problem, {task.id: task for task in group}, Purpose.PROBE) for group in copies]
 
     def _died_between_jobs(self, rank: Rank, flights: Sequence[Flight], death: PostMortem) -> None:
         problem = next((flight.problem for flight in flights if flight.problem.id == death.problem), None)

@@ -35,6 +35,11 @@ def is_settled(problem: Problem, wanted: Sequence[Candidate]) -> bool:
     final, builds = problem.standing[0], problem.target.builds
     if problem.target.stops_itself and _mark(problem) not in ("", final.search):
         return False  # only a final can tell the next run that this search has ended
+    default = None if final.default is None else final.contestants[final.default]
+    for candidate in problem.defaults[:1]:
+        is_same_solver = default is not None and default.solver == builds[candidate.solver].name
+        if default and is_same_solver and default.executable != problem.results[candidate].executable:
+            return False  # the spec has another default now
     met = {one.executable for one in final.contestants if any(one.build == build.id for build in builds)}
     winner = final.contestants[final.winner]
     return problem.target.candidate(winner.solver, winner.config) in wanted and _executables(problem, wanted) <= met
@@ -50,6 +55,16 @@ def carried_over(problem: Problem, wanted: Sequence[Candidate]) -> Final | None:
         return None
     timed = {candidate: samples[problem.results[candidate].executable] for candidate in wanted}
     return replace(decide(problem, timed), rank=last.rank, host=last.host)
+
+
+def withdrawal(problem: Problem) -> Final | None:
+    """For a geometry on which nothing works or is allowed any more: a final that supersedes, and selects nothing."""
+    if not any(final.contestants[final.winner].time_us for final in problem.standing):
+        return None
+    first = problem.standing[0]
+    void = replace(first.contestants[first.winner], time_us=0.0, samples_us=(), executable="")
+    ids = tuple(final.id for final in problem.standing)
+    return replace(first, contestants=(void,), winner=0, default=None, supersedes=ids, search="", rank=None, host="")
 
 
 def decide(problem: Problem, timed: Mapping[Candidate, Sequence[float]]) -> Final:
@@ -103,8 +118,8 @@ def _mark(problem: Problem) -> str:
     compiled = {
         candidate.solver for candidate, result in problem.results.items() if result.status != Status.COMPILE_ERROR
     }
-    is_complete = problem.target.search_mark and not problem.cut_short and compiled == tried
-    return f"{problem.target.search_mark}:{problem.spent}" if is_complete else ""
+    is_complete = problem.search_mark and not problem.cut_short and compiled == tried
+    return f"{problem.search_mark}:{problem.spent}" if is_complete else ""
 
 
 def _executables(problem: Problem, candidates: Sequence[Candidate]) -> set[str]:

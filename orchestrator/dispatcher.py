@@ -6,7 +6,7 @@ from warptune.orchestrator import dispatching
 from warptune.orchestrator.commands import Command, Dispatch
 from warptune.orchestrator.dispatching import FLIGHTS_PER_RANK, Flight, Purpose, Rank
 from warptune.orchestrator.pipeline import Pipeline
-from warptune.orchestrator.problem import Problem, Stage, Task
+from warptune.orchestrator.problem import Problem, Stage
 from warptune.orchestrator.stages import Stages
 from warptune.orchestrator.window import Window
 from warptune.tasks.dataset import SEARCH_SEED
@@ -33,21 +33,18 @@ class Dispatcher:
         self._send_controls(window, now)
         self._send_gang(window, now)
         room = self._pipeline.compile_room
-        offered = {problem: None for problem in window.open if dispatching.has_work(problem, now, room)}
+        offered = {problem: None for problem in window.queue() if dispatching.has_work(problem, now, room)}
         self._batch_s = dispatching.batch_seconds(len(window.ranks), None if window.next else window.open)
         for flights in range(FLIGHTS_PER_RANK):
             for rank in window.ranks if offered else ():
                 if len(rank.flights) != flights or not _is_available(rank, window):
                     continue
-                problem = dispatching.choose(rank, offered, bool(self._pipeline.waiting))
+                problem = dispatching.choose(rank, offered, bool(self._pipeline.waiting), window.is_timed)
                 if problem and not (
                     self._take(window, rank, problem, now) and dispatching.has_work(problem, now, room)
                 ):
                     del offered[problem]
         return any(len(rank.flights) < FLIGHTS_PER_RANK and _is_available(rank, window) for rank in window.ranks)
-
-    def send(self, rank: Rank, problem: Problem, tasks: list[Task], purpose: Purpose, now: float) -> None:
-        self._board(rank, Flight(problem, {task.id: task for task in tasks}, purpose), now)
 
     def land(self, flight: Flight) -> None:
         """Frees a finished or abandoned flight's ranks, and puts back what it did not do."""
@@ -67,7 +64,7 @@ class Dispatcher:
         tasks = dispatching.take_batch(problem, len(window.ranks), self._batch_s)
         width = max(task.width for task in tasks)
         if width == 1:
-            self.send(rank, problem, tasks, purpose, now)
+            self.send(rank, Flight(problem, {task.id: task for task in tasks}, purpose), now)
             return True
         if width <= len(window.ranks) and window not in self._gatherings:
             gang = dispatching.pick_gang(rank, window.ranks, width)
@@ -100,7 +97,7 @@ class Dispatcher:
             window.gathering = set()
             for rank in gang:
                 rank.lent = True
-            self._board(gang[0], flight, now)
+            self.send(gang[0], flight, now)
 
     def _send_controls(self, window: Window, now: float) -> None:
         task = window.control.task
@@ -113,11 +110,11 @@ class Dispatcher:
             is_free = rank.up and not rank.lent and len(rank.flights) < FLIGHTS_PER_RANK
             if is_due and is_free and not any(flight.purpose == Purpose.CONTROL for flight in rank.flights):
                 copy = self._pipeline.repeat(task)
-                self._board(
+                self.send(
                     rank, Flight(task.problem, {copy.id: copy}, Purpose.CONTROL, (), rank.take_accusations()), now
                 )
 
-    def _board(self, rank: Rank, flight: Flight, now: float) -> None:
+    def send(self, rank: Rank, flight: Flight, now: float) -> None:
         flight.problem.dispatched_at = now
         mates = tuple(mate.number for mate in flight.mates)
         self._outbox.append(
@@ -127,8 +124,13 @@ class Dispatcher:
         )
 
 
+def _is_first_accuser(rank: Rank, window: Window) -> bool:
+    """With no control yet, the other ranks go on until one finds a config that works. Once all have failed, all do."""
+    return bool(rank.accusations) and not all(other.accusations for other in window.ranks)
+
+
 def _is_available(rank: Rank, window: Window) -> bool:
     """A rank under suspicion gets nothing new until a control has cleared it."""
-    suspected = window.control.is_failing(rank.number) if window.control.task else bool(rank.accusations)
+    suspected = window.control.is_failing(rank.number) if window.control.task else _is_first_accuser(rank, window)
     suspected = suspected or any(flight.accusations for flight in rank.flights)
     return rank.up and not rank.lent and not suspected and rank not in window.gathering

@@ -27,6 +27,7 @@ _LINGER_S = 1.0
 class Purpose(Enum):
     SEARCH = auto()
     FINAL = auto()
+    PROBE = auto()  # part of a final, to find out what killed it
     CONTROL = auto()
 
 
@@ -47,10 +48,11 @@ class Flight:
     purpose: Purpose
     mates: Sequence["Rank"] = ()  # whose devices it uses too
     accusations: Sequence[Accusation] = ()  # that this control decides
+    seconds: float = 0.0  # of the rank's time, so far
 
     @property
     def final(self) -> bool:
-        return self.purpose == Purpose.FINAL
+        return self.purpose in (Purpose.FINAL, Purpose.PROBE)
 
     def settle(self, task: Task) -> None:
         """Takes a task out. One that leaves a final ends it."""
@@ -83,18 +85,23 @@ def has_work(problem: Problem, now: float, compile_room: int) -> bool:
         return False
     if problem.stage == Stage.FINAL:
         return bool(problem.finalists) and not problem.compiling and problem.datasets.get(RECHECK_SEED, False)
+    if problem.yields_to_finals:
+        return False
     lingers = problem.target.is_blind and problem.compiling >= compile_room and now - problem.dispatched_at < _LINGER_S
     return len(problem.ready) >= (_WORTHWHILE_BATCH if lingers else 1)
 
 
-def choose(rank: Rank, problems: Iterable[Problem], compiles_running: bool) -> Problem | None:
-    """The oldest problem whose arrays the rank has; else one that no rank has; else the fullest, to steal from."""
+def choose(rank: Rank, problems: Iterable[Problem], compiles_running: bool, in_turn: bool) -> Problem | None:
+    """The oldest problem whose arrays the rank has; else one that no rank has; else the fullest, to steal from.
+
+    With `in_turn`, the first two kinds count alike.
+    """
     unheld = fullest = None
     most = 0.0
     for problem in problems:
         if problem.stage == Stage.FINAL and rank.shares_cores and compiles_running:
             continue
-        if rank.number in problem.holders:
+        if rank.number in problem.holders or (in_turn and not problem.holders):
             return problem
         if not problem.holders:
             unheld = unheld or problem

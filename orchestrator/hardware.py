@@ -9,6 +9,8 @@ from warptune.tasks.compilers import nvrtc
 from warptune.tasks.devices import Device, Kind, cpu_device, cuda_devices
 from warptune.tasks.errors import OptionError, SetupError
 
+_MOST_SHARING_RANKS = 32
+
 
 def choose_kinds(
     planner: Planner, choice: str, gpu_problem: SetupError | None, note: Callable[[str], None]
@@ -43,6 +45,8 @@ def local_devices(planner: Planner, options: Options, note: Callable[[str], None
         problem = error
     kinds = choose_kinds(planner, options.device, problem, note if gpus else lambda _: None)
     if "cuda" not in kinds:
+        if (options.ranks or 0) > (most := max(_MOST_SHARING_RANKS, cpu_device().units)):
+            raise OptionError(f"--ranks {options.ranks} is more than this machine can run. Give at most {most}.")
         return [cpu_device()]
     if (options.ranks or 0) > len(gpus):
         raise OptionError(

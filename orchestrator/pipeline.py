@@ -123,7 +123,8 @@ class Pipeline:
                     del problem.pending[one.candidate]
         problem.ready = deque(filter(self.is_wanted, problem.ready))
         problem.cut_short |= not problem.exhausted
-        problem.paused, problem.parked, problem.reserved = False, False, 0
+        problem.paused = problem.parked = problem.yields_to_finals = False
+        problem.is_closing, problem.reserved = True, 0
         problem.exhausted = True
 
     def _admit(self, task: Task) -> None:

@@ -88,6 +88,7 @@ class Planner:
         for build in builds:
             _require_valid_config(build)
         builds += _other_builds(operation, device, solvers)
+        first = next(solver for solver in operation.solvers if solver.runs_on(device.kind))  # whatever --solver says
         record = OperationRecord(
             name=operation.name,
             device=device.id,
@@ -96,8 +97,8 @@ class Planner:
             solvers=tuple(solver.name for solver in operation.solvers),
             builds={build.name: build.id for build in builds},
             parameters={solver.name: list(solver.params) for solver in solvers},
-            default_solver=solvers[0].name,
-            default_config=dict(solvers[0].default),
+            default_solver=first.name,
+            default_config=dict(first.default),
         )
         target = Target(operation, device, builds, len(solvers), record)
         for shape in self.workload[operation]:
@@ -159,7 +160,7 @@ def _search_mark(builds: Sequence[Build], options: Options) -> str:
     """A hash of what decides which configs a search tries, a dot, and a hash of the builds."""
     spaces = [(build.name, build.space.params, build.default) for build in builds]
     filters = Fingerprint(*(rule for build in builds for rule in (build.solver.applies, build.solver.valid)))
-    settings = [options.to_json()[name] for name in ("strategy", "budget", "timeout_s", "shard")]
+    settings = [options.to_json()[name] for name in ("strategy", "budget", "timeout_s")]
     return f"{digest(repr(spaces), filters.digest, repr(settings))}.{digest(*(build.id for build in builds))}"
 
 

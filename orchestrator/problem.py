@@ -124,14 +124,17 @@ class Problem:
         self.ready: deque[Task] = deque()
         self.exhausted = False  # nothing more will be proposed
         self.awaits_strategy = False  # which had nothing when it was last asked
-        self.cut_short = False  # by --time
+        self.is_closing = False  # --time has ended its search
+        self.cut_short = False  # and there was more to try
         self.reserved = 0  # trials kept back for the other geometries' winners
         self.parked = False  # until those are known
+        self.yields_to_finals = False  # under --time, while others are being finished
         self.paused = False  # under --time, while other problems are worth more
 
         self.opened_at = self.dispatched_at = 0.0
         self.footprint = 0  # bytes on a rank
         self.datasets: dict[int, bool] = {}  # by seed: asked for, and whether it has arrived
+        self.lost_datasets = 0  # in a row
         self.trial_s: float | None = None
         self.holders: set[int] = set()  # ranks that have its arrays
         self.finalists: list[Task] = []  # while its final waits for a rank
@@ -145,6 +148,12 @@ class Problem:
     @property
     def is_open(self) -> bool:
         return self.stage in (Stage.SEARCHING, Stage.FINAL)
+
+    @property
+    def search_mark(self) -> str:
+        """The target's, for this shard's part of the configs."""
+        mark = self.target.search_mark
+        return mark if self.part == WHOLE or not mark else f"{self.part.position}/{self.part.parts}-{mark}"
 
     def is_valid(self, candidate: Candidate) -> bool:
         solver, config = candidate

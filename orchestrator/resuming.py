@@ -52,8 +52,8 @@ def recall_trials(
         if problem.is_valid(candidate):
             usable = trial.status == Status.OK and trial.time_us is not None and 0 < trial.time_us < math.inf
             problem.accept(candidate, Result(trial.status, trial.time_us if usable else None, trial.executable))
-    same_search = target.search_mark.partition(".")[0] + "."
-    if not target.is_blind and target.search_mark and any(f.search.startswith(same_search) for f in problem.finals):
+    same_search = problem.search_mark.partition(".")[0] + "."
+    if not target.is_blind and problem.search_mark and any(f.search.startswith(same_search) for f in problem.finals):
         before = {one.solver: one.build for one in stale} | {
             one.solver: one.build for one in problem.finals[-1].contestants
         }
@@ -90,7 +90,7 @@ class EarlierFinals:
         ]
         if len(standing) == 1 and verdicts[0].upheld and standing[0] in problem.finals and problem.incumbents:
             mark, _, trials = standing[0].search.partition(":")
-            if mark and mark == problem.target.search_mark and trials.isdigit():
+            if mark and mark == problem.search_mark and trials.isdigit():
                 problem.spent, problem.best, problem.best_us = int(trials), problem.incumbents[0], winners[0].time_us
                 problem.is_recalled = False
                 problem.end()

@@ -91,7 +91,7 @@ class Run:
                         if session:
                             self._measure(session, journal, targets)
             except BaseException as error:
-                # A signal to the whole process group may take Ray down before this process has acted on it.
+                # A batch system signals all of a job's processes, so Ray may be gone before the driver has acted.
                 if not (self._stop.is_set() and isinstance(error, Exception)):
                     journal.fail()
                     raise

@@ -18,6 +18,8 @@ from warptune.orchestrator.stages import Stages
 from warptune.orchestrator.window import Window
 from warptune.tasks.messages import GeometryFailure, Outcome, PostMortem, RankInfo, Report
 
+_MOST_LOST_DATASETS = 8
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
@@ -112,6 +114,7 @@ class Scheduler:
         flight = rank.flights[0]
         problem = flight.problem
         rank.account.add(report, problem.work)
+        flight.seconds += sum(report.sections.values())
         for mate in flight.mates[1:]:
             mate.account.add(Report(sections=report.sections), problem.work)
         for warning in report.warnings:
@@ -125,7 +128,13 @@ class Scheduler:
         is_needed = problem.is_open or self._stages.window_of(problem).control.uses(problem)
         if report.lost_dataset is not None and problem.datasets.get(report.lost_dataset) and is_needed:
             del problem.datasets[report.lost_dataset]
-            self._stages.prepare(problem, report.lost_dataset)
+            problem.lost_datasets += 1
+            if problem.lost_datasets < _MOST_LOST_DATASETS:
+                self._stages.prepare(problem, report.lost_dataset)
+            else:
+                self.on_geometry_failed(
+                    problem, GeometryFailure("ranks cannot fetch its inputs from Ray's object store")
+                )
         if report.last:
             self._land(flight)
 
@@ -142,15 +151,14 @@ class Scheduler:
         flights, rank.flights, rank.up = list(rank.flights), deque(), True
         rank.account.restarts += 1
         control = next((f for f in flights if f.purpose == Purpose.CONTROL and death and death.job in f.tasks), None)
-        suspect = self._blame.investigate(rank, flights, death) if death and not control else None
+        inquiries = self._blame.investigate(rank, flights, death) if death and not control else []
         for flight in reversed(flights):
             self._land(flight)
         if control and death:
             self._judge_control(rank, control, Outcome(0, death.status, detail=death.detail), 0.0)
-        elif suspect and suspect.width == 1:
-            self._dispatcher.send(rank, suspect.problem, [suspect], Purpose.SEARCH, self._now)
-        elif suspect:
-            self._stages.requeue(suspect.problem, [suspect], final=False)
+        elif inquiries:
+            for inquiry in inquiries:
+                self._dispatcher.send(rank, inquiry, self._now)
         elif rank.strikes >= MOST_STRIKES:
             self._set_aside(rank, f"it died {rank.strikes} times in a row with no config to blame")
 
@@ -216,10 +224,14 @@ class Scheduler:
             return self._judge_control(rank, flight, outcomes[0], seconds)
         if not problem.is_open:
             return
-        rank.strikes = problem.strikes[None] = 0
+        rank.strikes = problem.strikes[None] = problem.lost_datasets = 0
+        if flight.purpose == Purpose.PROBE:
+            if any(other.purpose == Purpose.PROBE for other in rank.flights):
+                flight.tasks = {}  # only the last one's landing has the final held again
+            return
         failures = [(flight.tasks[one.job], one) for one in outcomes if one.time_us is None]
         if flight.final and not failures:
-            return self._stages.conclude(rank, flight, outcomes, self._now)
+            return self._stages.conclude(rank, flight, outcomes)
         if not all(mate.up for mate in flight.mates):  # they are run again when the flight lands
             outcomes, failures = tuple(one for one in outcomes if one.time_us is not None), []
         for task, outcome in failures[: 1 if flight.final else None]:
@@ -232,6 +244,7 @@ class Scheduler:
             if outcome.time_us is not None:
                 task = flight.tasks.pop(outcome.job)
                 control.adopt(task)
+                problem.strikes.pop(task.candidate, None)
                 self._pipeline.record(task, Measurement(outcome, rank.number, host))
         rank.account.trials += len(outcomes) - len(failures)
         problem.trial_s = (seconds / len(outcomes) + (problem.trial_s or seconds / len(outcomes))) / 2

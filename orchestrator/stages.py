@@ -34,14 +34,14 @@ class Stages:
         if problem.stage == Stage.DONE:
             return
         problem.propose([*problem.defaults, *problem.incumbents])
-        if problem.target.is_retiming:
+        if problem.target.is_retiming or not problem.solvers:
             problem.exhausted = True
         elif not problem.pending and (problem.target.is_blind or problem.spent >= (problem.budget or math.inf)):
             self._pipeline.ask(problem, 1)
         problem.reserved = 0 if problem.exhausted else crossing.reserve_for(problem)
         if problem.exhausted and not problem.pending:
             wanted = contest.finalists(problem)
-            if not wanted or contest.is_settled(problem, wanted):
+            if contest.is_settled(problem, wanted) if wanted else not contest.withdrawal(problem):
                 return problem.end(None if wanted else _nothing_works(problem))
         self.window_of(problem).add(problem)
 
@@ -94,7 +94,7 @@ class Stages:
             problem.ready.extendleft(reversed(tasks))
         self.move(problem)
 
-    def conclude(self, rank: Rank, flight: Flight, outcomes: Sequence[Outcome], now: float) -> None:
+    def conclude(self, rank: Rank, flight: Flight, outcomes: Sequence[Outcome]) -> None:
         problem = flight.problem
         final = contest.decide(problem, {flight.tasks[one.job].candidate: one.samples_us for one in outcomes})
         self._outbox.append(replace(final, rank=rank.number, host=rank.account.info.host))
@@ -102,7 +102,7 @@ class Stages:
         winner = final.contestants[final.winner]
         problem.best, problem.best_us = problem.target.candidate(winner.solver, winner.config), winner.time_us
         problem.default_us = None if final.default is None else final.contestants[final.default].time_us
-        self.window_of(problem).saw_final(now - problem.dispatched_at)
+        self.window_of(problem).saw_final(flight.seconds)
         self.close(problem)
 
     def close(self, problem: Problem, failure: GeometryFailure | None = None) -> None:
@@ -135,6 +135,7 @@ class Stages:
             return
         wanted = contest.finalists(problem)
         if not wanted:
+            self._outbox += filter(None, [contest.withdrawal(problem)])
             self.close(problem, _nothing_works(problem))
         elif contest.is_settled(problem, wanted):
             self.close(problem)
@@ -151,7 +152,9 @@ class Stages:
         window = self.window_of(problem)
         if problem.target.is_blind:
             return _BLIND_LOOKAHEAD * max(1, len(window.ranks) // len(window.open))
-        compilers = self._pipeline.compilers if problem.target.builds[problem.solvers[0]].is_compiled else 0
+        compilers = self._pipeline.compilers * any(
+            problem.target.builds[solver].is_compiled for solver in problem.solvers
+        )
         return max(_GUIDED_LOOKAHEAD, math.ceil((compilers + 2 * len(window.ranks)) / window.most_open))
 
     def _think(self, target: Target) -> None:

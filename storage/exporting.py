@@ -37,7 +37,7 @@ def prepare_export(
     try:
         old = _trials(path) if present_contents(path) else []
     except StorageError as error:
-        if not force and not rollback:
+        if not force:
             raise unreadable(path, error) from None
         old = []
     kept = {(trial.geometry, trial.solver, trial.config) for trial in new}

@@ -15,6 +15,7 @@ from warptune.storage.selection import Selection
 from warptune.storage.tables import FINALS, RUNS, WRONG
 from warptune.tasks.errors import StorageError
 from warptune.tasks.records import Entry
+from warptune.tasks.values import as_text
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,16 +51,18 @@ def prepare(
     selection = Selection(db)
     learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
     entries, rollback = learnt.entries, is_rollback(db)
+    if rollback and not force:
+        _require_not_wrong_since(db, entries, path)
     reports, rules = [report._asdict() for report in learnt.reports], [one.to_json() for one in learnt.rules]
     data = render(selection.operations.values(), entries, reports, rules)
     try:
         present = present_contents(Path(path))
         old = entries if present == data else read_published(path).entries if present else []
     except StorageError as error:
-        if not force and not rollback:
+        if not force:
             raise unreadable(Path(path), error) from None
         old = []
-    changes = diff(old, entries)
+    changes = diff(old, entries, {place: record.fields for place, record in selection.operations.items()})
     objections = tuple(change for change in changes.changes if _is_objection(change, selection))
     return release(Path(path), data, learnt, changes, objections, rollback)
 
@@ -112,6 +115,16 @@ def unreadable(path: Path, error: StorageError) -> StorageError:
     )
 
 
+def _require_not_wrong_since(snapshot: PerfDb, entries: Sequence[Entry], path: str | os.PathLike[str]) -> None:
+    if wrong := list(filter(Selection(PerfDb(snapshot.path)).is_wrong, entries)):
+        first = wrong[0]
+        raise StorageError(
+            f"{path} was not written: {len(wrong):,} of the configs in {snapshot.snapshot} have since given a wrong "
+            f"result, such as {first.solver} {as_text(first.config)} for {as_text(first.geometry)}. "
+            "Publish a later snapshot, or give --force."
+        )
+
+
 def _is_objection(change: Change, selection: Selection) -> bool:
     if change.kind == Kind.SLOWER and change.old and change.is_new_winner:
         return not selection.is_wrong(change.old) and not selection.has_beaten(change.entry, change.old)
@@ -126,6 +139,8 @@ def _why_empty(db: PerfDb) -> str:
             "every result is stale, since its solver or operation has changed, or proved wrong. "
             "Run `warptune tune` again, or revert the change."
         )
+    if db.runs() and all(operation.imported for run in db.runs() for operation in run.operations):
+        return "it holds only other tools' records without times. Give their --format, such as miopen-perfdb."
     if db.runs():
         return (
             "no run got as far as a final, which needs a working config. "

@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import fcntl
 import mmap
 import os
 import signal
@@ -18,6 +19,7 @@ _NONE = -1
 _FATAL = "Fatal Python error: "
 _CORRUPTED = "Corrupted: "
 _LATE_ALARM_S = 1.0
+_LONGEST_DYING_S = 20.0
 
 
 class BlackBox:
@@ -27,6 +29,7 @@ class BlackBox:
         self.folder = path.parent
         path.write_bytes(bytes(_STATE.size))
         with path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # the mapping holds it until the process has gone
             self._state = mmap.mmap(file.fileno(), _STATE.size)
         self._last_words = _words_of(path).open("w")
         self._problem, self._job, self._started = _NONE, _NONE, 0
@@ -67,6 +70,19 @@ class BlackBox:
         _STATE.pack_into(self._state, 0, self._problem, self._job, self._started, limit_s, deadline, is_timeout)
 
 
+def wait_for_end(path: Path) -> None:
+    """Until the process that kept this black box has gone, and with it its hold on the device's memory."""
+    deadline = time.monotonic() + _LONGEST_DYING_S
+    while time.monotonic() < deadline:
+        try:
+            with path.open("rb") as file:
+                return fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.01)
+        except OSError:
+            return
+
+
 def read_post_mortem(path: Path, killed: bool) -> PostMortem:
     """Reads and removes a dead rank's files. `killed`: the driver ended it, because it had gone silent."""
     try:
@@ -91,6 +107,7 @@ def read_post_mortem(path: Path, killed: bool) -> PostMortem:
     elif killed:
         detail, doubtful = "the process stopped answering", True
     else:
+        doubtful = True
         detail = "the process ended without a signal: it called exit(), or was killed, as for lack of memory"
     return PostMortem(
         job=None if job == _NONE else job,

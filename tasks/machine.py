@@ -1,5 +1,6 @@
 """Facts about the machine that this process is on: cores, caches and memory."""
 
+import math
 import os
 from pathlib import Path
 
@@ -8,11 +9,15 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def physical_cores() -> tuple[tuple[int, ...], ...]:
-    """The CPUs that this process may use, grouped by the core whose hardware threads they are."""
+    """The CPUs that this process may use, grouped by the core whose hardware threads they are.
+
+    In a container with a CPU quota, only as many as that pays for.
+    """
     cores: dict[str, list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         cores.setdefault(_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu), []).append(cpu)
-    return tuple(tuple(cpus) for cpus in cores.values())
+    groups = [tuple(cpus) for cpus in cores.values()]
+    return tuple(groups[: max(1, math.ceil(min(len(groups), _cpu_quota() / len(groups[0]))))])
 
 
 def largest_cache_bytes() -> int:
@@ -34,6 +39,12 @@ def pin_process(cpus: tuple[int, ...]) -> None:
             os.sched_setaffinity(int(thread), cpus)
         except ProcessLookupError:
             continue  # it has ended
+
+
+def _cpu_quota() -> float:
+    old_style = f"{_read(_CGROUP / 'cpu/cpu.cfs_quota_us')} {_read(_CGROUP / 'cpu/cpu.cfs_period_us')}"
+    quota, _, period = (_read(_CGROUP / "cpu.max") or old_style).partition(" ")
+    return int(quota) / int(period) if quota.isdigit() and period.isdigit() else math.inf
 
 
 def _read(path: Path) -> str:

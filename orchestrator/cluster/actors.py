@@ -20,7 +20,7 @@ from warptune.orchestrator.cluster.seating import Seat
 from warptune.tasks.backends.base import Backend
 from warptune.tasks.backends.cpu import CpuBackend
 from warptune.tasks.bench import Bench, DatasetLostError
-from warptune.tasks.blackbox import BlackBox, read_post_mortem
+from warptune.tasks.blackbox import BlackBox, read_post_mortem, wait_for_end
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.compilers.workshop import Workshop
 from warptune.tasks.dataset import Dataset, make_dataset
@@ -95,6 +95,7 @@ class RankActor:
         `prepared` is the result of `prepare`, so that its error becomes this call's.
         """
         path = self._home.scratch / f"rank{rank}"
+        wait_for_end(path)
         death = read_post_mortem(path, killed)
         box = BlackBox(path)
         backend = self._backend()

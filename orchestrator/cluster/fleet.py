@@ -129,7 +129,11 @@ class Fleet:
         if member.failed_starts < _START_ATTEMPTS and not isinstance(error, RayTaskError | TimeoutError):
             return self._start(member, killed=False)
         self.retire(member.number)
-        reason = explain(error) if isinstance(error, RayTaskError | TimeoutError) else "its node was lost"
+        reason = (
+            explain(error)
+            if isinstance(error, RayTaskError | TimeoutError)
+            else "its node was lost, or its process dies on starting"
+        )
         self.last_loss = f"rank {member.number} on {member.host} could not start: {reason}"
         if member.joined:
             self._scheduler.on_rank_lost(member.number, reason)

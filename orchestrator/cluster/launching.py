@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,7 +26,7 @@ SYSTEM_CONFIG = {
     "enable_metrics_collection": False,  # and with it, no dashboard agent
     "enable_pipe_based_agent_to_parent_health_check": True,
     "raylet_client_connect_timeout_milliseconds": 20,
-    "raylet_client_num_connect_attempts": 3000,
+    "raylet_client_num_connect_attempts": 500,
 }
 _AGENT_PORTS = (
     "--metrics-agent-port",
@@ -33,8 +34,7 @@ _AGENT_PORTS = (
     "--runtime_env_agent_port",
     "--dashboard_agent_listen_port",
 )
-# The raylet insists on a live agent. This is one until the raylet's end closes its pipe, whatever the terminal sends.
-_IDLE_AGENT = """sh -c "trap '' INT HUP TERM; exec cat" """
+_IDLE_AGENT = "sh -c cat"  # the raylet insists on a live agent, and this is one until the raylet's end closes its pipe
 _START_LIMIT_S = 60
 _CONNECT_LIMIT_S = 5
 
@@ -101,6 +101,7 @@ def _silenced() -> Iterator[None]:
     with (
         mock.patch.object(worker, "listen_error_messages", _nothing),
         mock.patch.object(sys, "excepthook", sys.excepthook),
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
     ):
         yield
 
@@ -135,6 +136,8 @@ def trimmed(port: int, family: list[psutil.Process]) -> Iterator[None]:
 
     with (
         mock.patch.multiple(Node, start_api_server=_nothing, start_monitor=_nothing, start_log_monitor=_nothing),
+        # Out of the driver's process group, so that a signal to that group leaves Ray to the driver's orderly end.
+        mock.patch.object(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True)),
         mock.patch.object(Node, "start_raylet", start_raylet_and_wait),
         mock.patch.object(services, "start_ray_process", start_without_agents),
         mock.patch.object(TPUAcceleratorManager, "get_current_node_num_accelerators", lambda: 0),

@@ -98,6 +98,8 @@ class Scout:
         for node in ray.nodes():
             id, resources = node["NodeID"], free.get(node["NodeID"], {})
             cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0)) if self._want_gpus else 0
+            if self._want_gpus and node["Resources"].get("GPU") and not gpus:
+                continue  # a node is reserved only once, so not while other jobs hold all of its GPUs
             if node["Alive"] and id not in self._keepers and id not in self._left_out and (cpus or gpus):
                 keeper = self._keepers[id] = start_actor(self._keeper, id, num_cpus=cpus, num_gpus=gpus)
                 call = keeper.describe.remote(self._kinds)

@@ -1,7 +1,6 @@
 """This process's GPU: its stream, memory and modules, and what its errors mean."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from warptune.tasks.backends.base import Bytes, CorruptedError, DeviceArray, LaunchError
 from warptune.tasks.compilers import nvrtc
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
+from warptune.tasks.compilers.workshop import compile_once
 from warptune.tasks.errors import SetupError, describe_exception
 
 HELPERS = Path(__file__).with_name("cuda_helpers.cu")
@@ -20,9 +20,7 @@ _OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_STA
 def compile_helpers(arch: str) -> bytes:
     tree = SourceTree(HELPERS.name, ((HELPERS.name, HELPERS.read_bytes()),))
     job = CompileJob(kind="cuda", target=arch, toolchain="", tree=tree, entries=("gate", "evict", "compare"))
-    with tempfile.TemporaryDirectory(prefix="warptune-") as root:
-        tree.write(Path(root))
-        compiled = nvrtc.compile_job(job, Path(root))
+    compiled = compile_once(job)
     if compiled.binary is None:
         raise SetupError(f"{nvrtc.toolchain()} cannot compile for this GPU ({arch}): {compiled.log}")
     return compiled.binary

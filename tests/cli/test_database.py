@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run
+from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run, wrong
 from warptune.cli import spreadsheet
 from warptune.cli.filters import Filter
 from warptune.storage.perfdb import PerfDb
@@ -41,6 +41,16 @@ def test_the_gate_refuses_with_status_1_until_forced_and_a_tag_rolls_back(warptu
     assert document(warptune("publish", "old", "-o", file, "--force", "--json"))["written"]
     assert "rolling back to v1" in warptune("publish", "old@v1", "-o", file).stdout
     assert file.read_bytes() == first
+
+
+def test_a_damaged_db_is_published_only_by_force(warptune, tmp_path, dbs):
+    write_run(tmp_path / "old", start(), wrong(1))
+    (lost,) = (tmp_path / "old/trials").glob("wrong.*")
+    lost.write_bytes(lost.read_bytes()[:-1])
+
+    assert "is damaged" in warptune("publish", "old", "-o", "t.json", status=1).stderr
+    assert not (tmp_path / "t.json").exists()
+    warptune("publish", "old", "-o", "t.json", "--force")
 
 
 def test_diff_of_a_file_and_a_db_in_each_format(warptune, dbs):

@@ -31,6 +31,17 @@ def test_a_config_that_leaves_a_trap_does_not_get_the_next_one_blamed(project):
     assert result["selected"][0]["config"] == {"waste": 3}
 
 
+def test_a_leader_that_kills_another_finalist_is_the_one_that_is_blamed(project):
+    project.with_scale().edit("scale.c", '#include "factor.h"', '#include <stdlib.h>\n#include "factor.h"')
+    trap = 'if (waste == 0) setenv("DAMAGED", "1", 1); else if (getenv("DAMAGED")) abort();\n'
+    project.edit("scale.c", "  for (volatile", trap + "  for (volatile")
+
+    result = project.tune("--shape", "n=10")
+
+    assert statuses(project) == {0: "crashed", 4: "ok", 9: "ok"}
+    assert result["selected"][0]["config"] == {"waste": 4}
+
+
 @pytest.mark.parametrize(
     ("cheat", "status"),
     [

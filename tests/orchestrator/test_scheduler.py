@@ -1,5 +1,6 @@
 """The scheduler's guarantees, in a simulated cluster."""
 
+import random
 from collections import Counter
 from unittest import mock
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from support.simulated import FAST, SLOW, Cluster, Toy, troubled
 from warptune.orchestrator import crossing
 from warptune.storage.shapes import Shape
+from warptune.tasks.messages import Report
 from warptune.tasks.values import from_key
 
 
@@ -165,3 +167,42 @@ def test_a_guided_search_ends_by_trying_the_other_geometries_winners_within_its_
     assert len(offered) >= geometries and set(offered) <= set(tried)
     assert budget is None or set(Counter(n for n, _ in tried).values()) == {budget}
     assert len(cluster.winners) == geometries
+
+
+@pytest.mark.parametrize(("geometries", "limit_s", "strategy"), [(20, 10, "auto"), (75, 30, "exhaustive")])
+def test_a_short_time_limit_is_used_even_though_the_rank_starts_late(geometries, limit_s, strategy):
+    cluster = Cluster(Toy(400, 0.005, 0), range(1, geometries + 1), deadline=limit_s, strategy=strategy)
+    cluster.answer(2, lambda: cluster.add_rank(FAST))
+    cluster.run()
+
+    trials = Counter(trial.geometry for trial in cluster.trials)
+    assert 0.7 * limit_s < cluster.now < 1.1 * limit_s
+    assert sum(count > 5 for count in trials.values()) > 0.7 * geometries
+    assert len(cluster.winners) == geometries
+
+
+def test_a_geometry_that_no_solver_applies_to_does_not_end_a_guided_run():
+    cluster = Cluster(Toy(300), [0, 1], strategy="auto", budget=5, deadline=100)
+    cluster.add_rank(FAST)
+    cluster.run()
+
+    assert [n for _, n, _ in cluster.winners] == [1]
+
+
+def test_inputs_that_can_never_be_fetched_end_their_geometry():
+    cluster = Cluster(Toy(3), [1])
+    cluster.reports = lambda rank, batch: iter([(0.1, Report(last=True, lost_dataset=0))])
+    cluster.add_rank(FAST)
+    cluster.run()
+
+    assert "cannot fetch" in cluster.scheduler.targets[0].problems[0].failure.reason
+
+
+def test_a_broken_rank_blames_no_config_even_while_the_others_meet_real_failures():
+    for seed in range(300):
+        rng = random.Random(seed)
+        world = Toy(rng.randint(12, 24), rng.choice([0.002, 0.3]), rng.choice([0, 0.01, 0.3]), traps=True)
+        cluster = Cluster(world, range(1, rng.randint(3, 6)), compilers=rng.randint(1, 4), strategy="random", seed=seed)
+        world.broken_ranks = {rng.choice([cluster.add_rank(FAST) for _ in range(rng.randint(2, 4))])}
+        cluster.run()
+        assert_exact(cluster)

@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import pytest
 
 from support.perfdb_records import CPU, contestant, final, operation, start, write_run, wrong
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.publishing import prepare
 from warptune.tasks.errors import StorageError
+from warptune.tasks.fields import Field
+from warptune.tasks.values import as_key, from_key
 
 
 @pytest.fixture
@@ -55,3 +59,25 @@ def test_a_file_that_is_not_ours_is_replaced_only_by_force(file, tmp_path):
         prepare(db, file)
     prepare(db, file, force=True).write()
     assert file.read_bytes() == published
+
+
+def test_a_rollback_neither_brings_back_a_wrong_config_nor_replaces_a_strangers_file(file, tmp_path):
+    PerfDb.open(tmp_path / "old").tag("v1")
+    write_run(tmp_path / "old", start(), final(contestant(2, 5.0)))
+    (notes := tmp_path / "notes").write_text("mine")
+    with pytest.raises(StorageError, match="notes was not replaced"):
+        prepare(PerfDb.open(f"{tmp_path}/old@v1"), notes)
+
+    write_run(tmp_path / "old", start(), wrong(1))
+    with pytest.raises(StorageError, match="have since given a wrong result"):
+        prepare(PerfDb.open(f"{tmp_path}/old@v1"), file)
+
+
+def test_a_new_field_with_a_default_removes_no_geometry(file, tmp_path):
+    wider = operation(fields=dict(operation().fields) | {"batch": Field(int, 1)})
+    result = final(contestant(1, 10.0))
+    write_run(
+        tmp_path / "new", start(wider), replace(result, geometry=as_key(from_key(result.geometry) | {"batch": 1}))
+    )
+
+    assert prepare(PerfDb.open(tmp_path / "new"), file).objections == ()

@@ -19,7 +19,7 @@ OPERATION_NAME = "toy"
 
 
 def operation(configs):
-    solver = wt.Python(name="toy", call=print, params={"x": range(configs)})
+    solver = wt.Python(name="toy", call=print, params={"x": range(configs)}, applies=lambda g: g.n > 0)
     return wt.Operation(name=OPERATION_NAME, fields={"n": int}, arguments=print, reference=print, solvers=[solver])
 
 
