@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from warptune.dispatch import perf_dispatch as perf_dispatch
     from warptune.orchestrator.results import TuneResult as TuneResult
     from warptune.orchestrator.search.protocol import Candidate as Candidate
-    from warptune.tasks.command import Command as Command
     from warptune.storage.answers import Answer as Answer
     from warptune.table import Table as Table
     from warptune.table import TableWarning as TableWarning
     from warptune.table import load as load
+    from warptune.tasks.command import Command as Command
     from warptune.tasks.errors import WarptuneError as WarptuneError
     from warptune.tasks.fields import Field as Field
     from warptune.tasks.records import Entry as Entry

@@ -90,15 +90,13 @@ def main():
         spec = Path(folder, "spec.py")
         spec.write_text(SPEC)
         rate, trial_s = through_warptune(spec, Path(folder, "many"), trials)
-        print(
-            f"{rate:,.0f} trials/s over {trials:,} trials, checked and stored; {rate / bare:.2f} of bare Ray's {bare:,.0f}"
-        )
+        print(f"{rate:,.0f} trials/s over {trials:,}, stored; {rate / bare:.2f} of bare Ray's {bare:,.0f}")
         print(f"peak memory of the driver: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:,.0f} MB")
         _, small_batch_s = through_warptune(spec, Path(folder, "few"), few, batch=5)
         print(f"driver CPU: {trial_s * 1e6:.0f} us a trial, and {5 * (small_batch_s - trial_s) * 1e3:.2f} ms a batch")
         for db, count in (("few", few), ("many", trials)):
             print(
-                f"nothing left to do, {count:,} trials in the db: {nothing_to_do_s(spec, Path(folder, db), count):.2f} s"
+                f"nothing left to do, {count:,} trials stored: {nothing_to_do_s(spec, Path(folder, db), count):.2f} s"
             )
 
 

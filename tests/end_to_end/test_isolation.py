@@ -45,10 +45,7 @@ def test_a_leader_that_kills_another_finalist_is_the_one_that_is_blamed(project)
 @pytest.mark.parametrize(
     ("cheat", "status"),
     [
-        (
-            "static float seen[10]; static int calls; if (!calls++) for (int i = 0; i < n; i++) seen[i] = x[i]; x = seen;",
-            "wrong_result",
-        ),
+        ("static float old[10]; if (!old[0]) __builtin_memcpy(old, x, sizeof old); x = old;", "wrong_result"),
         ("static float first; if (!first) first = x[0]; if (first != x[0]) __builtin_trap();", "crashed"),
     ],
 )

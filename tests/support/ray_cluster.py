@@ -73,7 +73,7 @@ def _serve():
     with socket.socket() as unused, scratch_folder("/tmp") as folder:
         unused.bind(("127.0.0.1", 0))
         with trimmed(unused.getsockname()[1], family), mock.patch("ray._private.utils.write_ray_address"):
-            cluster = Cluster(shutdown_at_exit=False)
+            cluster = Cluster()  # whose processes end with this one
             cluster.add_node(num_cpus=0, temp_dir=str(folder), _system_config=SYSTEM_CONFIG | HEALTH_CHECKS, **store)
             print("=", json.dumps(cluster.address), flush=True)
             for line in sys.stdin:
