@@ -125,6 +125,8 @@ class RankActor:
             return CudaBackend()
         pin_process(self._seat.cpus)
         threadpool_limits(len(self._seat.cpus))
+        if self._seat.openmp:  # two spinning threads that land on one core are a thousand times slower
+            os.environ.setdefault("OMP_PROC_BIND", "true")
         return CpuBackend(self._folder, self._seat.neighbours)
 
 

@@ -19,6 +19,7 @@ class Seat:
     cpus: tuple[int, ...] = ()  # empty: not pinned
     neighbours: int = 1  # CPU ranks on the node
     shares_cores: bool = False  # with compilers
+    openmp: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ def seat(cores: Cores, gpus: tuple[str, ...], cpu_ranks: int, needs: Needs) -> S
     seats = [Seat(kind="cuda", gpu=gpu) for gpu in gpus]
     for _ in range(cpu_ranks):
         cpus = tuple(sorted(core[0] for core in itertools.islice(order, each)))
-        seats.append(Seat(kind="cpu", cpus=cpus, neighbours=cpu_ranks, shares_cores=not spare))
+        seats.append(Seat(kind="cpu", cpus=cpus, neighbours=cpu_ranks, shares_cores=not spare, openmp=needs.threads))
     compiler_cpus = tuple(cpu for core in spare or cores for cpu in core)
     return Seating(tuple(seats), max(1, len(compiler_cpus) - len(gpus)), compiler_cpus)
 

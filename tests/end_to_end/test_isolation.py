@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from support.projects import COMMAND, descendants, finish, identities
+from warptune.tasks.machine import physical_cores
 
 
 def statuses(project):
@@ -94,7 +95,7 @@ def test_embedded_ray_is_on_loopback_with_a_token_and_leaves_the_home_folder_alo
     assert list(home.iterdir()) == []
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.skipif(len(physical_cores()) < 2, reason="needs two cores")
 def test_a_rank_is_pinned_away_from_the_compilers_and_references_are_made_once(project):
     project.with_scale().write(
         "cc",
@@ -139,3 +140,14 @@ def test_embedded_ray_never_addresses_another_host(project):
     calls = [line for line in (project.folder / "trace").read_text().splitlines() if "AF_INET" in line]
     assert calls
     assert [call for call in calls if '127.0.0.1"' not in call and '"::1"' not in call] == []
+
+
+@pytest.mark.skipif(len(physical_cores()) < 2, reason="needs two cores")
+def test_openmp_gets_one_bound_thread_for_each_of_the_ranks_cores(project):
+    project.with_scale().write(
+        "factor.h", "#include <omp.h>\n#define FACTOR (omp_get_proc_bind() * omp_get_max_threads())"
+    )
+
+    result = project.tune("--shape", "n=10", "--budget", "1", "--cores", "2")
+
+    assert len(result["selected"]) == 1 and result["ranks"][0]["slot"].startswith("cores ")
