@@ -1,6 +1,6 @@
 """How close to the optimum a predicted config comes, on recorded spaces with many geometries.
 
-    python benchmarks/heuristics.py [FOLDER]
+    python benchmarks/heuristics.py FOLDER
 
 Each geometry is left out in turn. Fitting, and the choice among the methods, see only the others. Status 1 if the
 mean of `chosen`, with the others fully known, is under the target.
@@ -79,7 +79,7 @@ def report(title, spaces, is_sparse):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", nargs="?", default="../shared/spaces", type=Path)
+    parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     spaces = {path.stem: space for path in sorted(folder.glob("*.parquet")) if len((space := read_space(path))[0]) > 2}
     if not spaces:

@@ -1,6 +1,5 @@
 """Why a run cannot proceed. A bad config is not one of these: it is a trial with a status."""
 
-import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -31,6 +30,8 @@ class StorageError(WarptuneError):
 
 def describe_exception(error: BaseException, within: str | None = None) -> str:
     """One line for an exception in users' code, with the last place that it passed in the file `within`."""
+    import traceback  # here, like difflib below, since look-ups at run time import this module
+
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
     text = str(error) if isinstance(error, WarptuneError) else f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -84,6 +84,7 @@ def test_the_tree_minimises_lost_time_not_mistakes(tmp_path):
 @pytest.mark.parametrize(
     ("field", "values"), [(Field(str), ("a", "b", "c")), (Field(int, choices=[1, 2, 3]), (1, 2, 3))]
 )
+@pytest.mark.filterwarnings("ignore:.*has no device")
 def test_no_prediction_crosses_a_category_or_a_device(tmp_path, field, values):
     geometries = [
         {"m": m, "kind": kind} for kind, sizes in zip(values, ([8, 9], [999, 1000]), strict=False) for m in sizes
