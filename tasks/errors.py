@@ -1,7 +1,6 @@
 """Why a run cannot proceed. A bad config is not one of these: it is a trial with a status."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 
 class WarptuneError(Exception):
@@ -36,7 +35,7 @@ def describe_exception(error: BaseException, within: str | None = None) -> str:
         return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
     text = str(error) if isinstance(error, WarptuneError) else f"{type(error).__name__}: {error}".removesuffix(": ")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == within]
-    return f"{Path(frames[-1].filename)}, line {frames[-1].lineno}: {text}" if frames else text
+    return f"{frames[-1].filename}, line {frames[-1].lineno}: {text}" if frames else text
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,6 +1,5 @@
 """Geometries and configs: as users' code sees them, as keys, and as text."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -61,6 +60,8 @@ def as_text(values: Mapping[str, Scalar]) -> str:
 
 def digest(*parts: str | bytes, size: int = 8) -> str:
     """A hash of `parts` in which their boundaries count, as 2 * `size` hex digits."""
+    import hashlib  # here, since a look-up at run time hashes nothing, and its import takes milliseconds
+
     state = hashlib.blake2b(digest_size=size)
     for part in parts:
         data = part.encode(errors="surrogateescape") if isinstance(part, str) else part
