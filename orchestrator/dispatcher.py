@@ -1,7 +1,5 @@
 """Hands a device's ready work to its ranks."""
 
-from dataclasses import dataclass
-
 from warptune.orchestrator import dispatching
 from warptune.orchestrator.commands import Command, Dispatch
 from warptune.orchestrator.dispatching import FLIGHTS_PER_RANK, Flight, Purpose, Rank
@@ -13,18 +11,11 @@ from warptune.tasks.dataset import SEARCH_SEED
 from warptune.tasks.messages import GeometryFailure
 
 
-@dataclass(frozen=True, slots=True)
-class _Gathering:
-    """A batch that waits for all of its ranks to be idle. A device has one at a time, so two cannot deadlock."""
-
-    flight: Flight
-    gang: list[Rank]
-
-
 class Dispatcher:
     def __init__(self, outbox: list[Command], pipeline: Pipeline, stages: Stages) -> None:
         self._outbox, self._pipeline, self._stages = outbox, pipeline, stages
-        self._gatherings: dict[Window, _Gathering] = {}
+        # A batch that waits for all of its ranks to be idle. A device has one at a time, so two cannot deadlock.
+        self._gatherings: dict[Window, Flight] = {}
         self._batch_s = 0.0
         self.expects_ranks = False  # some are still starting
 
@@ -68,9 +59,7 @@ class Dispatcher:
             return True
         if width <= len(window.ranks) and window not in self._gatherings:
             gang = dispatching.pick_gang(rank, window.ranks, width)
-            self._gatherings[window] = _Gathering(
-                Flight(problem, {task.id: task for task in tasks}, purpose, gang), gang
-            )
+            self._gatherings[window] = Flight(problem, {task.id: task for task in tasks}, purpose, gang)
             self._send_gang(window, now)
             return True
         if width > len(window.ranks) and not self.expects_ranks:
@@ -83,10 +72,10 @@ class Dispatcher:
         return False
 
     def _send_gang(self, window: Window, now: float) -> None:
-        gathering = self._gatherings.get(window)
-        if gathering is None:
+        flight = self._gatherings.get(window)
+        if flight is None:
             return
-        flight, gang = gathering.flight, gathering.gang
+        gang = flight.mates
         is_possible = flight.problem.is_open and all(rank in window.ranks for rank in gang)
         window.gathering = set(gang) if is_possible else set()
         if not is_possible:

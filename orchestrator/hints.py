@@ -22,18 +22,19 @@ def hints_for(target: Target, db: PerfDb) -> list[Hint]:
         if name == record.name and device != record.device
     ]
     others = [other for other in others if other.builds.keys() & record.builds.keys()][:_MOST_DEVICES]
+    recalled = {problem.key for problem in target.problems if problem.is_recalled}
     for source in (record, *others):
         history = target.history if source is record else History(db, source.name, source.device, source.cache)
         assert history is not None
         for key in _nearest_first(target, history):
-            hints += _of_geometry(target, history, key, "" if source is record else source.device)
+            hints += _of_geometry(target, history, key, "" if source is record else source.device, key in recalled)
             if len(hints) >= _MOST_HINTS:
                 return hints
     return hints
 
 
-def _of_geometry(target: Target, history: History, key: str, other_device: str) -> Iterator[Hint]:
-    geometry, is_ours = from_key(key), any(problem.key == key and problem.is_recalled for problem in target.problems)
+def _of_geometry(target: Target, history: History, key: str, other_device: str, is_ours: bool) -> Iterator[Hint]:
+    geometry = from_key(key)
     for trial in reversed(history.past(key)):  # the newest of a config is the one that counts
         candidate = target.candidate(trial.solver, trial.config)
         if candidate and candidate.solver < target.chosen:
