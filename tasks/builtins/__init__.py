@@ -1,3 +1,3 @@
 """Built-in operations. Each module is an ordinary spec."""
 
-NAMES = ("gemm", "conv")
+NAMES = ("gemm", "conv", "topk", "stencil", "memory")
