@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from warptune.table import TableWarning as TableWarning
     from warptune.table import load as load
     from warptune.tasks.command import Command as Command
+    from warptune.tasks.devices import Device as Device
     from warptune.tasks.errors import WarptuneError as WarptuneError
     from warptune.tasks.fields import Field as Field
     from warptune.tasks.records import Entry as Entry
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from warptune.tasks.solvers import Cuda as Cuda
     from warptune.tasks.solvers import Launch as Launch
     from warptune.tasks.solvers import Python as Python
+    from warptune.tasks.solvers import Skip as Skip
     from warptune.tasks.spec import Operation as Operation
     from warptune.tasks.spec import Out as Out
     from warptune.tasks.spec import Work as Work
@@ -35,12 +37,14 @@ _HOMES = {
     "Candidate": "orchestrator.search.protocol",
     "Command": "tasks.command",
     "Cuda": "tasks.solvers",
+    "Device": "tasks.devices",
     "Entry": "tasks.records",
     "Field": "tasks.fields",
     "Launch": "tasks.solvers",
     "Operation": "tasks.spec",
     "Out": "tasks.spec",
     "Python": "tasks.solvers",
+    "Skip": "tasks.solvers",
     "Table": "table",
     "TableWarning": "table",
     "TuneResult": "orchestrator.results",

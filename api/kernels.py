@@ -2,12 +2,20 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from warptune.binding import cpu, gpu
-from warptune.binding.parameters import ArgumentError, Parameter, ScalarParameter, parameters_of, written_by
+from warptune.binding.parameters import (
+    ArgumentError,
+    ArrayParameter,
+    Parameter,
+    ScalarParameter,
+    parameters_of,
+    written_by,
+)
 from warptune.tasks.builds import Build
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob
@@ -18,11 +26,13 @@ from warptune.tasks.fields import make_geometry
 from warptune.tasks.signature import require_fit
 from warptune.tasks.solvers import C, Cuda, Python, Solver
 from warptune.tasks.space import Space
-from warptune.tasks.spec import Operation, call_spec
+from warptune.tasks.spec import Operation
 from warptune.tasks.values import Scalar, Values, as_text
+from warptune.tasks.workspace import UNTYPED
 
 __all__ = ["ArgumentError", "Kernel", "bind"]
 
+_WORKSPACE = ArrayParameter("workspace", UNTYPED, None, is_fortran=False, is_output=True)
 _COMPILING = threading.Lock()  # threads that want one binary wait for it, and then find it in the cache
 
 
@@ -71,13 +81,17 @@ def bind(
     g = Values(make_geometry(operation.fields, geometry, operation.name))
     solver = _solver(operation, solver_name, device)
     space = Space(solver.params)
-    index = _index(solver, space, {name: config[name] for name in config}, g)
+    index = _index(solver, space, {name: config[name] for name in config}, g, device)
     c, parameters = space.values(index), parameters_of(operation, g)
     names = [parameter.name for parameter in parameters]
+    workspace = solver.workspace_bytes(device, g, c)
+    passed = parameters if workspace is None else (*parameters, _WORKSPACE)
     if isinstance(solver, Python):
-        run = _python_function(solver, g, c, names)
+        run = _python_function(solver, g, c, [parameter.name for parameter in passed])
     else:
-        run = _compiled_function(build or Build(operation, solver, device), index, g, parameters)
+        run = _compiled_function(build or Build(operation, solver, device), index, g, passed)
+    if workspace is not None:
+        run = _with_workspace(run, partial(gpu.new_bytes if device.kind == "cuda" else cpu.new_bytes, workspace))
     start = gpu.OnGpu(parameters, run) if device.kind == "cuda" else _on_cpu(operation, g, parameters, run)
     return Kernel(f"{operation.name}({g!r})", solver.name, c, names, start)
 
@@ -97,14 +111,14 @@ def _solver(operation: Operation, name: str, device: Device) -> Solver:
     return solver
 
 
-def _index(solver: Solver, space: Space, config: dict[str, Scalar], g: Values) -> int:
-    index, where = space.index(config), f"solver {solver.name!r}"
+def _index(solver: Solver, space: Space, config: dict[str, Scalar], g: Values, device: Device) -> int:
+    index = space.index(config)
     if index is None:
         raise solver.error(f"the config {as_text(config) or '{}'} is outside its params. Tune and publish again.")
-    if solver.applies and not call_spec(f"{where}: applies", solver.applies, g):
-        raise solver.error(f"it does not apply to {g!r}.")
-    if solver.valid and not call_spec(f"{where}: valid", solver.valid, g, space.values(index)):
-        raise solver.error(f"the config {as_text(config)} is not valid for {g!r}.")
+    if reason := solver.refusal(device, g):
+        raise solver.error(f"it does not apply to {g!r}: {reason}.")
+    if reason := solver.refusal(device, g, space.values(index)):
+        raise solver.error(f"the config {as_text(config)} is not valid for {g!r}: {reason}.")
     return index
 
 
@@ -112,11 +126,16 @@ def _python_function(solver: Python, g: Values, c: Values, names: Sequence[str])
     return lambda *values: solver.call(g, c, **dict(zip(names, values, strict=True)))
 
 
+def _with_workspace(run: Callable[..., object], allocate: Callable[[], Any]) -> Callable[..., object]:
+    """A new one for each call, so that threads and streams share nothing."""
+    return lambda *values: run(*values, allocate())
+
+
 def _compiled_function(build: Build, index: int, g: Values, parameters: Sequence[Parameter]) -> Callable[..., object]:
     job = build.compile_job(build.defines(g), index)
     binary = _binary(build, job, parameters)
-    if job.kind == "cuda":
-        return gpu.Launcher(binary, job.target, build.launches(g, index), parameters)
+    if isinstance(build.solver, Cuda):
+        return gpu.Launcher(binary, job.target, build.launches(g, index), parameters, build.solver.constants)
     return cpu.c_function(binary, job.entries[0], job.tree, parameters)
 
 
@@ -145,5 +164,7 @@ def _require_fit(build: Build, job: CompileJob, parameters: Sequence[Parameter])
     """A kernel that was never tuned may not take the spec's arguments at all."""
     source = "\n".join([*(content.decode(errors="replace") for _, content in job.tree.files), *job.flags])
     likes = {one.name: one.value if isinstance(one, ScalarParameter) else np.empty(0, one.dtype) for one in parameters}
+    for name in build.solver.constants.values() if isinstance(build.solver, Cuda) else ():
+        likes.pop(name, None)
     for entry in job.entries:
         require_fit(f"solver {build.name!r}: {job.tree.main}", source, entry, likes)

@@ -13,12 +13,12 @@ from warptune.storage.answers import ReadOnly
 from warptune.storage.heuristics.rule import Choice
 from warptune.storage.lookup import Published, choice_of, have_same_types, is_gpu
 from warptune.tasks.builds import Build
-from warptune.tasks.devices import Device, Kind, local_devices
+from warptune.tasks.devices import Device, Kind, cpu_device, device_of, local_devices, typical_gpu
 from warptune.tasks.errors import OptionError, SetupError, SpecError, StorageError
 from warptune.tasks.loading import load_spec, require_distinct_names
 from warptune.tasks.solvers import Solver
 from warptune.tasks.space import Space
-from warptune.tasks.spec import Operation, call_spec
+from warptune.tasks.spec import Operation
 from warptune.tasks.values import Scalar, Values
 
 SpecSource = str | os.PathLike[str] | Operation | Sequence[Operation]
@@ -73,11 +73,11 @@ class CurrentSpec:
             return f"is stale, since the spec has no solver {choice.solver!r} for this kind of device"
         if choice.build and (build := self._build(solver, _kind(device))) and build.id != choice.build:
             return f"is stale, since the code, flags or compiler of {solver.name!r} have changed"
-        if not self._applies(solver, g):
+        if solver.refusal(_described(device), g):
             return f"is inapplicable, since `applies` of {solver.name!r} rejects the geometry"
         if self._spaces[solver.name].index(choice.config) is None:
             return f"is not valid, since its config is outside the params of {solver.name!r}"
-        if solver.valid and not call_spec(f"solver {solver.name!r}: valid", solver.valid, g, Values(choice.config)):
+        if solver.refusal(_described(device), g, Values(choice.config)):
             return f"is not valid, since `valid` of {solver.name!r} rejects it"
         return ""
 
@@ -88,7 +88,7 @@ class CurrentSpec:
         for solver in solvers or self.operation.solvers[:1]:
             yield Choice(solver.name, "", ReadOnly(solver.default))
         for solver in solvers:
-            if solver.valid and self._applies(solver, Values(geometry)):
+            if solver.valid and not solver.refusal(_described(device), Values(geometry)):
                 space = self._spaces[solver.name]
                 for index in islice(space.shuffled("default"), _CONFIGS_TRIED):
                     yield Choice(solver.name, "", ReadOnly(space.config(index)))
@@ -125,9 +125,6 @@ class CurrentSpec:
         except StorageError:
             return "is damaged"
 
-    def _applies(self, solver: Solver, g: Values) -> bool:
-        return solver.applies is None or bool(call_spec(f"solver {solver.name!r}: applies", solver.applies, g))
-
     def _build(self, solver: Solver, kind: Kind) -> Build | None:
         """None on a machine that lacks the solver's compiler or source. Only the kind of device decides a build."""
         if (solver.name, kind) not in self._builds:
@@ -139,6 +136,11 @@ class CurrentSpec:
 
 
 _local_devices = cache(local_devices)
+
+
+@cache
+def _described(device: str) -> Device:
+    return device_of(device) or (typical_gpu() if is_gpu(device) else cpu_device())
 
 
 def _kind(device: str) -> Kind:

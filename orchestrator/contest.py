@@ -105,6 +105,9 @@ def decide(problem: Problem, timed: Mapping[Candidate, Sequence[float]]) -> Fina
         winner=winner,
         default=default[0] if default else None,
         noise=relative_noise(samples[winner]),
+        flops=problem.work.flops,
+        bytes=problem.work.bytes,
+        points=problem.work.points,
         search=_mark(problem),
         supersedes=tuple(final.id for final in problem.standing),
     )

@@ -158,4 +158,5 @@ def board(rank: Rank, flight: Flight, ranks: int) -> Batch:
 def _job(task: Task) -> Job:
     build = task.problem.target.builds[task.candidate.solver]
     config = vars(build.space.values(task.candidate.config))
-    return Job(task.id, build.name, config, task.binary, task.launches, task.candidate in task.problem.defaults)
+    is_default = task.candidate in task.problem.defaults
+    return Job(task.id, build.name, config, task.binary, task.launches, is_default, task.workspace)

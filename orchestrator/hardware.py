@@ -6,7 +6,7 @@ from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
 from warptune.tasks.backends.cuda import require_cuda
 from warptune.tasks.compilers import nvrtc
-from warptune.tasks.devices import Device, Kind, cpu_device, cuda_devices
+from warptune.tasks.devices import Device, Kind, cpu_device, cuda_devices, typical_gpu
 from warptune.tasks.errors import OptionError, SetupError
 
 _MOST_SHARING_RANKS = 32
@@ -62,7 +62,7 @@ def stand_ins(planner: Planner, options: Options) -> list[Device]:
     has_gpus = ray.cluster_resources().get("GPU")
     problem = None if has_gpus else SetupError("the Ray cluster has no GPU. Add a node with one, or use --device cpu.")
     kinds = choose_kinds(planner, options.device, problem, lambda _: None)
-    return [Device("cuda", "GPU", "", 0) if kind == "cuda" else cpu_device() for kind in kinds]
+    return [typical_gpu() if kind == "cuda" else cpu_device() for kind in kinds]
 
 
 def _absent_gpus(planner: Planner, options: Options) -> list[Device]:
@@ -70,4 +70,4 @@ def _absent_gpus(planner: Planner, options: Options) -> list[Device]:
     for arch in options.archs:
         if not nvrtc.supports(arch):
             raise OptionError(f"--arch {arch}: {nvrtc.toolchain()} cannot compile for it. Try sm_80, sm_90 or sm_100.")
-    return [Device("cuda", "GPU", arch, 0) for arch in dict.fromkeys(options.archs)]
+    return [typical_gpu(arch) for arch in dict.fromkeys(options.archs)]

@@ -133,6 +133,7 @@ class Pipeline:
         build = problem.target.builds[solver]
         try:
             task.launches, task.width = build.launches(problem.g, config), build.width(problem.g, config)
+            task.workspace = build.workspace_bytes(problem.g, config)
         except SpecError as error:
             return self._refuse(task, Status.LAUNCH_ERROR, str(error))
         if not build.is_compiled:
@@ -152,7 +153,7 @@ class Pipeline:
             return self._refuse(task, Status.COMPILE_ERROR, binary.log)
         build = problem.target.builds[task.candidate.solver]
         task.binary = binary.digest if binary else ""
-        task.executable = build.executable(task.candidate.config, task.binary, task.launches)
+        task.executable = build.executable(task.candidate.config, task.binary, task.launches, task.workspace)
         if task.candidate in problem.results:  # a finalist
             del problem.pending[task.candidate]
         elif known := problem.known.get(task.executable):

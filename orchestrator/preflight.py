@@ -4,7 +4,10 @@ import inspect
 import math
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+
+import numpy as np
 
 from warptune.orchestrator.problem import Problem, Target
 from warptune.orchestrator.search.protocol import Candidate
@@ -16,6 +19,7 @@ from warptune.tasks.dataset import SEARCH_SEED, Dataset, make_dataset, require_w
 from warptune.tasks.programs import MANIFEST
 from warptune.tasks.signature import require_fit
 from warptune.tasks.solvers import CompiledSolver, Python
+from warptune.tasks.workspace import UNTYPED
 
 
 def needs_host_reference(target: Target) -> bool:
@@ -49,13 +53,15 @@ def _size(problem: Problem) -> tuple[float, float]:
 def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
     build = problem.target.builds[position]
     solver = build.solver
+    parameters = solver.parameters(dataset.arguments, np.empty(0, UNTYPED))
+    if problem.is_valid(Candidate(position, build.default)):
+        build.launches(problem.g, build.default)
+        build.workspace_bytes(problem.g, build.default)
     if isinstance(solver, Python):
-        return _check_call(solver, dataset)
+        return _check_call(solver, parameters)
     if isinstance(solver, Command):
         return _check_command(solver, problem, position, dataset)
     assert isinstance(solver, CompiledSolver)
-    if problem.is_valid(Candidate(position, build.default)):
-        build.launches(problem.g, build.default)
     job = build.compile_job(problem.defines[position], build.default)
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
         source = c.preprocess(job, Workshop(Path(folder)).root_of(job.tree)) if job.kind == "cpu" else None
@@ -63,7 +69,7 @@ def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
         macros = (f"#define {name} {text}" for name, text in job.macros)
         source = "\n".join([*macros, *(content.decode(errors="replace") for _, content in job.tree.files), *job.flags])
     for entry in solver.entries:
-        require_fit(f"solver {solver.name!r}: {solver.folder / solver.source}", source, entry, dataset.arguments)
+        require_fit(f"solver {solver.name!r}: {solver.folder / solver.source}", source, entry, parameters)
 
 
 def _check_command(solver: Command, problem: Problem, position: int, dataset: Dataset) -> None:
@@ -82,13 +88,13 @@ def _check_command(solver: Command, problem: Problem, position: int, dataset: Da
             raise solver.error(f"the source {source} has the name of an argument's file. Rename it.")
 
 
-def _check_call(solver: Python, dataset: Dataset) -> None:
+def _check_call(solver: Python, parameters: Mapping[str, object]) -> None:
     try:
-        inspect.signature(solver.call).bind("g", "c", **dataset.arguments)
+        inspect.signature(solver.call).bind("g", "c", **parameters)
     except ValueError:
         return  # a built-in with no signature
     except TypeError as error:
         raise solver.error(
-            f"the arguments do not fit call: {error}. It is called as call(g, c, {', '.join(dataset.arguments)}), "
+            f"the arguments do not fit call: {error}. It is called as call(g, c, {', '.join(parameters)}), "
             "with those after g and c passed by name."
         ) from None

@@ -14,8 +14,8 @@ from warptune.tasks.builds import Build, Macros
 from warptune.tasks.devices import Device
 from warptune.tasks.messages import GeometryFailure, Outcome
 from warptune.tasks.records import Final, OperationRecord, Status
-from warptune.tasks.solvers import Launch, Solver
-from warptune.tasks.spec import Operation, call_spec
+from warptune.tasks.solvers import Launch
+from warptune.tasks.spec import Operation
 from warptune.tasks.values import Scalar, Values, as_key, as_text
 
 
@@ -79,6 +79,7 @@ class Task:
     problem: "Problem"
     candidate: Candidate
     launches: tuple[Launch, ...] = ()
+    workspace: int | None = None  # bytes
     binary: str = ""
     executable: str = ""
     width: int = 1  # how many ranks it takes at once
@@ -93,7 +94,7 @@ class Problem:
         self.g, self.key = Values(shape.geometry), as_key(shape.geometry)
         self.weight, self.work = float(shape.weight), target.operation.work_of(self.g)
         self.part, self.budget = part, budget and max(1, part.of(budget))
-        applying = [position for position, build in enumerate(target.builds) if _applies(build.solver, self.g)]
+        applying = [n for n, build in enumerate(target.builds) if not build.solver.refusal(target.device, self.g)]
         self.solvers: Sequence[int] = [solver for solver in applying if solver < target.chosen]
         self.defines: dict[int, Macros] = {solver: target.builds[solver].defines(self.g) for solver in applying}
         defaults = (Candidate(solver, target.builds[solver].default) for solver in self.solvers)
@@ -208,7 +209,3 @@ class Problem:
         self.planned, self.exhausted = self.spent, True
         self.results, self.known, self.pending, self.primaries = {}, {}, {}, {}
         self.proposed, self.ready, self.finalists = deque(), deque(), []
-
-
-def _applies(solver: Solver, g: Values) -> bool:
-    return solver.applies is None or bool(call_spec(f"solver {solver.name!r}: applies", solver.applies, g))

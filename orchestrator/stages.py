@@ -169,7 +169,12 @@ def _has_failed(task: Task) -> bool:
 
 def _nothing_works(problem: Problem) -> GeometryFailure:
     if not problem.solvers:
-        return GeometryFailure("no solver applies to it")
+        target = problem.target
+        refusers: dict[str, list[str]] = {}
+        for build in target.builds[: target.chosen]:
+            refusers.setdefault(build.solver.refusal(target.device, problem.g), []).append(build.name)
+        reasons = "; ".join(f"{', '.join(names)}: {reason}" for reason, names in refusers.items() if reason)
+        return GeometryFailure(f"no solver applies to it ({reasons})")
     if not problem.results:
         return GeometryFailure("`valid` allows no config for it")
     statuses = sorted({result.status for result in problem.results.values() if result.time_us is None})

@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from warptune.tasks.backends.base import Backend, CorruptedError, LaunchError
+from warptune.tasks.arena import Arena
+from warptune.tasks.backends.base import Backend, CorruptedError, Kernel, LaunchError
 from warptune.tasks.blackbox import BlackBox
 from warptune.tasks.command import Command
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED, Dataset
@@ -19,11 +20,11 @@ from warptune.tasks.messages import Batch, BenchSettings, GeometryFailure, Job, 
 from warptune.tasks.programs import ProgramError, ProgramWatch
 from warptune.tasks.records import Status
 from warptune.tasks.residents import Residents
-from warptune.tasks.solvers import CompiledSolver, Python
+from warptune.tasks.solvers import CompiledSolver, Cuda, Python, Solver
 from warptune.tasks.spec import Operation
 from warptune.tasks.timing import Stopwatch, ThrottleWatch
 from warptune.tasks.values import Values
-from warptune.tasks.workspace import Workspace
+from warptune.tasks.workspace import FIRST_POISON, SECOND_POISON
 
 _WARNINGS_EVERY_S = 5.0
 
@@ -83,40 +84,39 @@ class Bench:
         """None is a sign of life."""
         self._residents.release(batch.release)
         operation, g = self._operations[batch.operation], Values(batch.geometry)
-        workspace = self._residents.get(batch.problem, operation, g, partial(fetch, SEARCH_SEED))
+        arena = self._residents.get(batch.problem, operation, g, partial(fetch, SEARCH_SEED))
         self._end_section("setup")
         yield None
         if batch.final:
-            yield from self._final(batch, workspace, partial(fetch, RECHECK_SEED))
+            yield from self._final(batch, arena, partial(fetch, RECHECK_SEED))
             return
         leader_us = batch.leader_us
         for job in batch.jobs:
-            outcome = self._trial(job, workspace, leader_us)
+            outcome = self._trial(job, arena, leader_us)
             if outcome.time_us is not None:
                 leader_us = min(outcome.time_us, leader_us or outcome.time_us)
             self._cool_down()
             yield outcome
 
-    def _trial(self, job: Job, workspace: Workspace, leader_us: float | None) -> Outcome:
+    def _trial(self, job: Job, arena: Arena, leader_us: float | None) -> Outcome:
+        arena.free_workspaces(keep=job.workspace)
         try:
-            watch = self._checked(job, workspace, leader_us)
+            watch = self._checked(job, arena, leader_us)
             self._end_section("check")
             watch.race(None if job.baseline else leader_us)
             self._end_section("timing")
-            _reject(workspace.find_damage(), "when it was called again, it ")
+            _reject(arena.find_damage(), "when it was called again, it ")
             outcome = watch.outcome(job.id)
             if isinstance(watch, Stopwatch) and (leader_us is None or (outcome.time_us or 0) < leader_us):
                 # A kernel that works only once looks very fast, and as the leader it would cut the others short.
-                _check(watch, workspace, "when it was called again, ")
+                _check(watch, arena, "when it was called again, ")
             return outcome
         except _FAILURES as error:
-            return self._failed(job, workspace, error)
+            return self._failed(job, arena, error)
         finally:
             self._end_section("check")
 
-    def _final(
-        self, batch: Batch, workspace: Workspace, fetch_fresh: Callable[[], Dataset]
-    ) -> Iterator[Outcome | None]:
+    def _final(self, batch: Batch, arena: Arena, fetch_fresh: Callable[[], Dataset]) -> Iterator[Outcome | None]:
         jobs = {job.id: job for job in batch.jobs}
         watches: dict[int, Watch] = {}
         failures: list[Outcome] = []
@@ -126,7 +126,7 @@ class Bench:
                 step(job)
             except _FAILURES as error:
                 watches.pop(job.id, None)
-                failures.append(self._failed(job, workspace, error))
+                failures.append(self._failed(job, arena, error))
             self._end_section("finals")
 
         def sample(job: Job) -> None:
@@ -134,47 +134,51 @@ class Bench:
             if not self._settings.cold:
                 watches[job.id].warm_up()
             watches[job.id].take(1)
-            _reject(workspace.find_damage(), "in the final, it ")
+            _reject(arena.find_damage(), "in the final, it ")
             self._cool_down()
 
         for job in batch.jobs:
-            attempt(job, lambda job: watches.update({job.id: self._checked(job, workspace, None)}))
+            attempt(job, lambda job: watches.update({job.id: self._checked(job, arena, None)}))
             yield None
         for job_id in turns(watches) if watches else ():
             attempt(jobs[job_id], sample)
             yield None
 
         self._box.working_on(batch.problem)
-        workspace = self._residents.refill(batch.problem, fetch_fresh)
+        arena = self._residents.refill(batch.problem, fetch_fresh)
         self._end_section("setup")
         for job_id in list(watches):
-            attempt(jobs[job_id], lambda job: self._checked(job, workspace, None, "on fresh inputs after its timing, "))
+            attempt(jobs[job_id], lambda job: self._checked(job, arena, None, "on fresh inputs after its timing, "))
             yield None
         yield from failures
         yield from (watch.outcome(job_id) for job_id, watch in watches.items())
 
-    def _checked(self, job: Job, workspace: Workspace, leader_us: float | None, when: str = "") -> Watch:
+    def _checked(self, job: Job, arena: Arena, leader_us: float | None, when: str = "") -> Watch:
         """A stopwatch for a config that has just given the right result."""
         self._box.start(job.id)
-        solver = next(solver for solver in workspace.operation.solvers if solver.name == job.solver)
+        solver = next(solver for solver in arena.operation.solvers if solver.name == job.solver)
         if isinstance(solver, Command):
             archive = self._archive(job.binary)
-            program = ProgramWatch(solver, Values(job.config), archive, self._gang, workspace, self._settings)
-            _check(program, workspace, when)
+            program = ProgramWatch(solver, Values(job.config), archive, self._gang, arena, self._settings)
+            _check(program, arena, when)
             return program
-        if isinstance(solver, Python):
-            kernel = self._backend.bind_python(
-                partial(solver.call, workspace.g, Values(job.config), **workspace.arguments)
-            )
-        else:
-            assert isinstance(solver, CompiledSolver)
-            kernel = self._backend.bind(self._module(job.binary), solver.entries[0], job.launches, workspace.arguments)
-        watch = Stopwatch(kernel, workspace, self._settings, self._box, self._throttle)
+        watch = Stopwatch(self._kernel(solver, job, arena), arena, self._settings, self._box, self._throttle)
         # A Python solver's first call may compile or load a library, which says nothing of its speed.
         if leader_us is not None and not job.baseline and not isinstance(solver, Python):
             watch.limit_by(leader_us)
-        _check(watch, workspace, when)
+        _check(watch, arena, when)
         return watch
+
+    def _kernel(self, solver: Solver, job: Job, arena: Arena) -> Kernel:
+        workspace = None if job.workspace is None else arena.workspace(job.workspace)
+        arguments = solver.parameters(arena.arguments, workspace)
+        if isinstance(solver, Python):
+            return self._backend.bind_python(partial(solver.call, arena.g, Values(job.config), **arguments))
+        assert isinstance(solver, CompiledSolver)
+        module = self._module(job.binary)
+        for symbol, name in solver.constants.items() if isinstance(solver, Cuda) else ():
+            self._backend.set_constant(module, symbol, arena.arguments[name])
+        return self._backend.bind(module, solver.entries[0], job.launches, arguments)
 
     def _module(self, binary: str) -> Any:
         if binary not in self._modules:
@@ -194,8 +198,8 @@ class Bench:
             del self._binaries[binary]
         return self._archives[binary]
 
-    def _failed(self, job: Job, workspace: Workspace, error: Exception) -> Outcome:
-        workspace.restore_all()
+    def _failed(self, job: Job, arena: Arena, error: Exception) -> Outcome:
+        arena.restore_all()
         if isinstance(error, MemoryError):
             return Outcome(job.id, Status.OUT_OF_MEMORY, detail=str(error) or "out of memory")
         if isinstance(error, ProgramError):
@@ -221,10 +225,10 @@ class Bench:
         return Report(outcomes=tuple(outcomes), sections=dict(sections), warnings=tuple(warnings))
 
 
-def _check(watch: Watch, workspace: Workspace, when: str) -> None:
-    workspace.reset()
+def _check(watch: Watch, arena: Arena, when: str) -> None:
+    arena.reset(SECOND_POISON if when else FIRST_POISON)
     watch.run_once()
-    _reject(workspace.find_fault(), when)
+    _reject(arena.find_fault(), when)
 
 
 def _reject(fault: str, when: str) -> None:

@@ -4,6 +4,7 @@ import importlib.metadata
 import sys
 from collections.abc import Mapping
 
+from warptune.tasks.calling import call_spec
 from warptune.tasks.command import Command
 from warptune.tasks.compilers import c, program
 from warptune.tasks.compilers.jobs import CompileJob
@@ -13,7 +14,7 @@ from warptune.tasks.fingerprint import Fingerprint
 from warptune.tasks.solvers import CompiledSolver, Cuda, Launch, Python, Solver
 from warptune.tasks.sources import collect_files, collect_sources
 from warptune.tasks.space import Constraint, Space
-from warptune.tasks.spec import Operation, call_spec
+from warptune.tasks.spec import Operation
 from warptune.tasks.values import Values, as_key, digest, from_key
 
 Macros = tuple[tuple[str, str], ...]
@@ -30,7 +31,7 @@ class Build:
     def __init__(self, operation: Operation, solver: Solver, device: Device) -> None:
         self.solver, self.name, self.device = solver, solver.name, device
         self.space = Space(solver.params)
-        self.constraint = Constraint(solver, self.space)
+        self.constraint = Constraint(solver, self.space, device)
         self.default = self.space.index(solver.default) or 0
         self.needs_compiler = isinstance(solver, CompiledSolver)
         self.is_compiled = not isinstance(solver, Python)  # a program's files reach its rank as a binary does
@@ -39,12 +40,13 @@ class Build:
         self._harness = Fingerprint(
             operation.arguments, *references, operation.check, operation.rtol, operation.atol
         ).digest
+        self._constants = sorted(solver.constants.items()) if isinstance(solver, Cuda) else []
         if isinstance(solver, CompiledSolver):
             self._tree, self._flags = collect_sources(solver)
             self.toolchain = compiler_for(solver.kind).toolchain()
             self.is_threaded = solver.kind == "cpu" and c.uses_openmp(self._tree, self._flags)
             code = Fingerprint(solver.defines, solver.launch if isinstance(solver, Cuda) else None).digest
-            identity = digest(self._tree.digest, repr((solver.entries, self._flags)), code)
+            identity = digest(self._tree.digest, repr((solver.entries, self._flags, self._constants)), code)
         elif isinstance(solver, Command):
             self._tree, self.toolchain = collect_files(solver), ""
             code = Fingerprint(solver.run, solver.build, solver.ranks, solver.launcher).digest
@@ -54,7 +56,7 @@ class Build:
             call = Fingerprint(solver.call)
             self.toolchain = _library_versions(call.libraries, device)
             identity = call.digest
-        self.id = digest(identity, self.toolchain, self._harness)
+        self.id = digest(identity, self.toolchain, self._harness, Fingerprint(solver.workspace).digest)
 
     def defines(self, g: Values) -> Macros:
         """What compiling needs of a geometry. A build command may read all of it."""
@@ -71,8 +73,10 @@ class Build:
     def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
         if not isinstance(self.solver, Cuda):
             return ()
-        given = call_spec(f"solver {self.name!r}: launch", self.solver.launch, g, self.space.values(config))
-        return self.solver.with_entries(given)
+        return self.solver.with_entries(self.solver.ask("launch", self.device, g, self.space.values(config)))
+
+    def workspace_bytes(self, g: Values, config: int) -> int | None:
+        return self.solver.workspace_bytes(self.device, g, self.space.values(config))
 
     def width(self, g: Values, config: int) -> int:
         """How many ranks a trial takes. A SpecError here spares the driver one from `compile_job`."""
@@ -100,12 +104,12 @@ class Build:
             macros=(*defines, *(solver.macro(name, value) for name, value in self.space.config(config).items())),
         )
 
-    def executable(self, config: int, binary: str, launches: tuple[Launch, ...]) -> str:
+    def executable(self, config: int, binary: str, launches: tuple[Launch, ...], workspace: int | None = None) -> str:
         """Trials of one geometry and device with the same one would measure the same thing."""
         if not isinstance(self.solver, CompiledSolver):
             return digest(self.id + self.space.key(config))
         started = [(one.entry, one.grid, one.block, one.shared) for one in launches] or self.solver.entries
-        return digest(f"{self._harness}{binary}{started}")
+        return digest(f"{self._harness}{binary}{started}{workspace}{self._constants}")
 
 
 def _library_versions(packages: set[str], device: Device) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from warptune.tasks.calling import call_spec
 from warptune.tasks.devices import Kind
 from warptune.tasks.solvers import Solver, as_scalar, callers_folder
-from warptune.tasks.spec import call_spec
 from warptune.tasks.values import Scalar, Values
 
 MOST_RANKS = 4096
@@ -30,6 +30,8 @@ class Command(Solver):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_functions("launcher")
+        if self.workspace is not None:
+            raise self.error("an outside program has memory of its own. Remove workspace=.")
         self.folder = callers_folder(__name__)
         self.sources = [self.sources] if isinstance(self.sources, str | os.PathLike) else self.sources
         if not isinstance(self.sources, list | tuple) or not all(

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from warptune.tasks.calling import call_spec
 from warptune.tasks.checking import Array, Tolerance, poison_for, tolerance_for
 from warptune.tasks.errors import SpecError, describe_exception, suggest
-from warptune.tasks.spec import Operation, Out, call_spec
+from warptune.tasks.spec import Operation, Out
 from warptune.tasks.values import Values
 
 SEARCH_SEED, RECHECK_SEED = 0, 1  # finalists are checked again on inputs that they have never seen

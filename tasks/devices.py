@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,10 +12,17 @@ from typing import Literal
 Kind = Literal["cpu", "cuda"]
 
 _SM_COUNT, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
+# By compute capability. A table, since kernels are also chosen and compiled on machines without the GPU.
+_SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+_OTHER_SHARED_KIB = 99
+_TYPICAL_SMS = {"sm_75": 40, "sm_80": 108, "sm_86": 84, "sm_89": 128, "sm_100": 148}
+_ID = re.compile(r"(.*) \(([^ ]*), (\d{1,9}) (SMs|cores)\)")
 
 
 @dataclass(frozen=True, slots=True)
 class Device:
+    """A kind of hardware. A solver's functions get it if they have a parameter named `device`."""
+
     kind: Kind
     name: str
     arch: str
@@ -23,6 +31,28 @@ class Device:
     @property
     def id(self) -> str:
         return f"{self.name} ({self.arch}, {self.units} {'SMs' if self.kind == 'cuda' else 'cores'})"
+
+    @property
+    def capability(self) -> int:
+        """90 for sm_90; 0 on a CPU."""
+        found = re.match(r"sm_(\d+)", self.arch)
+        return int(found[1]) if found else 0
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that one block can ask for; 0 on a CPU."""
+        return 1024 * _SHARED_KIB.get(self.capability, _OTHER_SHARED_KIB) if self.kind == "cuda" else 0
+
+
+def typical_gpu(arch: str = "sm_90") -> Device:
+    """Stands in for a GPU that is not here."""
+    return Device("cuda", "GPU", arch, _TYPICAL_SMS.get(arch, 132))
+
+
+def device_of(id: str) -> Device | None:
+    """The reverse of `Device.id`. None for another tool's name."""
+    found = _ID.fullmatch(id)
+    return Device("cuda" if found[4] == "SMs" else "cpu", found[1], found[2], int(found[3])) if found else None
 
 
 @cache

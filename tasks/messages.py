@@ -46,6 +46,7 @@ class Job(NamedTuple):
     binary: str  # its hash; empty for a Python solver
     launches: tuple[Launch, ...]
     baseline: bool  # a default: its time is wanted however slow it is
+    workspace: int | None = None  # bytes, if the solver takes one
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Runs one config of an outside program on a rank's workspace, through files in a private folder."""
+"""Runs one config of an outside program on a rank's arena, through files in a private folder."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from warptune.tasks import mpi
+from warptune.tasks.arena import Arena
 from warptune.tasks.backends.base import LaunchError
 from warptune.tasks.checking import as_bytes
 from warptune.tasks.command import Command
@@ -22,7 +23,6 @@ from warptune.tasks.records import Section, Status
 from warptune.tasks.scratch import scratch_folder
 from warptune.tasks.sections import MAX_BYTES, parse_sections
 from warptune.tasks.values import Values
-from warptune.tasks.workspace import Workspace
 
 MANIFEST = "arguments.json"
 _SHARED = "WARPTUNE_SHARED_DIR"
@@ -44,15 +44,15 @@ class ProgramWatch:
         config: Values,
         archive: Path,
         gang: Sequence[Place],
-        workspace: Workspace,
+        arena: Arena,
         settings: BenchSettings,
     ) -> None:
         """Its folders are made beside `archive`. With no `gang`, it runs where this process does."""
-        self._archive, self._workspace, self._timeout_s = archive, workspace, settings.timeout_s
-        self._places = (list(gang) or [Place(socket.gethostname())])[: solver.width(workspace.g, config)]
+        self._archive, self._arena, self._timeout_s = archive, arena, settings.timeout_s
+        self._places = (list(gang) or [Place(socket.gethostname())])[: solver.width(arena.g, config)]
         self._hosts = [place.host for place in self._places]
         try:
-            self._words = solver.run_words(workspace.g, config)
+            self._words = solver.run_words(arena.g, config)
             self._launcher = solver.launcher_words(list(self._hosts)) if solver.launcher else ()
             if solver.ranks is not None and not self._launcher:
                 self._launcher = tuple(mpi.default_launcher(self._hosts))
@@ -64,7 +64,7 @@ class ProgramWatch:
         self.samples: list[float] = []
 
     def run_once(self) -> None:
-        """Leaves in the workspace what the program left in its files."""
+        """Leaves in the arena what the program left in its files."""
         with self._private_folder() as notes:
             folder = notes / "work"
             folder.mkdir()
@@ -86,15 +86,15 @@ class ProgramWatch:
     def race(self, leader_us: float | None) -> None:
         """The checked run, and one more unless that was clearly slower than the leader."""
         self.take(1)
-        if leader_us is None or self.samples[0] <= self._workspace.backend.race_margin * leader_us:
+        if leader_us is None or self.samples[0] <= self._arena.backend.race_margin * leader_us:
             self.take(1)
 
     def take(self, count: int) -> None:
         for _ in range(count):
             if len(self._runs) == len(self.samples):
-                self._workspace.reset()
+                self._arena.reset()
                 self.run_once()
-                if fault := self._workspace.find_fault():
+                if fault := self._arena.find_fault():
                     raise ProgramError(Status.WRONG_RESULT, f"when it was run again, {fault}")
             self.samples.append(self._runs[len(self.samples)][0])
 
@@ -120,15 +120,15 @@ class ProgramWatch:
 
     def _write_arguments(self, folder: Path) -> None:
         manifest = {}
-        for name, value in self._workspace.arguments.items():
-            array = np.asarray(value) if isinstance(value, np.generic) else self._workspace.download(name)
+        for name, value in self._arena.arguments.items():
+            array = np.asarray(value) if isinstance(value, np.generic) else self._arena.download(name)
             as_bytes(array).tofile(folder / f"{name}.bin")
             order = "C" if array.flags.c_contiguous else "F"
             manifest[name] = {"dtype": array.dtype.name, "shape": array.shape, "order": order}
         (folder / MANIFEST).write_text(json.dumps(manifest))
 
     def _read_arguments(self, folder: Path) -> None:
-        for name, value in self._workspace.arguments.items():
+        for name, value in self._arena.arguments.items():
             if isinstance(value, np.generic):
                 continue
             path = folder / f"{name}.bin"
@@ -140,7 +140,7 @@ class ProgramWatch:
                     f"{path.name} has the wrong size: {size:,} bytes, not the {value.nbytes:,} of {value.size:,} "
                     f"{value.dtype} values with no header",
                 )
-            self._workspace.overwrite(name, np.fromfile(path, np.uint8))
+            self._arena.overwrite(name, np.fromfile(path, np.uint8))
 
     def _is_done(self, notes: Path) -> bool:
         """Whether the run has succeeded, under a launcher that is not worth waiting for."""

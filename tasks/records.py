@@ -97,6 +97,9 @@ class Final:
     winner: int  # index into `contestants`
     default: int | None = None  # likewise; None if the default config does not work
     noise: float = 0.0  # relative spread of the winner's samples
+    flops: float = 0.0  # of one call, by the operation's `work`; likewise the next two
+    bytes: float = 0.0
+    points: float = 0.0
     supersedes: tuple[str, ...] = ()  # `id`s of the finals that stood when this one was held
     search: str = ""  # `hash:trials` of the search that it closed, if that ran to its end
     rank: int | None = None
@@ -170,6 +173,7 @@ class Section:
     rank: int
     name: str
     seconds: float
+    start_s: float | None = None  # since its run started, for one unbroken span; None for a total
     trial: str = ""  # that trial's row id; `rank` is then the program's own
     host: str = ""
     flops: float = 0.0

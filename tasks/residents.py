@@ -5,47 +5,48 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
+from warptune.tasks.arena import Arena, shaped
 from warptune.tasks.backends.base import Backend
+from warptune.tasks.calling import call_spec
 from warptune.tasks.checking import as_bytes
 from warptune.tasks.dataset import Dataset, reference_arguments, with_results
-from warptune.tasks.spec import Operation, call_spec
+from warptune.tasks.spec import Operation
 from warptune.tasks.values import Values
-from warptune.tasks.workspace import Workspace, shaped
 
 
 class Residents:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._workspaces: dict[int, Workspace] = {}  # least recently used first
+        self._arenas: dict[int, Arena] = {}  # least recently used first
 
-    def get(self, problem: int, operation: Operation, g: Values, fetch: Callable[[], Dataset]) -> Workspace:
-        workspace = self._workspaces.pop(problem, None) or self._build(operation, g, fetch(), None)
-        self._workspaces[problem] = workspace
-        return workspace
+    def get(self, problem: int, operation: Operation, g: Values, fetch: Callable[[], Dataset]) -> Arena:
+        arena = self._arenas.pop(problem, None) or self._build(operation, g, fetch(), None)
+        for other in self._arenas.values():
+            other.free_workspaces()
+        self._arenas[problem] = arena
+        return arena
 
-    def refill(self, problem: int, fetch: Callable[[], Dataset]) -> Workspace:
+    def refill(self, problem: int, fetch: Callable[[], Dataset]) -> Arena:
         """The same arrays with other contents, for one last use."""
-        old = self._workspaces.pop(problem)
+        old = self._arenas.pop(problem)
         return self._build(old.operation, old.g, fetch(), old.give_up_arrays())
 
     def release(self, problems: Iterable[int]) -> None:
         for problem in problems:
-            self._workspaces.pop(problem, None)
+            self._arenas.pop(problem, None)
 
-    def _build(
-        self, operation: Operation, g: Values, dataset: Dataset, recycled: Mapping[str, object] | None
-    ) -> Workspace:
+    def _build(self, operation: Operation, g: Values, dataset: Dataset, recycled: Mapping[str, object] | None) -> Arena:
         needed, capacity = dataset.footprint, self._backend.capacity_bytes
         if needed > capacity:
             raise MemoryError(f"with the copies for checking it needs {needed / 1e9:.3g} GB of {capacity / 1e9:.3g} GB")
-        while needed + sum(workspace.dataset.footprint for workspace in self._workspaces.values()) > capacity:
-            del self._workspaces[next(iter(self._workspaces))]
+        while needed + sum(arena.dataset.footprint for arena in self._arenas.values()) > capacity:
+            del self._arenas[next(iter(self._arenas))]
         try:
-            return Workspace(self._backend, operation, g, self._completed(operation, g, dataset), recycled)
+            return Arena(self._backend, operation, g, self._completed(operation, g, dataset), recycled)
         except MemoryError:
-            if not self._workspaces:
+            if not self._arenas:
                 raise
-        self._workspaces.clear()
+        self._arenas.clear()
         gc.collect()
         return self._build(operation, g, dataset, recycled)
 

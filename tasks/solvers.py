@@ -12,12 +12,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from warptune.tasks.devices import Kind
+from warptune.tasks.calling import call_spec
+from warptune.tasks.devices import Device, Kind
 from warptune.tasks.errors import SpecError, suggest
 from warptune.tasks.values import Scalar, Values
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_MAY_TAKE_DEVICE = ("applies", "valid", "workspace", "launch", "grid")
 _ESCAPES_A_MACRO = re.compile(r"[\x00-\x1f]|\\\s*$|/\*|//")
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """False, with a reason: for `applies` and `valid` to return."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -47,13 +59,15 @@ class Solver:
     name: str
     params: Mapping[str, Sequence[Scalar]] = field(default_factory=dict)
     default: Mapping[str, Scalar] = field(default_factory=dict)
-    applies: Callable[[Values], object] | None = None
-    valid: Callable[[Values, Values], object] | None = None
+    applies: Callable[..., object] | None = None  # (g)
+    valid: Callable[..., object] | None = None  # (g, c)
+    workspace: Callable[..., object] | None = None  # (g, c)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise SpecError(f"a solver's name must be text, not {self.name!r}.")
-        self._require_functions("applies", "valid")
+        self._require_functions("applies", "valid", "workspace")
+        self._take_device = {name for name in _MAY_TAKE_DEVICE if _has_device_parameter(getattr(self, name, None))}
         if not isinstance(self.params or {}, Mapping) or not isinstance(self.default or {}, Mapping):
             raise self.error("params and default must be dicts, as in params={'tile': [8, 16]}, default={'tile': 8}.")
         self.params = {name: self._values_of(name, values) for name, values in (self.params or {}).items()}
@@ -62,6 +76,34 @@ class Solver:
 
     def runs_on(self, kind: Kind) -> bool:
         raise NotImplementedError
+
+    def ask(self, function: str, device: Device, *arguments: Values) -> Any:
+        """Calls one of its functions, with the device if that takes one."""
+        named = {"device": device} if function in self._take_device else {}
+        return call_spec(f"solver {self.name!r}: {function}", getattr(self, function), *arguments, **named)
+
+    def refusal(self, device: Device, g: Values, c: Values | None = None) -> str:
+        """Why `applies`, or with a config `valid`, says no. Empty if it does not."""
+        name, arguments = ("applies", [g]) if c is None else ("valid", [g, c])
+        if getattr(self, name) is None or (answer := self.ask(name, device, *arguments)):
+            return ""
+        return (str(answer.reason) if isinstance(answer, Skip) else "") or f"`{name}` is false"
+
+    def workspace_bytes(self, device: Device, g: Values, c: Values) -> int | None:
+        if self.workspace is None:
+            return None
+        size = self.ask("workspace", device, g, c)
+        if not isinstance(size, numbers.Integral) or not 0 <= int(size) < 2**62:
+            raise self.error(f"workspace must return a whole number of bytes, not {size!r}. Divide with //.")
+        return int(size)
+
+    def parameters(self, arguments: Mapping[str, Any], workspace: Any) -> dict[str, Any]:
+        """What its kernel is called with, given the operation's arguments."""
+        if self.workspace is None:
+            return dict(arguments)
+        if "workspace" in arguments:
+            raise self.error("it takes a workspace, and an argument has that name too. Rename the argument.")
+        return {**arguments, "workspace": workspace}
 
     def error(self, text: str) -> SpecError:
         return SpecError(f"solver {self.name!r}: {text}")
@@ -164,12 +206,25 @@ class Cuda(CompiledSolver):
 
     kind: ClassVar[Kind] = "cuda"
 
-    launch: Callable[[Values, Values], Launch | Sequence[Launch]]
+    launch: Callable[..., Launch | Sequence[Launch]]  # (g, c)
+    constants: Mapping[str, str] = field(default_factory=dict)  # arguments' names, by __constant__ variable
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not callable(self.launch):
             raise self.error("launch must be a function of (g, c) that returns wt.Launch(grid=, block=).")
+        if not isinstance(self.constants, Mapping) or not all(
+            isinstance(symbol, str) and _IDENTIFIER.fullmatch(symbol) and isinstance(name, str)
+            for symbol, name in self.constants.items()
+        ):
+            raise self.error("constants must be a dict from __constant__ variables to the names of arguments.")
+
+    def parameters(self, arguments: Mapping[str, Any], workspace: Any) -> dict[str, Any]:
+        for name in self.constants.values():
+            if not getattr(arguments.get(name), "ndim", 0):
+                raise self.error(f"constants names {name!r}, which is no input array. {suggest(name, arguments)}")
+        passed = {name: value for name, value in arguments.items() if name not in self.constants.values()}
+        return super().parameters(passed, workspace)
 
     def with_entries(self, given: Any) -> tuple[Launch, ...]:
         """What `launch` gave, each with its entry: its own, the only one, or the one at its position."""
@@ -210,6 +265,14 @@ def as_scalar(value: Any) -> Scalar:
     if not isinstance(plain, int | float | str) or (isinstance(plain, float) and not math.isfinite(plain)):
         raise ValueError(f"{value!r} is not an integer, a finite float, a boolean or a string.")
     return plain
+
+
+def _has_device_parameter(function: Any) -> bool:
+    try:
+        parameter = inspect.signature(function).parameters.get("device")
+    except (TypeError, ValueError):
+        return False
+    return parameter is not None and parameter.default is parameter.empty  # a default is the spec's own value
 
 
 def _three_sizes(name: str, given: Any) -> tuple[int, int, int]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, cast
 
+from warptune.tasks.devices import Device
 from warptune.tasks.solvers import Solver
-from warptune.tasks.spec import call_spec
 from warptune.tasks.values import Scalar, Values, as_key, from_key
 
 _REMEMBERED = 1 << 16
@@ -61,8 +61,8 @@ class Space:
 class Constraint:
     """A solver's `valid`. Answers that did not depend on the geometry are remembered for all geometries."""
 
-    def __init__(self, solver: Solver, space: Space) -> None:
-        self._solver, self._space = solver, space
+    def __init__(self, solver: Solver, space: Space, device: Device) -> None:
+        self._solver, self._space, self._device = solver, space, device
         self.reads_geometry = False
         self.for_any_geometry = lru_cache(_REMEMBERED)(self._for_any_geometry)
 
@@ -74,13 +74,13 @@ class Constraint:
             if answer is not None:
                 return answer
             self.reads_geometry = True
-        return bool(call_spec(f"solver {self._solver.name!r}: valid", self._solver.valid, g, self._space.values(index)))
+        return not self._solver.refusal(self._device, g, self._space.values(index))
 
     def _for_any_geometry(self, index: int) -> bool | None:
         """None if it depends on the geometry."""
         try:
-            return self._solver.valid is None or bool(self._solver.valid(_UNREADABLE, self._space.values(index)))
-        except (_GeometryRead, Exception, SystemExit):
+            return not self._solver.refusal(self._device, _UNREADABLE, self._space.values(index))
+        except (_GeometryRead, Exception):
             return None
 
 

@@ -3,14 +3,14 @@
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-from warptune.tasks.errors import SpecError, describe_exception
+from warptune.tasks.calling import call_spec
+from warptune.tasks.errors import SpecError
 from warptune.tasks.fields import Field, as_field, make_geometry
 from warptune.tasks.solvers import Solver
 from warptune.tasks.values import Scalar, Values
 
-T = TypeVar("T")
 Arrays = Mapping[str, Any]
 
 
@@ -109,17 +109,3 @@ class Operation:
             if names.count(name) > 1:
                 raise self._error(f"two solvers are named {name!r}. Rename one.")
         return tuple(solvers)
-
-
-def call_spec(what: str, function: Callable[..., T], *arguments: object) -> T:
-    """Calls a function of the spec. If it raises, says which one, where, and for what."""
-    try:
-        return function(*arguments)
-    except MemoryError:
-        raise
-    except (Exception, SystemExit) as error:
-        subject = " and ".join(repr(argument) for argument in arguments if isinstance(argument, Values) and argument)
-        file = getattr(getattr(function, "__code__", None), "co_filename", None)
-        raise SpecError(
-            f"{what} failed{f' for {subject}' if subject else ''}: {describe_exception(error, file)}"
-        ) from error

@@ -4,11 +4,11 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
+from warptune.tasks.arena import Arena
 from warptune.tasks.backends.base import Backend, Kernel, LaunchError, Telemetry
 from warptune.tasks.blackbox import BlackBox
 from warptune.tasks.messages import RESTART_COST_S, TOO_SLOW_FACTOR, BenchSettings, Outcome
 from warptune.tasks.records import Status
-from warptune.tasks.workspace import Workspace
 
 _MORE_SAMPLES = (2, 4)  # after the first, while the config stays close to the leader
 _SAMPLING_US = 500_000  # slow kernels get fewer samples: they are less noisy too
@@ -41,13 +41,13 @@ class ThrottleWatch:
 
 
 class Stopwatch:
-    """Runs and times one kernel on one workspace, always under a deadline."""
+    """Runs and times one kernel on one arena, always under a deadline."""
 
     def __init__(
-        self, kernel: Kernel, workspace: Workspace, settings: BenchSettings, box: BlackBox, throttle: ThrottleWatch
+        self, kernel: Kernel, arena: Arena, settings: BenchSettings, box: BlackBox, throttle: ThrottleWatch
     ) -> None:
-        self._kernel, self._workspace, self._settings, self._box = kernel, workspace, settings, box
-        self._backend, self._throttle = workspace.backend, throttle
+        self._kernel, self._arena, self._settings, self._box = kernel, arena, settings, box
+        self._backend, self._throttle = arena.backend, throttle
         self._limit_s = settings.timeout_s
         self._calls, self._kernel_us = 0, 0.0
         self._call_us = math.inf  # the fastest seen
@@ -68,7 +68,7 @@ class Stopwatch:
         """One untimed call, after other work has used the caches. A long kernel would not notice."""
         if self._call_us < _FEELS_THE_CACHE_US:
             fastest_us = self._call_us
-            self._workspace.restore_in_place()
+            self._arena.restore_in_place()
             self.run_once()
             self._call_us = min(self._call_us, fastest_us)
 
@@ -113,7 +113,7 @@ class Stopwatch:
         )
 
     def _sample(self, count: int) -> list[float]:
-        workspace = self._workspace
+        arena = self._arena
         while True:
             repeats = self._repeats()
             self._box.arm(
@@ -123,11 +123,11 @@ class Stopwatch:
                 samples = self._kernel.sample(repeats, count, self._before())
             finally:
                 self._box.disarm()
-            if workspace.has_in_place and repeats > workspace.steady_repeats:
-                if workspace.has_drifted():
-                    workspace.drifting_repeats = repeats
+            if arena.has_in_place and repeats > arena.steady_repeats:
+                if arena.has_drifted():
+                    arena.drifting_repeats = repeats
                     continue
-                workspace.steady_repeats = repeats
+                arena.steady_repeats = repeats
             self._calls += count * repeats
             self._kernel_us += repeats * sum(sample for sample in samples if 0 < sample < math.inf)
             return samples
@@ -136,14 +136,14 @@ class Stopwatch:
         if self._settings.cold:
             return 1
         wanted = min(self._backend.max_repeats, math.ceil(self._backend.sample_us / self._call_us))
-        drifting = self._workspace.drifting_repeats
-        return wanted if drifting is None else min(wanted, max(drifting // 2, self._workspace.steady_repeats))
+        drifting = self._arena.drifting_repeats
+        return wanted if drifting is None else min(wanted, max(drifting // 2, self._arena.steady_repeats))
 
     def _before(self) -> Callable[[], None] | None:
         if self._settings.cold:
             return self._restore_and_flush
-        return self._workspace.restore_in_place if self._workspace.has_in_place else None
+        return self._arena.restore_in_place if self._arena.has_in_place else None
 
     def _restore_and_flush(self) -> None:
-        self._workspace.restore_in_place()
+        self._arena.restore_in_place()
         self._backend.flush_caches()

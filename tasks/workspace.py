@@ -1,198 +1,35 @@
-"""One geometry's arrays on a rank's device: guarded, restorable and checkable."""
-
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+"""A solver's scratch memory on a rank's device."""
 
 import numpy as np
 
-from warptune.tasks import checking
-from warptune.tasks.backends.base import Backend, Bytes, Comparison, CorruptedError, DeviceArray
-from warptune.tasks.checking import Array, as_bytes, as_reals
-from warptune.tasks.dataset import Dataset, custom_verdict
-from warptune.tasks.spec import Operation, Out
-from warptune.tasks.values import Values
+from warptune.tasks.backends.base import Backend, Comparison
 
 GUARD_BYTES = 4096
-_BEFORE, _DATA, _AFTER = slice(GUARD_BYTES), slice(GUARD_BYTES, -GUARD_BYTES), slice(-GUARD_BYTES, None)
-
-
-@dataclass(frozen=True, slots=True)
-class _Frame:
-    """One array argument between its guards. All three are flat bytes on the device."""
-
-    name: str
-    live: DeviceArray
-    initial: DeviceArray
-    expected: DeviceArray | None  # without guards; None for an input
+# As floats these are NaN and huge, and as integers -1 and huge: no one use of stale memory gets by on both.
+FIRST_POISON, SECOND_POISON = 0xFF, 0x7F
+_GUARD = 0xA5
+UNTYPED = np.dtype("V1")  # for checking a signature: any pointer may take a workspace
 
 
 class Workspace:
-    """`recycled` arrays keep their addresses, so that a kernel cannot tell new inputs by their pointers."""
+    def __init__(self, backend: Backend, size: int) -> None:
+        self._backend, self._whole = backend, backend.allocate(size + 2 * GUARD_BYTES)
+        self.array = self._whole[GUARD_BYTES : GUARD_BYTES + size]
+        intact = backend.upload(np.full(GUARD_BYTES, _GUARD, np.uint8), writable=False)
+        guards = (self._whole[:GUARD_BYTES], self._whole[GUARD_BYTES + size :])
+        self._compare = backend.comparer([Comparison(guard, intact) for guard in guards])
+        self.restore_guards()
 
-    def __init__(
-        self,
-        backend: Backend,
-        operation: Operation,
-        g: Values,
-        dataset: Dataset,
-        recycled: Mapping[str, DeviceArray] | None = None,
-    ) -> None:
-        self.backend, self.operation, self.g, self.dataset = backend, operation, g, dataset
-        self._frames: dict[str, _Frame] = {}
-        self.arguments: dict[str, Any] = {}
-        for name, value in dataset.arguments.items():
-            self.arguments[name] = value if isinstance(value, np.generic) else self._place(name, recycled)
-        self._written = [frame for frame in self._frames.values() if frame.expected is not None]
-        self._in_place = [frame for frame in self._written if not isinstance(dataset.arguments[frame.name], Out)]
+    def restore_guards(self) -> None:
+        self._backend.fill(self._whole, _GUARD)
 
-        self._bounds = [(frame, part) for frame in self._frames.values() for part in _protected(frame)]
-        bounds = [Comparison(frame.live[part], frame.initial[part]) for frame, part in self._bounds]
-        results = [] if operation.check else [self._result(frame) for frame in self._written]
-        self._compare_bounds = backend.comparer(bounds)
-        self._compare_all = backend.comparer(bounds + results)
-        self.restore_all()
-
-    @property
-    def has_in_place(self) -> bool:
-        return bool(self._in_place)
-
-    def reset(self) -> None:
-        """Poisons the outputs and restores the in-place arguments."""
-        self._restore(self._written)
-
-    def restore_in_place(self) -> None:
-        self._restore(self._in_place)
-
-    def restore_all(self) -> None:
-        """Also forgets how the arguments drift, which a wrong kernel may have taught."""
-        self._restore(list(self._frames.values()))
-        self.steady_repeats = 1  # calls in a row that are known not to drift
-        self.drifting_repeats: int | None = None  # and a number that is known to
-
-    def find_fault(self) -> str:
-        """What is wrong after one call that followed `reset`; empty if nothing is."""
-        fault = self._describe(self._compare_all())
-        if fault or self.operation.check is None:
-            return fault
-        after = {**self.dataset.arguments, **{frame.name: self.download(frame.name) for frame in self._written}}
-        return custom_verdict(self.operation, self.g, after, self.dataset.expected)
+    def poison(self, byte: int) -> None:
+        if len(self.array):
+            self._backend.fill(self.array, byte)
 
     def find_damage(self) -> str:
-        """Like `find_fault`, after any number of calls: only the inputs and the guards."""
-        return self._describe(self._compare_bounds())
-
-    def has_drifted(self) -> bool:
-        """Whether, of several calls in a row, the later ones had other work to do than the first.
-
-        They did if they made infinities, NaNs, denormals or zeros, or changed nothing, as when sorting what is sorted.
-        """
-        pairs = [(self.download(frame.name), self.dataset.expected[frame.name]) for frame in self._in_place]
-        return all(np.array_equal(as_bytes(got), as_bytes(once)) for got, once in pairs) or any(
-            _abnormal(got) > _abnormal(once) for got, once in pairs if checking.is_float(once.dtype)
-        )
-
-    def download(self, name: str) -> Array:
-        like = self.dataset.expected.get(name, self.dataset.arguments[name])
-        array: Array = shaped(self.backend.download(self._frames[name].live[_DATA]), like)
-        return array
-
-    def overwrite(self, name: str, data: Bytes) -> None:
-        if len(data):
-            self.backend.copy(self._frames[name].live[_DATA], self.backend.upload(data, writable=False))
-
-    def give_up_arrays(self) -> dict[str, DeviceArray]:
-        """Ends this workspace: frees its copies, and returns the kernel's arrays for recycling."""
-        arrays = {name: frame.live for name, frame in self._frames.items()}
-        del self._frames, self._written, self._in_place, self._bounds, self._compare_bounds, self._compare_all
-        return arrays
-
-    def _place(self, name: str, recycled: Mapping[str, DeviceArray] | None) -> DeviceArray:
-        array = self.dataset.initial(name)
-        image = self._framed(name, array)
-        old = recycled.get(name) if recycled else None
-        live = old if old is not None and len(old) == len(image) else self.backend.upload(image, writable=True)
-        expected = self.dataset.expected.get(name)
-        self._frames[name] = _Frame(
-            name,
-            live,
-            self.backend.upload(image, writable=False),
-            None if expected is None else self.backend.upload(as_bytes(expected), writable=False),
-        )
-        return shaped(live[_DATA], array)
-
-    def _framed(self, name: str, array: Array) -> Bytes:
-        """Guards hold ordinary numbers that differ per array: `y[n] += x[n]` would leave a NaN as it was."""
-        rng = np.random.default_rng(list(self.dataset.arguments).index(name))
-        if checking.is_float(array.dtype):
-            real = as_reals(array).dtype
-            guards = as_bytes(rng.uniform(1.1, 1.9, 2 * GUARD_BYTES // real.itemsize).astype(real))
-        else:
-            guards = rng.integers(1, 255, 2 * GUARD_BYTES, dtype=np.uint8)
-        return np.concatenate([guards[_BEFORE], as_bytes(array), guards[_AFTER]])
-
-    def _restore(self, frames: list[_Frame]) -> None:
-        for frame in frames:
-            self.backend.copy(frame.live, frame.initial)
-
-    def _result(self, frame: _Frame) -> Comparison:
-        assert frame.expected is not None
-        expected, tolerance = self.dataset.expected[frame.name], self.dataset.tolerances[frame.name]
-        if not checking.is_float(expected.dtype):
-            return Comparison(frame.live[_DATA], frame.expected)
-        real = as_reals(expected).dtype
-        return Comparison(frame.live[_DATA].view(real), frame.expected.view(real), tolerance.rtol, tolerance.atol)
-
-    def _describe(self, failed: list[int]) -> str:
-        """The device finds which comparisons fail; only then does the host look, to say how."""
-        for index in sorted(failed):
-            if index < len(self._bounds):
-                return self._describe_damage(self._bounds[index][0])
-            if fault := self._describe_result(self._written[index - len(self._bounds)]):
-                return fault
-        return ""
-
-    def _describe_damage(self, frame: _Frame) -> str:
-        image = self._framed(frame.name, self.dataset.initial(frame.name))
-        self._require_intact(frame.initial, image)
-        changed = self.backend.download(frame.live) != image
-        if changed[0] or changed[-1]:
-            raise CorruptedError(f"it wrote at least {GUARD_BYTES} bytes outside {frame.name}")
-        if changed[_AFTER].any():
-            return f"wrote past the end of {frame.name}: {int(changed[_AFTER].argmax())} bytes after it"
-        if changed[_BEFORE].any():
-            return f"wrote before the start of {frame.name}: {GUARD_BYTES - int(changed.argmax())} bytes ahead of it"
-        element = int(changed[_DATA].argmax()) // self.arguments[frame.name].dtype.itemsize
-        return f"changed its input {frame.name}: first at element {element}"
-
-    def _describe_result(self, frame: _Frame) -> str:
-        name, expected = frame.name, self.dataset.expected[frame.name]
-        initial = self.dataset.initial(name)
-        self._require_intact(frame.initial[_DATA], as_bytes(initial))
-        self._require_intact(frame.expected, as_bytes(expected))
-        poison = initial if isinstance(self.dataset.arguments[name], Out) else None
-        return checking.describe_mismatch(name, self.download(name), expected, self.dataset.tolerances[name], poison)
-
-    def _require_intact(self, on_device: DeviceArray, on_host: Bytes) -> None:
-        """A stray write by an earlier config must not be held against this one."""
-        if not np.array_equal(self.backend.download(on_device), on_host):
-            raise CorruptedError("memory outside the kernel's arguments was overwritten")
-
-
-def _protected(frame: _Frame) -> tuple[slice, ...]:
-    """The parts that no kernel may write."""
-    return (slice(None),) if frame.expected is None else (_BEFORE, _AFTER)
-
-
-def shaped(data: Any, like: Array) -> Any:
-    """Flat bytes, seen with the dtype, shape and order of `like`."""
-    typed = data.view(like.dtype)
-    return typed.reshape(like.shape) if like.flags.c_contiguous else typed.reshape(like.shape[::-1]).T
-
-
-def _abnormal(array: Array) -> int:
-    magnitudes = np.abs(as_reals(array))
-    limits = np.finfo(magnitudes.dtype)
-    # Any long run of float16 passes through the denormals, and they cost nothing there.
-    floor = limits.tiny if magnitudes.itemsize > 2 else 0
-    return int(magnitudes.size - np.count_nonzero((magnitudes >= floor) & (magnitudes <= limits.max)))
+        failed = self._compare()
+        if not failed:
+            return ""
+        place = "past the end" if 1 in failed else "before the start"
+        return f"wrote {place} of its {len(self.array):,}-byte workspace"

@@ -16,6 +16,7 @@ from warptune.tasks.errors import SetupError, SpecError
 
 _ALIGNED_ACCESS = re.compile(rb"\b_mm(256|512|)_(?:load|store|stream)_(?:p[sd]|si\d+|epi\d+)\b")
 _DLPACK_CPU = 1
+_ALIGNMENT = 256
 
 _libc = ctypes.CDLL(None)
 
@@ -109,3 +110,9 @@ def _load(binary: bytes) -> ctypes.CDLL:
         ) from None
     finally:
         _libc.fesetenv(rounding)  # loading a library built with -ffast-math changes how this thread treats floats
+
+
+def new_bytes(size: int) -> Any:
+    """Aligned as on a rank."""
+    padded = np.empty(size + _ALIGNMENT, np.uint8)
+    return padded[-padded.ctypes.data % _ALIGNMENT :][:size]

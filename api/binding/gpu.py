@@ -1,7 +1,7 @@
 """Runs a solver on the caller's CuPy, PyTorch or other GPU arrays, on their device and the caller's stream."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -80,13 +80,23 @@ class OnGpu:
 class Launcher:
     """A compiled solver's kernels, which are loaded on each GPU when it first runs them."""
 
-    def __init__(self, binary: bytes, arch: str, launches: Sequence[Launch], parameters: Sequence[Parameter]) -> None:
+    def __init__(
+        self,
+        binary: bytes,
+        arch: str,
+        launches: Sequence[Launch],
+        parameters: Sequence[Parameter],
+        constants: Mapping[str, str],
+    ) -> None:
         for launch in launches:
             # CuPy would quietly raise a size of 0 to 1, and wrap a large one around.
             if not all(1 <= size < 2**31 for size in (*launch.grid, *launch.block, launch.shared + 1)):
                 raise SpecError(f"launch gave sizes out of range: {launch}.")
         self._cuda, self._binary, self._arch, self._launches = _cupy().cuda, binary, arch, launches
         self._arrays = [(n, one.name) for n, one in enumerate(parameters) if isinstance(one, ArrayParameter)]
+        names = [one.name for one in parameters]
+        self._constants = {symbol: names.index(name) for symbol, name in constants.items()}
+        self._modules: dict[int, Module] = {}
         self._steps: dict[int, list[tuple[Any, Launch]]] = {}
 
     def __call__(self, *values: Any) -> None:
@@ -94,14 +104,19 @@ class Launcher:
             if values[position].data.ptr % _WIDEST_ACCESS:
                 raise ArgumentError(f"{name} must start at a multiple of {_WIDEST_ACCESS} bytes. Pass a copy.")
         ordinal = self._cuda.runtime.getDevice()
-        for function, launch in self._steps.get(ordinal) or self._load(ordinal):
+        steps = self._steps.get(ordinal) or self._load(ordinal)
+        if self._constants:
+            for symbol, position in self._constants.items():
+                self._modules[ordinal].set_constant(symbol, values[position], self._cuda.get_current_stream())
+            values = tuple(value for n, value in enumerate(values) if n not in self._constants.values())
+        for function, launch in steps:
             function(launch.grid, launch.block, values, launch.shared)
 
     def _load(self, ordinal: int) -> list[tuple[Any, Launch]]:
         arch, driver = f"sm_{self._cuda.Device(ordinal).compute_capability}", self._cuda.driver
         if arch != self._arch:
             raise ArgumentError(f"the arrays are on GPU {ordinal}, an {arch}, and the kernel is for {self._arch}.")
-        module = _module(_cupy(), self._binary, ordinal)
+        module = self._modules[ordinal] = _module(_cupy(), self._binary, ordinal)
         steps = [(module.function(launch.entry or ""), launch) for launch in self._launches]
         for function, launch in steps:
             # Only ever raised, since other geometries' kernels share the function.
@@ -109,6 +124,11 @@ class Launcher:
                 driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, launch.shared)
         self._steps[ordinal] = steps
         return steps
+
+
+def new_bytes(size: int) -> Any:
+    """From CuPy's pool, which hands freed memory only to later work on the same stream."""
+    return _cupy().empty(size, "uint8")
 
 
 @lru_cache(1024)

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from warptune.orchestrator.cluster.workers import THINKING, Errand, WorkerPool
 from warptune.orchestrator.problem import Target
 from warptune.orchestrator.scheduler import Scheduler
-from warptune.tasks.spec import call_spec
+from warptune.tasks.calling import call_spec
 
 _LIMIT_S = 600
 

@@ -9,8 +9,8 @@ from warptune.orchestrator.search.blind import Exhaustive, Random
 from warptune.orchestrator.search.guided import Guided
 from warptune.orchestrator.search.protocol import Candidate, Search, SearchProblem, Strategy, StrategyFactory
 from warptune.orchestrator.search.sampling import can_list
+from warptune.tasks.calling import call_spec
 from warptune.tasks.errors import SpecError
-from warptune.tasks.spec import call_spec
 
 CHEAP_CONFIGS = 200  # valid ones per geometry: a model would need a good part of them anyway
 

@@ -69,6 +69,12 @@ class Backend(Protocol):
     quantile: float  # which of a trial's sorted samples stands for it, from 0 to 1
     race_margin: float  # a first sample this many times the leader's time cannot be noise
 
+    def allocate(self, size: int) -> DeviceArray:
+        """Like `upload`, with any contents."""
+
+    def fill(self, array: DeviceArray, byte: int) -> None:
+        """Queues the filling of a flat uint8 array."""
+
     def upload(self, data: Bytes, writable: bool) -> DeviceArray:
         """A flat uint8 copy on the device, aligned to 256 bytes or more. It is freed with its last reference."""
 
@@ -86,6 +92,9 @@ class Backend(Protocol):
 
     def load(self, binary: bytes) -> object:
         """A module, from what the compiler returned. May raise LaunchError."""
+
+    def set_constant(self, module: Any, symbol: str, array: DeviceArray) -> None:
+        """Queues a copy to a `__constant__` variable. May raise LaunchError."""
 
     def bind(self, module: Any, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> Kernel:
         """C calls `entry`; CUDA starts each launch's own. `arguments` are device arrays and NumPy scalars."""

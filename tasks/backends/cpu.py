@@ -49,23 +49,28 @@ class CpuBackend:
         self._rounding = ctypes.create_string_buffer(256)  # a fenv_t
         _libc.fegetenv(self._rounding)
 
-    def upload(self, data: Bytes, writable: bool) -> Bytes:
+    def allocate(self, size: int) -> Bytes:
         """Between unmapped pages, so that a far overrun is a crash and not damage to something else."""
-        inner = -(-len(data) // mmap.PAGESIZE) * mmap.PAGESIZE
+        inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         try:
             memory = mmap.mmap(-1, inner + 2 * _FENCE, flags=mmap.MAP_PRIVATE)
         except OSError as error:
-            raise MemoryError(f"{len(data):,} bytes could not be allocated") from error
+            raise MemoryError(f"{size:,} bytes could not be allocated") from error
         if inner >= _HUGE and Path("/sys/kernel/mm/transparent_hugepage").exists():
             memory.madvise(mmap.MADV_HUGEPAGE)
         whole = np.frombuffer(memory, np.uint8)
-        array = whole[_FENCE : _FENCE + len(data)]
+        _libc.mprotect(whole.ctypes.data, _FENCE, 0)
+        _libc.mprotect(whole.ctypes.data + _FENCE + inner, _FENCE, 0)
+        return whole[_FENCE : _FENCE + size]
+
+    def fill(self, array: Bytes, byte: int) -> None:
+        array.fill(byte)
+
+    def upload(self, data: Bytes, writable: bool) -> Bytes:
+        array = self.allocate(len(data))
         array[:] = data
-        start = whole.ctypes.data
-        _libc.mprotect(start, _FENCE, 0)
-        _libc.mprotect(start + _FENCE + inner, _FENCE, 0)
         if not writable:
-            _libc.mprotect(start + _FENCE, inner, mmap.PROT_READ)
+            _libc.mprotect(array.ctypes.data, len(array), mmap.PROT_READ)
         return array
 
     def download(self, array: Array) -> Array:
@@ -101,6 +106,9 @@ class CpuBackend:
                 if os.statvfs(self._scratch).f_flag & os.ST_NOEXEC:
                     raise SetupError(f"{self._scratch} is mounted noexec. Point TMPDIR at another disk.") from None
                 raise LaunchError(str(error).replace(file.name, "the library")) from None
+
+    def set_constant(self, module: Any, symbol: str, array: Array) -> None:
+        raise LaunchError("a CPU has no constant memory")
 
     def bind(self, module: Any, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> Kernel:
         try:

@@ -82,6 +82,14 @@ class CudaBackend:
         self._evict = self._context.helpers.function("evict")
         self._zeros: DeviceArray = None
 
+    def allocate(self, size: int) -> DeviceArray:
+        with self._context.errors():
+            return self._context.allocate(size)
+
+    def fill(self, array: DeviceArray, byte: int) -> None:
+        with self._context.errors():
+            array.data.memset_async(byte, array.nbytes, self._context.stream)
+
     def upload(self, data: Bytes, writable: bool) -> DeviceArray:
         with self._context.errors():
             return self._context.upload(data)
@@ -116,6 +124,10 @@ class CudaBackend:
     def load(self, binary: bytes) -> Module:
         with self._context.errors(of_candidate=True):
             return Module(self._context.cupy, binary)
+
+    def set_constant(self, module: Module, symbol: str, array: DeviceArray) -> None:
+        with self._context.errors(of_candidate=True):
+            module.set_constant(symbol, array, self._context.stream)
 
     def bind(self, module: Module, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> Kernel:
         named = [Launch(launch.grid, launch.block, launch.shared, launch.entry or entry) for launch in launches]

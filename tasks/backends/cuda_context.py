@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from warptune.tasks.backends.base import Bytes, CorruptedError, DeviceArray, LaunchError
 from warptune.tasks.compilers import nvrtc
+from warptune.tasks.compilers.elf import variable_sizes
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.workshop import compile_once
 from warptune.tasks.errors import SetupError, describe_exception
@@ -31,11 +33,26 @@ class Module:
 
     def __init__(self, cupy: Any, binary: bytes) -> None:
         self._symbols, cubin = nvrtc.unpack(binary)
+        self._cupy, self._cubin = cupy, cubin
         self._module = cupy.cuda.Module()
         self._module.load(cubin)
 
     def function(self, entry: str) -> Any:
         return self._module.get_function(self._symbols.get(entry, entry))
+
+    def set_constant(self, symbol: str, array: DeviceArray, stream: Any) -> None:
+        size = self._variables.get(symbol)
+        if size is None:
+            raise LaunchError(f"there is no __constant__ {symbol}. Declare it outside any namespace, and not static.")
+        if array.nbytes > size:
+            raise LaunchError(f"__constant__ {symbol} has {size:,} bytes, and its argument has {array.nbytes:,}.")
+        cuda = self._cupy.cuda
+        memory = cuda.UnownedMemory(self._module.get_global_var(symbol), size, self._module, cuda.runtime.getDevice())
+        cuda.MemoryPointer(memory, 0).copy_from_device_async(array.data, array.nbytes, stream)
+
+    @cached_property
+    def _variables(self) -> dict[str, int]:
+        return variable_sizes(self._cubin)  # CuPy gives a variable's address, but not its size
 
 
 class Context:

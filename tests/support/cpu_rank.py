@@ -77,7 +77,8 @@ class Rank:
                 compiled = self._workshop.compile(build.compile_job((), config))
                 assert compiled.binary, compiled.log
                 binaries[str(config)] = compiled.binary
-            jobs.append(Job(config, build.name, build.space.config(config), str(config), (), baseline))
+            workspace = build.workspace_bytes(wt.Values({}), config)
+            jobs.append(Job(config, build.name, build.space.config(config), str(config), (), baseline, workspace))
         batch = Batch(problem=problem, operation="op", geometry={}, jobs=tuple(jobs), **batch)
         return list(self._bench.run(batch, binaries, partial(make_dataset, self._operation, wt.Values({}))))
 

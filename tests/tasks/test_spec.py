@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warptune as wt
+from warptune.tasks.devices import cpu_device
 from warptune.tasks.errors import ShapesError, SpecError
 from warptune.tasks.fields import make_geometry
 from warptune.tasks.loading import load_spec
@@ -53,7 +54,7 @@ def test_numpy_and_enum_values_are_found_again_in_the_db():
 @pytest.mark.parametrize("read", [lambda g: g.n, lambda g: g.get("n", 0), lambda g: vars(g).get("n", 0)])
 def test_a_constraint_is_not_remembered_across_geometries_that_it_reads(read):
     limited = solver(params={"a": [1, 5]}, valid=lambda g, c: c.a == 1 or c.a <= read(g))
-    constraint = Constraint(limited, Space(limited.params))
+    constraint = Constraint(limited, Space(limited.params), cpu_device())
     answers = [constraint.allows(wt.Values({"n": n}), index) for n in (2, 9) for index in (0, 1)]
     assert answers == [True, False, True, True]
 

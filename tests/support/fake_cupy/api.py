@@ -22,6 +22,8 @@ def make_api(gpu):
     cuda.cublas, cuda.device = _make_cublas(gpu), SimpleNamespace(get_cublas_handle=lambda: 1)
     cuda.runtime = SimpleNamespace(deviceSynchronize=lambda: gpu.wait_for(gpu.streams), getDevice=lambda: gpu.ordinal)
     cuda.Device, cuda.get_current_stream = _make_device(gpu), lambda: gpu.current_stream
+    cuda.UnownedMemory = lambda ptr, size, owner, device_id: SimpleNamespace(_bytes=ptr[:size])
+    cupy.empty = lambda size, dtype: cupy.ndarray((size,), dtype, cuda.MemoryPointer(cuda.Memory(size), 0))
     cupy.from_dlpack = lambda foreign: foreign.__dlpack__(stream=gpu.current_stream.ptr)
 
     def free_all_blocks():
@@ -141,6 +143,9 @@ def _make_modules(gpu, ndarray):
             if type(cubin) is not bytes or cubin not in gpu.cubins:
                 raise CudaError("CUDA_ERROR_INVALID_IMAGE: device kernel image is invalid")
             self._functions = {symbol: Function(name, Code(run)) for symbol, (name, run) in gpu.cubins[cubin].items()}
+
+        def get_global_var(self, name):
+            return gpu.constants[name]
 
         def get_function(self, name):
             gpu.call("function")

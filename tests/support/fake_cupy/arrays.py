@@ -55,7 +55,7 @@ def make_arrays(gpu):
             self._host = memptr._bytes.view(dtype).reshape(shape)
 
         def __getattr__(self, name):
-            if name in ("shape", "size", "nbytes", "itemsize", "dtype", "flags"):
+            if name in ("shape", "ndim", "size", "nbytes", "itemsize", "dtype", "flags"):
                 return getattr(self._host, name)
             if name in ("view", "reshape", "swapaxes", "astype"):
                 return lambda *arguments: wrap(getattr(self._host, name)(*arguments))

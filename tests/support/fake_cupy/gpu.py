@@ -14,12 +14,6 @@ CYCLES_PER_US = 1980
 MAX_SHARED = 227 * 1024
 L2_BYTES = 1 << 16
 
-# What CUDA has and cuda_on_cpu.h lacks.
-INTRINSICS = """
-inline long long clock64() { static long long now; return now += 1000; }
-inline float __uint_as_float(unsigned bits) { float value; __builtin_memcpy(&value, &bits, 4); return value; }
-"""
-
 
 class CudaError(RuntimeError):
     pass
@@ -35,7 +29,7 @@ class Code:
 
 @functools.cache
 def _compare():
-    return host_builds.build_cuda(INTRINSICS + HELPERS.read_text(), "compare")
+    return host_builds.build_cuda(HELPERS.read_text(), "compare")
 
 
 class Gpu:
@@ -49,6 +43,7 @@ class Gpu:
         self.ordinal, self.capabilities = 0, ["90", "90", "80"]  # further GPUs only check what is meant for which
         self.ordinals = {}  # of arrays that are not on the first, by address
         self.cubins = {}
+        self.constants = {}  # each __constant__ variable's bytes
         self.log = []  # the names of kernels, copies and events, in the order that they were queued
         self.calls = Counter()
         self.fail_captures = False
