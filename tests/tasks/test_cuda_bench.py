@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from support import fake_cupy, host_builds
-from support.fake_cupy.gpu import INTRINSICS
 from support.gpus import compile_job, documented_statuses
 from warptune.tasks.backends.cuda import CudaBackend
 from warptune.tasks.bench import Bench
@@ -57,7 +56,7 @@ def run_batch(tmp_path, operation, g, jobs, binaries, final=False, cold=False):
 
 def on_cpu(build, macros, duration_us):
     """Builds the kernel only if it is ever started."""
-    source = "#include <cassert>\n" + INTRINSICS + (build.solver.folder / build.solver.source).read_text()
+    source = "#include <cassert>\n" + (build.solver.folder / build.solver.source).read_text()
     built = functools.cache(lambda: host_builds.build_cuda(source, build.solver.entries[0], dict(macros)))
     return lambda *started: built()(*started) or duration_us
 
