@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from warptune.binding.hollow import Hollow, HollowGenerator, NeedsValues
 from warptune.tasks.dataset import make_dataset
 from warptune.tasks.errors import WarptuneError
+from warptune.tasks.hollow import Hollow, HollowGenerator, NeedsValues
 from warptune.tasks.spec import Operation, Out
 from warptune.tasks.values import Values
 
