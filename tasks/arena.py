@@ -10,6 +10,7 @@ from warptune.tasks import checking
 from warptune.tasks.backends.base import Backend, Bytes, Comparison, CorruptedError, DeviceArray
 from warptune.tasks.checking import Array, as_bytes, as_reals
 from warptune.tasks.dataset import Dataset, custom_verdict
+from warptune.tasks.dtypes import limits_of
 from warptune.tasks.spec import Operation, Out
 from warptune.tasks.values import Values
 from warptune.tasks.workspace import FIRST_POISON, GUARD_BYTES, Workspace
@@ -125,7 +126,7 @@ class Arena:
         array = self.dataset.initial(name)
         image = self._framed(name, array)
         old = recycled.get(name) if recycled else None
-        live = old if old is not None and len(old) == len(image) else self.backend.upload(image, writable=True)
+        live = old if old is not None and len(old) == len(image) else self.backend.allocate(len(image))
         expected = self.dataset.expected.get(name)
         self._frames[name] = _Frame(
             name,
@@ -209,7 +210,8 @@ def shaped(data: Any, like: Array) -> Any:
 
 def _abnormal(array: Array) -> int:
     magnitudes = np.abs(as_reals(array))
-    limits = np.finfo(magnitudes.dtype)
+    limits = limits_of(magnitudes.dtype)
     # Any long run of float16 passes through the denormals, and they cost nothing there.
-    floor = limits.tiny if magnitudes.itemsize > 2 else 0
-    return int(magnitudes.size - np.count_nonzero((magnitudes >= floor) & (magnitudes <= limits.max)))
+    floor = 0 if magnitudes.dtype == np.float16 else limits.tiny
+    with np.errstate(invalid="ignore"):  # bfloat16 warns of NaN
+        return int(magnitudes.size - np.count_nonzero((magnitudes >= floor) & (magnitudes <= limits.max)))

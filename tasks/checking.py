@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from warptune.tasks.dtypes import is_bfloat16, kind_of, limits_of
+
 Array = npt.NDArray[Any]
 
 # By bytes per real number. float32's is about five times the rounding error of a plain sum of 500,000 products,
 # and a third of what one missing term does to it. float16's is two roundings.
 _DEFAULT_TOLERANCE = {2: 2e-3, 4: 5e-4, 8: 1e-10}
+_BFLOAT16_TOLERANCE = 1.6e-2  # two roundings too
 _UPDATE_SLACK = 4
 _FEWEST_ROUNDINGS = 32
 _MASK, _HALF_MASK = 1e9, 1e4  # the usual stand-ins for infinity
@@ -25,7 +28,7 @@ class Tolerance:
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "fc" and dtype.itemsize // (2 if dtype.kind == "c" else 1) in _DEFAULT_TOLERANCE
+    return kind_of(dtype) in "fc" and dtype.itemsize // (2 if dtype.kind == "c" else 1) in _DEFAULT_TOLERANCE
 
 
 def as_reals(array: Any) -> Any:
@@ -42,10 +45,12 @@ def tolerance_for(expected: Array, rtol: float | None, atol: float | None, befor
     if not is_float(expected.dtype):
         # An rtol is meant for the floats: it must not excuse a wrong index beside them.
         return Tolerance(0.0 if expected.dtype.kind in "biu" else rtol or 0.0, atol or 0.0)
+    if rtol is not None and (atol is not None or not rtol):
+        return Tolerance(rtol, atol or 0.0)  # the RMS takes seconds for a gigabyte
     reals = as_reals(expected)
-    limits, scale = np.finfo(reals.dtype), _rms(reals)
+    limits, scale = limits_of(reals.dtype), _rms(reals)
     if rtol is None:
-        rtol = _DEFAULT_TOLERANCE[reals.itemsize]
+        rtol = _BFLOAT16_TOLERANCE if is_bfloat16(reals.dtype) else _DEFAULT_TOLERANCE[reals.itemsize]
         if before is not None and scale:
             # Or a small update, as in `w -= 1e-4 * gradient`, would pass without being made.
             share = _rms_of_change(as_reals(before), reals) / scale
@@ -57,11 +62,12 @@ def tolerance_for(expected: Array, rtol: float | None, atol: float | None, befor
 
 def mismatched(got: Array, expected: Array, rtol: float, atol: float) -> npt.NDArray[np.bool_]:
     """Which elements are wrong. NaN matches only NaN, and an infinity only itself."""
-    differs: npt.NDArray[np.bool_] = got != expected
-    if got.dtype.kind not in "fiu" or (got.dtype.kind != "f" and not (rtol or atol)):
-        return differs
-    wide_got, wide = got.astype(np.float64), expected.astype(np.float64)
+    kind = kind_of(got.dtype)
     with np.errstate(all="ignore"):
+        differs: npt.NDArray[np.bool_] = got != expected
+        if kind not in "fiu" or (kind != "f" and not (rtol or atol)):
+            return differs
+        wide_got, wide = got.astype(np.float64), expected.astype(np.float64)
         close = np.isfinite(wide) & (np.abs(wide_got - wide) <= atol + rtol * np.abs(wide))
     differs &= ~(close | (np.isnan(wide_got) & np.isnan(wide)))
     return differs
@@ -119,7 +125,8 @@ def _rms(values: Array) -> float:
     peak = max(
         (float(part.max(where=np.isfinite(part), initial=0)) for part in map(np.abs, _chunks(values))), default=0
     )
-    limit = peak if peak >= (_HALF_MASK if values.itemsize == 2 else _MASK) else np.inf
+    mask = float(values.dtype.type(_HALF_MASK)) if values.itemsize == 2 else _MASK  # bfloat16 rounds it down
+    limit = peak if peak >= mask else np.inf
     magnitudes = (np.abs(part, dtype=np.float64) for part in _chunks(values))
     return _root_mean_square(part[part < limit] for part in magnitudes)
 

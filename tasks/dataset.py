@@ -10,6 +10,7 @@ import numpy as np
 
 from warptune.tasks.calling import call_spec
 from warptune.tasks.checking import Array, Tolerance, poison_for, tolerance_for
+from warptune.tasks.dtypes import is_number
 from warptune.tasks.errors import SpecError, describe_exception, suggest
 from warptune.tasks.spec import Operation, Out
 from warptune.tasks.values import Values
@@ -46,8 +47,8 @@ def make_dataset(operation: Operation, g: Values, seed: int, with_reference: boo
     dataset = Dataset({name: _argument(operation, name, value) for name, value in given.items()})
     if not with_reference:
         return dataset
-    copies = {name: copy.copy(value) for name, value in reference_arguments(dataset).items()}  # it may work in place
-    results = call_spec(f"{operation.name}: reference", operation.reference, g, copies)
+    copies = Dataset({name: copy.copy(value) for name, value in dataset.arguments.items()})  # it may work in place
+    results = call_spec(f"{operation.name}: reference", operation.reference, g, reference_arguments(copies))
     return with_results(operation, g, dataset, results)
 
 
@@ -120,7 +121,7 @@ def _argument(operation: Operation, name: str, value: object) -> Any:
             raise MemoryError(f"{name} alone takes {_size(value):.3g} bytes")
     elif isinstance(value, np.ndarray):
         value = np.asarray(value) if value.flags.forc else np.ascontiguousarray(value)
-    elif not isinstance(value, np.number | np.bool_):
+    elif not is_number(value):
         example = "np.float32(x)" if isinstance(value, float) else "np.int32(n)"
         raise SpecError(
             f"{where} is a Python {type(value).__name__}. Give a NumPy array, wt.Out(shape, dtype), "
@@ -144,10 +145,10 @@ def _expected(where: str, name: str, result: object, argument: Any) -> Array:
     if array.dtype == argument.dtype or whole or np.can_cast(array.dtype, argument.dtype, "same_kind"):
         with np.errstate(all="ignore"):
             try:
-                cast = array.reshape(shape).astype(argument.dtype, order="F" if fortran else "C")
+                cast = array.reshape(shape).astype(argument.dtype, order="F" if fortran else "C", copy=False)
             except (TypeError, ValueError):
                 cast = None
-        if cast is not None and (not whole or np.array_equal(cast, array.reshape(shape))):
+        if cast is not None and (not whole or array.dtype == cast.dtype or np.array_equal(cast, array.reshape(shape))):
             return cast
     raise SpecError(f"{where} gives {name!r} {array.dtype} values that its dtype, {argument.dtype}, cannot hold.")
 

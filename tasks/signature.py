@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from warptune.tasks.dtypes import is_bfloat16, kind_of
 from warptune.tasks.errors import SpecError
 
 _C_TYPES = {
@@ -31,6 +32,7 @@ _DTYPES = {
     **dict.fromkeys(("char", "int8_t", "uint8_t", "bool", "_Bool"), "int8"),
     **dict.fromkeys(("int", "unsigned", "signed", "int32_t", "uint32_t"), "int32"),
     **dict.fromkeys(("half", "__half", "_Float16"), "float16"),
+    **dict.fromkeys(("__nv_bfloat16", "nv_bfloat16", "__bf16"), "bfloat16"),
     "float": "float32",
     "double": "float64",
 }
@@ -40,7 +42,10 @@ _DEFINED = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.M)
 
 
 def c_type_of(argument: Any) -> str:
-    return "void*" if isinstance(argument, np.ndarray) else _C_TYPES.get(argument.dtype.str[1:], "long double")
+    if isinstance(argument, np.ndarray):
+        return "void*"
+    # A __bf16, which fewer compilers have, is passed as a _Float16 is.
+    return _C_TYPES.get("f2" if is_bfloat16(argument.dtype) else argument.dtype.str[1:], "long double")
 
 
 def require_fit(where: str, source: str, entry: str, arguments: Mapping[str, Any]) -> None:
@@ -80,18 +85,21 @@ def _misfit(parameters: list[str] | None, arguments: Mapping[str, Any]) -> str:
         if is_pointer != is_array and (is_pointer or wanted):
             given, fix = ("an array", "a NumPy scalar") if is_array else ("a scalar", "an array")
             return f"Its parameter `{parameter}` is given {name!r}, {given}. Give {fix}, or correct the order."
-        opaque = is_pointer and wanted and _may_reinterpret(parameter, np.dtype(wanted), value.dtype)
+        opaque = is_pointer and wanted and _may_reinterpret(parameter, wanted, value.dtype)
         if wanted and not opaque and wanted != _family(value.dtype, is_pointer):
-            return f"Its parameter `{parameter}` is given {name!r}, which is {value.dtype}. Make it np.{wanted}."
+            fix = f"{'ml_dtypes' if wanted == 'bfloat16' else 'np'}.{wanted}"
+            return f"Its parameter `{parameter}` is given {name!r}, which is {value.dtype}. Make it {fix}."
     return ""
 
 
-def _may_reinterpret(parameter: str, wanted: np.dtype[Any], given: np.dtype[Any]) -> bool:
+def _may_reinterpret(parameter: str, wanted: str, given: np.dtype[Any]) -> bool:
     """Whether kernels commonly read such an array through such a pointer: as bytes, packed words, bits or records."""
-    if wanted.kind == "f":
-        return given.kind == "V" or wanted.itemsize == given.itemsize == 2
-    as_bits = wanted.itemsize == given.itemsize and bool(re.search(r"\b(unsigned|uint\d+_t)\b", parameter))
-    return given.kind == "V" or as_bits or min(wanted.itemsize, given.itemsize) <= 2
+    kind = kind_of(given)
+    if "float" in wanted:
+        return kind == "V" or (wanted.endswith("16") and given.itemsize == 2 and kind != "f")
+    size = np.dtype(wanted).itemsize
+    as_bits = size == given.itemsize and bool(re.search(r"\b(unsigned|uint\d+_t)\b", parameter))
+    return kind == "V" or as_bits or min(size, given.itemsize) <= 2
 
 
 def _dtype_of(parameter: str) -> str | None:

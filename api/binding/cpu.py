@@ -12,6 +12,7 @@ import numpy as np
 
 from warptune.binding.parameters import ArgumentError, ArrayParameter, Parameter, ScalarParameter, describe
 from warptune.tasks.compilers.jobs import SourceTree
+from warptune.tasks.dtypes import is_bfloat16
 from warptune.tasks.errors import SetupError, SpecError
 
 _ALIGNED_ACCESS = re.compile(rb"\b_mm(256|512|)_(?:load|store|stream)_(?:p[sd]|si\d+|epi\d+)\b")
@@ -57,7 +58,7 @@ def _as_numpy(name: str, given: Any) -> Any:
     torch = sys.modules.get("torch")
     try:
         if torch and isinstance(given, torch.Tensor) and given.is_cpu:
-            return given.detach().numpy()
+            return _view_of_tensor(torch, given.detach())
         if hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] == _DLPACK_CPU:
             return np.from_dlpack(given)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
@@ -66,11 +67,19 @@ def _as_numpy(name: str, given: Any) -> Any:
     raise ArgumentError(f"{name} must be a NumPy array or a tensor on the CPU, not {describe(given)}{place}.")
 
 
+def _view_of_tensor(torch: Any, tensor: Any) -> Any:
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy()
+    import ml_dtypes
+
+    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)  # PyTorch does not know NumPy's bfloat16
+
+
 def _passer(parameter: Parameter, alignment: int) -> Callable[[Any], Any]:
     if isinstance(parameter, ArrayParameter):
         return partial(_address, parameter.name, max(alignment, parameter.dtype.alignment))
     dtype = parameter.dtype
-    if dtype == np.float16:  # in the low half of the register that a float would take
+    if dtype == np.float16 or is_bfloat16(dtype):  # in the low half of the register that a float would take
         return lambda value: ctypes.c_float.from_buffer_copy(value.tobytes() + b"\0\0")
     kind: Any = _complex_type(dtype) if dtype.kind == "c" else np.ctypeslib.as_ctypes_type(dtype)
     if parameter.fixed is not None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from warptune.tasks.dataset import make_dataset
+from warptune.tasks.dtypes import is_number, kind_of
 from warptune.tasks.errors import WarptuneError
 from warptune.tasks.hollow import Hollow, HollowGenerator, NeedsValues
 from warptune.tasks.spec import Operation, Out
@@ -36,8 +37,8 @@ class ScalarParameter:
     def convert(self, given: Any) -> Any:
         if type(given) is int and given == self.fixed:
             return self.value
-        kind = _KINDS.get(type(given)) or (given.dtype.kind if isinstance(given, np.generic) else "?")
-        if kind not in _NUMBERS[self.dtype.kind]:
+        kind = _KINDS.get(type(given)) or (kind_of(given.dtype) if isinstance(given, np.generic) else "?")
+        if kind not in _NUMBERS[kind_of(self.dtype)]:
             raise ArgumentError(f"{self.name} must be a number that {self.dtype} can hold, not {describe(given)}.")
         if self.fixed is not None:
             if int(given) != self.fixed:
@@ -148,7 +149,7 @@ def _without_values(operation: Operation, g: Values) -> dict[str, Parameter] | N
 
 
 def _parameter(name: str, value: Any) -> Parameter:
-    if isinstance(value, np.number | np.bool_):
+    if is_number(value):
         return ScalarParameter(name, value.dtype, value)
     if isinstance(value, Out):
         return ArrayParameter(name, np.dtype(value.dtype), np.broadcast_shapes(value.shape), False, True)

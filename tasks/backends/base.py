@@ -28,7 +28,7 @@ class Comparison:
 
     Bytes (uint8) must be equal. Floats match where `got == expected`, where both are NaN, or where `expected` is
     finite and `abs(got - expected) <= atol + rtol * abs(expected)`: see `checking.mismatched`.
-    The float dtypes are float16, float32 and float64; complex numbers arrive as pairs of those.
+    The float dtypes are float16, bfloat16, float32 and float64; complex numbers arrive as pairs of those.
     """
 
     got: DeviceArray
@@ -56,6 +56,14 @@ class Kernel(Protocol):
         `before` queues untimed work, and is called ahead of each sample. When it is given, no call may come
         between it and the sample (no warm-up): it restores in-place arguments or empties the caches.
         """
+
+
+class EnergyMeter(Protocol):
+    def measure(self, kernel: Kernel, repeats: int, call_us: float, before: Callable[[], None] | None) -> float:
+        """One sample of microjoules per call. What `before` queues ahead of every `repeats` calls is not counted."""
+
+    def longest_s(self, step_us: float) -> float:
+        """How long a sample may take, if `repeats` calls take `step_us`."""
 
 
 class Backend(Protocol):
@@ -101,6 +109,9 @@ class Backend(Protocol):
 
     def bind_python(self, call: Callable[[], object]) -> Kernel:
         """Whatever `call` raises, short of running out of memory or corrupting the device, is a LaunchError."""
+
+    def energy_meter(self) -> EnergyMeter:
+        """Raises SetupError if the device's energy cannot be read."""
 
     def telemetry(self) -> Telemetry:
         """Called after every trial, so it must be cheap."""

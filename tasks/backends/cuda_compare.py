@@ -10,7 +10,7 @@ from warptune.tasks.backends.cuda_context import Context
 THREADS = 256
 _BYTES_PER_BLOCK = THREADS * 64
 _BLOCKS_PER_SM = 16
-_DTYPES = tuple(map(np.dtype, (np.uint8, np.float16, np.float32, np.float64)))
+_DTYPES = ("uint8", "float16", "bfloat16", "float32", "float64")  # in the order of `Type` in cuda_helpers.cu
 
 # The same layout as `Comparison` in cuda_helpers.cu.
 ROW = np.dtype(
@@ -20,7 +20,7 @@ ROW = np.dtype(
         ("count", np.uint64),
         ("rtol", np.float64),
         ("atol", np.float64),
-        ("item_size", np.uint32),
+        ("type", np.uint32),
         ("end_block", np.uint32),
     ]
 )
@@ -36,7 +36,8 @@ class Comparer:
         for c in comparisons:
             _require_comparable(c)
             self._blocks += min(-(-c.got.nbytes // _BYTES_PER_BLOCK), _BLOCKS_PER_SM * sm_count)
-            rows.append((c.got.data.ptr, c.expected.data.ptr, c.got.size, c.rtol, c.atol, c.got.itemsize, self._blocks))
+            kind = _DTYPES.index(c.got.dtype.name)
+            rows.append((c.got.data.ptr, c.expected.data.ptr, c.got.size, c.rtol, c.atol, kind, self._blocks))
         self._table = context.upload(np.array(rows, ROW).view(np.uint8))
         self._flags = context.upload(np.zeros(len(rows), np.uint64).view(np.uint8))
 
@@ -55,7 +56,7 @@ class Comparer:
 def _require_comparable(comparison: Comparison) -> None:
     got, expected = comparison.got, comparison.expected
     dense = got.flags.c_contiguous and expected.flags.c_contiguous
-    if not dense or got.dtype not in _DTYPES or (got.dtype, got.size) != (expected.dtype, expected.size):
+    if not dense or got.dtype.name not in _DTYPES or (got.dtype, got.size) != (expected.dtype, expected.size):
         raise ValueError(
             f"cannot compare {got.size} {got.dtype} with {expected.size} {expected.dtype}: "
             "both must be contiguous, and the same number of bytes or floats"

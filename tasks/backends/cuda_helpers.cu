@@ -22,16 +22,22 @@ extern "C" __global__ void evict(Pack<unsigned>* zeros, Size count) {
   if (seen) zeros->at[0] = 0;  // keeps the reads from being optimised away
 }
 
+enum Type : unsigned { BYTES, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
+
 // The same layout as ROW in cuda_compare.py.
 struct Comparison {
   const void *got, *expected;
   Size count;
   double rtol, atol;
-  unsigned item_size;  // 1 for bytes; otherwise floats
+  Type type;
   unsigned end_block;  // it has the blocks from the previous comparison's end up to this one
 };
 
 struct Half {
+  unsigned short bits;
+};
+
+struct Bfloat16 {
   unsigned short bits;
 };
 
@@ -42,6 +48,7 @@ __device__ inline double widen(Half half) {
   const float scaled = __uint_as_float(magnitude << 13 | (finite ? 0u : 0x7f800000u)) * 0x1p112f;
   return half.bits >> 15 ? -scaled : scaled;
 }
+__device__ inline double widen(Bfloat16 value) { return __uint_as_float((unsigned)value.bits << 16); }
 __device__ inline double widen(double value) { return value; }
 
 template <class T>
@@ -80,9 +87,10 @@ extern "C" __global__ void compare(const Comparison* comparisons, Size* flags, S
   const Comparison c = comparisons[index];
   const Size thread = (Size)(blockIdx.x - first_block) * blockDim.x + threadIdx.x;
   const Size threads = (Size)(c.end_block - first_block) * blockDim.x;
-  const bool found = c.item_size == 1   ? any_differ<unsigned char, unsigned>(c, thread, threads)
-                     : c.item_size == 2 ? any_differ<Half>(c, thread, threads)
-                     : c.item_size == 4 ? any_differ<float>(c, thread, threads)
-                                        : any_differ<double>(c, thread, threads);
+  const bool found = c.type == BYTES      ? any_differ<unsigned char, unsigned>(c, thread, threads)
+                     : c.type == FLOAT16  ? any_differ<Half>(c, thread, threads)
+                     : c.type == BFLOAT16 ? any_differ<Bfloat16>(c, thread, threads)
+                     : c.type == FLOAT32  ? any_differ<float>(c, thread, threads)
+                                          : any_differ<double>(c, thread, threads);
   if (found) flags[index] = stamp;
 }

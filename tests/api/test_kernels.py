@@ -1,5 +1,6 @@
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -160,6 +161,22 @@ def test_scalars_of_every_kind_reach_c(tmp_path):
     given = {"y": wt.Out(5, np.float64)} | {name: kind(0) for name, kind in kinds.items()}
     bound(operation(tmp_path, source, lambda g, rng: given))(y := np.zeros(5), 1.5, 1 + 2j, 3 + 4j, True, 2**63)
     assert y.tolist() == [1.5, 2, 4, 1, 2**63]
+
+
+def test_bfloat16_arrays_and_scalars_reach_c(tmp_path):
+    source = """typedef _Float16 bf16;  /* only moved, and passed alike */
+    void axpy(bf16* y, const bf16* x, bf16 alpha) { y[0] = x[1], y[1] = alpha; }"""
+    bfloat16 = ml_dtypes.bfloat16
+
+    def arguments(g, rng):
+        return {"y": wt.Out(2, bfloat16), "x": rng.random(2).astype(bfloat16), "alpha": bfloat16(0)}
+
+    kernel, y, x = bound(operation(tmp_path, source, arguments)), np.zeros(2, bfloat16), np.array([1, 3], bfloat16)
+    for alpha in (2.0**100, bfloat16(-1.5), 7):
+        kernel(y, x, alpha)
+        assert y.tolist() == [3, alpha]
+    with pytest.raises(wt.WarptuneError, match="x must be bfloat16, not float16"):
+        kernel(y, x.astype(np.float16), 1)
 
 
 def test_kernel_with_aligned_loads_refuses_other_addresses(tmp_path):

@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -126,10 +127,10 @@ def test_one_wrong_byte_is_found_wherever_it_is(rig, length):
     assert rig.backend.comparer(comparisons)() == wrong
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 @pytest.mark.parametrize(("rtol", "atol"), [(0, 0), (0.01, 0), (0, 0.02), (2.0, 1e-7)])
 def test_floats_are_judged_as_on_the_host(rig, dtype, rtol, atol):
-    limits = np.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)
     values = [0, -0.0, 1, -1, 1.005, 1.015, limits.smallest_subnormal, limits.tiny, limits.max, np.inf, -np.inf, np.nan]
     got, expected = (np.array(grid, dtype).ravel() for grid in np.meshgrid(values, values))
     rows = np.ones((2, got.size, 11), dtype)  # an odd length, so that every alignment comes up

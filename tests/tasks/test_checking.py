@@ -1,3 +1,7 @@
+import subprocess
+import sys
+
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,6 +11,7 @@ import warptune as wt
 from support.cpu_rank import AbandonedError, Rank, c_solver, doubling, operation, python_solver
 from warptune.tasks.checking import floats_match, mismatched
 from warptune.tasks.dataset import make_dataset, require_working_check
+from warptune.tasks.dtypes import kind_of
 from warptune.tasks.errors import SpecError
 
 OK, WRONG = "ok", "wrong_result"
@@ -54,12 +59,12 @@ def statuses(*arguments, **keywords):
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (5, 7)])
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "c8", "c16", "i1", "u2", "i8", "?"])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, "f2", "f4", "f8", "c8", "c16", "i1", "u2", "i8", "?"])
 def test_every_dtype_is_checked_to_its_last_element(tmp_path, dtype, shape):
     expected = np.full(shape, 3).astype(dtype)
     wrong = expected.copy()
-    wrong.flat[-1] = {"f": 3.03, "c": 3 + 0.03j, "b": False}.get(expected.dtype.kind, 4)
-    rounded = expected * (1 + np.finfo(dtype).eps) if expected.dtype.kind in "fc" else expected
+    wrong.flat[-1] = {"V": 3.15, "f": 3.03, "c": 3 + 0.03j, "b": False}.get(expected.dtype.kind, 4)
+    rounded = expected * (1 + ml_dtypes.finfo(dtype).eps) if kind_of(expected.dtype) in "fc" else expected
     outcomes = verdicts(tmp_path, expected, rounded, wrong, None)
     assert [outcome.status for outcome in outcomes] == [OK, WRONG, WRONG]
     assert f"1 of {expected.size} elements" in outcomes[1].detail
@@ -83,15 +88,20 @@ def test_fortran_arrays_reach_c_in_their_own_order(tmp_path):
     assert "y[1, 0] is" in wrong.detail
 
 
-def test_nan_and_infinity_match_only_themselves(tmp_path):
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_nan_and_infinity_match_only_themselves(tmp_path, dtype):
     nan, inf = np.nan, np.inf
-    expected = np.array([nan, inf, -inf, 1], np.float32)
-    wrong = [[0, inf, -inf, 1], [nan, 3e38, -inf, 1], [nan, inf, inf, 1], [nan, inf, -inf, nan], [nan, inf, -inf, 1.01]]
+    expected = np.array([nan, inf, -inf, 1], dtype)
+    wrong = [[0, inf, -inf, 1], [nan, 3e38, -inf, 1], [nan, inf, inf, 1], [nan, inf, -inf, nan], [nan, inf, -inf, 1.05]]
     assert statuses(tmp_path, expected, expected, *wrong) == [OK] + [WRONG] * 5
-    assert statuses(tmp_path, np.full(3, nan), nan, None) == [OK, WRONG]
+    assert statuses(tmp_path, np.full(3, nan, dtype), nan, None) == [OK, WRONG]
 
 
-@pytest.mark.parametrize(("dtype", "mask"), [("f4", -1e9), ("f4", -1e30), ("f8", np.finfo("f8").min), ("f2", -1e4)])
+@pytest.mark.parametrize(
+    ("dtype", "mask"),
+    [("f4", -1e9), ("f4", -1e30), ("f8", np.finfo("f8").min), ("f2", -1e4), ("bfloat16", -1e4), ("bfloat16", -1e9)],
+)
 def test_a_mask_does_not_excuse_the_other_elements(tmp_path, dtype, mask):
     expected = np.array([mask, 1, mask, 2], dtype)
     assert statuses(tmp_path, expected, expected, [mask, 1.1, mask, 2]) == [OK, WRONG]
@@ -158,6 +168,32 @@ def test_stray_writes_are_named_and_do_not_reach_the_next_config(tmp_path):
         rank.run(7)
 
 
+BFLOAT16_UPDATE = """
+static float wide(unsigned short bits) { return (union { unsigned bits; float value; }){bits << 16}.value; }
+void kernel(unsigned short* y, const unsigned short* x, _Float16 in_the_register_of_a_bf16) {
+  const float alpha = wide((union { _Float16 half; unsigned short bits; }){in_the_register_of_a_bf16}.bits);
+  for (int i = 0; i < 100 * (MODE != 1) + (MODE == 2); i++)
+    y[i] = (union { float value; unsigned bits; }){wide(y[i]) + alpha * wide(x[i])}.bits >> 16;
+}"""
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_bfloat16_reaches_c_and_is_updated_in_place_between_guards(tmp_path):
+    def arguments(rng):
+        y, x = rng.standard_normal((2, 100)).astype(ml_dtypes.bfloat16)
+        return {"y": y, "x": x, "alpha": ml_dtypes.bfloat16(3)}
+
+    solver = c_solver(tmp_path, BFLOAT16_UPDATE, range(3))
+    update = operation(solver, arguments, lambda a: {"y": a["y"] + 3 * a["x"].astype(float)})
+    right, idle, stray = Rank(tmp_path, update).run()
+    assert right.status == OK and "y differs" in idle.detail and "past the end of y" in stray.detail
+
+
+def test_other_dtypes_do_not_load_ml_dtypes():
+    program = "import sys, warptune.kernels, warptune.tasks.builtins.gemm; assert 'ml_dtypes' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "results", "message"),
     [
@@ -180,6 +216,8 @@ def test_arguments_and_references_that_do_not_fit(arguments, results, message):
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.lists(st.tuples(st.floats(width=32), st.floats(width=32)), max_size=3), st.floats(0, 1), st.floats(0, 1e39))
-def test_the_quick_comparison_agrees_with_the_plain_one(pairs, rtol, atol):
-    got, expected = np.array(pairs, np.float32).reshape(-1, 2).T
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_the_quick_comparison_agrees_with_the_plain_one(dtype, pairs, rtol, atol):
+    with np.errstate(all="ignore"):
+        got, expected = np.array(pairs, np.float32).astype(dtype).reshape(-1, 2).T
     assert floats_match(got, expected, rtol, atol) == (not mismatched(got, expected, rtol, atol).any())

@@ -1,5 +1,6 @@
 import contextlib
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -74,6 +75,26 @@ def test_arrays_may_be_read_as_other_types(parameter, dtype):
 )
 def test_misfits_are_explained(source, message):
     assert message in refusal(source)
+
+
+@pytest.mark.parametrize(
+    ("parameter", "value", "fix"),
+    [
+        ("const __nv_bfloat16* y", np.zeros(4, ml_dtypes.bfloat16), None),
+        ("__nv_bfloat162* y", np.zeros(4, ml_dtypes.bfloat16), None),
+        ("uint16_t* y", np.zeros(4, ml_dtypes.bfloat16), None),
+        ("__bf16* y", np.zeros(4, np.uint16), None),
+        ("__bf16 y", ml_dtypes.bfloat16(1), None),
+        ("half* y", np.zeros(4, ml_dtypes.bfloat16), "np.float16"),
+        ("float* y", np.zeros(4, ml_dtypes.bfloat16), "np.float32"),
+        ("unsigned short y", ml_dtypes.bfloat16(1), "np.int16"),
+        ("nv_bfloat16* y", np.zeros(4, np.float16), "ml_dtypes.bfloat16"),
+        ("__nv_bfloat16 y", np.float32(1), "ml_dtypes.bfloat16"),
+    ],
+)
+def test_bfloat16_is_not_taken_for_another_float(parameter, value, fix):
+    message = refusal(f"void k({parameter}) {{}}", arguments={"y": value})
+    assert message.endswith(f"Make it {fix}.") if fix else message is None
 
 
 def test_numpys_default_integers_do_not_pass_for_int():
