@@ -6,35 +6,24 @@ from warptune.cli.layout import columns, styled
 from warptune.cli.output import Output, warn
 from warptune.cli.text import count
 from warptune.storage.shapes import ShapeList, read_shapes
-from warptune.tasks.errors import OptionError, ShapesError, suggest
-from warptune.tasks.loading import load_spec
+from warptune.tasks.errors import OptionError, ShapesError
+from warptune.tasks.loading import load_spec, named
 from warptune.tasks.spec import Operation
+from warptune.tasks.values import value_text
 
 
 def run(spec: str, path: str, operation_name: str | None, *, as_json: bool) -> None:
     output = Output()
-    operation, found = _read(path, _chosen(load_spec(spec), operation_name))
+    operation, found = _read(path, named(load_spec(spec), operation_name))
     for note in found.notes:
         warn(f"note: {note}")
     if as_json:
         output.array(shape.to_json() for shape in found.shapes)
         return
-    rows = [[*map(_cell, shape.geometry.values()), str(shape.weight)] for shape in found.shapes]
+    rows = [[*map(value_text, shape.geometry.values()), str(shape.weight)] for shape in found.shapes]
     header, *lines = columns([f">{name}" for name in (*operation.fields, "weight")], rows)
     total = f"{count(len(rows), 'geometry', 'geometries')} of {operation.name}"
     output.lines([styled(header, "dim"), *lines, styled(total, "bold")])
-
-
-def _cell(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _chosen(operations: list[Operation], name: str | None) -> list[Operation]:
-    chosen = [operation for operation in operations if name in (None, operation.name)]
-    if not chosen:
-        names = (operation.name for operation in operations)
-        raise OptionError(f"--operation: the spec has no {name!r}. {suggest(str(name), names)}")
-    return chosen
 
 
 def _read(path: str, operations: Sequence[Operation]) -> tuple[Operation, ShapeList]:

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from warptune.cli import entries, programs
+from warptune.cli import entries, programs, rates
 from warptune.cli.layout import INDENT, Row, styled, table, wrap
 from warptune.cli.text import count, number
-from warptune.orchestrator.results import FailureGroup, GlobalLine, RankLine, TuneResult, Unsolved
+from warptune.orchestrator.results import FailureGroup, GlobalLine, PlanLine, RankLine, TuneResult, Unsolved
 from warptune.tasks.records import RunState
 from warptune.tasks.values import as_text
 
 MOST_WINNERS = 100  # for each operation and device
 MOST_FAILURES = 20
 MOST_PROGRAMS = 10
+MOST_REASONS = 8
 NOTABLE_SHARE = 0.2
 
 _ENDINGS = {
@@ -24,6 +25,7 @@ _ENDINGS = {
 def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> Iterator[str]:
     """With `whole`, a config is never broken over lines."""
     yield from entries.winners(result.winners, width, MOST_WINNERS, whole=whole)
+    yield from rates.lines(rates.of_winners(result.winners), width)
     yield from programs.lines(result.programs, width, MOST_PROGRAMS)
     yield from _section("Failures", _failures(result.failures, width, whole))
     yield from _section("No working config", _unsolved(result.unsolved, width))
@@ -39,14 +41,26 @@ def plan(result: TuneResult, width: int) -> Iterator[str]:
     lines = result.plan
     for operation, device in dict.fromkeys((line.operation, line.device) for line in lines):
         rows = [
-            Row([line.solver, f"{line.space:,}", f"{line.geometries:,}", f"{line.trials:,}"])
+            Row([line.solver, f"{line.space:,}", f"{line.geometries:,}", f"{line.trials:,}"], _filtered(line))
             for line in lines
             if (line.operation, line.device) == (operation, device)
         ]
         headers = ["solver", ">configs", ">geometries", ">trials"]
         yield from _section(f"{operation} on {device}", table(headers, rows, width))
     yield from _section("No working config", _unsolved(result.unsolved, width))
-    yield styled(f"Dry run: {count(sum(line.trials for line in lines), 'trial')} would be measured.", "bold")
+    reused = f", and {result.reused:,} reused" if result.reused else ""
+    yield styled(f"Dry run: {count(sum(line.trials for line in lines), 'trial')} would be measured{reused}.", "bold")
+
+
+def _filtered(line: PlanLine) -> list[str]:
+    skipped = [f"skips {count(n, 'geometry', 'geometries')}: {why}" for why, n in line.skipped.items()]
+    invalid = [f"skips {number(100 * share)}% of its configs: {why}" for why, share in line.invalid.items()]
+    return [*_at_most(skipped), *_at_most(invalid)]
+
+
+def _at_most(reasons: list[str]) -> list[str]:
+    more = len(reasons) - MOST_REASONS
+    return [*reasons[:MOST_REASONS], f"... and {count(more, 'other reason')}"] if more > 0 else reasons
 
 
 def _section(title: str, lines: Iterator[str]) -> list[str]:

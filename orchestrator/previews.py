@@ -2,16 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from warptune.orchestrator.commands import Compile
 from warptune.orchestrator.problem import Problem, Target
 from warptune.orchestrator.results import PlanLine
 from warptune.orchestrator.search.blind import Exhaustive, Random
 from warptune.orchestrator.search.protocol import Candidate, Strategy
+from warptune.orchestrator.stages import nothing_works
+from warptune.tasks.builds import Build
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.errors import OptionError
+from warptune.tasks.space import Space
 
 MOST_LISTED = 10_000_000
+_MOST_ASKED = 50_000  # calls of a solver's `valid`
 
 
 def plan_lines(targets: Sequence[Target]) -> Iterator[PlanLine]:
@@ -30,7 +35,41 @@ def plan_lines(targets: Sequence[Target]) -> Iterator[PlanLine]:
                 space=build.space.size,
                 geometries=sum(position in problem.solvers for problem in target.problems),
                 trials=trials[position],
+                skipped=_skipped(target, build),
+                invalid=_invalid(build, [problem for problem in target.problems if position in problem.solvers]),
             )
+        for solver in target.operation.solvers:
+            if all(solver is not build.solver for build in target.builds[: target.chosen]):
+                needed = "a GPU" if solver.runs_on("cuda") else "the CPU"
+                reason = "--solver leaves it out" if solver.runs_on(target.device.kind) else f"it needs {needed}"
+                yield PlanLine(
+                    operation=target.record.name,
+                    device=target.record.device,
+                    solver=solver.name,
+                    space=Space(solver.params).size,
+                    geometries=0,
+                    trials=0,
+                    skipped={reason: len(target.problems)},
+                )
+
+
+def _skipped(target: Target, build: Build) -> dict[str, int]:
+    reasons = Counter(build.solver.refusal(target.device, problem.g) for problem in target.problems)
+    return {reason: number for reason, number in reasons.most_common() if reason}
+
+
+def _invalid(build: Build, problems: Sequence[Problem]) -> dict[str, float]:
+    """From a sample, where there are many."""
+    if build.solver.valid is None or not problems:
+        return {}
+    problems = problems if build.constraint.reads_geometry else problems[:1]
+    configs = list(islice(build.space.shuffled("reasons"), max(1, _MOST_ASKED // len(problems))))
+    reasons = Counter(
+        build.solver.refusal(build.device, problem.g, build.space.values(config))
+        for problem in problems
+        for config in configs
+    )
+    return {reason: number / reasons.total() for reason, number in reasons.most_common() if reason}
 
 
 def compile_jobs(targets: Sequence[Target]) -> list[CompileJob]:
@@ -60,5 +99,7 @@ def _remaining(problem: Problem, strategy: Strategy, most: int | None, flag: str
             break
         problem.propose(candidates)
     remaining = list(problem.pending)
-    problem.end()
+    problem.end(
+        problem.failure or (None if remaining or problem.results or problem.standing else nothing_works(problem))
+    )
     return remaining

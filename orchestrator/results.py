@@ -135,6 +135,8 @@ class PlanLine:
     space: int  # configs before `valid`
     geometries: int  # that it applies to
     trials: int  # that would be measured
+    skipped: Mapping[str, int] = field(default_factory=dict)  # geometries that it leaves out, by reason
+    invalid: Mapping[str, float] = field(default_factory=dict)  # share of its configs on the others, by reason
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

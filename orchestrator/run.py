@@ -9,7 +9,7 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warptune.orchestrator import hardware, previews
+from warptune.orchestrator import hardware, previews, summing_up
 from warptune.orchestrator.beacon import Beacon
 from warptune.orchestrator.cluster.parcel import pack
 from warptune.orchestrator.cluster.seating import Needs, seat
@@ -115,6 +115,7 @@ class Run:
             try:
                 while not driver.is_finished and not self._stop.is_set():
                     driver.turn()
+                    journal.tick()
                     phase = "tuning" if self._scheduler.ranks else "starting"
                     self._monitor.report(phase, driver.binaries.compiled, driver.binaries.cached)
             finally:
@@ -128,7 +129,8 @@ class Run:
         targets = self._preview(PerfDb.open(self._options.db) if PerfDb.exists(self._options.db) else None)
         reused = self._scheduler.ledger.reused
         plan = tuple(previews.plan_lines(targets))
-        return TuneResult(db=str(self._options.db), reused=reused, plan=plan, notes=tuple(self._scheduler.ledger.notes))
+        unsolved, notes = tuple(summing_up.unsolved(targets, ())), tuple(self._scheduler.ledger.notes)
+        return TuneResult(db=str(self._options.db), reused=reused, plan=plan, unsolved=unsolved, notes=notes)
 
     def _compile_only(self) -> TuneResult:
         targets = self._preview(None)
@@ -208,7 +210,7 @@ class Run:
             scheduler=self._scheduler,
             parcel=pack(list(self._planner.workload), self._spec),
             kinds=self._kinds(targets),
-            toolchains={t.device.kind: b.toolchain for t in targets for b in t.builds if b.needs_compiler},
+            toolchains={b.compiler: b.toolchain for t in targets for b in t.builds if b.compiler},
             needs=self._needs(targets),
             cache=self._cache,
             datasets=self._datasets,

@@ -42,7 +42,7 @@ class Stages:
         if problem.exhausted and not problem.pending:
             wanted = contest.finalists(problem)
             if contest.is_settled(problem, wanted) if wanted else not contest.withdrawal(problem):
-                return problem.end(None if wanted else _nothing_works(problem))
+                return problem.end(None if wanted else nothing_works(problem))
         self.window_of(problem).add(problem)
 
     def open(self, window: Window, now: float) -> None:
@@ -96,7 +96,7 @@ class Stages:
 
     def conclude(self, rank: Rank, flight: Flight, outcomes: Sequence[Outcome]) -> None:
         problem = flight.problem
-        final = contest.decide(problem, {flight.tasks[one.job].candidate: one.samples_us for one in outcomes})
+        final = contest.decide(problem, {flight.tasks[one.job].candidate: one for one in outcomes})
         self._outbox.append(replace(final, rank=rank.number, host=rank.account.info.host))
         rank.account.finals += 1
         winner = final.contestants[final.winner]
@@ -136,7 +136,7 @@ class Stages:
         wanted = contest.finalists(problem)
         if not wanted:
             self._outbox += filter(None, [contest.withdrawal(problem)])
-            self.close(problem, _nothing_works(problem))
+            self.close(problem, nothing_works(problem))
         elif contest.is_settled(problem, wanted):
             self.close(problem)
         elif final := contest.carried_over(problem, wanted):
@@ -167,7 +167,7 @@ def _has_failed(task: Task) -> bool:
     return task.problem.results[task.candidate].time_us is None
 
 
-def _nothing_works(problem: Problem) -> GeometryFailure:
+def nothing_works(problem: Problem) -> GeometryFailure:
     if not problem.solvers:
         target = problem.target
         refusers: dict[str, list[str]] = {}

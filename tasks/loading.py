@@ -6,7 +6,8 @@ import types
 from pathlib import Path
 
 from warptune.tasks import builtins
-from warptune.tasks.errors import SpecError, describe_exception
+from warptune.tasks.compilers import triton
+from warptune.tasks.errors import OptionError, SpecError, describe_exception, suggest
 from warptune.tasks.spec import Operation
 
 # Not in sys.modules, so that a spec's functions travel to workers by value.
@@ -47,10 +48,21 @@ def run_file(file: str, text: bytes) -> types.ModuleType:
         exec(compile(text, file, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         message = describe_exception(error, file)
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            message += f". {triton.INSTALL_HINT}"
         raise SpecError(message if message.startswith(file) else f"{file}: {message}") from error
     finally:
         del sys.modules[_MODULE_NAME]
     return module
+
+
+def named(operations: list[Operation], name: str | None) -> list[Operation]:
+    """The one that --operation names, or without it all."""
+    chosen = [operation for operation in operations if name in (None, operation.name)]
+    if not chosen:
+        names = (operation.name for operation in operations)
+        raise OptionError(f"--operation: the spec has no {name!r}. {suggest(str(name), names)}")
+    return chosen
 
 
 def require_distinct_names(operations: list[Operation], where: str) -> None:

@@ -87,7 +87,11 @@ class Solver:
         name, arguments = ("applies", [g]) if c is None else ("valid", [g, c])
         if getattr(self, name) is None or (answer := self.ask(name, device, *arguments)):
             return ""
-        return (str(answer.reason) if isinstance(answer, Skip) else "") or f"`{name}` is false"
+        if isinstance(answer, Skip) and answer.reason:
+            return str(answer.reason)
+        code = getattr(getattr(self, name), "__code__", None)
+        place = f" ({os.path.basename(code.co_filename)}, line {code.co_firstlineno})" if code else ""
+        return f"`{name}` is false{place}"
 
     def workspace_bytes(self, device: Device, g: Values, c: Values) -> int | None:
         if self.workspace is None:

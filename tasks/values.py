@@ -53,9 +53,11 @@ def from_key(key: str) -> dict[str, Scalar]:
 
 def as_text(values: Mapping[str, Scalar]) -> str:
     """`m=64,n=8`, as `--shape` takes it."""
-    return ",".join(
-        f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in values.items()
-    )
+    return ",".join(f"{name}={value_text(values[name])}" for name in values)
+
+
+def value_text(value: Scalar) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def digest(*parts: str | bytes, size: int = 8) -> str:

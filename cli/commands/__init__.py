@@ -2,6 +2,6 @@
 
 # isort: off
 from warptune.cli.commands.app import app
-from warptune.cli.commands import running, database, asking, replaying  # in the order that --help lists them
+from warptune.cli.commands import starting, running, database, reporting, asking, replaying  # as --help lists them
 
-__all__ = ["app", "asking", "database", "replaying", "running"]
+__all__ = ["app", "asking", "database", "replaying", "reporting", "running", "starting"]

@@ -1,14 +1,16 @@
 """The Typer application, and what its commands have in common."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
+from warptune.cli.commands.completion import completer
 from warptune.cli.output import Output
+from warptune.orchestrator.options import STRATEGIES
 
 app = typer.Typer(
     help="Finds the fastest correct kernel for every problem size and device.",
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -22,8 +24,9 @@ def examples(*commands: str) -> str:
     return f"\b\nExamples:\n{lines}"  # \b keeps the lines as they are
 
 
-def option(name: str, metavar: str, help: str, *aliases: str) -> Any:
-    return typer.Option(*aliases, name, metavar=metavar, help=help)
+def option(name: str, metavar: str, help: str, *aliases: str, choices: Sequence[str] = ()) -> Any:
+    """`choices` are for the shell's completion."""
+    return typer.Option(*aliases, name, metavar=metavar, help=help, autocompletion=completer(metavar, choices))
 
 
 def flag(name: str, help: str) -> Any:
@@ -31,11 +34,13 @@ def flag(name: str, help: str) -> Any:
 
 
 def argument(metavar: str, help: str) -> Any:
-    return typer.Argument(metavar=metavar, help=help, show_default=False)
+    return typer.Argument(metavar=metavar, help=help, show_default=False, autocompletion=completer(metavar))
 
 
 Spec = Annotated[str, argument("SPEC", "A spec's Python file, or a built-in such as gemm.")]
 Db = Annotated[str, argument("DB", "A perf-db's folder, or DB@SNAPSHOT.")]
+Strategy = Annotated[str, option("--strategy", "NAME", f"{', '.join(STRATEGIES)} or FILE.py:NAME.", choices=STRATEGIES)]
+AcrossDevices = Annotated[bool, flag("--across-devices", "Compare results from two different devices.")]
 Json = Annotated[bool, flag("--json", "Print one JSON document on stdout, and nothing else.")]
 
 
@@ -48,7 +53,7 @@ def _version(wanted: bool) -> None:
 
 
 @app.callback(
-    epilog=examples("tune gemm --budget 40", "publish perfdb -o tuned.json", "lookup tuned.json gemm m=35 n=700 k=2048")
+    epilog=examples("init saxpy", "tune saxpy.py", "publish perfdb -o tuned.json", "lookup tuned.json saxpy n=1000")
 )
 def _root(
     version: Annotated[

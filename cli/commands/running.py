@@ -1,15 +1,19 @@
 """Commands that measure."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from warptune.cli.commands.app import Json, Spec, app, argument, examples, flag, option
-from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, DEVICES, STRATEGIES
+from warptune.cli.commands.app import AcrossDevices, Json, Spec, Strategy, app, argument, examples, flag, option
+from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, DEVICES
+from warptune.tasks.errors import OptionError
+
+_VIEWS = ("table", "markdown", "json")
 
 Timeout = Annotated[str, option("--timeout", "SECONDS", "Limit for one run of a kernel.")]
-DeviceKind = Annotated[str, option("--device", "KIND", f"One of: {', '.join(DEVICES)}.")]
+DeviceKind = Annotated[str, option("--device", "KIND", f"One of: {', '.join(DEVICES)}.", choices=DEVICES)]
 Ranks = Annotated[int | None, option("--ranks", "N", "How many benchmark actors to use.")]
 Cores = Annotated[int | None, option("--cores", "N", "Cores for each CPU rank.")]
 Address = Annotated[str | None, option("--address", "HOST:PORT", "Join this Ray cluster.")]
@@ -25,7 +29,7 @@ LiveDb = Annotated[str, argument("DB", "The perf-db's folder, here or on a share
 def tune(
     spec: Spec,
     shapes: Annotated[
-        list[str] | None, option("--shapes", "FILE", "A CSV, TSV or JSON file of geometries. Repeatable.")
+        list[str] | None, option("--shapes", "FILE", "A table, JSON or another tool's log of geometries. Repeatable.")
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -35,7 +39,8 @@ def tune(
     ] = None,
     solver: Annotated[list[str] | None, option("--solver", "NAME", "Tune only this solver. Repeatable.")] = None,
     db: Annotated[str, option("--db", "DIR", "The perf-db to resume from and add to.")] = DEFAULT_DB,
-    strategy: Annotated[str, option("--strategy", "NAME", f"{', '.join(STRATEGIES)} or FILE.py:NAME.")] = "auto",
+    strategy: Strategy = "auto",
+    objective: Annotated[str, option("--objective", "NAME", "What to minimise: time, or energy on a GPU.")] = "time",
     budget: Annotated[
         int | None, option("--budget", "N", "Trials per geometry, those in the perf-db included.")
     ] = None,
@@ -73,6 +78,7 @@ def tune(
         solvers=solver or (),
         db=db,
         strategy=strategy,
+        objective=objective,
         budget=budget,
         time=time,
         timeout=timeout,
@@ -92,15 +98,26 @@ def tune(
     raise typer.Exit(status)
 
 
-@app.command(epilog=examples("bench gemm --db perfdb", "bench gemm --db perfdb --against release --fail-slower 5"))
+@app.command(
+    epilog=examples(
+        "bench gemm --against release --fail-slower 5", "bench gemm --config columns=6,vectors=2 --shape m=64,n=64,k=64"
+    )
+)
 def bench(
     spec: Spec,
     db: Annotated[str, option("--db", "DIR", "The perf-db whose winners to re-time.")] = DEFAULT_DB,
-    against: Annotated[str | None, option("--against", "SNAPSHOT", "Compare with this snapshot or tag.")] = None,
+    against: Annotated[str | None, option("--against", "OLD", "Compare with this snapshot, tag or perf-db.")] = None,
     fail_slower: Annotated[
         float | None, option("--fail-slower", "PERCENT", "Status 1 if any is this much slower; 10 with --against.")
     ] = None,
-    format: Annotated[str, option("--format", "NAME", "table, markdown or json.")] = "table",
+    across_devices: AcrossDevices = False,
+    format: Annotated[str, option("--format", "NAME", "table, markdown or json.", choices=_VIEWS)] = "table",
+    config: Annotated[
+        str | None, option("--config", "K=V,...", "Run only this config, or `default`, in the foreground.")
+    ] = None,
+    shape: Annotated[str | None, option("--shape", "K=V,...", "With --config: the geometry.")] = None,
+    solver: Annotated[str | None, option("--solver", "NAME", "With --config: the solver.")] = None,
+    operation: Annotated[str | None, option("--operation", "NAME", "With --config: the operation.")] = None,
     timeout: Timeout = f"{DEFAULT_TIMEOUT_S:g}",
     device: DeviceKind = "auto",
     ranks: Ranks = None,
@@ -109,12 +126,24 @@ def bench(
     cold: Cold = False,
     as_json: Json = False,
 ) -> None:
-    """Re-time the selected configs without searching: confirm them, revalidate stale ones, or watch for slowdowns."""
+    """Re-time the selected configs, or debug one trial."""
+    chosen = {"shape": shape, "solver": solver, "operation": operation}
+    if config is not None:
+        others = {"against": against, "fail-slower": fail_slower, "ranks": ranks, "cores": cores, "address": address}
+        others["across-devices"] = across_devices or None
+        _refuse(
+            others | {"format": format if format == "markdown" else None}, "does not go with --config. Leave it out."
+        )
+        from warptune.cli.one_trial import run as run_one
+
+        as_json = as_json or format == "json"
+        raise typer.Exit(run_one(spec, config, **chosen, timeout=timeout, device=device, cold=cold, as_json=as_json))
+    _refuse(chosen, "goes with --config. For the default config, add --config default.")
     from warptune.cli.bench import run
 
     hardware = {"device": device, "ranks": ranks, "cores": cores, "address": address}
     view = "json" if as_json else format
-    raise typer.Exit(run(spec, db, against, fail_slower, view, timeout=timeout, cold=cold, **hardware))
+    raise typer.Exit(run(spec, db, against, fail_slower, across_devices, view, timeout=timeout, cold=cold, **hardware))
 
 
 @app.command(epilog=examples("watch perfdb", "watch perfdb --json"))
@@ -131,3 +160,9 @@ def stop(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
     from warptune.cli.watch import stop
 
     raise typer.Exit(stop(db, as_json=as_json))
+
+
+def _refuse(flags: Mapping[str, object], why: str) -> None:
+    for name, value in flags.items():
+        if value is not None:
+            raise OptionError(f"--{name} {why}")

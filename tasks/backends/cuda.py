@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from warptune.tasks.backends.base import Bytes, Comparison, DeviceArray, Kernel, Telemetry
+from warptune.tasks.backends.base import Bytes, Comparison, DeviceArray, EnergyMeter, Kernel, Telemetry
 from warptune.tasks.backends.cuda_compare import THREADS, Comparer
 from warptune.tasks.backends.cuda_context import Context, Module
+from warptune.tasks.backends.cuda_energy import CudaEnergyMeter
 from warptune.tasks.backends.cuda_kernels import CompiledKernel, PythonKernel
 from warptune.tasks.backends.cuda_timer import Timer
 from warptune.tasks.backends.nvml import Monitor
@@ -27,26 +28,36 @@ _FLUSH_TIMES_L2 = 3  # replacement is not strictly oldest-first, so once over is
 
 def require_cuda() -> None:
     """Raises SetupError unless this machine can run CUDA solvers. Creates no context."""
-    devices = cuda_devices()
-    if not devices:
+    require_driver()
+    gpus = cuda_devices()
+    if importlib.util.find_spec("cupy") is None:
+        raise SetupError(
+            f"this machine has a GPU ({gpus[0].name}), but the `cuda` extra is missing. {nvrtc.INSTALL_HINT}"
+        )
+    for gpu in gpus:
+        if not nvrtc.supports(gpu.arch):
+            raise SetupError(
+                f"{nvrtc.toolchain()} cannot compile for the {gpu.name} ({gpu.arch}). "
+                "Choose another GPU with CUDA_VISIBLE_DEVICES, or tune with --device cpu."
+            )
+
+
+def require_driver() -> str:
+    """Returns the version of CUDA that it supports."""
+    if not cuda_devices():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         raise SetupError(
             f"no NVIDIA driver or GPU was found{'' if visible is None else f' with CUDA_VISIBLE_DEVICES={visible!r}'}. "
             "Check that nvidia-smi lists one (a container needs --gpus all), or tune with --device cpu."
         )
-    gpu = devices[0]
-    if importlib.util.find_spec("cupy") is None:
-        raise SetupError(f"this machine has a GPU ({gpu.name}), but the `cuda` extra is missing. {nvrtc.INSTALL_HINT}")
-    if (version := driver_version()) < _NEEDED_DRIVER:
+    version = driver_version()
+    supported = f"CUDA {version // 1000}.{version % 1000 // 10}"
+    if version < _NEEDED_DRIVER:
         raise SetupError(
-            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and warptune needs 13.0. "
+            f"the NVIDIA driver supports {supported}, and warptune needs 13.0. "
             "Install driver 580 or later, or tune with --device cpu."
         )
-    if not nvrtc.supports(gpu.arch):
-        raise SetupError(
-            f"{nvrtc.toolchain()} cannot compile for the {gpu.name} ({gpu.arch}). "
-            "Choose another GPU with CUDA_VISIBLE_DEVICES, or tune with --device cpu."
-        )
+    return supported
 
 
 def driver_version() -> int:
@@ -130,12 +141,15 @@ class CudaBackend:
             module.set_constant(symbol, array, self._context.stream)
 
     def bind(self, module: Module, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> Kernel:
-        named = [Launch(launch.grid, launch.block, launch.shared, launch.entry or entry) for launch in launches]
+        named = [one if one.entry else Launch(one.grid, one.block, one.shared, entry) for one in launches]
         with self._context.errors(of_candidate=True):
             return CompiledKernel(self._context, self._timer, module, named, tuple(arguments.values()))
 
     def bind_python(self, call: Callable[[], object]) -> Kernel:
         return PythonKernel(self._context, self._timer, call)
+
+    def energy_meter(self) -> EnergyMeter:
+        return CudaEnergyMeter(self._context, self._timer, self._monitor)
 
     def telemetry(self) -> Telemetry:
         return self._monitor.telemetry()

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from warptune.tasks.errors import SetupError
 # A solver's own flags come later and so override these.
 _FLAGS = ("-O3", "-march=native", "-fPIC", "-pipe", "-fdiagnostics-color=never")
 # Undefined names fail here and not on the rank, and a kernel's own functions win over the process's.
-_LINK = ("-shared", "-s", "-Wl,--build-id=none,-z,defs,-Bsymbolic")
+_LINK = ("-shared", "-Wl,--build-id=none,-z,defs,-Bsymbolic")
 _OPENMP = re.compile(rb"pragma\s+omp\b|_Pragma\s*\(\s*\"omp|\bomp\.h\b")
 _CPP_SUFFIXES = (".cc", ".cpp", ".cxx")
 # Not worth caching: the same job may compile once the machine has recovered, or a library has been installed.
@@ -38,7 +39,8 @@ def uses_openmp(tree: SourceTree, flags: Sequence[str]) -> bool:
 def compile_job(job: CompileJob, root: Path) -> Compiled:
     """`root` holds the job's tree."""
     libraries = ("-lstdc++", "-lm") if job.tree.main.endswith(_CPP_SUFFIXES) else ("-lm",)
-    return _build([*_arguments(job), *_LINK, *libraries], root)
+    compiled = _build([*_arguments(job), "-g" if job.for_debugging else "-s", *_LINK, *libraries], root)
+    return replace(compiled, log=job.shortened(compiled.log))
 
 
 def preprocess(job: CompileJob, root: Path) -> str | None:
@@ -60,7 +62,9 @@ double warptune_time(void (*kernel)({", ".join(types) or "void"}), void** a, lon
 """
     compiled = _build(["-O2", "-fPIC", "-shared", "-x", "c", "-"], folder, source)
     if compiled.binary is None:
-        raise SetupError(f"the C compiler cannot build a small library. Check it and its headers:\n{compiled.log}")
+        raise SetupError(
+            f"the C compiler cannot build a small library. Check it and its headers:\n{shorten_log(compiled.log)}"
+        )
     return compiled.binary
 
 
@@ -80,10 +84,10 @@ def _build(arguments: list[str], root: Path, source: str = "") -> Compiled:
         output = Path(folder, "kernel.so")
         finished = _run([*arguments, "-o", str(output)], root, source)
         if finished.returncode == 0 and output.exists():
-            return Compiled(output.read_bytes())
+            return Compiled(output.read_bytes(), finished.stderr)
     if "No space left on device" in finished.stderr:
         raise SetupError(f"the disk that holds {root} is full. Free some space, or point TMPDIR at another.")
-    log = shorten_log(finished.stderr) or f"the compiler ended with status {finished.returncode} and no message"
+    log = finished.stderr.strip() or f"the compiler ended with status {finished.returncode} and no message"
     return Compiled(None, log, repeatable=finished.returncode > 0 and not _MACHINES_FAULT.search(finished.stderr))
 
 

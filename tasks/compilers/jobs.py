@@ -9,6 +9,8 @@ from warptune.tasks.values import digest
 
 MAX_LOG_CHARACTERS = 4000
 
+Macros = tuple[tuple[str, str], ...]
+
 
 @dataclass(frozen=True)
 class SourceTree:
@@ -39,8 +41,13 @@ class CompileJob:
     tree: SourceTree
     entries: tuple[str, ...]
     flags: tuple[str, ...] = ()  # without -I: see `tree.include_folders`
-    macros: tuple[tuple[str, str], ...] = ()
+    macros: Macros = ()
+    is_triton: bool = False
     command: tuple[str, ...] | None = None  # builds an outside program; empty for one that needs no build
+    for_debugging: bool = False  # the whole log, and symbols; the same code. Never cached
+
+    def shortened(self, log: str) -> str:
+        return log.strip() if self.for_debugging else shorten_log(log)
 
     def key(self) -> str:
         """Jobs with one key give one binary."""

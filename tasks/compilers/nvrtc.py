@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
+from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.errors import SetupError
 
 INSTALL_HINT = "Install warptune's `cuda` extra: pip install 'warptune[cuda]'."
@@ -87,6 +87,8 @@ def _compile(program: Any, job: CompileJob, root: Path) -> Compiled:
         nvrtc.nvrtcAddNameExpression(program, entry.encode())
     folders = [*job.tree.include_folders, *_cuda_include_folders()]
     options = [f"--gpu-architecture={job.target}", *(f"-I{folder or '.'}" for folder in folders), *job.flags]
+    if job.for_debugging:
+        options += ["--generate-line-info", "--ptxas-options=--verbose"]
     if not any("frandom-seed" in flag for flag in job.flags):
         options.append("--frandom-seed=0")  # or names in unnamed namespaces hold the process id
     # Paths end up in asserts, symbols and logs, so NVRTC sees only relative ones.
@@ -94,7 +96,7 @@ def _compile(program: Any, job: CompileJob, root: Path) -> Compiled:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(option) for option in options])
     log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
     if status:
-        return Compiled(None, shorten_log(_explain(log, job) or status.name))
+        return Compiled(None, job.shortened(_explain(log, job) or status.name))
     cubin = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     if not cubin:
         return Compiled(None, f"error: the flags {' '.join(job.flags)} make NVRTC give no cubin. Remove them.")
@@ -103,7 +105,7 @@ def _compile(program: Any, job: CompileJob, root: Path) -> Compiled:
         if not symbol:
             return Compiled(None, _no_such_kernel(entry, job))
     header = json.dumps({entry: symbol.decode() for entry, symbol in symbols.items()}, sort_keys=True)
-    return Compiled(header.encode() + b"\n" + cubin, shorten_log(log))
+    return Compiled(header.encode() + b"\n" + cubin, job.shortened(log))
 
 
 def _explain(log: str, job: CompileJob) -> str:

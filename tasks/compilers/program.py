@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from warptune.tasks.compilers.jobs import Compiled, CompileJob, shorten_log
+from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.processes import run_tree, search_path, start_error
 
 MAX_BYTES = 256 << 20
@@ -34,7 +34,7 @@ def build(job: CompileJob, scratch: Path) -> Compiled:
             finished = run_tree(job.command, folder, notes, {"TMPDIR": name}, None)  # the driver has the deadline
             if not finished.exit or finished.exit.code:
                 ending = start_error(notes) or f"the build {finished.exit or 'was killed'}"
-                return Compiled(None, f"{shorten_log(finished.output)}\n{ending}".strip(), repeatable=False)
+                return Compiled(None, f"{job.shortened(finished.output)}\n{ending}".strip(), repeatable=False)
         return _pack(folder)
 
 

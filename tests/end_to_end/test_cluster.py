@@ -119,3 +119,16 @@ def test_a_cluster_that_cannot_be_used_gives_a_message_and_no_hang(project, clus
 
     project.environment = cluster.environment | {"RAY_AUTH_TOKEN": "0" * 64}
     assert "cannot join the Ray cluster" in project.run(*arguments, status=2)[1]
+
+
+def test_doctor_checks_every_node(project, cluster):
+    cluster.add_node(CC="cc -DOTHER")
+
+    here, *nodes = project.json("doctor", "--address", cluster.address, status=2)
+
+    def faults(machine):
+        return [finding["detail"] for finding in machine["findings"] if finding["state"] == "fault"]
+
+    assert faults(here) == []
+    none, (other,) = sorted(map(faults, nodes))
+    assert none == [] and "-DOTHER, but this machine has" in other

@@ -46,6 +46,10 @@ def test_each_visible_gpu_gets_a_rank_and_each_kind_its_own_binaries_and_winner(
         "CUDA_VISIBLE_DEVICES": "2,0",
     }
 
+    findings = {finding["check"]: finding["detail"] for finding in project.json("doctor")[0]["findings"]}
+    assert findings["GPU 2"].startswith("Small") and findings["GPU 0"].startswith("Big")
+    assert project.json("bench", "spec.py", "--config", "threads=96", status=1)["status"] == "crashed"
+
     assert project.tune("--compile-only", "--arch", "sm_90")["compiled"] == 4
     result = project.tune(status=1)
 

@@ -87,7 +87,8 @@ def test_functions_get_the_device_if_they_name_it():
     )
     assert [solver.refusal(typical_gpu(arch), G) for arch in ("sm_75", "sm_90")] == ["needs sm_80", ""]
     large = wt.Values({"bytes": 200_000})
-    assert [solver.refusal(typical_gpu(arch), G, large) for arch in ("sm_80", "sm_90")] == ["`valid` is false", ""]
+    assert solver.refusal(typical_gpu("sm_80"), G, large).startswith("`valid` is false (test_solver_options.py, line")
+    assert not solver.refusal(typical_gpu("sm_90"), G, large)
 
 
 @pytest.mark.parametrize("device", [cpu_device(), typical_gpu(), wt.Device("cuda", "A (B, 3 SMs) C", "sm_120", 7)])

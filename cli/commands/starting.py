@@ -1,0 +1,48 @@
+"""Commands for getting started."""
+
+from typing import Annotated
+
+import typer
+
+from warptune.cli.commands.app import Json, app, argument, examples, flag, option
+from warptune.orchestrator.options import DEFAULT_DB
+from warptune.tasks.errors import OptionError
+
+
+@app.command(epilog=examples("init saxpy", "init kernels/saxpy --cuda"))
+def init(
+    name: Annotated[str, argument("NAME", "The operation's name, which its files take too.")],
+    c: Annotated[bool, flag("--c", "A C kernel. This is the default.")] = False,
+    cuda: Annotated[bool, flag("--cuda", "A CUDA kernel.")] = False,
+    triton: Annotated[bool, flag("--triton", "A Triton kernel.")] = False,
+) -> None:
+    """Write a small spec that runs at once."""
+    from warptune.cli.init import run
+
+    languages = [language for language, wanted in (("c", c), ("cuda", cuda), ("triton", triton)) if wanted]
+    if len(languages) > 1:
+        raise OptionError(f"--{languages[0]} and --{languages[1]} exclude each other. Give one.")
+    run(name, languages[0] if languages else "c")
+
+
+@app.command(epilog=examples("doctor", "doctor --address head:6379 --db /shared/perfdb"))
+def doctor(
+    db: Annotated[str, option("--db", "DIR", "The perf-db that a run would write.")] = DEFAULT_DB,
+    address: Annotated[str | None, option("--address", "HOST:PORT", "Check every node of this Ray cluster.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Check the set-up, and name the fix for each fault."""
+    from warptune.cli.doctor import run
+
+    raise typer.Exit(run(db, address, as_json=as_json))
+
+
+@app.command("list", epilog=examples("list", "list conv", "list my_spec.py --json"))
+def list_operations(
+    spec: Annotated[str | None, argument("SPEC", "A spec's Python file or a built-in; else all built-ins.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List operations, their fields and their solvers."""
+    from warptune.cli.listing import run
+
+    run(spec, as_json=as_json)

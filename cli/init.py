@@ -1,0 +1,53 @@
+"""Runs `init`."""
+
+import importlib.machinery
+import os
+import re
+import sys
+from pathlib import Path
+from string import Template
+
+from warptune.cli.output import Output
+from warptune.cli.text import shell_command
+from warptune.cli.tune import as_argument, program
+from warptune.storage.atomic import reason
+from warptune.tasks.errors import OptionError
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")
+
+
+def run(given: str, language: str) -> None:
+    output, base = Output(), Path(given.removesuffix(".py"))
+    _require_usable(base.name, given)
+    texts = {
+        base.with_suffix(template.suffixes[0]): Template(template.read_text()).substitute(name=base.name)
+        for template in sorted(_TEMPLATES.glob(f"{language}.*.in"), reverse=True)
+    }
+    _write(texts)
+    spec = as_argument(f"{base}.py")
+    output.lines([f"Wrote {' and '.join(map(str, texts))}.", f"Next: {shell_command([*program(), 'tune', spec])}"])
+
+
+def _require_usable(name: str, given: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise OptionError(f"{given!r} cannot name an operation. Use letters, digits and underscores, as in my_kernel.")
+    libraries = [folder for folder in sys.path if folder not in ("", os.getcwd())]
+    is_taken = name in (*sys.stdlib_module_names, "warptune", "cupy", "triton", "torch")
+    if is_taken or importlib.machinery.PathFinder.find_spec(name, libraries):
+        raise OptionError(f"{name}.py would hide the Python module {name} from programs beside it. Try my_{name}.")
+
+
+def _write(texts: dict[Path, str]) -> None:
+    """All or none, and over nothing."""
+    written: list[Path] = []
+    for path, text in texts.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("x") as file:
+                written.append(path)
+                file.write(text)
+        except OSError as error:
+            for own in written:
+                own.unlink()
+            raise OptionError(f"cannot write {path}: {reason(error)}. Choose another name or folder.") from None

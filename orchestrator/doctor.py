@@ -1,0 +1,93 @@
+"""Checks this machine, its perf-db and Ray, and with an address every node of a cluster."""
+
+import platform
+import shutil
+import socket
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from warptune.orchestrator.cluster.session import Session
+from warptune.storage.atomic import reason
+from warptune.storage.perfdb import PerfDb
+from warptune.tasks.checkup import Finding, State, check_machine, examine, require_writable
+from warptune.tasks.errors import SetupError, StorageError
+
+_LEAST_FREE_BYTES = 50_000_000  # about two million trials
+_MUST_AGREE = ("warptune", "C compiler", "NVRTC", "Triton")
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    host: str
+    node: str | None  # Ray's id for it; None for the machine that `doctor` runs on
+    findings: list[Finding]
+
+
+def diagnose(db: str, address: str | None) -> list[Machine]:
+    here = Machine(socket.gethostname(), None, [_versions(), *check_machine(), examine("perf-db", partial(_db, db))])
+    nodes: list[Machine] = []
+
+    def try_ray() -> str:
+        session.started.result()
+        from warptune.orchestrator.cluster.visiting import visit_nodes  # only now may Ray be imported
+
+        visits = visit_nodes(partial(_check_node, Path(db).absolute()) if address else list)
+        if address is None:
+            if visits[0].failure:
+                raise SetupError(f"Ray starts, but runs no worker: {visits[0].failure}")
+            return f"ray {version('ray')} starts, on loopback"
+        for visit in visits:
+            findings = [Finding("Ray", State.FAULT, visit.failure)] if visit.failure else visit.answer
+            nodes.append(Machine(visit.host, visit.node, [_compared(finding, here) for finding in findings]))
+        return f"ray {version('ray')}, joined {address}"
+
+    session = Session(address, 1)
+    try:
+        here.findings.append(examine("Ray", try_ray))
+    finally:
+        session.close()
+    return [here, *nodes]
+
+
+def _versions() -> Finding:
+    return Finding(
+        "warptune", State.OK, f"{version('warptune')} on Python {'.'.join(platform.python_version_tuple()[:2])}"
+    )
+
+
+def _db(path: str) -> str:
+    folder = Path(path)
+    db = PerfDb.open(path) if PerfDb.exists(path) else None
+    try:
+        free_bytes = shutil.disk_usage(require_writable(folder)).free
+    except OSError as error:
+        raise StorageError(
+            f"cannot write at {path}: {reason(error)}. Give --db a folder that you can write to."
+        ) from None
+    if free_bytes < _LEAST_FREE_BYTES:
+        raise StorageError(f"the disk of {path} has {free_bytes / 1e6:.0f} MB free. Free some, or give another --db.")
+    if db is not None:
+        db.runs(), db.outlines()
+        if db.problems:
+            raise StorageError(f"{db.problems[0]}\n`warptune db verify` lists all that is damaged.")
+    return f"{path} {'can be made' if db is None else 'opens and can be written'}; {free_bytes / 1e9:.3g} GB free"
+
+
+def _check_node(db: Path) -> list[Finding]:
+    """Only the driver writes the perf-db, so a node need not see it."""
+    if PerfDb.exists(db):
+        shared = Finding("perf-db", State.OK, f"{db} is here too")
+    else:
+        shared = Finding("perf-db", State.ABSENT, f"{db} is not here. Tuning needs no shared folder; `watch` does.")
+    return [_versions(), *check_machine(), shared]
+
+
+def _compared(finding: Finding, driver: Machine) -> Finding:
+    """A build's identity comes from the driver's compilers, so a node's must be the same."""
+    ours = next((one for one in driver.findings if one.check == finding.check and one.state == State.OK), None)
+    if finding.check not in _MUST_AGREE or finding.state != State.OK or ours is None or ours == finding:
+        return finding
+    detail = f"{finding.detail}, but this machine has {ours.detail}. Install the same on both."
+    return Finding(finding.check, State.FAULT, detail)
