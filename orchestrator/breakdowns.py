@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from warptune.orchestrator.results import Breakdown, ProgramRank, ProgramSection, Rates
+from warptune.storage import timelines
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.records import Entry, Section
 from warptune.tasks.values import as_key
@@ -13,7 +14,7 @@ from warptune.tasks.values import as_key
 def breakdowns(db: PerfDb, entries: Iterable[Entry]) -> Iterator[Breakdown]:
     """For the entries that have sections, from the latest trial of each."""
     by_trial: defaultdict[str, list[Section]] = defaultdict(list)
-    for section in db.sections():
+    for section in timelines.totals(db):
         if section.trial:
             by_trial[section.trial].append(section)
     latest = {

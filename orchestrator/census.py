@@ -10,6 +10,7 @@ from warptune.orchestrator.lookout import DEAD, Sighting
 from warptune.orchestrator.results import line_to_json
 from warptune.orchestrator.status import LiveStatus
 from warptune.orchestrator.summing_up import rank_line
+from warptune.storage import timelines
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.records import Run, RunState
 
@@ -88,7 +89,7 @@ def census(db: PerfDb, sightings: Sequence[Sighting]) -> list[RunReport]:
 def rank_lines(db: PerfDb) -> Mapping[str, list[dict[str, Any]]]:
     """By run, as `tune --json` gave them."""
     sections: defaultdict[tuple[str, int], dict[str, float]] = defaultdict(dict)
-    for section in db.sections():
+    for section in timelines.totals(db):
         if not section.trial:
             sections[section.run, section.rank][section.name] = section.seconds
     lines = defaultdict(list)

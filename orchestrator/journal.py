@@ -13,6 +13,7 @@ from warptune.orchestrator.options import Options
 from warptune.orchestrator.problem import Target
 from warptune.orchestrator.results import TuneResult, line_to_json
 from warptune.orchestrator.scheduler import Scheduler
+from warptune.orchestrator.timeline import Timeline
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.writer import RunWriter
 from warptune.tasks.command import Command
@@ -32,6 +33,7 @@ class Journal:
         self._on_begin = on_begin
         self.db, self._options, self._scheduler, self._started = db, options, scheduler, started
         self._writer: RunWriter | None = None
+        self._timeline = Timeline(scheduler.ranks, started)
         self.compiled = self.cached = 0
         self.compile_wait_s = 0.0  # that the mean rank was idle while compilers were busy
         self.cache_s = 0.0
@@ -57,6 +59,11 @@ class Journal:
     def add(self, record: Record) -> str:
         assert self._writer is not None
         return self._writer.add(record)
+
+    def tick(self) -> None:
+        """Stores the ranks' time lines as they grow, so that a killed run has them too."""
+        for span in self._timeline.spans(time.monotonic()):
+            self.add(span)
 
     def fail(self) -> None:
         """Saves what it can, and raises nothing that would hide why the run failed."""
@@ -85,6 +92,8 @@ class Journal:
         totals = summing_up.global_line(ranks, ledger.measured, now - self._started, ready - self._started)
         snapshot = None
         if self._writer:
+            for span in self._timeline.spans(ended, last=True):
+                self.add(span)
             for account, rank in zip(accounts, ranks, strict=True):
                 self.add(rank)
                 for name, seconds in account.sections.items():

@@ -1,13 +1,13 @@
 """A run's counts: trials, failures by cause, and each rank's time and work."""
 
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from warptune.orchestrator.problem import Task
 from warptune.orchestrator.results import FailureGroup
+from warptune.tasks.causes import cause_of, without_numbers
 from warptune.tasks.messages import RankInfo, Report
-from warptune.tasks.records import RankSummary, Status
+from warptune.tasks.records import RankSummary
 from warptune.tasks.spec import Work
 
 _MOST_CAUSES = 200
@@ -77,8 +77,8 @@ class Ledger:
         self.by_status[status] += 1
         target = task.problem.target
         solver = target.builds[task.candidate.solver].name
-        cause = _cause(status, detail) if len(self._groups) < _MOST_CAUSES else "other causes"
-        key = (target.operation.name, solver, status, re.sub(r"0x[0-9a-f]+|[0-9]+", "", cause))
+        cause = cause_of(status, detail) if len(self._groups) < _MOST_CAUSES else "other causes"
+        key = (target.operation.name, solver, status, without_numbers(cause))
         group = self._groups.get(key) or FailureGroup(
             operation=target.operation.name,
             solver=solver,
@@ -91,12 +91,3 @@ class Ledger:
 
     def failure_groups(self) -> tuple[FailureGroup, ...]:
         return tuple(sorted(self._groups.values(), key=lambda group: -group.count))
-
-
-def _cause(status: str, detail: str) -> str:
-    """The part of a detail that configs which fail alike have in common."""
-    lines = detail.strip().splitlines() or [""]
-    if status == Status.WRONG_RESULT:
-        return lines[0].partition(": ")[0]
-    errors = (line for line in lines if status == Status.COMPILE_ERROR and re.search(r"\berror\b|undefined", line))
-    return next(errors, lines[0]).strip()[:300]
