@@ -27,7 +27,7 @@ class Filter:
         self._devices = None if device is None else _devices(db, device, sorted({one for _, one in subjects}))
         self.fields: defaultdict[str, list[Field]] = defaultdict(list)  # of all the operations that are left
         for record in records:
-            for name, field in record.fields.items() if self._has_subject(record.name, record.device) else ():
+            for name, field in record.fields.items() if self.has_subject(record.name, record.device) else ():
                 if field not in self.fields[name]:
                     self.fields[name].append(field)
         self._values: defaultdict[str, list[str]] = defaultdict(list)
@@ -38,9 +38,9 @@ class Filter:
         self._has_geometry = lru_cache(maxsize=65_536)(self._fits)
 
     def keeps(self, operation: str, device: str, geometry_key: str) -> bool:
-        return self._has_subject(operation, device) and (not self._values or self._has_geometry(geometry_key))
+        return self.has_subject(operation, device) and (not self._values or self._has_geometry(geometry_key))
 
-    def _has_subject(self, operation: str, device: str) -> bool:
+    def has_subject(self, operation: str, device: str) -> bool:
         return self.operation in (None, operation) and (self._devices is None or device in self._devices)
 
     def _fits(self, geometry_key: str) -> bool:

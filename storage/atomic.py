@@ -34,7 +34,7 @@ def replace_file(path: Path, data: bytes) -> None:
         real = Path(os.path.realpath(path))
         mode = path.stat().st_mode if path.exists() else None
         if mode is not None and not stat.S_ISREG(mode):
-            raise StorageError(f"cannot publish to {path}: it is a folder or a device. Give the name of a file.")
+            raise StorageError(f"cannot write {path}: it is a folder or a device. Give the name of a file.")
         real.parent.mkdir(parents=True, exist_ok=True)
         with temporary_in(real.parent) as temporary:
             temporary.write_bytes(data)

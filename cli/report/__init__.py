@@ -1,0 +1,1 @@
+"""`warptune report`: one self-contained page about a perf-db."""

@@ -1,0 +1,129 @@
+"""Everything that the page says, read from a perf-db."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+from warptune.cli.filters import Filter
+from warptune.cli.text import shell_command, short_geometry
+from warptune.orchestrator.census import RunReport, census
+from warptune.orchestrator.lookout import Lookout
+from warptune.storage.outcomes import Outcomes, outcomes
+from warptune.storage.peaks import Peaks, peaks
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.selection import Operations, Selection
+from warptune.storage.standings import Standing, standings
+from warptune.storage.timelines import RunTimeline, timelines
+from warptune.tasks.errors import OptionError, suggest
+from warptune.tasks.fields import Field
+from warptune.tasks.values import Scalar, as_text
+
+MOST_TIMELINES = 4
+_LIBRARY = "library"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    db: str
+    library: str | None = None
+    operation: str | None = None
+    device: str | None = None
+    where: Sequence[str] = ()
+
+    @property
+    def filters(self) -> str:
+        given = [("--operation", self.operation), ("--device", self.device), *(("--where", one) for one in self.where)]
+        return shell_command(word for flag, value in given if value is not None for word in (flag, value))
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The selected configs of one operation on one device."""
+
+    operation: str
+    device: str
+    fields: Mapping[str, Field]
+    standings: Sequence[Standing]
+
+    @cached_property
+    def varying(self) -> list[str]:
+        """The fields that tell its geometries apart."""
+        return [name for name in self.fields if len({one.entry.geometry[name] for one in self.standings}) > 1]
+
+    @property
+    def shared(self) -> str:
+        geometry = self.standings[0].entry.geometry
+        return as_text({name: geometry[name] for name in self.fields if name not in self.varying})
+
+    def label(self, standing: Standing) -> str:
+        geometry = standing.entry.geometry
+        return short_geometry({name: geometry[name] for name in self.varying or geometry}, self.fields)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    request: Request
+    library: str
+    operations: Operations
+    standings: Sequence[Standing]
+    subjects: Sequence[Subject]  # those with the most geometries first
+    peaks: Mapping[str, Peaks]  # by device, of the whole db, whatever the filters
+    outcomes: Outcomes
+    runs: Sequence[RunReport]  # newest first
+    timelines: Sequence[RunTimeline]  # of the newest runs that have one
+    problems: Sequence[str]
+
+    def describe(self, operation: str, device: str, geometry: Mapping[str, Scalar]) -> str:
+        record = self.operations.get((operation, device))
+        return f"{operation} {short_geometry(geometry, record.fields if record else {})}".rstrip()
+
+
+def gather(db: PerfDb, request: Request) -> Facts:
+    sightings = [] if db.snapshot else Lookout(db.path).look()
+    selection = Selection(db)
+    wanted = Filter(db, request.operation, request.device, request.where)
+    library = _library(db, selection.operations, request.library)
+    everything = standings(db, selection)
+    kept = [one for one in everything if wanted.keeps(one.entry.operation, one.entry.device, one.key)]
+    runs = [run for run in reversed(census(db, sightings)) if _concerns(run, wanted)]
+    return Facts(
+        request=request,
+        library=library,
+        operations=selection.operations,
+        standings=kept,
+        subjects=_subjects(kept, selection.operations),
+        peaks={device: peaks(its) for device, its in by_device(everything).items()},
+        outcomes=outcomes(db, selection.operations, wanted.keeps),
+        runs=runs,
+        timelines=list(islice(timelines(db, (run.run for run in runs if run.run)), MOST_TIMELINES)),
+        problems=db.problems,
+    )
+
+
+def by_device(all_standings: Iterable[Standing]) -> dict[str, list[Standing]]:
+    groups = defaultdict(list)
+    for standing in all_standings:
+        groups[standing.entry.device].append(standing)
+    return groups
+
+
+def _library(db: PerfDb, operations: Operations, wanted: str | None) -> str:
+    known = sorted({solver for record in operations.values() for solver in record.solvers})
+    if wanted is not None and wanted not in known:
+        raise OptionError(f"--library: {db.path} has no solver {wanted!r}. {suggest(wanted, known)}")
+    return _LIBRARY if wanted is None else wanted
+
+
+def _subjects(kept: Iterable[Standing], operations: Operations) -> list[Subject]:
+    groups = defaultdict(list)
+    for standing in kept:
+        groups[standing.entry.operation, standing.entry.device].append(standing)
+    subjects = (Subject(*place, operations[place].fields, its) for place, its in groups.items())
+    return sorted(subjects, key=lambda subject: -len(subject.standings))
+
+
+def _concerns(run: RunReport, wanted: Filter) -> bool:
+    subjects = ((operation, device) for operation in run.operations for device in run.devices)
+    return not wanted.is_set or any(wanted.has_subject(*subject) for subject in subjects)

@@ -1,0 +1,134 @@
+"""Failed trials by solver and by cause, and the geometries that have no winner."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from matplotlib.ticker import MaxNLocator
+
+from warptune.cli.report.facts import Facts
+from warptune.cli.report.markup import Html, folded, join, left_out, legible, note, percent, row, table, tag
+from warptune.cli.report.plotting import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    PINK,
+    RED,
+    SKY,
+    Mark,
+    chart,
+    labelled_rows,
+    svg,
+)
+from warptune.cli.text import choice, count
+from warptune.storage.outcomes import NO_FAILURES, Cause, Outcomes, failures_in
+from warptune.tasks.records import Status
+from warptune.tasks.values import from_key
+
+_COLOURS: dict[str, str] = {
+    Status.COMPILE_ERROR: SKY,
+    Status.WRONG_RESULT: RED,
+    Status.LAUNCH_ERROR: BLUE,
+    Status.OUT_OF_MEMORY: ORANGE,
+    Status.CRASHED: INK,
+    Status.TIMEOUT: PINK,
+}
+_MOST_BARS = 8
+_MOST_CAUSES, _MOST_UNSOLVED = 40, 100
+_LOG_LINES, _LOG_WIDTH = 20, 200
+
+
+def unsolved(facts: Facts) -> list[tuple[str, str, str]]:
+    """The operation, device and geometry of those that have trials, and no selected config."""
+    return sorted(facts.outcomes.tried - {(one.entry.operation, one.entry.device, one.key) for one in facts.standings})
+
+
+def failures(facts: Facts) -> Iterator[Html]:
+    outcomes = facts.outcomes
+    stopped = sum(statuses[Status.TOO_SLOW] for statuses in outcomes.statuses.values())
+    yield note(
+        f"{outcomes.failed:,} of {count(outcomes.trials, 'trial')} failed." if outcomes.failed else "No trial failed.",
+        f" Not counted as failures: {stopped:,} that were stopped early as too slow to win." if stopped else "",
+    )
+    if outcomes.failed:
+        charts = tag("div.pair", _by_cause(outcomes), _by_solver(outcomes))
+        yield tag("article", charts, *_causes(facts))
+    if missing := unsolved(facts):
+        headers = ["Geometry", "Device"]
+        rows = (row(headers, facts.describe(op, on, from_key(key)), on) for op, on, key in missing[:_MOST_UNSOLVED])
+        yield tag(
+            "article",
+            tag("h3", f"{count(len(missing), 'geometry', 'geometries')} with trials and no winner"),
+            note("No config works, or the run has not held the final. Tuning again holds it, or gives the reason."),
+            left_out(_MOST_UNSOLVED, len(missing), "geometry", "geometries"),
+            table(headers, rows),
+        )
+
+
+def _by_cause(outcomes: Outcomes) -> Html:
+    causes = outcomes.causes[:_MOST_BARS]
+    axes = labelled_rows([f"{legible(one.solver, 20)}: {one.cause or _words(one.status)}" for one in causes], pitch=34)
+    bars = axes.barh(range(len(causes)), [one.count for one in causes], 0.3, color=[_colour(c.status) for c in causes])
+    axes.bar_label(bars, [f"{one.count:,} {legible(_words(one.status), 14)}" for one in causes], padding=4, size=10)
+    axes.set(xlim=(0, 1.6 * causes[0].count), xlabel="failed trials")
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    return chart("The most common causes", svg(axes, "causes"), kind="causes")
+
+
+def _by_solver(outcomes: Outcomes) -> Html:
+    failing = [(place, statuses) for place, statuses in outcomes.statuses.items() if failures_in(statuses)]
+    shown = sorted(failing, key=lambda item: (-failures_in(item[1]), item[0]))[:_MOST_BARS]
+    labels = [
+        f"{legible(operation, 18)} {legible(solver, 22)}: {failures_in(statuses):,} of {statuses.total():,}"
+        for (operation, solver), statuses in shown
+    ]
+    axes = labelled_rows(labels, pitch=34)
+    legend: dict[str, str] = {}
+    for place, (_, statuses) in enumerate(shown):
+        shares: Counter[str] = Counter()
+        for status, amount in sorted(statuses.items()):
+            if status not in NO_FAILURES:
+                shares[_colour(status)] += amount
+                legend[_colour(status)] = _words(status) if status in _COLOURS else "other"
+        left = 0.0
+        for colour, amount in shares.items():
+            axes.barh(place, 100 * amount / statuses.total(), 0.3, left, color=colour, edgecolor="white", linewidth=0.5)
+            left += 100 * amount / statuses.total()
+    axes.set_xlabel("share of the solver's trials")
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:g}%")
+    keys = [(Mark(colour), name) for colour, name in legend.items()]
+    cut = left_out(len(shown), len(failing), "solver")
+    return chart("Failures by solver", svg(axes, "solvers"), keys, cut, kind="solvers")
+
+
+def _causes(facts: Facts) -> Iterator[Html]:
+    outcomes, headers = facts.outcomes, [">Trials", "Solver", "Status", "Cause, and an example"]
+    shown = outcomes.causes[:_MOST_CAUSES]
+    rows = (
+        row(headers, f"{one.count:,}", f"{one.operation} {one.solver}", _words(one.status), _example(facts, one))
+        for one in shown
+    )
+    yield table(headers, rows)
+    if rest := outcomes.failed - sum(one.count for one in shown):
+        rarer = f"{count(rest, 'failure')} ({percent(rest, outcomes.failed)}) with other causes"
+        yield tag("p.cut", f"Left out: {rarer}. warptune show --trials lists every one.")
+
+
+def _example(facts: Facts, cause: Cause) -> Html:
+    geometry = facts.describe(cause.operation, cause.device, from_key(cause.geometry))
+    where = f"{geometry} on {cause.device}: {choice(cause.solver, from_key(cause.config))}"
+    lines = cause.detail.strip().expandtabs().splitlines()
+    kept = [legible(line, _LOG_WIDTH) for line in lines[:_LOG_LINES]]
+    kept += [f"({count(len(lines) - _LOG_LINES, 'more line')} left out)"] if len(lines) > _LOG_LINES else []
+    log = tag("pre", Html("\n".join(join([line]) for line in kept))) if kept else ""
+    return folded(cause.cause or "no detail", note(legible(where, 600)), log)
+
+
+def _colour(status: str) -> str:
+    return _COLOURS.get(status, GREY)
+
+
+def _words(status: str) -> str:
+    return status.replace("_", " ")

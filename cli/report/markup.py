@@ -1,0 +1,68 @@
+"""HTML in which everything is text unless it was made here."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from warptune.cli.text import count, factor
+
+MISSING = "\N{EN DASH}"
+_LONGEST_TEXT = 2000
+_LONGEST_CELL = 240
+
+
+class Html(str):
+    """Markup. Joining or formatting it gives a plain `str`, which is escaped like any other."""
+
+
+def legible(text: str, most: int = _LONGEST_TEXT) -> str:
+    """One line of at most `most` characters, with escapes for those that cannot be seen or would reorder others."""
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[: most + 1])
+    return text if len(text) <= most else text[: most - 1] + "\N{HORIZONTAL ELLIPSIS}"
+
+
+def join(parts: Iterable[str]) -> Html:
+    return Html("".join(part if isinstance(part, Html) else escape(legible(part), quote=False) for part in parts))
+
+
+def tag(name: str, *content: str, **attributes: str) -> Html:
+    """`name` may end in a class, as in `p.note`."""
+    element, _, kind = name.partition(".")
+    given = {"class": kind} | attributes
+    pairs = "".join(f' {key.replace("_", "-")}="{escape(legible(value))}"' for key, value in given.items() if value)
+    return Html(f"<{element}{pairs}>{join(content)}</{element}>")
+
+
+def table(headers: Sequence[str], rows: Iterable[Html]) -> Html:
+    """A header that starts with `>` is over numbers."""
+    cells = (tag("th.n", header[1:]) if header.startswith(">") else tag("th", header) for header in headers)
+    return tag("div.scroll", tag("table", tag("thead", tag("tr", *cells)), tag("tbody", *rows)), tabindex="0")
+
+
+def row(headers: Sequence[str], *cells: str) -> Html:
+    fitted = (cell if isinstance(cell, Html) else legible(cell, _LONGEST_CELL) for cell in cells)
+    return tag("tr", *(tag("td.n" if h.startswith(">") else "td", c) for h, c in zip(headers, fitted, strict=True)))
+
+
+def folded(summary: str, *content: str) -> Html:
+    return tag("details", tag("summary", summary), *content)
+
+
+def note(*content: str) -> Html:
+    return tag("p.note", *content)
+
+
+def left_out(shown: int, total: int, noun: str, plural: str = "", advice: str = "") -> Html:
+    """Empty unless something was."""
+    text = f"Left out: {total - shown:,} of {count(total, noun, plural)}. {advice}"
+    return tag("p.cut", text.rstrip()) if shown < total else Html()
+
+
+def times(speedup: float | None) -> str:
+    return MISSING if speedup is None else f"{factor(speedup)}\N{MULTIPLICATION SIGN}"
+
+
+def percent(part: float, whole: float) -> str:
+    """Never 0% for some, nor 100% for not quite all."""
+    share = 100 * part / whole if whole else 0
+    return "<1%" if 0 < share < 1 else ">99%" if 99 < share < 100 else f"{share:.0f}%"

@@ -1,0 +1,43 @@
+"""The whole page. It has no script, and its policy forbids the browser every request."""
+
+from importlib.metadata import version
+
+from warptune.cli.report.facts import Facts
+from warptune.cli.report.failures import failures
+from warptune.cli.report.markup import Html, join, tag
+from warptune.cli.report.plotting import house_style
+from warptune.cli.report.results import results
+from warptune.cli.report.roofline import rooflines
+from warptune.cli.report.runs import runs
+from warptune.cli.report.style import STYLE
+from warptune.cli.report.summary import headline, summary
+
+_HEAD = Html("""<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+""")
+_SECTIONS = {
+    "results": ("Speed-ups and winners", results),
+    "rooflines": ("Rooflines", rooflines),
+    "runs": ("Time lines", runs),
+    "failures": ("Failures", failures),
+}
+
+
+def page(facts: Facts) -> Html:
+    """The same rows give the same page."""
+    source = f"{facts.request.db} {facts.request.filters}".rstrip()
+    sections = _SECTIONS if facts.runs or facts.standings or facts.outcomes.trials else {}
+    with house_style():
+        parts = [tag("section", tag("h2", title), *fill(facts), id=name) for name, (title, fill) in sections.items()]
+    header = tag(
+        "header",
+        tag("p.source", "warptune report of ", tag("code", source)),
+        tag("h1", headline(facts)),
+        tag("nav", *(tag("a", title, href=f"#{name}") for name, (title, _) in sections.items())),
+    )
+    head = tag("head", _HEAD, tag("title", f"{source}: warptune report"), tag("style", STYLE))
+    footer = tag("footer", f"Written by warptune {version('warptune')}.")
+    body = tag("body", header, tag("main", tag("section", *summary(facts), id="summary"), *parts), footer)
+    return join([Html("<!doctype html>\n"), tag("html", head, body, lang="en"), Html("\n")])

@@ -1,0 +1,127 @@
+"""The top of the page: the headline, the figures behind it, and what a reader must know before trusting them."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from warptune.cli.report.facts import Facts, Subject
+from warptune.cli.report.failures import unsolved
+from warptune.cli.report.markup import MISSING, Html, left_out, legible, percent, row, table, tag, times
+from warptune.cli.report.results import MOST_CARDS, anchor
+from warptune.cli.report.speedups import mean
+from warptune.cli.text import count
+from warptune.orchestrator.lookout import RUNNING, UNSURE
+from warptune.storage.standings import Standing
+from warptune.tasks.records import Objective
+
+_MOST_ROWS = 200
+_ROWS_IN_VIEW = 16
+_MOST_PROBLEMS = 10
+
+
+def headline(facts: Facts) -> str:
+    standings = facts.standings
+    if not standings:
+        if facts.request.filters:
+            return "No selected config fits the filters"
+        return "No config is selected yet" if facts.runs or facts.problems else "This perf-db is empty"
+    gains = [gain for one in standings if (gain := one.over_default)]
+    if not gains:
+        return f"{_geometries(len(standings))} {'has' if len(standings) == 1 else 'have'} a selected config"
+    return f"Selected configs run {times(mean(gains))} as fast as the defaults, over {_geometries(len(gains))}"
+
+
+def summary(facts: Facts) -> Iterator[Html]:
+    if facts.standings or facts.outcomes.trials:
+        yield tag("dl.tiles", *_tiles(facts))
+    yield from (tag("p.alert", text) for text in _alerts(facts))
+    if remarks := [tag("li", text) for text in _remarks(facts)]:
+        yield tag("ul.remarks", *remarks)
+    if facts.subjects:
+        yield tag("article.long" if len(facts.subjects) > _ROWS_IN_VIEW else "article", *_overview(facts))
+
+
+def _tiles(facts: Facts) -> Iterator[Html]:
+    standings, outcomes, library = facts.standings, facts.outcomes, facts.library
+    operations, devices = ({getattr(one, name) for one in facts.subjects} for name in ("operation", "device"))
+    scope = f"{count(len(operations), 'operation')} on {count(len(devices), 'device')}"
+    yield _tile("Geometries tuned", f"{len(standings):,}", scope)
+    gains = [gain for one in standings if (gain := one.over_default)]
+    spread = f"geometric mean of {times(min(gains))} to {times(max(gains))}" if gains else "no default was timed"
+    yield _tile("Over the default", times(mean(gains)), spread)
+    compared = [one for one in standings if one.over(library)]
+    remark = f"it wins {sum(one.entry.solver == library for one in compared):,} of {len(compared):,}"
+    if others := mean(one.others_over(library) for one in compared):
+        remark += f"; the other solvers alone reach {times(others)}"
+    remark = remark if compared else "no final timed a solver of this name; see --library"
+    yield _tile(f"Over {legible(library, 40)}", times(mean(one.over(library) for one in compared)), remark)
+    yield _tile(
+        "Trials", f"{outcomes.trials:,}", f"{outcomes.failed:,} failed ({percent(outcomes.failed, outcomes.trials)})"
+    )
+
+
+def _tile(name: str, figure: str, remark: str) -> Html:
+    return tag("div", tag("dt", name), tag("dd.figure", figure), tag("dd", remark))
+
+
+def _alerts(facts: Facts) -> Iterator[str]:
+    yield from (f"This page may be incomplete: {problem}" for problem in facts.problems[:_MOST_PROBLEMS])
+    if len(facts.problems) > _MOST_PROBLEMS:
+        yield f"Left out: {count(len(facts.problems) - _MOST_PROBLEMS, 'more fault')}, which warptune db verify lists."
+    if running := sum(run.state in (RUNNING, UNSURE) for run in facts.runs):
+        yield f"{count(running, 'run')} may still be going. This page shows what had been saved when it was written."
+
+
+def _remarks(facts: Facts) -> Iterator[str]:
+    entries = [one.entry for one in facts.standings]
+    if not facts.runs and not facts.request.filters:
+        yield "Fill it with warptune tune or warptune merge."
+    if missing := len(unsolved(facts)):
+        yield f"Tried, but with no winner: {_geometries(missing)}, listed under Failures."
+    if imported := sum(not entry.checked for entry in entries):
+        yield f"Taken from another tool, and not checked by warptune: {_geometries(imported)}."
+    if unconfirmed := sum(entry.checked and not entry.confirmed for entry in entries):
+        yield f"Unconfirmed, as after a merge of runs whose winners never met: {_geometries(unconfirmed)}."
+    if frugal := sum(entry.objective == Objective.ENERGY for entry in entries):
+        yield f"Selected for the least energy, so perhaps not the fastest: {_geometries(frugal)}. Figures are of time."
+    if facts.outcomes.stale:
+        yield f"Left out: {count(facts.outcomes.stale, 'trial')} of solvers that have changed since."
+
+
+def _overview(facts: Facts) -> Sequence[Html]:
+    library = legible(facts.library, 40)
+    headers = ["Operation", "Device", ">Geometries", ">Over default", f">Over {library}", "Wins"]
+    rows = [
+        row(
+            headers,
+            _link(subject, place),
+            legible(subject.device, 100),
+            f"{len(subject.standings):,}",
+            _mean([one.over_default for one in subject.standings]),
+            _mean([one.over(facts.library) for one in subject.standings]),
+            _wins(subject.standings),
+        )
+        for place, subject in enumerate(facts.subjects[:_MOST_ROWS])
+    ]
+    advice = "Choose others with --operation and --device."
+    return table(headers, rows), left_out(len(rows), len(facts.subjects), "row", advice=advice)
+
+
+def _link(subject: Subject, place: int) -> str:
+    name = legible(subject.operation, 100)
+    return tag("a", name, href=f"#{anchor(place)}") if place < MOST_CARDS else name
+
+
+def _mean(speedups: Sequence[float | None]) -> str:
+    """Says how many geometries it covers, unless that is all."""
+    known = sum(map(bool, speedups))
+    return times(mean(speedups)) + (f" (of {known:,})" if known < len(speedups) else "") if known else MISSING
+
+
+def _wins(standings: Sequence[Standing]) -> str:
+    wins = Counter(one.entry.solver for one in standings).most_common()
+    others = [f"others {sum(won for _, won in wins[3:]):,}"] if wins[3:] else []
+    return ", ".join([*(f"{legible(solver, 40)} {won:,}" for solver, won in wins[:3]), *others])
+
+
+def _geometries(amount: int) -> str:
+    return count(amount, "geometry", "geometries")
