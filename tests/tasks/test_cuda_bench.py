@@ -91,17 +91,20 @@ def test_gemm_final_times_the_kernel_and_the_library(gpu, tmp_path, cold):
     build = Build(operation, operation.solvers[0], fake_cupy.DEVICE)
     job = build.compile_job(build.defines(g), build.default)
     binary = compile_job(job).binary
-    gpu.teach(binary, gemm=on_cpu(build, job.macros, 40))
-    jobs = [Job(0, "tiled", {}, "hash", build.launches(g, build.default), True), Job(1, "library", {}, "", (), True)]
+    module = host_builds.CudaModule(job.tree, job.entries, job.macros)
+    gpu.teach(binary, tiled=lambda *started: module.launch("tiled", *started) or 40)
+    tiled = Job(0, "tiled", {}, "hash", build.launches(g, build.default), True, workspace=0)
+    jobs = [tiled, Job(1, "library", {}, "", (), True)]
     outcomes = run_batch(tmp_path, operation, g, jobs, {"hash": binary}, final=True, cold=cold)
     assert [outcomes[job].time_us for job in (0, 1)] == pytest.approx([40, 30], abs=2.1)
     assert ("evict" in gpu.log) == cold
 
 
-@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(("batch", "dtype"), [(1, "float32"), (3, "float16"), (1, "bfloat16")])
 @pytest.mark.parametrize(("a_t", "b_t"), [(0, 0), (0, 1), (1, 0), (1, 1)])
-def test_cublas_is_given_the_right_layout(gpu, tmp_path, batch, a_t, b_t):
+def test_cublas_is_given_the_right_layout(gpu, tmp_path, batch, dtype, a_t, b_t):
     (operation,) = load_spec("gemm")
-    g = Values(make_geometry(operation.fields, {"m": 13, "n": 7, "k": 5, "a_t": a_t, "b_t": b_t, "batch": batch}, ""))
+    shape = {"m": 13, "n": 7, "k": 5, "a_t": a_t, "b_t": b_t, "batch": batch, "dtype": dtype}
+    g = Values(make_geometry(operation.fields, shape, ""))
     outcome = run_batch(tmp_path, operation, g, [Job(0, "library", {}, "", (), True)], {})[0]
     assert outcome.status == "ok", outcome.detail

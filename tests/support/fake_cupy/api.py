@@ -4,13 +4,14 @@ import ctypes
 import math
 from types import ModuleType, SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 
 from support.fake_cupy.arrays import make_arrays
 from support.fake_cupy.gpu import EVENT_US, L2_BYTES, MAX_SHARED, Code, CudaError
 
 INVALID_VALUE = "CUDA_ERROR_INVALID_VALUE: invalid argument"
-MAX_DYNAMIC_SHARED = 8
+MAX_DYNAMIC_SHARED, PREFERRED_CARVEOUT = 8, 9
 
 
 def make_api(gpu):
@@ -158,6 +159,8 @@ def _make_modules(gpu, ndarray):
         return f.dynamic_shared
 
     def set_attribute(f, attribute, value):
+        if attribute == PREFERRED_CARVEOUT and 0 <= value <= 100:
+            return
         if attribute != MAX_DYNAMIC_SHARED or value > MAX_SHARED:
             raise CudaError(INVALID_VALUE)
         f.dynamic_shared = value
@@ -166,25 +169,33 @@ def _make_modules(gpu, ndarray):
 
 
 def _make_cublas(gpu):
-    def matrix(address, rows, columns, pitch, transposed=False):
-        if transposed:
-            return matrix(address, columns, rows, pitch).T
-        assert pitch >= rows
-        flat = np.ctypeslib.as_array((ctypes.c_float * (pitch * columns)).from_address(address))
-        return flat.reshape(columns, pitch).T[:rows]
+    dtypes, modes = {0: np.dtype("f4"), 2: np.dtype("f2"), 14: np.dtype(ml_dtypes.bfloat16)}, {1: 0}
 
-    def batched(handle, a_t, b_t, m, n, k, alpha, a, lda, a_stride, b, ldb, b_stride, beta, c, ldc, c_stride, count):
+    def matrix(address, kind, pitch, stride, index, rows, columns, transposed=False):
+        if transposed:
+            return matrix(address, kind, pitch, stride, index, columns, rows).T
+        assert pitch >= rows
+        size = dtypes[kind].itemsize
+        memory = (ctypes.c_char * (size * pitch * columns)).from_address(address + size * index * stride)
+        return np.frombuffer(memory, dtypes[kind]).reshape(columns, pitch).T[:rows]
+
+    def batched(handle, a_t, b_t, m, n, k, alpha, *rest):
+        a, b, beta, c, (count, compute, algorithm) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
+
         def multiply():
             for i in range(count):
-                left, right = matrix(a + 4 * i * a_stride, m, k, lda, a_t), matrix(b + 4 * i * b_stride, k, n, ldb, b_t)
-                matrix(c + 4 * i * c_stride, m, n, ldc)[...] = left @ right
+                matrix(*c, i, m, n)[...] = matrix(*a, i, m, k, a_t).astype("f4") @ matrix(*b, i, k, n, b_t).astype("f4")
             return 30.0
 
         gpu.call("cublas")
         assert [ctypes.c_float.from_address(scalar).value for scalar in (alpha, beta)] == [1, 0]
+        assert (compute, algorithm) == (68, -1)
         gpu.execute(gpu.current_stream, "cublas", multiply)
 
-    def sgemm(handle, a_t, b_t, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
-        batched(handle, a_t, b_t, m, n, k, alpha, a, lda, 0, b, ldb, 0, beta, c, ldc, 0, 1)
+    def single(*given):
+        batched(*given[:10], 0, *given[10:13], 0, *given[13:17], 0, 1, *given[17:])
 
-    return SimpleNamespace(CUBLAS_OP_N=0, CUBLAS_OP_T=1, sgemm=sgemm, sgemmStridedBatched=batched)
+    constants = {"CUBLAS_OP_N": 0, "CUBLAS_OP_T": 1, "CUBLAS_COMPUTE_32F": 68, "CUBLAS_GEMM_DEFAULT": -1}
+    return SimpleNamespace(
+        **constants, gemmEx=single, gemmStridedBatchedEx=batched, getMathMode=modes.get, setMathMode=modes.__setitem__
+    )

@@ -1,7 +1,10 @@
-// out[m,n] = op(a)[m,k] * op(b)[k,n], column-major float32, for each matrix of a batch, on one core.
+// out[m,n] = op(a)[m,k] * op(b)[k,n], column-major, for each matrix of a batch, on one core.
 //
 // About block_m x block_k of `a` is packed to stay in the cache, and multiplied in register tiles of `vectors` vectors
-// by `columns` columns. Transposes only change the packing, so one binary serves every geometry.
+// by `columns` columns. Transposes only change the packing, so one binary serves every geometry
+// of a dtype.
+#include "halves.h"
+
 #if defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX__)
@@ -77,21 +80,51 @@ static void sweep(float* out, Index m, float (*panels)[block_k][ROWS], const flo
   }
 }
 
-void gemm(float* out, const float* a, const float* b, Index m, Index n, Index k, Index batch, int a_t, int b_t) {
+// Sets or adds to one matrix of float32.
+static void product(float* out, const float* a, const float* b, Index m, Index n, Index k, int a_t, int b_t, int add) {
   float panels[PANELS][block_k][ROWS] __attribute__((aligned(64)));
   float packed_b[columns * block_k] = {};
   const Index b_across = b_t ? 1 : k, b_along = b_t ? n : 1;
 
-  for (; batch > 0; batch--, out += m * n, a += m * k, b += k * n)
-    for (Index step = 0; step < k; step += block_k)
-      for (Index row = 0; row < m; row += PANELS * ROWS) {
-        const int depth = LESSER(block_k, k - step), rows = LESSER(PANELS * ROWS, m - row);
-        pack_a(panels, a + (a_t ? row * k + step : step * m + row), a_t ? k : m, a_t, rows, depth);
-        for (Index column = 0; column < n; column += columns) {
-          const int width = LESSER(columns, n - column), pack = b_t || width < columns;
-          const float* from = b + column * b_across + step * b_along;
-          if (pack) gather(packed_b, block_k, 1, from, b_across, b_along, width, depth);
-          sweep(out + column * m + row, m, panels, pack ? packed_b : from, pack ? block_k : k, rows, width, depth, step > 0);
-        }
+  for (Index step = 0; step < k; step += block_k, add = 1)
+    for (Index row = 0; row < m; row += PANELS * ROWS) {
+      const int depth = LESSER(block_k, k - step), rows = LESSER(PANELS * ROWS, m - row);
+      pack_a(panels, a + (a_t ? row * k + step : step * m + row), a_t ? k : m, a_t, rows, depth);
+      for (Index column = 0; column < n; column += columns) {
+        const int width = LESSER(columns, n - column), pack = b_t || width < columns;
+        const float* from = b + column * b_across + step * b_along;
+        if (pack) gather(packed_b, block_k, 1, from, b_across, b_along, width, depth);
+        sweep(out + column * m + row, m, panels, pack ? packed_b : from, pack ? block_k : k, rows, width, depth, add);
       }
+    }
 }
+
+#if IS_FLOAT32
+void blocked(float* out, const float* a, const float* b, Index m, Index n, Index k, Index batch, int a_t, int b_t,
+             void* workspace) {
+  for (; batch > 0; batch--, out += m * n, a += m * k, b += k * n) product(out, a, b, m, n, k, a_t, b_t, 0);
+}
+#else
+// `depth` steps of an operand with `size` lines along k, from `step`, as a dense matrix of the same orientation.
+static void widen_slab(float* to, const Half* from, Index size, Index k, int k_is_contiguous, Index step, Index depth) {
+  if (k_is_contiguous)
+    for (Index line = 0; line < size; line++) widen(to + line * depth, from + line * k + step, depth);
+  else
+    widen(to, from + step * size, depth * size);
+}
+
+// The workspace holds one matrix's sums, and block_k steps of both operands, as float32.
+void blocked(Half* out, const Half* a, const Half* b, Index m, Index n, Index k, Index batch, int a_t, int b_t,
+             void* workspace) {
+  float *sums = workspace, *a_slab = sums + m * n, *b_slab = a_slab + m * LESSER(block_k, k);
+  for (; batch > 0; batch--, out += m * n, a += m * k, b += k * n) {
+    for (Index step = 0; step < k; step += block_k) {
+      const Index depth = LESSER(block_k, k - step);
+      widen_slab(a_slab, a, m, k, a_t, step, depth);
+      widen_slab(b_slab, b, n, k, !b_t, step, depth);
+      product(sums, a_slab, b_slab, m, n, depth, a_t, b_t, step > 0);
+    }
+    narrow(out, sums, m * n);
+  }
+}
+#endif

@@ -1,0 +1,45 @@
+"""The built-in matrix product on a real GPU."""
+
+import pytest
+
+from support import builtins
+from support.gemm_cases import CUDA_CASES, NN, NT, ODD, TN, TT, config_of, shapes_of, unpruned
+from support.gpus import NEEDS_GPU
+from warptune.tasks.builtins.gemm import gemm
+from warptune.tasks.devices import cuda_devices
+
+pytestmark = NEEDS_GPU
+
+
+def skip_without_tensor_cores(name):
+    if name == "tensor_cores" and cuda_devices()[0].capability < 80:
+        pytest.skip("needs compute capability 8.0 or later")
+
+
+@pytest.mark.parametrize(("name", "values", "shared", "sizes"), CUDA_CASES, ids=str)
+def test_solvers_are_right_on_awkward_shapes(name, values, shared, sizes):
+    skip_without_tensor_cores(name)
+    assert builtins.check_on_gpu(gemm, unpruned(name), shapes_of(sizes, shared), config_of(name, values)) == len(sizes)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("tiled", {"m": 1024, "n": 1500, "k": 1536}),
+        ("skinny", {"m": 128, "n": 4, "k": 100_000}),
+        ("tensor_cores", {"m": 2048, "n": 1500, "k": 1024, "dtype": "float16"}),
+        ("tensor_cores", {"m": 128, "n": 16, "k": 100_000, "a_t": True, "dtype": "bfloat16"}),
+    ],
+    ids=str,
+)
+def test_solvers_are_right_with_enough_blocks_for_a_race_to_show(name, shape):
+    skip_without_tensor_cores(name)
+    for config in builtins.sample_configs(gemm, name, [shape], 2, cuda_devices()[0]):
+        assert builtins.check_on_gpu(gemm, name, [shape], config) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_cublas_is_right(dtype):
+    sizes = [*ODD[:2], (64, 8, 100_000, 1)]
+    shapes = [shape for transposes in (NN, NT, TN, TT) for shape in shapes_of(sizes, transposes | {"dtype": dtype})]
+    assert builtins.check_on_gpu(gemm, "library", shapes) == len(shapes)
