@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from warptune.cli.database import collect_rarely, warn_of
 from warptune.cli.layout import INDENT
 from warptune.cli.output import Output, warn
-from warptune.cli.text import choice, count, microseconds
+from warptune.cli.text import choice, count, microjoules, microseconds
 from warptune.storage.merging import MergeReport, merge
 from warptune.storage.reviewing import Conflict
 from warptune.tasks.values import as_text
@@ -46,5 +46,6 @@ def _conflict(conflict: Conflict) -> list[str]:
     for one in conflict.winners:
         origin = f"run {one.run}" + (f" on {one.host}" if one.host else "")
         wrong = ", but proved wrong" if one.wrong else ""
-        lines.append(f"{INDENT}{choice(one.solver, one.config)} won at {microseconds(one.time_us)} in {origin}{wrong}")
+        score = microjoules(one.energy_uj) if one.energy_uj else microseconds(one.time_us)
+        lines.append(f"{INDENT}{choice(one.solver, one.config)} won at {score} in {origin}{wrong}")
     return lines

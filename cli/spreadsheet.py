@@ -10,11 +10,11 @@ from warptune.tasks.values import as_text
 
 ENTRY_COLUMNS = (
     *("operation", "device", "geometry", "solver", "config", "time_us", "default_time_us", "noise", "ties"),
-    *("confirmed", "checked", "cache", "build"),
+    *("confirmed", "checked", "cache", "build", "objective", "energy_uj", "default_energy_uj"),
 )
 TRIAL_COLUMNS = (
     *("operation", "device", "geometry", "solver", "config", "status", "time_us", "rank", "host", "stale"),
-    *("checked", "cache", "build", "run", "seq", "detail"),
+    *("checked", "cache", "build", "run", "seq", "objective", "energy_uj", "detail"),
 )
 # With their full-width forms. In many languages, a spreadsheet starts a new cell at a semicolon.
 _FORMULA = re.compile('(^|;)(?=[ "]*[-=+@\uff1d\uff0b\uff0d\uff20])')

@@ -43,6 +43,10 @@ def microseconds(time_us: float | None) -> str:
     return f"{number(time_us / scale)} {unit}"
 
 
+def microjoules(energy_uj: float) -> str:
+    return microseconds(energy_uj).removesuffix("s") + "J"
+
+
 def clock(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{second:02}" if minutes >= 60 else f"{minutes}:{second:02}"

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from warptune.cli.layout import INDENT, styled
-from warptune.cli.text import MISSING, choice, count, microseconds, short_geometry
+from warptune.cli.text import MISSING, choice, count, microjoules, microseconds, short_geometry
 from warptune.storage.selection import Operations, is_stale
 from warptune.tasks.records import CacheMode, Trial
 from warptune.tasks.values import from_key
@@ -40,10 +40,11 @@ def _line(trial: Trial, operations: Operations) -> str:
     operation = operations.get((trial.operation, trial.device))
     geometry = short_geometry(_values(trial.geometry), operation.fields if operation else {})
     cache = "" if trial.cache == CacheMode.WARM else f"; {trial.cache}"
+    energy = f"; {microjoules(trial.energy_uj)}" if trial.energy_uj else ""
     doubt = "; stale" if _is_stale(trial, operations) else "" if trial.checked else "; not checked by warptune"
     return (
         f"{trial.status:13}  {microseconds(trial.time_us):>8}  {MISSING if trial.rank is None else trial.rank:>4}  "
-        f"{trial.operation} {geometry}  {choice(trial.solver, _values(trial.config))}{cache}{doubt}"
+        f"{trial.operation} {geometry}  {choice(trial.solver, _values(trial.config))}{cache}{energy}{doubt}"
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.search.protocol import Candidate
+from warptune.tasks.messages import Outcome
 from warptune.tasks.records import Contestant, Final, Status
 from warptune.tasks.verdict import pick_winner, relative_noise, speedup
 
@@ -23,7 +24,7 @@ def finalists(problem: Problem) -> list[Candidate]:
     required = [candidate for candidate in (*problem.incumbents, *problem.defaults) if candidate in works]
     if problem.target.is_retiming:
         return _distinct(problem, required)
-    close = [candidate for time_us, candidate in working if time_us <= margin * working[0][0]]
+    close = [candidate for score, candidate in working if score <= margin * working[0][0]]
     tuned = next((c for _, c in working if problem.target.builds[c.solver].solver.params), working[0][1])
     return _distinct(problem, [*required, *_distinct(problem, close)[:most], tuned])
 
@@ -50,10 +51,10 @@ def carried_over(problem: Problem, wanted: Sequence[Candidate]) -> Final | None:
     if not problem.finals or len(problem.standing) > 1:
         return None
     last = problem.finals[-1]
-    samples = {one.executable: one.samples_us for one in last.contestants}
-    if not _executables(problem, wanted) <= samples.keys():
+    met = {one.executable: one for one in last.contestants}
+    if not _executables(problem, wanted) <= met.keys():
         return None
-    timed = {candidate: samples[problem.results[candidate].executable] for candidate in wanted}
+    timed = {candidate: met[problem.results[candidate].executable] for candidate in wanted}
     return replace(decide(problem, timed), rank=last.rank, host=last.host)
 
 
@@ -67,8 +68,8 @@ def withdrawal(problem: Problem) -> Final | None:
     return replace(first, contestants=(void,), winner=0, default=None, supersedes=ids, search="", rank=None, host="")
 
 
-def decide(problem: Problem, timed: Mapping[Candidate, Sequence[float]]) -> Final:
-    target, samples = problem.target, list(timed.values())
+def decide(problem: Problem, timed: Mapping[Candidate, Outcome | Contestant]) -> Final:
+    target, scores = problem.target, [own.samples_uj or own.samples_us for own in timed.values()]
     places = {problem.results[candidate].executable: place for place, candidate in enumerate(timed)}
 
     def place_of(candidates: Sequence[Candidate]) -> list[int]:
@@ -78,22 +79,26 @@ def decide(problem: Problem, timed: Mapping[Candidate, Sequence[float]]) -> Fina
         return [places[executable] for executable in executables if executable in places]
 
     default = place_of(problem.defaults[:1])
-    winner = pick_winner(samples, [*place_of(problem.incumbents), *default])
+    winner = pick_winner(scores, [*place_of(problem.incumbents), *default])
+    best = list(timed.values())[winner]
     contestants = []
     for place, (candidate, own) in enumerate(timed.items()):
-        build, gain = target.builds[candidate.solver], speedup(samples[winner], own)
+        build, gain = target.builds[candidate.solver], speedup(best.samples_us, own.samples_us)
+        lead = speedup(scores[winner], scores[place])
         contestants.append(
             Contestant(
                 solver=build.name,
                 build=build.id,
                 config=build.space.key(candidate.config),
                 executable=problem.results[candidate].executable,
-                time_us=statistics.median(samples[winner]) * gain.ratio,  # so that drift between rounds cancels
-                samples_us=tuple(own),
+                time_us=statistics.median(best.samples_us) * gain.ratio,  # so that drift between rounds cancels
+                samples_us=own.samples_us,
+                energy_uj=statistics.median(best.samples_uj) * lead.ratio if best.samples_uj else None,
+                samples_uj=own.samples_uj,
                 speedup=gain.ratio,
                 speedup_low=gain.low,
                 speedup_high=gain.high,
-                tied=place != winner and gain.is_tie,
+                tied=place != winner and lead.is_tie,
             )
         )
     return Final(
@@ -101,10 +106,11 @@ def decide(problem: Problem, timed: Mapping[Candidate, Sequence[float]]) -> Fina
         device=target.device.id,
         geometry=problem.key,
         cache=target.record.cache,
+        objective=target.record.objective,
         contestants=tuple(contestants),
         winner=winner,
         default=default[0] if default else None,
-        noise=relative_noise(samples[winner]),
+        noise=relative_noise(scores[winner]),
         flops=problem.work.flops,
         bytes=problem.work.bytes,
         points=problem.work.points,

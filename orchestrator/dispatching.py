@@ -11,6 +11,7 @@ from warptune.orchestrator.ledger import RankAccount
 from warptune.orchestrator.problem import Measurement, Problem, Stage, Task
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED
 from warptune.tasks.messages import Batch, Job
+from warptune.tasks.records import Objective
 
 FLIGHTS_PER_RANK = 2  # the second hides the round trip to the driver
 # With many ranks, batches and reports grow longer, so that the driver's calls per second stay about the same.
@@ -150,6 +151,7 @@ def board(rank: Rank, flight: Flight, ranks: int) -> Batch:
         jobs=tuple(map(_job, flight.tasks.values())),
         leader_us=None if flight.purpose == Purpose.CONTROL else problem.best_us,
         final=flight.final,
+        with_energy=problem.target.record.objective == Objective.ENERGY and flight.purpose != Purpose.CONTROL,
         release=tuple(releases),
         report_every_s=min(_LONGEST_SILENCE_S, batch_seconds(ranks, None) / _REPORTS_PER_BATCH),
     )

@@ -22,7 +22,11 @@ def choose_kinds(
         raise OptionError(
             f"none of the chosen solvers runs on --device {choice}. Leave it out, or choose other solvers."
         )
-    if gpu_problem and "cuda" in kinds:
+    if planner.needs_gpu:
+        if "cuda" not in kinds or gpu_problem:
+            cause = gpu_problem or "none of the chosen solvers runs on one. Leave it out, or choose other solvers."
+            raise SetupError(f"--objective energy needs an NVIDIA GPU, but {cause}")
+    elif gpu_problem and "cuda" in kinds:
         kinds.remove("cuda")
         if not kinds:
             raise gpu_problem

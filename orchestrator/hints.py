@@ -24,7 +24,11 @@ def hints_for(target: Target, db: PerfDb) -> list[Hint]:
     others = [other for other in others if other.builds.keys() & record.builds.keys()][:_MOST_DEVICES]
     recalled = {problem.key for problem in target.problems if problem.is_recalled}
     for source in (record, *others):
-        history = target.history if source is record else History(db, source.name, source.device, source.cache)
+        history = (
+            target.history
+            if source is record
+            else History(db, source.name, source.device, source.cache, record.objective)
+        )
         assert history is not None
         for key in _nearest_first(target, history):
             hints += _of_geometry(target, history, key, "" if source is record else source.device, key in recalled)
@@ -40,7 +44,7 @@ def _of_geometry(target: Target, history: History, key: str, other_device: str, 
         if candidate and candidate.solver < target.chosen:
             is_current = not other_device and trial.build == target.builds[candidate.solver].id
             if not (is_current and is_ours):
-                yield Hint(geometry, candidate, trial.time_us, "" if is_current else f"{other_device}{trial.build}")
+                yield Hint(geometry, candidate, trial.score, "" if is_current else f"{other_device}{trial.build}")
 
 
 def _nearest_first(target: Target, history: History) -> list[str]:

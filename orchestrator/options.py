@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 STRATEGIES = ("auto", "exhaustive", "random")
 DEVICES = ("auto", "cuda", "cpu", "all")
+OBJECTIVES = ("time", "energy")
 DEFAULT_DB = "perfdb"
 DEFAULT_TIMEOUT_S = 30.0
 
@@ -25,6 +26,7 @@ class Options:
     db: Path = Path(DEFAULT_DB)
     solvers: tuple[str, ...] = ()  # empty: all
     strategy: "str | StrategyFactory" = "auto"
+    objective: str = "time"
     budget: int | None = None  # trials per geometry, those in the db included
     time_s: float | None = None  # for the whole run
     timeout_s: float = DEFAULT_TIMEOUT_S  # for one run of a kernel
@@ -43,7 +45,11 @@ class Options:
     bench: bool = False  # only re-time what the db has selected
 
     def __post_init__(self) -> None:
-        for flag, choice, choices in (("strategy", self.strategy, STRATEGIES), ("device", self.device, DEVICES)):
+        for flag, choice, choices in (
+            ("strategy", self.strategy, STRATEGIES),
+            ("objective", self.objective, OBJECTIVES),
+            ("device", self.device, DEVICES),
+        ):
             if choice not in choices and not (flag == "strategy" and callable(choice)):
                 raise OptionError(f"--{flag}: unknown value {choice!r}. {suggest(str(choice), choices)}")
         for flag, count in (("budget", self.budget), ("ranks", self.ranks), ("cores", self.cores)):
@@ -59,6 +65,12 @@ class Options:
         for arch in self.archs:
             if not re.fullmatch(r"sm_[0-9]{2,3}", arch):
                 raise OptionError(f"--arch must look like sm_90, not {arch!r}.")
+        if self.objective == "energy" and self.device in ("cpu", "all"):
+            raise OptionError(f"--objective energy is for NVIDIA GPUs only. Leave out --device {self.device}.")
+        if self.objective == "energy" and self.cold:
+            raise OptionError(
+                "--objective energy cannot tell a kernel's energy from a cache flush's. Leave out --cold."
+            )
         if self.archs and not self.compile_only:
             raise OptionError("--arch goes with --compile-only: a run that measures takes it from the GPU.")
 

@@ -187,7 +187,7 @@ class Pipeline:
         self._outbox.append(
             CopyTrial(target.history, known.row, names | {"toolchain": build.toolchain, "copied": True})
         )
-        task.problem.accept(task.candidate, Result(known.status, known.time_us, task.executable))
+        task.problem.accept(task.candidate, Result(known.status, known.time_us, task.executable, known.energy_uj))
 
     def _store(self, task: Task, measurement: Measurement, copied: bool = False) -> None:
         problem, target, outcome = task.problem, task.problem.target, measurement.outcome
@@ -200,8 +200,10 @@ class Pipeline:
             build=build.id,
             config=build.space.key(task.candidate.config),
             cache=target.record.cache,
+            objective=target.record.objective,
             status=outcome.status,
             time_us=outcome.time_us,
+            energy_uj=outcome.energy_uj,
             samples_us=outcome.samples_us,
             detail=outcome.detail,
             rank=measurement.rank,
@@ -215,6 +217,6 @@ class Pipeline:
             throttle=outcome.throttle,
         )
         self._outbox.append(ProgramTrial(trial, outcome.sections) if outcome.sections else trial)
-        problem.accept(task.candidate, Result(outcome.status, outcome.time_us, task.executable))
+        problem.accept(task.candidate, Result(outcome.status, outcome.time_us, task.executable, outcome.energy_uj))
         if outcome.time_us is None:
             self._ledger.add_failure(task, outcome.status, outcome.detail)

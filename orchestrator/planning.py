@@ -14,12 +14,14 @@ from warptune.orchestrator.search.sampling import Sampler, population
 from warptune.orchestrator.sharding import parse_shard, share
 from warptune.storage.history import History
 from warptune.storage.perfdb import PerfDb
+from warptune.storage.selection import Selection
 from warptune.storage.shapes import Shape
 from warptune.tasks.builds import Build
+from warptune.tasks.command import Command
 from warptune.tasks.devices import Device, Kind
 from warptune.tasks.errors import OptionError, SpecError, WarptuneError, suggest
 from warptune.tasks.fingerprint import Fingerprint
-from warptune.tasks.records import CacheMode, OperationRecord
+from warptune.tasks.records import CacheMode, Objective, OperationRecord
 from warptune.tasks.solvers import Solver
 from warptune.tasks.spec import Operation
 from warptune.tasks.values import as_key, as_text, digest
@@ -34,6 +36,7 @@ class Planner:
         self, workload: Mapping[Operation, Sequence[Shape]], options: Options, note: Callable[[str], None]
     ) -> None:
         self.workload, self._options, self._note = workload, options, note
+        self.needs_gpu = options.objective == Objective.ENERGY
         self._ids = itertools.count()
         self._parts = share(workload, parse_shard(options.shard))
         known = [solver.name for operation in workload for solver in operation.solvers]
@@ -72,11 +75,16 @@ class Planner:
             target.problems[:] = filter(finals.has_any, target.problems)
             if not target.problems:
                 self._note(f"{record.name}: the db has no {record.cache}-cache result for {record.device} to re-time.")
+        for other in () if options.bench else finals.other_objectives():
+            self._note(
+                f"{record.name}: `show` and `publish` will give this run's objective, {record.objective}. "
+                f"The db keeps its results for {other}, and tuning with --objective {other} selects them again."
+            )
         self._choose_strategy(target, lambda: [*hints, *(hints_for(target, db) if db else ())])
         for problem in target.problems:
             finals.recall(problem, () if options.bench else only_runs)
         if db and any(problem.stage == Stage.WAITING for problem in target.problems):
-            target.history = History(db, record.name, record.device, record.cache)
+            target.history = History(db, record.name, record.device, record.cache, record.objective)
         for problem in target.problems:
             if target.history and problem.stage == Stage.WAITING:
                 resuming.recall_trials(problem, target.history.past(problem.key), options.timeout_s, only_runs)
@@ -93,6 +101,7 @@ class Planner:
             name=operation.name,
             device=device.id,
             cache=CacheMode.COLD if self._options.cold else CacheMode.WARM,
+            objective=self._objective(operation, device, solvers),
             fields=operation.fields,
             solvers=tuple(solver.name for solver in operation.solvers),
             builds={build.name: build.id for build in builds},
@@ -105,6 +114,18 @@ class Planner:
             if part := self._parts.get((operation.name, as_key(shape.geometry))):
                 target.problems.append(Problem(target, next(self._ids), shape, part, self._options.budget))
         return target
+
+    def _objective(self, operation: Operation, device: Device, solvers: Sequence[Solver]) -> str:
+        """`bench` re-measures what is selected, and so by the objective that selected it."""
+        if self._options.bench:
+            return Selection(PerfDb.open(self._options.db)).objective(operation.name, device.id)
+        for solver in solvers:
+            if isinstance(solver, Command) and self._options.objective == Objective.ENERGY:
+                raise OptionError(
+                    f"--objective energy cannot measure the outside program {solver.name!r}. "
+                    "Choose other solvers with --solver."
+                )
+        return self._options.objective
 
     def _choose_strategy(self, target: Target, hints: Callable[[], Sequence[Hint]]) -> None:
         options, builds, counter = self._options, target.builds[: target.chosen], _ValidCounter(target)

@@ -1,5 +1,6 @@
 """One geometry of one operation on one kind of device, and how far its tuning has come."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from warptune.storage.shapes import Shape
 from warptune.tasks.builds import Build, Macros
 from warptune.tasks.devices import Device
 from warptune.tasks.messages import GeometryFailure, Outcome
-from warptune.tasks.records import Final, OperationRecord, Status
+from warptune.tasks.records import Final, OperationRecord, Status, score
 from warptune.tasks.solvers import Launch
 from warptune.tasks.spec import Operation
 from warptune.tasks.values import Scalar, Values, as_key, as_text
@@ -37,6 +38,7 @@ class Result(NamedTuple):
     status: str
     time_us: float | None
     executable: str
+    energy_uj: float | None = None
 
 
 @dataclass(eq=False)
@@ -111,6 +113,7 @@ class Problem:
         self.spent = 0  # results of the chosen solvers
         self.best: Candidate | None = None
         self.best_us: float | None = None
+        self._best_score = math.inf
         self.default_us: float | None = None
 
         self.results: dict[Candidate, Result] = {}
@@ -189,19 +192,24 @@ class Problem:
         if result.status == Status.WRONG_RESULT:
             self.barred.add(candidate)
         time_us = None if candidate in self.barred else result.time_us
+        own = None if time_us is None else score(time_us, result.energy_uj)
         if is_new and candidate.solver < self.target.chosen:
             self.spent += 1
-            self.target.strategy.tell(self, candidate, time_us)
+            self.target.strategy.tell(self, candidate, own)
         if self.defaults and candidate == self.defaults[0]:
             self.default_us = time_us
-        if time_us is not None and (self.best_us is None or time_us < self.best_us):
-            self.best, self.best_us = candidate, time_us
-        elif candidate == self.best and time_us is None:
-            self.best_us, self.best = min(self.working(), default=(None, None))
+        if own is not None and own < self._best_score:
+            self.best, self.best_us, self._best_score = candidate, time_us, own
+        elif candidate == self.best and own is None:
+            self._best_score, self.best = min(self.working(), default=(math.inf, None))
+            self.best_us = self.results[self.best].time_us if self.best else None
 
     def working(self) -> list[tuple[float, Candidate]]:
+        """With their scores."""
         results = self.results.items()
-        return [(r.time_us, c) for c, r in results if r.time_us is not None and c not in self.barred]
+        return [
+            (score(r.time_us, r.energy_uj), c) for c, r in results if r.time_us is not None and c not in self.barred
+        ]
 
     def end(self, failure: GeometryFailure | None = None) -> None:
         """Keeps only what progress reports need, so that memory does not grow with the run."""

@@ -50,8 +50,9 @@ def recall_trials(
     stale += [latest.pop(candidate) for candidate, trial in list(latest.items()) if trial.solver not in compiling]
     for candidate, trial in latest.items():
         if problem.is_valid(candidate):
-            usable = trial.status == Status.OK and trial.time_us is not None and 0 < trial.time_us < math.inf
-            problem.accept(candidate, Result(trial.status, trial.time_us if usable else None, trial.executable))
+            usable = trial.status == Status.OK and trial.score is not None and 0 < trial.score < math.inf
+            time_us = trial.time_us if usable else None
+            problem.accept(candidate, Result(trial.status, time_us, trial.executable, trial.energy_uj))
     same_search = problem.search_mark.partition(".")[0] + "."
     if not target.is_blind and problem.search_mark and any(f.search.startswith(same_search) for f in problem.finals):
         before = {one.solver: one.build for one in stale} | {
@@ -72,6 +73,10 @@ class EarlierFinals:
 
     def has_any(self, problem: Problem) -> bool:
         return self._contest(problem) in self._last
+
+    def other_objectives(self) -> set[str]:
+        held = self._selection.objectives if self._selection else {}
+        return held.get((self._record.name, self._record.device), set()) - {self._record.objective}
 
     def recall(self, problem: Problem, only_runs: Collection[str] | None) -> None:
         """Ends a problem whose one final closed this very search, so that its trials need not even be read."""
@@ -96,4 +101,4 @@ class EarlierFinals:
                 problem.end()
 
     def _contest(self, problem: Problem) -> Contest:
-        return self._record.name, self._record.device, problem.key, self._record.cache
+        return self._record.name, self._record.device, problem.key, self._record.cache, self._record.objective

@@ -18,8 +18,8 @@ def winners(db: PerfDb, targets: Sequence[Target]) -> Iterator[Winner]:
     problems = {(t.record.name, t.record.device, problem.key): problem for t in targets for problem in t.problems}
     entries = {(e.operation, e.device, as_key(e.geometry)): e for e in selection.entries(lambda *at: at in problems)}
     for place, problem in problems.items():
-        if entry := entries.get(place):
-            yield _winner(problem, entry, selection.verdicts((*place, entry.cache))[0].final.record())
+        if (entry := entries.get(place)) and entry.objective == problem.target.record.objective:
+            yield _winner(problem, entry, selection.verdicts((*place, entry.cache, entry.objective))[0].final.record())
 
 
 def unsolved(targets: Sequence[Target], found: Sequence[Winner]) -> Iterator[Unsolved]:

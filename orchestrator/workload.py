@@ -51,7 +51,7 @@ def tuned_workload(operations: Sequence[Operation], db: PerfDb) -> dict[Operatio
     """The geometries that have had a final, on any device, and still fit their operation's fields."""
     workload = {}
     for operation in operations:
-        keys = sorted({key for name, _, key, _ in last_finals(db) if name == operation.name})
+        keys = sorted({key for name, _, key, *_ in last_finals(db) if name == operation.name})
         geometries = (exact_geometry(operation.fields, from_key(key)) for key in keys)
         if shapes := [Shape(geometry) for geometry in geometries if geometry is not None]:
             workload[operation] = shapes

@@ -25,7 +25,7 @@ class Kind(StrEnum):
     WITHIN_NOISE = "within_noise"
     ADDED = "added"
     REMOVED = "removed"
-    INCOMPARABLE = "incomparable"  # one was timed with warm caches and the other with cold, or one has no time
+    INCOMPARABLE = "incomparable"  # their cache modes or objectives differ, or one has no time
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,15 @@ class Change:
     entry: Entry  # the new one, unless it was removed
     old: Entry | None
     new: Entry | None
-    ratio: float | None = None  # the new time over the old
+    ratio: float | None = None  # the new score over the old: under the energy objective, slower means more energy
+
+    @property
+    def time_ratio(self) -> float | None:
+        return self.new.time_us / self.old.time_us if self.ratio and self.old and self.new else None
+
+    @property
+    def is_new_objective(self) -> bool:
+        return self.old is not None and self.old.objective != self.entry.objective
 
     @property
     def is_new_winner(self) -> bool:
@@ -49,7 +57,8 @@ class Change:
             "device": self.entry.device,
             "geometry": self.entry.geometry,
             "change": self.kind,
-            "time_ratio": self.ratio,
+            "time_ratio": self.time_ratio,
+            "energy_ratio": self.ratio if self.entry.energy_uj else None,
             "old": self.old and self.old.to_json(),
             "new": self.new and self.new.to_json(),
         }
@@ -66,7 +75,7 @@ class Diff:
     @property
     def mean_ratio(self) -> float | None:
         """The geometric mean of new time over old, where both are known."""
-        ratios = [change.ratio for change in self.changes if change.ratio]
+        ratios = [ratio for change in self.changes if (ratio := change.time_ratio)]
         return statistics.geometric_mean(ratios) if ratios else None
 
     def slower_than(self, percent: float) -> list[Change]:
@@ -81,30 +90,36 @@ class Diff:
         return self.totals_to_json() | {"changes": [change.to_json() for change in self.changes]}
 
 
-def diff(old: Iterable[Entry], new: Iterable[Entry], fields: Fields | None = None) -> Diff:
+def diff(
+    old: Iterable[Entry], new: Iterable[Entry], fields: Fields | None = None, rivals: Mapping[str, str] | None = None
+) -> Diff:
     """A change for every geometry and device in either, sorted as entries are.
 
     `fields` are the new side's. An old geometry takes the default of one that it lacks, as it would in a look-up.
+    `rivals` gives, for an old device, the new one to compare it with in place of itself.
     """
     defaults = {
         subject: {name: field.default for name, field in named.items() if field.default is not None}
         for subject, named in (fields or {}).items()
     }
-    before = {_place(entry, defaults.get((entry.operation, entry.device), {})): entry for entry in old}
-    changes = [_compare(before.pop(_place(entry, {}), None), entry) for entry in new]
+    before = {}
+    for entry in old:
+        device = rivals.get(entry.device, entry.device) if rivals else entry.device
+        before[_place(entry, device, defaults.get((entry.operation, device), {}))] = entry
+    changes = [_compare(before.pop(_place(entry, entry.device, {}), None), entry) for entry in new]
     changes += [Change(Kind.REMOVED, entry, entry, None) for entry in before.values()]
     return Diff(tuple(sorted(changes, key=lambda change: entry_order(change.entry))))
 
 
-def _place(entry: Entry, defaults: Mapping[str, Scalar]) -> tuple[object, ...]:
-    return entry.operation, entry.device, frozenset({**defaults, **entry.geometry}.items())
+def _place(entry: Entry, device: str, defaults: Mapping[str, Scalar]) -> tuple[object, ...]:
+    return entry.operation, device, frozenset({**defaults, **entry.geometry}.items())
 
 
 def _compare(old: Entry | None, new: Entry) -> Change:
     if old is None:
         return Change(Kind.ADDED, new, None, new)
-    ratio = new.time_us / old.time_us
-    if old.cache != new.cache or not 0 < ratio < math.inf:
+    ratio = new.score / old.score
+    if (old.cache, old.objective) != (new.cache, new.objective) or not 0 < ratio < math.inf:
         return Change(Kind.INCOMPARABLE, new, old, new)
     margin = 1 + max(_LEAST_NOISE, old.noise + new.noise)
     kind = Kind.SLOWER if ratio > margin else Kind.FASTER if 1 / ratio > margin else Kind.WITHIN_NOISE

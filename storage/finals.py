@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from warptune.storage.tables import FINALS, to_numbers, to_records, to_values
-from warptune.tasks.records import Contestant, Final
+from warptune.tasks.records import Contestant, Final, score
 
-Contest = tuple[str, str, str, str]  # operation, device, geometry, cache
+Contest = tuple[str, str, str, str, str]  # operation, device, geometry, cache, objective
 
 _RECORDS_AT_ONCE = 64
 
@@ -25,6 +25,11 @@ class Rival(NamedTuple):
     speedup_low: float
     speedup_high: float
     tied: bool
+    energy_uj: float | None
+
+    @property
+    def score(self) -> float:
+        return score(self.time_us, self.energy_uj)
 
 
 class Outline(NamedTuple):
@@ -38,6 +43,9 @@ class Outline(NamedTuple):
     supersedes: tuple[str, ...]
     host: str
     checked: bool
+    flops: float
+    bytes: float
+    points: float
     batch: "_Batch"
     row: int
 
@@ -62,7 +70,7 @@ class Finals:
 
     def add(self, table: pa.Table) -> None:
         table = table.combine_chunks()
-        contests = zip(*(to_values(table[name]) for name in ("operation", "device", "geometry", "cache")), strict=True)
+        contests = zip(*_columns(table, Final, ("operation", "device", "geometry", "cache", "objective")), strict=True)
         columns = _columns(table, Final, Outline._fields[:-2])
         outlines = map(Outline._make, zip(*columns, repeat(_Batch(table)), range(len(table)), strict=False))
         for contest, outline in zip(contests, outlines, strict=True):

@@ -11,9 +11,9 @@ from warptune.storage.files import Piece
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import batches, matching
 from warptune.storage.spans import Spans
-from warptune.storage.tables import TRIALS, WRONG, Stream, to_values
+from warptune.storage.tables import TRIALS, WRONG, Stream, to_values, with_objective
 from warptune.tasks.errors import StorageError
-from warptune.tasks.records import Trial
+from warptune.tasks.records import Objective, Trial, score
 
 
 class PastTrial(NamedTuple):
@@ -24,12 +24,17 @@ class PastTrial(NamedTuple):
     time_us: float | None
     executable: str
     timeout_s: float | None
+    energy_uj: float | None
     run: str
     row: int  # for `History.trial`
 
+    @property
+    def score(self) -> float | None:
+        return self.time_us and score(self.time_us, self.energy_uj)
+
 
 _KEPT = list(PastTrial._fields[:-2])
-_FIXED = ["operation", "device", "cache"]
+_FIXED = ["operation", "device", "cache", "objective"]
 _REST = [name for name in TRIALS.schema.names if name not in (*_KEPT, *_FIXED, "run", "seq")]
 _CODED = [
     field.name for field in TRIALS.schema if field.type == pa.string() and field.name not in ("executable", "run")
@@ -49,16 +54,16 @@ class _Chunk:
 
 
 class History:
-    """The trials of one operation, device and cache mode that the db held when this was made."""
+    """The trials of one operation, device, cache mode and objective that the db held when this was made."""
 
-    def __init__(self, db: PerfDb, operation: str, device: str, cache: str) -> None:
+    def __init__(self, db: PerfDb, operation: str, device: str, cache: str, objective: str = Objective.TIME) -> None:
         self._db = db
-        self._fixed = {"operation": operation, "device": device, "cache": cache}
+        self._fixed = {"operation": operation, "device": device, "cache": cache, "objective": objective}
         self._chunks: list[_Chunk] = []
         self._places: defaultdict[str, list[tuple[int, int, int]]] = defaultdict(list)  # chunk, start, stop
         for stream in (TRIALS, WRONG):
             for pieces, table in batches(db.scan(stream, [*_KEPT, *_FIXED, "geometry"], _CODED, operation, device)):
-                self._keep(stream, pieces, table)
+                self._keep(stream, pieces, with_objective(table))
         self._started_us = {run.run: run.at_us for run in reversed(db.runs())}
 
     def geometries(self) -> list[str]:

@@ -207,6 +207,9 @@ def read_entry(document: object, where: str, operations: Mapping[str, PublishedO
         "speedup_interval": interval and (float(interval[0]), float(interval[1])),
         "ties": _member(document, "ties", int, where, 0),
         "checked": _member(document, "checked", bool, where, True),
+        "objective": _member(document, "objective", str, where, "time"),
+        "energy_uj": _number(document, "energy_uj", where) or None,
+        "default_energy_uj": _number(document, "default_energy_uj", where) or None,
     }
 
 

@@ -26,7 +26,7 @@ class Release:
     data: bytes
     entries: int
     diff: Diff
-    objections: tuple[Change, ...]  # of the gate: each is removed, or slower
+    objections: tuple[Change, ...]  # of the gate: each is removed, slower, or of another objective
     is_rollback: bool
     reports: Sequence[Report] = ()
     limits: Sequence[Limit] = ()
@@ -128,7 +128,7 @@ def _require_not_wrong_since(snapshot: PerfDb, entries: Sequence[Entry], path: s
 def _is_objection(change: Change, selection: Selection) -> bool:
     if change.kind == Kind.SLOWER and change.old and change.is_new_winner:
         return not selection.is_wrong(change.old) and not selection.has_beaten(change.entry, change.old)
-    return change.kind == Kind.REMOVED
+    return change.kind == Kind.REMOVED or change.is_new_objective
 
 
 def _why_empty(db: PerfDb) -> str:

@@ -24,6 +24,7 @@ class Claim:
     solver: str
     config: dict[str, Scalar]
     time_us: float | None
+    energy_uj: float | None
     wrong: bool  # it has given a wrong result, or its time is impossible
     run: str
     host: str
@@ -37,6 +38,7 @@ class Conflict:
     device: str
     geometry: dict[str, Scalar]
     cache: str
+    objective: str
     solver: str | None  # what is selected, if anything is
     config: dict[str, Scalar] | None
     winners: tuple[Claim, ...]
@@ -55,6 +57,7 @@ def conflicts(selection: Selection) -> list[Conflict]:
                     device=contest[1],
                     geometry=from_key(contest[2]),
                     cache=contest[3],
+                    objective=contest[4],
                     solver=choice.solver if choice else None,
                     config=from_key(choice.config) if choice else None,
                     winners=tuple(map(_claim, ranked)),
@@ -101,6 +104,7 @@ def _claim(verdict: Verdict) -> Claim:
         solver=winner.solver,
         config=from_key(winner.config),
         time_us=winner.time_us if math.isfinite(winner.time_us) else None,
+        energy_uj=winner.energy_uj if math.isfinite(winner.score) else None,
         wrong=not verdict.upheld,
         run=verdict.final.run,
         host=verdict.final.host,

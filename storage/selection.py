@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 from warptune.storage.finals import Contest as Contest
@@ -12,7 +12,7 @@ from warptune.storage.finals import Outline, Rival
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.published import entry_order, exact_geometry
 from warptune.storage.tables import FINALS, RUNS, WRONG
-from warptune.tasks.records import Entry, Final, OperationRecord
+from warptune.tasks.records import Entry, Final, Objective, OperationRecord
 from warptune.tasks.values import as_key, from_key
 
 T = TypeVar("T")
@@ -55,11 +55,18 @@ class Selection:
         verdicts = [_verdict(final, builds, wrong) for final in _standing(self.finals.get(contest, []), builds)]
         return _best_first(verdicts) if len(verdicts) > 1 else verdicts
 
+    def objective(self, operation: str, device: str) -> str:
+        """The one that all its entries share: the newest run's, unless no final has been held for that."""
+        record, held = self.operations.get((operation, device)), self.objectives.get((operation, device), ())
+        wanted = record.objective if record else Objective.TIME.value
+        return wanted if wanted in held or not held else min(held)
+
     def entries(self, wanted: Callable[[str, str, str], bool] | None = None) -> list[Entry]:
         """`wanted` is given an operation, a device and a geometry's key."""
         entries: dict[tuple[str, str, str], Entry] = {}
         for contest in sorted(self.finals):
-            if (wanted is None or wanted(*contest[:3])) and (entry := self.entry(contest)):
+            is_wanted = (wanted is None or wanted(*contest[:3])) and contest[4] == self.objective(*contest[:2])
+            if is_wanted and (entry := self.entry(contest)):
                 is_preferred = entry.cache == self.operations[contest[:2]].cache
                 if is_preferred or contest[:3] not in entries:
                     entries[contest[:3]] = entry
@@ -90,19 +97,31 @@ class Selection:
             speedup_interval=interval if interval and math.isfinite(sum(interval)) else None,
             checked=best.final.checked,
             ties=sum([rival.tied for rival in best.eligible]) if best.upheld else 0,
+            objective=contest[4],
+            energy_uj=choice.energy_uj,
+            default_energy_uj=default.energy_uj if default else None,
         )
 
     def is_wrong(self, entry: Entry) -> bool:
         return _candidate_of(entry) in self._wrong.get((entry.operation, entry.device, as_key(entry.geometry)), ())
 
     def has_beaten(self, entry: Entry, other: Entry) -> bool:
-        """Whether `entry` won, or was the faster, in any final that timed both."""
+        """Whether `entry` won, or was the better, in any final that timed both."""
         ours, theirs = _candidate_of(entry), _candidate_of(other)
-        for final in self.finals.get((entry.operation, entry.device, as_key(entry.geometry), entry.cache), ()):
-            times = {rival[:3]: (place != final.winner, rival.time_us) for place, rival in enumerate(final.rivals())}
-            if ours in times and theirs in times and times[ours] < times[theirs]:
+        contest = entry.operation, entry.device, as_key(entry.geometry), entry.cache, entry.objective
+        for final in self.finals.get(contest, ()):
+            ranks = {rival[:3]: (place != final.winner, rival.score) for place, rival in enumerate(final.rivals())}
+            if ours in ranks and theirs in ranks and ranks[ours] < ranks[theirs]:
                 return True
         return False
+
+    @cached_property
+    def objectives(self) -> Mapping[tuple[str, str], set[str]]:
+        """Those that have had a final, by operation and device."""
+        held = defaultdict(set)
+        for operation, device, _, _, objective in self.finals:
+            held[operation, device].add(objective)
+        return held
 
 
 def is_stale(operations: Operations, operation: str, device: str, solver: str, build: str, checked: bool) -> bool:
@@ -208,11 +227,12 @@ def _verdict(final: Outline, builds: Mapping[str, str], wrong: Container[_Candid
         for rival in rivals
         if (builds.get(rival.solver) == rival.build or not final.checked)
         and 0 < rival.time_us < math.inf
+        and 0 < rival.score < math.inf
         and rival[:3] not in wrong
     ]
     winner = rivals[final.winner]
     default = rivals[final.default] if final.default is not None and 0 <= final.default < len(rivals) else None
-    choice = winner if winner in eligible else min(eligible, key=_speed, default=None)
+    choice = winner if winner in eligible else min(eligible, key=_merit, default=None)
     return Verdict(final, winner, default if default in eligible else None, eligible, choice)
 
 
@@ -221,8 +241,8 @@ def _best_first(verdicts: list[Verdict]) -> list[Verdict]:
     choices = _choices(verdicts)
 
     def order(verdict: Verdict) -> tuple[object, ...]:
-        speed = _speed(verdict.choice) if verdict.choice else (math.inf,)
-        return not _confirms(verdict, choices), not verdict.choice, speed, verdict.final.run, verdict.final.seq
+        merit = _merit(verdict.choice) if verdict.choice else (math.inf,)
+        return not _confirms(verdict, choices), not verdict.choice, merit, verdict.final.run, verdict.final.seq
 
     return sorted(verdicts, key=order)
 
@@ -241,5 +261,5 @@ def _candidate_of(entry: Entry) -> _Candidate:
     return entry.solver, entry.build, as_key(entry.config)
 
 
-def _speed(rival: Rival) -> tuple[float, str, str]:
-    return rival.time_us, rival.solver, rival.config
+def _merit(rival: Rival) -> tuple[float, str, str]:
+    return rival.score, rival.solver, rival.config

@@ -15,7 +15,18 @@ import numpy as np
 import pyarrow as pa
 
 from warptune.tasks.fields import Field
-from warptune.tasks.records import Contestant, Final, OperationRecord, RankSummary, Record, Run, Section, Status, Trial
+from warptune.tasks.records import (
+    Contestant,
+    Final,
+    Objective,
+    OperationRecord,
+    RankSummary,
+    Record,
+    Run,
+    Section,
+    Status,
+    Trial,
+)
 
 Row = tuple[Any, ...]
 
@@ -50,6 +61,8 @@ _TRIAL = _schema(
     temperature_c=_SMALL,
     throttle=_TEXT,
     checked=_FLAG,
+    objective=_TEXT,
+    energy_uj=_REAL,
 )
 _CONTESTANT = {
     "solver": _TEXT,
@@ -62,6 +75,8 @@ _CONTESTANT = {
     "speedup_low": _REAL,
     "speedup_high": _REAL,
     "tied": _FLAG,
+    "energy_uj": _REAL,
+    "samples_uj": _REALS,
 }
 _FINAL = _schema(
     operation=_TEXT,
@@ -80,6 +95,7 @@ _FINAL = _schema(
     rank=_SMALL,
     host=_TEXT,
     checked=_FLAG,
+    objective=_TEXT,
 )
 _RANK = _schema(
     rank=_SMALL,
@@ -168,6 +184,15 @@ def to_records(stream: Stream, table: pa.Table) -> list[Any]:
         if name in _DECODE:
             columns[index] = [_DECODE[name](value) for value in columns[index]]
     return _build(stream.record, names, columns)
+
+
+def with_objective(trials: pa.Table) -> pa.Table:
+    """Files from before there were objectives lack these two columns."""
+    if "objective" in trials.schema.names:
+        return trials
+    codes = pa.Array.from_buffers(_SMALL, len(trials), [None, pa.py_buffer(bytes(4 * len(trials)))])
+    objectives = pa.DictionaryArray.from_arrays(codes, pa.array([Objective.TIME.value], _TEXT))
+    return trials.append_column("objective", objectives).append_column("energy_uj", pa.nulls(len(trials), _REAL))
 
 
 def to_values(column: pa.ChunkedArray) -> list[Any]:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from warptune.tasks.arena import Arena
-from warptune.tasks.backends.base import Backend, CorruptedError, Kernel, LaunchError
+from warptune.tasks.backends.base import Backend, CorruptedError, EnergyMeter, Kernel, LaunchError
 from warptune.tasks.blackbox import BlackBox
 from warptune.tasks.command import Command
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED, Dataset
-from warptune.tasks.errors import SpecError
+from warptune.tasks.errors import SetupError, SpecError
 from warptune.tasks.final_rounds import Watch, turns
 from warptune.tasks.messages import Batch, BenchSettings, GeometryFailure, Job, Outcome, Place, Report
 from warptune.tasks.programs import ProgramError, ProgramWatch
@@ -51,6 +51,7 @@ class Bench:
         self._modules: dict[str, object] = {}
         self._archives: dict[str, Path] = {}
         self._gang: tuple[Place, ...] = ()
+        self._meter: EnergyMeter | None = None
         self._sections: defaultdict[str, float] = defaultdict(float)
         self._section_started = self._warned_at = 0.0
 
@@ -72,7 +73,7 @@ class Bench:
             self._box.abandon(str(error))
         except DatasetLostError as error:
             lost_dataset = error.args[0]
-        except SpecError as error:
+        except (SpecError, SetupError) as error:
             failure = GeometryFailure(str(error), bad_spec=True)
         except MemoryError as error:
             failure = GeometryFailure(f"it does not fit in the device's memory: {error}".removesuffix(": "))
@@ -83,6 +84,7 @@ class Bench:
     def _steps(self, batch: Batch, fetch: Callable[[int], Dataset]) -> Iterator[Outcome | None]:
         """None is a sign of life."""
         self._residents.release(batch.release)
+        self._meter = self._backend.energy_meter() if batch.with_energy else None
         operation, g = self._operations[batch.operation], Values(batch.geometry)
         arena = self._residents.get(batch.problem, operation, g, partial(fetch, SEARCH_SEED))
         self._end_section("setup")
@@ -104,10 +106,12 @@ class Bench:
             watch = self._checked(job, arena, leader_us)
             self._end_section("check")
             watch.race(None if job.baseline else leader_us)
+            self._take_energy(watch)
             self._end_section("timing")
             _reject(arena.find_damage(), "when it was called again, it ")
             outcome = watch.outcome(job.id)
-            if isinstance(watch, Stopwatch) and (leader_us is None or (outcome.time_us or 0) < leader_us):
+            may_lead = leader_us is None or (outcome.time_us or 0) < leader_us or self._meter is not None
+            if isinstance(watch, Stopwatch) and may_lead:
                 # A kernel that works only once looks very fast, and as the leader it would cut the others short.
                 _check(watch, arena, "when it was called again, ")
             return outcome
@@ -134,6 +138,7 @@ class Bench:
             if not self._settings.cold:
                 watches[job.id].warm_up()
             watches[job.id].take(1)
+            self._take_energy(watches[job.id])
             _reject(arena.find_damage(), "in the final, it ")
             self._cool_down()
 
@@ -169,16 +174,20 @@ class Bench:
         _check(watch, arena, when)
         return watch
 
+    def _take_energy(self, watch: Watch) -> None:
+        if self._meter and isinstance(watch, Stopwatch):
+            watch.take_energy(self._meter)
+
     def _kernel(self, solver: Solver, job: Job, arena: Arena) -> Kernel:
         workspace = None if job.workspace is None else arena.workspace(job.workspace)
         arguments = solver.parameters(arena.arguments, workspace)
         if isinstance(solver, Python):
             return self._backend.bind_python(partial(solver.call, arena.g, Values(job.config), **arguments))
-        assert isinstance(solver, CompiledSolver)
         module = self._module(job.binary)
         for symbol, name in solver.constants.items() if isinstance(solver, Cuda) else ():
             self._backend.set_constant(module, symbol, arena.arguments[name])
-        return self._backend.bind(module, solver.entries[0], job.launches, arguments)
+        entry = solver.entries[0] if isinstance(solver, CompiledSolver) else ""
+        return self._backend.bind(module, entry, job.launches, arguments)
 
     def _module(self, binary: str) -> Any:
         if binary not in self._modules:

@@ -19,6 +19,10 @@ _ROUNDS_WITH_A_PROGRAM = 5
 Watch = Stopwatch | ProgramWatch
 
 
+def _scores(watch: Watch) -> list[float]:
+    return watch.samples_uj if isinstance(watch, Stopwatch) and watch.samples_uj else watch.samples
+
+
 def turns(watches: Mapping[int, Watch]) -> Iterator[int]:
     """Jobs to take one sample of, in alternation. The caller removes from `watches` any that fails."""
     started = time.perf_counter()
@@ -31,9 +35,9 @@ def turns(watches: Mapping[int, Watch]) -> Iterator[int]:
             return
         if finished < _OPENING_ROUNDS:
             continue
-        samples = [watches[job].samples for job in running]
+        samples = [_scores(watches[job]) for job in running]
         best = samples[fastest(samples)]
-        gains = {job: speedup(best, watches[job].samples) for job in running}
+        gains = {job: speedup(best, _scores(watches[job])) for job in running}
         running = [job for job in running if gains[job].low < _OUTCLASSED]
         if finished >= _ROUNDS_WITH_A_PROGRAM and any(isinstance(watches[job], ProgramWatch) for job in running):
             return

@@ -59,6 +59,7 @@ class Batch:
     jobs: tuple[Job, ...]
     leader_us: float | None = None
     final: bool = False
+    with_energy: bool = False
     report_every_s: float = 0.1  # a crash loses what has not been reported, and each report costs the driver a call
     release: tuple[int, ...] = ()  # problems whose arrays are no longer needed
     gang: tuple[Place, ...] = ()  # for jobs that take several devices; the rank's own is the first
@@ -76,6 +77,8 @@ class Outcome(NamedTuple):
     temperature_c: int | None = None
     throttle: str = ""
     sections: tuple[Section, ...] = ()  # of an outside program, for each of its ranks
+    energy_uj: float | None = None
+    samples_uj: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,6 +33,18 @@ class CacheMode(StrEnum):
     COLD = "cold"
 
 
+class Objective(StrEnum):
+    """What a run minimises. Times, and the speed-ups that follow from them, are recorded under either."""
+
+    TIME = "time"
+    ENERGY = "energy"
+
+
+def score(time_us: float, energy_uj: float | None) -> float:
+    """What configs are ranked by. Only results of the energy objective have an energy."""
+    return time_us if energy_uj is None else energy_uj
+
+
 class RunState(StrEnum):
     STARTED = "started"
     FINISHED = "finished"
@@ -52,8 +64,10 @@ class Trial:
     build: str
     config: str
     cache: str = CacheMode.WARM
+    objective: str = Objective.TIME
     status: str
     time_us: float | None = None  # None unless ok
+    energy_uj: float | None = None  # of one call; None unless ok and tuned for energy
     samples_us: tuple[float, ...] = ()
     detail: str = ""  # the compiler's log, the first mismatch, the signal
     rank: int | None = None  # None if it never reached one
@@ -78,11 +92,13 @@ class Contestant:
     executable: str = ""
     time_us: float
     samples_us: tuple[float, ...] = ()
+    energy_uj: float | None = None
+    samples_uj: tuple[float, ...] = ()
     # The winner's speed-up over this contestant, and its 95% confidence interval.
     speedup: float = 1.0
     speedup_low: float = 1.0
     speedup_high: float = 1.0
-    tied: bool = False  # with the winner; false for the winner itself
+    tied: bool = False  # with the winner, by the objective; false for the winner itself
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -93,10 +109,11 @@ class Final:
     device: str
     geometry: str
     cache: str = CacheMode.WARM
+    objective: str = Objective.TIME
     contestants: tuple[Contestant, ...]
     winner: int  # index into `contestants`
     default: int | None = None  # likewise; None if the default config does not work
-    noise: float = 0.0  # relative spread of the winner's samples
+    noise: float = 0.0  # relative spread of the winner's samples, by the objective
     flops: float = 0.0  # of one call, by the operation's `work`; likewise the next two
     bytes: float = 0.0
     points: float = 0.0
@@ -120,6 +137,7 @@ class OperationRecord:
     name: str
     device: str
     cache: str = CacheMode.WARM
+    objective: str = Objective.TIME
     fields: Mapping[str, Field]
     solvers: tuple[str, ...]  # all in the spec; one that is not listed has been removed
     builds: Mapping[str, str]  # by solver; a listed solver with no build here keeps its last known one
@@ -205,6 +223,13 @@ class Entry:
     speedup_interval: tuple[float, float] | None = None  # over the default, at 95%
     ties: int = 0  # contestants that the final could not tell from this one
     checked: bool = True  # false for another tool's result
+    objective: str = Objective.TIME
+    energy_uj: float | None = None  # of one call, if that is the objective; likewise the next
+    default_energy_uj: float | None = None
+
+    @property
+    def score(self) -> float:
+        return score(self.time_us, self.energy_uj)
 
     def to_json(self) -> dict[str, Any]:
         document = {name: getattr(self, name) for name in self.__dataclass_fields__}

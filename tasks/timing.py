@@ -1,11 +1,12 @@
 """How many calls a sample takes, and how many samples a config gets."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 
 from warptune.tasks.arena import Arena
-from warptune.tasks.backends.base import Backend, Kernel, LaunchError, Telemetry
+from warptune.tasks.backends.base import Backend, EnergyMeter, Kernel, LaunchError, Telemetry
 from warptune.tasks.blackbox import BlackBox
 from warptune.tasks.messages import RESTART_COST_S, TOO_SLOW_FACTOR, BenchSettings, Outcome
 from warptune.tasks.records import Status
@@ -52,6 +53,7 @@ class Stopwatch:
         self._calls, self._kernel_us = 0, 0.0
         self._call_us = math.inf  # the fastest seen
         self.samples: list[float] = []
+        self.samples_uj: list[float] = []
 
     def limit_by(self, leader_us: float) -> None:
         self._limit_s = min(self._settings.timeout_s, max(RESTART_COST_S, TOO_SLOW_FACTOR * leader_us / 1e6))
@@ -98,6 +100,20 @@ class Stopwatch:
                 return
         raise LaunchError(f"the timer gave no usable time: it read {samples[0]} us")
 
+    def take_energy(self, meter: EnergyMeter) -> None:
+        """Adds a sample of energy. It follows one of time, which has found how many calls may run in a row."""
+        repeats = min(self._repeats(), self._arena.steady_repeats) if self._arena.has_in_place else self._repeats()
+        for _ in range(_RETAKES):
+            longest_s = meter.longest_s(repeats * self._call_us)
+            self._box.arm(self._limit_s, self._limit_s == self._settings.timeout_s, longest_s)
+            try:
+                energy_uj = meter.measure(self._kernel, repeats, self._call_us, self._before())
+            finally:
+                self._box.disarm()
+            if 0 < energy_uj < math.inf:
+                return self.samples_uj.append(energy_uj)
+        raise LaunchError(f"the power sensor gave no usable energy: it read {energy_uj:.3g} uJ")
+
     def outcome(self, job: int) -> Outcome:
         telemetry = self._throttle.latest
         return Outcome(
@@ -110,6 +126,8 @@ class Stopwatch:
             clock_mhz=telemetry.clock_mhz,
             temperature_c=telemetry.temperature_c,
             throttle=",".join(telemetry.throttle),
+            energy_uj=statistics.median(self.samples_uj) if self.samples_uj else None,
+            samples_uj=tuple(self.samples_uj),
         )
 
     def _sample(self, count: int) -> list[float]:

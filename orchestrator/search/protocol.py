@@ -63,7 +63,10 @@ class Strategy(Protocol):
         """
 
     def tell(self, problem: SearchProblem, candidate: Candidate, time_us: float | None) -> None:
-        """Called once per result, in any order, also for those already in the db. A failure has no time."""
+        """Called once per result, in any order, also for those already in the db. A failure has no time.
+
+        Under the energy objective, this time and those of hints are microjoules.
+        """
 
 
 class Modelling(Protocol):

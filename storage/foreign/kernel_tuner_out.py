@@ -12,7 +12,7 @@ from warptune.storage.foreign.kernel_tuner import HEADER, KERNEL_TUNER
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import current_operations
 from warptune.tasks.errors import StorageError
-from warptune.tasks.records import OperationRecord, Status, Trial
+from warptune.tasks.records import Objective, OperationRecord, Status, Trial
 from warptune.tasks.values import as_text, from_key
 
 Entries = dict[str, dict[str, Any]]
@@ -31,14 +31,14 @@ def export_kernel_tuner(
         trial
         for trial in db.trials(record.name, record.device)
         if record.builds.get(trial.solver) == trial.build
-        and (trial.cache == record.cache or trial.status == Status.WRONG_RESULT)
+        and ((trial.cache, trial.objective) == (record.cache, Objective.TIME) or trial.status == Status.WRONG_RESULT)
         and trial.config != "{}"
         and trial.status != Status.TOO_SLOW  # it has no time, and did not fail: Kernel Tuner can measure it
     ]
     if not trials:
         raise StorageError(
             f"{db.path} has no trials of {record.name} on {record.device} by a current solver with parameters. "
-            "Run `warptune tune` first."
+            "Run `warptune tune` first, without --objective energy."
         )
     solvers = {trial.solver for trial in trials}
     solver = only(db, "solver", "--solver", (name for name in solvers if solver in (None, name)), solvers)

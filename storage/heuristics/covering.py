@@ -48,7 +48,7 @@ def limited(evidence: Evidence, most: int) -> tuple[Evidence, list[Entry]]:
         return kept, list(evidence.entries)
     names = {evidence.names[column] for column in few}
     entries = {row: one for row, one in enumerate(evidence.entries) if (one.solver, as_key(one.config)) in names}
-    for cell in np.argsort(kept.times_us, kind="stable").tolist():
+    for cell in np.argsort(kept.scores, kind="stable").tolist():
         row, time_us = int(kept.rows[cell]), float(kept.times_us[cell])
         if row not in entries and time_us < np.inf:
             solver, build, config = evidence.choice(kept.columns[cell])
@@ -58,6 +58,7 @@ def limited(evidence: Evidence, most: int) -> tuple[Evidence, list[Entry]]:
                 build=build,
                 config=config,
                 time_us=time_us,
+                energy_uj=evidence.entries[row].energy_uj and float(kept.scores[cell]),
                 confirmed=False,
                 speedup_interval=None,
                 ties=0,

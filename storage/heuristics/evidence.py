@@ -11,11 +11,11 @@ from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import batches
 from warptune.storage.selection import Selection
 from warptune.storage.spans import Span, Spans
-from warptune.storage.tables import TRIALS, to_numbers
-from warptune.tasks.records import Entry, OperationRecord, Status
+from warptune.storage.tables import TRIALS, to_numbers, with_objective
+from warptune.tasks.records import Entry, Objective, OperationRecord, Status
 from warptune.tasks.values import as_key, from_key
 
-_CODED = ("operation", "device", "cache", "geometry", "solver", "build", "config", "status")
+_CODED = ("operation", "device", "cache", "objective", "geometry", "solver", "build", "config", "status")
 Name = tuple[str, str]  # solver, config
 
 
@@ -28,31 +28,34 @@ class Evidence(NamedTuple):
     rows: np.ndarray  # each cell's position in `entries`, rising
     columns: np.ndarray  # and in `names`
     times_us: np.ndarray  # infinite if it failed
+    scores: np.ndarray  # by the entries' objective: the same, or energies
     barred: frozenset[Name]  # wrong, or crashed, on some geometry, so not to be trusted on an untuned one
 
     def only(self, is_kept: np.ndarray) -> "Evidence":
-        return self._replace(rows=self.rows[is_kept], columns=self.columns[is_kept], times_us=self.times_us[is_kept])
+        return self._replace(
+            **{name: getattr(self, name)[is_kept] for name in ("rows", "columns", "times_us", "scores")}
+        )
 
     def choice(self, column: int) -> Choice:
         solver, config = self.names[column]
         return Choice(solver, self.record.builds[solver], from_key(config))
 
     def fractions(self) -> np.ndarray:
-        """Each cell's speed, as a fraction of the selected config's."""
-        return np.minimum(np.array([entry.time_us for entry in self.entries])[self.rows] / self.times_us, 1)  # type: ignore[no-any-return]
+        """Each cell's speed or thrift, as a fraction of the selected config's."""
+        return np.minimum(np.array([entry.score for entry in self.entries])[self.rows] / self.scores, 1)  # type: ignore[no-any-return]
 
 
 def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_trials: int) -> Evidence:
     """`entries` share an operation and a device."""
     record = selection.operations[entries[0].operation, entries[0].device]
-    places = {(as_key(entry.geometry), entry.cache): row for row, entry in enumerate(entries)}
+    places = {(as_key(entry.geometry), entry.cache, entry.objective): row for row, entry in enumerate(entries)}
     numbers: dict[Name, int] = {}
     finals = [
-        (row, numbers.setdefault((rival.solver, rival.config), len(numbers)), rival.time_us)
-        for (geometry, cache), row in places.items()
-        for rival in selection.verdicts((record.name, record.device, geometry, cache))[0].eligible
+        (row, numbers.setdefault((rival.solver, rival.config), len(numbers)), rival.time_us, rival.score)
+        for place, row in places.items()
+        for rival in selection.verdicts((record.name, record.device, *place))[0].eligible
     ]
-    rows = {geometry: row for (geometry, _), row in places.items()}
+    rows = {place[0]: row for place, row in places.items()}
     wrong = [
         (rows.get(where[2], -1), (solver, config))
         for where, candidates in db.wrong_results().items()
@@ -62,17 +65,17 @@ def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_tria
     ]
     barred = {name for _, name in wrong}
     trials = [_cells(table, record, places, numbers, barred) for table in _newest(db, record, most_trials)]
-    failures = [(row, numbers[name], np.inf) for row, name in wrong if row >= 0 and name in numbers]
-    cells = np.concatenate([np.array([*failures, *finals], float).reshape(-1, 3), *trials])
+    failures = [(row, numbers[name], np.inf, np.inf) for row, name in wrong if row >= 0 and name in numbers]
+    cells = np.concatenate([np.array([*failures, *finals], float).reshape(-1, 4), *trials])
     names = sorted(numbers)
     columns = np.argsort([numbers[name] for name in names])
-    row, column, time_us = cells[:, 0].astype(int), columns[cells[:, 1].astype(int)], cells[:, 2]
+    row, column, (time_us, score) = cells[:, 0].astype(int), columns[cells[:, 1].astype(int)], cells[:, 2:].T
     # A wrong result outranks a final's time, which outranks a trial's, and the fastest trial the others.
     source = np.searchsorted([len(failures), len(failures) + len(finals)], np.arange(len(cells)), side="right")
     cell = row * len(names) + column
-    order = np.lexsort((time_us, 3 * cell + source))
+    order = np.lexsort((score, 3 * cell + source))
     order = order[np.diff(cell[order], prepend=-1) != 0]
-    return Evidence(record, entries, names, row[order], column[order], time_us[order], frozenset(barred))
+    return Evidence(record, entries, names, row[order], column[order], time_us[order], score[order], frozenset(barred))
 
 
 def _newest(db: PerfDb, record: OperationRecord, most: int) -> Iterator[pa.Table]:
@@ -91,24 +94,24 @@ def _newest(db: PerfDb, record: OperationRecord, most: int) -> Iterator[pa.Table
         if run in started and most > 0:
             wanted.append(Span(run, max(first, last - most + 1), last))
             most -= last - first + 1
-    pieces = db.scanner.scan(TRIALS, files, Spans(wanted), [*_CODED, "time_us", "checked"], _CODED)
-    return (table.combine_chunks() for _, table in batches(pieces))
+    pieces = db.scanner.scan(TRIALS, files, Spans(wanted), [*_CODED, "time_us", "energy_uj", "checked"], _CODED)
+    return (with_objective(table).combine_chunks() for _, table in batches(pieces))
 
 
 def _cells(
     table: pa.Table,
     record: OperationRecord,
-    places: Mapping[tuple[str, str], int],
+    places: Mapping[tuple[str, str, str], int],
     numbers: dict[Name, int],
     barred: set[Name],
 ) -> np.ndarray:
-    """A row, a config's number and a time for each current trial. Adds to `numbers` and `barred`."""
+    """A row, a config's number, a time and a score for each current trial. Adds to `numbers` and `barred`."""
 
     def code(operation: str, device: str, solver: str, build: str, config: str) -> int:
         is_current = (operation, device, build) == (record.name, record.device, record.builds.get(solver))
         return numbers.setdefault((solver, config), len(numbers)) if is_current else -1
 
-    row = _mapped(table, ("geometry", "cache"), lambda *place: places.get(place, -1))
+    row = _mapped(table, ("geometry", "cache", "objective"), lambda *place: places.get(place, -1))
     number = _mapped(table, ("operation", "device", "solver", "build", "config"), code)
     outcome = _mapped(table, ("status",), lambda status: {Status.OK: 0, Status.CRASHED: 2}.get(status, 1))
     checked = table["checked"].chunk(0)
@@ -119,7 +122,9 @@ def _cells(
         barred.update(names[one] for one in crashed)
     times = to_numbers(table["time_us"])  # an ok trial always has one
     times = np.where((outcome == 0) & (times > 0), times, np.inf)
-    return np.column_stack([row, number, times])[counts & (row >= 0)]  # type: ignore[no-any-return]
+    is_energy = _mapped(table, ("objective",), lambda objective: objective == Objective.ENERGY)
+    scores = np.where(is_energy & (times < np.inf), to_numbers(table["energy_uj"]), times)
+    return np.column_stack([row, number, times, scores])[counts & (row >= 0)]  # type: ignore[no-any-return]
 
 
 def _mapped(table: pa.Table, names: Sequence[str], function: Any) -> np.ndarray:

@@ -148,7 +148,7 @@ def _samples(evidence: Evidence) -> Iterator[Sample]:
 
 
 def _limit(subject: tuple[str, str], before: Sequence[Entry], after: Sequence[Entry]) -> Limit:
-    best = {as_key(entry.geometry): entry.time_us for entry in before}
-    lost = sum(max(0, 1 - best[as_key(entry.geometry)] / entry.time_us) for entry in after)
+    best = {as_key(entry.geometry): entry.score for entry in before}
+    lost = sum(max(0, 1 - best[as_key(entry.geometry)] / entry.score) for entry in after)
     configs = len({(entry.solver, as_key(entry.config)) for entry in after})
     return Limit(*subject, configs, round(lost / max(len(after), 1), 4), len(before) - len(after))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -128,6 +128,9 @@ class CpuBackend:
 
     def bind_python(self, call: Callable[[], object]) -> Kernel:
         return _CpuKernel(partial(_time_python, call), self._own_rounding)
+
+    def energy_meter(self) -> NoReturn:
+        raise SetupError("energy is read from NVIDIA GPUs, and this is a CPU. Tune it for time.")
 
     def telemetry(self) -> Telemetry:
         return Telemetry()

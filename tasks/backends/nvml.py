@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from warptune.tasks.backends.base import Telemetry
+from warptune.tasks.errors import SetupError
 
 FRESH_S = 0.05
 
@@ -43,6 +44,22 @@ class Monitor:
             )
             self._read_at = time.monotonic()
         return self._telemetry
+
+    def energy_j(self) -> float | None:
+        """The whole board's, since the driver was loaded."""
+        millijoules = self._ask("nvmlDeviceGetTotalEnergyConsumption")
+        return None if millijoules is None else millijoules / 1e3
+
+    def power_w(self) -> float:
+        """Raises SetupError if it cannot be read, since only a run that needs it asks."""
+        if milliwatts := self._ask("nvmlDeviceGetPowerUsage"):
+            return float(milliwatts / 1e3)
+        cause = (
+            "NVML is missing. Install nvidia-ml-py, and check that nvidia-smi works"
+            if self._nvml is None
+            else "NVML gives neither for this GPU. Use one whose power nvidia-smi shows"
+        )
+        raise SetupError(f"--objective energy needs the GPU's energy or power, but {cause}, or tune for time.")
 
     def warnings(self) -> list[str]:
         """A process must be seen twice running, because a rank that was just replaced takes a moment to go."""

@@ -165,7 +165,7 @@ def test_a_compiler_upgrade_makes_only_its_own_results_stale_and_not_missing(tmp
     report = merge([tmp_path / "new"], tmp_path / "old")
 
     assert (report.stale_trials, report.stale_finals, picks(tmp_path / "old")) == (2, 1, [(7, True)])
-    old_winner = last_finals(PerfDb.open(tmp_path / "old"))["scale", GPU, geometry(), "warm"].contestants[0]
+    old_winner = last_finals(PerfDb.open(tmp_path / "old"))["scale", GPU, geometry(), "warm", "time"].contestants[0]
     assert old_winner.config == as_key({"tile": 3})
 
 

@@ -99,7 +99,7 @@ def test_a_wrong_result_in_any_cache_mode_bars_the_config(tmp_path):
 
     write_run(tmp_path, start(), wrong(1), wrong(3))
     assert picks(tmp_path) == []
-    assert list(standing_finals(PerfDb.open(tmp_path))) == [("scale", GPU, geometry(), "warm")]
+    assert list(standing_finals(PerfDb.open(tmp_path))) == [("scale", GPU, geometry(), "warm", "time")]
 
 
 @pytest.mark.parametrize("time_us", [math.nan, 0.0, -1.0, math.inf])
@@ -143,7 +143,7 @@ def test_another_tools_winner_counts_only_where_we_have_none(tmp_path):
     write_run(tmp_path, start(operation(solvers=("theirs",), builds={"theirs": "x"}, imported=True)), *theirs)
 
     assert picks(tmp_path) == [(9, False), (1, True)]
-    assert [key for _, _, key, _ in standing_finals(PerfDb.open(tmp_path))] == [geometry(64)]
+    assert [key for _, _, key, *_ in standing_finals(PerfDb.open(tmp_path))] == [geometry(64)]
 
 
 def test_a_stale_default_gives_no_speed_up(tmp_path):
