@@ -74,7 +74,7 @@ class Fingerprint:
             return digest(*(inner(part) for item in thing.items() for part in item))
         if hasattr(type(thing), "dtype") and hasattr(type(thing), "tobytes"):
             content = inner(thing.tolist()) if thing.dtype.hasobject else thing.tobytes()
-            return digest(str(thing.dtype), repr(thing.shape), content)
+            return digest(str(thing.dtype), repr(thing.shape), content, *["Fortran"] * _is_column_major(thing))
         return digest(*map(inner, self._parts(thing, depth)))
 
     def _parts(self, thing: Any, depth: int) -> list[object]:
@@ -196,6 +196,11 @@ def _part_read(node: ast.AST | None, name: str, value: object) -> object:
     if reading is None or not isinstance(value, dict):
         return value
     return tuple(value) if reading.lists_keys else (), tuple(value.get(key) for key in reading.entries)
+
+
+def _is_column_major(array: Any) -> bool:
+    """A kernel sees such an array's elements in another order."""
+    return bool(getattr(getattr(array, "flags", None), "fnc", False))
 
 
 def _contents(cell: types.CellType) -> object:
