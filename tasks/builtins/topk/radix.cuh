@@ -22,7 +22,7 @@ struct Bucket {
 };
 
 struct Filled {
-  unsigned better, inside;
+  unsigned sure, tied;
 };
 
 // Calls visit(key, place) for the share of a row that falls to one of `peers` threads, with four wide loads in flight.
@@ -31,18 +31,22 @@ __device__ inline void for_each_key(const Row& row, unsigned thread, unsigned pe
   const unsigned head = lesser((unsigned)(0 - (unsigned long long)row.x) % 16 / 4, row.length);
   const unsigned vectors = (row.length - head) / 4;
   const float4* aligned = (const float4*)(row.x + head);
-  for (unsigned first = thread; first < vectors; first += 4 * peers) {
+  const auto visit_vector = [&](float4 four, unsigned number) {
+    const unsigned place = head + 4 * number;
+    visit(row.key_of(four.x), place), visit(row.key_of(four.y), place + 1);
+    visit(row.key_of(four.z), place + 2), visit(row.key_of(four.w), place + 3);
+  };
+  unsigned next = thread;
+#pragma unroll 1
+  for (; next + 3 * peers < vectors; next += 4 * peers) {  // a test of bounds inside would make each load wait its turn
     float4 loaded[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) loaded[i] = aligned[lesser(first + i * peers, vectors - 1)];
+    for (int i = 0; i < 4; i++) loaded[i] = aligned[next + i * peers];
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      if (first + i * peers >= vectors) break;
-      const unsigned place = head + 4 * (first + i * peers);
-      visit(row.key_of(loaded[i].x), place), visit(row.key_of(loaded[i].y), place + 1);
-      visit(row.key_of(loaded[i].z), place + 2), visit(row.key_of(loaded[i].w), place + 3);
-    }
+    for (int i = 0; i < 4; i++) visit_vector(loaded[i], next + i * peers);
   }
+#pragma unroll 1
+  for (; next < vectors; next += peers) visit_vector(aligned[next], next);
   const unsigned stray = thread < head ? thread : 4 * vectors + thread;
   if (stray < row.length) visit(row.key_of(row.x[stray]), stray);
 }
@@ -99,11 +103,12 @@ __device__ inline void collect(const Row& row, unsigned thread, unsigned peers, 
                                Filled* filled, Pair* pairs) {
   const unsigned kept = bucket.kept(room, row.k);
   Key worst = bucket.low + bucket.span();
+  const Key worst_sure = kept == bucket.better + bucket.inside ? worst : bucket.low - 1;
   for_each_key(row, thread, peers, [&](Key key, unsigned place) {
     if (key > worst) return;
     const unsigned position =
-        key < bucket.low ? atomicAdd(&filled->better, 1u) : bucket.better + atomicAdd(&filled->inside, 1u);
+        key <= worst_sure ? atomicAdd(&filled->sure, 1u) : bucket.better + atomicAdd(&filled->tied, 1u);
     if (position < kept) pairs[position] = pair_of(key, place);
-    else worst = bucket.low - 1;  // or a row of ties would queue at the counter. No value has the key 0
+    else worst = worst_sure;  // or a row of ties would queue at the counter
   });
 }

@@ -2,7 +2,7 @@
 #include "radix.cuh"
 #include "sorting.cuh"
 
-extern "C" __global__ void __launch_bounds__(threads) select_and_sort(ARGUMENTS) {
+extern "C" __global__ void __launch_bounds__(threads, 1) select_and_sort(ARGUMENTS) {
   __shared__ __align__(16) union {
     unsigned counts[BINS];
     Pair tile[TILE];

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import warptune as wt
 from support import builtins
 from support.topk_rows import HARD, both_ways
-from warptune.tasks.builtins.topk import topk
+from warptune.tasks.builtins.topk import solvers, topk
 from warptune.tasks.devices import cpu_device
 
 NAN, INF = math.nan, math.inf
@@ -98,8 +98,8 @@ def test_the_inputs_catch_careless_kernels_and_stay_mostly_ordinary(largest):
         return topk.check(g, {"x": x, "values": np.take_along_axis(x, indices, 1), "indices": indices}, expected)
 
     bits = x.view(np.int32).astype(np.int64)
-    assert fault(np.argsort(sign * np.where(bits < 0, -(bits & 0x7FFFFFFF), bits))[:, :10])  # -NaN comes first
-    assert fault(np.argsort(sign * np.where(np.isnan(x), np.inf, x), kind="stable")[:, :10]) or not largest
+    assert fault(np.argsort(sign * np.where(bits < 0, -(bits & 0x7FFFFFFF), bits))[:, :10])  # -NaN ranks lowest
+    assert fault(np.argsort(sign * np.where(np.isnan(x), -np.inf, x))[:, :10])  # every NaN does
     assert ((x == expected["values"][:, -1:]).sum(axis=1) > 1).all()
     assert np.isfinite(expected["values"][:, 5:]).all() and np.isfinite(x).mean() > 0.99
 
@@ -142,6 +142,11 @@ def test_every_k_has_launches_that_a_gpu_takes(rows, length):
 def test_each_solver_on_hard_rows(solver, config, shapes):
     device = wt.Device("cuda", "GPU", "sm_90", 6) if solver == "multi_block" else None  # two blocks a row or more
     assert builtins.check(HARD, solver, shapes, config, device) == len(shapes)
+
+
+def test_runs_that_are_wider_than_a_grid(monkeypatch):
+    monkeypatch.setattr(solvers, "WIDEST_GRID_Y", 2)
+    assert builtins.check(topk, "sort", both_ways([(2311, 2311)], 1), {"threads": 128, "items": 3})
 
 
 @pytest.mark.parametrize("solver", ["sort", "single_block", "multi_block", "warp"])
