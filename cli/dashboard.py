@@ -116,24 +116,31 @@ def _geometries(progress: Progress, width: int, room: int) -> list[str]:
     if len(shown) > room or len(shown) < progress.geometries_total:
         shown = shown[: room - 1]
     operations, devices = {line.operation for line in shown}, {line.device for line in shown}
+    has_points = any(line.points for line in shown)
     rows = [
         [
             crop(f"{line.operation} {line.geometry}" if len(operations) > 1 else line.geometry, width * 2 // 5),
             *([crop(line.device, width // 6)] if len(devices) > 1 else []),
             _state(line),
             microseconds(line.best_us),
+            *([_gigapoints_per_s(line)] if has_points else []),
             ratio(speedup(line.default_us, line.best_us)),
             crop(line.best, width),
         ]
         for line in shown
     ]
-    headers = ["geometry", *(["device"] if len(devices) > 1 else []), ">trials", ">best", ">speed-up", "config"]
+    headers = ["geometry", *(["device"] if len(devices) > 1 else []), ">trials", ">best"]
+    headers += [*([">GPts/s"] if has_points else []), ">speed-up", "config"]
     header, *lines = columns(headers, rows)
     colours = {"done": "green", "failed": "red"}
     lines = [styled(text, colours.get(line.state, "")) for text, line in zip(lines, shown, strict=True)]
     hidden = max(len(progress.geometries), progress.geometries_total) - len(shown)
     more = [f"and {hidden:,} more; {_geometries_done(progress)} done"] if hidden else []
     return [styled(header, "dim"), *lines, *more]
+
+
+def _gigapoints_per_s(line: GeometryProgress) -> str:
+    return number(line.points / line.best_us / 1e3 if line.points and line.best_us else None)
 
 
 def _state(line: GeometryProgress) -> str:

@@ -105,4 +105,5 @@ def _geometry_progress(problem: Problem) -> GeometryProgress:
         best=problem.target.describe(problem.best) if problem.best else "",
         best_us=problem.best_us,
         default_us=problem.default_us,
+        points=problem.work.points,
     )

@@ -26,6 +26,7 @@ class GeometryProgress:
     best: str  # solver and config, as text; empty until one works
     best_us: float | None
     default_us: float | None
+    points: float = 0.0  # of one call, if the operation's `work` gives them
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
