@@ -1,6 +1,6 @@
 """NumPy's questions about a dtype, answered for ml_dtypes' bfloat16 too, which NumPy takes for two opaque bytes."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -13,7 +13,7 @@ def kind_of(dtype: np.dtype[Any]) -> str:
     return "f" if is_bfloat16(dtype) else dtype.kind
 
 
-def is_number(value: object) -> bool:
+def is_number(value: object) -> TypeGuard[np.generic]:
     """Whether it is a sized scalar that a kernel can take."""
     return isinstance(value, np.number | np.bool_) or (isinstance(value, np.generic) and is_bfloat16(value.dtype))
 

@@ -11,14 +11,14 @@ from warptune.tasks.devices import cuda_devices
 pytestmark = NEEDS_GPU
 
 
-def skip_without_tensor_cores(name):
-    if name == "tensor_cores" and cuda_devices()[0].capability < 80:
+def skip_halves_on_old_gpus(shape):
+    if shape.get("dtype", "float32") != "float32" and cuda_devices()[0].capability < 80:
         pytest.skip("needs compute capability 8.0 or later")
 
 
 @pytest.mark.parametrize(("name", "values", "shared", "sizes"), CUDA_CASES, ids=str)
 def test_solvers_are_right_on_awkward_shapes(name, values, shared, sizes):
-    skip_without_tensor_cores(name)
+    skip_halves_on_old_gpus(shared)
     assert builtins.check_on_gpu(gemm, unpruned(name), shapes_of(sizes, shared), config_of(name, values)) == len(sizes)
 
 
@@ -33,13 +33,14 @@ def test_solvers_are_right_on_awkward_shapes(name, values, shared, sizes):
     ids=str,
 )
 def test_solvers_are_right_with_enough_blocks_for_a_race_to_show(name, shape):
-    skip_without_tensor_cores(name)
+    skip_halves_on_old_gpus(shape)
     for config in builtins.sample_configs(gemm, name, [shape], 2, cuda_devices()[0]):
         assert builtins.check_on_gpu(gemm, name, [shape], config) == 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_cublas_is_right(dtype):
+    skip_halves_on_old_gpus({"dtype": dtype})
     sizes = [*ODD[:2], (64, 8, 100_000, 1)]
     shapes = [shape for transposes in (NN, NT, TN, TT) for shape in shapes_of(sizes, transposes | {"dtype": dtype})]
     assert builtins.check_on_gpu(gemm, "library", shapes) == len(shapes)

@@ -27,6 +27,10 @@ def defines(g: wt.Values) -> dict[str, int]:
     return {"A_TRANSPOSED": g.a_t, "B_TRANSPOSED": g.b_t, "A_WIDTH": a_width, "B_WIDTH": b_width, **dtype_macros(g)}
 
 
+def is_ampere_or_later(device: wt.Device) -> bool | wt.Skip:
+    return device.capability >= 80 or wt.Skip("needs compute capability 8.0 or later")
+
+
 def tile_count(g: wt.Values, c: wt.Values) -> int:
     return ceil_div(g.m, c.tile_m) * ceil_div(g.n, c.tile_n) * int(g.batch)
 

@@ -12,7 +12,7 @@ ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 REFERENCE_BLOCK = 1 << 22  # elements of one float64 temporary
 
 
-def numpy_dtype(g: wt.Values) -> np.dtype[Any]:
+def numpy_dtype(g: wt.Values) -> Any:
     if g.dtype == "bfloat16":
         import ml_dtypes
 

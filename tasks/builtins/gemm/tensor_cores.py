@@ -9,7 +9,7 @@ DEFAULT = {"tile_m": 64, "tile_n": 64, "tile_k": 32, "warp_m": 32, "warp_n": 32,
 
 
 def applies(g: wt.Values, device: wt.Device) -> bool | wt.Skip:
-    is_recent = device.capability >= 80 or wt.Skip("needs compute capability 8.0 or later")
+    is_recent = common.is_ampere_or_later(device)
     return has_dtype(g, "float16", "bfloat16") and is_recent and has_sizes_below(g, common.SIZE_BITS)
 
 

@@ -97,7 +97,8 @@ def test_cuda_source_is_right_on_the_cpu(name, values, shared, sizes, tmp_path):
     ids=str,
 )
 def test_cuda_source_compiles_without_a_warning(name, shape, config):
-    assert all(builtins.compile_for_gpus(gemm, name, shape, config))
+    devices = [builtins.A100, builtins.H100] + [T4] * (name != "tensor_cores")
+    assert all(builtins.compile_for_gpus(gemm, name, shape, config, devices))
 
 
 def launches_of(name, shape, device=builtins.H100):
@@ -145,7 +146,8 @@ def test_k_is_split_only_while_the_gpu_has_room():
         ({}, builtins.H100, "tiled library"),
         ({"n": 8}, T4, "tiled skinny library"),
         ({"dtype": "bfloat16", "m": 1}, builtins.A100, "tensor_cores skinny library"),
-        ({"dtype": "float16"}, T4, "library"),
+        ({"dtype": "float16", "m": 1}, T4, "skinny library"),
+        ({"dtype": "bfloat16", "m": 1}, T4, "library"),
         ({"k": 2**30}, builtins.H100, "library"),
         *(({"dtype": other}, builtins.H100, "") for other in gemm.fields["dtype"].choices if other not in DTYPES),
     ],
