@@ -1,47 +1,75 @@
 """Runs `bench`."""
 
+import os
+from collections.abc import Sequence
 from typing import Any
 
 from warptune.cli import diff as diff_view
-from warptune.cli.database import warn_of
+from warptune.cli import rates
 from warptune.cli.observers import observe
 from warptune.cli.output import Exit, Output, warn
+from warptune.cli.sides import Side, place_of, read_db, read_side, rivals
 from warptune.cli.text import short_geometry
 from warptune.cli.tune import exit_status
 from warptune.orchestrator.results import Unsolved
-from warptune.storage.diffing import diff
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.selection import Selection
-from warptune.tasks.records import Entry, RunState
+from warptune.storage.selection import current_operations
+from warptune.tasks.errors import OptionError, StorageError
+from warptune.tasks.records import RunState
 from warptune.tasks.values import as_key
 from warptune.tuning import bench
 
 DEFAULT_FAIL_SLOWER = 10.0  # percent, with --against
 
 
-def run(spec: str, db: str, against: str | None, fail_slower: float | None, format: str, **options: Any) -> Exit:
+def run(
+    spec: str,
+    db: str,
+    against: str | None,
+    fail_slower: float | None,
+    across_devices: bool,
+    format: str,
+    **options: Any,
+) -> Exit:
     """`options` are those of `wt.bench`."""
     output = Output()
     diff_view.check_options(format, fail_slower)
-    baseline = PerfDb.open(db if against is None else against if "@" in against else f"{db}@{against}")
-    before = Selection(baseline).entries()
-    warn_of(baseline.problems)
+    if across_devices and against is None:
+        raise OptionError("--across-devices needs the other machine's results. Add --against OTHER_DB.")
+    baseline = _baseline(db, against)
     with observe() as observer:
         result = bench(spec, db=db, **options, observer=observer, raise_on_interrupt=False)
     if result.state == RunState.INTERRUPTED:
         warn(f"Interrupted. What was re-timed is saved in {db}.")
         return Exit.INTERRUPTED
 
-    fields = {place: record.fields for place, record in Selection(PerfDb.open(db)).operations.items()}
+    fields = {place: record.fields for place, record in current_operations(PerfDb.open(db)).items()}
     for lost in result.unsolved:
         warn(f"{lost.operation} {short_geometry(lost.geometry, fields[lost.operation, lost.device])}: {lost.reason}")
-    # Other operations and devices were not re-timed, so the comparison says nothing of them.
-    timed = {_place(entry) for entry in result.selected} | {_place(lost) for lost in result.unsolved}
-    changes = diff([entry for entry in before if _place(entry) in timed], result.selected, fields)
+    now = Side(result.selected, fields, {place_of(one.entry): one.rates for one in rates.of_winners(result.winners)})
     limit = DEFAULT_FAIL_SLOWER if against and fail_slower is None else fail_slower
-    status = diff_view.report(output, changes, format, limit, fields, damaged=bool(baseline.problems))
+    before = _retimed(baseline, now, result.unsolved, across_devices)
+    status = diff_view.report(output, before, now, format, limit, across_devices)
     return max(status, exit_status(result))
 
 
-def _place(item: Entry | Unsolved) -> tuple[str, str, str]:
-    return item.operation, item.device, as_key(item.geometry)
+def _baseline(db: str, against: str | None) -> Side:
+    """A snapshot or tag of `db` comes before a path of the same name."""
+    if against is None:
+        return read_db(db)
+    if "@" in against or os.sep in against:
+        return read_side(against)
+    try:
+        return read_db(f"{db}@{against}")
+    except StorageError:
+        if not os.path.exists(against):
+            raise
+    return read_side(against)
+
+
+def _retimed(baseline: Side, now: Side, unsolved: Sequence[Unsolved], across_devices: bool) -> Side:
+    """Other operations and devices were not re-timed, so the comparison says nothing of them."""
+    timed = {*map(place_of, now.entries), *((lost.operation, lost.device, as_key(lost.geometry)) for lost in unsolved)}
+    pairs = rivals(baseline.devices, now.devices) if across_devices else {}
+    timed |= {(name, theirs, key) for theirs, ours in pairs.items() for name, device, key in timed if device == ours}
+    return baseline.only(timed)

@@ -1,38 +1,31 @@
 """Runs `diff`, and prints a `Diff` for it and for other commands."""
 
 import math
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
+from warptune.cli import rates
 from warptune.cli.layout import columns, styled
 from warptune.cli.output import Exit, Output, warn
-from warptune.cli.text import MISSING, choice, count, microseconds, printable, short_geometry
+from warptune.cli.sides import Side, read_side, rivals
+from warptune.cli.text import MISSING, choice, count, microjoules, microseconds, number, printable, short_geometry
 from warptune.storage.diffing import Change, Diff, Fields, Kind, diff
-from warptune.storage.published import read_published
-from warptune.tasks.errors import OptionError, StorageError, suggest
+from warptune.tasks.errors import OptionError, suggest
 from warptune.tasks.records import Entry
 
 FORMATS = ("table", "markdown", "json")
 
 _HEADERS = ("geometry", "change", ">old", ">new", ">time", "config")
+_ENERGY_WORDS = {Kind.SLOWER: "more energy", Kind.FASTER: "less energy"}
+_USERS_TEXT = ("geometry", "config", "operation", "dtype")
 _FAILURES_LISTED = 20
 
 
-class _Side(NamedTuple):
-    entries: list[Entry]
-    fields: Fields
-    damaged: bool = False
-
-
-def run(old: str, new: str, format: str, fail_slower: float | None) -> Exit:
+def run(old: str, new: str, format: str, fail_slower: float | None, across_devices: bool) -> Exit:
     output = Output()
     check_options(format, fail_slower)
-    before, after = _read(old), _read(new)
-    changes = diff(before.entries, after.entries, after.fields)
-    return report(output, changes, format, fail_slower, after.fields, damaged=before.damaged or after.damaged)
+    return report(output, read_side(old), read_side(new), format, fail_slower, across_devices)
 
 
 def check_options(format: str, fail_slower: float | None) -> None:
@@ -42,17 +35,25 @@ def check_options(format: str, fail_slower: float | None) -> None:
         raise OptionError(f"--fail-slower: {fail_slower:g} is not a percentage of 0 or more. Write 5 for 5%.")
 
 
-def report(
-    output: Output, changes: Diff, format: str, fail_slower: float | None, fields: Fields, *, damaged: bool
-) -> Exit:
-    """Prints `changes`, and gives the exit status. A check that could not be made has not passed."""
+def report(output: Output, old: Side, new: Side, format: str, fail_slower: float | None, across_devices: bool) -> Exit:
+    """Prints the changes, and gives the exit status. A check that could not be made has not passed."""
+    pairs = rivals(old.devices, new.devices) if across_devices else {}
+    fields, damaged = {**old.fields, **new.fields}, old.damaged or new.damaged
+    changes = diff(old.entries, new.entries, new.fields, pairs)
+    notes = [printable(f"Old results for {ours} are from {theirs}.") for theirs, ours in pairs.items()]
+    cases = list(_cases(changes, old, new))
     failures = [] if fail_slower is None else changes.slower_than(fail_slower)
     if format == "json":
-        output.document(changes.to_json() | {"failed": [change.to_json() for change in failures]})
+        failed = {"failed": [change.to_json() for change in failures]}
+        output.document(changes.to_json() | failed | rates.to_json(cases, with_old=True))
     elif format == "markdown":
-        output.lines(_markdown(changes, fields))
+        output.lines(_markdown(changes, fields, new, cases, notes))
     else:
-        output.lines([*table(changes.changes, fields), summary(changes)])
+        output.lines(
+            [*table(changes.changes, fields, new), *rates.lines(cases, output.width), *notes, summary(changes)]
+        )
+    if old.devices and new.devices and old.devices.isdisjoint(new.devices) and not across_devices:
+        warn("note: the two sides have no device in common. To compare two machines, add --across-devices.")
     if failures:
         warn(f"failed: {count(len(failures), 'geometry', 'geometries')} slower by more than {fail_slower:g}%:")
         warn_of(failures, fields)
@@ -61,16 +62,18 @@ def report(
     elif fail_slower is not None and changes.mean_ratio is None:
         warn(
             "failed: nothing could be compared, so a slowdown could go unseen. "
-            "Both sides need a geometry that was timed on the same device, with the same cache mode, and is not stale."
+            "Both sides need a geometry that was timed on the same device, with the same cache mode and objective, "
+            "and is not stale."
         )
     else:
         return Exit.DONE
     return Exit.UNSOLVED
 
 
-def table(changes: Sequence[Change], fields: Fields) -> Iterator[str]:
+def table(changes: Sequence[Change], fields: Fields, new: Side | None = None) -> Iterator[str]:
+    """With `new`, its rates too."""
     for title, group in groupby(changes, key=_title):
-        header, *lines = columns(_HEADERS, [_cells(change, fields) for change in group])
+        header, *lines = columns(*_grid(list(group), fields, new))
         yield from (styled(title, "bold"), styled(header, "dim"), *lines, "")
 
 
@@ -89,30 +92,37 @@ def warn_of(changes: Sequence[Change], fields: Fields) -> None:
         warn(f"  ... and {len(changes) - _FAILURES_LISTED:,} more, which --json lists")
 
 
-def _read(name: str) -> _Side:
-    if os.path.exists(name) and not os.path.isdir(name):
-        published = read_published(name)
-        places = {(entry.operation, entry.device) for entry in published.entries}
-        return _Side(published.entries, {(one, on): published.operations[one].on(on).fields for one, on in places})
-    if not os.path.lexists(name) and "@" not in name:
-        raise StorageError(f"there is no perf-db or published file at {name}. Check the path.")
-    from warptune.cli.database import opened  # two published files need no Arrow
-    from warptune.storage.selection import Selection
-
-    with opened(name) as db:
-        selection = Selection(db)
-        fields = {key: record.fields for key, record in selection.operations.items()}
-        return _Side(selection.entries(), fields, bool(db.problems))
+def _cases(changes: Diff, old: Side, new: Side) -> Iterator[rates.Case]:
+    for change in changes.changes:
+        if found := new.rates_of(change.new):
+            yield rates.Case(change.entry, found, old.rates_of(change.old) if change.ratio else None)
 
 
-def _markdown(changes: Diff, fields: Fields) -> Iterator[str]:
-    yield summary(changes)
+def _grid(changes: Sequence[Change], fields: Fields, new: Side | None) -> tuple[list[str], list[list[str]]]:
+    found = [new and new.rates_of(change.new) for change in changes]
+    units = rates.units_of(found)
+    rows = [_cells(change, fields) for change in changes]
+    for row, one in zip(rows, found, strict=True):
+        row[-1:-1] = (number(getattr(one, name, None)) for name in units)
+    return [*_HEADERS[:-1], *(f">{rates.UNITS[name]}" for name in units), _HEADERS[-1]], rows
+
+
+def _markdown(changes: Diff, fields: Fields, new: Side, cases: Sequence[rates.Case], notes: list[str]) -> Iterator[str]:
+    yield from (summary(changes), *map(_code, notes))
     for title, group in groupby(changes.changes, key=_title):
-        yield from ("", f"**{_code(title)}**", "", _row(header.removeprefix(">") for header in _HEADERS))
-        yield _row("---:" if header.startswith(">") else "---" for header in _HEADERS)
-        for change in group:
-            geometry, *numbers, config = _cells(change, fields)
-            yield _row([_code(geometry), *numbers, _code(config)])
+        yield from _markdown_table(title, *_grid(list(group), fields, new))
+    for title, headers, rows in rates.tables(cases):
+        yield from _markdown_table(title, headers, rows)
+
+
+def _markdown_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    yield from ("", f"**{_code(title)}**", "", _row(header.removeprefix(">") for header in headers))
+    yield _row("---:" if header.startswith(">") else "---" for header in headers)
+    for cells in rows:
+        yield _row(
+            _code(printable(cell)) if header in _USERS_TEXT else cell
+            for header, cell in zip(headers, cells, strict=True)
+        )
 
 
 def _row(cells: Iterable[str]) -> str:
@@ -135,11 +145,15 @@ def _cells(change: Change, fields: Fields) -> list[str]:
     configs = list(dict.fromkeys(choice(side.solver, side.config) for side in sides if side))
     return [
         short_geometry(entry.geometry, fields.get((entry.operation, entry.device), {})),
-        _words(change.kind),
-        *(microseconds(side.time_us) if side and side.time_us > 0 else MISSING for side in sides),
+        _ENERGY_WORDS.get(change.kind, _words(change.kind)) if entry.energy_uj else _words(change.kind),
+        *(_score(side) if side and side.score > 0 else MISSING for side in sides),
         MISSING if change.ratio is None else f"{change.ratio - 1:+.1%}",
         " -> ".join(configs) + (" (rebuilt)" if len(configs) == 1 and change.is_new_winner else ""),
     ]
+
+
+def _score(entry: Entry) -> str:
+    return microjoules(entry.energy_uj) if entry.energy_uj else microseconds(entry.time_us)
 
 
 def _words(kind: Kind) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from warptune.cli import summary
+from warptune.cli import rates, summary
 from warptune.cli.observers import observe
 from warptune.cli.output import Exit, Output, PipeClosed, warn
 from warptune.cli.text import count, shell_command
@@ -28,7 +28,7 @@ def run(spec: str, *, as_json: bool, profile: bool, **options: Any) -> Exit:
 def report(result: TuneResult, output: Output, *, as_json: bool, profile: bool, dry_run: bool) -> Exit:
     with suppress(PipeClosed):  # the status must still tell how the run went
         if as_json:
-            output.document(result.to_json())
+            output.document(result.to_json() | rates.to_json(rates.of_winners(result.winners), with_old=False))
         elif dry_run:
             output.lines(summary.plan(result, output.width))
         else:

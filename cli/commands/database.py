@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from warptune.cli.commands.app import Db, Json, app, argument, examples, flag, option
+from warptune.cli.commands.app import AcrossDevices, Db, Json, app, argument, examples, flag, option
 from warptune.orchestrator.options import DEFAULT_DB
 from warptune.tasks.errors import OptionError
 
@@ -63,6 +63,7 @@ def diff(
     fail_slower: Annotated[
         float | None, option("--fail-slower", "PERCENT", "Status 1 if any geometry is slower by more than this.")
     ] = None,
+    across_devices: AcrossDevices = False,
     as_json: Json = False,
 ) -> None:
     """Compare two sets of selected configs."""
@@ -70,7 +71,7 @@ def diff(
 
     if as_json and format not in (None, "json"):
         raise OptionError(f"--format {format} and --json exclude each other. Give one.")
-    raise typer.Exit(run(old, new, "json" if as_json else format or "table", fail_slower))
+    raise typer.Exit(run(old, new, "json" if as_json else format or "table", fail_slower, across_devices))
 
 
 @app.command(epilog=examples("publish perfdb -o tuned.json --dry-run", "publish perfdb@v1 -o tuned.json"))
@@ -78,7 +79,7 @@ def publish(
     db: Db,
     path: Annotated[str, option("--output", "FILE", "The file to write.", "-o")],
     format: Annotated[
-        str, option("--format", "NAME", "json, c-header, python, miopen-perfdb, miopen-finddb or kernel-tuner.")
+        str, option("--format", "NAME", "json, c-header, python, miopen-perfdb, miopen-finddb, kernel-tuner or vllm.")
     ] = "json",
     max_configs: Annotated[
         int | None, option("--max-configs", "K", "Use only the K configs that lose least, per operation and device.")
