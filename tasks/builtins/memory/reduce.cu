@@ -22,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(threads)
     sum_tiles(Element* out, const Element* __restrict__ x, long long n, Element* partial) {
   const long long count = n / PER_PACK;
   Element sum = leftover(n) < n ? x[leftover(n)] : 0;
+#pragma unroll 1
   for (long long first = (long long)blockIdx.x * TILE + threadIdx.x; first < count; first += gridDim.x * TILE) {
     Pack loaded[packs] = {};  // before any is used, so that they are in flight together
 #pragma unroll
