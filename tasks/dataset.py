@@ -145,7 +145,7 @@ def _expected(where: str, name: str, result: object, argument: Any) -> Array:
     if array.dtype == argument.dtype or whole or np.can_cast(array.dtype, argument.dtype, "same_kind"):
         with np.errstate(all="ignore"):
             try:
-                cast = array.reshape(shape).astype(argument.dtype, order="F" if fortran else "C", copy=False)
+                cast = array.reshape(shape).astype(argument.dtype, order="F" if fortran else "C")
             except (TypeError, ValueError):
                 cast = None
         if cast is not None and (not whole or array.dtype == cast.dtype or np.array_equal(cast, array.reshape(shape))):
