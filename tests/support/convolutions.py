@@ -28,7 +28,7 @@ CUDA_CASES = [
     ("pointwise", POINTWISE | WEIGHTS | NHWC, {}),
     ("depthwise", DEPTHWISE | FORWARD | HALF, {"rows": 4}),
     ("depthwise", DEPTHWISE | DATA | NHWC, {"rows": 2}),
-    ("depthwise", DEPTHWISE | WEIGHTS | NHWC, {}),
+    ("depthwise", DEPTHWISE | WEIGHTS | NHWC | {"n": 7}, {}),
 ]
 C_CASES = [
     ("blocked", ONES, {}),

@@ -79,7 +79,8 @@ def tile_is_sound(c: wt.Values) -> Verdict:
 
 def tile_suits(g: wt.Values, c: wt.Values, device: wt.Device) -> Verdict:
     batch, rows, channels, depth = products(g)
-    if c.tile_m >= 2 * max(rows, 32) or c.tile_n >= 2 * max(channels, 16) or c.tile_k >= 2 * max(depth, 8):
+    narrowest = 32 if c.tile_m == 32 else 16  # that still has two warps
+    if c.tile_m >= 2 * max(rows, 32) or c.tile_n >= 2 * max(channels, narrowest) or c.tile_k >= 2 * max(depth, 8):
         return wt.Skip("the tile would be half empty")
     most_blocks = batch * ceil_div(rows, 128) * ceil_div(channels, 64) * ceil_div(depth, 512)
     if most_blocks >= 4 * device.units and (c.tile_m < min(rows, 64) or c.tile_n < min(channels / 2, 64)):

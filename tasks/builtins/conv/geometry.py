@@ -38,7 +38,8 @@ def reach(g: wt.Values, axis: str) -> int:
 
 
 def out_size(g: wt.Values, axis: str) -> int:
-    return int((g[axis] + 2 * g[f"pad_{axis}"] - reach(g, axis)) // g[f"stride_{axis}"] + 1)
+    """Zero if the filter does not fit."""
+    return int(max((g[axis] + 2 * g[f"pad_{axis}"] - reach(g, axis)) // g[f"stride_{axis}"] + 1, 0))
 
 
 def tap_step(g: wt.Values, axis: str) -> int:

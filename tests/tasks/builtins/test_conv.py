@@ -130,7 +130,7 @@ def test_float16_converts_as_numpy_does():
     [
         ({"groups": 3}, "groups must divide"),
         ({"groups": 7}, "groups must divide"),
-        ({"filter_w": 8}, "larger than the padded image"),
+        ({"filter_w": 20}, "larger than the padded image"),
         ({"dtype": "bfloat16"}, "not bfloat16"),
         ({"dtype": "int8"}, "not int8"),
         ({"layout": "CHWN"}, "not CHWN"),
@@ -138,8 +138,9 @@ def test_float16_converts_as_numpy_does():
     ],
 )
 def test_every_solver_says_why_it_cannot_compute_a_geometry(change, reason):
-    for solver in conv.solvers:
-        assert reason in solver.refusal(builtins.H100, geometry(PRIMES | change))
+    g = geometry(PRIMES | change)
+    assert all(reason in solver.refusal(builtins.H100, g) for solver in conv.solvers)
+    assert conv.work(g).bytes > 0  # it is asked before the solvers are
 
 
 @pytest.mark.parametrize(
