@@ -99,7 +99,7 @@ def _cases(changes: Diff, old: Side, new: Side) -> Iterator[rates.Case]:
 
 
 def _grid(changes: Sequence[Change], fields: Fields, new: Side | None) -> tuple[list[str], list[list[str]]]:
-    found = [new and new.rates_of(change.new) for change in changes]
+    found = [new.rates_of(change.new) if new else None for change in changes]
     units = rates.units_of(found)
     rows = [_cells(change, fields) for change in changes]
     for row, one in zip(rows, found, strict=True):

@@ -72,7 +72,7 @@ def rivals(old: Set[str], new: Set[str]) -> dict[str, str]:
     theirs, ours = sorted(old - new), sorted(new - old)
     if len(theirs) == len(ours) == 1:
         return {theirs[0]: ours[0]}
-    pairs = {}
+    pairs: dict[str, str] = {}
     for is_gpu in (True, False):
         alike = [[device for device in side if device.endswith(" SMs)") == is_gpu] for side in (theirs, ours)]
         if all(alike) and max(map(len, alike)) > 1:

@@ -21,11 +21,12 @@ SHAPES = [
     for size in (4 * KIB, 256 * KIB, 16 * MIB, 256 * MIB, GIB)
 ]
 PACK_BYTES = 16  # as in packs.cuh
+NUMPY_BLOCK = 1 << 15  # elements: NumPy has no axpy, and this keeps its temporary in the cache
 PERIOD = 1_000_003  # a prime, so that no wrong stride lands on equal values
 
 
 def array_bytes(g: wt.Values) -> int:
-    return int(g.n) * np.dtype(g.dtype).itemsize
+    return int(g.n * np.dtype(g.dtype).itemsize)
 
 
 def noise(dtype: str, n: int, rng: np.random.Generator, spare_bits: int) -> Any:
@@ -104,7 +105,10 @@ def saxpy_reference(g: wt.Values, a: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def saxpy_library(g: wt.Values, c: wt.Values, y: Any, x: Any, a: Any, n: Any) -> None:
-    if isinstance(y, np.ndarray) or "int" in g.dtype or n >= 2**31:
+    if isinstance(y, np.ndarray):
+        for start in range(0, n, NUMPY_BLOCK):
+            y[start : start + NUMPY_BLOCK] += a * x[start : start + NUMPY_BLOCK]
+    elif "int" in g.dtype or n >= 2**31:
         y += a * x
     else:
         from cupy import cublas
