@@ -1,7 +1,7 @@
 """Runs `publish`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warptune.cli import diff
 from warptune.cli.database import opened
@@ -36,7 +36,10 @@ def run(name: str, request: Request, *, as_json: bool) -> Exit:
     output = Output()
     _check(request)
     with opened(name) as db:
-        release = {"json": _json, "c-header": _code, "python": _code}.get(request.format, _export)(db, request)
+        writers = {"json": _json, "c-header": _code, "python": _code, "vllm": _vllm}
+        release = writers.get(request.format, _export)(db, request)
+    if request.format == "vllm":  # it may have been given a folder
+        request = replace(request, path=str(release.path))
     allowed = (release.passes and not db.problems) or request.force
     if allowed and not request.dry_run:
         release.write()
@@ -67,8 +70,8 @@ def _check(request: Request) -> None:
         return
     from warptune.storage.foreign import EXPORTS
 
-    if format not in EXPORTS:
-        raise OptionError(f"--format: unknown value {format!r}. {suggest(format, ['json', *_CODE, *EXPORTS])}")
+    if format not in (known := ["json", *_CODE, *EXPORTS, "vllm"]):
+        raise OptionError(f"--format: unknown value {format!r}. {suggest(format, known)}")
     if request.max_configs is not None or request.rule is not None:
         raise OptionError(f"--max-configs and --rule are for json, c-header and python. Leave them out for {format}.")
 
@@ -128,6 +131,24 @@ def _export(db: PerfDb, request: Request) -> Release:
     )
 
 
+def _vllm(db: PerfDb, request: Request) -> Release:
+    from warptune.storage.foreign.vllm import prepare_vllm
+    from warptune.storage.shapes import parse_assignments
+
+    release, warnings = prepare_vllm(
+        db,
+        request.path,
+        force=request.force,
+        operation=request.operation,
+        device=request.device,
+        geometry=parse_assignments(",".join(request.shape), "--shape"),
+        solver=request.solver,
+    )
+    for warning in warnings:
+        warn(f"{release.path}: {warning}")
+    return release
+
+
 def _document(release: Release, request: Request, allowed: bool) -> dict[str, object]:
     return {
         "path": request.path,
@@ -150,4 +171,7 @@ def _explain(release: Release, request: Request) -> None:
     if slower := [change for change in release.objections if change.kind == Kind.SLOWER]:
         warn(f"For {count(len(slower), 'geometry', 'geometries')} the new winner looks slower, and never beat the old:")
         diff.warn_of(slower, {})
+    if others := [change for change in release.objections if change.is_new_objective]:
+        warn(f"It has another --objective for {count(len(others), 'geometry', 'geometries')}:")
+        diff.warn_of(others, {})
     warn("Merge in the perf-db that the file came from and tune these again, or give --force to replace it anyway.")
