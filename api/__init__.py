@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from warptune.table import Table as Table
     from warptune.table import TableWarning as TableWarning
     from warptune.table import load as load
+    from warptune.tasks.array_files import read_array as read_array
     from warptune.tasks.command import Command as Command
     from warptune.tasks.devices import Device as Device
     from warptune.tasks.errors import WarptuneError as WarptuneError
@@ -27,7 +28,9 @@ if TYPE_CHECKING:
     from warptune.tasks.spec import Operation as Operation
     from warptune.tasks.spec import Out as Out
     from warptune.tasks.spec import Work as Work
+    from warptune.tasks.triton_solver import Triton as Triton
     from warptune.tasks.values import Values as Values
+    from warptune.triton_decorator import tuned as tuned
     from warptune.tuning import bench as bench
     from warptune.tuning import tune as tune
 
@@ -47,6 +50,7 @@ _HOMES = {
     "Skip": "tasks.solvers",
     "Table": "table",
     "TableWarning": "table",
+    "Triton": "tasks.triton_solver",
     "TuneResult": "orchestrator.results",
     "Values": "tasks.values",
     "WarptuneError": "tasks.errors",
@@ -54,7 +58,9 @@ _HOMES = {
     "load": "table",
     "bench": "tuning",
     "perf_dispatch": "dispatch",
+    "read_array": "tasks.array_files",
     "tune": "tuning",
+    "tuned": "triton_decorator",
 }
 __all__ = list(_HOMES)
 

@@ -27,6 +27,7 @@ from warptune.tasks.signature import require_fit
 from warptune.tasks.solvers import C, Cuda, Python, Solver
 from warptune.tasks.space import Space
 from warptune.tasks.spec import Operation
+from warptune.tasks.triton_solver import Triton
 from warptune.tasks.values import Scalar, Values, as_text
 from warptune.tasks.workspace import UNTYPED
 
@@ -101,7 +102,7 @@ def _solver(operation: Operation, name: str, device: Device) -> Solver:
     if name not in solvers:
         raise OptionError(f"{operation.name} has no solver {name!r}. {suggest(name, solvers)}")
     solver = solvers[name]
-    if not isinstance(solver, C | Cuda | Python):
+    if not isinstance(solver, C | Cuda | Python | Triton):
         raise solver.error(
             "it is an outside program, which cannot run on this process's arrays. "
             "Use `select` for its config, and start the program with that."
@@ -133,7 +134,9 @@ def _with_workspace(run: Callable[..., object], allocate: Callable[[], Any]) -> 
 
 def _compiled_function(build: Build, index: int, g: Values, parameters: Sequence[Parameter]) -> Callable[..., object]:
     job = build.compile_job(build.defines(g), index)
-    binary = _binary(build, job, parameters)
+    binary = _binary(build, index, job, parameters)
+    if job.is_triton:
+        return gpu.Launcher(binary, job.target, build.launches(g, index), parameters, {})
     if isinstance(build.solver, Cuda):
         return gpu.Launcher(binary, job.target, build.launches(g, index), parameters, build.solver.constants)
     return cpu.c_function(binary, job.entries[0], job.tree, parameters)
@@ -146,17 +149,19 @@ def _on_cpu(
     return lambda given: run(*[convert(value) for convert, value in zip(converters, given, strict=True)])
 
 
-def _binary(build: Build, job: CompileJob, parameters: Sequence[Parameter]) -> bytes:
+def _binary(build: Build, index: int, job: CompileJob, parameters: Sequence[Parameter]) -> bytes:
     cache = BinaryCache.from_environment()
     with _COMPILING:
         compiled = cache.get(job.key())
         if compiled is None:
-            _require_fit(build, job, parameters)
-            compiled = compile_apart(job) if job.kind == "cuda" else compile_once(job)
+            if not job.is_triton:
+                _require_fit(build, job, parameters)
+            compiled = compile_apart(job) if build.compiler == "cuda" else compile_once(job)
             if compiled.repeatable:
                 cache.put(job.key(), compiled)
     if compiled.binary is None:
-        raise build.solver.error(f"it does not compile with {as_text(dict(job.macros))}:\n{compiled.log}")
+        given = build.space.config(index) if job.is_triton else dict(job.macros)
+        raise build.solver.error(f"it does not compile with {as_text(given)}:\n{compiled.log}")
     return compiled.binary
 
 

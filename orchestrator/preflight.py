@@ -61,7 +61,8 @@ def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
         return _check_call(solver, parameters)
     if isinstance(solver, Command):
         return _check_command(solver, problem, position, dataset)
-    assert isinstance(solver, CompiledSolver)
+    if not isinstance(solver, CompiledSolver):
+        return  # a Triton kernel's arguments were matched when its problems were planned
     job = build.compile_job(problem.defines[position], build.default)
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
         source = c.preprocess(job, Workshop(Path(folder)).root_of(job.tree)) if job.kind == "cpu" else None

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 from warptune.tasks.calling import call_spec
 from warptune.tasks.command import Command
-from warptune.tasks.compilers import c, program
-from warptune.tasks.compilers.jobs import CompileJob
+from warptune.tasks.compilers import c, program, triton
+from warptune.tasks.compilers.jobs import CompileJob, SourceTree
+from warptune.tasks.compilers.jobs import Macros as Macros
 from warptune.tasks.compilers.workshop import compiler_for
 from warptune.tasks.devices import Device
 from warptune.tasks.fingerprint import Fingerprint
@@ -15,9 +16,9 @@ from warptune.tasks.solvers import CompiledSolver, Cuda, Launch, Python, Solver
 from warptune.tasks.sources import collect_files, collect_sources
 from warptune.tasks.space import Constraint, Space
 from warptune.tasks.spec import Operation
+from warptune.tasks.triton_calls import TritonCalls
+from warptune.tasks.triton_solver import Triton
 from warptune.tasks.values import Values, as_key, digest, from_key
-
-Macros = tuple[tuple[str, str], ...]
 
 _DISTRIBUTIONS = {"cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy", "nvidia-cublas")}
 
@@ -33,7 +34,7 @@ class Build:
         self.space = Space(solver.params)
         self.constraint = Constraint(solver, self.space, device)
         self.default = self.space.index(solver.default) or 0
-        self.needs_compiler = isinstance(solver, CompiledSolver)
+        self.compiler = ""  # that every node must have
         self.is_compiled = not isinstance(solver, Python)  # a program's files reach its rank as a binary does
         self.is_threaded = False
         references = (operation.reference, operation.gpu_reference if device.kind == "cuda" else None)
@@ -43,10 +44,16 @@ class Build:
         self._constants = sorted(solver.constants.items()) if isinstance(solver, Cuda) else []
         if isinstance(solver, CompiledSolver):
             self._tree, self._flags = collect_sources(solver)
-            self.toolchain = compiler_for(solver.kind).toolchain()
+            self.compiler, self.toolchain = solver.kind, compiler_for(solver.kind).toolchain()
             self.is_threaded = solver.kind == "cpu" and c.uses_openmp(self._tree, self._flags)
             code = Fingerprint(solver.defines, solver.launch if isinstance(solver, Cuda) else None).digest
             identity = digest(self._tree.digest, repr((solver.entries, self._flags, self._constants)), code)
+        elif isinstance(solver, Triton):
+            self._tree = SourceTree("kernel.json", (("kernel.json", solver.code.encode()),))
+            self.compiler, self.toolchain, self._flags = "triton", triton.toolchain(), triton.settings()
+            self._calls = TritonCalls(operation, solver)
+            code = Fingerprint(solver.defines, solver.grid, solver.heuristics).digest
+            identity = digest(self._tree.digest, repr(self._flags), code)
         elif isinstance(solver, Command):
             self._tree, self.toolchain = collect_files(solver), ""
             code = Fingerprint(solver.run, solver.build, solver.ranks, solver.launcher).digest
@@ -61,6 +68,8 @@ class Build:
     def defines(self, g: Values) -> Macros:
         """What compiling needs of a geometry. A build command may read all of it."""
         solver = self.solver
+        if isinstance(solver, Triton):
+            return self._calls.defines(g)
         if isinstance(solver, Command) and callable(solver.build):
             return (("geometry", as_key(dict(vars(g)))),)
         if not isinstance(solver, CompiledSolver) or solver.defines is None:
@@ -71,6 +80,9 @@ class Build:
         return tuple(solver.macro(name, value) for name, value in defines.items())
 
     def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
+        if isinstance(self.solver, Triton):
+            c = self.space.values(config)
+            return (self._calls.launch(g, c, self.solver.ask("grid", self.device, g, c)),)
         if not isinstance(self.solver, Cuda):
             return ()
         return self.solver.with_entries(self.solver.ask("launch", self.device, g, self.space.values(config)))
@@ -93,19 +105,28 @@ class Build:
             return CompileJob(
                 kind=solver.device, target=target, toolchain=stamp, tree=self._tree, entries=(), command=command
             )
-        assert isinstance(solver, CompiledSolver)
+        entries: tuple[str, ...]
+        if isinstance(solver, Triton):
+            entries, macros = (solver.entry,), self._calls.macros(defines, self.space.values(config))
+        else:
+            assert isinstance(solver, CompiledSolver)
+            entries = solver.entries
+            macros = (*defines, *(solver.macro(name, value) for name, value in self.space.config(config).items()))
         return CompileJob(
-            kind=solver.kind,
+            kind=self.device.kind,
             target=compile_target(self.device),
             toolchain=self.toolchain,
             tree=self._tree,
-            entries=solver.entries,
+            entries=entries,
             flags=self._flags,
-            macros=(*defines, *(solver.macro(name, value) for name, value in self.space.config(config).items())),
+            macros=macros,
+            is_triton=isinstance(solver, Triton),
         )
 
     def executable(self, config: int, binary: str, launches: tuple[Launch, ...], workspace: int | None = None) -> str:
         """Trials of one geometry and device with the same one would measure the same thing."""
+        if isinstance(self.solver, Triton):
+            return digest(f"{self._harness}{binary}{launches}{workspace}")
         if not isinstance(self.solver, CompiledSolver):
             return digest(self.id + self.space.key(config))
         started = [(one.entry, one.grid, one.block, one.shared) for one in launches] or self.solver.entries

@@ -7,13 +7,14 @@ from functools import lru_cache
 from typing import Any
 
 from warptune.binding.parameters import ArgumentError, ArrayParameter, Parameter, describe
+from warptune.tasks.backends.base import LaunchError
 from warptune.tasks.backends.cuda_context import Module
+from warptune.tasks.backends.cuda_steps import Step
 from warptune.tasks.compilers.nvrtc import INSTALL_HINT
 from warptune.tasks.errors import SetupError, SpecError
 from warptune.tasks.solvers import Launch
 
 _DLPACK_GPU = (2, 13)  # device and managed memory
-_MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 _WIDEST_ACCESS = 16  # bytes. A misaligned one ends the process's use of the GPU
 
 
@@ -88,16 +89,12 @@ class Launcher:
         parameters: Sequence[Parameter],
         constants: Mapping[str, str],
     ) -> None:
-        for launch in launches:
-            # CuPy would quietly raise a size of 0 to 1, and wrap a large one around.
-            if not all(1 <= size < 2**31 for size in (*launch.grid, *launch.block, launch.shared + 1)):
-                raise SpecError(f"launch gave sizes out of range: {launch}.")
         self._cuda, self._binary, self._arch, self._launches = _cupy().cuda, binary, arch, launches
         self._arrays = [(n, one.name) for n, one in enumerate(parameters) if isinstance(one, ArrayParameter)]
         names = [one.name for one in parameters]
         self._constants = {symbol: names.index(name) for symbol, name in constants.items()}
         self._modules: dict[int, Module] = {}
-        self._steps: dict[int, list[tuple[Any, Launch]]] = {}
+        self._steps: dict[int, list[Step]] = {}
 
     def __call__(self, *values: Any) -> None:
         for position, name in self._arrays:
@@ -109,21 +106,23 @@ class Launcher:
             for symbol, position in self._constants.items():
                 self._modules[ordinal].set_constant(symbol, values[position], self._cuda.get_current_stream())
             values = tuple(value for n, value in enumerate(values) if n not in self._constants.values())
-        for function, launch in steps:
-            function(launch.grid, launch.block, values, launch.shared)
+        for step in steps:
+            try:
+                parameters = step.parameters(values, new_bytes)
+            except ValueError as error:
+                raise ArgumentError(str(error)) from None
+            step.queue(parameters)
 
-    def _load(self, ordinal: int) -> list[tuple[Any, Launch]]:
-        arch, driver = f"sm_{self._cuda.Device(ordinal).compute_capability}", self._cuda.driver
+    def _load(self, ordinal: int) -> list[Step]:
+        arch = f"sm_{self._cuda.Device(ordinal).compute_capability}"
         if arch != self._arch:
             raise ArgumentError(f"the arrays are on GPU {ordinal}, an {arch}, and the kernel is for {self._arch}.")
         module = self._modules[ordinal] = _module(_cupy(), self._binary, ordinal)
-        steps = [(module.function(launch.entry or ""), launch) for launch in self._launches]
-        for function, launch in steps:
-            # Only ever raised, since other geometries' kernels share the function.
-            if launch.shared and launch.shared > driver.funcGetAttribute(_MAX_DYNAMIC_SHARED, function.ptr):
-                driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, launch.shared)
-        self._steps[ordinal] = steps
-        return steps
+        try:
+            self._steps[ordinal] = [Step(_cupy(), module, launch) for launch in self._launches]
+        except LaunchError as error:
+            raise SpecError(f"the kernel cannot be launched: {error}.") from None
+        return self._steps[ordinal]
 
 
 def new_bytes(size: int) -> Any:

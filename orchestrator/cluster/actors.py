@@ -133,4 +133,6 @@ class RankActor:
 def _move_in(home: Home) -> Path:
     # Without this, a busy actor holds its GPU for seconds after its raylet has been killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    return Path(tempfile.mkdtemp(dir=home.scratch))
+    folder = tempfile.mkdtemp(dir=home.scratch)
+    os.environ.setdefault("TRITON_HOME", folder)  # for a Python solver that launches a Triton kernel
+    return Path(folder)

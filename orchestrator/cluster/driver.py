@@ -55,7 +55,7 @@ class Assignment:
     scheduler: Scheduler
     parcel: Parcel
     kinds: Sequence[Kind]  # of ranks; none for --compile-only
-    toolchains: dict[Kind, str]  # that nodes must have
+    toolchains: dict[str, str]  # that nodes must have, by compiler
     needs: Needs
     cache: BinaryCache
     datasets: dict[Problem, Dataset]  # made by the preflight
@@ -172,10 +172,10 @@ class Driver:
 
     def _use(self, node: Node) -> None:
         assignment = self._assignment
-        for kind, wanted in assignment.toolchains.items():
-            if self._scout and node.toolchains[kind] != wanted:
+        for compiler, wanted in assignment.toolchains.items():
+            if self._scout and node.toolchains[compiler] != wanted:
                 return self._scout.leave_out(
-                    node.id, node.host, f"the driver compiles with {wanted}; there: {node.toolchains[kind]}"
+                    node.id, node.host, f"the driver compiles with {wanted}; there: {node.toolchains[compiler]}"
                 )
         # Half of a footprint is on the host, but there are two datasets; a fifth of the store is left for slack.
         self._host_bytes = int(0.8 * ray.cluster_resources().get("object_store_memory", 0))

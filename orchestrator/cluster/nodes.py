@@ -14,8 +14,8 @@ import ray
 from warptune.orchestrator.cluster.launching import free_resources
 from warptune.orchestrator.cluster.seating import Cores
 from warptune.orchestrator.cluster.switchboard import Switchboard, explain, start_actor
-from warptune.tasks.compilers.workshop import compiler_for
-from warptune.tasks.devices import Device, Kind, cpu_device, visible_gpus
+from warptune.tasks.compilers.workshop import toolchain_of
+from warptune.tasks.devices import Device, cpu_device, visible_gpus
 from warptune.tasks.errors import SetupError
 from warptune.tasks.machine import physical_cores
 from warptune.tasks.scratch import scratch_folder
@@ -33,17 +33,17 @@ class Node:
     cpu: Device
     cores: Cores
     gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
-    toolchains: dict[Kind, str]  # or why there is none
+    toolchains: dict[str, str]  # by compiler; or why there is none
 
 
-def describe_node(scratch: Path, kinds: Sequence[Kind], with_gpus: bool) -> Node:
-    """This process's. `kinds`: the compilers to look for."""
+def describe_node(scratch: Path, compilers: Sequence[str], with_gpus: bool) -> Node:
+    """This process's."""
     toolchains = {}
-    for kind in kinds:
+    for compiler in compilers:
         try:
-            toolchains[kind] = compiler_for(kind).toolchain()
+            toolchains[compiler] = toolchain_of(compiler)
         except SetupError as error:
-            toolchains[kind] = str(error)
+            toolchains[compiler] = str(error)
     return Node(
         id=ray.get_runtime_context().get_node_id(),
         host=socket.gethostname(),
@@ -59,9 +59,9 @@ def describe_node(scratch: Path, kinds: Sequence[Kind], with_gpus: bool) -> Node
 class _Keeper:
     """Holds a node's CPUs and GPUs for the whole run, so that ranks and their spares need none of their own."""
 
-    def describe(self, kinds: Sequence[Kind]) -> Node:
+    def describe(self, compilers: Sequence[str]) -> Node:
         self._cleanup = contextlib.ExitStack()
-        node = describe_node(self._cleanup.enter_context(scratch_folder()), kinds, with_gpus=False)
+        node = describe_node(self._cleanup.enter_context(scratch_folder()), compilers, with_gpus=False)
         return replace(node, gpus=tuple(map(str, ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))))
 
     def clean(self) -> None:
@@ -74,12 +74,13 @@ class Scout:
     def __init__(
         self,
         board: Switchboard,
-        kinds: Sequence[Kind],
+        compilers: Sequence[str],
         want_gpus: bool,
         on_node: Callable[[Node], None],
         note: Callable[[str], None],
     ) -> None:
-        self._board, self._kinds, self._want_gpus, self._on_node, self._note = board, kinds, want_gpus, on_node, note
+        self._board, self._compilers, self._want_gpus = board, compilers, want_gpus
+        self._on_node, self._note = on_node, note
         self._keeper = ray.remote(_Keeper)
         self._keepers: dict[str, Any] = {}
         self._placing: dict[str, tuple[Any, str, float]] = {}  # the call, the host and when it began, by node
@@ -102,7 +103,7 @@ class Scout:
                 continue  # a node is reserved only once, so not while other jobs hold all of its GPUs
             if node["Alive"] and id not in self._keepers and id not in self._left_out and (cpus or gpus):
                 keeper = self._keepers[id] = start_actor(self._keeper, id, num_cpus=cpus, num_gpus=gpus)
-                call = keeper.describe.remote(self._kinds)
+                call = keeper.describe.remote(self._compilers)
                 self._placing[id] = call, node["NodeManagerHostname"], now
                 self._board.expect(call, partial(self._placed, cpus), partial(self._failed, id))
         for id, (_, _, began) in list(self._placing.items()):

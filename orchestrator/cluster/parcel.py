@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import linecache
 import pickle
 import sys
 from collections.abc import Sequence
@@ -29,7 +30,9 @@ class Parcel:
         sys.path += [path for path in (*self.search_path, str(folder)) if path not in sys.path]
         if self.pickled is None:
             assert self.spec is not None
-            return {operation.name: operation for operation in run_spec(*self.spec)}
+            file, text = self.spec  # Triton reads a kernel's source back, and this node may not have the file
+            linecache.cache[file] = (len(text), None, importlib.util.decode_source(text).splitlines(True), file)
+            return {operation.name: operation for operation in run_spec(file, text)}
         return {operation.name: operation for operation in pickle.loads(self.pickled)}
 
 

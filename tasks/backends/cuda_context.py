@@ -14,6 +14,7 @@ from warptune.tasks.compilers.elf import variable_sizes
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.workshop import compile_once
 from warptune.tasks.errors import SetupError, describe_exception
+from warptune.tasks.triton_launch import Needs
 
 HELPERS = Path(__file__).with_name("cuda_helpers.cu")
 _OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_STATUS_ALLOC_FAILED")
@@ -39,6 +40,9 @@ class Module:
 
     def function(self, entry: str) -> Any:
         return self._module.get_function(self._symbols.get(entry, entry))
+
+    def triton_needs(self) -> Needs:
+        return Needs(*map(int, self._symbols[""].split()))
 
     def set_constant(self, symbol: str, array: DeviceArray, stream: Any) -> None:
         size = self._variables.get(symbol)

@@ -8,10 +8,10 @@ from typing import Any
 
 from warptune.tasks.backends.base import LaunchError
 from warptune.tasks.backends.cuda_context import Context, Module
+from warptune.tasks.backends.cuda_steps import Step
 from warptune.tasks.backends.cuda_timer import GATE_US, Timer, Work
 from warptune.tasks.solvers import Launch
 
-_MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 _WARM_UP_BELOW_US = 200.0  # a longer kernel gains too little from a warm cache to pay for another run
 _HOST_US_PER_LAUNCH = 10.0
 
@@ -27,8 +27,9 @@ class CompiledKernel:
     def __init__(
         self, context: Context, timer: Timer, module: Module, launches: Sequence[Launch], arguments: tuple[Any, ...]
     ) -> None:
-        self._context, self._timer, self._arguments = context, timer, arguments
-        self._steps = [(self._prepare(module, launch), launch) for launch in launches]
+        self._context, self._timer = context, timer
+        steps = [Step(context.cupy, module, launch) for launch in launches]
+        self._steps = [(step, step.parameters(arguments, context.allocate)) for step in steps]
         self._graphs: dict[int, Any] = {}
         self._rough_us = 0.0
 
@@ -49,18 +50,12 @@ class CompiledKernel:
             readings = self._timer.measure(work, count, before, gate_us=gate_us, warm_up=warm_up)
         return [reading.device_us / repeats for reading in readings]
 
-    def _prepare(self, module: Module, launch: Launch) -> Any:
-        # CuPy would quietly raise a size of 0 to 1, and wrap a large one around.
-        if not all(1 <= size < 2**31 for size in (*launch.grid, *launch.block, launch.shared + 1)):
-            raise LaunchError(f"sizes out of range: grid={launch.grid}, block={launch.block}, shared={launch.shared}")
-        function, driver = module.function(launch.entry or ""), self._context.cupy.cuda.driver
-        # Only ever raised, since other geometries' kernels share the function.
-        if launch.shared and launch.shared > driver.funcGetAttribute(_MAX_DYNAMIC_SHARED, function.ptr):
-            try:
-                driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, launch.shared)
-            except RuntimeError as error:
-                raise LaunchError(f"the GPU refused {launch.shared} bytes of shared memory: {error}") from error
-        return function
+    @contextlib.contextmanager
+    def queueing(self, repeats: int) -> Iterator[Work]:
+        """Gives a function that queues `repeats` calls, and does not wait for them."""
+        with self._context.errors(of_candidate=True):
+            graph = self._graph(repeats) if repeats > 1 else None
+            yield self._plain(repeats) if graph is None else lambda: graph.launch(self._context.stream)
 
     def _gate_us(self, repeats: int) -> float:
         return GATE_US + _HOST_US_PER_LAUNCH * (repeats * len(self._steps) - 1)
@@ -69,12 +64,11 @@ class CompiledKernel:
         return lambda: self._queue(repeats, self._context.stream)
 
     def _queue(self, repeats: int, stream: Any) -> None:
-        for function, launch in self._steps * repeats:
+        for step, parameters in self._steps * repeats:
             try:
-                function(launch.grid, launch.block, self._arguments, launch.shared, stream)
+                step.queue(parameters, stream)
             except RuntimeError as error:
-                sizes = f"grid={launch.grid}, block={launch.block}, shared={launch.shared}"
-                raise LaunchError(f"{error} ({launch.entry}: {sizes})") from error
+                raise LaunchError(f"{error} ({step})") from error
 
     def _graph(self, repeats: int) -> Any:
         """None if the launches cannot be captured. Plain ones then work, or show the real fault."""
@@ -134,6 +128,11 @@ class PythonKernel:
                 probes += (self._probe(work, before) for _ in range(count - 1))
                 totals_us = [probe.total_us for probe in probes]
         return [total_us / repeats for total_us in totals_us]
+
+    @contextlib.contextmanager
+    def queueing(self, repeats: int) -> Iterator[Work]:
+        with self._calling():
+            yield lambda: [self._call() for _ in range(repeats)]
 
     def _gated(self, work: Work, repeats: int, count: int, before: Work | None, probes: list[_Probe]) -> list[float]:
         # The least of each, since a busy host only ever adds to them.

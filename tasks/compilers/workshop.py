@@ -1,4 +1,4 @@
-"""Compiles jobs of either kind in a folder of its own."""
+"""Compiles jobs of every kind in a folder of its own."""
 
 import importlib
 import pickle
@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Protocol, cast
 
-from warptune.tasks.compilers import program
+from warptune.tasks.compilers import program, triton
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
 from warptune.tasks.devices import Kind
 
@@ -25,14 +25,24 @@ def compiler_for(kind: Kind) -> Compiler:
     return cast(Compiler, importlib.import_module(f"{__package__}.{'nvrtc' if kind == 'cuda' else 'c'}"))
 
 
+def toolchain_of(compiler: str) -> str:
+    """`compiler` is a kind of device, or `triton`."""
+    return (triton if compiler == "triton" else compiler_for(cast(Kind, compiler))).toolchain()
+
+
 class Workshop:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._roots: dict[SourceTree, Path] = {}
+        self._tritons: dict[tuple[str, ...], triton.TritonCompiler] = {}  # by flags
 
     def compile(self, job: CompileJob) -> Compiled:
         if job.command is not None:
             return program.build(job, self._folder)
+        if job.is_triton:
+            if job.flags not in self._tritons:
+                self._tritons[job.flags] = triton.TritonCompiler(self._folder, job.flags)
+            return self._tritons[job.flags].compile(job)
         return compiler_for(job.kind).compile_job(job, self.root_of(job.tree))
 
     def root_of(self, tree: SourceTree) -> Path:

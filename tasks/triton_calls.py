@@ -1,0 +1,173 @@
+"""Works out what Triton's JIT would make of a call, with no arrays and no GPU."""
+
+import math
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from warptune.tasks.calling import call_spec
+from warptune.tasks.compilers import triton_code
+from warptune.tasks.compilers.jobs import Macros
+from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED, make_dataset
+from warptune.tasks.errors import SpecError, describe_exception
+from warptune.tasks.hollow import Hollow, HollowGenerator, NeedsValues
+from warptune.tasks.spec import Operation, Out
+from warptune.tasks.triton_launch import Slot, TritonLaunch
+from warptune.tasks.triton_solver import OPTIONS, Triton
+from warptune.tasks.values import Values, as_key, from_key
+
+_WHOLE_GEOMETRY = ""  # a macro's name
+_REMEMBERED = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class _Tensor:
+    """What Triton, and heuristics, ask of an array on a rank."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_fortran: bool = False
+
+    def data_ptr(self) -> int:
+        return 0
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def stride(self, axis: int | None = None) -> Any:
+        axes = range(len(self.shape))
+        strides = tuple(math.prod(self.shape[:n] if self.is_fortran else self.shape[n + 1 :]) for n in axes)
+        return strides if axis is None else strides[axis]
+
+
+class TritonCalls:
+    """A macro's text is packed code for a constant, and otherwise a type and a hint, as in `i32 D`.
+
+    One that is named `-option` is for the compiler. A keyword such as `num_stages` may go to the kernel as well.
+    """
+
+    def __init__(self, operation: Operation, solver: Triton) -> None:
+        from triton.backends.compiler import BaseBackend
+        from triton.runtime.jit import create_function_from_signature
+
+        self._operation, self._solver = operation, solver
+        try:
+            self._function = triton_code.unpack(solver.code)
+        except Exception as error:
+            raise solver.error(
+                f"{solver.entry} cannot be rebuilt from its source: {describe_exception(error)}"
+            ) from error
+        self._binder = create_function_from_signature(self._function.signature, self._function.params, BaseBackend)
+        self._of_geometry = lru_cache(_REMEMBERED)(self._bind)
+
+    def defines(self, g: Values) -> Macros:
+        """Equal for geometries that share their binaries. Heuristics read the config too, so they must wait for it."""
+        macros = self._macros(*self._of_geometry(g))
+        return ((_WHOLE_GEOMETRY, as_key(g)),) if self._solver.heuristics else macros
+
+    def macros(self, defines: Macros, c: Values) -> Macros:
+        if not self._solver.heuristics:
+            return *defines, *self._macros(vars(c), ())
+        g = Values(from_key(defines[0][1]))
+        return self._macros(self._whole_call(g, c), self._of_geometry(g)[1])
+
+    def launch(self, g: Values, c: Values, grid: object) -> TritonLaunch:
+        given, (_, positions) = self._whole_call(g, c), self._of_geometry(g)
+        self._macros({name: given[name] for name in self._solver.heuristics}, ())  # a fault here is only this trial's
+        slots = tuple(
+            Slot(name, kind, positions.get(name), None if kind[0] == "*" else given[name], hint == "D")
+            for name, (kind, hint) in self._specialise(given).items()
+            if kind != "constexpr" or positions.get(name) is not None
+        )
+        try:
+            return TritonLaunch(grid, self._solver.entry, slots)
+        except SpecError:
+            raise self._solver.error(f"grid must return one to three whole numbers, not {grid!r}.") from None
+
+    def _whole_call(self, g: Values, c: Values) -> dict[str, Any]:
+        given = self._of_geometry(g)[0] | vars(c)
+        for name, heuristic in self._solver.heuristics.items():
+            given[name] = call_spec(f"solver {self._solver.name!r}: the heuristic {name}", heuristic, dict(given))
+        return given
+
+    def _macros(self, given: Mapping[str, Any], not_keywords: Container[str]) -> Macros:
+        pack = self._solver.pack
+        options = [
+            (f"-{name}", pack(name, given[name])) for name in OPTIONS if name in given and name not in not_keywords
+        ]
+        parameters = [
+            (name, pack(name, given[name]) if kind == "constexpr" else f"{kind} {'D' * (hint == 'D')}")
+            for name, (kind, hint) in self._specialise(given).items()
+        ]
+        return *parameters, *options
+
+    def _specialise(self, given: Mapping[str, Any]) -> dict[str, tuple[str, object]]:
+        """By Triton's own rules, in the kernel's order. The compiler's options are left out."""
+        names = self._function.arg_names
+        try:
+            _, kinds, _ = self._binder(**{name: given.get(name) for name in names})
+        except (TypeError, KeyError, OverflowError) as error:
+            raise self._solver.error(f"Triton cannot take an argument ({describe_exception(error)}).") from None
+        for name, (kind, _) in zip(names, kinds, strict=True):
+            if not isinstance(kind, str):
+                raise self._solver.error(f"{name} is a tuple. Pass its items one by one, or make it a tl.constexpr.")
+        return {name: kind for name, kind in zip(names, kinds, strict=True) if name in given}
+
+    def _bind(self, g: Values) -> tuple[dict[str, Any], dict[str, int | None]]:
+        """All that the geometry decides, by the kernel's names, and the argument that each that is no keyword takes."""
+        solver, defines = self._solver, self._defines(g)
+        variants = [solver.parameters(one, Out(0, np.uint8)) for one in _arguments(self._operation, g)]
+        named = {*solver.params, *solver.heuristics, *defines}
+        free = {one.name: one for one in self._function.params if one.name not in named}
+        spare = iter(name for name in free if name not in variants[0])
+        takers = [name if name in free else next(spare, "") for name in variants[0]]
+        missing = [name for name, one in free.items() if name not in takers and not one.has_default]
+        if missing or "" in takers:
+            fix = f"Give {missing[0]} in arguments, params or defines." if missing else "Leave out those that it lacks."
+            raise solver.error(
+                f"besides its params and defines, {solver.entry} takes ({', '.join(free)}), "
+                f"and the arguments are ({', '.join(variants[0])}). {fix}"
+            )
+        given = {name: one.default for name, one in free.items() if name not in takers} | defines
+        for taker, name in zip(takers, variants[0], strict=True):
+            given[taker] = self._stand_in(free[taker], name, [one[name] for one in variants])
+        return given, {name: takers.index(name) if name in takers else None for name in free}
+
+    def _defines(self, g: Values) -> dict[str, Any]:
+        solver = self._solver
+        defines = call_spec(f"solver {solver.name!r}: defines", solver.defines, g) if solver.defines else {}
+        if not isinstance(defines, Mapping) or defines.keys() & solver.params.keys():
+            raise solver.error(f"defines must return a dict of values that are not parameters, not {defines!r}.")
+        for name in defines:
+            solver.require_parameter("defines", name)
+        return {name: value.item() if isinstance(value, np.generic) else value for name, value in defines.items()}
+
+    def _stand_in(self, parameter: Any, name: str, variants: list[Any]) -> Any:
+        """A scalar becomes the Python number that a program would pass."""
+        first = variants[0]
+        is_scalar = isinstance(first, np.generic)
+        is_random = is_scalar and first.tobytes() != variants[-1].tobytes()
+        if parameter.is_constexpr and (is_random or not is_scalar):
+            what = "random" if is_random else "an array"
+            raise self._solver.error(f"{parameter.name} is a tl.constexpr, but its argument, {name}, is {what}.")
+        if not is_scalar:
+            flags = getattr(first.sample if isinstance(first, Hollow) else first, "flags", None)
+            shape = np.broadcast_shapes(first.shape)
+            return _Tensor(shape, np.dtype(first.dtype), bool(flags and flags.f_contiguous and not flags.c_contiguous))
+        if is_random and first.dtype.kind in "iu":
+            return max(abs(int(one)) for one in variants) | 3  # as wide, and neither 1 nor a multiple of 16
+        return first.item()
+
+
+def _arguments(operation: Operation, g: Values) -> list[Mapping[str, Any]]:
+    """Without the arrays' values, if possible. Otherwise both sets that a rank gets, whose scalars may differ."""
+    try:
+        hollow = operation.arguments(g, HollowGenerator())
+        if all(isinstance(value, Hollow | Out | np.ndarray | np.number | np.bool_) for value in hollow.values()):
+            return [hollow]
+    except (NeedsValues, Exception, SystemExit):  # a fault of the spec shows again with a real generator
+        pass
+    return [make_dataset(operation, g, seed, with_reference=False).arguments for seed in (SEARCH_SEED, RECHECK_SEED)]

@@ -1,0 +1,75 @@
+"""A solver that is a Triton kernel. Importing this does not import Triton."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from warptune.tasks.compilers import triton, triton_code
+from warptune.tasks.devices import Kind
+from warptune.tasks.errors import suggest
+from warptune.tasks.solvers import Solver
+from warptune.tasks.values import Values
+
+OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion")  # of Triton's compiler
+
+
+@dataclass(kw_only=True, eq=False)
+class Triton(Solver):
+    """A `@triton.jit` function. `params` and `defines(g)` are passed to it by name, and the arguments fill the rest."""
+
+    kernel: Any
+    grid: Callable[..., object]  # (g, c)
+    defines: Callable[[Values], Mapping[str, object]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_functions("defines")
+        if not callable(self.grid):
+            raise self.error("grid must be a function of (g, c) that returns one to three whole numbers.")
+        triton.toolchain()
+        function, self.heuristics = self._unwrap(self.kernel)
+        self.entry: str = function.__name__
+        self._kernel_parameters: list[str] = function.arg_names
+        self.code = self.pack(self.entry, function)
+        for name in [*self.params, *self.heuristics]:
+            self.require_parameter("params" if name in self.params else "@triton.heuristics", name)
+        if set(self.params.get("num_ctas", ())) - {1}:
+            raise self.error("clusters of blocks are not supported, so num_ctas can only be 1. Leave it out.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the driver uses these, and they may hold Triton's objects, which cannot be pickled."""
+        return vars(self) | dict.fromkeys(("kernel", "heuristics", "grid", "defines", "applies", "valid"))
+
+    def runs_on(self, kind: Kind) -> bool:
+        return kind == "cuda"
+
+    def pack(self, name: str, value: object) -> str:
+        try:
+            return triton_code.pack(name, value)
+        except triton_code.CannotCarryError as error:
+            raise self.error(str(error)) from None
+
+    def require_parameter(self, giver: str, name: object) -> None:
+        if name not in self._kernel_parameters and name not in OPTIONS:
+            known = [*self._kernel_parameters, *OPTIONS]
+            raise self.error(f"{giver} sets {name!r}, which {self.entry} does not take. {suggest(str(name), known)}")
+
+    def _unwrap(self, kernel: Any) -> tuple[Any, dict[str, Callable[[dict[str, Any]], object]]]:
+        """The function under any decorators, and their heuristics, outermost first."""
+        from triton.runtime.autotuner import Heuristics
+        from triton.runtime.jit import JITFunction
+
+        heuristics: dict[str, Any] = {}
+        while not isinstance(kernel, JITFunction):
+            if type(kernel).__name__ == "InterpretedFunction":
+                raise self.error("an interpreted kernel cannot be tuned. Unset TRITON_INTERPRET.")
+            if not hasattr(kernel, "fn") or not hasattr(kernel, "arg_names"):
+                raise self.error(f"kernel must be a function under @triton.jit, not {kernel!r}.")
+            heuristics |= kernel.values if isinstance(kernel, Heuristics) else {}
+            kernel = kernel.fn
+        if kernel.is_gluon():
+            raise self.error("Gluon kernels are not supported. Launch it from a wt.Python solver.")
+        if any(one.kind is inspect.Parameter.VAR_POSITIONAL for one in kernel.signature.parameters.values()):
+            raise self.error(f"{kernel.__name__} takes *arguments, which is not supported. Name each of them.")
+        return kernel, heuristics
