@@ -1,10 +1,13 @@
-"""What else the db knows that may steer a search: other shapes, older builds and other devices."""
+"""What else the db knows that may steer a search: other shapes, builds and devices, and Kernel Tuner's caches."""
 
+import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping
 
 from warptune.orchestrator.problem import Target
-from warptune.orchestrator.search.protocol import Hint
+from warptune.orchestrator.search.protocol import Candidate, Hint
+from warptune.storage.foreign.kernel_tuner import KERNEL_TUNER
 from warptune.storage.history import History
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import current_operations
@@ -34,7 +37,29 @@ def hints_for(target: Target, db: PerfDb) -> list[Hint]:
             hints += _of_geometry(target, history, key, "" if source is record else source.device, key in recalled)
             if len(hints) >= _MOST_HINTS:
                 return hints
-    return hints
+    return [*hints, *itertools.islice(_from_caches(target, db), _MOST_HINTS - len(hints))]
+
+
+def _from_caches(target: Target, db: PerfDb) -> Iterator[Hint]:
+    """A cache names no solver, so a result counts for each that has its config."""
+    record = target.record
+    for (name, device), source in current_operations(db).items():
+        if name == record.name and KERNEL_TUNER in source.builds and target.problems:
+            history = History(db, name, device, source.cache, record.objective)
+            for key in history.geometries():
+                geometry = _as_geometry(target, str(from_key(key).get("problem_size")))
+                for trial, solver in itertools.product(history.past(key), range(target.chosen)):
+                    config = target.builds[solver].space.index_of_key(trial.config)
+                    if trial.solver == KERNEL_TUNER and config is not None:
+                        yield Hint(geometry, Candidate(solver, config), trial.score, f"{device}{KERNEL_TUNER}")
+
+
+def _as_geometry(target: Target, problem_size: str) -> dict[str, Scalar]:
+    """Its sizes fill the whole-number fields that have no default, as in a cache that we write."""
+    names = [name for name, field in target.record.fields.items() if field.type is int and field.default is None]
+    sizes = zip(names, problem_size.split("x"), strict=False)
+    given = {name: int(size) for name, size in sizes if re.fullmatch("[0-9]{1,18}", size)}
+    return {**target.problems[0].geometry, **given}
 
 
 def _of_geometry(target: Target, history: History, key: str, other_device: str, is_ours: bool) -> Iterator[Hint]:
