@@ -39,6 +39,7 @@ class Case(NamedTuple):
 CASES = {
     "10,000 geometries on 256 ranks": Case(runs=1, geometries=10_000, ranks=256, failing=0.04),
     "300 operations, devices and runs": Case(runs=300, geometries=33, ranks=4, failing=0.04),
+    "20 runs of 3,000 geometries on 256 ranks": Case(runs=20, geometries=3000, ranks=256, failing=0.04),
     "every trial fails, each with its own log": Case(runs=1, geometries=1000, ranks=8, failing=1.0),
 }
 

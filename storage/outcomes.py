@@ -52,6 +52,9 @@ class Outcomes:
     def trials(self) -> int:
         return sum(counts.total() for counts in self.statuses.values())
 
+    def with_status(self, status: str) -> int:
+        return sum(counts[status] for counts in self.statuses.values())
+
     @property
     def failed(self) -> int:
         return sum(map(failures_in, self.statuses.values()))
@@ -76,7 +79,8 @@ def outcomes(db: PerfDb, operations: Operations, wanted: Wanted) -> Outcomes:
                     found.stale += count
                     continue
                 found.statuses[operation, solver][status] += count
-                found.tried.add((operation, device, geometry))
+                if status != UNTIMED:
+                    found.tried.add((operation, device, geometry))
                 if status not in NO_FAILURES:
                     failing.add(key)
             if failing:

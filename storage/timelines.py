@@ -1,7 +1,7 @@
 """The two kinds of row in `sections`: totals, and the far more numerous spans of the ranks' time lines."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ import pyarrow as pa
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import batches
 from warptune.storage.spans import Spans
-from warptune.storage.tables import SECTIONS, to_records, to_values
+from warptune.storage.tables import RANKS, SECTIONS, Stream, to_records, to_values
 from warptune.tasks.records import Section
 
 _COLUMNS = ("rank", "host", "name", "start_s", "seconds")
-_LONGEST_S = 1e9
+_SHORTEST_S, _LONGEST_S = 1e-9, 1e9
 
 
 class Stint(NamedTuple):
@@ -38,18 +38,24 @@ def totals(db: PerfDb) -> Iterator[Section]:
 
 def timelines(db: PerfDb, runs: Iterable[str]) -> Iterator[RunTimeline]:
     """Of those `runs` that have one. Each is read only when it is asked for."""
-    files, held = db.listing(SECTIONS)
+    listings = {stream: db.listing(stream) for stream in (SECTIONS, RANKS)}
+
+    def scan(stream: Stream, run: str, columns: Sequence[str]) -> Iterator[pa.Table]:
+        files, held = listings[stream]
+        wanted = Spans(span for span in held if span.run == run)
+        return (table for _, table in db.scanner.scan(stream, files, wanted, columns))
+
     for run in runs:
         stints, hosts = defaultdict(list), {}
-        wanted = Spans(span for span in held if span.run == run)
-        for _, table in db.scanner.scan(SECTIONS, files, wanted, _COLUMNS, ("host", "name")):
-            columns = [to_values(table[name]) for name in _COLUMNS] if _has_spans(table) else []
-            for rank, host, name, start_s, seconds in zip(*columns, strict=True):
-                if start_s is not None and 0 <= start_s < _LONGEST_S and 0 < seconds < _LONGEST_S:
+        for table in filter(_has_spans, scan(SECTIONS, run, _COLUMNS)):
+            for rank, host, name, start_s, seconds in zip(*(to_values(table[name]) for name in _COLUMNS), strict=True):
+                if start_s is not None and 0 <= start_s < _LONGEST_S and _SHORTEST_S < seconds < _LONGEST_S:
                     stints[rank].append(Stint(start_s, seconds, name))
                     hosts[rank] = host
         if stints:
-            yield RunTimeline(run, dict(sorted(stints.items())), hosts)
+            for table in scan(RANKS, run, ("rank", "host")):  # one that was idle throughout has no span
+                hosts.update(zip(to_values(table["rank"]), to_values(table["host"]), strict=True))
+            yield RunTimeline(run, {rank: stints[rank] for rank in sorted(hosts)}, hosts)
 
 
 def _has_spans(table: pa.Table) -> bool:

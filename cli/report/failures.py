@@ -45,7 +45,7 @@ def unsolved(facts: Facts) -> list[tuple[str, str, str]]:
 
 def failures(facts: Facts) -> Iterator[Html]:
     outcomes = facts.outcomes
-    stopped = sum(statuses[Status.TOO_SLOW] for statuses in outcomes.statuses.values())
+    stopped = outcomes.with_status(Status.TOO_SLOW)
     yield note(
         f"{outcomes.failed:,} of {count(outcomes.trials, 'trial')} failed." if outcomes.failed else "No trial failed.",
         f" Not counted as failures: {stopped:,} that were stopped early as too slow to win." if stopped else "",
@@ -57,7 +57,7 @@ def failures(facts: Facts) -> Iterator[Html]:
         headers = ["Geometry", "Device"]
         rows = (row(headers, facts.describe(op, on, from_key(key)), on) for op, on, key in missing[:_MOST_UNSOLVED])
         yield tag(
-            "article",
+            "article.long",
             tag("h3", f"{count(len(missing), 'geometry', 'geometries')} with trials and no winner"),
             note("No config works, or the run has not held the final. Tuning again holds it, or gives the reason."),
             left_out(_MOST_UNSOLVED, len(missing), "geometry", "geometries"),
@@ -67,8 +67,8 @@ def failures(facts: Facts) -> Iterator[Html]:
 
 def _by_cause(outcomes: Outcomes) -> Html:
     causes = outcomes.causes[:_MOST_BARS]
-    axes = labelled_rows([f"{legible(one.solver, 20)}: {one.cause or _words(one.status)}" for one in causes], pitch=34)
-    bars = axes.barh(range(len(causes)), [one.count for one in causes], 0.3, color=[_colour(c.status) for c in causes])
+    axes = labelled_rows([f"{legible(one.solver, 20)}: {one.cause or _words(one.status)}" for one in causes])
+    bars = axes.barh(range(len(causes)), [one.count for one in causes], 0.24, color=[_colour(c.status) for c in causes])
     axes.bar_label(bars, [f"{one.count:,} {legible(_words(one.status), 14)}" for one in causes], padding=4, size=10)
     axes.set(xlim=(0, 1.6 * causes[0].count), xlabel="failed trials")
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
@@ -83,7 +83,7 @@ def _by_solver(outcomes: Outcomes) -> Html:
         f"{legible(operation, 18)} {legible(solver, 22)}: {failures_in(statuses):,} of {statuses.total():,}"
         for (operation, solver), statuses in shown
     ]
-    axes = labelled_rows(labels, pitch=34)
+    axes = labelled_rows(labels)
     legend: dict[str, str] = {}
     for place, (_, statuses) in enumerate(shown):
         shares: Counter[str] = Counter()
@@ -93,7 +93,9 @@ def _by_solver(outcomes: Outcomes) -> Html:
                 legend[_colour(status)] = _words(status) if status in _COLOURS else "other"
         left = 0.0
         for colour, amount in shares.items():
-            axes.barh(place, 100 * amount / statuses.total(), 0.3, left, color=colour, edgecolor="white", linewidth=0.5)
+            axes.barh(
+                place, 100 * amount / statuses.total(), 0.24, left, color=colour, edgecolor="white", linewidth=0.5
+            )
             left += 100 * amount / statuses.total()
     axes.set_xlabel("share of the solver's trials")
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
@@ -110,6 +112,7 @@ def _causes(facts: Facts) -> Iterator[Html]:
         row(headers, f"{one.count:,}", f"{one.operation} {one.solver}", _words(one.status), _example(facts, one))
         for one in shown
     )
+    yield note("Causes that differ only in their numbers are counted as one.")
     yield table(headers, rows)
     if rest := outcomes.failed - sum(one.count for one in shown):
         rarer = f"{count(rest, 'failure')} ({percent(rest, outcomes.failed)}) with other causes"

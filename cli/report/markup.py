@@ -1,5 +1,6 @@
 """HTML in which everything is text unless it was made here."""
 
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
@@ -40,8 +41,17 @@ def table(headers: Sequence[str], rows: Iterable[Html]) -> Html:
 
 
 def row(headers: Sequence[str], *cells: str) -> Html:
-    fitted = (cell if isinstance(cell, Html) else legible(cell, _LONGEST_CELL) for cell in cells)
-    return tag("tr", *(tag("td.n" if h.startswith(">") else "td", c) for h, c in zip(headers, fitted, strict=True)))
+    """Each cell names its column, for a screen that is too narrow for a table."""
+    return tag("tr", *(_cell(header, cell) for header, cell in zip(headers, cells, strict=True)))
+
+
+def _cell(header: str, content: str) -> Html:
+    """A geometry or a config has no spaces, so it may break after each comma."""
+    if header.startswith(">"):
+        return tag("td.n", content, data_of=header[1:])
+    if not isinstance(content, Html):
+        content = Html(re.sub(r",(?=[A-Za-z_])", ",<wbr>", join([legible(content, _LONGEST_CELL)])))
+    return tag("td", content, data_of=header)
 
 
 def folded(summary: str, *content: str) -> Html:

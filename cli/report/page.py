@@ -17,25 +17,23 @@ _HEAD = Html("""<meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,">
 """)
-_SECTIONS = {
-    "results": ("Speed-ups and winners", results),
-    "rooflines": ("Rooflines", rooflines),
-    "runs": ("Time lines", runs),
-    "failures": ("Failures", failures),
-}
+_TITLES = {"results": "Speed-ups and winners", "rooflines": "Rooflines", "runs": "Time lines", "failures": "Failures"}
+_PAGE_BYTES = 8_000_000  # tables are cut to fit
 
 
 def page(facts: Facts) -> Html:
     """The same rows give the same page."""
     source = f"{facts.request.db} {facts.request.filters}".rstrip()
-    sections = _SECTIONS if facts.runs or facts.standings or facts.outcomes.trials else {}
+    titles = _TITLES if facts.runs or facts.standings or facts.outcomes.trials else {}
     with house_style():
-        parts = [tag("section", tag("h2", title), *fill(facts), id=name) for name, (title, fill) in sections.items()]
+        contents = {"rooflines": join(rooflines(facts)), "runs": join(runs(facts)), "failures": join(failures(facts))}
+        contents["results"] = join(results(facts, _PAGE_BYTES - sum(len(part.encode()) for part in contents.values())))
+    parts = [tag("section", tag("h2", title), contents[name], id=name) for name, title in titles.items()]
     header = tag(
         "header",
         tag("p.source", "warptune report of ", tag("code", source)),
         tag("h1", headline(facts)),
-        tag("nav", *(tag("a", title, href=f"#{name}") for name, (title, _) in sections.items())),
+        tag("nav", *(tag("a", title, href=f"#{name}") for name, title in titles.items())),
     )
     head = tag("head", _HEAD, tag("title", f"{source}: warptune report"), tag("style", STYLE))
     footer = tag("footer", f"Written by warptune {version('warptune')}.")

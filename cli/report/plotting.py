@@ -24,7 +24,8 @@ BLUE, ORANGE, GREEN, PINK, RED, SKY = "#0072b2", "#e69f00", "#009e73", "#cc79a7"
 GREY, FAINT, INK = "#8a929b", "#e6e9ed", "#1d2530"
 
 WIDTH = 400  # a phone shows this a little smaller, and half a laptop's page a little larger
-LINE_CHARACTERS = 62
+_LINE_CHARACTERS = 60
+_DIM = "#566170"
 _POINTS_PER_INCH = 72
 _MOST_VECTOR_MARKS = 400
 _MOST_TICKS = 7
@@ -32,7 +33,7 @@ _GLYPHS = {"o": "●○", "s": "■□", "^": "▲△", "D": "◆◇", "v": "▼
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,
-    "font.size": 11.5,
+    "font.size": 12,
     "text.color": INK,
     "axes.edgecolor": GREY,
     "axes.labelcolor": INK,
@@ -76,17 +77,18 @@ def new_axes(height: int, *, left: int = 56, right: int = 14, bottom: int = 42, 
     return figure.add_axes((left / width, bottom / total, 1 - (left + right) / width, height / total))
 
 
-def labelled_rows(labels: Sequence[str], pitch: int) -> Axes:
+def labelled_rows(labels: Sequence[str]) -> Axes:
     """Row `n` is at y = `n`, under its label, which so has the chart's whole width."""
+    texts = list(map(_wrapped, labels))
+    pitch = 48 if any("\n" in text for text in texts) else 34
     axes = new_axes(pitch * len(labels), left=14)
-    axes.set_ylim(len(labels) - 0.65, -0.65)
+    axes.set_ylim(len(labels) - 1 + 10 / pitch, -1 + 10 / pitch)
     axes.set_yticks([])
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
-    behind = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
-    for place, label in enumerate(labels):
-        text, at = legible(label, LINE_CHARACTERS), axes.get_yaxis_transform()
-        axes.text(0, place - 0.27, text, transform=at, size=11, bbox=behind, clip_on=False)
+    at, behind = axes.get_yaxis_transform(), {"facecolor": "white", "edgecolor": "none", "pad": 0}
+    for place, text in enumerate(texts):
+        axes.text(0, place - 9 / pitch, text, transform=at, color=_DIM, linespacing=1.05, bbox=behind)
     return axes
 
 
@@ -144,6 +146,15 @@ def chart(title: str, drawing: Html, legend: Iterable[tuple[Mark, str]] = (), *n
     ]
     picture = tag("div.plot", drawing, role="img", aria_label=title)
     return tag("figure", tag("figcaption", title), tag("ul.legend", *keys), picture, *notes, data_chart=kind)
+
+
+def _wrapped(label: str) -> str:
+    """In at most two lines, broken after a comma or a space if there is one."""
+    text = legible(label, 2 * _LINE_CHARACTERS)
+    if len(text) <= _LINE_CHARACTERS:
+        return text
+    cut = max(text.rfind(mark, _LINE_CHARACTERS // 2, _LINE_CHARACTERS) for mark in ", ") + 1 or _LINE_CHARACTERS
+    return f"{text[:cut]}\n{legible(text[cut:], _LINE_CHARACTERS)}"
 
 
 def _round_numbers(low: float, high: float) -> list[float]:

@@ -12,10 +12,10 @@ from warptune.storage.standings import Standing
 from warptune.tasks.records import CacheMode
 
 MOST_CARDS = 16
-_TABLE_BYTES = 3_000_000  # of all the cards together
 
 
-def results(facts: Facts) -> Iterator[Html]:
+def results(facts: Facts, room: float) -> Iterator[Html]:
+    """The tables get what the charts leave of `room` bytes."""
     shown = facts.subjects[:MOST_CARDS]
     if not shown:
         yield note("No config is selected, so there is nothing to compare.")
@@ -25,27 +25,31 @@ def results(facts: Facts) -> Iterator[Html]:
     )
     advice = "Those with the most geometries are drawn; choose others with --operation and --device."
     yield left_out(len(shown), len(facts.subjects), "operation", advice=advice)
+    charts = [_charts(subject, facts.library, anchor(place)) for place, subject in enumerate(shown)]
+    room -= sum(len(chart.encode()) for pair in charts for chart in pair)
     geometries = sum(len(subject.standings) for subject in shown)
     for place, subject in enumerate(shown):
-        room = _TABLE_BYTES * (0.2 / len(shown) + 0.8 * len(subject.standings) / geometries)
-        yield _card(subject, facts.library, anchor(place), room)
+        share = 0.2 / len(shown) + 0.8 * len(subject.standings) / geometries
+        yield _card(subject, charts[place], _table(subject, facts.library, room * share), anchor(place))
 
 
 def anchor(place: int) -> str:
     return f"result-{place + 1}"
 
 
-def _card(subject: Subject, library: str, name: str, room: float) -> Html:
-    charts = [speedup_chart(subject, library, f"{name}-speedup"), winner_chart(subject, f"{name}-winners")]
+def _charts(subject: Subject, library: str, name: str) -> tuple[Html, Html]:
+    return speedup_chart(subject, library, f"{name}-speedup"), winner_chart(subject, f"{name}-winners")
+
+
+def _card(subject: Subject, charts: tuple[Html, Html], rows: Sequence[Html], name: str) -> Html:
     size = count(len(subject.standings), "geometry", "geometries")
     shared = f", all with {legible(subject.shared, 300)}" if subject.varying and subject.shared else ""
-    rows = _table(subject, library, room)
     return tag(
         "article",
         tag("h3", legible(subject.operation, 120), " ", tag("small", "on ", legible(subject.device, 120))),
         note(size + shared, "." if charts[0] else ". No default or library was timed beside the winners."),
         tag("div.pair", *charts),
-        folded("The selected config of each geometry", *rows) if all(charts) else tag("div", *rows),
+        folded("The selected config of each geometry", *rows) if len(subject.standings) > 1 else tag("div", *rows),
         id=name,
     )
 

@@ -54,7 +54,8 @@ def rooflines(facts: Facts) -> Iterator[Html]:
     for place, device in enumerate(devices):
         standings, peaks = working[device], facts.peaks[device]
         charts = _roofline(standings, peaks, f"roofline-{place}"), _bandwidths(standings, peaks, f"bandwidth-{place}")
-        yield tag("article", tag("h3", legible(device, 120)), tag("div.pair", *charts), *_sources(facts, peaks))
+        heading, pair = tag("h3", legible(device, 120)), tag("div.pair", *charts)
+        yield tag("article", heading, pair, _above_the_roof(standings, peaks), *_sources(facts, peaks))
 
 
 def _roofline(standings: Sequence[Standing], peaks: Peaks, name: str) -> Html:
@@ -89,10 +90,13 @@ def _bandwidths(standings: Sequence[Standing], peaks: Peaks, name: str) -> Html:
     axes.axhline(peaks.bandwidth.rate, color=INK, linestyle=_dashes(peaks))
     _scatter(axes, points, lambda one: marks.get(one.entry.operation, OTHER))
     axes.set(xlabel="bytes that one call moves", ylabel="GB/s")
-    is_above = any(y > peaks.bandwidth.rate and may_fit_in_cache(one) for one, _, y in points)
-    remark = "A small case can pass the roof, since its arrays stay in cache between calls." if is_above else ""
     legend += _common_keys(points, peaks)
-    return chart("Bandwidth by size", svg(axes, name), legend, note(remark), kind="bandwidth")
+    return chart("Bandwidth by size", svg(axes, name), legend, kind="bandwidth")
+
+
+def _above_the_roof(standings: Sequence[Standing], peaks: Peaks) -> Html:
+    above = sum((one.gbytes_per_s or 0) > peaks.bandwidth.rate for one in standings) if peaks.bandwidth else 0
+    return note(f"Above the bandwidth roof: {count(above, 'case')}, helped by caches between calls." if above else "")
 
 
 def _marks(names: Sequence[str]) -> tuple[dict[str, Mark], _Legend]:

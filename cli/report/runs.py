@@ -39,7 +39,7 @@ def runs(facts: Facts) -> Iterator[Html]:
     if facts.runs:
         listed = left_out(_MOST_RUNS, len(facts.runs), "run", advice="warptune show --runs lists them all.")
         rows = _table(facts.runs[:_MOST_RUNS])
-        yield tag("article", tag("h3", count(len(facts.runs), "run")), listed, rows)
+        yield tag("article.long", tag("h3", count(len(facts.runs), "run")), listed, rows)
 
 
 def _card(timeline: RunTimeline, report: RunReport) -> Html:

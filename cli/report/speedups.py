@@ -51,7 +51,7 @@ def speedup_chart(subject: Subject, library: str, name: str) -> Html:
     )
     if not (series := [one for one in both if one.known]):
         return Html()
-    notes = [f"Below {times(1)}, {library} is the faster."] if min(both[1].known, default=1) < 1 else []
+    notes = [f"Below {_tick(1)}, {library} is the faster."] if min(both[1].known, default=1) < 1 else []
     notes += [
         f"{count(missing, 'geometry has', 'geometries have')} no figure for “{one.name}”: the final did not time both."
         for one in series
@@ -63,7 +63,7 @@ def speedup_chart(subject: Subject, library: str, name: str) -> Html:
 
 
 def _rows(subject: Subject, series: Sequence[_Series]) -> Axes:
-    axes = labelled_rows([subject.label(one) for one in subject.standings], pitch=30)
+    axes = labelled_rows([subject.label(one) for one in subject.standings])
     low, high = log_axis(axes.xaxis, [1, *(speedup for one in series for speedup in one.known)], _tick)
     axes.hlines(range(len(subject.standings)), low, high, color=FAINT, linewidth=1)
     axes.axvline(1, color=INK, linewidth=0.9)

@@ -39,9 +39,10 @@ svg { display: block; width: 100%; height: auto; }
 .narrow { display: none; }
 summary { cursor: pointer; }
 article > details > summary { color: var(--link); margin-top: 4px; }
-.scroll { overflow: auto; max-height: 80vh; margin-top: 6px; }
-.long .scroll { max-height: 480px; }
-table { width: 100%; border-collapse: collapse; font-size: 14px; }
+.scroll { overflow: auto; margin-top: 6px; }
+.long .scroll, details > .scroll { max-height: 520px; }
+table { width: 100%; border-collapse: collapse; font-size: 14px; overflow-wrap: break-word; }
+td > :not(a) { overflow-wrap: anywhere; }
 th { position: sticky; top: 0; background: white; color: var(--dim); font-size: 13px; white-space: nowrap; }
 th, td { padding: 5px 16px 5px 0; text-align: left; vertical-align: top; }
 td { border-top: 1px solid var(--line); min-width: 7.5em; }
@@ -56,12 +57,20 @@ td:last-child:not(.n) { min-width: 14em; padding-right: 0; }
   dd.figure { font-size: 26px; }
   .pair { grid-template-columns: minmax(0, 1fr); }
   .plot { max-width: 480px; }
+  thead { display: none; }
+  table, tbody { display: block; overflow-wrap: anywhere; }
+  tr:first-child { border-top: 0; }
+  tr { display: flex; flex-wrap: wrap; gap: 0 14px; padding: 6px 0; border-top: 1px solid var(--line); }
+  tr > td { min-width: 0 !important; padding: 0 !important; border: 0; text-align: left; }
+  td::before { content: attr(data-of) " "; color: var(--dim); font-size: 12px; }
+  td:has(details) { flex-basis: 100%; }
+  td:has(details)::before { content: none; }
   .wide { display: none; }
   .narrow { display: block; }
 }
 @media print {
   body { background: white; }
   figure { break-inside: avoid; }
-  .scroll { max-height: none; }
+  .scroll { max-height: none !important; }
 }
 """)

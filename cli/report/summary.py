@@ -10,6 +10,7 @@ from warptune.cli.report.results import MOST_CARDS, anchor
 from warptune.cli.report.speedups import mean
 from warptune.cli.text import count
 from warptune.orchestrator.lookout import RUNNING, UNSURE
+from warptune.storage.foreign.imported import UNTIMED
 from warptune.storage.standings import Standing
 from warptune.tasks.records import Objective
 
@@ -46,7 +47,7 @@ def _tiles(facts: Facts) -> Iterator[Html]:
     scope = f"{count(len(operations), 'operation')} on {count(len(devices), 'device')}"
     yield _tile("Geometries tuned", f"{len(standings):,}", scope)
     gains = [gain for one in standings if (gain := one.over_default)]
-    spread = f"geometric mean of {times(min(gains))} to {times(max(gains))}" if gains else "no default was timed"
+    spread = f"geometric mean of {len(gains):,}; at best {times(max(gains))}" if gains else "no default was timed"
     yield _tile("Over the default", times(mean(gains)), spread)
     compared = [one for one in standings if one.over(library)]
     remark = f"it wins {sum(one.entry.solver == library for one in compared):,} of {len(compared):,}"
@@ -79,6 +80,8 @@ def _remarks(facts: Facts) -> Iterator[str]:
         yield f"Tried, but with no winner: {_geometries(missing)}, listed under Failures."
     if imported := sum(not entry.checked for entry in entries):
         yield f"Taken from another tool, and not checked by warptune: {_geometries(imported)}."
+    if untimed := facts.outcomes.with_status(UNTIMED):
+        yield f"Left out: {count(untimed, 'imported result')} with no time, which cannot be compared."
     if unconfirmed := sum(entry.checked and not entry.confirmed for entry in entries):
         yield f"Unconfirmed, as after a merge of runs whose winners never met: {_geometries(unconfirmed)}."
     if frugal := sum(entry.objective == Objective.ENERGY for entry in entries):

@@ -1,5 +1,6 @@
 """Which solver wins where: a map over the two fields that best tell the winners apart."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from itertools import combinations
@@ -16,19 +17,28 @@ from warptune.tasks.values import Scalar
 
 _MOST_FIELDS = 24  # whose pairs are tried
 _BINS = 6
+_MOST_STEPS = 64
 _MOST_TICKS = 7
 
 
 class _Scale(NamedTuple):
-    """A field's values at equal steps, which suits sizes that double, sizes that do not, and names alike."""
+    """A field's values in order, which suits sizes that double, sizes that do not, and names alike."""
 
     name: str
-    values: Sequence[Scalar]  # distinct, ascending
+    values: Sequence[Scalar]  # ascending, one for each step
     places: np.ndarray  # of each geometry among `values`
+
+    @classmethod
+    def of(cls, name: str, given: Sequence[Scalar]) -> "_Scale":
+        """A few values get a step each. Of many, each gets room for its geometries, so that none crowd at one end."""
+        distinct = sorted(set(given))
+        values = distinct if len(distinct) <= _MOST_STEPS else sorted(given)
+        middles = {one: (bisect_left(values, one) + bisect_right(values, one) - 1) // 2 for one in distinct}
+        return cls(name, values, np.array([middles[one] for one in given]))
 
     @property
     def bins(self) -> np.ndarray:
-        return self.places * min(_BINS, len(self.values)) // len(self.values)
+        return np.asarray(self.places * min(_BINS, len(self.values)) // len(self.values))
 
 
 def winner_chart(subject: Subject, name: str) -> Html:
@@ -67,11 +77,8 @@ def winner_chart(subject: Subject, name: str) -> Html:
 
 def _telling_scales(subject: Subject, kinds: np.ndarray) -> Sequence[_Scale]:
     """The one with more values comes first."""
-    scales = []
-    for name in subject.varying[:_MOST_FIELDS]:
-        given = [one.entry.geometry[name] for one in subject.standings]
-        places = {value: place for place, value in enumerate(sorted(set(given)))}
-        scales.append(_Scale(name, list(places), np.array([places[value] for value in given])))
+    geometries = [one.entry.geometry for one in subject.standings]
+    scales = [_Scale.of(name, [one[name] for one in geometries]) for name in subject.varying[:_MOST_FIELDS]]
 
     def merit(pair: Sequence[_Scale]) -> tuple[int, int]:
         """How many geometries have the usual winner of their region, and then how many spots there are."""

@@ -93,7 +93,7 @@ def test_failures_that_differ_in_numbers_are_one_cause_and_mended_ones_are_stale
 
 def test_the_map_finds_the_fields_that_decide_and_the_page_says_what_it_leaves_out(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "MOST_CARDS", 1)
-    monkeypatch.setattr(results, "_TABLE_BYTES", 1)
+    monkeypatch.setattr("warptune.cli.report.page._PAGE_BYTES", 1)
     fields = dict.fromkeys(("noise", "rows", "cols"), Field(int))
     shapes = [dict(zip(fields, (n, n % 3, n % 4), strict=True)) for n in range(36)]
     winners = [library(1.0) if shape["rows"] > shape["cols"] else contestant(1, 1.0) for shape in shapes]
@@ -128,11 +128,12 @@ def test_empty_imported_damaged_and_past_dbs_say_what_they_are(tmp_path):
     (tmp_path / "gfx90a68.HIP.fdb.txt").write_text(FIND_LINE.format(1) + FIND_LINE.format(2))
     merge([str(tmp_path / "gfx90a68.HIP.fdb.txt")], str(db))
     PerfDb.open(db).tag("v1")
-    write_run(db, start(), wrong())
+    write_run(db, start(), wrong(), trial(n=8, status="untimed", checked=False))
     (lost,) = (db / "trials").glob("wrong.*")
     lost.write_bytes(lost.read_bytes()[:-1])
 
     text = text_of(page(facts_of(db)))
     assert "not checked by warptune: 2 geometries" in text and "No trial failed" in text
+    assert "1 imported result with no time" in text and "no winner" not in text
     assert f"This page may be incomplete: {lost}" in text and "no end recorded" in text
     assert [run.state for run in facts_of(f"{db}@v1").runs] == ["finished"]

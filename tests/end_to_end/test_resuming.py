@@ -144,6 +144,7 @@ def test_ctrl_c_and_sigterm_save_say_how_to_resume_and_leave_no_process(project)
     for number in (signal.SIGINT, signal.SIGTERM):
         process = project.start("tune", "spec.py", "--retune", "--strategy", "exhaustive", start_new_session=True)
         project.wait_for_trials(saved + 5, process)
+        wait_until(PerfDb.open(project.folder / "perfdb").sections, 20)  # time lines are saved as the run goes
         family = descendants(process)
         os.killpg(process.pid, number)  # as a terminal or a batch system does
         _, err = finish(process, 130)

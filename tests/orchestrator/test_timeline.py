@@ -1,6 +1,7 @@
 """The ranks' time lines, on a virtual clock."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -95,8 +96,8 @@ def test_totals_and_spans_are_read_apart(tmp_path):
         Section(rank=2, name="search", seconds=9.0, start_s=0.0, host="h"),
         Section(rank=2, name="search", seconds=float("nan"), start_s=9.0),
     ]
-    run = write_run(tmp_path, start(), summary, *rows)[0].partition(":")[0]
+    run = write_run(tmp_path, start(), summary, replace(summary, rank=5), *rows)[0].partition(":")[0]
     db = PerfDb.open(tmp_path)
 
     assert rank_lines(db)[run][0]["sections"] == {"check": 0.25}
-    assert [line.stints for line in timelines(db, ["another", run])] == [{2: [Stint(0.0, 9.0, "search")]}]
+    assert [line.stints for line in timelines(db, ["another", run])] == [{2: [Stint(0.0, 9.0, "search")], 5: []}]
