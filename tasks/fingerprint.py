@@ -161,7 +161,7 @@ class Fingerprint:
             self.modules.add(module or "")
             return True
         self.libraries.add((module or "").partition(".")[0])
-        return module in self._own
+        return module in self._own or (module or "").startswith("warptune.tasks.builtins.")
 
 
 _CLASS_NOISE = {

@@ -24,6 +24,7 @@ from support.convolutions import (
 from warptune.storage.shapes import read_shapes
 from warptune.tasks.builtins.conv import arrays, conv
 from warptune.tasks.builtins.conv.geometry import COMPUTED, tensor_shapes
+from warptune.tasks.fingerprint import Fingerprint
 from warptune.tasks.values import Values
 
 LISTS = Path(__file__).parents[3].parent / "shared" / "formats"
@@ -180,3 +181,9 @@ def test_every_real_layer_has_two_cuda_solvers_that_can_start(device):
             assert not solver.refusal(device, g, Values(solver.default)), g
             for launch in default_launches(solver, g, device):
                 assert 0 < launch.grid[0] < 2**31 and 0 < launch.grid[1] < 2**16, g
+
+
+def test_a_change_in_a_sibling_module_makes_trials_stale(monkeypatch):
+    before = Fingerprint(conv.reference).digest
+    monkeypatch.setattr("warptune.tasks.builtins.conv.geometry.reach", lambda g, axis: 1)
+    assert Fingerprint(conv.reference).digest != before
