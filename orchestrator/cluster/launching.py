@@ -74,6 +74,7 @@ def embedded(folder: Path, processes: int) -> Iterator[None]:
                 num_cpus=processes,
                 num_gpus=0,  # ranks are told their GPU
                 object_store_memory=object_store_bytes(),
+                _memory=usable_memory_bytes(),  # nothing asks for any, and Ray's own guess fails on a busy machine
                 _temp_dir=str(folder),
                 _system_config=dict(SYSTEM_CONFIG),
                 **_QUIET,
