@@ -103,7 +103,7 @@ class Operation:
 
     def _read_solvers(self, solvers: object) -> tuple[Solver, ...]:
         if not isinstance(solvers, list | tuple) or not solvers or not all(isinstance(s, Solver) for s in solvers):
-            raise self._error("solvers must be a list of at least one wt.Cuda, wt.C, wt.Triton, wt.Python or wt.Command.")
+            raise self._error("solvers must be a list of at least one solver, such as wt.Cuda, wt.C or wt.Triton.")
         names = [solver.name for solver in solvers]
         for name in names:
             if names.count(name) > 1:

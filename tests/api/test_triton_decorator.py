@@ -82,6 +82,14 @@ def test_triton_compiles_the_published_config(file, monkeypatch, tmp_path):
     assert wt.tuned(file, "shift", device=GPU)(shift).warmup(X, X, 1, 10**4, grid=(1,)).metadata.num_warps == 8
 
 
+def test_with_the_spec_stale_entries_give_way_to_its_default(file):
+    operation = shifting()
+    operation.fields = FIELDS
+    with pytest.warns(wt.TableWarning, match="stale"):
+        answer = wt.tuned(file, "shift", device=GPU, spec=operation)(shift).select(X, X, 1, 10)
+    assert (answer.match, answer.config) == ("default", {"BLOCK": 64})
+
+
 def test_a_spec_takes_a_decorated_kernel_before_anything_is_published(tmp_path):
     kernel = wt.tuned(tmp_path / "tuned.json", "shift")(shift)
     autotuned = triton.autotune([triton.Config({"BLOCK": 8})], key=["n"])(shift)

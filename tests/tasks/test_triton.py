@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from triton.language.extra import libdevice
 from triton.runtime.jit import MockTensor
 
@@ -23,7 +25,7 @@ from warptune.kernels import bind
 from warptune.tasks.backends.cuda import CudaBackend
 from warptune.tasks.bench import Bench
 from warptune.tasks.builds import Build
-from warptune.tasks.compilers import nvrtc
+from warptune.tasks.compilers import nvrtc, triton_code
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.workshop import Workshop
 from warptune.tasks.dataset import make_dataset
@@ -178,6 +180,17 @@ def test_nothing_is_assumed_of_a_random_scalar():
         return shift_arguments(g, rng) | {"by": np.int32(16 * rng.integers(1, 10**6))}
 
     assert dict(job_of(build_of(shifting(arguments=arguments))).macros)["by"].split() == ["i32"]
+
+
+LEAVES = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from([tl.bfloat16, tl.dot, tl])
+)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.recursive(LEAVES, lambda inner: st.lists(inner) | st.tuples(inner, inner) | inner.map(tl.constexpr)))
+def test_constants_arrive_as_they_were(value):
+    assert repr(triton_code.unpack(triton_code.pack("value", value))) == repr(value)
 
 
 HELPERS = """
