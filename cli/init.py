@@ -1,13 +1,14 @@
 """Runs `init`."""
 
 import importlib.machinery
+import importlib.util
 import os
 import re
 import sys
 from pathlib import Path
 from string import Template
 
-from warptune.cli.output import Output
+from warptune.cli.output import Output, warn
 from warptune.cli.text import shell_command
 from warptune.cli.tune import as_argument, program
 from warptune.storage.atomic import reason
@@ -25,6 +26,8 @@ def run(given: str, language: str) -> None:
         for template in sorted(_TEMPLATES.glob(f"{language}.*.in"), reverse=True)
     }
     _write(texts)
+    if language == "triton" and importlib.util.find_spec("triton") is None:
+        warn("note: it needs Triton, which is not installed: pip install 'warptune[triton]'.")
     spec = as_argument(f"{base}.py")
     output.lines([f"Wrote {' and '.join(map(str, texts))}.", f"Next: {shell_command([*program(), 'tune', spec])}"])
 

@@ -11,7 +11,7 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from warptune.tasks.compilers.jobs import Compiled, CompileJob, shorten_log
+from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.errors import SetupError
 
 INSTALL_HINT = "Install warptune's `triton` extra: pip install 'warptune[cuda,triton]'."
@@ -64,7 +64,7 @@ class TritonCompiler:
             compiled = Compiled(None, f"error: Triton's compiler crashed ({how})", repeatable=False)
         if compiled.binary is not None:
             return compiled
-        return Compiled(None, shorten_log(f"{compiled.log}\n{self._complaints()}"), compiled.repeatable)
+        return Compiled(None, job.shortened(f"{compiled.log}\n{self._complaints()}"), compiled.repeatable)
 
     def _start(self) -> subprocess.Popen[bytes]:
         # The node's own settings must not change the code, but it may keep its tools elsewhere.
