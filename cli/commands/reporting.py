@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from warptune.cli.commands.app import Db, app, examples, option
+from warptune.cli.commands.app import Db, Json, app, examples, option
 from warptune.orchestrator.options import DEFAULT_DB
 
 
@@ -18,9 +18,10 @@ def report(
     operation: Annotated[str | None, option("--operation", "NAME", "Only this operation.")] = None,
     device: Annotated[str | None, option("--device", "NAME", "Only devices whose name contains this.")] = None,
     where: Annotated[list[str] | None, option("--where", "K=V,...", "Only geometries with these values.")] = None,
+    as_json: Json = False,
 ) -> None:
     """Write one HTML page of speed-ups, rooflines, winners, time lines and failures."""
     from warptune.cli.report.command import run
     from warptune.cli.report.facts import Request
 
-    run(Request(db=db, library=library, operation=operation, device=device, where=where or []), path)
+    run(Request(db=db, library=library, operation=operation, device=device, where=where or []), path, as_json=as_json)

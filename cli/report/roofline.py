@@ -142,5 +142,5 @@ def _sources(facts: Facts, peaks: Peaks) -> Sequence[Html]:
         roof = peaks.bandwidth.rate * (peak.source.intensity or 0) if peaks.bandwidth else 0
         is_held_back = 0 < roof < 2 * peak.rate
         remark = "Probably too low: this case is limited by memory, not arithmetic." if is_held_back else ""
-        rows.append(line(dtype or "Arithmetic", "GFLOP/s", peak, remark))
+        rows.append(line(dtype or "no dtype", "GFLOP/s", peak, remark))
     return table(headers, rows), left_out(min(_MOST_PEAKS, len(peaks.gflops)), len(peaks.gflops), "dtype")

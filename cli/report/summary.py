@@ -31,6 +31,17 @@ def headline(facts: Facts) -> str:
     return f"Selected configs run {times(mean(gains))} as fast as the defaults, over {_geometries(len(gains))}"
 
 
+def figures(facts: Facts) -> dict[str, float | None]:
+    """Those of the tiles, for `--json`."""
+    return {
+        "geometries": len(facts.standings),
+        "over_default": mean(one.over_default for one in facts.standings),
+        "over_library": mean(one.over(facts.library) for one in facts.standings),
+        "trials": facts.outcomes.trials,
+        "failed": facts.outcomes.failed,
+    }
+
+
 def summary(facts: Facts) -> Iterator[Html]:
     if facts.standings or facts.outcomes.trials:
         yield tag("dl.tiles", *_tiles(facts))

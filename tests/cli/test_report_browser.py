@@ -1,6 +1,7 @@
 """The page as a real browser shows it."""
 
 import io
+import json
 import shutil
 
 import pytest
@@ -53,9 +54,17 @@ def write_hostile_db(path):
 def test_every_chart_is_drawn_nothing_is_requested_and_users_text_is_inert(warptune, tmp_path):
     write_hostile_db(tmp_path / "<db>")
     (tmp_path / "matplotlibrc").write_text("text.usetex: True\nsvg.image_inline: False\n")
-    done = warptune("report", "<db>", "-o", "out/report.html", env={"MPLBACKEND": "not installed"})
+    done = warptune("report", "<db>", "-o", "out/report.html", "--json", env={"MPLBACKEND": "not installed"})
     file, requests, complaints = tmp_path / "out/report.html", [], []
-    assert "4 selected configs, 8 trials" in done.stdout and list(file.parent.iterdir()) == [file]
+    assert json.loads(done.stdout) == {
+        "file": "out/report.html",
+        "geometries": 4,
+        "over_default": pytest.approx((3**3 * 120 / 35) ** (1 / 4)),
+        "over_library": pytest.approx((35**3 / (10 * 20 * 30)) ** (1 / 4)),
+        "trials": 8,
+        "failed": 8,
+    }
+    assert list(file.parent.iterdir()) == [file]
     assert "Warning" not in done.stderr
 
     with sync_playwright() as playwright:
