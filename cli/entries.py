@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from warptune.cli.layout import Row, columns, styled, table, width_of
-from warptune.cli.text import MISSING, choice, count, factor, microseconds, number, ratio, short_geometry, speedup
+from warptune.cli.text import MISSING, choice, count, factor, microjoules, microseconds, number, ratio, short_geometry, speedup
 from warptune.orchestrator.results import Rates, Winner
 from warptune.tasks.fields import Field
-from warptune.tasks.records import CacheMode, Entry
+from warptune.tasks.records import CacheMode, Entry, Objective
 
 T = TypeVar("T")
 RATE_HEADERS = (">GFLOP/s", ">GB/s", ">GPts/s", ">FLOP/B")
@@ -31,6 +31,9 @@ def against_default(entry: Entry) -> str:
 
 def remarks(entry: Entry) -> list[str]:
     tied = [f"tied with {count(entry.ties, 'other config')}"] if entry.ties else []
+    if entry.energy_uj:
+        default = f", default {microjoules(entry.default_energy_uj)}" if entry.default_energy_uj else ""
+        tied.insert(0, f"{microjoules(entry.energy_uj)} a call{default}")
     return tied + (["not checked by warptune"] if not entry.checked else [] if entry.confirmed else ["unconfirmed"])
 
 
@@ -71,7 +74,8 @@ def _grouped(items: Iterable[T], entry_of: Callable[[T], Entry]) -> dict[str, li
     for item in items:
         entry = entry_of(item)
         cache = "" if entry.cache == CacheMode.WARM else f", {entry.cache} caches"
-        groups.setdefault(f"{entry.operation} on {entry.device}{cache}", []).append(item)
+        objective = "" if entry.objective == Objective.TIME else f", tuned for {entry.objective}"
+        groups.setdefault(f"{entry.operation} on {entry.device}{cache}{objective}", []).append(item)
     return groups
 
 

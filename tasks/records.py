@@ -64,10 +64,8 @@ class Trial:
     build: str
     config: str
     cache: str = CacheMode.WARM
-    objective: str = Objective.TIME
     status: str
     time_us: float | None = None  # None unless ok
-    energy_uj: float | None = None  # of one call; None unless ok and tuned for energy
     samples_us: tuple[float, ...] = ()
     detail: str = ""  # the compiler's log, the first mismatch, the signal
     rank: int | None = None  # None if it never reached one
@@ -80,6 +78,8 @@ class Trial:
     temperature_c: int | None = None
     throttle: str = ""  # reasons that lasted through the repeats, joined by commas
     checked: bool = True  # false for another tool's result, whose output we never compared
+    objective: str = Objective.TIME
+    energy_uj: float | None = None  # of one call; None unless ok and tuned for energy
     run: str = ""
     seq: int = 0
 
@@ -92,13 +92,13 @@ class Contestant:
     executable: str = ""
     time_us: float
     samples_us: tuple[float, ...] = ()
-    energy_uj: float | None = None
-    samples_uj: tuple[float, ...] = ()
     # The winner's speed-up over this contestant, and its 95% confidence interval.
     speedup: float = 1.0
     speedup_low: float = 1.0
     speedup_high: float = 1.0
     tied: bool = False  # with the winner, by the objective; false for the winner itself
+    energy_uj: float | None = None
+    samples_uj: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -109,7 +109,6 @@ class Final:
     device: str
     geometry: str
     cache: str = CacheMode.WARM
-    objective: str = Objective.TIME
     contestants: tuple[Contestant, ...]
     winner: int  # index into `contestants`
     default: int | None = None  # likewise; None if the default config does not work
@@ -122,6 +121,7 @@ class Final:
     rank: int | None = None
     host: str = ""
     checked: bool = True  # false for another tool's winner
+    objective: str = Objective.TIME
     run: str = ""
     seq: int = 0
 
