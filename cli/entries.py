@@ -5,7 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from warptune.cli.layout import Row, columns, styled, table, width_of
-from warptune.cli.text import MISSING, choice, count, factor, microjoules, microseconds, number, ratio, short_geometry, speedup
+from warptune.cli.text import (
+    MISSING,
+    choice,
+    count,
+    factor,
+    microjoules,
+    microseconds,
+    number,
+    ratio,
+    short_geometry,
+    speedup,
+)
 from warptune.orchestrator.results import Rates, Winner
 from warptune.tasks.fields import Field
 from warptune.tasks.records import CacheMode, Entry, Objective
