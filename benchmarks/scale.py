@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import warptune as wt
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
-from warptune.orchestrator.scheduler import Limits, Scheduler
+from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
 from warptune.orchestrator.simulation import Costs, Simulation
 from warptune.storage.shapes import Shape
 from warptune.tasks.devices import Device

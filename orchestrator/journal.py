@@ -12,7 +12,7 @@ from warptune.orchestrator.breakdowns import breakdowns
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.problem import Target
 from warptune.orchestrator.results import TuneResult, line_to_json
-from warptune.orchestrator.scheduler import Scheduler
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.timeline import Timeline
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.writer import RunWriter

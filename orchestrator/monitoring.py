@@ -2,11 +2,11 @@
 
 import time
 
-from warptune.orchestrator.dispatching import Rank
 from warptune.orchestrator.pace import Pace, Point
 from warptune.orchestrator.problem import Problem, Stage
 from warptune.orchestrator.progress import GeometryProgress, Observer, Progress, RankProgress
-from warptune.orchestrator.scheduler import Scheduler
+from warptune.orchestrator.scheduling.dispatching import Rank
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 
 _EVERY_S = 0.25
 

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from warptune.orchestrator.commands import Compile
 from warptune.orchestrator.problem import Problem, Target
 from warptune.orchestrator.results import PlanLine
+from warptune.orchestrator.scheduling.commands import Compile
+from warptune.orchestrator.scheduling.stages import nothing_works
 from warptune.orchestrator.search.blind import Exhaustive, Random
 from warptune.orchestrator.search.protocol import Candidate, Strategy
-from warptune.orchestrator.stages import nothing_works
 from warptune.tasks.builds import Build
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.errors import OptionError

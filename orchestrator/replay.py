@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
-from warptune.orchestrator.commands import Compile
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
 from warptune.orchestrator.problem import Problem, Target
-from warptune.orchestrator.scheduler import Limits, Scheduler
+from warptune.orchestrator.scheduling.commands import Compile
+from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
 from warptune.orchestrator.search.protocol import Hint
 from warptune.orchestrator.search.sampling import Listed
 from warptune.orchestrator.simulation import Costs, Simulation

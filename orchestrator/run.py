@@ -24,7 +24,7 @@ from warptune.orchestrator.preflight import preflight
 from warptune.orchestrator.problem import Problem, Target
 from warptune.orchestrator.progress import Observer
 from warptune.orchestrator.results import GlobalLine, TuneResult
-from warptune.orchestrator.scheduler import Limits, Scheduler
+from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.shapes import Shape
 from warptune.tasks.compilers.cache import BinaryCache

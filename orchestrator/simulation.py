@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
-from warptune.orchestrator.commands import Command, Compile, CopyTrial, Dispatch, Prepare, Retire, Think
 from warptune.orchestrator.problem import Problem
-from warptune.orchestrator.scheduler import Scheduler
+from warptune.orchestrator.scheduling.commands import Command, Compile, CopyTrial, Dispatch, Prepare, Retire, Think
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.devices import Device
 from warptune.tasks.messages import Batch, Job, Outcome, RankInfo, Report
 from warptune.tasks.records import Final, Record, Trial

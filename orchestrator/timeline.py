@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from warptune.orchestrator.dispatching import Rank
+from warptune.orchestrator.scheduling.dispatching import Rank
 from warptune.tasks.records import Section
 
 # None is the name of a total, so that no reader that goes by name can mistake the two.

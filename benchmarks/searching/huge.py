@@ -5,10 +5,10 @@ import sys
 import time
 
 import warptune as wt
-from warptune.orchestrator.commands import Prepare
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
-from warptune.orchestrator.scheduler import Limits, Scheduler
+from warptune.orchestrator.scheduling.commands import Prepare
+from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
 from warptune.storage.shapes import Shape
 from warptune.tasks.devices import Device
 from warptune.tasks.messages import RankInfo

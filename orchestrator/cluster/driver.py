@@ -19,7 +19,9 @@ from warptune.orchestrator.cluster.supplies import Binaries, Datasets, compile_s
 from warptune.orchestrator.cluster.switchboard import Switchboard
 from warptune.orchestrator.cluster.thoughts import Thoughts
 from warptune.orchestrator.cluster.workers import PREPARING, THINKING, WorkerPool
-from warptune.orchestrator.commands import (
+from warptune.orchestrator.options import DEFAULT_TIMEOUT_S, Options, parse_duration
+from warptune.orchestrator.problem import Problem
+from warptune.orchestrator.scheduling.commands import (
     Command,
     Compile,
     CopyTrial,
@@ -30,9 +32,7 @@ from warptune.orchestrator.commands import (
     Retire,
     Think,
 )
-from warptune.orchestrator.options import DEFAULT_TIMEOUT_S, Options, parse_duration
-from warptune.orchestrator.problem import Problem
-from warptune.orchestrator.scheduler import Scheduler
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.builds import compile_target
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.dataset import Dataset

@@ -15,7 +15,7 @@ from warptune.orchestrator.cluster.seating import Seat
 from warptune.orchestrator.cluster.supplies import Binaries, Datasets
 from warptune.orchestrator.cluster.switchboard import Switchboard, explain, start_actor
 from warptune.orchestrator.cluster.workers import START_LIMIT_S
-from warptune.orchestrator.scheduler import Scheduler
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.messages import Batch, BenchSettings, Place, PostMortem, RankInfo, Report
 
 _SILENCE_S = 60.0  # for setting a geometry up, besides its kernels' own time

@@ -12,7 +12,7 @@ import ray
 from warptune.orchestrator.cluster.workers import PREPARING, Errand, Worker, WorkerPool
 from warptune.orchestrator.preflight import needs_host_reference
 from warptune.orchestrator.problem import Problem
-from warptune.orchestrator.scheduler import Scheduler
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.dataset import SEARCH_SEED, Dataset

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from warptune.orchestrator.cluster.workers import THINKING, Errand, WorkerPool
 from warptune.orchestrator.problem import Target
-from warptune.orchestrator.scheduler import Scheduler
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.calling import call_spec
 
 _LIMIT_S = 600

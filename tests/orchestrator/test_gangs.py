@@ -5,7 +5,7 @@ import random
 import pytest
 
 from support.simulated import FAST, Cluster, Toy
-from warptune.orchestrator.commands import Dispatch
+from warptune.orchestrator.scheduling.commands import Dispatch
 from warptune.tasks.messages import Outcome
 from warptune.tasks.values import from_key
 

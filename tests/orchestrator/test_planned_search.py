@@ -11,7 +11,7 @@ from support.recordings import PARAMS, bowl_rows, bowl_us, write_space
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
 from warptune.orchestrator.replay import replay
-from warptune.orchestrator.scheduler import Limits, Scheduler
+from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
 from warptune.orchestrator.search.loading import load_strategy
 from warptune.orchestrator.simulation import Costs, Simulation
 from warptune.storage.perfdb import PerfDb

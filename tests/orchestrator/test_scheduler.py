@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.simulated import FAST, SLOW, Cluster, Toy, troubled
-from warptune.orchestrator import crossing
+from warptune.orchestrator.scheduling import crossing
 from warptune.storage.shapes import Shape
 from warptune.tasks.messages import Report
 from warptune.tasks.values import from_key

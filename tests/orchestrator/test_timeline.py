@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from support.perfdb_records import one_of_each, start, write_run
 from warptune.orchestrator.census import rank_lines
-from warptune.orchestrator.dispatching import Rank
-from warptune.orchestrator.ledger import RankAccount
+from warptune.orchestrator.scheduling.dispatching import Rank
+from warptune.orchestrator.scheduling.ledger import RankAccount
 from warptune.orchestrator.timeline import Timeline
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.timelines import Stint, timelines

@@ -6,7 +6,7 @@ import zlib
 import warptune as wt
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
-from warptune.orchestrator.scheduler import Limits, Scheduler
+from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
 from warptune.orchestrator.simulation import Costs, Process, Simulation
 from warptune.storage.shapes import Shape
 from warptune.tasks.devices import Device

@@ -3,9 +3,9 @@
 import heapq
 from collections.abc import Iterable
 
-from warptune.orchestrator.control import Control
-from warptune.orchestrator.dispatching import Rank
 from warptune.orchestrator.problem import Problem, Stage
+from warptune.orchestrator.scheduling.control import Control
+from warptune.orchestrator.scheduling.dispatching import Rank
 
 _OPEN_PER_RANK, _FEWEST_OPEN = 2, 32
 _FOOTPRINT_PER_BYTE_MOVED = 3  # an array, its pristine copy and the expected result

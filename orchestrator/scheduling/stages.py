@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warptune.orchestrator import contest, crossing
-from warptune.orchestrator.commands import Command, Forget, Prepare, Think
-from warptune.orchestrator.dispatching import Flight, Rank
-from warptune.orchestrator.pipeline import Pipeline
 from warptune.orchestrator.problem import Problem, Stage, Target, Task
-from warptune.orchestrator.window import Window
+from warptune.orchestrator.scheduling import contest, crossing
+from warptune.orchestrator.scheduling.commands import Command, Forget, Prepare, Think
+from warptune.orchestrator.scheduling.dispatching import Flight, Rank
+from warptune.orchestrator.scheduling.pipeline import Pipeline
+from warptune.orchestrator.scheduling.window import Window
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED
 from warptune.tasks.errors import SpecError
 from warptune.tasks.messages import GeometryFailure, Outcome

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from warptune.orchestrator.ledger import RankAccount
 from warptune.orchestrator.problem import Measurement, Problem, Stage, Task
+from warptune.orchestrator.scheduling.ledger import RankAccount
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED
 from warptune.tasks.messages import Batch, Job
 from warptune.tasks.records import Objective

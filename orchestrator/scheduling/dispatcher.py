@@ -1,12 +1,12 @@
 """Hands a device's ready work to its ranks."""
 
-from warptune.orchestrator import dispatching
-from warptune.orchestrator.commands import Command, Dispatch
-from warptune.orchestrator.dispatching import FLIGHTS_PER_RANK, Flight, Purpose, Rank
-from warptune.orchestrator.pipeline import Pipeline
 from warptune.orchestrator.problem import Problem, Stage
-from warptune.orchestrator.stages import Stages
-from warptune.orchestrator.window import Window
+from warptune.orchestrator.scheduling import dispatching
+from warptune.orchestrator.scheduling.commands import Command, Dispatch
+from warptune.orchestrator.scheduling.dispatching import FLIGHTS_PER_RANK, Flight, Purpose, Rank
+from warptune.orchestrator.scheduling.pipeline import Pipeline
+from warptune.orchestrator.scheduling.stages import Stages
+from warptune.orchestrator.scheduling.window import Window
 from warptune.tasks.dataset import SEARCH_SEED
 from warptune.tasks.messages import GeometryFailure
 

@@ -6,9 +6,9 @@ from collections.abc import Sized
 from dataclasses import replace
 from typing import NamedTuple
 
-from warptune.orchestrator.commands import Command, Compile, CopyTrial, ProgramTrial
-from warptune.orchestrator.ledger import Ledger
 from warptune.orchestrator.problem import Measurement, Problem, Result, Task
+from warptune.orchestrator.scheduling.commands import Command, Compile, CopyTrial, ProgramTrial
+from warptune.orchestrator.scheduling.ledger import Ledger
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.storage.history import PastTrial
 from warptune.tasks.builds import Build

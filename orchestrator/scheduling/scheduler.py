@@ -7,15 +7,15 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
-from warptune.orchestrator.blame import MOST_STRIKES, Blame
-from warptune.orchestrator.commands import Command, Compile, Retire
-from warptune.orchestrator.dispatcher import Dispatcher
-from warptune.orchestrator.dispatching import Flight, Purpose, Rank
-from warptune.orchestrator.ledger import Ledger, RankAccount
-from warptune.orchestrator.pipeline import Pipeline
 from warptune.orchestrator.problem import Measurement, Problem, Target
-from warptune.orchestrator.stages import Stages
-from warptune.orchestrator.window import Window
+from warptune.orchestrator.scheduling.blame import MOST_STRIKES, Blame
+from warptune.orchestrator.scheduling.commands import Command, Compile, Retire
+from warptune.orchestrator.scheduling.dispatcher import Dispatcher
+from warptune.orchestrator.scheduling.dispatching import Flight, Purpose, Rank
+from warptune.orchestrator.scheduling.ledger import Ledger, RankAccount
+from warptune.orchestrator.scheduling.pipeline import Pipeline
+from warptune.orchestrator.scheduling.stages import Stages
+from warptune.orchestrator.scheduling.window import Window
 from warptune.tasks.messages import GeometryFailure, Outcome, PostMortem, RankInfo, Report
 
 _MOST_LOST_DATASETS = 8

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from warptune.orchestrator.dispatching import Accusation, Flight, Purpose, Rank
-from warptune.orchestrator.pipeline import Pipeline
 from warptune.orchestrator.problem import Measurement, Task
-from warptune.orchestrator.stages import Stages
-from warptune.orchestrator.window import Window
+from warptune.orchestrator.scheduling.dispatching import Accusation, Flight, Purpose, Rank
+from warptune.orchestrator.scheduling.pipeline import Pipeline
+from warptune.orchestrator.scheduling.stages import Stages
+from warptune.orchestrator.scheduling.window import Window
 from warptune.tasks.messages import GeometryFailure, Outcome, PostMortem
 
 MOST_STRIKES = 3

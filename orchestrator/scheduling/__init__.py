@@ -1,0 +1,1 @@
+"""The scheduler: events in, commands out. Nothing here uses Ray, a clock or I/O."""
