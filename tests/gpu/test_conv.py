@@ -1,7 +1,7 @@
 import pytest
 
 from support import builtins
-from support.convolutions import CUDA_CASES, DATA, FORWARD, GROUPED, HALF, NHWC, POINTWISE, WEIGHTS, name_of
+from support.conv_cases import CUDA_CASES, DATA, FORWARD, GROUPED, HALF, NHWC, POINTWISE, WEIGHTS, name_of
 from support.gpus import NEEDS_GPU
 from warptune.tasks.builtins.conv import conv
 

@@ -10,10 +10,8 @@ deep-learning library, filters are not flipped.
 
 import warptune as wt
 
-from .arrays import arguments, library, reference
-from .cpu import CPU_SOLVERS
-from .cuda import CUDA_SOLVERS
-from .geometry import COMPUTED, ITEM_BYTES, LAYOUTS, is_covered, work
+from . import blocked, depthwise, direct, library, problem, tiles
+from .geometry import COMPUTED, ITEM_BYTES, LAYOUTS
 
 THREE_BY_THREE = {"filter_h": 3, "filter_w": 3, "pad_h": 1, "pad_w": 1}
 
@@ -29,10 +27,10 @@ conv = wt.Operation(
         "layout": wt.Field(str, default="NCHW", choices=LAYOUTS),
         "dtype": wt.Field(str, default="float32", choices=tuple(ITEM_BYTES)),
     },
-    arguments=arguments,
-    reference=reference,
-    gpu_reference=reference,
-    work=work,
+    arguments=problem.arguments,
+    reference=problem.reference,
+    gpu_reference=problem.reference,
+    work=problem.work,
     shapes=[  # four layers of ResNet-50, and a depthwise one of MobileNet
         {"n": 8, "c": 64, "h": 56, "w": 56, "k": 256, "filter_h": 1, "filter_w": 1},
         {"n": 8, "c": 128, "h": 28, "w": 28, "k": 128, **THREE_BY_THREE, "layout": "NHWC", "dtype": "float16"},
@@ -40,5 +38,13 @@ conv = wt.Operation(
         {"n": 8, "c": 64, "h": 56, "w": 56, "k": 64, **THREE_BY_THREE, "direction": "backward_weights"},
         {"n": 8, "c": 128, "h": 56, "w": 56, "k": 128, **THREE_BY_THREE, "groups": 128},
     ],
-    solvers=[*CUDA_SOLVERS, *CPU_SOLVERS, wt.Python(name="library", call=library, applies=is_covered)],
+    solvers=[  # from the most special to the most general: the first that applies gives the default
+        depthwise.solver,
+        tiles.pointwise,
+        tiles.implicit_gemm,
+        direct.solver,
+        depthwise.cpu_solver,
+        blocked.solver,
+        library.solver,
+    ],
 )

@@ -45,23 +45,23 @@ INLINE void find_lanes(Lanes* found, Product p, int side, enum Term term, Range 
   }
 }
 
-INLINE Floats gather(const Value* tensor, int side, const Lanes* lanes, Part part) {
+INLINE Floats gather(const Element* tensor, int side, const Lanes* lanes, Part part) {
   const unsigned height = HEIGHT_OF(side), width = WIDTH_OF(side);
   Words inside = ~(Words){0}, bits = {0};
   if (side == WINDOWED && CLIPPED)
     inside = (Words)((lanes->row + part.row < height) & (lanes->column + part.column < width));
   const Index start = lanes->offset[0] + part.offset;
   if (lanes->adjacent && (uint64_t)start + LANES <= SIZE_OF(side)) {
-    bits = __builtin_convertvector(*(const Values*)(tensor + start), Words);
+    bits = __builtin_convertvector(*(const Elements*)(tensor + start), Words);
   } else {
     const Words offset = (lanes->offset + part.offset) & inside;
 #pragma GCC unroll 16
     for (int lane = 0; lane < LANES; lane++) bits[lane] = tensor[offset[lane]];
   }
-  return to_floats(bits & inside);
+  return widen(bits & inside);
 }
 
-static void pack_panels(Workspace* w, const Value* tensor, Product p, const Lanes* rows, int panels, Range steps) {
+static void pack_panels(Workspace* w, const Element* tensor, Product p, const Lanes* rows, int panels, Range steps) {
   for (int l = 0; l < steps.count; l++) {
     const Part inner = inner_part(p, LONG, steps.first + l);
     for (int panel = 0; panel < panels; panel++)
@@ -71,7 +71,7 @@ static void pack_panels(Workspace* w, const Value* tensor, Product p, const Lane
   }
 }
 
-static void pack_lines(Workspace* w, const Value* tensor, Product p, Range across, Range steps) {
+static void pack_lines(Workspace* w, const Element* tensor, Product p, Range across, Range steps) {
   Lanes inner[block_k / LANES];
   const int count = CEIL_DIV(steps.count, LANES);
   find_lanes(inner, p, SHORT, INNER, steps, count);
@@ -101,17 +101,17 @@ __attribute__((noinline)) static void multiply(Workspace* w, int panel, int colu
     }
 }
 
-static void write_sums(Value* out, const Workspace* w, Product p, Range along, Range across) {
+static void write_sums(Element* out, const Workspace* w, Product p, Range along, Range across) {
   Lanes rows[PANELS * vectors];
   const int count = CEIL_DIV(along.count, LANES);
   find_lanes(rows, p, LONG, OUT, along, count);
   for (int j = 0; j < across.count; j++) {
-    Value* line = out + out_offset(p, SHORT, across.first + j);
+    Element* line = out + out_offset(p, SHORT, across.first + j);
 #pragma GCC unroll 1
     for (int v = 0; v < count; v++) {
-      const Words bits = to_bits(w->sums[j][v]);
+      const Words bits = narrow(w->sums[j][v]);
       if (rows[v].adjacent)
-        *(Values*)(line + rows[v].offset[0]) = __builtin_convertvector(bits, Values);
+        *(Elements*)(line + rows[v].offset[0]) = __builtin_convertvector(bits, Elements);
       else
         for (int lane = 0; lane < LANES; lane++) line[rows[v].offset[lane]] = bits[lane];
     }
@@ -120,7 +120,7 @@ static void write_sums(Value* out, const Workspace* w, Product p, Range along, R
 
 INLINE Range range_from(Index first, Index most, Index end) { return (Range){first, LESSER(most, end - first)}; }
 
-static void sum_block(Workspace* w, const Value* first, const Value* second, Product p, Range along, Range across) {
+static void sum_block(Workspace* w, const Element* first, const Element* second, Product p, Range along, Range across) {
   Lanes rows[PANELS * vectors];
   const int panels = CEIL_DIV(along.count, vectors * LANES);
   find_lanes(rows, p, LONG, OUTER, along, panels * vectors);
@@ -134,7 +134,7 @@ static void sum_block(Workspace* w, const Value* first, const Value* second, Pro
   } while ((l += block_k) < depth_of(p));
 }
 
-void conv(Value* out, const Value* first, const Value* second, void* workspace) {
+void conv(Element* out, const Element* first, const Element* second, void* workspace) {
   for (unsigned number = 0; number < PRODUCTS; number++) {
     const Product p = product_at(number);
     for (Index i = 0; i < extent_of(p, LONG); i += BLOCK_ROWS)

@@ -6,13 +6,13 @@
 #include "tensors.h"
 
 #if IS_HALF
-typedef __half Value;
-INLINE float to_float(Value value) { return __half2float(value); }
-INLINE Value to_value(float sum) { return __float2half(sum); }
+typedef __half Element;
+INLINE float widen(Element value) { return __half2float(value); }
+INLINE Element narrow(float sum) { return __float2half(sum); }
 #else
-typedef float Value;
-INLINE float to_float(Value value) { return value; }
-INLINE Value to_value(float sum) { return sum; }
+typedef float Element;
+INLINE float widen(Element value) { return value; }
+INLINE Element narrow(float sum) { return sum; }
 #endif
 
 // Where the output `at` meets the place `tap` of the filter, along one axis of the windowed image. It may be outside.

@@ -27,20 +27,20 @@ INLINE int is_adjacent(int tensor, int channel) {
   return tensor != TENSOR_FILTERS && IS_NHWC(tensor) && channel + LANES <= IN_C;
 }
 
-INLINE Floats load(const Value* from, int tensor, int image, int channel, int row, int column) {
+INLINE Floats load(const Element* from, int tensor, int image, int channel, int row, int column) {
   Words bits = {0};
   if (is_adjacent(tensor, channel))
-    bits = __builtin_convertvector(*(const Values*)&from[offset_in(tensor, image, channel, row, column)], Words);
+    bits = __builtin_convertvector(*(const Elements*)&from[offset_in(tensor, image, channel, row, column)], Words);
   else
 #pragma GCC unroll 16
     for (int lane = 0; lane < LANES; lane++) bits[lane] = from[lane_offset(tensor, image, channel, lane, row, column)];
-  return to_floats(bits);
+  return widen(bits);
 }
 
-INLINE void store(Value* out, int image, int channel, int row, int column, Floats sums) {
-  const Words bits = to_bits(sums);
+INLINE void store(Element* out, int image, int channel, int row, int column, Floats sums) {
+  const Words bits = narrow(sums);
   if (is_adjacent(COMPUTED, channel))
-    *(Values*)&out[offset_in(COMPUTED, image, channel, row, column)] = __builtin_convertvector(bits, Values);
+    *(Elements*)&out[offset_in(COMPUTED, image, channel, row, column)] = __builtin_convertvector(bits, Elements);
   else
 #pragma GCC unroll 16
     for (int lane = 0; lane < LANES; lane++) out[lane_offset(COMPUTED, image, channel, lane, row, column)] = bits[lane];
@@ -51,7 +51,7 @@ INLINE Floats* pixel_of_x(Workspace* w, size_t row, size_t column) {
 }
 
 // Meets each pixel of y with its window.
-INLINE void slide(Workspace* restrict w, Value* out, const Value* y, int image, int channel) {
+INLINE void slide(Workspace* restrict w, Element* out, const Element* y, int image, int channel) {
   FOR_PIXELS(TENSOR_Y) {
     Floats* window = &w->padded[(size_t)row * STRIDE_H * PADDED_W + column * STRIDE_W];
     Floats at_y = FORWARD ? (Floats){0} : load(y, TENSOR_Y, image, channel, row, column);
@@ -66,8 +66,8 @@ INLINE void slide(Workspace* restrict w, Value* out, const Value* y, int image, 
   }
 }
 
-void conv(Value* out, const Value* first, const Value* second, void* workspace) {
-  const Value *x = first, *filters = FORWARD ? second : first, *y = second;  // but for the one that is computed
+void conv(Element* out, const Element* first, const Element* second, void* workspace) {
+  const Element *x = first, *filters = FORWARD ? second : first, *y = second;  // but for the one that is computed
   const size_t padded_bytes = sizeof(Floats) * (IN_H + 2 * PAD_H) * PADDED_W;
   Workspace* w = workspace;
   memset(w->padded, 0, padded_bytes);

@@ -2,9 +2,9 @@
 // take neighbours in memory: columns in NCHW, channels in NHWC.
 #include "splits.cuh"
 
-INLINE float pixel_or_zero(const Value* image, int item, int channel, int row, int column) {
+INLINE float pixel_or_zero(const Element* image, int item, int channel, int row, int column) {
   const Index offset = offset_in(WINDOWED, item, channel, row, column);
-  return is_inside(row, column) ? to_float(image[offset]) : 0.f;
+  return is_inside(row, column) ? widen(image[offset]) : 0.f;
 }
 
 #if BACKWARD_WEIGHTS
@@ -13,7 +13,7 @@ INLINE float pixel_or_zero(const Value* image, int item, int channel, int row, i
 
 // Each thread sums a whole filter over some of its channel's pixels.
 extern "C" __global__ void __launch_bounds__(threads)
-conv(Value* __restrict__ out, const Value* __restrict__ x, const Value* __restrict__ y,
+conv(Element* __restrict__ out, const Element* __restrict__ x, const Element* __restrict__ y,
      unsigned char* __restrict__ workspace) {
   constexpr Index PIXELS = BATCH * PLANE_OF(TENSOR_Y), AT_ONCE = threads / LANES;
   const int channel = LESSER(blockIdx.x * LANES + threadIdx.x % LANES, IN_C - 1);
@@ -21,7 +21,7 @@ conv(Value* __restrict__ out, const Value* __restrict__ x, const Value* __restri
   float sums[FILTER_H * FILTER_W] = {};
   for (Index number = blockIdx.y * AT_ONCE + threadIdx.x / LANES; number < PIXELS; number += gridDim.y * AT_ONCE) {
     const Place at = place_of(number, true, 1, OUT_H, OUT_W);
-    const float gradient = to_float(y[offset_in(TENSOR_Y, at.item, channel, at.row, at.column)]);
+    const float gradient = widen(y[offset_in(TENSOR_Y, at.item, channel, at.row, at.column)]);
 #pragma unroll
     for (int tap = 0; tap < FILTER_H * FILTER_W; tap++) {
       const int row = source_row(at.row, tap / FILTER_W), column = source_column(at.column, tap % FILTER_W);
@@ -32,7 +32,7 @@ conv(Value* __restrict__ out, const Value* __restrict__ x, const Value* __restri
     const Index filter = blockIdx.x * LANES + lane, offset = filter * (FILTER_H * FILTER_W) + tap;
     if (filter >= IN_C) return;
     if (is_split) copy_of_out(workspace, blockIdx.y)[offset] = total;
-    else out[offset] = to_value(total);
+    else out[offset] = narrow(total);
   });
 }
 
@@ -56,8 +56,8 @@ INLINE int row_in_line(int o, int r) {
 }
 
 extern "C" __global__ void __launch_bounds__(threads)
-conv(Value* __restrict__ out, const Value* __restrict__ first, const Value* __restrict__ second, unsigned char*) {
-  const Value *image = INPUT(WINDOWED, first, second), *filters = INPUT(DENSE, first, second);
+conv(Element* __restrict__ out, const Element* __restrict__ first, const Element* __restrict__ second, unsigned char*) {
+  const Element *image = INPUT(WINDOWED, first, second), *filters = INPUT(DENSE, first, second);
   constexpr int STRIPS = CEIL_DIV(HEIGHT_OF(COMPUTED), STRIP);
   const Place at = place_of(blockIdx.x * threads + threadIdx.x, IS_NHWC(COMPUTED), IN_C, STRIPS, WIDTH_OF(COMPUTED));
   if (at.item >= BATCH) return;
@@ -70,7 +70,7 @@ conv(Value* __restrict__ out, const Value* __restrict__ first, const Value* __re
     for (int i = 0; i < LINE; i++) line[i] = pixel_or_zero(image, at.item, at.channel, top_of_line(at.row) + i, column);
 #pragma unroll
     for (int r = 0; r < FILTER_H; r++) {
-      const float weight = to_float(filters[offset_in(DENSE, at.channel, 0, r, s)]);
+      const float weight = widen(filters[offset_in(DENSE, at.channel, 0, r, s)]);
 #pragma unroll
       for (int o = 0; o < STRIP; o++)
         if (row_in_line(o, r) >= 0) sums[o] += weight * line[row_in_line(o, r)];
@@ -79,7 +79,7 @@ conv(Value* __restrict__ out, const Value* __restrict__ first, const Value* __re
 #pragma unroll
   for (int o = 0; o < STRIP; o++)
     if (at.row * STRIP + o < HEIGHT_OF(COMPUTED))
-      out[offset_in(COMPUTED, at.item, at.channel, at.row * STRIP + o, at.column)] = to_value(sums[o]);
+      out[offset_in(COMPUTED, at.item, at.channel, at.row * STRIP + o, at.column)] = narrow(sums[o]);
 }
 
 #endif

@@ -1,4 +1,4 @@
-"""What a geometry's fields mean: its tensors, its work, and whether it can be computed."""
+"""What a geometry's fields mean: its tensors, and whether it can be computed."""
 
 import itertools
 import math
@@ -15,9 +15,7 @@ PLAIN_LAYOUTS = (
 # All that logs may name, so that their geometries can be listed.
 LAYOUTS = (*PLAIN_LAYOUTS[:2], "CHWN", "NCHWc", "CHWNc", "NCHWc-CHWNc-NCHWc", *PLAIN_LAYOUTS[2:])
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "float8_e4m3fnuz": 1, "float8_e5m2fnuz": 1}
-LARGEST_SIZE = 2**28  # of one field, so that a few of them add up within an int
-
-Verdict = bool | wt.Skip
+SIZE_BITS = 28  # of one field, so that a few of them add up within an int
 
 
 class Products(NamedTuple):
@@ -83,15 +81,7 @@ def products(g: wt.Values) -> Products:
     )
 
 
-def work(g: wt.Values) -> wt.Work:
-    shapes = tensor_shapes(g)
-    return wt.Work(
-        flops=2 * math.prod(shapes["y"]) * math.prod(shapes["filters"][1:]),
-        bytes=ITEM_BYTES[g.dtype] * sum(map(math.prod, shapes.values())),
-    )
-
-
-def is_covered(g: wt.Values) -> Verdict:
+def is_covered(g: wt.Values) -> bool | wt.Skip:
     """What every solver asks of a geometry."""
     if g.c % g.groups or g.k % g.groups:
         return wt.Skip("the groups must divide both c and k")
@@ -102,19 +92,19 @@ def is_covered(g: wt.Values) -> Verdict:
     if g.layout not in PLAIN_LAYOUTS:
         return wt.Skip(f"needs NCHW or NHWC, not {g.layout}")
     sizes = [value for value in vars(g).values() if isinstance(value, int)]
-    return max(sizes) < LARGEST_SIZE or wt.Skip("needs every size below 2^28")
+    return bool(max(sizes) < 2**SIZE_BITS) or wt.Skip(f"needs every size below 2^{SIZE_BITS}")
 
 
-def is_small(g: wt.Values) -> Verdict:
+def is_small(g: wt.Values) -> bool | wt.Skip:
     """Whether 32-bit offsets will do."""
     return max(map(math.prod, tensor_shapes(g).values())) < 2**31 or wt.Skip("needs tensors of under 2^31 elements")
 
 
-def is_depthwise(g: wt.Values) -> Verdict:
+def is_depthwise(g: wt.Values) -> bool | wt.Skip:
     return g.groups == g.c == g.k > 1 or wt.Skip("needs groups = c = k, of 2 or more")
 
 
-def has_matrices(g: wt.Values) -> Verdict:
+def has_matrices(g: wt.Values) -> bool | wt.Skip:
     return not is_depthwise(g) or wt.Skip("needs more than one channel in a group")
 
 

@@ -16,12 +16,12 @@ INLINE bool start_splits(unsigned char* workspace) {
   return gridDim.y > 1;
 }
 
-extern "C" __global__ void add_splits(Value* out, const Value*, const Value*, unsigned char* workspace) {
+extern "C" __global__ void add_splits(Element* out, const Element*, const Element*, unsigned char* workspace) {
   const Index at = blockIdx.x * blockDim.x + threadIdx.x;
   if (at >= SIZE_OF(COMPUTED)) return;
   const unsigned splits = *(const unsigned*)workspace;
   float total = 0.f;
 #pragma unroll 8
   for (unsigned split = 0; split < splits; split++) total += copy_of_out(workspace, split)[at];
-  out[at] = to_value(total);
+  out[at] = narrow(total);
 }

@@ -28,16 +28,16 @@ struct Operand {
   static constexpr int PITCH = SPAN + (INNER ? 4 : OUTER_RUN % 32);  // spreads a warp's stores over the banks
   typedef float Tile[tile_k][PITCH];
 
-  const Value* tensor;
+  const Element* tensor;
   Part outer[EACH];
-  Vector<Value, WIDTH> held[EACH];
+  Vector<Element, WIDTH> held[EACH];
 
   static INLINE bool has_work() { return FETCHERS == THREADS || threadIdx.x < FETCHERS; }
   static INLINE int own_inner() { return INNER ? threadIdx.x % INNER_LANES * WIDTH : threadIdx.x / OUTER_LANES; }
   static INLINE int own_outer() { return INNER ? threadIdx.x / INNER_LANES : threadIdx.x % OUTER_LANES * WIDTH; }
 
   // Past the matrix, its last elements are read again. Their sums are never written.
-  INLINE Operand(const Value* tensor, Product p, Index corner) : tensor(tensor) {
+  INLINE Operand(const Element* tensor, Product p, Index corner) : tensor(tensor) {
     const Index last = extent_of(p, SIDE) - OUTER_WIDTH;
 #pragma unroll
     for (int e = 0; e < EACH; e++) outer[e] = outer_part(p, SIDE, LESSER(corner + own_outer() + e * OUTER_RUN, last));
@@ -51,7 +51,7 @@ struct Operand {
       bool exists = has_work() && l < depth_of(p);
       if (SIDE == WINDOWED && CLIPPED) exists &= is_inside(outer[e].row + inner.row, outer[e].column + inner.column);
       held[e] = {};
-      if (exists) held[e] = *(const Vector<Value, WIDTH>*)(tensor + (outer[e].offset + inner.offset));
+      if (exists) held[e] = *(const Vector<Element, WIDTH>*)(tensor + (outer[e].offset + inner.offset));
     }
   }
 
@@ -63,7 +63,7 @@ struct Operand {
       for (int l = 0; l < INNER_WIDTH; l++) {
         Vector<float, OUTER_WIDTH> run;
 #pragma unroll
-        for (int w = 0; w < OUTER_WIDTH; w++) run.at[w] = to_float(held[e].at[l + w]);
+        for (int w = 0; w < OUTER_WIDTH; w++) run.at[w] = widen(held[e].at[l + w]);
         *(Vector<float, OUTER_WIDTH>*)&tile[own_inner() + l][own_outer() + e * OUTER_RUN] = run;
       }
   }
@@ -93,7 +93,7 @@ typedef float Sums[thread_tile][thread_tile];  // [along SHORT][along LONG]
 
 INLINE void convert(float sum, float& stored) { stored = sum; }
 template <class T>
-INLINE void convert(float sum, T& stored) { stored = to_value(sum); }
+INLINE void convert(float sum, T& stored) { stored = narrow(sum); }
 
 template <class T>
 INLINE void write_sums(T* out, Product p, Index long_corner, Index short_corner, const Sums& sums) {
@@ -116,7 +116,7 @@ INLINE void write_sums(T* out, Product p, Index long_corner, Index short_corner,
 
 // blockIdx.x counts tiles along j, then along i, then products: blocks that run together share the larger input.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-conv(Value* __restrict__ out, const Value* __restrict__ first, const Value* __restrict__ second,
+conv(Element* __restrict__ out, const Element* __restrict__ first, const Element* __restrict__ second,
      unsigned char* __restrict__ workspace) {
   __shared__ __align__(16) Operand<LONG>::Tile long_tiles[2];
   __shared__ __align__(16) Operand<SHORT>::Tile short_tiles[2];

@@ -16,11 +16,11 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 
 #if IS_HALF
 
-typedef uint16_t Value;
+typedef uint16_t Element;
 
 static inline Words choose(Words mask, Words chosen, Words other) { return (mask & chosen) | (~mask & other); }
 
-static inline Floats to_floats(Words half) {
+static inline Floats widen(Words half) {
   const Words size = half & 0x7fff, normal = (size << 13) + (112 << 23);  // 112: the exponents' biases differ by it
   const Words subnormal = (Words)((Floats)(normal + (1 << 23)) - 0x1p-14f);
   const Words finite = choose((Words)(size < 0x400), subnormal, normal);
@@ -28,7 +28,7 @@ static inline Floats to_floats(Words half) {
 }
 
 // Rounds to the nearest, and ties to even.
-static inline Words to_bits(Floats sums) {
+static inline Words narrow(Floats sums) {
   const Words size = (Words)sums & 0x7fffffff;
   const Words normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
   const Words subnormal = (Words)((Floats)size + 0.5f) - 0x3f000000;  // the sum's last place is 2^-24
@@ -39,11 +39,11 @@ static inline Words to_bits(Floats sums) {
 
 #else
 
-typedef uint32_t Value;
+typedef uint32_t Element;
 
-static inline Floats to_floats(Words bits) { return (Floats)bits; }
-static inline Words to_bits(Floats sums) { return (Words)sums; }
+static inline Floats widen(Words bits) { return (Floats)bits; }
+static inline Words narrow(Floats sums) { return (Words)sums; }
 
 #endif
 
-typedef Value Values __attribute__((vector_size(sizeof(Value) * LANES), aligned(sizeof(Value)), may_alias));
+typedef Element Elements __attribute__((vector_size(sizeof(Element) * LANES), aligned(sizeof(Element)), may_alias));

@@ -1,8 +1,7 @@
 // out[m,n] = op(a)[m,k] * op(b)[k,n], column-major, for each matrix of a batch, on one core.
 //
 // About block_m x block_k of `a` is packed to stay in the cache, and multiplied in register tiles of `vectors` vectors
-// by `columns` columns. Transposes only change the packing, so one binary serves every geometry
-// of a dtype.
+// by `columns` columns. Transposes only change the packing, so one binary serves every geometry of a dtype.
 #include "halves.h"
 
 #if defined(__AVX512F__)

@@ -1,7 +1,7 @@
 // What the CUDA solvers share: the element type, a block's share of the product, and split-K.
 //
 // blockIdx.x counts the tiles of all the matrices, since the grid's other dimensions end at 65,535. blockIdx.y counts
-// the split_k parts of k. If there are several, blocks leave float32 sums in the workspace, and `add_parts` adds them.
+// the split_k parts of k. If there are several, blocks leave float32 sums in the workspace, and `add_splits` adds them.
 // A_WIDTH and B_WIDTH are the longest vectors, up to 16 bytes, at which every column of the stored operand starts.
 typedef long long Index;
 
@@ -51,7 +51,9 @@ struct Tile {
 #if split_k > 1
 typedef float Result;
 __device__ inline Result as_result(float sum) { return sum; }
-__device__ inline Result* results(Element*, void* workspace, Index size) { return (float*)workspace + blockIdx.y * size; }
+__device__ inline Result* results(Element*, void* workspace, Index size) {
+  return (float*)workspace + blockIdx.y * size;
+}
 #else
 typedef Element Result;
 __device__ inline Result as_result(float sum) { return narrow(sum); }
@@ -76,13 +78,15 @@ __device__ inline void write_run(Result* to, const float* sums, int m, int left)
 // The threads of one threadIdx.x share out an output's parts. They add in a fixed order, so the result is the same
 // every time, as it would not be with atomics.
 extern "C" __global__ void __launch_bounds__(256)
-add_parts(Element* out, const Element*, const Element*, Index m, Index n, Index, Index batch, int, int, void* workspace) {
+add_splits(Element* out, const Element*, const Element*, Index m, Index n, Index, Index batch, int, int,
+           void* workspace) {
   __shared__ float totals[256];
   const Index size = batch * m * n, index = (Index)blockIdx.x * blockDim.x + threadIdx.x;
   float total = 0.f;
   if (index < size)
 #pragma unroll 8
-    for (unsigned part = threadIdx.y; part < split_k; part += blockDim.y) total += ((float*)workspace)[part * size + index];
+    for (unsigned part = threadIdx.y; part < split_k; part += blockDim.y)
+      total += ((float*)workspace)[part * size + index];
   totals[threadIdx.y * blockDim.x + threadIdx.x] = total;
   __syncthreads();
   if (threadIdx.y > 0 || index >= size) return;

@@ -67,4 +67,4 @@ def launches(g: wt.Values, c: wt.Values, entry: str, tiles: int, threads: int, s
         return [product]
     sharers = max(c.split_k // 8, 1)  # so that all of a thread's loads are under way at once
     outputs = ADDING_THREADS // sharers
-    return [product, wt.Launch(ceil_div(g.batch * g.m * g.n, outputs), (outputs, sharers), entry="add_parts")]
+    return [product, wt.Launch(ceil_div(g.batch * g.m * g.n, outputs), (outputs, sharers), entry="add_splits")]

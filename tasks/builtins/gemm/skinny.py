@@ -53,7 +53,7 @@ def valid(g: wt.Values, c: wt.Values, device: wt.Device) -> bool | wt.Skip:
 solver = wt.Cuda(
     name="skinny",
     source="skinny.cu",
-    entry=["skinny", "add_parts"],
+    entry=["skinny", "add_splits"],
     applies=applies,
     params={"threads": [128, 256, 512], "line_threads": [2, 4, 8, 16, 32], "loads": [4, 8], "split_k": common.SPLITS},
     default=DEFAULT,

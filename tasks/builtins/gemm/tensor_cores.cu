@@ -51,7 +51,8 @@ struct Operand {
     const int lane = threadIdx.x % 32, row = lane % 8;
     const int sooner = lane / 8 % 2 * 8, later = lane / 16 * 8;
     first += K_FIRST ? later : sooner, step += K_FIRST ? sooner : later;
-    ldmatrix<!K_IS_CONTIGUOUS>(pairs, tile + (K_IS_CONTIGUOUS ? (first + row) * PITCH + step : (step + row) * PITCH + first));
+    const int at = K_IS_CONTIGUOUS ? (first + row) * PITCH + step : (step + row) * PITCH + first;
+    ldmatrix<!K_IS_CONTIGUOUS>(pairs, tile + at);
   }
 };
 
@@ -110,6 +111,7 @@ tensor_cores(Element* __restrict__ out, const Element* __restrict__ a, const Ele
 #pragma unroll
     for (int i = 0; i < warp_m / 8; i++) {
       const int row = warp_row + 8 * i + lane % 4 * 2, column = warp_column + 8 * j + lane / 4;
-      if (column < tile.columns) write_run<2>(corner + column * m + row, &sums[j / 2][i][j % 2 * 2], m, tile.rows - row);
+      if (column < tile.columns)
+        write_run<2>(corner + column * m + row, &sums[j / 2][i][j % 2 * 2], m, tile.rows - row);
     }
 }

@@ -46,7 +46,7 @@ def launch(g: wt.Values, c: wt.Values) -> list[wt.Launch]:
 solver = wt.Cuda(
     name="tensor_cores",
     source="tensor_cores.cu",
-    entry=["tensor_cores", "add_parts"],
+    entry=["tensor_cores", "add_splits"],
     applies=applies,
     params={
         "tile_m": [16, 32, 64, 128, 256],

@@ -36,7 +36,7 @@ def valid(g: wt.Values, c: wt.Values, device: wt.Device) -> bool | wt.Skip:
 solver = wt.Cuda(
     name="tiled",
     source="tiled.cu",
-    entry=["tiled", "add_parts"],
+    entry=["tiled", "add_splits"],
     applies=lambda g: has_dtype(g, "float32") and has_sizes_below(g, common.SIZE_BITS),
     params={
         "tile_m": [16, 32, 64, 128, 256],

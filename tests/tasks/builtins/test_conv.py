@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support import builtins, host_builds
-from support.convolutions import (
+from support.conv_cases import (
     C_CASES,
     CUDA_CASES,
     DEPTHWISE,
@@ -22,7 +22,7 @@ from support.convolutions import (
     name_of,
 )
 from warptune.storage.shapes import read_shapes
-from warptune.tasks.builtins.conv import arrays, conv
+from warptune.tasks.builtins.conv import conv, library, problem
 from warptune.tasks.builtins.conv.geometry import COMPUTED, tensor_shapes
 from warptune.tasks.fingerprint import Fingerprint
 from warptune.tasks.values import Values
@@ -44,7 +44,7 @@ def filled(g):
 def by_definition(g, given):
     """The result in NCHW, and the number of products."""
     shapes, computed = tensor_shapes(g), COMPUTED[g.direction]
-    inputs = {name: array for name, array in arrays.nchw_views(g, given).items() if name != computed}
+    inputs = {name: array for name, array in problem.nchw_views(g, given).items() if name != computed}
     out, products = np.zeros(shapes[computed]), 0
     for (n, k, i, j), (c, r, s) in itertools.product(np.ndindex(shapes["y"]), np.ndindex(shapes["filters"][1:])):
         row, column = i * g.stride_h - g.pad_h + r * g.dilation_h, j * g.stride_w - g.pad_w + s * g.dilation_w
@@ -67,24 +67,24 @@ def default_launches(solver, g, device):
     ids=name_of,
 )
 def test_the_reference_the_library_and_the_work_follow_the_definition(shape, direction, monkeypatch):
-    for block in ("REFERENCE_BLOCK", "CPU_BLOCK"):
-        monkeypatch.setattr(arrays, block, 1800)  # two of the three images at a time, or one
+    for module, block in ((problem, "REFERENCE_BLOCK"), (library, "CPU_BLOCK")):
+        monkeypatch.setattr(module, block, 1800)  # two of the three images at a time, or one
     g = geometry(shape | {"direction": direction})
     given = filled(g)
     expected, products = by_definition(g, given)
 
     referenced = conv.reference(g, given)
-    arrays.library(g, Values({}), **given)
+    library.convolve(g, Values({}), **given)
 
     for result in (given, referenced):
-        got = arrays.nchw_views(g, result)[COMPUTED[direction]]
+        got = problem.nchw_views(g, result)[COMPUTED[direction]]
         np.testing.assert_allclose(got, expected, atol=2e-3 if g.dtype == "float16" else 1e-5)
     assert conv.work(g).flops == 2 * products
 
 
 @pytest.mark.parametrize("direction", COMPUTED)
 def test_the_reference_holds_few_images_at_a_time(direction, monkeypatch):
-    monkeypatch.setattr(arrays, "REFERENCE_BLOCK", 1 << 14)
+    monkeypatch.setattr(problem, "REFERENCE_BLOCK", 1 << 14)
     g = geometry(PRIMES | {"n": 1000, "c": 37, "direction": direction})
     given = filled(g)
     tracemalloc.start()
@@ -110,19 +110,19 @@ def test_cuda_solvers_compile(solver, shape):
 
 def test_float16_converts_as_numpy_does():
     source = (CUDA_SOLVERS[0].folder / "vectors.h").read_text().replace("#pragma once", "#define IS_HALF 1")
-    source += "void widen(Floats* a, int n) { while ((n -= LANES) >= 0) *a = to_floats((Words)*a), a++; }"
-    source += "void narrow(Words* a, int n) { while ((n -= LANES) >= 0) *a = to_bits((Floats)*a), a++; }"
+    source += "void widen_all(Floats* a, int n) { while ((n -= LANES) >= 0) *a = widen((Words)*a), a++; }"
+    source += "void narrow_all(Words* a, int n) { while ((n -= LANES) >= 0) *a = narrow((Floats)*a), a++; }"
     built = host_builds.build(["cc", "-x", "c"], source)
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     widened = halves.view(np.uint16).astype(np.uint32)
-    host_builds.call_c(built.widen, [widened, np.int32(widened.size)])
+    host_builds.call_c(built.widen_all, [widened, np.int32(widened.size)])
     np.testing.assert_array_equal(widened.view(np.float32), halves)
 
     # Every tie between two halves, and its neighbours, through all exponents.
     floats = np.add.outer(np.arange(1 << 20, dtype=np.uint32) << 12, np.array([0, 1, 0xFFF], np.uint32)).ravel()
     with np.errstate(all="ignore"):
         expected = floats.view(np.float32).astype(np.float16)
-    host_builds.call_c(built.narrow, [floats, np.int32(floats.size)])
+    host_builds.call_c(built.narrow_all, [floats, np.int32(floats.size)])
     assert np.array_equal(floats.astype(np.uint16).view(np.float16), expected, equal_nan=True)
 
 

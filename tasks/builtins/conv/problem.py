@@ -1,4 +1,4 @@
-"""The arguments, the reference and the library baseline. The last two work on NumPy and on CuPy arrays."""
+"""The inputs, the reference and the work."""
 
 import itertools
 import math
@@ -9,17 +9,17 @@ import numpy as np
 
 import warptune as wt
 
-from .geometry import COMPUTED, is_nhwc, is_pointwise, out_size, tensor_shapes
+from .geometry import COMPUTED, ITEM_BYTES, is_nhwc, out_size, tensor_shapes
 
 # Images are taken a few at a time, so that no temporary has many more elements than this, or than one image needs.
 REFERENCE_BLOCK = 1 << 22
-CPU_BLOCK, GPU_BLOCK = 1 << 20, 1 << 27  # the library's: to stay in the cache, and to start few kernels
 
 
 def arguments(g: wt.Values, rng: np.random.Generator) -> dict[str, Any]:
     def centred(shape: tuple[int, ...]) -> Any:
+        # Centred on zero, so that a dropped part of a long sum is not lost in its mean.
         values = rng.random(shape, np.float32)
-        values -= 0.5  # or a dropped part of a long sum would be lost in its mean
+        values -= 0.5
         return values.astype(g.dtype, copy=False)
 
     shapes = {
@@ -70,8 +70,15 @@ def by_group(g: wt.Values, images: Any) -> Any:
     return images.reshape(len(images), g.groups, -1, out_size(g, "h") * out_size(g, "w"))
 
 
+def total(parts: Iterator[Any]) -> Any:
+    whole = next(parts)
+    for part in parts:
+        whole += part
+    return whole
+
+
 def reference(g: wt.Values, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Sums in float64, one place in the filter at a time."""
+    """Sums in float64, one place in the filter at a time. Works on NumPy and on CuPy arrays."""
     out = np.empty_like(arrays["out"])
     tensors = nchw_views(g, {**arrays, "out": out})
     x, filters, y = tensors["x"], tensors["filters"], tensors["y"]
@@ -99,55 +106,9 @@ def reference(g: wt.Values, arrays: Mapping[str, Any]) -> dict[str, Any]:
     return {"out": out}
 
 
-def library(g: wt.Values, c: wt.Values, **arrays: Any) -> None:
-    """im2col: copies the windows into columns, so that BLAS can do each group as one product. CuPy has no cuDNN."""
-    tensors = nchw_views(g, arrays)
-    x, filters, y = tensors["x"], tensors["filters"], tensors["y"]
-    block = CPU_BLOCK if isinstance(x, np.ndarray) else GPU_BLOCK
-    columns_size = g.c * g.filter_h * g.filter_w * out_size(g, "h") * out_size(g, "w")
-    if g.direction == "backward_weights":
-        parts = (
-            (by_group(g, as_float32(y[some])) @ to_columns(g, x[some]).swapaxes(2, 3)).sum(axis=0)
-            for some in batches(g, block, max(columns_size, filters.size))
-        )
-        filters[...] = total(parts).reshape(filters.shape)
-        return
-    matrices = as_float32(filters).reshape(g.groups, g.k // g.groups, -1)
-    for some in batches(g, block, columns_size):
-        if g.direction == "forward":
-            multiply_into(g, y[some], matrices, to_columns(g, x[some]))
-        elif is_pointwise(g):
-            multiply_into(g, x[some], matrices.swapaxes(1, 2), by_group(g, as_float32(y[some])))
-        else:
-            x[some] = from_columns(g, matrices.swapaxes(1, 2) @ by_group(g, as_float32(y[some])))
-
-
-def total(parts: Iterator[Any]) -> Any:
-    whole = next(parts)
-    for part in parts:
-        whole += part
-    return whole
-
-
-def as_float32(array: Any) -> Any:
-    return array.astype(np.float32, copy=False)
-
-
-def multiply_into(g: wt.Values, images: Any, matrices: Any, columns: Any) -> None:
-    if images.flags.c_contiguous and images.dtype == np.float32:
-        np.matmul(matrices, columns, out=by_group(g, images))
-    else:
-        images[...] = (matrices @ columns).reshape(images.shape)
-
-
-def to_columns(g: wt.Values, images: Any) -> Any:
-    views = list(windows(g, padded(g, images, np.float32)))
-    return by_group(g, np.stack(views, axis=2) if len(views) > 1 else views[0])
-
-
-def from_columns(g: wt.Values, columns: Any) -> Any:
-    by_place = columns.reshape(len(columns), g.c, -1, out_size(g, "h"), out_size(g, "w"))
-    sums = padded_zeros(g, columns, np.float32)
-    for place, window in enumerate(windows(g, sums)):
-        window += by_place[:, :, place]
-    return sums[interior(g)]
+def work(g: wt.Values) -> wt.Work:
+    shapes = tensor_shapes(g)
+    return wt.Work(
+        flops=2 * math.prod(shapes["y"]) * math.prod(shapes["filters"][1:]),
+        bytes=ITEM_BYTES[g.dtype] * sum(map(math.prod, shapes.values())),
+    )
