@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from warptune.table import TableWarning as TableWarning
     from warptune.table import load as load
     from warptune.tasks.array_files import read_array as read_array
-    from warptune.tasks.command import Command as Command
     from warptune.tasks.devices import Device as Device
     from warptune.tasks.errors import WarptuneError as WarptuneError
     from warptune.tasks.fields import Field as Field
+    from warptune.tasks.programs.command import Command as Command
     from warptune.tasks.records import Entry as Entry
     from warptune.tasks.solvers import C as C
     from warptune.tasks.solvers import Cuda as Cuda
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from warptune.tasks.spec import Operation as Operation
     from warptune.tasks.spec import Out as Out
     from warptune.tasks.spec import Work as Work
-    from warptune.tasks.triton_solver import Triton as Triton
+    from warptune.tasks.triton.solver import Triton as Triton
     from warptune.tasks.values import Values as Values
     from warptune.triton_decorator import tuned as tuned
     from warptune.tuning import bench as bench
@@ -38,7 +38,7 @@ _HOMES = {
     "Answer": "storage.answers",
     "C": "tasks.solvers",
     "Candidate": "orchestrator.search.protocol",
-    "Command": "tasks.command",
+    "Command": "tasks.programs.command",
     "Cuda": "tasks.solvers",
     "Device": "tasks.devices",
     "Entry": "tasks.records",
@@ -50,7 +50,7 @@ _HOMES = {
     "Skip": "tasks.solvers",
     "Table": "table",
     "TableWarning": "table",
-    "Triton": "tasks.triton_solver",
+    "Triton": "tasks.triton.solver",
     "TuneResult": "orchestrator.results",
     "Values": "tasks.values",
     "WarptuneError": "tasks.errors",

@@ -27,7 +27,7 @@ from warptune.tasks.signature import require_fit
 from warptune.tasks.solvers import C, Cuda, Python, Solver
 from warptune.tasks.space import Space
 from warptune.tasks.spec import Operation
-from warptune.tasks.triton_solver import Triton
+from warptune.tasks.triton.solver import Triton
 from warptune.tasks.values import Scalar, Values, as_text
 from warptune.tasks.workspace import UNTYPED
 

@@ -14,9 +14,9 @@ from warptune.orchestrator.options import Options, parse_duration
 from warptune.orchestrator.results import Rates
 from warptune.orchestrator.workload import make_workload
 from warptune.storage.shapes.ranges import parse_assignments
-from warptune.tasks.command import Command
 from warptune.tasks.loading import load_spec, named
 from warptune.tasks.messages import Outcome
+from warptune.tasks.programs.command import Command
 from warptune.tasks.records import Status
 
 DEFAULT_CONFIG = "default"

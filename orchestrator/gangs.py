@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from warptune.orchestrator.problem import Target
 from warptune.orchestrator.search.protocol import Candidate
-from warptune.tasks.command import Command
 from warptune.tasks.errors import SpecError
+from warptune.tasks.programs.command import Command
 
 _MOST_CALLS = 100_000  # of a solver's `ranks`; past that, a sample of each geometry's configs
 

@@ -16,8 +16,8 @@ from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.timeline import Timeline
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.writer import RunWriter
-from warptune.tasks.command import Command
 from warptune.tasks.errors import WarptuneError
+from warptune.tasks.programs.command import Command
 from warptune.tasks.records import Record, Run, RunState, Section
 
 _PHASES = {"setup": "set-up", "check": "check", "timing": "timing", "finals": "finals", "cooldown": "cooldown"}

@@ -17,10 +17,10 @@ from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Selection
 from warptune.storage.shapes import Shape
 from warptune.tasks.builds import Build
-from warptune.tasks.command import Command
 from warptune.tasks.devices import Device, Kind
 from warptune.tasks.errors import OptionError, SpecError, WarptuneError, suggest
 from warptune.tasks.fingerprint import Fingerprint
+from warptune.tasks.programs.command import Command
 from warptune.tasks.records import CacheMode, Objective, OperationRecord
 from warptune.tasks.solvers import Solver
 from warptune.tasks.spec import Operation

@@ -11,12 +11,12 @@ import numpy as np
 
 from warptune.orchestrator.problem import Problem, Target
 from warptune.orchestrator.search.protocol import Candidate
-from warptune.tasks import mpi
-from warptune.tasks.command import Command
 from warptune.tasks.compilers import c
 from warptune.tasks.compilers.workshop import Workshop
 from warptune.tasks.dataset import SEARCH_SEED, Dataset, make_dataset, require_working_check
-from warptune.tasks.programs import MANIFEST
+from warptune.tasks.programs import mpi
+from warptune.tasks.programs.command import Command
+from warptune.tasks.programs.watch import MANIFEST
 from warptune.tasks.signature import require_fit
 from warptune.tasks.solvers import CompiledSolver, Python
 from warptune.tasks.workspace import UNTYPED

@@ -12,12 +12,12 @@ from typing import Any
 from warptune.tasks.arena import Arena
 from warptune.tasks.backends.base import Backend, CorruptedError, EnergyMeter, Kernel, LaunchError
 from warptune.tasks.blackbox import BlackBox
-from warptune.tasks.command import Command
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED, Dataset
 from warptune.tasks.errors import SetupError, SpecError
 from warptune.tasks.final_rounds import Watch, turns
 from warptune.tasks.messages import Batch, BenchSettings, GeometryFailure, Job, Outcome, Place, Report
-from warptune.tasks.programs import ProgramError, ProgramWatch
+from warptune.tasks.programs.command import Command
+from warptune.tasks.programs.watch import ProgramError, ProgramWatch
 from warptune.tasks.records import Status
 from warptune.tasks.residents import Residents
 from warptune.tasks.solvers import CompiledSolver, Cuda, Python, Solver

@@ -5,19 +5,21 @@ import sys
 from collections.abc import Mapping
 
 from warptune.tasks.calling import call_spec
-from warptune.tasks.command import Command
-from warptune.tasks.compilers import c, program, triton
+from warptune.tasks.compilers import c
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.jobs import Macros as Macros
 from warptune.tasks.compilers.workshop import compiler_for
 from warptune.tasks.devices import Device
 from warptune.tasks.fingerprint import Fingerprint
+from warptune.tasks.programs import archives
+from warptune.tasks.programs.command import Command
 from warptune.tasks.solvers import CompiledSolver, Cuda, Launch, Python, Solver
 from warptune.tasks.sources import collect_files, collect_sources
 from warptune.tasks.space import Constraint, Space
 from warptune.tasks.spec import Operation
-from warptune.tasks.triton_calls import TritonCalls
-from warptune.tasks.triton_solver import Triton
+from warptune.tasks.triton import compiler as triton
+from warptune.tasks.triton.calls import TritonCalls
+from warptune.tasks.triton.solver import Triton
 from warptune.tasks.values import Values, as_key, digest, from_key
 
 _DISTRIBUTIONS = {"cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy", "nvidia-cublas")}
@@ -101,7 +103,7 @@ class Build:
         solver = self.solver
         if isinstance(solver, Command):
             command = solver.build_words(Values(from_key(defines[0][1]) if defines else {}), self.space.values(config))
-            target, stamp = compile_target(self.device), program.tool_stamp(command)
+            target, stamp = compile_target(self.device), archives.tool_stamp(command)
             return CompileJob(
                 kind=solver.device, target=target, toolchain=stamp, tree=self._tree, entries=(), command=command
             )

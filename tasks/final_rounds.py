@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 
-from warptune.tasks.programs import ProgramWatch
+from warptune.tasks.programs.watch import ProgramWatch
 from warptune.tasks.timing import Stopwatch
 from warptune.tasks.verdict import SMALLEST_GAIN, fastest, speedup
 

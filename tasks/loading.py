@@ -6,9 +6,9 @@ import types
 from pathlib import Path
 
 from warptune.tasks import builtins
-from warptune.tasks.compilers import triton
 from warptune.tasks.errors import OptionError, SpecError, describe_exception, suggest
 from warptune.tasks.spec import Operation
+from warptune.tasks.triton.compiler import INSTALL_HINT
 
 # Not in sys.modules, so that a spec's functions travel to workers by value.
 _MODULE_NAME = "__warptune_spec__"
@@ -49,7 +49,7 @@ def run_file(file: str, text: bytes) -> types.ModuleType:
     except (Exception, SystemExit) as error:
         message = describe_exception(error, file)
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
-            message += f". {triton.INSTALL_HINT}"
+            message += f". {INSTALL_HINT}"
         raise SpecError(message if message.startswith(file) else f"{file}: {message}") from error
     finally:
         del sys.modules[_MODULE_NAME]

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from warptune.tasks.command import Command
 from warptune.tasks.compilers.jobs import SourceTree
 from warptune.tasks.errors import SpecError
+from warptune.tasks.programs.command import Command
 from warptune.tasks.solvers import CompiledSolver, Solver
 
 MAX_FILES = 5000

@@ -14,7 +14,7 @@ from warptune.tasks.compilers.elf import variable_sizes
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.workshop import compile_once
 from warptune.tasks.errors import SetupError, describe_exception
-from warptune.tasks.triton_launch import Needs
+from warptune.tasks.triton.launch import Needs
 
 HELPERS = Path(__file__).with_name("cuda_helpers.cu")
 _OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_STATUS_ALLOC_FAILED")

@@ -7,7 +7,7 @@ from typing import Any
 from warptune.tasks.backends.base import DeviceArray, LaunchError
 from warptune.tasks.backends.cuda_context import Module
 from warptune.tasks.solvers import Launch
-from warptune.tasks.triton_launch import TritonLaunch
+from warptune.tasks.triton.launch import TritonLaunch
 
 _MAX_DYNAMIC_SHARED, _PREFERRED_CARVEOUT = 8, 9  # CUfunction_attribute
 _SHARED_WITHOUT_OPT_IN = 48 * 1024

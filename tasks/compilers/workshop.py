@@ -8,9 +8,10 @@ import tempfile
 from pathlib import Path
 from typing import Protocol, cast
 
-from warptune.tasks.compilers import program, triton
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
 from warptune.tasks.devices import Kind
+from warptune.tasks.programs import archives
+from warptune.tasks.triton import compiler as triton
 
 
 class Compiler(Protocol):
@@ -38,7 +39,7 @@ class Workshop:
 
     def compile(self, job: CompileJob) -> Compiled:
         if job.command is not None:
-            return program.build(job, self._folder)
+            return archives.build(job, self._folder)
         if job.is_triton:
             if job.flags not in self._tritons:
                 self._tritons[job.flags] = triton.TritonCompiler(self._folder, job.flags)

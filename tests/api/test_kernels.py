@@ -9,10 +9,10 @@ from support.projects import Project
 from warptune.binding.parameters import parameters_of
 from warptune.kernels import bind
 from warptune.tasks.builtins.gemm import gemm
-from warptune.tasks.command import Command
 from warptune.tasks.compilers.workshop import Workshop
 from warptune.tasks.dataset import make_dataset
 from warptune.tasks.devices import cpu_device
+from warptune.tasks.programs.command import Command
 
 SOURCE = """
 void axpy(float* y, const float* x, float alpha, int count, int shift) {

@@ -6,9 +6,9 @@ from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
 from warptune.orchestrator.preflight import preflight
 from warptune.storage.shapes import Shape
-from warptune.tasks import mpi
 from warptune.tasks.devices import Device, cpu_device
 from warptune.tasks.errors import SetupError, SpecError
+from warptune.tasks.programs import mpi
 
 
 def try_out(spec, device=None):

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from warptune.tasks.processes import search_path
+from warptune.tasks.programs.processes import search_path
 
 needs_mpi = pytest.mark.skipif(
     not (shutil.which("mpiexec", path=search_path()) and importlib.util.find_spec("mpi4py")),

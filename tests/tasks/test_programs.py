@@ -12,12 +12,12 @@ import warptune as wt
 from support.cpu_rank import Rank, doubling, operation
 from support.mpi import needs_mpi
 from support.projects import alive, wait_until
-from warptune.tasks import mpi
 from warptune.tasks.builds import Build
 from warptune.tasks.compilers.workshop import Workshop
 from warptune.tasks.devices import cpu_device
 from warptune.tasks.errors import SpecError
 from warptune.tasks.messages import Place
+from warptune.tasks.programs import mpi
 
 PRELUDE = """
 import array, json, os, signal, subprocess, sys, time
@@ -171,7 +171,7 @@ def test_the_tree_ends_with_the_process_that_asked_for_it(tmp_path):
     log = tmp_path / "pids"
     words = [sys.executable, "-c", f"{PRELUDE}leave_a_daemon('{log}'); time.sleep(300)"]
     script = f"run_tree({words!r}, Path.cwd(), Path.cwd(), dict(WARPTUNE_RANK='0'), None)"
-    imports = "from pathlib import Path; from warptune.tasks.processes import run_tree"
+    imports = "from pathlib import Path; from warptune.tasks.programs.processes import run_tree"
     with subprocess.Popen([sys.executable, "-c", f"{imports}; {script}"], cwd=tmp_path) as rank:
         wait_until(lambda: log.exists() and log.read_text())
         for process in (*psutil.Process(rank.pid).children(), rank):  # as Ray ends a worker

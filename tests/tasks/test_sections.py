@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warptune.tasks.sections import MAX_NAMES, parse_sections
+from warptune.tasks.programs.sections import MAX_NAMES, parse_sections
 
 QUICK = settings(derandomize=True, max_examples=100, deadline=None)
 AMOUNT = st.integers(0, 10**9)

@@ -25,13 +25,14 @@ from warptune.kernels import bind
 from warptune.tasks.backends.cuda import CudaBackend
 from warptune.tasks.bench import Bench
 from warptune.tasks.builds import Build
-from warptune.tasks.compilers import nvrtc, triton_code
+from warptune.tasks.compilers import nvrtc
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.workshop import Workshop
 from warptune.tasks.dataset import make_dataset
 from warptune.tasks.devices import typical_gpu
 from warptune.tasks.loading import load_spec
 from warptune.tasks.messages import Batch, BenchSettings, Job
+from warptune.tasks.triton import packing
 
 pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 N = wt.Values({"n": 100})
@@ -190,7 +191,7 @@ LEAVES = (
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.recursive(LEAVES, lambda inner: st.lists(inner) | st.tuples(inner, inner) | inner.map(tl.constexpr)))
 def test_constants_arrive_as_they_were(value):
-    assert repr(triton_code.unpack(triton_code.pack("value", value))) == repr(value)
+    assert repr(packing.unpack(packing.pack("value", value))) == repr(value)
 
 
 HELPERS = """

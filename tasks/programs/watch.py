@@ -10,18 +10,18 @@ from pathlib import Path
 
 import numpy as np
 
-from warptune.tasks import mpi
 from warptune.tasks.arena import Arena
 from warptune.tasks.backends.base import LaunchError
 from warptune.tasks.checking import as_bytes
-from warptune.tasks.command import Command
-from warptune.tasks.compilers.program import unpack
 from warptune.tasks.errors import SetupError, SpecError
 from warptune.tasks.messages import BenchSettings, Outcome, Place
-from warptune.tasks.processes import Finished, keeper_words, read_exit, run_tree, start_error
+from warptune.tasks.programs import mpi
+from warptune.tasks.programs.archives import unpack
+from warptune.tasks.programs.command import Command
+from warptune.tasks.programs.processes import Finished, keeper_words, read_exit, run_tree, start_error
+from warptune.tasks.programs.sections import MAX_BYTES, parse_sections
 from warptune.tasks.records import Section, Status
 from warptune.tasks.scratch import scratch_folder
-from warptune.tasks.sections import MAX_BYTES, parse_sections
 from warptune.tasks.values import Values
 
 MANIFEST = "arguments.json"

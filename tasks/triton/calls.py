@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from warptune.tasks.calling import call_spec
-from warptune.tasks.compilers import triton_code
 from warptune.tasks.compilers.jobs import Macros
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED, make_dataset
 from warptune.tasks.errors import SpecError, describe_exception
 from warptune.tasks.hollow import Hollow, HollowGenerator, NeedsValues
 from warptune.tasks.spec import Operation, Out
-from warptune.tasks.triton_launch import Slot, TritonLaunch
-from warptune.tasks.triton_solver import OPTIONS, Triton
+from warptune.tasks.triton import packing
+from warptune.tasks.triton.launch import Slot, TritonLaunch
+from warptune.tasks.triton.solver import OPTIONS, Triton
 from warptune.tasks.values import Values, as_key, from_key
 
 _WHOLE_GEOMETRY = ""  # a macro's name
@@ -55,7 +55,7 @@ class TritonCalls:
 
         self._operation, self._solver = operation, solver
         try:
-            self._function = triton_code.unpack(solver.code)
+            self._function = packing.unpack(solver.code)
         except Exception as error:
             raise solver.error(
                 f"{solver.entry} cannot be rebuilt from its source: {describe_exception(error)}"

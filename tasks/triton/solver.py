@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from warptune.tasks.compilers import triton, triton_code
 from warptune.tasks.devices import Kind
 from warptune.tasks.errors import suggest
 from warptune.tasks.solvers import Solver
+from warptune.tasks.triton import compiler, packing
 from warptune.tasks.values import Values
 
 OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion")  # of Triton's compiler
@@ -27,7 +27,7 @@ class Triton(Solver):
         self._require_functions("defines")
         if not callable(self.grid):
             raise self.error("grid must be a function of (g, c) that returns one to three whole numbers.")
-        triton.toolchain()
+        compiler.toolchain()
         function, self.heuristics = self._unwrap(self.kernel)
         self.entry: str = function.__name__
         self._kernel_parameters: list[str] = function.arg_names
@@ -46,8 +46,8 @@ class Triton(Solver):
 
     def pack(self, name: str, value: object) -> str:
         try:
-            return triton_code.pack(name, value)
-        except triton_code.CannotCarryError as error:
+            return packing.pack(name, value)
+        except packing.CannotCarryError as error:
             raise self.error(str(error)) from None
 
     def require_parameter(self, giver: str, name: object) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from warptune.tasks.errors import SetupError
-from warptune.tasks.processes import search_path
+from warptune.tasks.programs.processes import search_path
 
 _FORKER = "mpiexec.gforker"
 # Each rank is placed by warptune. The user's own environment overrides all of these.

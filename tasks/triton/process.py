@@ -12,14 +12,14 @@ import warnings
 from functools import cache
 from typing import Any
 
-from warptune.tasks.compilers import triton_code
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.errors import describe_exception
+from warptune.tasks.triton import packing
 
 _PR_SET_PDEATHSIG = 1
 _TENSOR_MEMORY_COLUMNS = 512
 
-_kernel_in = cache(triton_code.unpack)
+_kernel_in = cache(packing.unpack)
 
 
 def compile_job(job: CompileJob) -> Compiled:
@@ -59,7 +59,7 @@ def _compile(job: CompileJob) -> Any:
 def _specialisation(text: str) -> tuple[str, Any]:
     """A constant is packed code, which is a list. Anything else has a type, and perhaps a hint."""
     kind, _, hint = text.partition(" ")
-    return ("constexpr", triton_code.unpack(text)) if text.startswith("[") else (kind, hint or None)
+    return ("constexpr", packing.unpack(text)) if text.startswith("[") else (kind, hint or None)
 
 
 def _refusal(made: Any) -> str:

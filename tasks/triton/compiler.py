@@ -76,7 +76,7 @@ class TritonCompiler:
         private = dict.fromkeys(("TRITON_HOME", "TMPDIR"), str(self._folder))
         with self._output.open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.triton_process", *self._flags],
+                [sys.executable, "-P", "-m", f"{__package__}.process", *self._flags],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
-from warptune.tasks.processes import run_tree, search_path, start_error
+from warptune.tasks.programs.processes import run_tree, search_path, start_error
 
 MAX_BYTES = 256 << 20
 

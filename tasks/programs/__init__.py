@@ -1,0 +1,1 @@
+"""`wt.Command`: outside programs are built into archives, and run in private folders, alone or under MPI."""

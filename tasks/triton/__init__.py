@@ -1,0 +1,1 @@
+"""`wt.Triton`: kernels are packed as text, specialised as the JIT would, and compiled with no GPU."""
