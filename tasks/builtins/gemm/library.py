@@ -30,10 +30,8 @@ def cublas_product(g: wt.Values, out: Any, a: Any, b: Any) -> None:
     transposes = (cublas.CUBLAS_OP_T if flag else cublas.CUBLAS_OP_N for flag in (g.a_t, g.b_t))
     start = (handle, *transposes, g.m, g.n, g.k, one.ctypes.data)
     of_a, of_b = (a.data.ptr, kind, g.k if g.a_t else g.m), (b.data.ptr, kind, g.n if g.b_t else g.k)
-    of_out, method = (
-        (zero.ctypes.data, out.data.ptr, kind, g.m),
-        (cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT),
-    )
+    of_out = (zero.ctypes.data, out.data.ptr, kind, g.m)
+    method = (cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT)
     previous_mode = cublas.getMathMode(handle)
     cublas.setMathMode(handle, FLOAT32_SUMS_ONLY)  # or its split-K may add half types' parts in their own precision
     try:

@@ -6,6 +6,8 @@ from . import common
 from .problem import has_dtype, has_sizes_below
 
 DEFAULT = {"tile_m": 64, "tile_n": 64, "tile_k": 32, "warp_m": 32, "warp_n": 32, "stages": 3, "split_k": 1}
+# Tensor cores round their sums towards zero. Over more steps than this, the drift would outgrow float16's tolerance.
+MOST_STEPS = 1 << 19
 
 
 def applies(g: wt.Values, device: wt.Device) -> bool | wt.Skip:
@@ -31,6 +33,8 @@ def is_sound(c: wt.Values) -> bool | wt.Skip:
 
 
 def valid(g: wt.Values, c: wt.Values, device: wt.Device) -> bool | wt.Skip:
+    if g.k > c.split_k * MOST_STEPS:
+        return wt.Skip(f"needs k / split_k of {MOST_STEPS:,} at most, to stay accurate")
     return c == DEFAULT or (
         is_sound(c)
         and (shared_bytes(g, c) <= device.shared_bytes or wt.Skip("needs too much shared memory"))

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 import tracemalloc
@@ -58,6 +59,59 @@ def by_definition(g, given):
 
 def default_launches(solver, g, device):
     return solver.with_entries(solver.ask("launch", device, g, Values(solver.default)))
+
+
+class OnDevice(np.lib.mixins.NDArrayOperatorsMixin):
+    """Like a CuPy array, it never mixes with NumPy's. It has only what has been read against CuPy's source."""
+
+    def __init__(self, host):
+        self.host = host
+
+    def __getattr__(self, name):
+        if name in ("astype", "reshape", "sum", "swapaxes", "transpose"):
+            return functools.partial(on_host, getattr(self.host, name))
+        assert name in ("dtype", "flags", "shape", "size"), name
+        return getattr(self.host, name)
+
+    def __len__(self):
+        return len(self.host)
+
+    def __getitem__(self, index):
+        return on_host(self.host.__getitem__, index)
+
+    def __setitem__(self, index, value):
+        on_host(self.host.__setitem__, index, value)
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        assert ufunc in (np.add, np.matmul) and method == "__call__"
+        return on_host(ufunc, *inputs, **options)
+
+    def __array_function__(self, function, types, arguments, options):
+        assert function in (np.empty_like, np.stack, np.zeros_like)
+        return on_host(function, *arguments, **options)
+
+
+def on_host(function, *arguments, **options):
+    def host(value):
+        assert not isinstance(value, np.ndarray), "CuPy takes no NumPy array"
+        if isinstance(value, list | tuple):
+            return type(value)(map(host, value))
+        return value.host if isinstance(value, OnDevice) else value
+
+    return OnDevice(function(*host(arguments), **{name: host(value) for name, value in options.items()}))
+
+
+@pytest.mark.parametrize("direction", COMPUTED)
+@pytest.mark.parametrize("shape", [GROUPED, GROUPED | NHWC | HALF, POINTWISE], ids=name_of)
+def test_the_gpu_reference_and_the_library_stay_on_the_device(shape, direction):
+    g = geometry(shape | {"direction": direction})
+    given = filled(g)
+    on_device = {name: OnDevice(array) for name, array in given.items()}
+    expected = conv.reference(g, given)["out"]
+
+    np.testing.assert_array_equal(conv.gpu_reference(g, on_device)["out"].host, expected)
+    library.convolve(g, Values({}), **on_device)
+    np.testing.assert_allclose(given["out"], expected, atol=2e-3 if g.dtype == "float16" else 1e-5)
 
 
 @pytest.mark.parametrize("direction", COMPUTED)

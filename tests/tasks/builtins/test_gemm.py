@@ -1,6 +1,9 @@
 import ctypes
+import functools
 import math
+import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +12,9 @@ import pytest
 import warptune as wt
 from support import builtins, host_builds
 from support.gemm_cases import CUDA_CASES, NN, NT, ODD, TN, TT, config_of, emulated, shapes_of
-from warptune.tasks.builtins.gemm import blocked, gemm, library, problem
+from warptune.tasks.builtins.gemm import blocked, gemm, library, problem, tensor_cores
+from warptune.tasks.checking import mismatched
+from warptune.tasks.dataset import make_dataset
 
 TRANSPOSES = [NN, NT, TN, TT]
 DTYPES = ["float32", "float16", "bfloat16"]
@@ -44,6 +49,75 @@ def test_reference_and_library_copy_no_whole_operand(transposes, monkeypatch):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < arguments["b"].nbytes / 2
+
+
+class StandInCublas:
+    """The BLAS on host memory, with the constants and the order of parameters of CuPy 14's `cupy.cuda.cublas`."""
+
+    CUBLAS_OP_N, CUBLAS_OP_T, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT = 0, 1, 68, -1
+    mode = 3  # the program allows TF32
+
+    def getMathMode(self, handle):
+        return self.mode
+
+    def setMathMode(self, handle, mode):
+        self.mode = mode
+
+    def gemmEx(self, *given):
+        self.gemmStridedBatchedEx(*given[:10], 0, *given[10:13], 0, *given[13:17], 0, 1, *given[17:])
+
+    def gemmStridedBatchedEx(self, handle, a_t, b_t, m, n, k, alpha, *rest):
+        a, b, beta, c, (batch, compute, algorithm) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
+        assert (self.mode, compute, algorithm) == (16, 68, -1)
+        assert [ctypes.c_float.from_address(scalar).value for scalar in (alpha, beta)] == [1, 0]
+
+        def matrices(address, kind, pitch, stride, rows, columns, transposed):
+            if transposed:
+                return matrices(address, kind, pitch, stride, columns, rows, False).swapaxes(1, 2)
+            assert pitch >= rows
+            dtype = np.dtype({0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}[kind])
+            memory = (ctypes.c_char * (batch * pitch * columns * dtype.itemsize)).from_address(address)
+            return np.ndarray((batch, rows, columns), dtype, memory, 0, np.multiply((stride, 1, pitch), dtype.itemsize))
+
+        matrices(*c, m, n, False)[...] = matrices(*a, m, k, a_t).astype(float) @ matrices(*b, k, n, b_t).astype(float)
+
+
+def passes(dataset, out):
+    expected, tolerance = dataset.expected["out"], dataset.tolerances["out"]
+    return not mismatched(out.astype(expected.dtype), expected, tolerance.rtol, tolerance.atol).any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_cublas_is_asked_for_the_right_product_and_left_as_it_was(dtype, monkeypatch):
+    cublas, device = StandInCublas(), SimpleNamespace(get_cublas_handle=int)
+    monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(cublas=cublas, device=device))
+    for shape in (shape for transposes in TRANSPOSES for shape in shapes_of(ODD, transposes | {"dtype": dtype})):
+        g = builtins.geometry(gemm, shape)
+        dataset = make_dataset(gemm, g, 0)
+        arrays = {name: dataset.initial(name) for name in ("out", "a", "b")}
+        on_gpu = {name: SimpleNamespace(data=SimpleNamespace(ptr=array.ctypes.data)) for name, array in arrays.items()}
+        library.product(g, wt.Values({}), **dataset.arguments | on_gpu)
+        assert passes(dataset, arrays["out"]) and cublas.mode == 3, g
+
+
+def truncated(values):
+    """To float32's 24 bits, towards zero."""
+    return (values.view(np.int64) & -(1 << 29)).view(np.float64)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_check_passes_a_long_sum_unless_a_tile_is_lost_or_it_is_kept_in_halves(dtype):
+    g = builtins.geometry(gemm, {"m": 8, "n": 8, "k": tensor_cores.MOST_STEPS, "a_t": True, "dtype": dtype})
+    dataset = make_dataset(gemm, g, 0)
+    a, b = (dataset.arguments[name].astype(np.float32).reshape(8, -1, 16) for name in "ab")
+    steps = (b.swapaxes(0, 1) @ a.transpose(1, 2, 0))[:, None]  # what each mma adds
+    if dtype == "float32":
+        total = np.cumsum(steps, axis=0)[-1]
+    else:  # tensor cores do not round their sums to the nearest
+        total = functools.reduce(lambda total, step: truncated(total + step), steps, np.zeros(1))
+    assert passes(dataset, total)
+    assert not passes(dataset, total - steps[:8].sum(axis=0))
+    assert not passes(dataset, np.cumsum(steps.astype(np.float16), axis=0)[-1])
 
 
 @pytest.mark.parametrize(
@@ -125,13 +199,20 @@ def test_real_shapes_have_configs_that_fill_a_gpu(name, dtype, sizes):
 
 @pytest.mark.parametrize("name", ["tiled", "skinny", "tensor_cores"])
 def test_odd_and_huge_shapes_have_a_choice_of_legal_launches(name):
-    sizes = [(1, 1, 1, 1), (5, 131, 3, 1), (5000, 3, 37, 1), (7, 7, 10**9, 1), (8, 10**7, 8, 100), (3, 5, 2, 10**6)]
+    long_k = 10**8 if name == "tensor_cores" else 10**9
+    sizes = [(1, 1, 1, 1), (5, 131, 3, 1), (5000, 3, 37, 1), (7, 7, long_k, 1), (8, 10**7, 8, 100), (3, 5, 2, 10**6)]
     shared = TN | {"dtype": "float32" if name == "tiled" else "float16"}
     for shape in shapes_of(sizes, shared):
         choices = launches_of(name, shape, RTX_3090)
         assert len(choices) > 1, shape
         for launch in (launch for launches in choices for launch in launches):
             assert 0 < launch.grid[0] < 2**31 and launch.grid[1] <= 65_535 and launch.shared <= RTX_3090.shared_bytes
+
+
+@pytest.mark.parametrize(("k", "fewest_parts"), [(500_000, 1), (2_000_000, 4)])
+def test_tensor_cores_split_a_sum_that_would_drift(k, fewest_parts):
+    choices = launches_of("tensor_cores", {"m": 1024, "n": 256, "k": k, "dtype": "float16"})
+    assert min(launches[0].grid[1] for launches in choices) == fewest_parts
 
 
 def test_k_is_split_only_while_the_gpu_has_room():
