@@ -13,7 +13,7 @@ from warptune.orchestrator.problem import Problem, Target
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.compilers import c
 from warptune.tasks.compilers.workshop import Workshop
-from warptune.tasks.dataset import SEARCH_SEED, Dataset, make_dataset, require_working_check
+from warptune.tasks.dataset import SEARCH_SEED, Dataset, make_dataset, require_working_check, room_for_footprint
 from warptune.tasks.programs import mpi
 from warptune.tasks.programs.command import Command
 from warptune.tasks.programs.watch import MANIFEST
@@ -36,7 +36,9 @@ def preflight(target: Target) -> dict[Problem, Dataset]:
             continue
         if problem not in datasets:
             try:
-                datasets[problem] = make_dataset(target.operation, problem.g, SEARCH_SEED, needs_host_reference(target))
+                datasets[problem] = make_dataset(
+                    target.operation, problem.g, SEARCH_SEED, needs_host_reference(target), room_for_footprint()
+                )
             except MemoryError:
                 continue  # the run reports it, and goes on
             if datasets[problem].expected:

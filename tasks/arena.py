@@ -1,5 +1,6 @@
 """One geometry's arrays on a rank's device: guarded, restorable and checkable."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +21,18 @@ _BEFORE, _DATA, _AFTER = slice(GUARD_BYTES), slice(GUARD_BYTES, -GUARD_BYTES), s
 
 @dataclass(frozen=True, slots=True)
 class _Frame:
-    """One array argument between its guards. All three are flat bytes on the device."""
+    """One array argument, as flat bytes on the device. Only `live` is ever written."""
 
     name: str
-    live: DeviceArray
+    live: DeviceArray  # between its guards
     initial: DeviceArray
-    expected: DeviceArray | None  # without guards; None for an input
+    guards: DeviceArray  # what both must hold, one after the other
+    expected: DeviceArray | None  # None for an input
+
+    def protected(self) -> list[Comparison]:
+        """The parts that no kernel may write, and what they must hold."""
+        guards = [Comparison(self.live[side], self.guards[side]) for side in (_BEFORE, _AFTER)]
+        return guards if self.expected is not None else [*guards, Comparison(self.live[_DATA], self.initial)]
 
 
 class Arena:
@@ -48,8 +55,8 @@ class Arena:
         self._written = [frame for frame in self._frames.values() if frame.expected is not None]
         self._in_place = [frame for frame in self._written if not isinstance(dataset.arguments[frame.name], Out)]
 
-        self._bounds = [(frame, part) for frame in self._frames.values() for part in _protected(frame)]
-        bounds = [Comparison(frame.live[part], frame.initial[part]) for frame, part in self._bounds]
+        self._bounds = [(frame, part) for frame in self._frames.values() for part in frame.protected()]
+        bounds = [part for _, part in self._bounds]
         results = [] if operation.check else [self._result(frame) for frame in self._written]
         self._compare_bounds = backend.comparer(bounds)
         self._compare_all = backend.comparer(bounds + results)
@@ -79,6 +86,8 @@ class Arena:
     def restore_all(self) -> None:
         """Also forgets how the arguments drift, which a wrong kernel may have taught."""
         self._restore(list(self._frames.values()))
+        for frame, side in itertools.product(self._frames.values(), (_BEFORE, _AFTER)):
+            self.backend.copy(frame.live[side], frame.guards[side])
         for workspace in self._workspaces.values():
             workspace.restore_guards()
         self.steady_repeats = 1  # calls in a row that are known not to drift
@@ -124,31 +133,30 @@ class Arena:
 
     def _place(self, name: str, recycled: Mapping[str, DeviceArray] | None) -> DeviceArray:
         array = self.dataset.initial(name)
-        image = self._framed(name, array)
+        size = array.nbytes + 2 * GUARD_BYTES
         old = recycled.get(name) if recycled else None
-        live = old if old is not None and len(old) == len(image) else self.backend.allocate(len(image))
+        live = old if old is not None and len(old) == size else self.backend.allocate(size)
         expected = self.dataset.expected.get(name)
         self._frames[name] = _Frame(
             name,
             live,
-            self.backend.upload(image, writable=False),
+            self.backend.upload(as_bytes(array), writable=False),
+            self.backend.upload(self._guards(name, array), writable=False),
             None if expected is None else self.backend.upload(as_bytes(expected), writable=False),
         )
         return shaped(live[_DATA], array)
 
-    def _framed(self, name: str, array: Array) -> Bytes:
+    def _guards(self, name: str, array: Array) -> Bytes:
         """Guards hold ordinary numbers that differ per array: `y[n] += x[n]` would leave a NaN as it was."""
         rng = np.random.default_rng(list(self.dataset.arguments).index(name))
         if checking.is_float(array.dtype):
             real = as_reals(array).dtype
-            guards = as_bytes(rng.uniform(1.1, 1.9, 2 * GUARD_BYTES // real.itemsize).astype(real))
-        else:
-            guards = rng.integers(1, 255, 2 * GUARD_BYTES, dtype=np.uint8)
-        return np.concatenate([guards[_BEFORE], as_bytes(array), guards[_AFTER]])
+            return as_bytes(rng.uniform(1.1, 1.9, 2 * GUARD_BYTES // real.itemsize).astype(real))
+        return rng.integers(1, 255, 2 * GUARD_BYTES, dtype=np.uint8)
 
     def _restore(self, frames: list[_Frame]) -> None:
         for frame in frames:
-            self.backend.copy(frame.live, frame.initial)
+            self.backend.copy(frame.live[_DATA], frame.initial)
 
     def _result(self, frame: _Frame) -> Comparison:
         assert frame.expected is not None
@@ -171,22 +179,24 @@ class Arena:
         return ""
 
     def _describe_damage(self, frame: _Frame) -> str:
-        image = self._framed(frame.name, self.dataset.initial(frame.name))
-        self._require_intact(frame.initial, image)
-        changed = self.backend.download(frame.live) != image
-        if changed[0] or changed[-1]:
+        initial = self.dataset.initial(frame.name)
+        guards, live = self._guards(frame.name, initial), self.backend.download(frame.live)
+        self._require_intact(frame.initial, as_bytes(initial))
+        self._require_intact(frame.guards, guards)
+        before, after = (live[side] != guards[side] for side in (_BEFORE, _AFTER))
+        if before[0] or after[-1]:
             raise CorruptedError(f"it wrote at least {GUARD_BYTES} bytes outside {frame.name}")
-        if changed[_AFTER].any():
-            return f"wrote past the end of {frame.name}: {int(changed[_AFTER].argmax())} bytes after it"
-        if changed[_BEFORE].any():
-            return f"wrote before the start of {frame.name}: {GUARD_BYTES - int(changed.argmax())} bytes ahead of it"
-        element = int(changed[_DATA].argmax()) // self.arguments[frame.name].dtype.itemsize
+        if after.any():
+            return f"wrote past the end of {frame.name}: {int(after.argmax())} bytes after it"
+        if before.any():
+            return f"wrote before the start of {frame.name}: {GUARD_BYTES - int(before.argmax())} bytes ahead of it"
+        element = int((live[_DATA] != as_bytes(initial)).argmax()) // initial.itemsize
         return f"changed its input {frame.name}: first at element {element}"
 
     def _describe_result(self, frame: _Frame) -> str:
         name, expected = frame.name, self.dataset.expected[frame.name]
         initial = self.dataset.initial(name)
-        self._require_intact(frame.initial[_DATA], as_bytes(initial))
+        self._require_intact(frame.initial, as_bytes(initial))
         self._require_intact(frame.expected, as_bytes(expected))
         poison = initial if isinstance(self.dataset.arguments[name], Out) else None
         return checking.describe_mismatch(name, self.download(name), expected, self.dataset.tolerances[name], poison)
@@ -195,11 +205,6 @@ class Arena:
         """A stray write by an earlier config must not be held against this one."""
         if not np.array_equal(self.backend.download(on_device), on_host):
             raise CorruptedError("memory outside the kernel's arguments was overwritten")
-
-
-def _protected(frame: _Frame) -> tuple[slice, ...]:
-    """The parts that no kernel may write."""
-    return (slice(None),) if frame.expected is None else (_BEFORE, _AFTER)
 
 
 def shaped(data: Any, like: Array) -> Any:

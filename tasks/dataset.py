@@ -1,6 +1,7 @@
 """One geometry's arguments and what must become of them, on the host."""
 
 import copy
+import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from warptune.tasks.calling import call_spec
 from warptune.tasks.checking import Array, Tolerance, poison_for, tolerance_for
 from warptune.tasks.dtypes import is_number
 from warptune.tasks.errors import SpecError, describe_exception, suggest
+from warptune.tasks.machine import usable_memory_bytes
 from warptune.tasks.spec import Operation, Out
 from warptune.tasks.values import Values
 
@@ -37,7 +39,10 @@ class Dataset:
         return poison_for(self.expected[name]) if isinstance(value, Out) else value
 
 
-def make_dataset(operation: Operation, g: Values, seed: int, with_reference: bool = True) -> Dataset:
+def make_dataset(
+    operation: Operation, g: Values, seed: int, with_reference: bool = True, room: float = math.inf
+) -> Dataset:
+    """Raises MemoryError as soon as its footprint is known to pass `room`."""
     given = call_spec(f"{operation.name}: arguments", operation.arguments, g, np.random.default_rng(seed))
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise SpecError(
@@ -45,11 +50,28 @@ def make_dataset(operation: Operation, g: Values, seed: int, with_reference: boo
             f"not a {type(given).__name__}."
         )
     dataset = Dataset({name: _argument(operation, name, value) for name, value in given.items()})
+    _require_room(dataset, room)
     if not with_reference:
         return dataset
     copies = Dataset({name: copy.copy(value) for name, value in dataset.arguments.items()})  # it may work in place
     results = call_spec(f"{operation.name}: reference", operation.reference, g, reference_arguments(copies))
-    return with_results(operation, g, dataset, results)
+    del copies
+    dataset = with_results(operation, g, dataset, results)
+    _require_room(dataset, room)  # only now is it known which arguments are updated in place
+    return dataset
+
+
+def room_for_footprint() -> int:
+    """A run needs up to 2.7 times a footprint: two datasets in Ray's object store, and their makers' copies."""
+    return usable_memory_bytes() // 4
+
+
+def _require_room(dataset: Dataset, room: float) -> None:
+    if dataset.footprint > room:
+        raise MemoryError(
+            f"with the copies for checking it needs {dataset.footprint / 1e9:.3g} GB or more, "
+            f"and one geometry may take {room / 1e9:.3g} GB of this machine's"
+        )
 
 
 def reference_arguments(dataset: Dataset) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from warptune.tasks.bench import Bench, DatasetLostError
 from warptune.tasks.blackbox import BlackBox, read_post_mortem, wait_for_end
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.compilers.workshop import Workshop
-from warptune.tasks.dataset import Dataset, make_dataset
+from warptune.tasks.dataset import Dataset, make_dataset, room_for_footprint
 from warptune.tasks.errors import SpecError
 from warptune.tasks.machine import pin_process
 from warptune.tasks.messages import Batch, BenchSettings, GeometryFailure, PostMortem, RankInfo, Report
@@ -68,7 +68,9 @@ class WorkerActor:
     ) -> tuple[int | GeometryFailure, Dataset | None]:
         """Two objects: the footprint goes to the driver, and the dataset stays here until a rank asks."""
         try:
-            dataset = make_dataset(self._operations[operation], Values(geometry), seed, with_reference)
+            dataset = make_dataset(
+                self._operations[operation], Values(geometry), seed, with_reference, room_for_footprint()
+            )
         except SpecError as error:
             return GeometryFailure(str(error), bad_spec=True), None
         except MemoryError as error:

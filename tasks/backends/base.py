@@ -84,7 +84,10 @@ class Backend(Protocol):
         """Queues the filling of a flat uint8 array."""
 
     def upload(self, data: Bytes, writable: bool) -> DeviceArray:
-        """A flat uint8 copy on the device, aligned to 256 bytes or more. It is freed with its last reference."""
+        """A flat uint8 copy on the device, aligned to 256 bytes or more. It is freed with its last reference.
+
+        A CPU may give `data` itself, if neither can be written.
+        """
 
     def download(self, array: DeviceArray) -> npt.NDArray[Any]:
         """The array on the host, after all queued work. Not always a copy."""

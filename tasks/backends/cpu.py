@@ -67,6 +67,8 @@ class CpuBackend:
         array.fill(byte)
 
     def upload(self, data: Bytes, writable: bool) -> Bytes:
+        if not (writable or data.flags.writeable):  # as in Ray's object store, which this process has mapped anyway
+            return data
         array = self.allocate(len(data))
         array[:] = data
         if not writable:
