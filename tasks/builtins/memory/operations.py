@@ -4,6 +4,7 @@ Integers wrap around. The floats are whole numbers, small enough that no product
 are compared exactly, and one element that is left out of a sum of 2^28 shows, in whatever order the rest are added.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -109,11 +110,19 @@ def saxpy_library(g: wt.Values, c: wt.Values, y: Any, x: Any, a: Any, n: Any) ->
         for start in range(0, n, NUMPY_BLOCK):
             y[start : start + NUMPY_BLOCK] += a * x[start : start + NUMPY_BLOCK]
     elif "int" in g.dtype or n >= 2**31:
-        y += a * x
+        cupy_axpy()(a, x, y)
     else:
         from cupy import cublas
 
         cublas.axpy(a, x, y)
+
+
+@functools.cache
+def cupy_axpy() -> Any:
+    """For what cuBLAS does not take. `y += a * x` would be two kernels, which move five arrays and not three."""
+    import cupy
+
+    return cupy.ElementwiseKernel("T a, T x", "T y", "y += a * x", "axpy")
 
 
 saxpy = wt.Operation(

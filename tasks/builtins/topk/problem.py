@@ -46,7 +46,7 @@ def plant_traps(g: wt.Values, x: Any, rng: np.random.Generator) -> None:
 def keys_of(g: wt.Values, x: Any) -> Any:
     """Whole numbers that ascend as the output must, for a NumPy or CuPy array.
 
-    Floats would not do: CuPy's argpartition misplaces NaN and denormals, and NumPy's is slowed by a single NaN.
+    Floats would not do: CuPy's argpartition misplaces NaN and denormals.
     """
     bits = x.view(np.int32)
     keys = bits & 0x7FFFFFFF
@@ -62,8 +62,18 @@ def best_places(g: wt.Values, x: Any) -> Any:
     return np.take_along_axis(places, np.take_along_axis(keys, places, axis=1).argsort(axis=1), axis=1)
 
 
+def best_places_by_floats(g: wt.Values, x: Any) -> Any:
+    """NumPy orders floats as topk does, so it needs no keys. But a single NaN costs argpartition its vector code."""
+    kth, best = (g.length - g.k, slice(-g.k, None)) if g.largest else (g.k - 1, slice(g.k))
+    places = np.fmin(x, np.inf).argpartition(kth, axis=1)
+    if not (x[np.arange(g.rows), places[:, kth]] < np.inf).all():  # only then does it matter that NaN became infinity
+        places = x.argpartition(kth, axis=1)
+    order = np.take_along_axis(x, places[:, best], axis=1).argsort(axis=1)
+    return np.take_along_axis(places[:, best], order[:, ::-1] if g.largest else order, axis=1)
+
+
 def partition_and_sort(g: wt.Values, c: wt.Values, values: Any, indices: Any, x: Any, **sizes: Any) -> None:
-    indices[...] = best_places(g, x)
+    indices[...] = best_places_by_floats(g, x) if isinstance(x, np.ndarray) else best_places(g, x)
     values[...] = np.take_along_axis(x, indices, axis=1)
 
 

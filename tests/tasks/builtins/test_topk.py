@@ -144,6 +144,10 @@ def test_each_solver_on_hard_rows(solver, config, shapes):
     assert builtins.check(HARD, solver, shapes, config, device) == len(shapes)
 
 
+def test_the_library_on_rows_whose_kth_is_finite_and_on_those_where_it_is_not():
+    assert builtins.check(topk, "library", both_ways([(1009, 1), (1009, 2), (1009, 7), (1009, 1007)], 3)) == 8
+
+
 def test_runs_that_are_wider_than_a_grid(monkeypatch):
     monkeypatch.setattr(solvers, "WIDEST_GRID_Y", 2)
     assert builtins.check(topk, "sort", both_ways([(2311, 2311)], 1), {"threads": 128, "items": 3})
