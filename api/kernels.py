@@ -135,11 +135,10 @@ def _with_workspace(run: Callable[..., object], allocate: Callable[[], Any]) -> 
 def _compiled_function(build: Build, index: int, g: Values, parameters: Sequence[Parameter]) -> Callable[..., object]:
     job = build.compile_job(build.defines(g), index)
     binary = _binary(build, index, job, parameters)
-    if job.is_triton:
-        return gpu.Launcher(binary, job.target, build.launches(g, index), parameters, {})
-    if isinstance(build.solver, Cuda):
-        return gpu.Launcher(binary, job.target, build.launches(g, index), parameters, build.solver.constants)
-    return cpu.c_function(binary, job.entries[0], job.tree, parameters)
+    if job.kind == "cpu":
+        return cpu.c_function(binary, job.entries[0], job.tree, parameters)
+    constants = build.solver.constants if isinstance(build.solver, Cuda) else {}
+    return gpu.Launcher(binary, job.target, build.launches(g, index), parameters, constants)
 
 
 def _on_cpu(

@@ -2,9 +2,7 @@
 
 import importlib.metadata
 import sys
-from collections.abc import Mapping
 
-from warptune.tasks.calling import call_spec
 from warptune.tasks.compilers import c
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.jobs import Macros as Macros
@@ -13,7 +11,7 @@ from warptune.tasks.devices import Device
 from warptune.tasks.fingerprint import Fingerprint
 from warptune.tasks.programs import archives
 from warptune.tasks.programs.command import Command
-from warptune.tasks.solvers import CompiledSolver, Cuda, Launch, Python, Solver
+from warptune.tasks.solvers import CompiledSolver, Cuda, Launch, Python, Solver, defines_of
 from warptune.tasks.sources import collect_files, collect_sources
 from warptune.tasks.space import Constraint, Space
 from warptune.tasks.spec import Operation
@@ -31,108 +29,172 @@ def compile_target(device: Device) -> str:
 
 
 class Build:
+    """Calling it gives the subclass for the solver's kind, as calling `pathlib.Path` does for the system's."""
+
+    compiler = ""  # that every node must have
+    toolchain = ""
+    is_compiled = True  # a program's files reach its rank as a binary does
+    is_threaded = False
+
+    def __new__(cls, operation: Operation, solver: Solver, device: Device) -> "Build":
+        return super().__new__(next(build for kind, build in _BUILDS.items() if isinstance(solver, kind)))
+
     def __init__(self, operation: Operation, solver: Solver, device: Device) -> None:
         self.solver, self.name, self.device = solver, solver.name, device
         self.space = Space(solver.params)
         self.constraint = Constraint(solver, self.space, device)
         self.default = self.space.index(solver.default) or 0
-        self.compiler = ""  # that every node must have
-        self.is_compiled = not isinstance(solver, Python)  # a program's files reach its rank as a binary does
-        self.is_threaded = False
         references = (operation.reference, operation.gpu_reference if device.kind == "cuda" else None)
         self._harness = Fingerprint(
             operation.arguments, *references, operation.check, operation.rtol, operation.atol
         ).digest
-        self._constants = sorted(solver.constants.items()) if isinstance(solver, Cuda) else []
-        if isinstance(solver, CompiledSolver):
-            self._tree, self._flags = collect_sources(solver)
-            self.compiler, self.toolchain = solver.kind, compiler_for(solver.kind).toolchain()
-            self.is_threaded = solver.kind == "cpu" and c.uses_openmp(self._tree, self._flags)
-            code = Fingerprint(solver.defines, solver.launch if isinstance(solver, Cuda) else None).digest
-            identity = digest(self._tree.digest, repr((solver.entries, self._flags, self._constants)), code)
-        elif isinstance(solver, Triton):
-            self._tree = SourceTree("kernel.json", (("kernel.json", solver.code.encode()),))
-            self.compiler, self.toolchain, self._flags = "triton", triton.toolchain(), triton.settings()
-            self._calls = TritonCalls(operation, solver)
-            code = Fingerprint(solver.defines, solver.grid, solver.heuristics).digest
-            identity = digest(self._tree.digest, repr(self._flags), code)
-        elif isinstance(solver, Command):
-            self._tree, self.toolchain = collect_files(solver), ""
-            code = Fingerprint(solver.run, solver.build, solver.ranks, solver.launcher).digest
-            identity = digest(self._tree.digest, repr([name for name, _ in self._tree.files]), code)
-        else:
-            assert isinstance(solver, Python)
-            call = Fingerprint(solver.call)
-            self.toolchain = _library_versions(call.libraries, device)
-            identity = call.digest
+        identity = self._read_solver(operation)
         self.id = digest(identity, self.toolchain, self._harness, Fingerprint(solver.workspace).digest)
 
     def defines(self, g: Values) -> Macros:
-        """What compiling needs of a geometry. A build command may read all of it."""
-        solver = self.solver
-        if isinstance(solver, Triton):
-            return self._calls.defines(g)
-        if isinstance(solver, Command) and callable(solver.build):
-            return (("geometry", as_key(dict(vars(g)))),)
-        if not isinstance(solver, CompiledSolver) or solver.defines is None:
-            return ()
-        defines = call_spec(f"solver {self.name!r}: defines", solver.defines, g)
-        if not isinstance(defines, Mapping) or defines.keys() & solver.params.keys():
-            raise solver.error(f"defines must return a dict of macros that are not parameters, not {defines!r}.")
-        return tuple(solver.macro(name, value) for name, value in defines.items())
+        """What compiling needs of a geometry."""
+        return ()
+
+    def compile_job(self, defines: Macros, config: int) -> CompileJob:
+        raise NotImplementedError
 
     def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
-        if isinstance(self.solver, Triton):
-            c = self.space.values(config)
-            return (self._calls.launch(g, c, self.solver.ask("grid", self.device, g, c)),)
-        if not isinstance(self.solver, Cuda):
-            return ()
-        return self.solver.with_entries(self.solver.ask("launch", self.device, g, self.space.values(config)))
+        return ()
 
     def workspace_bytes(self, g: Values, config: int) -> int | None:
         return self.solver.workspace_bytes(self.device, g, self.space.values(config))
 
     def width(self, g: Values, config: int) -> int:
-        """How many ranks a trial takes. A SpecError here spares the driver one from `compile_job`."""
-        if not isinstance(self.solver, Command):
-            return 1
-        self.solver.build_words(g, self.space.values(config))
-        return self.solver.width(g, self.space.values(config))
+        """How many ranks a trial takes."""
+        return 1
+
+    def executable(self, config: int, binary: str, launches: tuple[Launch, ...], workspace: int | None = None) -> str:
+        """Trials of one geometry and device with the same one would measure the same thing."""
+        return digest(self.id + self.space.key(config))
+
+    def _read_solver(self, operation: Operation) -> str:
+        """Finds its sources and its toolchain, and returns a hash of its own code."""
+        raise NotImplementedError
+
+
+class _PythonBuild(Build):
+    solver: Python
+    is_compiled = False
+
+    def _read_solver(self, operation: Operation) -> str:
+        call = Fingerprint(self.solver.call)
+        self.toolchain = _library_versions(call.libraries, self.device)
+        return call.digest
+
+
+class _SourceBuild(Build):
+    """Of C or CUDA."""
+
+    solver: CompiledSolver
+
+    def defines(self, g: Values) -> Macros:
+        return tuple(
+            self.solver.macro(name, value) for name, value in defines_of(self.solver, self.solver.defines, g).items()
+        )
 
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
-        solver = self.solver
-        if isinstance(solver, Command):
-            command = solver.build_words(Values(from_key(defines[0][1]) if defines else {}), self.space.values(config))
-            target, stamp = compile_target(self.device), archives.tool_stamp(command)
-            return CompileJob(
-                kind=solver.device, target=target, toolchain=stamp, tree=self._tree, entries=(), command=command
-            )
-        entries: tuple[str, ...]
-        if isinstance(solver, Triton):
-            entries, macros = (solver.entry,), self._calls.macros(defines, self.space.values(config))
-        else:
-            assert isinstance(solver, CompiledSolver)
-            entries = solver.entries
-            macros = (*defines, *(solver.macro(name, value) for name, value in self.space.config(config).items()))
         return CompileJob(
             kind=self.device.kind,
             target=compile_target(self.device),
             toolchain=self.toolchain,
             tree=self._tree,
-            entries=entries,
+            entries=self.solver.entries,
             flags=self._flags,
-            macros=macros,
-            is_triton=isinstance(solver, Triton),
+            macros=(*defines, *(self.solver.macro(name, value) for name, value in self.space.config(config).items())),
         )
 
+    def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
+        if not isinstance(self.solver, Cuda):
+            return ()
+        return self.solver.with_entries(self.solver.ask("launch", self.device, g, self.space.values(config)))
+
     def executable(self, config: int, binary: str, launches: tuple[Launch, ...], workspace: int | None = None) -> str:
-        """Trials of one geometry and device with the same one would measure the same thing."""
-        if isinstance(self.solver, Triton):
-            return digest(f"{self._harness}{binary}{launches}{workspace}")
-        if not isinstance(self.solver, CompiledSolver):
-            return digest(self.id + self.space.key(config))
         started = [(one.entry, one.grid, one.block, one.shared) for one in launches] or self.solver.entries
         return digest(f"{self._harness}{binary}{started}{workspace}{self._constants}")
+
+    def _read_solver(self, operation: Operation) -> str:
+        solver = self.solver
+        self._tree, self._flags = collect_sources(solver)
+        self.compiler, self.toolchain = solver.kind, compiler_for(solver.kind).toolchain()
+        self.is_threaded = solver.kind == "cpu" and c.uses_openmp(self._tree, self._flags)
+        launch, constants = (solver.launch, solver.constants) if isinstance(solver, Cuda) else (None, {})
+        self._constants = sorted(constants.items())
+        code = Fingerprint(solver.defines, launch).digest
+        return digest(self._tree.digest, repr((solver.entries, self._flags, self._constants)), code)
+
+
+class _TritonBuild(Build):
+    solver: Triton
+    compiler = "triton"
+
+    def defines(self, g: Values) -> Macros:
+        return self._calls.defines(g)
+
+    def compile_job(self, defines: Macros, config: int) -> CompileJob:
+        return CompileJob(
+            kind=self.device.kind,
+            target=compile_target(self.device),
+            toolchain=self.toolchain,
+            tree=self._tree,
+            entries=(self.solver.entry,),
+            flags=self._flags,
+            macros=self._calls.macros(defines, self.space.values(config)),
+            is_triton=True,
+        )
+
+    def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
+        c = self.space.values(config)
+        return (self._calls.launch(g, c, self.solver.ask("grid", self.device, g, c)),)
+
+    def executable(self, config: int, binary: str, launches: tuple[Launch, ...], workspace: int | None = None) -> str:
+        return digest(f"{self._harness}{binary}{launches}{workspace}")
+
+    def _read_solver(self, operation: Operation) -> str:
+        solver = self.solver
+        self._tree = SourceTree("kernel.json", (("kernel.json", solver.code.encode()),))
+        self.toolchain, self._flags = triton.toolchain(), triton.settings()
+        self._calls = TritonCalls(operation, solver)
+        code = Fingerprint(solver.defines, solver.grid, solver.heuristics).digest
+        return digest(self._tree.digest, repr(self._flags), code)
+
+
+class _ProgramBuild(Build):
+    solver: Command
+
+    def defines(self, g: Values) -> Macros:
+        """A build command may read all of the geometry."""
+        return (("geometry", as_key(g)),) if callable(self.solver.build) else ()
+
+    def compile_job(self, defines: Macros, config: int) -> CompileJob:
+        g = Values(from_key(defines[0][1]) if defines else {})
+        command = self.solver.build_words(g, self.space.values(config))
+        return CompileJob(
+            kind=self.solver.device,
+            target=compile_target(self.device),
+            toolchain=archives.tool_stamp(command),
+            tree=self._tree,
+            entries=(),
+            command=command,
+        )
+
+    def width(self, g: Values, config: int) -> int:
+        c = self.space.values(config)
+        self.solver.build_words(g, c)  # a SpecError here spares the driver one from `compile_job`
+        return self.solver.width(g, c)
+
+    def _read_solver(self, operation: Operation) -> str:
+        solver = self.solver
+        self._tree = collect_files(solver)
+        code = Fingerprint(solver.run, solver.build, solver.ranks, solver.launcher).digest
+        return digest(self._tree.digest, repr([name for name, _ in self._tree.files]), code)
+
+
+_BUILDS = {Python: _PythonBuild, CompiledSolver: _SourceBuild, Triton: _TritonBuild, Command: _ProgramBuild}
 
 
 def _library_versions(packages: set[str], device: Device) -> str:

@@ -1,6 +1,5 @@
 """Tries each thing that tuning needs of this machine."""
 
-import ctypes
 import importlib.metadata
 import importlib.util
 import os
@@ -22,6 +21,7 @@ from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.workshop import compile_once
 from warptune.tasks.devices import Device, Kind, cuda_devices, typical_gpu, visible_gpus
 from warptune.tasks.errors import SetupError, WarptuneError, describe_exception
+from warptune.tasks.triton import compiler as triton
 
 _GPU_LIMIT_S = 90
 _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor and class
@@ -105,10 +105,10 @@ def _openmp() -> str:
     return "compiles and loads"
 
 
-def _load(library: bytes) -> ctypes.CDLL:
+def _load(library: bytes) -> None:
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
         try:
-            return CpuBackend(Path(folder)).load(library)
+            CpuBackend(Path(folder)).load(library)
         except LaunchError as error:
             raise SetupError(f"what it builds does not load: {error}. Check CC and LD_LIBRARY_PATH.") from None
 
@@ -133,11 +133,14 @@ def _compiled(kind: Kind, target: str, source: str, fix: str) -> bytes:
 
 def _has_unused_card() -> bool:
     """Whether the machine has a GPU that nobody has hidden on purpose."""
-    return "CUDA_VISIBLE_DEVICES" not in os.environ and any(
-        (card / "vendor").read_text().startswith(_NVIDIA)
-        and (card / "class").read_text().startswith(_DISPLAY_CONTROLLER)
-        for card in Path("/sys/bus/pci/devices").glob("*")
-    )
+    try:
+        return "CUDA_VISIBLE_DEVICES" not in os.environ and any(
+            (card / "vendor").read_text().startswith(_NVIDIA)
+            and (card / "class").read_text().startswith(_DISPLAY_CONTROLLER)
+            for card in Path("/sys/bus/pci/devices").glob("*")
+        )
+    except OSError:  # a sandbox may list the cards and refuse to describe them
+        return False
 
 
 def _cupy() -> str:
@@ -151,8 +154,8 @@ def _cupy() -> str:
 
 def _triton() -> str:
     if version := _version("triton"):
-        return f"triton {version}"
-    raise SetupError("not installed; only wt.Triton needs it: pip install 'warptune[triton]'.")
+        return triton.supported(version)
+    raise SetupError(f"not installed; only wt.Triton needs it. {triton.INSTALL_HINT}")
 
 
 def _version(package: str) -> str | None:

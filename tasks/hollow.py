@@ -1,13 +1,48 @@
-"""A random generator whose arrays have a shape, a dtype and an order, but no values and no memory."""
+"""The shapes, dtypes and orders of a geometry's arguments, learnt with a generator whose arrays take no memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from warptune.tasks.dtypes import is_number
+from warptune.tasks.spec import Operation, Out
+from warptune.tasks.values import Values
+
 _ELEMENTWISE_DRAWS = ("random", "standard_normal", "normal", "uniform", "integers", "exponential", "lognormal")
 _SIZE_POSITIONS = dict(zip(_ELEMENTWISE_DRAWS, (0, 0, 2, 2, 2, 1, 2), strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """An array argument, without its values."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_fortran: bool = False
+    is_output: bool = False
+
+
+def outlined(arguments: Mapping[str, Any]) -> dict[str, Outline | np.generic]:
+    """Scalars stay as they are."""
+    return {name: value if is_number(value) else _outline(value) for name, value in arguments.items()}
+
+
+def outlined_without_values(operation: Operation, g: Values) -> dict[str, Outline | np.generic] | None:
+    """None if more than the arrays' values depends on random numbers."""
+    try:
+        return outlined(operation.arguments(g, HollowGenerator()))
+    except (NeedsValues, Exception, SystemExit):  # a fault of the spec shows again with a real generator
+        return None
+
+
+def _outline(array: Any) -> Outline:
+    if isinstance(array, Out):
+        return Outline(np.broadcast_shapes(array.shape), np.dtype(array.dtype), is_output=True)
+    flags = (array.sample if isinstance(array, Hollow) else array).flags
+    return Outline(array.shape, array.dtype, flags.f_contiguous and not flags.c_contiguous)
 
 
 class NeedsValues(BaseException):

@@ -262,6 +262,14 @@ class Python(Solver):
         return self.device in (None, kind)
 
 
+def defines_of(solver: Solver, function: Callable[[Values], object] | None, g: Values) -> Mapping[str, Any]:
+    """What a solver's `defines` gives, if it has one."""
+    defines = call_spec(f"solver {solver.name!r}: defines", function, g) if function else {}
+    if not isinstance(defines, Mapping) or defines.keys() & solver.params.keys():
+        raise solver.error(f"defines must return a dict whose names are not parameters, not {defines!r}.")
+    return defines
+
+
 def as_scalar(value: Any) -> Scalar:
     """A plain Python value, also for a NumPy one or an enum's member: configs must come back from JSON unchanged."""
     value = value.value if isinstance(value, enum.Enum) and isinstance(value, int | str) else value

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from warptune.tasks.dataset import make_dataset
-from warptune.tasks.dtypes import is_number, kind_of
+from warptune.tasks.dtypes import kind_of
 from warptune.tasks.errors import WarptuneError
-from warptune.tasks.hollow import Hollow, HollowGenerator, NeedsValues
-from warptune.tasks.spec import Operation, Out
+from warptune.tasks.hollow import Outline, outlined, outlined_without_values
+from warptune.tasks.spec import Operation
 from warptune.tasks.values import Values
 
 _MOST_SEEDS = 8
@@ -131,30 +131,23 @@ def _resized(operation: Operation, g: Values, most: int | None) -> Values:
 
 def _variants(operation: Operation, g: Values) -> Iterator[dict[str, Parameter]]:
     """One, if nothing depends on random values. Otherwise one for each of a few seeds."""
-    if hollow := _without_values(operation, g):
-        yield hollow
+    if hollow := outlined_without_values(operation, g):
+        yield _as_parameters(hollow)
         return
     for seed in range(_MOST_SEEDS):
         dataset = make_dataset(operation, g, seed, with_reference=False)
-        yield {name: _parameter(name, value) for name, value in dataset.arguments.items()}
+        yield _as_parameters(outlined(dataset.arguments))
         if seed and seed * dataset.footprint > _SEEDS_BYTES:
             return
 
 
-def _without_values(operation: Operation, g: Values) -> dict[str, Parameter] | None:
-    try:
-        return {name: _parameter(name, value) for name, value in operation.arguments(g, HollowGenerator()).items()}
-    except (NeedsValues, Exception, SystemExit):  # a fault of the spec shows again with a real generator
-        return None
-
-
-def _parameter(name: str, value: Any) -> Parameter:
-    if is_number(value):
-        return ScalarParameter(name, value.dtype, value)
-    if isinstance(value, Out):
-        return ArrayParameter(name, np.dtype(value.dtype), np.broadcast_shapes(value.shape), False, True)
-    flags = (value.sample if isinstance(value, Hollow) else value).flags
-    return ArrayParameter(name, value.dtype, value.shape, flags.f_contiguous and not flags.c_contiguous, False)
+def _as_parameters(arguments: Mapping[str, Outline | np.generic]) -> dict[str, Parameter]:
+    return {
+        name: ArrayParameter(name, one.dtype, one.shape, one.is_fortran, one.is_output)
+        if isinstance(one, Outline)
+        else ScalarParameter(name, one.dtype, one)
+        for name, one in arguments.items()
+    }
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

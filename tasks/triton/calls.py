@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -12,8 +11,9 @@ from warptune.tasks.calling import call_spec
 from warptune.tasks.compilers.jobs import Macros
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED, make_dataset
 from warptune.tasks.errors import SpecError, describe_exception
-from warptune.tasks.hollow import Hollow, HollowGenerator, NeedsValues
-from warptune.tasks.spec import Operation, Out
+from warptune.tasks.hollow import Outline, outlined, outlined_without_values
+from warptune.tasks.solvers import defines_of
+from warptune.tasks.spec import Operation
 from warptune.tasks.triton import packing
 from warptune.tasks.triton.launch import Slot, TritonLaunch
 from warptune.tasks.triton.solver import OPTIONS, Triton
@@ -21,15 +21,11 @@ from warptune.tasks.values import Values, as_key, from_key
 
 _WHOLE_GEOMETRY = ""  # a macro's name
 _REMEMBERED = 4096
+_WORKSPACE = Outline((0,), np.dtype(np.uint8))
 
 
-@dataclass(frozen=True, slots=True)
-class _Tensor:
+class _Tensor(Outline):
     """What Triton, and heuristics, ask of an array on a rank."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    is_fortran: bool = False
 
     def data_ptr(self) -> int:
         return 0
@@ -90,7 +86,10 @@ class TritonCalls:
     def _whole_call(self, g: Values, c: Values) -> dict[str, Any]:
         given = self._of_geometry(g)[0] | vars(c)
         for name, heuristic in self._solver.heuristics.items():
-            given[name] = call_spec(f"solver {self._solver.name!r}: the heuristic {name}", heuristic, dict(given))
+            value = call_spec(f"solver {self._solver.name!r}: the heuristic {name}", heuristic, dict(given))
+            if isinstance(value, _Tensor):
+                raise self._solver.error(f"the heuristic {name} returns an array. Give {name} in arguments.")
+            given[name] = _as_python(value)
         return given
 
     def _macros(self, given: Mapping[str, Any], not_keywords: Container[str]) -> Macros:
@@ -114,12 +113,15 @@ class TritonCalls:
         for name, (kind, _) in zip(names, kinds, strict=True):
             if not isinstance(kind, str):
                 raise self._solver.error(f"{name} is a tuple. Pass its items one by one, or make it a tl.constexpr.")
+            if name in given and (wanted := _misfit(kind, given[name])):
+                what = "an array" if isinstance(given[name], _Tensor) else repr(given[name])
+                raise self._solver.error(f"{name} is annotated as {kind}, and is given {what}. Give it {wanted}.")
         return {name: kind for name, kind in zip(names, kinds, strict=True) if name in given}
 
     def _bind(self, g: Values) -> tuple[dict[str, Any], dict[str, int | None]]:
         """All that the geometry decides, by the kernel's names, and the argument that each that is no keyword takes."""
         solver, defines = self._solver, self._defines(g)
-        variants = [solver.parameters(one, Out(0, np.uint8)) for one in _arguments(self._operation, g)]
+        variants = [solver.parameters(one, _WORKSPACE) for one in self._arguments(g)]
         named = {*solver.params, *solver.heuristics, *defines}
         free = {one.name: one for one in self._function.params if one.name not in named}
         spare = iter(name for name in free if name not in variants[0])
@@ -137,13 +139,22 @@ class TritonCalls:
         return given, {name: takers.index(name) if name in takers else None for name in free}
 
     def _defines(self, g: Values) -> dict[str, Any]:
-        solver = self._solver
-        defines = call_spec(f"solver {solver.name!r}: defines", solver.defines, g) if solver.defines else {}
-        if not isinstance(defines, Mapping) or defines.keys() & solver.params.keys():
-            raise solver.error(f"defines must return a dict of values that are not parameters, not {defines!r}.")
+        defines = defines_of(self._solver, self._solver.defines, g)
         for name in defines:
-            solver.require_parameter("defines", name)
-        return {name: value.item() if isinstance(value, np.generic) else value for name, value in defines.items()}
+            self._solver.require_parameter("defines", name)
+        return {name: _as_python(value) for name, value in defines.items()}
+
+    def _arguments(self, g: Values) -> list[dict[str, Outline | np.generic]]:
+        """Once, if no scalar is random. Otherwise both sets that a rank gets."""
+        if hollow := outlined_without_values(self._operation, g):
+            return [hollow]
+        seeds = (SEARCH_SEED, RECHECK_SEED)
+        try:
+            return [outlined(make_dataset(self._operation, g, seed, with_reference=False).arguments) for seed in seeds]
+        except MemoryError:
+            raise self._solver.error(
+                f"the arguments for {g!r} do not fit in this machine's memory. Leave that geometry out."
+            ) from None
 
     def _stand_in(self, parameter: Any, name: str, variants: list[Any]) -> Any:
         """A scalar becomes the Python number that a program would pass."""
@@ -154,20 +165,22 @@ class TritonCalls:
             what = "random" if is_random else "an array"
             raise self._solver.error(f"{parameter.name} is a tl.constexpr, but its argument, {name}, is {what}.")
         if not is_scalar:
-            flags = getattr(first.sample if isinstance(first, Hollow) else first, "flags", None)
-            shape = np.broadcast_shapes(first.shape)
-            return _Tensor(shape, np.dtype(first.dtype), bool(flags and flags.f_contiguous and not flags.c_contiguous))
+            return _Tensor(first.shape, first.dtype, first.is_fortran)
         if is_random and first.dtype.kind in "iu":
             return max(abs(int(one)) for one in variants) | 3  # as wide, and neither 1 nor a multiple of 16
         return first.item()
 
 
-def _arguments(operation: Operation, g: Values) -> list[Mapping[str, Any]]:
-    """Without the arrays' values, if possible. Otherwise both sets that a rank gets, whose scalars may differ."""
-    try:
-        hollow = operation.arguments(g, HollowGenerator())
-        if all(isinstance(value, Hollow | Out | np.ndarray | np.number | np.bool_) for value in hollow.values()):
-            return [hollow]
-    except (NeedsValues, Exception, SystemExit):  # a fault of the spec shows again with a real generator
-        pass
-    return [make_dataset(operation, g, seed, with_reference=False).arguments for seed in (SEARCH_SEED, RECHECK_SEED)]
+def _as_python(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _misfit(kind: str, value: object) -> str:
+    """What a parameter takes, if not `value`. Triton believes an annotation, and leaves checking to its launcher."""
+    if kind == "constexpr":
+        return ""
+    if kind.startswith("*"):
+        return "" if isinstance(value, _Tensor | None) else "an array or None"
+    if kind.startswith(("fp", "bf")):
+        return "" if isinstance(value, int | float) else "a number"
+    return "" if isinstance(value, int) else "a whole number"

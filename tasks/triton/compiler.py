@@ -28,9 +28,14 @@ def toolchain() -> str:
         import triton
     except ImportError as error:
         raise SetupError(f"Triton solvers need Triton ({error}). {INSTALL_HINT}") from error
-    if not triton.__version__.startswith(f"{_SERIES}."):
-        raise SetupError(f"Triton solvers need Triton {_SERIES}, and this is {triton.__version__}. {INSTALL_HINT}")
-    return f"triton {triton.__version__}"
+    return supported(triton.__version__)
+
+
+def supported(version: str) -> str:
+    """The toolchain's name. Raises SetupError for another series."""
+    if not version.startswith(f"{_SERIES}."):
+        raise SetupError(f"Triton solvers need Triton {_SERIES}, and this is {version}. {INSTALL_HINT}")
+    return f"triton {version}"
 
 
 def settings() -> tuple[str, ...]:

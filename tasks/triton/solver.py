@@ -39,7 +39,8 @@ class Triton(Solver):
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the driver uses these, and they may hold Triton's objects, which cannot be pickled."""
-        return vars(self) | dict.fromkeys(("kernel", "heuristics", "grid", "defines", "applies", "valid"))
+        left_out = dict.fromkeys(("kernel", "heuristics", "grid", "defines", "applies", "valid"))
+        return vars(self) | left_out | {"workspace": self.workspace and True}  # a rank asks only if there is one
 
     def runs_on(self, kind: Kind) -> bool:
         return kind == "cuda"

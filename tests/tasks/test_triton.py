@@ -1,6 +1,7 @@
 """Triton solvers, compiled for real with no GPU, and launched on a simulated one."""
 
 import functools
+import importlib.metadata
 import pickle
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from support.fake_cupy.torch import to_device
 from support.projects import alive, descendants, wait_until
 from support.triton_kernels import EXAMPLE, parameter_sizes, pretend_gpu, section, shift, shift_arguments, shifting
 from warptune.kernels import bind
+from warptune.tasks import checkup
 from warptune.tasks.backends.cuda import CudaBackend
 from warptune.tasks.bench import Bench
 from warptune.tasks.builds import Build
@@ -172,7 +174,7 @@ def test_geometries_share_a_binary_if_triton_would():
         return len({job_of(build_of(operation), wt.Values({"n": n})).key() for n in sizes})
 
     assert [keys(shifting(), *sizes) for sizes in [(16, 4096), (17, 1000), (1, 16, 17)]] == [1, 1, 3]
-    aware = shifting(triton.heuristics({"MODE": lambda a: int(a["n"] > a["BLOCK"])})(shift))
+    aware = shifting(triton.heuristics({"MODE": lambda a: np.int64(a["n"] > a["BLOCK"])})(shift))
     assert [keys(aware, *sizes) for sizes in [(16, 32), (16, 128)]] == [1, 2]
 
 
@@ -302,6 +304,15 @@ def uses_an_object(out, x, by, n, BLOCK: tl.constexpr):
     tl.store(out, scale)
 
 
+@triton.jit
+def annotated(out: tl.pointer_type(tl.float32), x, by: tl.int64, n, BLOCK: tl.constexpr):
+    pass
+
+
+def with_arguments(**changed):
+    return {"arguments": lambda g, rng: shift_arguments(g, rng) | changed}
+
+
 @pytest.mark.parametrize(
     ("solver", "message"),
     [
@@ -314,12 +325,29 @@ def uses_an_object(out, x, by, n, BLOCK: tl.constexpr):
         ({"defines": lambda g: {"BLOCK": 1}}, "not parameters"),
         ({"workspace": lambda g, c: 1}, "MODE is a tl.constexpr, but its argument, workspace, is an array"),
         ({"grid": lambda g, c: g.n / 2}, "grid must return one to three whole numbers"),
-        ({"arguments": lambda g, rng: shift_arguments(g, rng) | {"x": np.zeros(1, "c8")}}, "complex64"),
+        (with_arguments(x=np.zeros(1, "c8")), "complex64"),
+        (with_arguments(out=wt.Out(2.5, "f4")), "wt.Out takes a shape of whole numbers"),
+        (with_arguments(out=wt.Out(2**62, "f4"), by=1), "do not fit in this machine's memory"),
+        ({"kernel": annotated} | with_arguments(out=np.int32(4)), r"annotated as \*fp32, and is given 4"),
+        ({"kernel": annotated} | with_arguments(by=np.ones(1)), "annotated as i64, and is given an array"),
+        ({"kernel": annotated} | with_arguments(by=np.float32(1.5)), "given 1.5. Give it a whole number"),
+        ({"kernel": triton.heuristics({"MODE": lambda a: a["x"]})(shift)}, "the heuristic MODE returns an array"),
     ],
 )
 def test_mistakes_are_named(solver, message):
     with pytest.raises(wt.WarptuneError, match=message):
         build_of(shifting(**solver)).launches(N, 0)
+
+
+def test_a_solver_travels_without_its_functions_and_keeps_its_workspace():
+    (solver,) = shifting(workspace=lambda g, c: negate).solvers
+    assert pickle.loads(pickle.dumps(solver)).parameters({"x": 1}, 2) == {"x": 1, "workspace": 2}
+
+
+def test_doctor_does_not_pass_a_triton_that_tuning_refuses(monkeypatch):
+    assert checkup.examine("Triton", checkup._triton).state == "ok"
+    monkeypatch.setattr(importlib.metadata, "version", lambda package: "3.1.0")
+    assert "need Triton 3.9, and this is 3.1.0" in checkup.examine("Triton", checkup._triton).detail
 
 
 def test_without_triton_the_extra_is_named(monkeypatch, tmp_path):
