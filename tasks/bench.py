@@ -179,7 +179,7 @@ class Bench:
             watch.take_energy(self._meter)
 
     def _kernel(self, solver: Solver, job: Job, arena: Arena) -> Kernel:
-        workspace = None if job.workspace is None else arena.workspace(job.workspace)
+        workspace = None if job.workspace is None else self._residents.workspace(arena, job.workspace)
         arguments = solver.parameters(arena.arguments, workspace)
         if isinstance(solver, Python):
             return self._backend.bind_python(partial(solver.call, arena.g, Values(job.config), **arguments))

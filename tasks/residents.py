@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from warptune.tasks.arena import Arena, shaped
-from warptune.tasks.backends.base import Backend
+from warptune.tasks.backends.base import Backend, DeviceArray
 from warptune.tasks.calling import call_spec
 from warptune.tasks.checking import as_bytes
 from warptune.tasks.dataset import Dataset, reference_arguments, with_results
@@ -31,24 +31,44 @@ class Residents:
         old = self._arenas.pop(problem)
         return self._build(old.operation, old.g, fetch(), old.give_up_arrays())
 
+    def workspace(self, arena: Arena, size: int) -> DeviceArray:
+        """Other geometries give way to it: whether a config fits must not depend on what ran before."""
+        self._make_room(arena.dataset.footprint + size, "the copies for checking and its workspace", arena)
+        try:
+            return arena.workspace(size)
+        except MemoryError:
+            if not self._evict_all(but=arena):
+                raise
+        return arena.workspace(size)
+
     def release(self, problems: Iterable[int]) -> None:
         for problem in problems:
             self._arenas.pop(problem, None)
 
     def _build(self, operation: Operation, g: Values, dataset: Dataset, recycled: Mapping[str, object] | None) -> Arena:
-        needed, capacity = dataset.footprint, self._backend.capacity_bytes
-        if needed > capacity:
-            raise MemoryError(f"with the copies for checking it needs {needed / 1e9:.3g} GB of {capacity / 1e9:.3g} GB")
-        while needed + sum(arena.dataset.footprint for arena in self._arenas.values()) > capacity:
-            del self._arenas[next(iter(self._arenas))]
+        self._make_room(dataset.footprint, "the copies for checking")
         try:
             return Arena(self._backend, operation, g, self._completed(operation, g, dataset), recycled)
         except MemoryError:
-            if not self._arenas:
+            if not self._evict_all():
                 raise
-        self._arenas.clear()
-        gc.collect()
         return self._build(operation, g, dataset, recycled)
+
+    def _make_room(self, needed: int, including: str, but: Arena | None = None) -> None:
+        """By counting, since a CPU grants memory that it does not have. `needed` covers `but`, which stays."""
+        capacity = self._backend.capacity_bytes
+        if needed > capacity:
+            raise MemoryError(f"with {including} it needs {needed / 1e9:.3g} GB of {capacity / 1e9:.3g} GB")
+        others = [problem for problem, arena in self._arenas.items() if arena is not but]
+        while needed + sum(self._arenas[problem].dataset.footprint for problem in others) > capacity:
+            del self._arenas[others.pop(0)]
+
+    def _evict_all(self, but: Arena | None = None) -> bool:
+        """Whether that freed any."""
+        count = len(self._arenas)
+        self._arenas = {problem: arena for problem, arena in self._arenas.items() if arena is but}
+        gc.collect()
+        return len(self._arenas) < count
 
     def _completed(self, operation: Operation, g: Values, dataset: Dataset) -> Dataset:
         """With the results of `gpu_reference`, if it was left to this rank."""

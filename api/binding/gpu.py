@@ -100,6 +100,12 @@ class Launcher:
         for position, name in self._arrays:
             if values[position].data.ptr % _WIDEST_ACCESS:
                 raise ArgumentError(f"{name} must start at a multiple of {_WIDEST_ACCESS} bytes. Pass a copy.")
+        try:
+            self._start(values)
+        except LaunchError as error:
+            raise SpecError(f"the kernel cannot be launched: {str(error).removesuffix('.')}.") from None
+
+    def _start(self, values: tuple[Any, ...]) -> None:
         ordinal = self._cuda.runtime.getDevice()
         steps = self._steps.get(ordinal) or self._load(ordinal)
         if self._constants:
@@ -118,10 +124,7 @@ class Launcher:
         if arch != self._arch:
             raise ArgumentError(f"the arrays are on GPU {ordinal}, an {arch}, and the kernel is for {self._arch}.")
         module = self._modules[ordinal] = _module(_cupy(), self._binary, ordinal)
-        try:
-            self._steps[ordinal] = [Step(_cupy(), module, launch) for launch in self._launches]
-        except LaunchError as error:
-            raise SpecError(f"the kernel cannot be launched: {error}.") from None
+        self._steps[ordinal] = [Step(_cupy(), module, launch) for launch in self._launches]
         return self._steps[ordinal]
 
 

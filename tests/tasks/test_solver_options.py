@@ -1,6 +1,7 @@
 """Workspaces, constant memory, the device in a solver's functions, and reasons for a refusal."""
 
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from support import fake_cupy
 from support.cpu_rank import Rank, c_solver, doubling
 from support.fake_cupy.torch import to_device
 from warptune.kernels import bind
-from warptune.tasks.backends.base import LaunchError
+from warptune.tasks.backends.cpu import CpuBackend
 from warptune.tasks.builds import Build
 from warptune.tasks.compilers import nvrtc
 from warptune.tasks.compilers.cache import BinaryCache
@@ -51,6 +52,41 @@ def test_a_python_solver_gets_its_workspace_by_name(tmp_path, size):
 
     operation = doubling(wt.Python(name="python", call=call, workspace=lambda g, c: size))
     assert Rank(tmp_path, operation).statuses() == ["ok"]
+
+
+class SmallMemory(CpuBackend):
+    """Refuses to hold more than a million bytes, as a GPU would."""
+
+    def __init__(self, folder, capacity_bytes):
+        super().__init__(folder)
+        self.capacity_bytes, self.held = capacity_bytes, []
+
+    def allocate(self, size):
+        if size + sum(taken for memory, taken in self.held if memory() is not None) > 10**6:
+            raise MemoryError
+        array = super().allocate(size)
+        self.held.append((weakref.ref(array.base), size))
+        return array
+
+
+@pytest.mark.parametrize("capacity_bytes", [900_000, 10**9])
+def test_other_geometries_give_way_to_a_workspace(tmp_path, capacity_bytes):
+    solver = wt.Python(
+        name="python",
+        call=lambda g, c, out, x, n, workspace: np.multiply(x, 2, out=out),
+        params={"size": [0, 600_000, 2 * 10**6]},
+        workspace=lambda g, c: c.size,
+    )
+    rank = Rank(tmp_path, doubling(solver, size=10_000), SmallMemory(tmp_path, capacity_bytes))
+    assert [rank.statuses(0, problem=problem) for problem in range(3)] == [["ok"]] * 3
+    assert rank.statuses(1, 2) == ["ok", "out_of_memory"]
+
+
+def test_a_workspace_counts_against_the_ranks_share_of_memory(tmp_path):
+    rank = Rank(tmp_path, doubling(wt.Python(name="python", call=print, workspace=lambda g, c: 10**7)))
+    rank.backend.capacity_bytes = 10**7
+    (outcome,) = rank.run()
+    assert outcome.status == "out_of_memory" and "and its workspace it needs" in outcome.detail
 
 
 def test_a_callable_kernel_brings_its_own_workspace(tmp_path):
@@ -142,7 +178,7 @@ def test_a_constant_is_copied_for_each_call_and_not_passed(monkeypatch, weighted
 )
 def test_a_constant_that_does_not_fit_is_refused(monkeypatch, weighted, size, symbol, message):
     kernel = on_fake_gpu(monkeypatch, weighted(size, symbol))
-    with pytest.raises(LaunchError, match=message):
+    with pytest.raises(wt.WarptuneError, match=message):
         kernel(to_device(np.zeros(size, np.float32)), to_device(np.zeros(size, np.float32)), size)
 
 
