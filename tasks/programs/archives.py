@@ -40,7 +40,9 @@ def build(job: CompileJob, scratch: Path) -> Compiled:
 
 def unpack(archive: Path, folder: Path) -> None:
     with tarfile.open(archive) as files:
-        files.extractall(folder, filter="data")
+        # Debian 12's Python has no filters, and they are not needed: `_pack` adds only plain files and folders.
+        files.extraction_filter = getattr(tarfile, "data_filter", None)
+        files.extractall(folder)
 
 
 def _pack(folder: Path) -> Compiled:

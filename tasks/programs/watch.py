@@ -67,10 +67,7 @@ class ProgramWatch:
         """Leaves in the arena what the program left in its files."""
         with self._private_folder() as notes:
             folder = notes / "work"
-            folder.mkdir()
-            unpack(self._archive, folder)
-            self._write_arguments(folder)
-            (notes / "seats").write_text("".join(f"{one.gpu} {' '.join(map(str, one.cpus))}\n" for one in self._places))
+            self._lay_out(folder, notes)
             settings = mpi.default_settings(self._hosts) if self._launcher else {}
             settings = {name: value for name, value in settings.items() if name not in os.environ}
             words = [*self._launcher, *keeper_words("rank", notes), *self._words]
@@ -118,11 +115,24 @@ class ProgramWatch:
                 f"Set {_SHARED} to its absolute path where Ray starts on each node."
             )
 
+    def _lay_out(self, folder: Path, notes: Path) -> None:
+        try:
+            folder.mkdir()
+            unpack(self._archive, folder)
+            self._write_arguments(folder)
+            (notes / "seats").write_text("".join(f"{one.gpu} {' '.join(map(str, one.cpus))}\n" for one in self._places))
+        except OSError as error:  # no config's fault
+            variable = "TMPDIR" if len(set(self._hosts)) == 1 else _SHARED
+            raise SetupError(
+                f"cannot write the program's files to {notes.parent}: {error.strerror or error}. "
+                f"Free some space, or point {variable} at another disk."
+            ) from None
+
     def _write_arguments(self, folder: Path) -> None:
         manifest = {}
         for name, value in self._arena.arguments.items():
             array = np.asarray(value) if isinstance(value, np.generic) else self._arena.download(name)
-            as_bytes(array).tofile(folder / f"{name}.bin")
+            (folder / f"{name}.bin").write_bytes(as_bytes(array).data)
             order = "C" if array.flags.c_contiguous else "F"
             manifest[name] = {"dtype": array.dtype.name, "shape": array.shape, "order": order}
         (folder / MANIFEST).write_text(json.dumps(manifest))

@@ -1,8 +1,10 @@
 """wt.Command on a real rank, with real processes and no Ray."""
 
 import os
+import resource
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import psutil
@@ -81,6 +83,24 @@ def test_a_missing_program_is_a_launch_error(tmp_path):
         "launch_error",
         "cannot start ./absent; echo: No such file or directory",
     )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_program_runs_on_a_python_without_tar_filters(tmp_path, monkeypatch):
+    extract = tarfile.TarFile.extractall
+    monkeypatch.delattr(tarfile, "data_filter", raising=False)
+    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path: extract(self, path))
+    assert Rank(tmp_path, doubling(program("double()"))).statuses() == ["ok"]
+
+
+def test_a_disk_that_cannot_hold_the_arguments_blames_no_config(tmp_path):
+    rank, limits = Rank(tmp_path, doubling(program("double()"), size=10**6)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2 * 10**6, limits[1]))
+    try:
+        report = rank.reports()[-1]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not report.outcomes and "File too large. Free some space, or point TMPDIR" in report.failure.reason
 
 
 def test_without_sections_the_process_is_timed(tmp_path):
