@@ -99,6 +99,13 @@ def _raw(stream: IO[bytes], suffix: str, size: int, dtype: np.dtype[Any] | None)
 
 
 def _as_declared(array: npt.NDArray[Any], dtype: np.dtype[Any] | None) -> npt.NDArray[Any]:
+    if array.dtype.type is np.void and not array.dtype.names:  # as np.save writes bfloat16 and float8
+        if dtype is None or dtype.itemsize != array.itemsize:
+            raise SpecError(
+                f"it holds {array.itemsize}-byte values of a type that it does not name. "
+                "Give dtype=, as in dtype=ml_dtypes.bfloat16."
+            )
+        return array.view(dtype)
     if dtype is not None and dtype.newbyteorder("=") != array.dtype.newbyteorder("="):
         raise SpecError(f"it holds {array.dtype}, not {dtype}. Leave dtype= out, and convert the result with astype.")
     return array

@@ -86,7 +86,9 @@ def floats_match(got: Array, expected: Array, rtol: float, atol: float) -> bool:
 
 def describe_mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance, poison: Array | None) -> str:
     """The first wrong element and how many there are; empty if there is none."""
-    wrong = mismatched(as_reals(got), as_reals(expected), tolerance.rtol, tolerance.atol)
+    wrong = np.empty(as_reals(got).size, bool)
+    for marks, part, right in zip(*map(_chunks, (wrong, as_reals(got), as_reals(expected))), strict=True):
+        marks[:] = mismatched(part, right, tolerance.rtol, tolerance.atol)
     if got.dtype.kind == "c":
         wrong = wrong[::2] | wrong[1::2]
     if not wrong.any():
@@ -122,13 +124,13 @@ def as_bytes(array: Array) -> npt.NDArray[np.uint8]:
 
 def _rms(values: Array) -> float:
     """Of the finite values. A huge peak is left out: a mask such as -1e9 would excuse anything in the rest."""
-    peak = max(
-        (float(part.max(where=np.isfinite(part), initial=0)) for part in map(np.abs, _chunks(values))), default=0
-    )
     mask = float(values.dtype.type(_HALF_MASK)) if values.itemsize == 2 else _MASK  # bfloat16 rounds it down
-    limit = peak if peak >= mask else np.inf
-    magnitudes = (np.abs(part, dtype=np.float64) for part in _chunks(values))
-    return _root_mean_square(part[part < limit] for part in magnitudes)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        peaks = (float(part.max(where=np.isfinite(part), initial=0)) for part in map(np.abs, _chunks(values)))
+        peak = max(peaks, default=0)
+        limit = peak if peak >= mask else np.inf
+        magnitudes = (np.abs(part, dtype=np.float64) for part in _chunks(values))
+        return _root_mean_square(part[part < limit] for part in magnitudes)
 
 
 def _rms_of_change(before: Array, after: Array) -> float:

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -159,3 +160,13 @@ def test_reading_inside_a_function_is_refused_since_edits_would_go_unnoticed(spe
     spec.write_text(SPEC.replace('"x": X', '"x": wt.read_array("data/x.npy")'))
     with pytest.raises(SpecError, match="at the top of the spec"):
         make_dataset(load_spec(spec)[0], wt.Values({}), 0)
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez])
+def test_bfloat16_is_read_as_numpy_saves_it(tmp_path, save):
+    content = saved(save, X.astype(ml_dtypes.bfloat16))
+    array = read(tmp_path, "x.dat", content, dtype=ml_dtypes.bfloat16)
+    assert (array.dtype, array.tolist()) == (ml_dtypes.bfloat16, X.tolist())
+    for options in ({}, {"dtype": np.float32}):
+        with pytest.raises(SpecError, match="2-byte values of a type that it does not name"):
+            read(tmp_path, "x.dat", content, **options)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import warptune as wt
 from support.cpu_rank import AbandonedError, Rank, c_solver, doubling, operation, python_solver
-from warptune.tasks.checking import floats_match, mismatched
+from warptune.tasks.checking import floats_match, mismatched, tolerance_for
 from warptune.tasks.dataset import make_dataset, require_working_check
 from warptune.tasks.dtypes import kind_of
 from warptune.tasks.errors import SpecError
@@ -221,3 +221,11 @@ def test_the_quick_comparison_agrees_with_the_plain_one(dtype, pairs, rtol, atol
     with np.errstate(all="ignore"):
         got, expected = np.array(pairs, np.float32).astype(dtype).reshape(-1, 2).T
     assert floats_match(got, expected, rtol, atol) == (not mismatched(got, expected, rtol, atol).any())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_a_signalling_nan_is_left_out_of_the_tolerance_quietly(dtype):
+    values = np.array([3, np.inf, 3], dtype)
+    values.view(f"u{values.itemsize}")[1] += 1
+    assert tolerance_for(values, 0.5, None).atol == 1.5
