@@ -26,7 +26,7 @@ class Device:
     kind: Kind
     name: str
     arch: str
-    units: int  # SMs or cores
+    units: int  # SMs, or all of the machine's CPUs: an affinity mask must not change the id that results go by
 
     @property
     def id(self) -> str:

@@ -3,7 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from warptune.tasks.arena import Arena
 from warptune.tasks.backends.base import Backend, EnergyMeter, Kernel, LaunchError, Telemetry
@@ -59,11 +60,8 @@ class Stopwatch:
         self._limit_s = min(self._settings.timeout_s, max(RESTART_COST_S, TOO_SLOW_FACTOR * leader_us / 1e6))
 
     def run_once(self) -> None:
-        self._box.arm(self._limit_s, self._limit_s == self._settings.timeout_s)
-        try:
+        with self._deadline():
             rough_us = self._kernel.run()
-        finally:
-            self._box.disarm()
         self._call_us = rough_us if 0 < rough_us < math.inf else self._backend.sample_us
 
     def warm_up(self) -> None:
@@ -104,12 +102,8 @@ class Stopwatch:
         """Adds a sample of energy. It follows one of time, which has found how many calls may run in a row."""
         repeats = min(self._repeats(), self._arena.steady_repeats) if self._arena.has_in_place else self._repeats()
         for _ in range(_RETAKES):
-            longest_s = meter.longest_s(repeats * self._call_us)
-            self._box.arm(self._limit_s, self._limit_s == self._settings.timeout_s, longest_s)
-            try:
+            with self._deadline(meter.longest_s(repeats * self._call_us)):
                 energy_uj = meter.measure(self._kernel, repeats, self._call_us, self._before())
-            finally:
-                self._box.disarm()
             if 0 < energy_uj < math.inf:
                 return self.samples_uj.append(energy_uj)
         raise LaunchError(f"the power sensor gave no usable energy: it read {energy_uj:.3g} uJ")
@@ -130,17 +124,20 @@ class Stopwatch:
             samples_uj=tuple(self.samples_uj),
         )
 
+    @contextmanager
+    def _deadline(self, allowance_s: float = 0.0) -> Iterator[None]:
+        self._box.arm(self._limit_s, self._limit_s == self._settings.timeout_s, allowance_s)
+        try:
+            yield
+        finally:
+            self._box.disarm()
+
     def _sample(self, count: int) -> list[float]:
         arena = self._arena
         while True:
             repeats = self._repeats()
-            self._box.arm(
-                self._limit_s, self._limit_s == self._settings.timeout_s, 2e-6 * count * repeats * self._call_us
-            )
-            try:
+            with self._deadline(2e-6 * count * repeats * self._call_us):
                 samples = self._kernel.sample(repeats, count, self._before())
-            finally:
-                self._box.disarm()
             if arena.has_in_place and repeats > arena.steady_repeats:
                 if arena.has_drifted():
                     arena.drifting_repeats = repeats
