@@ -1,4 +1,4 @@
-"""Other tools' results, in and out. docs/other-tools.md describes the formats and the rules."""
+"""Other tools' results, in and out. docs/perf-db.md describes the formats and the rules."""
 
 from warptune.storage.foreign.formats import EXPORTS, list_conflicts, read_foreign, read_kernel_tuner
 from warptune.storage.foreign.imported import Imported

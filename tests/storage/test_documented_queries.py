@@ -24,9 +24,9 @@ def db_in_use(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_run("a", start(), trial(2), trial(3, n=8), wrong(0), trial(0, status="too_slow"))
     write_run("b", start(), trial(1), trial(5, device=CPU))
-    merge(["a", "b"], "DB")
-    shutil.copy(next(Path("a/trials").glob("trials.*")), "DB/trials/trials.again.parquet")
-    Path("DB/trials/.half.tmp").write_text("PAR1")
+    merge(["a", "b"], "perfdb")
+    shutil.copy(next(Path("a/trials").glob("trials.*")), "perfdb/trials/trials.again.parquet")
+    Path("perfdb/trials/.half.tmp").write_text("PAR1")
 
 
 def test_duckdb():

@@ -1,0 +1,59 @@
+"""The manual's commands and code, run as they stand. support/manual.py describes the markers."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.manual import PAGES, blocks
+from support.projects import ROOT, Project
+
+QUICK_START = ROOT / "docs/quick-start.md"
+INTERPRETERS = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
+
+
+def is_run(block):
+    return block.language in INTERPRETERS and block.marker not in ("file", "not run")
+
+
+def follow(page, folder):
+    """Gives what its blocks print."""
+    reader, printed = Project(folder), ""
+    reader.environment = {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "WARPTUNE_CACHE_DIR": str(folder / ".cache"),
+    }
+    for block in blocks(page):
+        if block.marker == "file":
+            reader.write(block.argument, block.code)
+        elif is_run(block):
+            flag = "--dry-run " if block.marker == "dry run" else ""
+            code = block.code.replace("warptune tune ", f"warptune tune {flag}")
+            printed += reader.run(code, command=INTERPRETERS[block.language])[0]
+    return printed
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quick-start")
+    return folder, follow(QUICK_START, folder)
+
+
+def test_the_quick_start_ends_with_an_exact_and_a_predicted_config(started):
+    _, printed = started
+
+    assert [line.split()[:2] for line in printed.splitlines()[-2:]] == [["30011", "exact"], ["50000", "predicted"]]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page != QUICK_START and any(map(is_run, blocks(page)))],
+    ids=lambda page: page.stem,
+)
+def test_every_block_of_a_page_succeeds(page, started, tmp_path):
+    shutil.copytree(started[0], tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+
+    assert follow(page, tmp_path)
