@@ -39,6 +39,10 @@ class Build:
     def __new__(cls, operation: Operation, solver: Solver, device: Device) -> "Build":
         return super().__new__(next(build for kind, build in _BUILDS.items() if isinstance(solver, kind)))
 
+    def __getnewargs__(self) -> tuple[None, Solver, Device]:
+        """`copy` calls `__new__` too."""
+        return None, self.solver, self.device
+
     def __init__(self, operation: Operation, solver: Solver, device: Device) -> None:
         self.solver, self.name, self.device = solver, solver.name, device
         self.space = Space(solver.params)
