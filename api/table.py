@@ -10,6 +10,7 @@ from warptune.storage.answers import Answer
 from warptune.storage.lookup import Legal, Published
 from warptune.storage.skimming import skim_published
 from warptune.tasks.errors import OptionError, suggest
+from warptune.tasks.values import as_text
 
 if TYPE_CHECKING:
     from warptune.kernels import Kernel
@@ -84,6 +85,7 @@ class Table:
         self._answers: dict[tuple[object, ...], Answer] = {}
         self._counted: dict[tuple[object, ...], Answer] = {}
         self._kernels: dict[tuple[object, ...], Kernel] = {}
+        self._doubted: set[str] = set()  # the operations that have had their one warning
 
     def select(self, operation: str | Operation, /, **geometry: object) -> Answer:
         """The solver and config to use, and how they matched: `exact`, `predicted` or `default`."""
@@ -131,6 +133,12 @@ class Table:
         if answer is None:
             given = {name: _plain(value) for name, value in geometry.items()}
             answer = self._published.lookup(operation, given, self._device, self._specs.get(operation), self._legal)
+            if answer.doubt and operation not in self._doubted:
+                untuned = f"{operation} has no entry for {as_text(answer.geometry)}."
+                warnings.warn(
+                    f"{untuned} {answer.doubt} Give spec= or legal= when loading.", TableWarning, stacklevel=3
+                )
+                self._doubted.add(operation)
             if key:
                 is_counted = self._log and answer.match != "exact"
                 _remember(self._counted if is_counted else self._answers, key, answer, _REMEMBERED_ANSWERS)

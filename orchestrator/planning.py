@@ -106,6 +106,7 @@ class Planner:
             solvers=tuple(solver.name for solver in operation.solvers),
             builds={build.name: build.id for build in builds},
             parameters={solver.name: list(solver.params) for solver in solvers},
+            conditional=tuple(solver.name for solver in operation.solvers if solver.applies),
             default_solver=first.name,
             default_config=dict(first.default),
         )

@@ -40,6 +40,7 @@ class Answer(NamedTuple):
     row: Row | None = None  # if exact
     ranking: tuple[Choice, ...] = ()  # if predicted: best first, legal or not, and then the default
     is_legal: bool = True  # false if the spec or the caller refused even the default
+    doubt: str = ""  # the end of `why`, if the solver may not apply and nothing checked that
 
     @property
     def entry(self) -> "Entry | None":

@@ -115,11 +115,16 @@ def _place(entry: Entry, device: str, defaults: Mapping[str, Scalar]) -> tuple[o
     return entry.operation, device, frozenset({**defaults, **entry.geometry}.items())
 
 
+def _conditions(entry: Entry) -> tuple[object, ...]:
+    """An entry that has lost its energy, as in an edited file, has a time for its score."""
+    return entry.cache, entry.objective, entry.energy_uj is None
+
+
 def _compare(old: Entry | None, new: Entry) -> Change:
     if old is None:
         return Change(Kind.ADDED, new, None, new)
     ratio = new.score / old.score
-    if (old.cache, old.objective) != (new.cache, new.objective) or not 0 < ratio < math.inf:
+    if _conditions(old) != _conditions(new) or not 0 < ratio < math.inf:
         return Change(Kind.INCOMPARABLE, new, old, new)
     margin = 1 + max(_LEAST_NOISE, old.noise + new.noise)
     kind = Kind.SLOWER if ratio > margin else Kind.FASTER if 1 / ratio > margin else Kind.WITHIN_NOISE

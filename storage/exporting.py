@@ -1,16 +1,18 @@
 """Publishing in another tool's format. The gate compares the files as that tool would read them."""
 
+import contextlib
 import math
 import os
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from warptune.storage.atomic import replace_file
-from warptune.storage.diffing import Kind, diff
+from warptune.storage.diffing import Change, Diff, Kind, diff
 from warptune.storage.foreign import EXPORTS, read_foreign
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.publishing import Release, is_rollback, present_contents, unreadable
+from warptune.storage.publishing import Release, present_contents, unreadable
 from warptune.tasks.errors import StorageError
 from warptune.tasks.records import Entry, Status, Trial
 from warptune.tasks.values import as_key, from_key
@@ -28,22 +30,30 @@ def prepare_export(
     solver: str | None = None,
 ) -> Release:
     """As `publishing.prepare`. A slower winner passes if the new file holds the old one too."""
-    path, rollback = Path(path), is_rollback(db)
-    data = EXPORTS[format](db, operation=operation, device=device, geometry=geometry, solver=solver).encode()
-    with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
-        draft = Path(folder, path.name if path.name not in ("", "..") else "draft")  # MIOpen's names give the device
-        replace_file(draft, data)
-        new = _trials(draft)
+    path = Path(path)
+    export = partial(EXPORTS[format], operation=operation, device=device, geometry=geometry, solver=solver)
+    data = export(db).encode()
+    new = _as_read(data, path)
     try:
         old = _trials(path) if present_contents(path) else []
     except StorageError as error:
         if not force:
             raise unreadable(path, error) from None
         old = []
+    changes, objections = _compare(old, new)
+    is_rollback = False
+    if objections and db.snapshot is not None:  # it is one if all that would be lost is in the perf-db's later rows
+        with contextlib.suppress(StorageError):
+            is_rollback = not _compare(old, _as_read(export(PerfDb(db.path)).encode(), path))[1]
+    entries = sum(change.new is not None for change in changes.changes)
+    return Release(path=path, data=data, entries=entries, diff=changes, objections=objections, is_rollback=is_rollback)
+
+
+def _compare(old: list[Trial], new: list[Trial]) -> tuple[Diff, tuple[Change, ...]]:
+    """The changes, and those that the gate objects to."""
+    changes = diff(_winners(old), _winners(new))
     kept = {(trial.geometry, trial.solver, trial.config) for trial in new}
-    winners = _winners(new)
-    changes = diff(_winners(old), winners)
-    objections = tuple(
+    return changes, tuple(
         change
         for change in changes.changes
         if change.old
@@ -53,9 +63,13 @@ def prepare_export(
             or (as_key(change.old.geometry), change.old.solver, as_key(change.old.config)) not in kept
         )
     )
-    return Release(
-        path=path, data=data, entries=len(winners), diff=changes, objections=objections, is_rollback=rollback
-    )
+
+
+def _as_read(data: bytes, path: Path) -> list[Trial]:
+    with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
+        draft = Path(folder, path.name if path.name not in ("", "..") else "draft")  # MIOpen's names give the device
+        replace_file(draft, data)
+        return _trials(draft)
 
 
 def _trials(path: Path) -> list[Trial]:

@@ -1,6 +1,6 @@
 """What a program gets from a published file, and why. Programs import this, so it needs no NumPy or Arrow."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -25,6 +25,7 @@ class Definition(NamedTuple):
     fields: Mapping[str, Field]
     default_solver: str
     default_config: Mapping[str, Scalar]
+    conditional: Sequence[str] = ()  # the solvers that have `applies`
 
 
 class PublishedOperation(NamedTuple):
@@ -149,6 +150,7 @@ class _Question:
         self._fields = spec.fields if spec else published
         self._geometry = ReadOnly(make_geometry(self._fields, given, operation))
         self._is_known = self._definition is not None and (not spec or have_same_types(self._fields, published))
+        self._is_unchecked = spec is None and legal is None
         self._values = [self._geometry.get(name) for name in published]
         self.is_tuned = self._is_known and (operation, device, *self._values) in file.index
 
@@ -180,6 +182,8 @@ class _Question:
             needs = "one needs two tuned geometries, and a checked config that was never wrong"
             return self._default(f"{why} The file has no rule{f' for {where}' if where else ''}: {needs}.")
         ranking = [rule.choices[position] for position in rule.rank(self._geometry)]
+        if self._is_unchecked:
+            ranking.sort(key=lambda choice: rule.is_beyond(choice.solver, self._geometry))
         for place, choice in enumerate(ranking):
             if not self._fault(choice):
                 passed = f", as number {place + 1}: the first {self._fault(ranking[0])}" if place else ""
@@ -217,7 +221,16 @@ class _Question:
         return bool(self._legal and not self._legal(self._operation, self._geometry, choice.solver, choice.config))
 
     def _answer(self, choice: Choice, match: str, why: str) -> Answer:
-        return Answer(choice.solver, choice.config, match, why, self._operation, self._device, self._geometry)
+        answer = Answer(choice.solver, choice.config, match, why, self._operation, self._device, self._geometry)
+        if (
+            match != "exact"
+            and self._is_unchecked
+            and self._definition
+            and choice.solver in self._definition.conditional
+        ):
+            doubt = f"{choice.solver!r} applies to some geometries only, and without the spec nothing checked this one."
+            return answer._replace(why=f"{why} {doubt}", doubt=doubt)
+        return answer
 
     def _explain_miss(self) -> str:
         operation, device, text = self._operation, self._device, as_text(self._geometry)

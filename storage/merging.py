@@ -145,6 +145,7 @@ def merge(sources: Sequence[str | os.PathLike[str]], target: str | os.PathLike[s
     tidy(db)
     offered, selection = sum((source.rows for source in others), Counter[Stream]()), Selection(db)
     dbs = [*(source.db for source in checked if isinstance(source, _DbSource)), db]
+    skipped = [note for source in checked if isinstance(source, _FileSource) for note in source.notes]
     return MergeReport(
         new_trials=new[TRIALS] + new[WRONG],
         duplicate_trials=offered[TRIALS] + offered[WRONG] - new[TRIALS] - new[WRONG],
@@ -157,7 +158,7 @@ def merge(sources: Sequence[str | os.PathLike[str]], target: str | os.PathLike[s
         conflicts=tuple(reviewing.conflicts(selection)),
         import_conflicts=tuple(list_conflicts(db)),
         snapshot=snapshot,
-        notes=tuple(note for source in checked if isinstance(source, _FileSource) for note in source.notes),
+        notes=(*skipped, *selection.set_aside()),
         problems=tuple(dict.fromkeys(problem for one in dbs for problem in one.problems)),
     )
 

@@ -1,7 +1,6 @@
 """How a perf-db's trials ended: counts by solver and status, and failures by cause. Holds few trials in memory."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -10,15 +9,13 @@ import pyarrow as pa
 from warptune.storage.foreign.imported import UNTIMED
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import batches
-from warptune.storage.selection import Operations, is_stale
-from warptune.storage.tables import TRIALS, WRONG, to_values
+from warptune.storage.selection import Selection, Wanted, is_stale
+from warptune.storage.tables import TRIALS, WRONG, to_values, with_objective
 from warptune.tasks.causes import cause_of, without_numbers
 from warptune.tasks.records import Status
 
-Wanted = Callable[[str, str, str], bool]  # is given an operation, a device and a geometry's key
-
 NO_FAILURES = frozenset({Status.OK, Status.TOO_SLOW, UNTIMED})
-_KEY = ("operation", "device", "geometry", "solver", "build", "status")
+_KEY = ("operation", "device", "geometry", "solver", "build", "status", "objective")
 _TEXTS = (*_KEY, "config", "detail")
 _MOST_CAUSES = 20_000
 
@@ -44,7 +41,8 @@ class Outcomes:
 
     statuses: defaultdict[tuple[str, str], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     """By operation and solver."""
-    tried: set[tuple[str, str, str]] = field(default_factory=set)  # operation, device, geometry
+    tried: set[tuple[str, str, str]] = field(default_factory=set)
+    """The operations, devices and geometries that have a trial for the selected objective."""
     causes: list[Cause] = field(default_factory=list)  # most common first. Past a limit, new ones are not kept
     stale: int = 0
 
@@ -64,22 +62,23 @@ def failures_in(statuses: Counter[str]) -> int:
     return sum(count for status, count in statuses.items() if status not in NO_FAILURES)
 
 
-def outcomes(db: PerfDb, operations: Operations, wanted: Wanted) -> Outcomes:
+def outcomes(db: PerfDb, selection: Selection, wanted: Wanted) -> Outcomes:
     found, causes = Outcomes(), dict[tuple[str, ...], Cause]()
     for stream in (WRONG, TRIALS):
         for _, table in batches(db.scan(stream, (*_TEXTS, "checked"), _TEXTS)):
+            table = with_objective(table)
             checked = to_values(table["checked"]) if "checked" in table.schema.names else [True] * len(table)
             keys = list(zip(*(to_values(table[name]) for name in _KEY), checked, strict=True))
             failing = set()
             for key, count in Counter(keys).items():
-                operation, device, geometry, solver, build, status, is_checked = key
+                operation, device, geometry, solver, build, status, objective, is_checked = key
                 if not wanted(operation, device, geometry):
                     continue
-                if is_stale(operations, operation, device, solver, build, is_checked):
+                if is_stale(selection.operations, operation, device, solver, build, is_checked):
                     found.stale += count
                     continue
                 found.statuses[operation, solver][status] += count
-                if status != UNTIMED:
+                if status != UNTIMED and objective == selection.objective(operation, device):
                     found.tried.add((operation, device, geometry))
                 if status not in NO_FAILURES:
                     failing.add(key)

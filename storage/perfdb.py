@@ -45,7 +45,8 @@ class PerfDb:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.snapshot: str | None = None
-        self.problems: list[str] = []
+        self.problems: list[str] = []  # damage that reading has met
+        self.notes: list[str] = []  # sound results that selection has left out
         self.scanner = Scanner(path, self.problems)
         self._limit: Contents | None = None
         self._seen = dict.fromkeys(STREAMS, Spans())

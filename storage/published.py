@@ -130,6 +130,7 @@ def _describe(records: list[OperationRecord]) -> dict[str, Any]:
             "default_solver": record.default_solver,
             "default_config": dict(sorted(record.default_config.items())),
         }
+        | ({"conditional": list(record.conditional)} if record.conditional else {})
         for record in records
     }
     general = dict(devices[records[0].device])
@@ -156,6 +157,7 @@ def _definition(document: object, where: str, general: Definition | None) -> Def
         else {name: _field(field, f"{where}, field {name!r}") for name, field in declared.items()},
         default_solver=_member(document, "default_solver", str, where),
         default_config=_values(document, "default_config", where),
+        conditional=_member(document, "conditional", list, where, []),
     )
 
 

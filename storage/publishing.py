@@ -1,5 +1,6 @@
 """From a perf-db to the file that programs read, through a gate that keeps a release from getting worse."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,14 +9,13 @@ from pathlib import Path
 from warptune.storage.atomic import reason, replace_file
 from warptune.storage.diffing import Change, Diff, Kind, diff
 from warptune.storage.documents import MAX_BYTES
-from warptune.storage.heuristics.learning import Learnt, Limit, Report, learn
+from warptune.storage.heuristics.learning import Limit, Report, learn
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.published import read_published, render
 from warptune.storage.selection import Selection
-from warptune.storage.tables import FINALS, RUNS, WRONG
 from warptune.tasks.errors import StorageError
 from warptune.tasks.records import Entry
-from warptune.tasks.values import as_text
+from warptune.tasks.values import as_key, as_text
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,7 +27,8 @@ class Release:
     entries: int
     diff: Diff
     objections: tuple[Change, ...]  # of the gate: each is removed, slower, or of another objective
-    is_rollback: bool
+    is_rollback: bool = False
+    warnings: Sequence[str] = ()
     reports: Sequence[Report] = ()
     limits: Sequence[Limit] = ()
 
@@ -50,9 +51,9 @@ def prepare(
     """Writes nothing. With `force`, a file that cannot be read counts as empty. Damage is named in `db.problems`."""
     selection = Selection(db)
     learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
-    entries, rollback = learnt.entries, is_rollback(db)
-    if rollback and not force:
-        _require_not_wrong_since(db, entries, path)
+    entries = learnt.entries
+    if not force:
+        require_not_wrong_since(db, entries, path)
     reports, rules = [report._asdict() for report in learnt.reports], [one.to_json() for one in learnt.rules]
     data = render(selection.operations.values(), entries, reports, rules)
     try:
@@ -64,7 +65,16 @@ def prepare(
         old = []
     changes = diff(old, entries, {place: record.fields for place, record in selection.operations.items()})
     objections = tuple(change for change in changes.changes if _is_objection(change, selection))
-    return release(Path(path), data, learnt, changes, objections, rollback)
+    return Release(
+        path=Path(path),
+        data=data,
+        entries=len(entries),
+        diff=changes,
+        objections=objections,
+        is_rollback=is_rollback(db, changes, objections),
+        reports=learnt.reports,
+        limits=learnt.limits,
+    )
 
 
 def selected(db: PerfDb, selection: Selection, path: str | os.PathLike[str]) -> list[Entry]:
@@ -73,27 +83,25 @@ def selected(db: PerfDb, selection: Selection, path: str | os.PathLike[str]) -> 
     raise StorageError(f"{db.path} has nothing to publish, so {path} was not written: {_why_empty(db)}")
 
 
-def release(
-    path: Path, data: bytes, learnt: Learnt, changes: Diff, objections: tuple[Change, ...], rollback: bool
-) -> Release:
-    return Release(
-        path=path,
-        data=data,
-        entries=len(learnt.entries),
-        diff=changes,
-        objections=objections,
-        is_rollback=rollback,
-        reports=learnt.reports,
-        limits=learnt.limits,
-    )
-
-
-def is_rollback(db: PerfDb) -> bool:
-    """Whether `db` is a snapshot that the perf-db has since moved past."""
+def is_rollback(db: PerfDb, changes: Diff, objections: Sequence[Change]) -> bool:
+    """Whether `db` is a snapshot that undoes its perf-db's later results, and the gate objects to nothing else."""
     if db.snapshot is None:
         return False
-    whole = PerfDb(db.path)
-    return any(whole.listing(stream)[1] - db.listing(stream)[1] for stream in (RUNS, FINALS, WRONG))
+    seen = {final.id for finals in db.outlines().values() for final in finals}
+    whole = PerfDb(db.path).outlines()
+
+    def undoes(change: Change) -> bool:
+        if (old := change.old) is None:
+            return False
+        finals = whole.get((old.operation, old.device, as_key(old.geometry), old.cache, old.objective), ())
+        return any(
+            rival.config == as_key(old.config) and (rival.time_us == old.time_us or math.isnan(old.time_us))
+            for final in finals
+            if final.id not in seen
+            for rival in final.rivals()
+        )
+
+    return all(map(undoes, objections)) if objections else any(map(undoes, changes.changes))
 
 
 def present_contents(path: Path) -> bytes:
@@ -115,11 +123,12 @@ def unreadable(path: Path, error: StorageError) -> StorageError:
     )
 
 
-def _require_not_wrong_since(snapshot: PerfDb, entries: Sequence[Entry], path: str | os.PathLike[str]) -> None:
-    if wrong := list(filter(Selection(PerfDb(snapshot.path)).is_wrong, entries)):
+def require_not_wrong_since(db: PerfDb, entries: Sequence[Entry], path: str | os.PathLike[str]) -> None:
+    """A snapshot does not know of the wrong results that came after it."""
+    if db.snapshot is not None and (wrong := list(filter(Selection(PerfDb(db.path)).is_wrong, entries))):
         first = wrong[0]
         raise StorageError(
-            f"{path} was not written: {len(wrong):,} of the configs in {snapshot.snapshot} have since given a wrong "
+            f"{path} was not written: {len(wrong):,} of the configs in {db.snapshot} have since given a wrong "
             f"result, such as {first.solver} {as_text(first.config)} for {as_text(first.geometry)}. "
             "Publish a later snapshot, or give --force."
         )

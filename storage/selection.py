@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from warptune.storage.finals import Contest as Contest
 from warptune.storage.finals import Outline, Rival
@@ -15,8 +15,8 @@ from warptune.storage.tables import FINALS, RUNS, WRONG
 from warptune.tasks.records import Entry, Final, Objective, OperationRecord
 from warptune.tasks.values import as_key, from_key
 
-T = TypeVar("T")
 Operations = dict[tuple[str, str], OperationRecord]  # by name and device
+Wanted = Callable[[str, str, str], bool]  # is given an operation, a device and a geometry's key
 _Candidate = tuple[str, str, str]  # solver, build, config
 
 
@@ -45,6 +45,7 @@ class Selection:
         self.operations = _current(db, newest)
         db.report_lost((RUNS, WRONG, FINALS))
         self._config = lru_cache(maxsize=None)(from_key)
+        self._notes = db.notes
 
     def verdicts(self, contest: Contest) -> list[Verdict]:
         """Of the finals that stand, best first."""
@@ -56,13 +57,14 @@ class Selection:
         return _best_first(verdicts) if len(verdicts) > 1 else verdicts
 
     def objective(self, operation: str, device: str) -> str:
-        """The one that all its entries share: the newest run's, unless no final has been held for that."""
-        record, held = self.operations.get((operation, device)), self.objectives.get((operation, device), ())
-        wanted = record.objective if record else Objective.TIME.value
+        """The one that all its entries share: the newest run's, unless that would select nothing."""
+        subject = operation, device
+        wanted = self.operations[subject].objective if subject in self.operations else Objective.TIME.value
+        held: Collection[str] = self._rival_objectives.get(subject, {}).keys() or self.objectives.get(subject, set())
         return wanted if wanted in held or not held else min(held)
 
-    def entries(self, wanted: Callable[[str, str, str], bool] | None = None) -> list[Entry]:
-        """`wanted` is given an operation, a device and a geometry's key."""
+    def entries(self, wanted: Wanted | None = None) -> list[Entry]:
+        """Those of another objective are left out, and named in the db's `notes`."""
         entries: dict[tuple[str, str, str], Entry] = {}
         for contest in sorted(self.finals):
             is_wanted = (wanted is None or wanted(*contest[:3])) and contest[4] == self.objective(*contest[:2])
@@ -70,7 +72,22 @@ class Selection:
                 is_preferred = entry.cache == self.operations[contest[:2]].cache
                 if is_preferred or contest[:3] not in entries:
                     entries[contest[:3]] = entry
+        self._notes += [note for note in self.set_aside(wanted) if note not in self._notes]
         return sorted(entries.values(), key=entry_order)
+
+    def set_aside(self, wanted: Wanted | None = None) -> Iterator[str]:
+        """Says where results for time are not selected, or a geometry has results only for another objective."""
+        for (operation, device), found in sorted(self._rival_objectives.items()):
+            chosen = self.objective(operation, device)
+            for other in sorted(found.keys() - {chosen}):
+                hidden = {key for key in found[other] if wanted is None or wanted(operation, device, key)}
+                lost = hidden - found[chosen]
+                if lost or (hidden and other == Objective.TIME):
+                    yield (
+                        f"{operation} on {device} is selected by {chosen}, as in its newest run. That leaves out "
+                        f"its results for {other}: {len(hidden):,} in all, {len(lost):,} with no other in their place. "
+                        f"`warptune tune --objective {other}` selects them again, without measuring them twice."
+                    )
 
     def entry(self, contest: Contest) -> Entry | None:
         ranked = self.verdicts(contest)
@@ -123,6 +140,15 @@ class Selection:
             held[operation, device].add(objective)
         return held
 
+    @cached_property
+    def _rival_objectives(self) -> Mapping[tuple[str, str], Mapping[str, set[str]]]:
+        """Where several have had finals: the geometries for which each would select something."""
+        found: dict[tuple[str, str], dict[str, set[str]]] = {}
+        for contest in self.finals:
+            if len(self.objectives[contest[:2]]) > 1 and self.entry(contest):
+                found.setdefault(contest[:2], {}).setdefault(contest[4], set()).add(contest[2])
+        return found
+
 
 def is_stale(operations: Operations, operation: str, device: str, solver: str, build: str, checked: bool) -> bool:
     """Whether a trial's solver has changed or gone since. Another tool's results never count as stale."""
@@ -139,50 +165,32 @@ def current_operations(db: PerfDb) -> Operations:
     return _current(db, ())
 
 
-def standing_finals(db: PerfDb, operations: Iterable[OperationRecord] | None = None) -> Mapping[Contest, list[Final]]:
-    """Best first. `operations` count as newer than any in the db.
-
-    A final whose winner has since given a wrong result still stands, so that the next one can supersede it.
-    """
-    selection = Selection(db, operations or ())
-    return _OnDemand(
-        selection.finals,
-        lambda contest: [one.final.record() for one in selection.verdicts(contest) if one.final.checked],
-    )
-
-
 def last_finals(db: PerfDb) -> Mapping[Contest, Final]:
     """The newest of each contest, stale or not."""
-    finals = db.outlines()
-    started = {run.run: run.at_us for run in reversed(db.runs())}
-
-    def last(contest: Contest) -> Final:
-        return max(finals[contest], key=lambda final: (started.get(final.run, 0), final.run, final.seq)).record()
-
-    return _OnDemand(finals, last)
+    return _LastFinals(db)
 
 
 def select(db: PerfDb) -> list[Entry]:
     return Selection(db).entries()
 
 
-@dataclass(frozen=True, eq=False)
-class _OnDemand(Mapping[Contest, T], Generic[T]):
-    """Works a value out when it is asked for. An empty one counts as missing."""
+class _LastFinals(Mapping[Contest, Final]):
+    """Decodes a final only when it is asked for."""
 
-    _contests: Mapping[Contest, object]
-    _value: Callable[[Contest], T]
+    def __init__(self, db: PerfDb) -> None:
+        self._finals = db.outlines()
+        self._started_us = {run.run: run.at_us for run in reversed(db.runs())}
 
-    def __getitem__(self, contest: Contest) -> T:
-        if contest in self._contests and (value := self._value(contest)):
-            return value
-        raise KeyError(contest)
+    def __getitem__(self, contest: Contest) -> Final:
+        if contest not in self._finals:
+            raise KeyError(contest)
+        return max(self._finals[contest], key=lambda one: (self._started_us.get(one.run, 0), one.run, one.seq)).record()
 
     def __iter__(self) -> Iterator[Contest]:
-        return (contest for contest in sorted(self._contests) if contest in self)
+        return iter(sorted(self._finals))
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self._finals)
 
 
 def _current(db: PerfDb, newest: Iterable[OperationRecord]) -> Operations:

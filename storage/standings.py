@@ -1,15 +1,11 @@
 """Each selected entry, with its work and the times of its rivals in the final that chose it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Selection
-from warptune.storage.tables import FINALS, to_values
 from warptune.tasks.records import Entry
 from warptune.tasks.values import as_key
 
-_WORK = ("flops", "bytes")
 _LEAST, _MOST = 1e-30, 1e30  # no figure outside these was measured, and it would not fit an axis
 
 
@@ -49,26 +45,17 @@ class Standing:
         )
 
 
-def standings(db: PerfDb, selection: Selection) -> list[Standing]:
+def standings(selection: Selection) -> list[Standing]:
     """In the order of `Selection.entries`."""
-    work = dict(_work(db))
     found = []
     for entry in selection.entries():
         key = as_key(entry.geometry)
         verdict = selection.verdicts((entry.operation, entry.device, key, entry.cache, entry.objective))[0]
-        flops, size = work.get((verdict.final.run, verdict.final.seq), (0.0, 0.0))
+        flops, size = _plausible(verdict.final.flops) or 0.0, _plausible(verdict.final.bytes) or 0.0
         slowest_first = sorted(verdict.eligible, key=lambda rival: -rival.time_us)
         times = {rival.solver: rival.time_us for rival in slowest_first} | {entry.solver: entry.time_us}
         found.append(Standing(entry=entry, key=key, flops=flops, bytes=size, solvers_us=times))
     return found
-
-
-def _work(db: PerfDb) -> Iterator[tuple[tuple[str, int], tuple[float, float]]]:
-    """By the id of a final. Decoding the finals themselves would take many times as long."""
-    for span, table in db.scan(FINALS, _WORK):
-        if set(_WORK) <= set(table.schema.names):
-            for seq, flops, size in zip(*(to_values(table[name]) for name in ("seq", *_WORK)), strict=True):
-                yield (span.run, seq), (_plausible(flops) or 0.0, _plausible(size) or 0.0)
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:

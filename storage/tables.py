@@ -251,7 +251,7 @@ def _plain(value: Any) -> object:
 def _load_operation(document: dict[str, Any]) -> OperationRecord:
     known = {name: value for name, value in document.items() if name in OperationRecord.__dataclass_fields__}
     known["fields"] = {name: Field.from_json(field) for name, field in known["fields"].items()}
-    known["solvers"] = tuple(known["solvers"])
+    known |= {name: tuple(known[name]) for name in ("solvers", "conditional") if name in known}
     return OperationRecord(**known)
 
 

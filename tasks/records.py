@@ -144,6 +144,7 @@ class OperationRecord:
     default_solver: str
     default_config: Mapping[str, Scalar]
     parameters: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by solver, in the spec's order
+    conditional: tuple[str, ...] = ()  # the solvers that have `applies`, which only the spec can evaluate
     imported: bool = False  # from another tool's file: it adds solvers, and removes none
 
 

@@ -12,7 +12,14 @@ from pathlib import Path
 from warptune.storage.diffing import Kind, diff
 from warptune.storage.foreign.choosing import device_name, has_values, one_device, only
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.publishing import Release, is_rollback, present_contents, selected, unreadable
+from warptune.storage.publishing import (
+    Release,
+    is_rollback,
+    present_contents,
+    require_not_wrong_since,
+    selected,
+    unreadable,
+)
 from warptune.storage.selection import Selection
 from warptune.tasks.errors import StorageError, suggest
 from warptune.tasks.records import Entry
@@ -36,9 +43,11 @@ def prepare_vllm(
     device: str | None = None,
     geometry: Mapping[str, str] | None = None,
     solver: str | None = None,
-) -> tuple[Release, list[str]]:
-    """As `publishing.prepare`, with warnings. If `path` is a folder, the file gets the name that vLLM looks for."""
+) -> Release:
+    """As `publishing.prepare`. If `path` is a folder, the file gets the name that vLLM looks for."""
     entries, tokens = _one_layer(db, selected(db, Selection(db), path), operation, device, geometry)
+    if not force:
+        require_not_wrong_since(db, entries, path)
     configs = _configs(db, entries, tokens, solver)
     name, is_folder = _file_name(db, entries[0]), path.endswith(os.sep) or os.path.isdir(path)
     if is_folder and name is None:
@@ -48,16 +57,17 @@ def prepare_vllm(
         )
     file = Path(path, name) if is_folder and name else Path(path)
     changes = diff(_present(file, entries[0], tokens, force), entries)
-    release = Release(
+    objections = tuple(change for change in changes.changes if change.kind == Kind.REMOVED)
+    misnamed = [] if name in (None, file.name) else [f"vLLM finds it only as {name}. Give a folder with -o for that."]
+    return Release(
         path=file,
         data=(json.dumps(configs, indent=4) + "\n").encode(),
         entries=len(entries),
         diff=changes,
-        objections=tuple(change for change in changes.changes if change.kind == Kind.REMOVED),
-        is_rollback=is_rollback(db),
+        objections=objections,
+        is_rollback=bool(objections) and is_rollback(db, changes, objections),
+        warnings=[*misnamed, *_gaps(list(configs))],
     )
-    misnamed = [] if name in (None, file.name) else [f"vLLM finds it only as {name}. Give a folder with -o for that."]
-    return release, [*misnamed, *_gaps(list(configs))]
 
 
 def _one_layer(
@@ -77,7 +87,7 @@ def _one_layer(
         )
     layers = [as_text({field: one for field, one in entry.geometry.items() if field != tokens}) for entry in entries]
     fitting = [pair for pair in zip(layers, entries, strict=True) if has_values(as_key(pair[1].geometry), wanted)]
-    only(db, "layer", "--shape", (layer for layer, _ in fitting), layers)
+    only(db, "layer", "--where", (layer for layer, _ in fitting), layers)
     return [entry for _, entry in fitting], tokens
 
 
@@ -130,10 +140,8 @@ def _present(file: Path, like: Entry, tokens: str, force: bool) -> list[Entry]:
         if not force:
             raise unreadable(file, error) from None
         return []
-    return [
-        replace(like, geometry={**like.geometry, tokens: count}, config=config, time_us=math.nan, default_time_us=None)
-        for count, config in configs.items()
-    ]
+    blank = replace(like, time_us=math.nan, default_time_us=None, energy_uj=None, default_energy_uj=None)
+    return [replace(blank, geometry={**like.geometry, tokens: count}, config=one) for count, one in configs.items()]
 
 
 def _parse(data: bytes) -> dict[int, dict[str, Scalar]]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from warptune.storage.diffing import diff
 from warptune.storage.generated.c_header import render_c_header
-from warptune.storage.generated.model import MARK, sections
+from warptune.storage.generated.model import MARK, caution, sections
 from warptune.storage.generated.python_module import render_python
 from warptune.storage.heuristics.learning import Learnt, learn
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.publishing import Release, present_contents, release, selected
+from warptune.storage.publishing import Release, present_contents, require_not_wrong_since, selected
 from warptune.storage.selection import Selection
 from warptune.tasks.errors import OptionError, StorageError, suggest
 
@@ -37,8 +37,19 @@ def prepare_code(
     wanted = _subjects(list(selection.operations), operation, device)
     parts: list[Any] = [*learnt]
     learnt = Learnt(*([one for one in part if (one.operation, one.device) in wanted] for part in parts))
-    text = RENDERERS[format](sections(map(selection.operations.__getitem__, wanted), learnt.entries, learnt.rules))
-    return release(Path(path), text.encode(), learnt, diff([], learnt.entries), (), rollback=False)
+    if not force:
+        require_not_wrong_since(db, learnt.entries, path)
+    written = sections(map(selection.operations.__getitem__, wanted), learnt.entries, learnt.rules)
+    return Release(
+        path=Path(path),
+        data=RENDERERS[format](written).encode(),
+        entries=len(learnt.entries),
+        diff=diff([], learnt.entries),
+        objections=(),
+        warnings=[caution(section) for section in written if section.conditional],
+        reports=learnt.reports,
+        limits=learnt.limits,
+    )
 
 
 def _subjects(known: list[tuple[str, str]], operation: str | None, device: str | None) -> list[tuple[str, str]]:

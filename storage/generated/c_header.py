@@ -6,7 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from typing import Any
 
-from warptune.storage.generated.model import MARK, Section, describe, identifiers, level_test, remark, title
+from warptune.storage.generated.model import (
+    MARK,
+    Section,
+    caution,
+    describe,
+    identifiers,
+    level_test,
+    range_tests,
+    remark,
+    title,
+)
 from warptune.storage.heuristics.rule import Node, Rule
 from warptune.tasks.errors import OptionError
 from warptune.tasks.values import Scalar, as_key, digest
@@ -43,6 +53,11 @@ static inline OP_answer OP_select(const char *device, const OP_geometry *g, OP_l
     else low = middle + 1;
   }
   count = OP_predict(number, g, ranking);
+  for (place = 0; !legal && place < count; place++) {
+    answer.config = &OP_configs[ranking[place]];
+    answer.match = WT_PREDICTED;
+    if (!OP_beyond(number, g, answer.config->solver)) return answer;
+  }
   for (place = 0; place < count; place++) {
     answer.config = &OP_configs[ranking[place]];
     answer.match = WT_PREDICTED;
@@ -73,11 +88,14 @@ class _Writer:
     def parts(self) -> Iterator[str]:
         section = self._section
         yield f"/* ---- {remark(section.name)} ---- */"
+        if section.conditional:
+            yield f"/* {remark(caution(section))} */"
         for lines in (self._geometry(), self._configs(), self._interface(), self._entries(), self._compare()):
             yield "\n".join(lines)
         for number, (rule, configs) in enumerate(section.rules):
             yield "\n".join(self._rule(number, rule, configs))
         yield "\n".join(self._predict())
+        yield "\n".join(self._beyond())
         ranked = max((len(configs) for _, configs in section.rules), default=1)
         select = _SELECT.replace("ENTRIES", str(len(section.entries))).replace("RANKED", str(ranked))
         yield select.replace("OP_", f"{self._op}_")
@@ -176,9 +194,21 @@ class _Writer:
     def _predict(self) -> Iterator[str]:
         yield f"static inline int {self._op}_predict(int device, const {self._op}_geometry *g, int *ranking) {{"
         for number, (rule, _) in enumerate(self._section.rules):
-            tests = [f"device == {self._devices[rule.device]}", *(self._equals(*one) for one in rule.where.items())]
-            yield f"  if ({' && '.join(tests)}) return {self._op}_rule{number}(g, ranking);"
+            yield f"  if ({self._is_for(rule)}) return {self._op}_rule{number}(g, ranking);"
         yield "  (void)device, (void)g, (void)ranking;\n  return 0;\n}"
+
+    def _beyond(self) -> Iterator[str]:
+        yield "/* Whether the tuned geometries suggest that a solver does not apply. */"
+        yield f"static inline int {self._op}_beyond(int device, const {self._op}_geometry *g, const char *solver) {{"
+        for rule, _ in self._section.rules:
+            for solver, tests in range_tests(rule, self._value):
+                yield f"  if ({self._is_for(rule)} && !strcmp(solver, {_literal(solver)}))"
+                yield f"    return {' || '.join(tests)};"
+        yield "  (void)device, (void)g, (void)solver;\n  return 0;\n}"
+
+    def _is_for(self, rule: Rule) -> str:
+        tests = [f"device == {self._devices[rule.device]}", *(self._equals(*one) for one in rule.where.items())]
+        return " && ".join(tests)
 
     def _value(self, name: str) -> str:
         return (

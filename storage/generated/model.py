@@ -27,6 +27,7 @@ class Section(NamedTuple):
     cpu_default: int
     entries: list[tuple[str, tuple[Scalar, ...], int]]  # device, geometry, config; sorted
     rules: list[tuple[Rule, list[int]]]  # each with the config of each of its choices
+    conditional: list[str]  # the solvers that have `applies`
 
 
 def sections(records: Iterable[OperationRecord], entries: Sequence[Entry], rules: Sequence[Rule]) -> list[Section]:
@@ -82,8 +83,18 @@ def level_test(node: Node, value: Callable[[str], str], level: Callable[[str], s
     )
 
 
-def leaves(node: Node) -> Iterator[Node]:
-    yield from [node] if "ranking" in node else [*leaves(node["then"]), *leaves(node["else"])]
+def range_tests(rule: Rule, value: Callable[[str], str]) -> Iterator[tuple[str, list[str]]]:
+    """Each solver, and tests of which any puts a geometry beyond its range. They read the same in C and Python."""
+    for solver, ranges in rule.ranges.items():
+        ends = ((name, *pair) for name, both in ranges.items() for pair in zip("<>", both, strict=True))
+        yield solver, [f"{value(name)} {sign} {end!r}" for name, sign, end in ends if end is not None]
+
+
+def caution(section: Section) -> str:
+    return (
+        f"Give `legal` when asking for an untuned geometry of {section.name}, since this code cannot tell whether "
+        f"these solvers apply: {', '.join(section.conditional)}."
+    )
 
 
 def _section(records: list[OperationRecord], entries: list[Entry], rules: list[Rule]) -> Section:
@@ -106,4 +117,5 @@ def _section(records: list[OperationRecord], entries: list[Entry], rules: list[R
     gpu, cpu = (next((n for device, n in defaults.items() if is_gpu(device) == kind), 0) for kind in (True, False))
     listed = [(one.device, tuple(one.geometry.values()), number(one.solver, one.config)) for one in entries]
     numbered = [(rule, [number(choice.solver, choice.config) for choice in rule.choices]) for rule in rules]
-    return Section(first.name, first.fields, configs, defaults, gpu, cpu, listed, numbered)
+    conditional = sorted({solver for record in records for solver in record.conditional} & dict(configs).keys())
+    return Section(first.name, first.fields, configs, defaults, gpu, cpu, listed, numbered, conditional)

@@ -4,7 +4,7 @@ import inspect
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from warptune.storage.generated.model import MARK, Section, describe, level_test, title
+from warptune.storage.generated.model import MARK, Section, caution, describe, level_test, range_tests, remark, title
 from warptune.storage.heuristics import arithmetic
 from warptune.storage.heuristics.rule import Node, Rule, is_categorical
 
@@ -31,17 +31,21 @@ def select(operation, device=None, legal=None, /, **given):
         if len(table["defaults"]) > 1:
             raise ValueError(f"{{operation}} was tuned on several devices. Give one of {{list(table['defaults'])}}.")
         (device,) = table["defaults"]
-    for number, match in _candidates(table, device, _geometry(table["fields"], given)):
+    for number, match in _candidates(table, device, _geometry(table["fields"], given), legal):
         solver, config = table["configs"][number]
         if match == "default" or legal is None or legal(solver, dict(config)):
             return Answer(solver, dict(config), match)
 
 
-def _candidates(table, device, geometry):
+def _candidates(table, device, geometry, legal):
     if (key := (device, *geometry.values())) in table["entries"]:
         yield table["entries"][key], "exact"
-    if rule := table["rules"].get((device, *(geometry[name] for name in table["categorical"]))):
-        for number in rule(geometry):
+    category = (device, *(geometry[name] for name in table["categorical"]))
+    if rule := table["rules"].get(category):
+        # Where nothing checks, a solver comes last if the tuned geometries suggest that it does not apply.
+        tests = table["beyond"].get(category, {{}}) if legal is None else {{}}
+        beyond = [solver for solver, test in tests.items() if test(geometry)]
+        for number in sorted(rule(geometry), key=lambda number: table["configs"][number][0] in beyond):
             yield number, "predicted"
     of_its_kind = table["cpu_default" if device.endswith(" cores)") else "gpu_default"]
     yield table["defaults"].get(device, of_its_kind), "default"
@@ -73,6 +77,8 @@ def render_python(sections: Sequence[Section]) -> str:
 
 def _table(section: Section, rules: Sequence[str]) -> Iterator[str]:
     fields = ", ".join(f"{name!a}: ({one.type.__name__}, {one.default!a})" for name, one in section.fields.items())
+    if section.conditional:
+        yield f"# {remark(caution(section))}"
     yield f"{section.name!a}: {{"
     yield f'    "fields": {{{fields}}},'
     yield f'    "categorical": {[name for name, field in section.fields.items() if is_categorical(field)]!a},'
@@ -88,6 +94,13 @@ def _table(section: Section, rules: Sequence[str]) -> Iterator[str]:
     yield '    "rules": {'
     for name, (rule, _) in zip(rules, section.rules, strict=True):
         yield f"        {(rule.device, *rule.where.values())!a}: {name},"
+    yield "    },"
+    yield '    "beyond": {'
+    for rule in (rule for rule, _ in section.rules if rule.ranges):
+        yield f"        {(rule.device, *rule.where.values())!a}: {{"
+        for solver, tests in range_tests(rule, lambda name: f"g[{name!a}]"):
+            yield f"            {solver!a}: lambda g: {' or '.join(tests)},"
+        yield "        },"
     yield "    },"
     yield "},"
 

@@ -144,7 +144,24 @@ def _samples(evidence: Evidence) -> Iterator[Sample]:
         own = [geometries[row] for row in rows]
         axes = [name for name in record.fields if len({geometry[name] for geometry in own}) > 1]
         blank = Rule(record.name, record.device, category(record.fields, own[0]), "", [])
+        ran = {
+            name: [own[row] for row in np.flatnonzero(~np.isnan(matrix[:, solvers[columns] == number]).all(axis=1))]
+            for number, name in enumerate(record.solvers)
+            if name in record.conditional
+        }
+        blank = blank._replace(ranges={name: ends for name, some in ran.items() if (ends := _ranges(some, own, axes))})
         yield Sample(blank, own, axes, _Choices(evidence, columns), solvers[columns], matrix)
+
+
+def _ranges(some: Sequence[Any], every: Sequence[Any], axes: Sequence[str]) -> dict[str, list[Any]]:
+    """The least and most of `some` geometries on each axis, or None for an end that none of `every` one passes."""
+    ranges = {}
+    for name in axes if some else ():
+        ours, theirs = [one[name] for one in some], [one[name] for one in every]
+        ends = [None if end(ours) == end(theirs) else end(ours) for end in (min, max)]
+        if ends != [None, None]:
+            ranges[name] = ends
+    return ranges
 
 
 def _limit(subject: tuple[str, str], before: Sequence[Entry], after: Sequence[Entry]) -> Limit:

@@ -41,6 +41,8 @@ class Rule(NamedTuple):
     axes: Sequence[str] = ()
     points: Sequence[Sequence[int]] = ()  # the tuned geometries' levels on `axes`
     costs: Sequence[Sequence[int]] = ()  # see `cheapest_first`
+    # By conditional solver and field: the least and the most at which it ran, where other solvers ran further.
+    ranges: Mapping[str, Mapping[str, Sequence[Any]]] = {}
 
     def rank(self, geometry: Mapping[str, Any]) -> list[int]:
         """Positions in `choices`, best first."""
@@ -52,8 +54,16 @@ class Rule(NamedTuple):
             node = node["then" if _passes(node, geometry) else "else"]
         return list(node["ranking"])
 
+    def is_beyond(self, solver: str, geometry: Mapping[str, Any]) -> bool:
+        """Whether the tuned geometries suggest that `solver` does not apply."""
+        return any(
+            (least is not None and geometry[name] < least) or (most is not None and geometry[name] > most)
+            for name, (least, most) in self.ranges.get(solver, {}).items()
+        )
+
     def to_json(self) -> dict[str, Any]:
-        unused = ("axes", "points", "costs") if self.tree else ("tree",)
+        unused = ["axes", "points", "costs"] if self.tree else ["tree"]
+        unused += [] if self.ranges else ["ranges"]
         document = {name: value for name, value in self._asdict().items() if name not in unused}
         return document | {"choices": [choice._asdict() for choice in self.choices]}
 
@@ -94,6 +104,8 @@ def _is_choice(choice: Choice) -> bool:
 
 
 def _is_sound(rule: Rule, numeric: Mapping[str, type]) -> bool:
+    if not all(name in numeric and _is_range(ends) for one in rule.ranges.values() for name, ends in one.items()):
+        return False
     if rule.tree is not None:
         return _is_tree(rule.tree, numeric, len(rule.choices))
     return (
@@ -103,6 +115,10 @@ def _is_sound(rule: Rule, numeric: Mapping[str, type]) -> bool:
         and all(len(point) == len(rule.axes) and _are_whole(point) for point in rule.points)
         and all(len(row) == 1 + len(rule.points) and _are_whole(row) for row in rule.costs)
     )
+
+
+def _is_range(ends: Sequence[Any]) -> bool:
+    return isinstance(ends, list) and len(ends) == 2 and all(end is None or type(end) in (int, float) for end in ends)
 
 
 def _is_tree(node: Node, numeric: Mapping[str, type], choices: int) -> bool:

@@ -71,6 +71,27 @@ def test_an_entry_then_a_prediction_that_ends_with_the_default(file, has_spec):
         table.select("scal", n=1)
 
 
+def test_without_the_spec_a_solver_that_may_not_apply_comes_last_and_never_silently(tmp_path):
+    def time_us(g, solver, config):
+        return {"any": 2.0, "narrow": 1.0 if g["n"] <= 32 else None}[solver]
+
+    shapes, configs = [{"n": n} for n in (8, 16, 32, 4096)], [("any", {}), ("narrow", {})]
+    publish(tmp_path, tuned(FIELDS, shapes, configs, time_us, conditional=("narrow",)))
+    blind, checked = (wt.load(tmp_path / "tuned.json", device=GPU, legal=legal) for legal in (None, lambda *_: True))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [checked.select("op", n=33).solver, *(blind.select("op", n=n).solver for n in (33, 32))] == [
+            "narrow",
+            "any",
+            "narrow",
+        ]
+        assert not caught
+        assert all("'narrow' applies to some geometries only" in blind.select("op", n=n).why for n in (1, 31))
+
+    assert [(one.category, one.filename) for one in caught] == [(wt.TableWarning, __file__)]
+
+
 def test_no_caller_can_change_anothers_answer(file):
     config = wt.load(file).select("scale", n=100).config
 
@@ -225,7 +246,7 @@ def test_a_resaved_file_loads_the_same(file, save):
     ("spoil", "message"),
     [
         (lambda text: text[:-20], "not JSON"),
-        (lambda text: text.replace("true},\n", "true},\n=======\n"), "not JSON"),
+        (lambda text: text.replace("null},\n", "null},\n=======\n"), "not JSON"),
         (
             lambda text: (
                 text.replace('"n": 1000}', '"n": 100}').replace("1.0", "2.0", 1).replace('"ties": 0', '"ties": 1', 1)

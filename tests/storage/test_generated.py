@@ -50,7 +50,7 @@ int main(void) {
   double real;
   while (scanf("%d %d %lld %lld %la %d %d", &device, &refused, &first, &second, &real, &text, &flag) == 7) {
     wt_op_geometry g = {first, second, real, texts[text], 7 * flag};
-    wt_op_answer answer = wt_op_select(devices[device], &g, refused < 3 ? legal : NULL, &refused);
+    wt_op_answer answer = wt_op_select(devices[device], &g, refused < 4 ? legal : NULL, &refused);
     printf("%s\t%s\t%s\n", matches[answer.match], answer.config->solver, answer.config->json);
   }
   wt_op_2_geometry nothing = {0};
@@ -74,6 +74,8 @@ def random_geometry(rng, texts=TEXTS):
 
 
 def time_us(g, solver, config):
+    if solver == "return" and (g["int"] > 500 or g["größe"] < 0.1):
+        return None  # it does not apply
     side = [g["int"] * g["class"] > 10**5, g["int"] % 8 == 0, g["größe"] < 1]
     return 1.0 + zlib.crc32(repr((side, solver, config)).encode()) % 100 + zlib.crc32(repr((g, config)).encode()) % 7
 
@@ -84,7 +86,7 @@ def folder(tmp_path_factory):
     geometries = [random_geometry(rng, TEXTS[:3]) for _ in range(100)]
     publish(
         folder,
-        tuned(FIELDS, geometries, CONFIGS, time_us, name=NAME),
+        tuned(FIELDS, geometries, CONFIGS, time_us, name=NAME, conditional=("return",)),
         tuned(FIELDS, geometries[:20], CONFIGS[::-1], time_us, name=NAME, device=ODD_GPU),
         tuned({}, [{}], CONFIGS[1:2], lambda *_: 1.0, name=TWIN),
     )
@@ -92,7 +94,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("rule", METHODS)
-@pytest.mark.filterwarnings("ignore:.*has no device")  # two are unknown on purpose
+@pytest.mark.filterwarnings("ignore:.*has no device", "ignore:.*without the spec")  # both on purpose
 def test_all_agree_on_random_geometries(folder, rule):
     entries = json.loads(publish(folder, rule=rule).data)["entries"]
     for format, name in (("c-header", "tuned.h"), ("python", "tuned.py")):
@@ -103,7 +105,7 @@ def test_all_agree_on_random_geometries(folder, rule):
         (rng.choice([0, 0, 0, 0, 1, 1, 2, 3]), rng.randrange(5), geometry)
         for geometry in [*known, *(random_geometry(rng) for _ in range(GEOMETRIES_EACH))]
     ]
-    checks = [lambda *args, refused=refused: args[-1].get("default", 0) % 3 != refused for refused in range(5)]
+    checks = [lambda *args, refused=refused: args[-1].get("default", 0) % 3 != refused for refused in range(4)] + [None]
     tables = [[wt.load(folder / "tuned.json", device=one, legal=legal) for legal in checks] for one in DEVICES]
     expected = [tables[device][refused].select(NAME, **geometry)[:3] for device, refused, geometry in cases]
     assert {match for *_, match in expected} == {"exact", "predicted", "default"}

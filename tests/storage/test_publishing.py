@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from support.perfdb_records import CPU, contestant, final, operation, start, write_run, wrong
+from warptune.storage.generated import prepare_code
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.publishing import prepare
 from warptune.tasks.errors import StorageError
@@ -41,14 +42,23 @@ def test_what_the_gate_objects_to(file, tmp_path, records, objections):
     assert ([change.kind for change in release.objections], release.passes) == (objections, not objections)
 
 
-def test_only_a_snapshot_that_the_db_has_moved_past_is_a_rollback(file, tmp_path):
+def test_a_snapshot_is_a_rollback_only_over_later_results_of_its_own_db(file, tmp_path):
     write_run(tmp_path / "new", start(), final(contestant(2, 20.0)))
     PerfDb.open(tmp_path / "new").tag("v1")
+    write_run(tmp_path / "new", start(), final(contestant(3, 1.0), contestant(1, 11.0)))
     assert not prepare(PerfDb.open(f"{tmp_path}/new@v1"), file).passes
 
-    write_run(tmp_path / "new", start(), final(contestant(3, 1.0)))
+    prepare(PerfDb.open(tmp_path / "new"), file).write()
     release = prepare(PerfDb.open(f"{tmp_path}/new@v1"), file)
     assert (release.passes, release.is_rollback, len(release.objections)) == (True, True, 1)
+
+
+def test_a_later_run_does_not_let_a_worse_snapshot_past_the_gate(file, tmp_path):
+    write_run(tmp_path / "old", start(operation("b2")), final(contestant(1, 20.0, build="b2")))
+    PerfDb.open(tmp_path / "old").tag("worse")
+    write_run(tmp_path / "old", start(operation("b2")), final(contestant(1, 1.0, build="b2"), n=8))
+
+    assert not prepare(PerfDb.open(f"{tmp_path}/old@worse"), file).passes
 
 
 def test_a_file_that_is_not_ours_is_replaced_only_by_force(file, tmp_path):
@@ -71,6 +81,8 @@ def test_a_rollback_neither_brings_back_a_wrong_config_nor_replaces_a_strangers_
     write_run(tmp_path / "old", start(), wrong(1))
     with pytest.raises(StorageError, match="have since given a wrong result"):
         prepare(PerfDb.open(f"{tmp_path}/old@v1"), file)
+    with pytest.raises(StorageError, match="have since given a wrong result"):
+        prepare_code(PerfDb.open(f"{tmp_path}/old@v1"), tmp_path / "tuned.py", "python")
 
 
 def test_a_new_field_with_a_default_removes_no_geometry(file, tmp_path):

@@ -15,14 +15,26 @@ from support.perfdb_records import (
     write_run,
     wrong,
 )
+from support.projects import Project
+from warptune.storage.merging import merge
+from warptune.storage.outcomes import outcomes
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.selection import current_operations, select, standing_finals
+from warptune.storage.selection import Selection, current_operations, select
 from warptune.tasks.fields import Field
 from warptune.tasks.records import Entry
 
 
 def picks(path):
     return [(entry.config["tile"], entry.confirmed) for entry in select(PerfDb.open(path))]
+
+
+def standing(path, *newest, n=64):
+    verdicts = Selection(PerfDb.open(path), newest).verdicts(("scale", GPU, geometry(n), "warm", "time"))
+    return [verdict.final.record() for verdict in verdicts]
+
+
+def frugal(tile, build="b1", **changes):
+    return final(contestant(tile, 9.0, energy_uj=50.0, build=build), objective="energy", **changes)
 
 
 def test_an_entry_tells_the_winner_and_the_default(tmp_path):
@@ -65,8 +77,7 @@ def test_an_edit_makes_a_final_stale_and_a_revert_brings_it_back(tmp_path):
 
     write_run(tmp_path, start(operation("b2")), final(contestant(2, 5.0, build="b2"), supersedes=(old,)))
     assert picks(tmp_path) == [(2, True)]
-    [[standing]] = standing_finals(PerfDb.open(tmp_path), [operation("b1")]).values()
-    assert standing.id == old
+    assert [one.id for one in standing(tmp_path, operation("b1"))] == [old]
 
     write_run(tmp_path, start())
     assert picks(tmp_path) == [(1, True)]
@@ -99,7 +110,7 @@ def test_a_wrong_result_in_any_cache_mode_bars_the_config(tmp_path):
 
     write_run(tmp_path, start(), wrong(1), wrong(3))
     assert picks(tmp_path) == []
-    assert list(standing_finals(PerfDb.open(tmp_path))) == [("scale", GPU, geometry(), "warm", "time")]
+    assert len(standing(tmp_path)) == 1  # so that the next final can supersede it
 
 
 @pytest.mark.parametrize("time_us", [math.nan, 0.0, -1.0, math.inf])
@@ -125,7 +136,7 @@ def test_independent_finals_are_judged_alike_in_either_order(tmp_path, one, othe
         for field in order:
             write_run(tmp_path / name, start(), final(*(contestant(*pair) for pair in field)))
         assert picks(tmp_path / name) == [expected]
-        [[best, _]] = standing_finals(PerfDb.open(tmp_path / name)).values()
+        best, _ = standing(tmp_path / name)
         assert best.contestants[0].config == f'{{"tile":{expected[0]}}}'
 
 
@@ -143,7 +154,7 @@ def test_another_tools_winner_counts_only_where_we_have_none(tmp_path):
     write_run(tmp_path, start(operation(solvers=("theirs",), builds={"theirs": "x"}, imported=True)), *theirs)
 
     assert picks(tmp_path) == [(9, False), (1, True)]
-    assert [key for _, _, key, *_ in standing_finals(PerfDb.open(tmp_path))] == [geometry(64)]
+    assert [[one.checked for one in standing(tmp_path, n=n)] for n in (8, 64)] == [[False], [True]]
 
 
 def test_a_stale_default_gives_no_speed_up(tmp_path):
@@ -158,6 +169,30 @@ def test_a_geometry_from_before_the_fields_changed_is_not_selected(tmp_path):
     write_run(tmp_path, start(operation(fields=FIELDS | {"batch": Field(int, 1)})))
 
     assert picks(tmp_path) == []
+
+
+def test_stale_results_for_energy_hide_no_current_ones_for_time(tmp_path):
+    write_run(tmp_path, start(operation("b0", objective="energy")), frugal(7, "b0"))
+    write_run(tmp_path, start(), final(contestant(1, 1.0)))
+    write_run(tmp_path, start(operation(objective="energy")))  # cut short
+
+    assert picks(tmp_path) == [(1, True)]
+
+
+def test_results_that_another_objective_hides_are_named_and_are_no_failures(tmp_path):
+    write_run(tmp_path / "night", start(), trial(n=8), *(final(contestant(1, 1.0), n=n) for n in (8, 16, 64)))
+    write_run(tmp_path / "stray", start(operation(objective="energy")), trial(objective="energy"), frugal(7))
+    note = "results for time: 3 in all, 2 with no other in their place. `warptune tune --objective time`"
+
+    for name, sources in {"db": ("night", "stray"), "reversed": ("stray", "night")}.items():
+        (said,) = merge([tmp_path / source for source in sources], tmp_path / name).notes
+        assert note in said and picks(tmp_path / name) == [(7, True)]
+    assert note in Project(tmp_path).run("publish", "db", "-o", "tuned.h", "--format", "c-header")[1]
+    db = PerfDb.open(tmp_path / "db")
+    assert outcomes(db, Selection(db), lambda *_: True).tried == {("scale", GPU, geometry())}
+
+    write_run(db.path, start())
+    assert (len(select(db)), db.notes) == (3, [])
 
 
 def test_selection_reads_no_ordinary_trials(tmp_path):

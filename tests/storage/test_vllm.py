@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -54,20 +55,20 @@ def test_a_folder_gets_vllms_name_and_keys_in_numeric_order(tmp_path):
 )
 def test_names(tmp_path, device, fields, ending):
     db = make_db(tmp_path / "db", [{"e": 4, "n": 96} | fields], tokens="tokens", device=f"{device} (sm_90, 132 SMs)")
-    assert prepare_vllm(db, str(tmp_path))[0].path == tmp_path / f"E=4,N=96,device_name={ending}"
+    assert prepare_vllm(db, str(tmp_path)).path == tmp_path / f"E=4,N=96,device_name={ending}"
 
 
 def test_a_wrong_name_and_gaps_are_warned_of(tmp_path):
-    _, (misnamed, gaps) = prepare_vllm(make_db(tmp_path / "db", counts=(8, 16, 512)), str(tmp_path / "moe.json"))
+    misnamed, gaps = prepare_vllm(make_db(tmp_path / "db", counts=(8, 16, 512)), str(tmp_path / "moe.json")).warnings
     assert "only as E=8,N=7168,device_name=NVIDIA_H100.json" in misnamed
     assert "below 8 or between 16 and 512 or above 512" in gaps
 
 
 def test_one_of_several_layers_is_chosen_by_shape(tmp_path):
     db = make_db(tmp_path / "db", [LAYER, LAYER | {"K": 64}, LAYER | {"E": 16}])
-    with pytest.raises(StorageError, match=r"holds one layer.* --shape: E=16,N=7168,K=4096; E=8,N=7168,K=4096"):
+    with pytest.raises(StorageError, match=r"holds one layer.* --where: E=16,N=7168,K=4096; E=8,N=7168,K=4096"):
         prepare_vllm(db, str(tmp_path))
-    assert prepare_vllm(db, str(tmp_path), geometry={"E": "16"}, device=GPU)[0].path.name.startswith("E=16,")
+    assert prepare_vllm(db, str(tmp_path), geometry={"E": "16"}, device=GPU).path.name.startswith("E=16,")
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_one_of_several_layers_is_chosen_by_shape(tmp_path):
         ({"configs": [SMALL | {"num_stage": 2}]}, {}, "Did you mean 'num_stages'"),
         ({"configs": [SMALL | {"num_stages": True}]}, {}, "needs whole numbers"),
         ({}, {"solver": "other"}, "the winner is moe, not other"),
-        ({}, {"geometry": {"E": "3"}}, "no layer to write that fits --shape"),
+        ({}, {"geometry": {"E": "3"}}, "no layer to write that fits --where"),
     ],
 )
 def test_a_db_that_does_not_fit_is_refused(tmp_path, db, options, message):
@@ -92,12 +93,31 @@ def test_the_gate_keeps_token_counts_and_files_that_are_not_vllms(tmp_path):
     db, file = make_db(tmp_path / "db"), tmp_path / "moe.json"
     for counts, passes in [((1, 4), True), ((1, 2), False)]:
         file.write_text(json.dumps({"triton_version": "3.5.1"} | dict.fromkeys(counts, LARGE)))
-        assert prepare_vllm(db, str(file))[0].passes == passes
+        assert prepare_vllm(db, str(file)).passes == passes
     for text in ("[1]", '{"format": 1}', '{"1": 2}', "\xff", "[" * 100_000):
         file.write_text(text)
         with pytest.raises(StorageError, match=r"not vLLM's JSON.* --force"):
             prepare_vllm(db, str(file))
-    assert prepare_vllm(db, str(file), force=True)[0].passes
+    assert prepare_vllm(db, str(file), force=True).passes
+
+
+def test_energies_are_not_compared_with_a_file_that_has_none(tmp_path):
+    start, *_, last = tuned({"M": Field(int)}, [{"M": 1}], [("moe", SMALL)], lambda *_: 1.0)
+    frugal = replace(last, objective="energy", contestants=(replace(last.contestants[0], energy_uj=5.0),))
+    write_run(tmp_path / "db", start, frugal)
+    (file := tmp_path / "moe.json").write_text(json.dumps({1: LARGE}))
+
+    changes = prepare_vllm(PerfDb.open(tmp_path / "db"), str(file)).diff
+
+    assert ([change.kind for change in changes.changes], changes.mean_ratio) == (["incomparable"], None)
+
+
+def test_a_snapshot_may_drop_only_token_counts_that_its_db_gained_later(tmp_path):
+    make_db(tmp_path / "db", counts=(1,)).tag("v1")
+    make_db(tmp_path / "db", counts=(2,))
+    for counts, passes in [((1, 2), True), ((1, 2, 3), False)]:
+        (file := tmp_path / "moe.json").write_text(json.dumps(dict.fromkeys(counts, SMALL)))
+        assert prepare_vllm(PerfDb.open(f"{tmp_path}/db@v1"), str(file)).passes == passes
 
 
 @pytest.mark.skipif(not SAMPLES.exists(), reason="needs ../shared")
@@ -117,5 +137,5 @@ def test_vllms_own_files_come_out_with_their_names_and_contents(tmp_path):
             device=f"{device.replace('_', ' ')} (sm_90, 132 SMs)",
         )
         write_run(tmp_path / sample.stem, *records)
-        release, _ = prepare_vllm(PerfDb.open(tmp_path / sample.stem), str(tmp_path))
+        release = prepare_vllm(PerfDb.open(tmp_path / sample.stem), str(tmp_path))
         assert (release.path.name, json.loads(release.data)) == (sample.name, configs)

@@ -7,7 +7,7 @@ from warptune.tasks.records import Contestant, Final, OperationRecord, Run, Tria
 from warptune.tasks.values import as_key
 
 
-def tuned(fields, geometries, configs, time_us, *, name="op", device=GPU, builds=None, checked=True):
+def tuned(fields, geometries, configs, time_us, *, name="op", device=GPU, builds=None, checked=True, conditional=()):
     """A run's records. `configs` are (solver, config), the default first. `time_us` may give a status, or None."""
     builds = builds or {solver: "b1" for solver, _ in configs}
     record = OperationRecord(
@@ -18,6 +18,7 @@ def tuned(fields, geometries, configs, time_us, *, name="op", device=GPU, builds
         builds=builds,
         default_solver=configs[0][0],
         default_config=configs[0][1],
+        conditional=conditional,
         imported=not checked,
     )
     records = [Run(state="started", operations=(record,))]
