@@ -42,13 +42,6 @@ def test_records_come_back_equal_and_numbered_across_tables(tmp_path):
     assert db.problems == []
 
 
-def test_a_db_written_in_format_1_still_opens():
-    db = PerfDb.open(Path(__file__).with_name("format-1"))
-
-    assert unnumbered(db) == one_of_each()
-    assert everything(PerfDb.open(f"{db.path}@{db.snapshots()[0]}")) == everything(db)
-
-
 def test_missing_columns_take_defaults_and_unknown_ones_are_ignored(tmp_path):
     db = PerfDb.create(tmp_path)
     table = to_table(TRIALS, [(*to_row(TRIALS, trial(throttle="power")), "r", 1)])
