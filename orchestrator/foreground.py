@@ -83,14 +83,14 @@ def choose(
     planner = Planner(workload, options, _ignore)
     kinds: tuple[Kind, ...] = ("cuda", "cpu")
     candidates = [solver for operation in workload for kind in kinds for solver in planner.chosen(operation, kind)]
-    names = _having(given, candidates)
-    operations = [one for one in workload if any(solver in names for solver in one.solvers)]
+    fitting = _having(given, candidates)
+    operations = [one for one in workload if any(solver in fitting for solver in one.solvers)]
     if len(operations) > 1:
         raise OptionError(f"say which operation with --operation: {', '.join(one.name for one in operations)}.")
     operation, shapes = operations[0], workload[operations[0]]
     if len(shapes) > 1:
         note(f"this is the first of {len(shapes):,} geometries. --shape chooses one.")
-    options = replace(options, solvers=tuple(solver.name for solver in names if solver in operation.solvers))
+    options = replace(options, solvers=tuple(solver.name for solver in fitting if solver in operation.solvers))
     planner = Planner({operation: shapes[:1]}, options, _ignore)
     (target,) = planner.targets(hardware.local_devices(planner, options, note)[0])
     (problem,) = target.problems

@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property, partial
 from typing import NamedTuple
 
-from warptune.orchestrator.search.protocol import Candidate, Search, Strategy
+from warptune.orchestrator.search.protocol import Candidate, Forecasting, Modelling, Search, Strategy
+from warptune.orchestrator.search.sampling import valid_near
 from warptune.orchestrator.sharding import WHOLE, Part
 from warptune.storage.history import History, PastTrial
 from warptune.storage.shapes import Shape
@@ -18,6 +20,8 @@ from warptune.tasks.records import Final, OperationRecord, Status, score
 from warptune.tasks.solvers import Launch
 from warptune.tasks.spec import Operation
 from warptune.tasks.values import Scalar, Values, as_key, as_text
+
+_RUNS_WITHOUT_MEMORY = 3
 
 
 class Stage(StrEnum):
@@ -61,6 +65,14 @@ class Target:
     thinking: int = 0  # its strategy's jobs that are out
     cost_s: Callable[["Problem", Candidate | None], float] = field(init=False)
 
+    @cached_property
+    def modeller(self) -> Modelling | None:
+        return self.strategy if isinstance(self.strategy, Modelling) else None
+
+    @cached_property
+    def forecaster(self) -> Forecasting | None:
+        return self.strategy if isinstance(self.strategy, Forecasting) else None
+
     def candidate(self, solver: str, config_key: str) -> Candidate | None:
         """None if today's spec has no such solver or config."""
         for position, build in enumerate(self.builds):
@@ -101,6 +113,7 @@ class Problem:
         self.defines: dict[int, Macros] = {solver: target.builds[solver].defines(self.g) for solver in applying}
         defaults = (Candidate(solver, target.builds[solver].default) for solver in self.solvers)
         self.defaults = [candidate for candidate in defaults if self.is_valid(candidate)]
+        self.substitutes = list(self._substitutes())  # for the defaults that are not valid here
 
         self.standing: Sequence[Final] = ()  # in the db, best first
         self.incumbents: list[Candidate] = []  # their winners
@@ -121,6 +134,7 @@ class Problem:
         self.known: dict[str, Measurement | PastTrial] = {}  # by executable
         self.refused_before: set[tuple[str, str]] = set()  # solver and config: did not compile in an older build
         self.before_edit: list[Candidate] = []  # what this same guided search tried with the previous build
+        self.lacked_memory: dict[Candidate, int] = {}  # in how many runs in a row, up to the last that tried it
         self.proposed: deque[Candidate] = deque()
         self.pending: dict[Candidate, Task | None] = {}  # from being proposed until its result
         self.primaries: dict[str, Task] = {}  # pending tasks, by executable
@@ -136,6 +150,7 @@ class Problem:
         self.paused = False  # under --time, while other problems are worth more
 
         self.opened_at = self.dispatched_at = 0.0
+        self.preparing_s = 0.0  # that it waited for its first dataset
         self.footprint = 0  # bytes on a rank
         self.datasets: dict[int, bool] = {}  # by seed: asked for, and whether it has arrived
         self.lost_datasets = 0  # in a row
@@ -163,6 +178,10 @@ class Problem:
         solver, config = candidate
         return solver in self.defines and self.target.builds[solver].constraint.allows(self.g, config)
 
+    def is_worth_retrying(self, candidate: Candidate) -> bool:
+        """Of one that has lacked memory, which another process may have held."""
+        return self.lacked_memory.get(candidate, 0) < _RUNS_WITHOUT_MEMORY
+
     def is_tried(self, candidate: Candidate) -> bool:
         """Or left to another shard."""
         if candidate in self.results or candidate in self.pending:
@@ -176,7 +195,7 @@ class Problem:
 
     def is_required(self, candidate: Candidate) -> bool:
         """Measured whatever the budget and the time."""
-        return candidate in self.defaults or candidate in self.incumbents
+        return candidate in self.defaults or candidate in self.substitutes or candidate in self.incumbents
 
     def propose(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
@@ -217,3 +236,11 @@ class Problem:
         self.planned, self.exhausted = self.spent, True
         self.results, self.known, self.pending, self.primaries = {}, {}, {}, {}
         self.proposed, self.ready, self.finalists = deque(), deque(), []
+
+    def _substitutes(self) -> Iterator[Candidate]:
+        for solver in self.solvers:
+            build = self.target.builds[solver]
+            if Candidate(solver, build.default) not in self.defaults:
+                config = valid_near(build.space, build.default, partial(build.constraint.allows, self.g))
+                if config is not None:
+                    yield Candidate(solver, config)

@@ -58,8 +58,8 @@ class Winner:
     entry: Entry
     geometry: str  # as text, without the fields that have their default
     rates: Rates
-    baselines_us: Mapping[str, float]  # the final's times of the solvers without parameters
-    tuned_us: float | None  # and of its fastest solver with parameters
+    baselines_us: Mapping[str, float]  # the final's times of `library`, and of Python solvers without parameters
+    tuned_us: float | None  # and of its fastest other solver
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

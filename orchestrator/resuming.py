@@ -1,13 +1,15 @@
 """Gives a problem what the db already knows of it."""
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from warptune.orchestrator.problem import Problem, Result
+from warptune.orchestrator.problem import Problem, Result, Target
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.storage.history import PastTrial
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.selection import Contest, Selection, last_finals
+from warptune.storage.selection import Contest, Selection, Verdict, last_finals
 from warptune.tasks.records import OperationRecord, Run, RunState, Status
 
 
@@ -31,6 +33,7 @@ def recall_trials(
     builds = {build.name: (position, build) for position, build in enumerate(target.builds)}
     latest: dict[Candidate, PastTrial] = {}
     stale: list[PastTrial] = []
+    short_runs: defaultdict[Candidate, set[str]] = defaultdict(set)  # in which it lacked memory, since it last had some
     for trial in past:
         position, build = builds.get(trial.solver, (0, None))
         config = build.space.index_of_key(trial.config) if build and build.id == trial.build else None
@@ -40,11 +43,22 @@ def recall_trials(
             continue
         if trial.status == Status.TIMEOUT and (trial.timeout_s or 0) < timeout_s:
             continue
-        if config is None:
+        if config is not None:
+            latest[candidate := Candidate(position, config)] = trial
+            if trial.status == Status.OUT_OF_MEMORY:
+                short_runs[candidate].add(trial.run)
+            elif short_runs:
+                short_runs.pop(candidate, None)
+        elif trial.status != Status.OUT_OF_MEMORY:
             stale.append(trial)
-        else:
-            latest[Candidate(position, config)] = trial
 
+    problem.lacked_memory = {
+        candidate: len(runs)
+        for candidate, runs in short_runs.items()
+        if (candidate.solver < target.chosen or candidate in problem.incumbents) and problem.is_valid(candidate)
+    }
+    for candidate in filter(problem.is_worth_retrying, problem.lacked_memory):
+        del latest[candidate]
     # A solver of which nothing compiled is tried again: what it lacked, such as a library, may be there now.
     compiling = {trial.solver for trial in latest.values() if trial.status != Status.COMPILE_ERROR}
     stale += [latest.pop(candidate) for candidate, trial in list(latest.items()) if trial.solver not in compiling]
@@ -82,15 +96,17 @@ class EarlierFinals:
         """Ends a problem whose one final closed this very search, so that its trials need not even be read."""
         if self._selection is None or not self.has_any(problem):
             return
-        verdicts = [verdict for verdict in self._selection.verdicts(self._contest(problem)) if verdict.final.checked]
+        verdicts = [one for one in self._selection.verdicts(self._contest(problem)) if _can_meet(problem.target, one)]
         standing = problem.standing = [verdict.final.record() for verdict in verdicts]
         finals = [*standing, self._last[self._contest(problem)]]
         problem.finals = [final for final in finals if only_runs is None or final.run in only_runs]
         # A stale winner is an incumbent too: after an edit, its config is the first to try.
         winners = [final.contestants[final.winner] for final in standing or finals]
+        holders = [(one.solver, one.config) for one in winners]
+        holders += [(one.choice.solver, one.choice.config) for one in verdicts if one.choice]  # where a winner fell
         problem.incumbents = [
             candidate
-            for candidate in dict.fromkeys(problem.target.candidate(one.solver, one.config) for one in winners)
+            for candidate in dict.fromkeys(itertools.starmap(problem.target.candidate, holders))
             if candidate and problem.is_valid(candidate) and (standing or candidate.solver < problem.target.chosen)
         ]
         if len(standing) == 1 and verdicts[0].upheld and standing[0] in problem.finals and problem.incumbents:
@@ -102,3 +118,10 @@ class EarlierFinals:
 
     def _contest(self, problem: Problem) -> Contest:
         return self._record.name, self._record.device, problem.key, self._record.cache, self._record.objective
+
+
+def _can_meet(target: Target, verdict: Verdict) -> bool:
+    """A win whose solver cannot be built here cannot be defended, so this run neither supersedes nor withdraws it."""
+    holder = (verdict.choice or verdict.winner).solver
+    is_offered = any(one.name == holder and one.runs_on(target.device.kind) for one in target.operation.solvers)
+    return verdict.final.checked and (holder in target.record.builds or not is_offered)

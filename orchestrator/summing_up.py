@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from warptune.orchestrator.problem import Problem, Target
 from warptune.orchestrator.results import GlobalLine, RankLine, Rates, Unsolved, Winner
+from warptune.orchestrator.scheduling.contest import is_baseline
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Selection
 from warptune.tasks.records import Entry, Final, RankSummary
 from warptune.tasks.values import as_key
-
-_NO_CONFIG = as_key({})
 
 
 def winners(db: PerfDb, targets: Sequence[Target]) -> Iterator[Winner]:
@@ -69,11 +68,12 @@ def global_line(ranks: Sequence[RankSummary], measured: int, wall_s: float, setu
 
 
 def _winner(problem: Problem, entry: Entry, final: Final) -> Winner:
-    work = problem.work
+    work, baselines = problem.work, {solver.name for solver in problem.target.operation.solvers if is_baseline(solver)}
+    best_us = {one.solver: one.time_us for one in sorted(final.contestants, key=lambda one: -one.time_us)}
     return Winner(
         entry=entry,
         geometry=problem.text,
         rates=Rates.of(work.flops, work.bytes, work.points, entry.time_us / 1e6),
-        baselines_us={one.solver: one.time_us for one in final.contestants if one.config == _NO_CONFIG},
-        tuned_us=min((one.time_us for one in final.contestants if one.config != _NO_CONFIG), default=None),
+        baselines_us={solver: best_us[solver] for solver in sorted(baselines & best_us.keys())},
+        tuned_us=min((time_us for solver, time_us in best_us.items() if solver not in baselines), default=None),
     )

@@ -8,14 +8,16 @@ from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.messages import Outcome
 from warptune.tasks.records import Contestant, Final, Status
+from warptune.tasks.solvers import Python, Solver
 from warptune.tasks.verdict import pick_winner, relative_noise, speedup
 
 # How many leaders, and how far behind the first they may be. A CPU's search times are noisier.
 _LEADERS = {"cuda": (6, 1.1), "cpu": (8, 1.3)}
+_LEADERS_WHEN_PRESSED = 2
 
 
-def finalists(problem: Problem) -> list[Candidate]:
-    """The previous winners, the defaults, the leaders, and the best tuned config, even behind a library."""
+def finalists(problem: Problem, is_pressed: bool = False) -> list[Candidate]:
+    """The previous winners, the defaults, the leaders, and the best baseline and tuned config, however far behind."""
     working = sorted(problem.working())
     if not working:
         return []
@@ -25,8 +27,14 @@ def finalists(problem: Problem) -> list[Candidate]:
     if problem.target.is_retiming:
         return _distinct(problem, required)
     close = [candidate for score, candidate in working if score <= margin * working[0][0]]
-    tuned = next((c for _, c in working if problem.target.builds[c.solver].solver.params), working[0][1])
-    return _distinct(problem, [*required, *_distinct(problem, close)[:most], tuned])
+    leaders = _distinct(problem, close)[: _LEADERS_WHEN_PRESSED if is_pressed else most]
+    best_of_kind = {is_baseline(problem.target.builds[c.solver].solver): c for _, c in reversed(working)}
+    return _distinct(problem, [*required, *leaders, *best_of_kind.values()])
+
+
+def is_baseline(solver: Solver) -> bool:
+    """Whether it is somebody else's code, for tuned kernels to be compared with."""
+    return solver.name == "library" or (isinstance(solver, Python) and not solver.params)
 
 
 def is_settled(problem: Problem, wanted: Sequence[Candidate]) -> bool:
@@ -121,6 +129,8 @@ def decide(problem: Problem, timed: Mapping[Candidate, Outcome | Contestant]) ->
 
 def _mark(problem: Problem) -> str:
     """For `Final.search`: what was searched, and in how many trials. Empty if the next run should look again."""
+    if any(r.status == Status.OUT_OF_MEMORY and problem.is_worth_retrying(c) for c, r in problem.results.items()):
+        return ""
     if problem.target.is_retiming:
         return next((final.search for final in problem.standing), "")
     tried = {candidate.solver for candidate in problem.results}

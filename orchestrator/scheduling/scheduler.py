@@ -87,12 +87,15 @@ class Scheduler:
             self._stages.move(problem)
 
     def on_prepared(self, problem: Problem, seed: int, footprint: int) -> None:
+        if not problem.footprint:
+            problem.preparing_s = self._now - problem.opened_at
         problem.datasets[seed], problem.footprint = True, max(1, footprint)
         self._stages.window_of(problem).saw_footprint(footprint)
 
     def on_thought(self, target: Target, result: object) -> None:
+        assert target.modeller is not None
         target.thinking -= 1
-        target.strategy.job_done(result)  # type: ignore[attr-defined]
+        target.modeller.job_done(result)
         for problem in self.windows[target.record.device].open:
             if problem.target is target and (problem.awaits_strategy or not problem.pending):
                 self._stages.move(problem)
@@ -216,6 +219,9 @@ class Scheduler:
         for problem in window.abandon_waiting() if self._now > self.limits.deadline else ():
             problem.cut_short = True
             problem.end(GeometryFailure("--time ran out before its turn"))
+        for problem in window.overdue(self._now, self.limits.deadline):
+            problem.cut_short = True
+            self._stages.close(problem, GeometryFailure("--time ran out before its final"))
 
     def _take_outcomes(self, rank: Rank, flight: Flight, report: Report) -> None:
         problem, outcomes = flight.problem, report.outcomes

@@ -34,6 +34,8 @@ class Stages:
         if problem.stage == Stage.DONE:
             return
         problem.propose([*problem.defaults, *problem.incumbents])
+        if not problem.target.is_retiming:
+            problem.propose([*problem.substitutes, *filter(problem.is_worth_retrying, problem.lacked_memory)])
         if problem.target.is_retiming or not problem.solvers:
             problem.exhausted = True
         elif not problem.pending and (problem.target.is_blind or problem.spent >= (problem.budget or math.inf)):
@@ -133,7 +135,7 @@ class Stages:
         if problem.reserved:
             problem.parked = True
             return
-        wanted = contest.finalists(problem)
+        wanted = contest.finalists(problem, self.window_of(problem).is_pressed(problem))
         if not wanted:
             self._outbox += filter(None, [contest.withdrawal(problem)])
             self.close(problem, nothing_works(problem))
@@ -158,7 +160,7 @@ class Stages:
         return max(_GUIDED_LOOKAHEAD, math.ceil((compilers + 2 * len(window.ranks)) / window.most_open))
 
     def _think(self, target: Target) -> None:
-        while hasattr(target.strategy, "next_job") and (job := target.strategy.next_job()):
+        while target.modeller and (job := target.modeller.next_job()):
             target.thinking += 1
             self._outbox.append(Think(target, job))
 

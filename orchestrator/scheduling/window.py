@@ -1,32 +1,38 @@
 """Which of a device's problems are open: enough to keep its ranks busy, within memory and within --time."""
 
 import heapq
+import math
 from collections.abc import Iterable
 
 from warptune.orchestrator.problem import Problem, Stage
 from warptune.orchestrator.scheduling.control import Control
 from warptune.orchestrator.scheduling.dispatching import Rank
+from warptune.tasks.dataset import RECHECK_SEED
 
 _OPEN_PER_RANK, _FEWEST_OPEN = 2, 32
 _FOOTPRINT_PER_BYTE_MOVED = 3  # an array, its pristine copy and the expected result
 _DEVICE_SHARE = 0.8
 _DOUBT = 0.05  # the gain that is expected of a first trial, however sure a model is that there is none
 _CLOSING_SLACK = 1.3  # on the time of a final alone
+_OVERTIME_S = 5.0  # past --time, for finals to begin
+_BULKY_BYTES = 1 << 27  # moved by one call: from here on, inputs take seconds to make
+_LEAST_SHARE = 0.25  # of an equal one, however little is at stake
 
 
 class Window:
     def __init__(self, timed: bool) -> None:
-        """When `timed`, those with the most at stake go first; otherwise they keep their order."""
+        """When `timed`, they go by their bulk, and then the most at stake first; otherwise they keep their order."""
         self.open: dict[Problem, None] = {}  # oldest first
         self.ranks: list[Rank] = []
         self.gathering: set[Rank] = set()  # get no more work, so that one trial can have them all
         self.control = Control()
         self.is_timed = timed
-        self._waiting: list[tuple[float, int, Problem]] = []
+        self._waiting: list[tuple[tuple[int, float], int, Problem]] = []
         self._stake = 0.0  # of all that are unfinished
         self._largest = 0
         self._closing_s = 0.5  # a rank's time for one problem's set-up, defaults and final
         self._finals = 0
+        self._spare_s = math.inf  # what the finals of all are expected to leave of --time
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self.open)
@@ -40,7 +46,8 @@ class Window:
         return self._waiting[0][2] if self._waiting else None
 
     def add(self, problem: Problem) -> None:
-        heapq.heappush(self._waiting, (-_stake(problem) if self.is_timed else 0.0, problem.id, problem))
+        order = (_bulk(problem), -_stake(problem)) if self.is_timed else (0, 0.0)
+        heapq.heappush(self._waiting, (order, problem.id, problem))
         self._stake += _stake(problem)
 
     def queue(self) -> Iterable[Problem]:
@@ -55,6 +62,8 @@ class Window:
             return False
         if not self.open:
             return True
+        if self.is_timed and (bulk := _bulk(self.next)) and any(_bulk(p) < bulk and _has_more(p) for p in self.open):
+            return False  # its inputs would keep the compilers, and its trials the ranks, from smaller ones
         if len(self.open) > len(self.ranks):
             preparing = sum(not problem.footprint for problem in self.open)
             if not (starved or self.is_timed) or preparing >= preparers:
@@ -94,24 +103,34 @@ class Window:
         They go a few at a time, the lightest first, because each final corrects the estimate of what the rest need.
         """
         searching = [problem for problem in self.open if problem.stage == Stage.SEARCHING and not problem.is_closing]
+        finals_s = len(self._waiting) * self._closing_s + sum(map(self._final_s, self.open))
+        reserve_s = finals_s / max(1, len(self.ranks))
+        self._spare_s = deadline - now - reserve_s
         if now > deadline or not self.ranks:
             return searching if now > deadline else []
-        reserve_s = (len(self._waiting) * self._closing_s + sum(map(self._final_s, self.open))) / len(self.ranks)
         ready_at, due = min(rank.account.joined_at for rank in self.ranks), []
         for problem in searching:
-            share = min(1.0, _stake(problem) * len(self.open) / max(self._stake, 1e-9)) if self._waiting else 1.0
+            part = max(_stake(problem) / max(self._stake, 1e-9), _LEAST_SHARE / len(self))
+            share = min(1.0, part * len(self.open)) if self._waiting else 1.0
             began = max(problem.opened_at, ready_at)
             problem.yields_to_finals = now - began >= share * (deadline - reserve_s - began)
             due += [problem] if problem.yields_to_finals else []
         return heapq.nsmallest(len(self.ranks) + 1 - (len(self.open) - len(searching)), due, key=_stake)
 
+    def is_pressed(self, problem: Problem) -> bool:
+        """Whether --time has no room for a final with all of its leaders, which may take three times the reserve."""
+        return 2 * self._final_s(problem) > self._spare_s + _OVERTIME_S
+
+    def overdue(self, now: float, deadline: float) -> list[Problem]:
+        """Problems to give up. A final that a rank has begun may end, or slow kernels would never get a winner."""
+        if now <= deadline + _OVERTIME_S:
+            return []
+        begun = {rank.flights[0].problem for rank in self.ranks if rank.up and rank.flights and rank.flights[0].final}
+        return [problem for problem in self.open if problem not in begun]
+
     def focus(self) -> list[Problem]:
         """Under --time, pauses all but those whose next trials should save the most. Returns those that resume."""
-        searching = [
-            p
-            for p in self.open
-            if not (p.exhausted or p.yields_to_finals) and hasattr(p.target.strategy, "expected_gain")
-        ]
+        searching = [p for p in self.open if p.target.forecaster and not (p.exhausted or p.yields_to_finals)]
         promising = set(heapq.nlargest(len(self.ranks) + 1, searching, key=_worth))
         resumed = [problem for problem in promising if problem.paused]
         for problem in searching:
@@ -119,10 +138,21 @@ class Window:
         return sorted(resumed, key=lambda problem: problem.id)
 
     def _final_s(self, problem: Problem) -> float:
-        return max(self._closing_s, 10 * (problem.trial_s or 0))
+        fresh_inputs_s = problem.preparing_s if _bulk(problem) and RECHECK_SEED not in problem.datasets else 0.0
+        return max(self._closing_s, 10 * (problem.trial_s or 0)) + fresh_inputs_s
 
     def _footprint(self, problem: Problem) -> float:
         return problem.footprint or _FOOTPRINT_PER_BYTE_MOVED * problem.work.bytes or self._largest
+
+
+def _bulk(problem: Problem) -> int:
+    """0 for most. From 1 on, a class for each factor of four in size."""
+    return 0 if problem.work.bytes < _BULKY_BYTES else 1 + int(math.log2(problem.work.bytes / _BULKY_BYTES) / 2)
+
+
+def _has_more(problem: Problem) -> bool:
+    """To compile or to try."""
+    return bool(problem.pending or problem.reserved) or not problem.exhausted
 
 
 def _stake(problem: Problem) -> float:
@@ -132,8 +162,8 @@ def _stake(problem: Problem) -> float:
 
 def _worth(problem: Problem) -> float:
     """The weighted time that a second of its search is expected to save."""
+    assert problem.target.forecaster is not None
     if problem.best_us is None:
-        return float("inf")
-    gain: float = problem.target.strategy.expected_gain(problem)  # type: ignore[attr-defined]
-    gain = max(gain, _DOUBT / (1 + problem.spent))
+        return math.inf
+    gain = max(problem.target.forecaster.expected_gain(problem), _DOUBT / (1 + problem.spent))
     return problem.weight * problem.best_us * gain / max(problem.cost_s(None), 1e-9)

@@ -1,13 +1,21 @@
 """Which strategy a run uses."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from itertools import islice
 from operator import index
 
 from warptune.orchestrator.search.blind import Exhaustive, Random
 from warptune.orchestrator.search.guided import Guided
-from warptune.orchestrator.search.protocol import Candidate, Search, SearchProblem, Strategy, StrategyFactory
+from warptune.orchestrator.search.protocol import (
+    Candidate,
+    Forecasting,
+    Modelling,
+    Search,
+    SearchProblem,
+    Strategy,
+    StrategyFactory,
+)
 from warptune.orchestrator.search.sampling import can_list
 from warptune.tasks.calling import call_spec
 from warptune.tasks.errors import SpecError
@@ -30,13 +38,18 @@ class _Supervised:
     """A user's strategy, whose mistakes become messages."""
 
     def __init__(self, factory: StrategyFactory, search: Search) -> None:
-        self._spaces, self._strategy = search.spaces, call_spec("the strategy", factory, search)
-        if not all(callable(getattr(self._strategy, name, None)) for name in ("ask", "tell")):
+        strategy = call_spec("the strategy", factory, search)
+        self._spaces, self._strategy = search.spaces, strategy
+        if not all(callable(getattr(strategy, name, None)) for name in ("ask", "tell")):
             raise SpecError("a strategy needs the methods ask(problem, limit) and tell(problem, candidate, time_us).")
-
-    def __getattr__(self, name: str) -> Callable[..., object]:
-        """The methods of Modelling and Forecasting."""
-        return partial(call_spec, f"the strategy's {name}", getattr(self._strategy, name))
+        # It is Modelling or Forecasting only if the user's is.
+        if isinstance(strategy, Modelling):
+            self.next_job = partial(call_spec, "the strategy's next_job", strategy.next_job)
+            self.job_done = partial(call_spec, "the strategy's job_done", strategy.job_done)
+        elif hasattr(strategy, "next_job"):
+            raise SpecError("a strategy that has next_job() needs job_done(result) too.")
+        if isinstance(strategy, Forecasting):
+            self.expected_gain = partial(call_spec, "the strategy's expected_gain", _as_gain, strategy)
 
     def ask(self, problem: SearchProblem, limit: int) -> list[Candidate] | None:
         answer = call_spec("the strategy's ask", self._strategy.ask, problem, limit)
@@ -54,6 +67,10 @@ class _Supervised:
 
     def tell(self, problem: SearchProblem, candidate: Candidate, time_us: float | None) -> None:
         call_spec("the strategy's tell", self._strategy.tell, problem, candidate, time_us)
+
+
+def _as_gain(strategy: Forecasting, problem: SearchProblem) -> float:
+    return float(strategy.expected_gain(problem))
 
 
 def _as_candidates(answer: Iterable[Candidate], limit: int) -> list[Candidate]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from warptune.tasks.space import Space
 from warptune.tasks.values import Scalar
@@ -69,6 +69,7 @@ class Strategy(Protocol):
         """
 
 
+@runtime_checkable
 class Modelling(Protocol):
     """Optional, for a strategy with heavy work. Its `ask` may also return an empty list until a job is done."""
 
@@ -79,6 +80,7 @@ class Modelling(Protocol):
         """What a job returned, in any order."""
 
 
+@runtime_checkable
 class Forecasting(Protocol):
     """Optional, for a strategy that can say where more trials would pay."""
 

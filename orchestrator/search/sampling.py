@@ -1,6 +1,8 @@
 """Random valid configs from a space of any size, given only a yes-or-no constraint."""
 
+import itertools
 import random
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from warptune.tasks.space import Space
@@ -11,6 +13,7 @@ _MOST_MISSES = 60_000  # in a row, before a larger one is given up
 _UNIFORM_MISSES = 256  # in a row, before uniform draws give way to a walk
 _WALK_STEPS = 4  # for each parameter, between two samples
 _WALKERS = 64
+_NEAR_CHECKS = 1024  # of each kind: steps from a config, then random draws
 
 
 class Listed(Space):
@@ -150,6 +153,20 @@ class Sampler:
                     yield None
                 walkers[n] = config
                 yield config
+
+
+def valid_near(space: Space, config: int, allows: Callable[[int], bool]) -> int | None:
+    """The fewest steps away along the parameters' lists; failing that, any. None if a short look finds none."""
+    axes, seen, waiting = strides(space), {config}, deque([config])
+    while waiting and len(seen) < _NEAR_CHECKS:
+        here = waiting.popleft()
+        for (stride, size), step in itertools.product(axes, (-1, 1)):
+            if 0 <= here // stride % size + step < size and (there := here + step * stride) not in seen:
+                if allows(there):
+                    return there
+                seen.add(there)
+                waiting.append(there)
+    return next(iter(Sampler(space, allows, "near", [config]).draw(1, _NEAR_CHECKS)), None) if waiting else None
 
 
 def strides(space: Space) -> list[tuple[int, int]]:

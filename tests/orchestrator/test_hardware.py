@@ -21,6 +21,7 @@ H100, A100 = Device("cuda", "H100", "sm_90", 132), Device("cuda", "A100", "sm_80
 def three_gpus(monkeypatch):
     for module in (hardware, cuda):
         monkeypatch.setattr(module, "cuda_devices", lambda: [H100, H100, A100])
+    monkeypatch.setattr(cuda, "driver_version", lambda: 13_000)
 
 
 def chosen(**options):

@@ -6,56 +6,18 @@ from collections import Counter
 import pytest
 
 import warptune as wt
+from support.planned import OTHER_CARD, Tuning, solver
 from support.projects import ROOT, Project
 from support.recordings import PARAMS, bowl_rows, bowl_us, write_space
 from warptune.orchestrator.options import Options
-from warptune.orchestrator.planning import Planner
 from warptune.orchestrator.replay import replay
-from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
+from warptune.orchestrator.search.blind import Exhaustive
 from warptune.orchestrator.search.loading import load_strategy
-from warptune.orchestrator.simulation import Costs, Simulation
-from warptune.storage.perfdb import PerfDb
 from warptune.storage.recorded import read_recording
-from warptune.storage.shapes import Shape
-from warptune.storage.writer import RunWriter
-from warptune.tasks.devices import Device
-from warptune.tasks.messages import Outcome
-from warptune.tasks.records import Run, Trial
 from warptune.tasks.values import from_key
 
-CARD, OTHER_CARD = Device("cuda", "Card", "sm_90", 100), Device("cuda", "Other", "sm_80", 50)
 HUGE = {f"p{n}": range(10, 0, -1) for n in range(12)}
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/search.md").read_text(), re.DOTALL)[1]
-
-
-def solver(name="bowl", call=print, params=PARAMS, **others):
-    return wt.Python(name=name, call=call, params=params, **others)
-
-
-class Tuning:
-    def __init__(self, solvers, sizes=(11,), db=None, device=CARD, time_us=None, **options):
-        self.time_us, self.trials = time_us or (lambda n, job: bowl_us(n, job.config)), []
-        operation = wt.Operation(name="op", fields={"n": int}, arguments=print, reference=print, solvers=solvers)
-        planner = Planner({operation: [Shape({"n": n}) for n in sizes]}, Options(**options), print)
-        scheduler, (self.target,) = Scheduler(Limits(timeout_s=30)), planner.targets(device)
-        scheduler.add_target(self.target)
-        db, records = db and PerfDb.create(db), [Run(state="started", operations=(self.target.record,))]
-        for problem in planner.recalled(self.target, db):
-            scheduler.add_problem(problem)
-        simulation = Simulation(scheduler, self, records.append, 1, Costs())
-        simulation.add_rank(device)
-        simulation.run()
-        self.trials = [record for record in records if isinstance(record, Trial)]
-        self.best_us = [problem.best_us for problem in self.target.problems]
-        if db:
-            writer = RunWriter(db)
-            for record in records:
-                writer.add(record)
-            writer.close()
-
-    def trial(self, problem, job, rank):
-        time_us = self.time_us(problem.g.n, job)
-        return Outcome(job.id, "ok", time_us, (time_us,)), 0.01
 
 
 @pytest.mark.parametrize("sizes", [(1,), range(8)])
@@ -86,11 +48,11 @@ def test_a_geometry_with_no_valid_config_fails_alone():
 
 @pytest.mark.parametrize(
     "earlier",
-    [{"sizes": (9, 12)}, {"solvers": [solver(call=repr)]}, {"device": OTHER_CARD}],
+    [{"sizes": (9, 12)}, {"offered": [solver(call=repr)]}, {"device": OTHER_CARD}],
     ids=["neighbours", "older build", "another device"],
 )
 def test_the_perf_db_gives_a_head_start(tmp_path, earlier):
-    Tuning(**{"solvers": [solver()]} | earlier, db=tmp_path, time_us=lambda n, j: 7 * bowl_us(n, j.config), budget=60)
+    Tuning(**{"offered": [solver()]} | earlier, db=tmp_path, time_us=lambda n, j: 7 * bowl_us(n, j.config), budget=60)
     warm, cold = (Tuning([solver()], db=db, budget=8) for db in (tmp_path, None))
     assert len(warm.trials) == 8
     assert sum(trial.time_us < 11 * 1.15 for trial in warm.trials) >= 4
@@ -177,6 +139,16 @@ def test_a_strategys_mistake_is_a_message(tmp_path, ask, tell, message):
     recording = read_recording(write_space(tmp_path / "s.parquet", bowl_rows()))
     with pytest.raises(wt.WarptuneError, match=message):
         replay(recording, Options(strategy=load_strategy(f"{tmp_path}/mine.py:Mine"), budget=5))
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"), [("next_job", "needs job_done"), ("expected_gain", "expected_gain failed: .*TypeError")]
+)
+def test_a_mistake_in_an_optional_method_is_a_message(tmp_path, extra, message):
+    mine = type("Mine", (Exhaustive,), {extra: lambda *_: None})
+    recording = read_recording(write_space(tmp_path / "s.parquet", bowl_rows()))
+    with pytest.raises(wt.WarptuneError, match=message):
+        replay(recording, Options(strategy=mine, time_s=5))
 
 
 @pytest.mark.parametrize(

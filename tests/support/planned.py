@@ -1,0 +1,52 @@
+"""The real planner, scheduler and perf-db, for made-up solvers whose times a function gives."""
+
+import warptune as wt
+from support.recordings import PARAMS, bowl_us
+from warptune.orchestrator.options import Options
+from warptune.orchestrator.planning import Planner
+from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
+from warptune.orchestrator.simulation import Costs, Simulation
+from warptune.storage.perfdb import PerfDb
+from warptune.storage.shapes import Shape
+from warptune.storage.writer import RunWriter
+from warptune.tasks.devices import Device
+from warptune.tasks.messages import Outcome
+from warptune.tasks.records import Run, Trial
+
+CARD, OTHER_CARD = Device("cuda", "Card", "sm_90", 100), Device("cuda", "Other", "sm_80", 50)
+
+
+def solver(name="bowl", call=print, params=PARAMS, **others):
+    return wt.Python(name=name, call=call, params=params, **others)
+
+
+class Tuning:
+    def __init__(self, offered, sizes=(11,), db=None, device=CARD, time_us=None, **options):
+        self.time_us, self.trials = time_us or (lambda n, job: bowl_us(n, job.config)), []
+        operation = wt.Operation(name="op", fields={"n": int}, arguments=print, reference=print, solvers=offered)
+        planner = Planner({operation: [Shape({"n": n}) for n in sizes]}, Options(**options), print)
+        scheduler, (self.target,) = Scheduler(Limits(timeout_s=30)), planner.targets(device)
+        scheduler.add_target(self.target)
+        db, records = db and PerfDb.create(db), [Run(state="started", operations=(self.target.record,))]
+        for problem in planner.recalled(self.target, db):
+            scheduler.add_problem(problem)
+        simulation = Simulation(scheduler, self, records.append, 1, Costs())
+        simulation.add_rank(device)
+        simulation.run()
+        self.trials = [record for record in records if isinstance(record, Trial)]
+        self.best_us = [problem.best_us for problem in self.target.problems]
+        if db:
+            writer = RunWriter(db)
+            for record in records:
+                writer.add(record)
+            writer.close()
+
+    def compile(self, request):
+        return f"{request.build.name} {request.config}", 0.0
+
+    def trial(self, problem, job, rank):
+        """`time_us` may give a status in place of a time."""
+        time_us = self.time_us(problem.g.n, job)
+        if isinstance(time_us, str):
+            return Outcome(job.id, time_us), 0.01
+        return Outcome(job.id, "ok", time_us, (time_us,)), 0.01
