@@ -203,7 +203,7 @@ class Arena:
 
     def _require_intact(self, on_device: DeviceArray, on_host: Bytes) -> None:
         """A stray write by an earlier config must not be held against this one."""
-        if not np.array_equal(self.backend.download(on_device), on_host):
+        if not checking.same_bytes(self.backend.download(on_device), on_host):
             raise CorruptedError("memory outside the kernel's arguments was overwritten")
 
 

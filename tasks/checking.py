@@ -84,6 +84,11 @@ def floats_match(got: Array, expected: Array, rtol: float, atol: float) -> bool:
     return True
 
 
+def same_bytes(first: Array, second: Array) -> bool:
+    """Of two contiguous arrays of one size, with no temporary of that size."""
+    return all(map(np.array_equal, _chunks(as_bytes(first)), _chunks(as_bytes(second))))
+
+
 def describe_mismatch(name: str, got: Array, expected: Array, tolerance: Tolerance, poison: Array | None) -> str:
     """The first wrong element and how many there are; empty if there is none."""
     wrong = np.empty(as_reals(got).size, bool)
