@@ -3,7 +3,9 @@ from dataclasses import replace
 import pytest
 
 from support.perfdb_records import CPU, contestant, final, operation, start, write_run, wrong
+from warptune.storage.exporting import prepare_export
 from warptune.storage.generated import prepare_code
+from warptune.storage.merging import merge
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.publishing import prepare
 from warptune.tasks.errors import StorageError
@@ -59,6 +61,21 @@ def test_a_later_run_does_not_let_a_worse_snapshot_past_the_gate(file, tmp_path)
     write_run(tmp_path / "old", start(operation("b2")), final(contestant(1, 1.0, build="b2"), n=8))
 
     assert not prepare(PerfDb.open(f"{tmp_path}/old@worse"), file).passes
+
+
+def test_an_exported_snapshot_may_drop_only_what_its_db_gained_later(tmp_path):
+    def find_db(*batches):
+        keys = (f"6-4-4-1x1-8-4-4-{n}-0x0-1x1-1x1-0-NCHW-FP32-F" for n in batches)
+        file.write_text("".join(f"{key}=Naive:1.5,0,miopenConvolutionFwdAlgoDirect\n" for key in keys))
+        return file
+
+    file, db = tmp_path / "gfx90a68.HIP.fdb.txt", tmp_path / "db"
+    merge([find_db(1)], db)
+    PerfDb.open(db).tag("v1")
+    merge([find_db(2)], db)
+
+    releases = [prepare_export(PerfDb.open(f"{db}@v1"), find_db(1, n), "miopen-finddb") for n in (2, 3)]
+    assert [(len(one.objections), one.passes) for one in releases] == [(1, True), (1, False)]
 
 
 def test_a_file_that_is_not_ours_is_replaced_only_by_force(file, tmp_path):
