@@ -13,8 +13,9 @@ from typing import Any
 
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.errors import SetupError
+from warptune.tasks.extras import install_hint
 
-INSTALL_HINT = "Install warptune's `cuda` extra: pip install 'warptune[cuda]'."
+INSTALL_HINT = install_hint("cuda")
 
 _WORKING_FOLDER = threading.Lock()
 

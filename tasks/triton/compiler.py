@@ -13,8 +13,9 @@ from pathlib import Path
 
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.errors import SetupError
+from warptune.tasks.extras import install_hint
 
-INSTALL_HINT = "Install warptune's `triton` extra: pip install 'warptune[cuda,triton]'."
+INSTALL_HINT = install_hint("cuda,triton")
 
 # How kernels are specialised, and what they take besides their arguments, is private to Triton and changes.
 _SERIES = "3.9"
