@@ -15,7 +15,7 @@ from warptune.orchestrator.search.protocol import StrategyFactory
 from warptune.orchestrator.workload import ShapeSource, make_workload, tuned_workload
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.errors import SpecError, StorageError
-from warptune.tasks.loading import load_spec, require_distinct_names, spec_file
+from warptune.tasks.loading import load_spec, named, require_distinct_names, spec_file
 from warptune.tasks.records import RunState
 from warptune.tasks.spec import Operation
 
@@ -24,6 +24,7 @@ def tune(
     spec: str | os.PathLike[str] | Operation | Sequence[Operation],
     *,
     shapes: ShapeSource | Iterable[ShapeSource] = (),
+    operation: str | None = None,
     solvers: str | Iterable[str] = (),
     db: str | os.PathLike[str] = DEFAULT_DB,
     strategy: str | StrategyFactory = "auto",
@@ -75,7 +76,7 @@ def tune(
         dry_run=dry_run,
     )
     operations, file = _operations(spec)
-    workload, notes = make_workload(operations, _several(shapes))
+    workload, notes = make_workload(named(operations, operation), _several(shapes))
     run = Run(workload, file, options, observer or Silent(), started)
     for note in notes:
         run.note(note)
@@ -85,6 +86,7 @@ def tune(
 def bench(
     spec: str | os.PathLike[str] | Operation | Sequence[Operation],
     *,
+    operation: str | None = None,
     db: str | os.PathLike[str] = DEFAULT_DB,
     timeout: str | float = DEFAULT_TIMEOUT_S,
     device: str = "auto",
@@ -109,7 +111,8 @@ def bench(
         bench=True,
     )
     operations, file = _operations(spec)
-    run = Run(tuned_workload(operations, PerfDb.open(db)), file, options, observer or Silent(), started)
+    workload = tuned_workload(named(operations, operation), PerfDb.open(db))
+    run = Run(workload, file, options, observer or Silent(), started)
     result = _execute(run, raise_on_interrupt)
     if not (result.winners or result.unsolved or result.state == RunState.INTERRUPTED):
         raise StorageError(f"{db} has nothing to re-time on this device. Check --device and --cold, or tune first.")
@@ -125,8 +128,8 @@ def _execute(run: Run, raise_on_interrupt: bool) -> TuneResult:
 
 def _operations(spec: object) -> tuple[list[Operation], Path | None]:
     if isinstance(spec, str | os.PathLike):
-        named = spec if isinstance(spec, str) else Path(spec)
-        return load_spec(named), spec_file(named)
+        source = spec if isinstance(spec, str) else Path(spec)
+        return load_spec(source), spec_file(source)
     operations: list[Any] = list(spec) if isinstance(spec, list | tuple) else [spec]
     if not operations or not all(isinstance(operation, Operation) for operation in operations):
         raise SpecError(

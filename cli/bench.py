@@ -33,7 +33,7 @@ def run(
 ) -> Exit:
     """`options` are those of `wt.bench`."""
     output = Output()
-    diff_view.check_options(format, fail_slower)
+    diff_view.check_limit(fail_slower)
     if across_devices and against is None:
         raise OptionError("--across-devices needs the other machine's results. Add --against OTHER_DB.")
     baseline = _baseline(db, against)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from warptune.cli import entries, spreadsheet, trials
 from warptune.cli.filters import Filter
-from warptune.cli.output import Output, warn
+from warptune.cli.output import Output, warn, warn_of
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Selection, current_operations
 from warptune.storage.tables import RUNS, TRIALS, WRONG
@@ -84,12 +84,9 @@ def opened(name: str) -> Iterator[PerfDb]:
         yield db
     finally:
         warn_of(db.problems)
+        for note in db.notes:
+            warn(f"note: {note}")
 
 
 def collect_rarely() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-
-
-def warn_of(problems: Sequence[str]) -> None:
-    for problem in problems:
-        warn(f"warning: {problem}")

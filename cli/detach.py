@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 
 from warptune.cli.observers import PlainLines
 from warptune.cli.output import Exit, Output, warn
-from warptune.cli.text import shell_command
-from warptune.cli.tune import as_argument, program, report
+from warptune.cli.suggestions import as_argument, command
+from warptune.cli.tune import report
 from warptune.orchestrator.progress import Progress
 from warptune.storage.atomic import reason
 from warptune.tasks.errors import OptionError, SetupError, StorageError
@@ -88,8 +88,8 @@ def _foreground(pid: int, hear: int, early: BinaryIO, db: str, as_json: bool) ->
         warn(printed)
     if status < 0:
         raise SetupError(f"the run was killed as it started ({signal.strsignal(-status)}). Try it without --detach.")
-    if status in (Exit.DONE, Exit.UNSOLVED):
-        commands = {verb: shell_command([*program(), verb, as_argument(db)]) for verb in ("watch", "stop")}
+    if status in (Exit.DONE, Exit.FAILED):
+        commands = {verb: command(verb, as_argument(db)) for verb in ("watch", "stop")}
         log = os.path.join(db, FOLDER, name) if name else None
         if as_json:
             output.document({"running": bool(name), "pid": pid, "db": db, "log": log, **commands})

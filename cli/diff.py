@@ -2,6 +2,8 @@
 
 import math
 import re
+import statistics
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -11,12 +13,10 @@ from warptune.cli.output import Exit, Output, warn
 from warptune.cli.sides import Side, read_side, rivals
 from warptune.cli.text import MISSING, choice, count, microjoules, microseconds, number, printable, short_geometry
 from warptune.storage.diffing import Change, Diff, Fields, Kind, diff
-from warptune.tasks.errors import OptionError, suggest
+from warptune.tasks.errors import OptionError
 from warptune.tasks.records import Entry
 
-FORMATS = ("table", "markdown", "json")
-
-_HEADERS = ("geometry", "change", ">old", ">new", ">time", "config")
+_KINDS = list(Kind)
 _ENERGY_WORDS = {Kind.SLOWER: "more energy", Kind.FASTER: "less energy"}
 _USERS_TEXT = ("geometry", "config", "operation", "dtype")
 _FAILURES_LISTED = 20
@@ -24,13 +24,11 @@ _FAILURES_LISTED = 20
 
 def run(old: str, new: str, format: str, fail_slower: float | None, across_devices: bool) -> Exit:
     output = Output()
-    check_options(format, fail_slower)
+    check_limit(fail_slower)
     return report(output, read_side(old), read_side(new), format, fail_slower, across_devices)
 
 
-def check_options(format: str, fail_slower: float | None) -> None:
-    if format not in FORMATS:
-        raise OptionError(f"--format: unknown value {format!r}. {suggest(format, FORMATS)}")
+def check_limit(fail_slower: float | None) -> None:
     if fail_slower is not None and not 0 <= fail_slower < math.inf:
         raise OptionError(f"--fail-slower: {fail_slower:g} is not a percentage of 0 or more. Write 5 for 5%.")
 
@@ -55,8 +53,9 @@ def report(output: Output, old: Side, new: Side, format: str, fail_slower: float
     if old.devices and new.devices and old.devices.isdisjoint(new.devices) and not across_devices:
         warn("note: the two sides have no device in common. To compare two machines, add --across-devices.")
     if failures:
-        warn(f"failed: {count(len(failures), 'geometry', 'geometries')} slower by more than {fail_slower:g}%:")
-        warn_of(failures, fields)
+        worse = "worse" if any(change.entry.energy_uj for change in failures) else "slower"
+        warn(f"failed: {count(len(failures), 'geometry', 'geometries')} {worse} by more than {fail_slower:g}%:")
+        list_on_stderr(failures, fields)
     elif fail_slower is not None and damaged:
         warn("failed: a perf-db is damaged, so a slowdown could go unseen. `warptune db verify` names the files.")
     elif fail_slower is not None and changes.mean_ratio is None:
@@ -67,7 +66,7 @@ def report(output: Output, old: Side, new: Side, format: str, fail_slower: float
         )
     else:
         return Exit.DONE
-    return Exit.UNSOLVED
+    return Exit.FAILED
 
 
 def table(changes: Sequence[Change], fields: Fields, new: Side | None = None) -> Iterator[str]:
@@ -78,12 +77,15 @@ def table(changes: Sequence[Change], fields: Fields, new: Side | None = None) ->
 
 
 def summary(changes: Diff) -> str:
-    counts = ", ".join(f"{amount:,} {_words(kind)}" for kind, amount in changes.counts.items() if amount)
-    mean = "" if changes.mean_ratio is None else f" Geometric mean of times: {changes.mean_ratio - 1:+.1%}."
-    return f"{counts or 'No geometries'}.{mean}"
+    found = Counter(map(_verdict, sorted(changes.changes, key=lambda change: _KINDS.index(change.kind))))
+    counts = ", ".join(f"{amount:,} {verdict}" for verdict, amount in found.items())
+    energies = [change.ratio for change in changes.changes if change.ratio and change.entry.energy_uj]
+    means = {"energies": statistics.geometric_mean(energies) if energies else None, "times": changes.mean_ratio}
+    sentences = (f" Geometric mean of {name}: {mean - 1:+.1%}." for name, mean in means.items() if mean)
+    return f"{counts or 'No geometries'}.{''.join(sentences)}"
 
 
-def warn_of(changes: Sequence[Change], fields: Fields) -> None:
+def list_on_stderr(changes: Sequence[Change], fields: Fields) -> None:
     for change in changes[:_FAILURES_LISTED]:
         geometry, kind, old, new, percent, config = _cells(change, fields)
         times = f", {old} -> {new} ({percent})" if change.ratio else ""
@@ -104,7 +106,9 @@ def _grid(changes: Sequence[Change], fields: Fields, new: Side | None) -> tuple[
     rows = [_cells(change, fields) for change in changes]
     for row, one in zip(rows, found, strict=True):
         row[-1:-1] = (number(getattr(one, name, None)) for name in units)
-    return [*_HEADERS[:-1], *(f">{rates.UNITS[name]}" for name in units), _HEADERS[-1]], rows
+    measure = " or ".join(sorted({change.entry.objective for change in changes}))
+    headers = ["geometry", "change", ">old", ">new", f">{measure}", *(f">{rates.UNITS[name]}" for name in units)]
+    return [*headers, "config"], rows
 
 
 def _markdown(changes: Diff, fields: Fields, new: Side, cases: Sequence[rates.Case], notes: list[str]) -> Iterator[str]:
@@ -145,7 +149,7 @@ def _cells(change: Change, fields: Fields) -> list[str]:
     configs = list(dict.fromkeys(choice(side.solver, side.config) for side in sides if side))
     return [
         short_geometry(entry.geometry, fields.get((entry.operation, entry.device), {})),
-        _ENERGY_WORDS.get(change.kind, _words(change.kind)) if entry.energy_uj else _words(change.kind),
+        _verdict(change),
         *(_score(side) if side and side.score > 0 else MISSING for side in sides),
         MISSING if change.ratio is None else f"{change.ratio - 1:+.1%}",
         " -> ".join(configs) + (" (rebuilt)" if len(configs) == 1 and change.is_new_winner else ""),
@@ -156,5 +160,6 @@ def _score(entry: Entry) -> str:
     return microjoules(entry.energy_uj) if entry.energy_uj else microseconds(entry.time_us)
 
 
-def _words(kind: Kind) -> str:
-    return kind.replace("_", " ")
+def _verdict(change: Change) -> str:
+    words = change.kind.replace("_", " ")
+    return _ENERGY_WORDS.get(change.kind, words) if change.entry.energy_uj else words

@@ -9,16 +9,16 @@ from pathlib import Path
 from string import Template
 
 from warptune.cli.output import Output, warn
-from warptune.cli.text import shell_command
-from warptune.cli.tune import as_argument, program
+from warptune.cli.suggestions import as_argument, command
 from warptune.storage.atomic import reason
 from warptune.tasks.errors import OptionError
+from warptune.tasks.extras import install_hint
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")
 
 
-def run(given: str, language: str) -> None:
+def run(given: str, language: str, *, as_json: bool) -> None:
     output, base = Output(), Path(given.removesuffix(".py"))
     _require_usable(base.name, given)
     texts = {
@@ -27,9 +27,12 @@ def run(given: str, language: str) -> None:
     }
     _write(texts)
     if language == "triton" and importlib.util.find_spec("triton") is None:
-        warn("note: it needs Triton, which is not installed: pip install 'warptune[triton]'.")
-    spec = as_argument(f"{base}.py")
-    output.lines([f"Wrote {' and '.join(map(str, texts))}.", f"Next: {shell_command([*program(), 'tune', spec])}"])
+        warn(f"note: it needs Triton, which is not installed. {install_hint('cuda,triton')}")
+    spec, files = f"{base}.py", list(map(str, texts))
+    if as_json:
+        output.document({"operation": base.name, "spec": spec, "files": files})
+    else:
+        output.lines([f"Wrote {' and '.join(files)}.", f"Next: {command('tune', as_argument(spec))}"])
 
 
 def _require_usable(name: str, given: str) -> None:

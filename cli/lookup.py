@@ -1,5 +1,6 @@
 """Runs `lookup`."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 
 from warptune.cli.entries import against_default, remarks
@@ -8,7 +9,7 @@ from warptune.cli.text import microseconds
 from warptune.storage.answers import Answer
 from warptune.storage.published import read_published
 from warptune.storage.shapes import parse_assignments
-from warptune.table import Table
+from warptune.table import Table, TableWarning
 from warptune.tasks.values import as_text
 
 
@@ -18,7 +19,10 @@ def run(
     output = Output()
     given = parse_assignments(",".join(values), operation)
     table = Table(read_published(path), spec=spec, device=device)
-    answer = table.select(operation, **given)
+    with warnings.catch_warnings(action="ignore", category=TableWarning):  # its advice is for programs
+        answer = table.select(operation, **given)
+    if answer.doubt:
+        warn(f"warning: {answer.doubt} Give --spec.")
     for problem in table.problems():
         warn(f"warning: {problem}")
     if as_json:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from warptune.cli.database import collect_rarely, warn_of
+from warptune.cli.database import collect_rarely
 from warptune.cli.layout import INDENT
-from warptune.cli.output import Output, warn
+from warptune.cli.output import Output, warn, warn_of
 from warptune.cli.text import choice, count, microjoules, microseconds
 from warptune.storage.merging import MergeReport, merge
 from warptune.storage.reviewing import Conflict

@@ -53,7 +53,7 @@ def run(
         output.document(_document(trial, outcome, compiled.log))
     else:
         output.lines(_result(trial, outcome))
-    return Exit.DONE if outcome.status == Status.OK else Exit.UNSOLVED
+    return Exit.DONE if outcome.status == Status.OK else Exit.FAILED
 
 
 @contextlib.contextmanager

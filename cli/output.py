@@ -1,4 +1,7 @@
-"""The two streams: results on stdout, and everything else on stderr."""
+"""The two streams: results on stdout, and everything else on stderr.
+
+A remark on stderr begins with `note:`, `warning:`, `failed:` (for exit status 1) or `error:` (for 2).
+"""
 
 import json
 import os
@@ -15,7 +18,7 @@ PIPED_WIDTH = 80
 
 class Exit(IntEnum):
     DONE = 0
-    UNSOLVED = 1
+    FAILED = 1
     BAD_INPUT = 2
     INTERRUPTED = 130
 
@@ -30,6 +33,11 @@ def warn(text: str) -> None:
         print("\n".join(map(printable, text.expandtabs().split("\n"))), file=sys.stderr, flush=True)
     except OSError:
         _discard(2)
+
+
+def warn_of(problems: Iterable[str]) -> None:
+    for problem in problems:
+        warn(f"warning: {problem}")
 
 
 def _discard(descriptor: int) -> None:

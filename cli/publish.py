@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from warptune.cli import diff
+from warptune.cli import diff, formats
 from warptune.cli.database import opened
-from warptune.cli.output import Exit, Output, warn
+from warptune.cli.output import Exit, Output, warn, warn_of
 from warptune.cli.text import count
 from warptune.storage.diffing import Kind
 from warptune.storage.heuristics.rule import METHODS
@@ -13,7 +13,6 @@ from warptune.storage.perfdb import PerfDb
 from warptune.storage.publishing import Release, prepare
 from warptune.tasks.errors import OptionError, suggest
 
-_CODE = ("c-header", "python")
 _UNCHANGED = (Kind.WITHIN_NOISE, Kind.INCOMPARABLE)
 
 
@@ -28,7 +27,7 @@ class Request:
     # For formats that hold less than a perf-db.
     operation: str | None
     device: str | None
-    shape: Sequence[str]
+    where: Sequence[str]
     solver: str | None
 
 
@@ -38,6 +37,7 @@ def run(name: str, request: Request, *, as_json: bool) -> Exit:
     with opened(name) as db:
         writers = {"json": _json, "c-header": _code, "python": _code, "vllm": _vllm}
         release = writers.get(request.format, _export)(db, request)
+    warn_of(f"{release.path}: {warning}" for warning in release.warnings)
     if request.format == "vllm":  # it may have been given a folder
         request = replace(request, path=str(release.path))
     allowed = (release.passes and not db.problems) or request.force
@@ -47,18 +47,18 @@ def run(name: str, request: Request, *, as_json: bool) -> Exit:
         output.document(_document(release, request, allowed) | {"problems": db.problems})
     elif request.dry_run:
         changed = [one for one in release.diff.changes if one.is_new_winner or one.kind not in _UNCHANGED]
-        changes = [] if request.format in _CODE else [*diff.table(changed, {}), diff.summary(release.diff)]
+        changes = [] if request.format in formats.CODE else [*diff.table(changed, {}), diff.summary(release.diff)]
         output.lines([*changes, *_heuristics(release), f"{request.path} was not written."])
     elif allowed:
         how = f", rolling back to {db.snapshot}" if release.is_rollback else ""
-        changes = [] if request.format in _CODE else [diff.summary(release.diff)]
+        changes = [] if request.format in formats.CODE else [diff.summary(release.diff)]
         output.lines([f"Published {count(release.entries, 'config')} to {request.path}{how}.", *changes])
         output.lines(_heuristics(release))
     if db.problems and not allowed:
-        warn(f"{request.path} was not written, since {db.path} is damaged. Repair it, or give --force.")
+        warn(f"failed: {request.path} was not written, since {db.path} is damaged. Repair it, or give --force.")
     elif not allowed:
         _explain(release, request)
-    return Exit.DONE if allowed else Exit.UNSOLVED
+    return Exit.DONE if allowed else Exit.FAILED
 
 
 def _check(request: Request) -> None:
@@ -66,20 +66,15 @@ def _check(request: Request) -> None:
         raise OptionError(f"--max-configs must be at least 1, not {request.max_configs}.")
     if request.rule is not None and request.rule not in METHODS:
         raise OptionError(f"--rule: unknown value {request.rule!r}. {suggest(request.rule, METHODS)}")
-    if (format := request.format) in ("json", *_CODE):
-        return
-    from warptune.storage.foreign import EXPORTS
-
-    if format not in (known := ["json", *_CODE, *EXPORTS, "vllm"]):
-        raise OptionError(f"--format: unknown value {format!r}. {suggest(format, known)}")
-    if request.max_configs is not None or request.rule is not None:
+    formats.require_known(format := request.format, formats.FILES)
+    if format not in ("json", *formats.CODE) and (request.max_configs is not None or request.rule is not None):
         raise OptionError(f"--max-configs and --rule are for json, c-header and python. Leave them out for {format}.")
 
 
 def _json(db: PerfDb, request: Request) -> Release:
-    if request.shape or any(value is not None for value in (request.operation, request.device, request.solver)):
+    if request.where or any(value is not None for value in (request.operation, request.device, request.solver)):
         raise OptionError(
-            "--operation, --device, --shape and --solver are for other tools' formats: a json file holds every "
+            "--operation, --device, --where and --solver are for other tools' formats: a json file holds every "
             "selected config. Leave them out, or give --format."
         )
     return prepare(db, request.path, force=request.force, max_configs=request.max_configs, rule=request.rule)
@@ -88,8 +83,8 @@ def _json(db: PerfDb, request: Request) -> Release:
 def _code(db: PerfDb, request: Request) -> Release:
     from warptune.storage.generated import prepare_code
 
-    if request.shape or request.solver is not None:
-        raise OptionError(f"--shape and --solver are for other tools' formats. Leave them out for {request.format}.")
+    if request.where or request.solver is not None:
+        raise OptionError(f"--where and --solver are for other tools' formats. Leave them out for {request.format}.")
     return prepare_code(
         db,
         request.path,
@@ -110,7 +105,7 @@ def _heuristics(release: Release) -> Iterator[str]:
     for report in release.reports:
         yield f"{report.operation} on {report.device}: predicting by {METHODS[report.method]}."
         losses = ", ".join(f"{name} {loss:.1%}" for name, loss in report.losses.items())
-        yield f"  Time lost on {report.held_out} held-out geometries: {losses}."
+        yield f"  Loss on {report.held_out} held-out geometries: {losses}."
         if report.measured < 1:
             yield f"  {1 - report.measured:.0%} of its predictions were never timed there, so their loss is estimated."
 
@@ -126,7 +121,7 @@ def _export(db: PerfDb, request: Request) -> Release:
         force=request.force,
         operation=request.operation,
         device=request.device,
-        geometry=parse_assignments(",".join(request.shape), "--shape"),
+        geometry=parse_assignments(",".join(request.where), "--where"),
         solver=request.solver,
     )
 
@@ -135,18 +130,15 @@ def _vllm(db: PerfDb, request: Request) -> Release:
     from warptune.storage.foreign.vllm import prepare_vllm
     from warptune.storage.shapes import parse_assignments
 
-    release, warnings = prepare_vllm(
+    return prepare_vllm(
         db,
         request.path,
         force=request.force,
         operation=request.operation,
         device=request.device,
-        geometry=parse_assignments(",".join(request.shape), "--shape"),
+        geometry=parse_assignments(",".join(request.where), "--where"),
         solver=request.solver,
     )
-    for warning in warnings:
-        warn(f"{release.path}: {warning}")
-    return release
 
 
 def _document(release: Release, request: Request, allowed: bool) -> dict[str, object]:
@@ -164,14 +156,14 @@ def _document(release: Release, request: Request, allowed: bool) -> dict[str, ob
 
 
 def _explain(release: Release, request: Request) -> None:
-    warn(f"refused: {request.path} {'would be' if request.dry_run else 'was'} left as it is.")
+    warn(f"failed: {request.path} {'would be' if request.dry_run else 'was'} left as it is.")
     if removed := [change for change in release.objections if change.kind == Kind.REMOVED]:
         warn(f"It covers {count(len(removed), 'geometry', 'geometries')} that the new file would not:")
-        diff.warn_of(removed, {})
+        diff.list_on_stderr(removed, {})
     if slower := [change for change in release.objections if change.kind == Kind.SLOWER]:
-        warn(f"For {count(len(slower), 'geometry', 'geometries')} the new winner looks slower, and never beat the old:")
-        diff.warn_of(slower, {})
+        warn(f"For {count(len(slower), 'geometry', 'geometries')} the new winner looks worse, and never beat the old:")
+        diff.list_on_stderr(slower, {})
     if others := [change for change in release.objections if change.is_new_objective]:
         warn(f"It has another --objective for {count(len(others), 'geometry', 'geometries')}:")
-        diff.warn_of(others, {})
+        diff.list_on_stderr(others, {})
     warn("Merge in the perf-db that the file came from and tune these again, or give --force to replace it anyway.")

@@ -22,7 +22,7 @@ def run(
     options = Options(strategy=load_strategy(strategy), budget=budget, seed=seed)
     recording = read_recording(path, operation, device)
     for note in recording.notes:
-        warn(note)
+        warn(f"note: {note}")
     result = replay(recording, options)
     with suppress(PipeClosed):
         if as_json:
@@ -30,8 +30,8 @@ def run(
         else:
             output.lines(_lines(recording, result, output.width, whole=not output.is_terminal))
     if unsolved := len(recording.geometries) - len(result.selected):
-        warn(f"No working config for {count(unsolved, 'geometry', 'geometries')}.")
-    return Exit.UNSOLVED if unsolved else Exit.DONE
+        warn(f"failed: no working config for {count(unsolved, 'geometry', 'geometries')}.")
+    return Exit.FAILED if unsolved else Exit.DONE
 
 
 def _lines(recording: Recording, result: Replay, width: int, *, whole: bool) -> Iterator[str]:

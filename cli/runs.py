@@ -1,9 +1,9 @@
 """Runs `show --runs`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from warptune.cli.layout import Row, table
-from warptune.cli.output import Output, warn
+from warptune.cli.output import Output, warn, warn_of
 from warptune.cli.text import MISSING, clock
 from warptune.orchestrator.census import RunReport, census, rank_lines
 from warptune.orchestrator.lookout import DEAD_AFTER_S, Lookout, Sighting
@@ -31,11 +31,6 @@ def lines(reports: Sequence[RunReport], width: int) -> Iterator[str]:
 
 def say_waiting(sighting: Sighting) -> None:
     warn(f"note: the run on {sighting.status.host} is silent. Waiting up to {DEAD_AFTER_S:g} s for a sign of life.")
-
-
-def warn_of(problems: Iterable[str]) -> None:
-    for problem in problems:
-        warn(f"warning: {problem}")
 
 
 def _row(report: RunReport) -> Row:

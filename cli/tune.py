@@ -1,7 +1,5 @@
 """Runs `tune` and reports on it."""
 
-import os
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,7 +8,8 @@ from typing import Any
 from warptune.cli import rates, summary
 from warptune.cli.observers import observe
 from warptune.cli.output import Exit, Output, PipeClosed, warn
-from warptune.cli.text import count, shell_command
+from warptune.cli.suggestions import as_argument, command
+from warptune.cli.text import count
 from warptune.orchestrator.results import TuneResult
 from warptune.tasks.records import RunState
 
@@ -39,7 +38,7 @@ def report(result: TuneResult, output: Output, *, as_json: bool, profile: bool, 
     if result.state in (RunState.INTERRUPTED, RunState.PARTIAL):
         warn(_how_to_resume(result))
     elif result.unsolved:
-        warn(f"No working config for {count(len(result.unsolved), 'geometry', 'geometries')}.")
+        warn(f"failed: no working config for {count(len(result.unsolved), 'geometry', 'geometries')}.")
     return exit_status(result)
 
 
@@ -48,7 +47,7 @@ def exit_status(result: TuneResult) -> Exit:
         return Exit.INTERRUPTED
     if any(geometry.bad_spec for geometry in result.unsolved):
         return Exit.BAD_INPUT
-    return Exit.UNSOLVED if result.unsolved else Exit.DONE
+    return Exit.FAILED if result.unsolved else Exit.DONE
 
 
 def _next_steps(result: TuneResult) -> Iterator[str]:
@@ -56,31 +55,15 @@ def _next_steps(result: TuneResult) -> Iterator[str]:
     if result.snapshot:
         yield f"Snapshot: {result.db}@{result.snapshot}"
     if result.unsolved or (result.failures and result.snapshot):
-        yield f"Details:  {shell_command([*program(), 'show', db, '--trials'])}"
+        yield f"Details:  {command('show', db, '--trials')}"
     if len(result.winners) > summary.MOST_WINNERS:
-        yield f"All:      {shell_command([*program(), 'show', db])}"
+        yield f"All:      {command('show', db)}"
     if result.winners and result.state != RunState.INTERRUPTED:
-        yield f"Next:     {shell_command([*program(), 'publish', db, '-o', 'tuned.json'])}"
+        yield f"Next:     {command('publish', db, '-o', 'tuned.json')}"
 
 
 def _how_to_resume(result: TuneResult) -> str:
     # An interrupted --retune goes on where it stopped. After one that --time ended, it would start afresh.
     words = [word for word in sys.argv[1:] if word != "--retune" or result.state == RunState.INTERRUPTED]
-    command = shell_command([*program(), *words])
     binaries = f" and {count(result.compiled, 'binary', 'binaries')} in the cache" if result.compiled else ""
-    return f"Saved {count(result.measured, 'new trial')} in {result.db}{binaries}. To resume, run:\n  {command}"
-
-
-def as_argument(path: str) -> str:
-    return f"./{path}" if path.startswith("-") else path
-
-
-def program() -> list[str]:
-    """How to start warptune from the user's shell, whose PATH is not ours under `uv run`."""
-    script = sys.argv[0]
-    if script.endswith("__main__.py"):
-        return [sys.executable, "-m", "warptune.cli"]
-    if shutil.which("warptune") == script and "UV_RUN_RECURSION_DEPTH" not in os.environ:
-        return ["warptune"]
-    inside = os.path.join(os.getcwd(), "")
-    return [script.removeprefix(inside) if os.sep in script.removeprefix(inside) else script]
+    return f"Saved {count(result.measured, 'new trial')} in {result.db}{binaries}. To resume, run:\n  {command(*words)}"

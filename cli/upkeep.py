@@ -45,7 +45,7 @@ def verify(name: str, *, as_json: bool) -> Exit:
             lines.append(f"Ignored {count(report.unfinished_writes, 'unfinished write')}.")
         verdict = f"Found {count(len(report.problems), 'problem')}." if report.problems else "No damage found."
         output.lines([*lines, *report.problems, verdict])
-    return Exit.UNSOLVED if report.problems else Exit.DONE
+    return Exit.FAILED if report.problems else Exit.DONE
 
 
 def compact(name: str, *, as_json: bool) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from warptune.cli import dashboard
 from warptune.cli.layout import crop, styled
 from warptune.cli.observers import LiveDashboard, PlainLines, observe
-from warptune.cli.output import Exit, Output, PipeClosed, warn
-from warptune.cli.runs import say_waiting, warn_of
+from warptune.cli.output import Exit, Output, PipeClosed, warn, warn_of
+from warptune.cli.runs import say_waiting
 from warptune.cli.text import clock, count
 from warptune.orchestrator.census import RunReport, census
 from warptune.orchestrator.lookout import DEAD, DEAD_AFTER_S, POLL_S, RUNNING, Lookout, Sighting, request_stop
@@ -46,7 +46,7 @@ def watch(name: str, *, as_json: bool) -> Exit:
         reports = _among(everything, followed) or everything[-1:]
     warn_of([*lookout.damaged.values(), *db.problems])
     _tell(output, db, reports, as_json, f"Nothing is running in {name}, and it has no runs.")
-    return Exit.UNSOLVED if any(report.state in (DEAD, RunState.FAILED) for report in reports) else Exit.DONE
+    return Exit.FAILED if any(report.state in (DEAD, RunState.FAILED) for report in reports) else Exit.DONE
 
 
 def stop(name: str, *, as_json: bool) -> Exit:
@@ -65,7 +65,7 @@ def stop(name: str, *, as_json: bool) -> Exit:
     _tell(output, db, reports, as_json, f"Nothing is running in {name}.")
     if any(report.state == RUNNING for report in reports):
         warn("note: the request stays, so a run that is only suspended will stop when it goes on.")
-    return Exit.UNSOLVED if any(report.state in (RUNNING, DEAD, RunState.FAILED) for report in reports) else Exit.DONE
+    return Exit.FAILED if any(report.state in (RUNNING, DEAD, RunState.FAILED) for report in reports) else Exit.DONE
 
 
 def _open(name: str) -> PerfDb:

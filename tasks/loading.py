@@ -1,6 +1,7 @@
 """Finds and runs a spec: a Python file, or a built-in's name."""
 
 import importlib
+import os
 import sys
 import types
 from pathlib import Path
@@ -24,11 +25,14 @@ def load_spec(spec: str | Path) -> list[Operation]:
     path = spec_file(spec)
     if path is None:
         return _operations_in(importlib.import_module(f"{builtins.__name__}.{spec}"), str(spec))
+    if path.suffix in (".c", ".cc", ".cpp", ".cu", ".h"):
+        raise SpecError(f"{spec} is a kernel's source. Give the Python spec that names it; `warptune init` writes one.")
     try:
         text = path.read_bytes()
     except OSError as error:
+        guess = f"Did you mean {spec}.py? " if os.path.isfile(f"{spec}.py") else ""
         raise SpecError(
-            f"{spec}: {error.strerror}. Give a spec's Python file, or a built-in: {', '.join(builtins.NAMES)}."
+            f"{spec}: {error.strerror}. {guess}Give a spec's Python file, or a built-in: {', '.join(builtins.NAMES)}."
         ) from None
     return run_spec(str(path.resolve()), text)
 

@@ -29,6 +29,11 @@ def option(name: str, metavar: str, help: str, *aliases: str, choices: Sequence[
     return typer.Option(*aliases, name, metavar=metavar, help=help, autocompletion=completer(metavar, choices))
 
 
+def format_option(known: Sequence[str]) -> Any:
+    first, *others, last = known
+    return option("--format", "NAME", f"{', '.join([f'{first} (the default)', *others])} or {last}.", choices=known)
+
+
 def flag(name: str, help: str) -> Any:
     return typer.Option(name, help=help)
 
@@ -40,6 +45,9 @@ def argument(metavar: str, help: str) -> Any:
 Spec = Annotated[str, argument("SPEC", "A spec's Python file, or a built-in such as gemm.")]
 Db = Annotated[str, argument("DB", "A perf-db's folder, or DB@SNAPSHOT.")]
 Strategy = Annotated[str, option("--strategy", "NAME", f"{', '.join(STRATEGIES)} or FILE.py:NAME.", choices=STRATEGIES)]
+OnlyOperation = Annotated[str | None, option("--operation", "NAME", "Only this operation.")]
+OnlyDevice = Annotated[str | None, option("--device", "NAME", "Only devices whose name contains this.")]
+Where = Annotated[list[str] | None, option("--where", "K=V,...", "Only geometries with these values.")]
 AcrossDevices = Annotated[bool, flag("--across-devices", "Compare results from two different devices.")]
 Json = Annotated[bool, flag("--json", "Print one JSON document on stdout, and nothing else.")]
 
@@ -53,7 +61,9 @@ def _version(wanted: bool) -> None:
 
 
 @app.callback(
-    epilog=examples("init saxpy", "tune saxpy.py", "publish perfdb -o tuned.json", "lookup tuned.json saxpy n=1000")
+    epilog=examples(
+        "init my_kernel", "tune my_kernel.py", "publish perfdb -o tuned.json", "lookup tuned.json my_kernel n=1000"
+    )
 )
 def _root(
     version: Annotated[

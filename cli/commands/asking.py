@@ -9,7 +9,7 @@ from warptune.cli.commands.app import Json, Spec, app, argument, examples, optio
 def lookup(
     path: Annotated[str, argument("FILE", "A file that publish wrote.")],
     operation: Annotated[str, argument("OPERATION", "The operation's name.")],
-    values: Annotated[list[str] | None, argument("K=V...", "The geometry, apart or joined by commas.")] = None,
+    values: Annotated[list[str] | None, argument("K=V", "The geometry, apart or joined by commas.")] = None,
     device: Annotated[str | None, option("--device", "NAME", "Ask for this device instead of this machine's.")] = None,
     spec: Annotated[str | None, option("--spec", "SPEC", "Check the answer against this spec or built-in.")] = None,
     as_json: Json = False,

@@ -8,7 +8,7 @@ from warptune.tasks.builtins import NAMES
 
 Completer = Callable[[str], list[str]]
 
-_PATHS = ("DB", "DIR", "FILE", "NEW", "OLD", "SOURCE...", "SPACE")
+_PATHS = ("DB", "DIR", "FILE", "NEW", "OLD", "SOURCE", "SPACE")
 
 
 def completer(metavar: str, choices: Sequence[str] = ()) -> Completer | None:

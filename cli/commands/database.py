@@ -4,48 +4,61 @@ from typing import Annotated
 
 import typer
 
-from warptune.cli.commands.app import AcrossDevices, Db, Json, app, argument, examples, flag, option
+from warptune.cli import formats
+from warptune.cli.commands.app import (
+    AcrossDevices,
+    Db,
+    Json,
+    OnlyDevice,
+    OnlyOperation,
+    Where,
+    app,
+    argument,
+    examples,
+    flag,
+    format_option,
+    option,
+)
 from warptune.orchestrator.options import DEFAULT_DB
+from warptune.storage.heuristics.rule import METHODS
 from warptune.tasks.errors import OptionError
 
 _SIDE = "A perf-db, DB@SNAPSHOT or a published file."
 
 
-@app.command(epilog=examples("show perfdb", "show perfdb --device H100 --where m=64 --csv", "show --trials --json"))
+@app.command(
+    epilog=examples("show perfdb", "show perfdb --device H100 --where m=64 --format csv", "show --trials --json")
+)
 def show(
     db: Db = DEFAULT_DB,
     trials: Annotated[bool, flag("--trials", "List every trial, failed and stale ones too.")] = False,
     sections: Annotated[bool, flag("--sections", "List the ranks and sections of selected programs.")] = False,
     runs: Annotated[bool, flag("--runs", "List the runs, running and dead ones too.")] = False,
-    operation: Annotated[str | None, option("--operation", "NAME", "Only this operation.")] = None,
-    device: Annotated[str | None, option("--device", "NAME", "Only devices whose name contains this.")] = None,
-    where: Annotated[list[str] | None, option("--where", "K=V,...", "Only geometries with these values.")] = None,
-    as_csv: Annotated[bool, flag("--csv", "Print CSV.")] = False,
+    operation: OnlyOperation = None,
+    device: OnlyDevice = None,
+    where: Where = None,
+    format: Annotated[str | None, format_option(formats.LISTINGS)] = None,
     as_json: Json = False,
 ) -> None:
     """List the selected configs, or every trial."""
     from warptune.cli.database import Query, show_sections, show_selected, show_trials
 
-    if sections and (trials or runs or as_csv):
-        raise OptionError("--sections does not go with --trials, --runs or --csv. Leave those out.")
+    format = formats.printed(format, as_json, formats.LISTINGS)
+    if sections and (trials or runs or format == "csv"):
+        raise OptionError("--sections does not go with --trials, --runs or --format csv. Leave those out.")
     if runs:
-        if trials or operation or device or where or as_csv:
+        if trials or operation or device or where or format == "csv":
             raise OptionError("--runs lists every run, and goes only with --json. Leave out the other flags.")
         from warptune.cli.runs import show_runs  # it imports the scheduler
 
-        return show_runs(db, as_json=as_json)
-    if as_csv and as_json:
-        raise OptionError("--csv and --json exclude each other. Give one.")
-    format = "csv" if as_csv else "json" if as_json else "table"
+        return show_runs(db, as_json=format == "json")
     query = Query(operation=operation, device=device, where=where or [], format=format)
     (show_sections if sections else show_trials if trials else show_selected)(db, query)
 
 
 @app.command(epilog=examples("merge node1/perfdb node2/perfdb -o perfdb", "merge gfx90a68.HIP.fdb.txt -o perfdb"))
 def merge(
-    sources: Annotated[
-        list[str], argument("SOURCE...", "Perf-dbs, DB@SNAPSHOT, or files of MIOpen's or Kernel Tuner's.")
-    ],
+    sources: Annotated[list[str], argument("SOURCE", "Perf-dbs, DB@SNAPSHOT, or files of MIOpen's or Kernel Tuner's.")],
     target: Annotated[str, option("--output", "DB", "The perf-db to add to; made if missing.", "-o")],
     as_json: Json = False,
 ) -> None:
@@ -59,7 +72,7 @@ def merge(
 def diff(
     old: Annotated[str, argument("OLD", _SIDE)],
     new: Annotated[str, argument("NEW", _SIDE)],
-    format: Annotated[str | None, option("--format", "NAME", "table (the default), markdown or json.")] = None,
+    format: Annotated[str | None, format_option(formats.COMPARISONS)] = None,
     fail_slower: Annotated[
         float | None, option("--fail-slower", "PERCENT", "Status 1 if any geometry is slower by more than this.")
     ] = None,
@@ -69,30 +82,36 @@ def diff(
     """Compare two sets of selected configs."""
     from warptune.cli.diff import run
 
-    if as_json and format not in (None, "json"):
-        raise OptionError(f"--format {format} and --json exclude each other. Give one.")
-    raise typer.Exit(run(old, new, "json" if as_json else format or "table", fail_slower, across_devices))
+    raise typer.Exit(run(old, new, formats.printed(format, as_json, formats.COMPARISONS), fail_slower, across_devices))
 
 
-@app.command(epilog=examples("publish perfdb -o tuned.json --dry-run", "publish perfdb@v1 -o tuned.json"))
+@app.command(
+    epilog=examples(
+        "publish perfdb -o tuned.json --dry-run",
+        "publish perfdb@v1 -o tuned.h --format c-header",
+        "publish perfdb -o configs/ --format vllm --where E=8",
+    )
+)
 def publish(
-    db: Db,
+    db: Db = DEFAULT_DB,
+    *,
     path: Annotated[str, option("--output", "FILE", "The file to write.", "-o")],
-    format: Annotated[
-        str, option("--format", "NAME", "json, c-header, python, miopen-perfdb, miopen-finddb, kernel-tuner or vllm.")
-    ] = "json",
+    format: Annotated[str | None, format_option(formats.FILES)] = None,
     max_configs: Annotated[
         int | None, option("--max-configs", "K", "Use only the K configs that lose least, per operation and device.")
     ] = None,
     rule: Annotated[
-        str | None, option("--rule", "NAME", "Predict by interpolation, vote, tree, nearest or single, not the best.")
+        str | None,
+        option("--rule", "NAME", f"Predict by this, not the best: {', '.join(METHODS)}.", choices=list(METHODS)),
     ] = None,
     force: Annotated[bool, flag("--force", "Replace the file even if the new one covers less or is slower.")] = False,
     dry_run: Annotated[bool, flag("--dry-run", "Show what would change, and write nothing.")] = False,
-    operation: Annotated[str | None, option("--operation", "NAME", "For a format other than json: which one.")] = None,
-    device: Annotated[str | None, option("--device", "NAME", "Likewise.")] = None,
-    shape: Annotated[list[str] | None, option("--shape", "K=V,...", "For another tool's format.")] = None,
-    solver: Annotated[str | None, option("--solver", "NAME", "Likewise.")] = None,
+    operation: Annotated[str | None, option("--operation", "NAME", "Only this operation; not for json.")] = None,
+    device: Annotated[str | None, option("--device", "NAME", "Only this device; not for json.")] = None,
+    where: Annotated[
+        list[str] | None, option("--where", "K=V,...", "Only geometries with these values; for other tools' formats.")
+    ] = None,
+    solver: Annotated[str | None, option("--solver", "NAME", "Only this solver; for other tools' formats.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write the selected configs to a file for programs to use."""
@@ -100,14 +119,14 @@ def publish(
 
     request = Request(
         path=path,
-        format=format,
+        format="json" if format is None else format,
         force=force,
         max_configs=max_configs,
         rule=rule,
         dry_run=dry_run,
         operation=operation,
         device=device,
-        shape=shape or [],
+        where=where or [],
         solver=solver,
     )
     raise typer.Exit(run(db, request, as_json=as_json))
@@ -134,7 +153,7 @@ def snapshots(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
 
 @upkeep.command(epilog=examples("db tag perfdb v1", "db tag perfdb@merge-5d41402abc4b2a76 v2"))
 def tag(db: Db, name: Annotated[str, argument("NAME", "To use later as DB@NAME.")], as_json: Json = False) -> None:
-    """Give the perf-db's present state, or a snapshot, a lasting name."""
+    """Give the present state, or a snapshot, a lasting name."""
     from warptune.cli.upkeep import tag
 
     tag(db, name, as_json=as_json)

@@ -2,15 +2,26 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from warptune.cli.commands.app import AcrossDevices, Json, Spec, Strategy, app, argument, examples, flag, option
-from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, DEVICES
+from warptune.cli import formats
+from warptune.cli.commands.app import (
+    AcrossDevices,
+    Json,
+    OnlyOperation,
+    Spec,
+    Strategy,
+    app,
+    argument,
+    examples,
+    flag,
+    format_option,
+    option,
+)
+from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, DEVICES, OBJECTIVES
 from warptune.tasks.errors import OptionError
-
-_VIEWS = ("table", "markdown", "json")
 
 Timeout = Annotated[str, option("--timeout", "SECONDS", "Limit for one run of a kernel.")]
 DeviceKind = Annotated[str, option("--device", "KIND", f"One of: {', '.join(DEVICES)}.", choices=DEVICES)]
@@ -37,10 +48,13 @@ def tune(
             "--shape", "K=V,...", "A geometry; a value may be a range such as 128..4096*2 or 64..256+64. Repeatable."
         ),
     ] = None,
+    operation: OnlyOperation = None,
     solver: Annotated[list[str] | None, option("--solver", "NAME", "Tune only this solver. Repeatable.")] = None,
     db: Annotated[str, option("--db", "DIR", "The perf-db to resume from and add to.")] = DEFAULT_DB,
     strategy: Strategy = "auto",
-    objective: Annotated[str, option("--objective", "NAME", "What to minimise: time, or energy on a GPU.")] = "time",
+    objective: Annotated[
+        str, option("--objective", "NAME", "What to minimise: time, or energy on a GPU.", choices=OBJECTIVES)
+    ] = "time",
     budget: Annotated[
         int | None, option("--budget", "N", "Trials per geometry, those in the perf-db included.")
     ] = None,
@@ -75,6 +89,7 @@ def tune(
         as_json=as_json,
         profile=profile,
         shapes=[*map(Path, shapes or ()), *(shape or ())],
+        operation=operation,
         solvers=solver or (),
         db=db,
         strategy=strategy,
@@ -106,18 +121,20 @@ def tune(
 def bench(
     spec: Spec,
     db: Annotated[str, option("--db", "DIR", "The perf-db whose winners to re-time.")] = DEFAULT_DB,
-    against: Annotated[str | None, option("--against", "OLD", "Compare with this snapshot, tag or perf-db.")] = None,
+    operation: OnlyOperation = None,
+    against: Annotated[
+        str | None, option("--against", "OLD", "Compare with this snapshot, tag, perf-db or published file.")
+    ] = None,
     fail_slower: Annotated[
         float | None, option("--fail-slower", "PERCENT", "Status 1 if any is this much slower; 10 with --against.")
     ] = None,
     across_devices: AcrossDevices = False,
-    format: Annotated[str, option("--format", "NAME", "table, markdown or json.", choices=_VIEWS)] = "table",
+    format: Annotated[str | None, format_option(formats.COMPARISONS)] = None,
     config: Annotated[
         str | None, option("--config", "K=V,...", "Run only this config, or `default`, in the foreground.")
     ] = None,
     shape: Annotated[str | None, option("--shape", "K=V,...", "With --config: the geometry.")] = None,
     solver: Annotated[str | None, option("--solver", "NAME", "With --config: the solver.")] = None,
-    operation: Annotated[str | None, option("--operation", "NAME", "With --config: the operation.")] = None,
     timeout: Timeout = f"{DEFAULT_TIMEOUT_S:g}",
     device: DeviceKind = "auto",
     ranks: Ranks = None,
@@ -127,23 +144,20 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Re-time the selected configs, or debug one trial."""
-    chosen = {"shape": shape, "solver": solver, "operation": operation}
-    if config is not None:
-        others = {"against": against, "fail-slower": fail_slower, "ranks": ranks, "cores": cores, "address": address}
-        others["across-devices"] = across_devices or None
-        _refuse(
-            others | {"format": format if format == "markdown" else None}, "does not go with --config. Leave it out."
-        )
-        from warptune.cli.one_trial import run as run_one
+    format = formats.printed(format, as_json, formats.COMPARISONS)
+    placement = {"ranks": ranks, "cores": cores, "address": address}
+    shared: dict[str, Any] = {"operation": operation, "timeout": timeout, "device": device, "cold": cold}
+    if config is None:
+        _refuse({"shape": shape, "solver": solver}, "goes with --config. For the default config, add --config default.")
+        from warptune.cli.bench import run
 
-        as_json = as_json or format == "json"
-        raise typer.Exit(run_one(spec, config, **chosen, timeout=timeout, device=device, cold=cold, as_json=as_json))
-    _refuse(chosen, "goes with --config. For the default config, add --config default.")
-    from warptune.cli.bench import run
+        raise typer.Exit(run(spec, db, against, fail_slower, across_devices, format, **shared, **placement))
+    comparison = {"against": against, "fail-slower": fail_slower, "across-devices": across_devices or None}
+    markdown = {"format markdown": format == "markdown" or None}
+    _refuse(comparison | markdown | placement, "does not go with --config. Leave it out.")
+    from warptune.cli.one_trial import run as run_one
 
-    hardware = {"device": device, "ranks": ranks, "cores": cores, "address": address}
-    view = "json" if as_json else format
-    raise typer.Exit(run(spec, db, against, fail_slower, across_devices, view, timeout=timeout, cold=cold, **hardware))
+    raise typer.Exit(run_one(spec, config, shape=shape, solver=solver, **shared, as_json=format == "json"))
 
 
 @app.command(epilog=examples("watch perfdb", "watch perfdb --json"))

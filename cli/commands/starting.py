@@ -9,12 +9,13 @@ from warptune.orchestrator.options import DEFAULT_DB
 from warptune.tasks.errors import OptionError
 
 
-@app.command(epilog=examples("init saxpy", "init kernels/saxpy --cuda"))
+@app.command(epilog=examples("init my_kernel", "init kernels/my_kernel --cuda"))
 def init(
     name: Annotated[str, argument("NAME", "The operation's name, which its files take too.")],
     c: Annotated[bool, flag("--c", "A C kernel. This is the default.")] = False,
     cuda: Annotated[bool, flag("--cuda", "A CUDA kernel.")] = False,
     triton: Annotated[bool, flag("--triton", "A Triton kernel.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Write a small spec that runs at once."""
     from warptune.cli.init import run
@@ -22,7 +23,7 @@ def init(
     languages = [language for language, wanted in (("c", c), ("cuda", cuda), ("triton", triton)) if wanted]
     if len(languages) > 1:
         raise OptionError(f"--{languages[0]} and --{languages[1]} exclude each other. Give one.")
-    run(name, languages[0] if languages else "c")
+    run(name, languages[0] if languages else "c", as_json=as_json)
 
 
 @app.command(epilog=examples("doctor", "doctor --address head:6379 --db /shared/perfdb"))

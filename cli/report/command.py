@@ -1,6 +1,7 @@
 """Runs `report`."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from warptune.cli.database import opened
@@ -8,10 +9,14 @@ from warptune.cli.output import Output
 from warptune.cli.report.facts import Request, gather
 from warptune.cli.text import count
 from warptune.storage.atomic import replace_file
+from warptune.tasks.errors import OptionError
+
+_DOCTYPE = b"<!doctype html>"
 
 
 def run(request: Request, path: str, *, as_json: bool) -> None:
     output = Output()
+    _require_replaceable(path)
     with opened(request.db) as db:
         facts = gather(db, request)
     os.environ.pop("MPLBACKEND", None)  # one that is not installed here, such as a notebook's, would fail the import
@@ -21,6 +26,15 @@ def run(request: Request, path: str, *, as_json: bool) -> None:
     data = page(facts).encode()
     replace_file(Path(path), data)
     if as_json:
-        return output.document({"file": path, **figures(facts)})
+        return output.document({"path": path, **figures(facts)})
     selected, trials = count(len(facts.standings), "selected config"), count(facts.outcomes.trials, "trial")
-    output.lines([f"wrote {path} ({len(data) / 1000:,.0f} kB): {selected}, {trials}"])
+    output.lines([f"Wrote {path} ({len(data) / 1000:,.0f} kB): {selected}, {trials}."])
+
+
+def _require_replaceable(path: str) -> None:
+    """A slip such as `-o tuned.json` must not cost that file. Other faults of the path show when it is written."""
+    if path.lower().endswith((".html", ".htm")) or not os.path.isfile(path):
+        return
+    with suppress(OSError), open(path, "rb") as file:
+        if file.read(len(_DOCTYPE)).lower() not in (b"", _DOCTYPE):
+            raise OptionError(f"{path} is not an HTML page, so it was left as it is. Give -o another name.")

@@ -85,7 +85,7 @@ def gather(db: PerfDb, request: Request) -> Facts:
     selection = Selection(db)
     wanted = Filter(db, request.operation, request.device, request.where)
     library = _library(db, selection.operations, request.library)
-    everything = standings(db, selection)
+    everything = standings(selection)
     kept = [one for one in everything if wanted.keeps(one.entry.operation, one.entry.device, one.key)]
     runs = [run for run in reversed(census(db, sightings)) if _concerns(run, wanted)]
     return Facts(
@@ -95,7 +95,7 @@ def gather(db: PerfDb, request: Request) -> Facts:
         standings=kept,
         subjects=_subjects(kept, selection.operations),
         peaks={device: peaks(its) for device, its in by_device(everything).items()},
-        outcomes=outcomes(db, selection.operations, wanted.keeps),
+        outcomes=outcomes(db, selection, wanted.keeps),
         runs=runs,
         timelines=list(islice(timelines(db, (run.run for run in runs if run.run)), MOST_TIMELINES)),
         problems=db.problems,

@@ -1,5 +1,6 @@
 """The top of the page: the headline, the figures behind it, and what a reader must know before trusting them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -25,10 +26,17 @@ def headline(facts: Facts) -> str:
         if facts.request.filters:
             return "No selected config fits the filters"
         return "No config is selected yet" if facts.runs or facts.problems else "This perf-db is empty"
+    if (shares := _energy_shares(standings)) and all(one.entry.objective == Objective.ENERGY for one in standings):
+        return f"Selected configs use {mean(shares):.0%} of the defaults' energy, over {_geometries(len(shares))}"
     gains = [gain for one in standings if (gain := one.over_default)]
     if not gains:
         return f"{_geometries(len(standings))} {'has' if len(standings) == 1 else 'have'} a selected config"
     return f"Selected configs run {times(mean(gains))} as fast as the defaults, over {_geometries(len(gains))}"
+
+
+def _energy_shares(standings: Sequence[Standing]) -> list[float]:
+    pairs = ((one.entry.energy_uj, one.entry.default_energy_uj) for one in standings)
+    return [own / default for own, default in pairs if own and default and 0 < own / default < math.inf]
 
 
 def figures(facts: Facts) -> dict[str, float | None]:
@@ -96,7 +104,7 @@ def _remarks(facts: Facts) -> Iterator[str]:
     if unconfirmed := sum(entry.checked and not entry.confirmed for entry in entries):
         yield f"Unconfirmed, as after a merge of runs whose winners never met: {_geometries(unconfirmed)}."
     if frugal := sum(entry.objective == Objective.ENERGY for entry in entries):
-        yield f"Selected for the least energy, so perhaps not the fastest: {_geometries(frugal)}. Figures are of time."
+        yield f"Selected for least energy, so perhaps not the fastest: {_geometries(frugal)}. Speed-ups are of time."
     if facts.outcomes.stale:
         yield f"Left out: {count(facts.outcomes.stale, 'trial')} of solvers that have changed since."
 

@@ -44,7 +44,7 @@ def export_kernel_tuner(
     solver = only(db, "solver", "--solver", (name for name in solvers if solver in (None, name)), solvers)
     shapes = {as_text(from_key(key)): key for key in {trial.geometry for trial in trials if trial.solver == solver}}
     fitting = (text for text, key in shapes.items() if has_values(key, geometry))
-    key = shapes[only(db, "geometry", "--shape", fitting, shapes)]
+    key = shapes[only(db, "geometry", "--where", fitting, shapes)]
     best = [rivals[0] for rivals in _rivals(t for t in trials if (t.solver, t.geometry) == (solver, key)).values()]
     header, entries = _as_imported(db, best) if solver == KERNEL_TUNER and record.imported else _as_ours(record, best)
     text = _text(header, entries)

@@ -55,7 +55,7 @@ def export_miopen(
     ]
     if not lines:
         raise StorageError(
-            f"no {format_name} record in {db.path} fits --shape and --solver. See `warptune show --trials`."
+            f"no {format_name} record in {db.path} fits --where and --solver. See `warptune show --trials`."
         )
     return "".join(lines)
 

@@ -1,11 +1,14 @@
 import json
 import os
 import re
+import shlex
 from importlib.metadata import version
 
 import pytest
+import typer
 
 from support.perfdb_records import GPU, contestant, final, operation, start, trial, write_run, wrong
+from warptune.cli.commands import app
 
 HOSTILE = "[red]é\x1b[2J"
 SPEC = """
@@ -43,15 +46,28 @@ def closed_pipe():
     os.close(writing)
 
 
-def test_help_is_light_and_has_an_example_of_each_command(warptune):
+def test_help_is_light(warptune):
     done = warptune("--help", python=["-X", "importtime"])
-    assert imported(done) & {"typer", "numpy", "pyarrow", "ray"} == {"typer"}
-    commands = re.findall(r"^  (\w+)  ", done.stdout.partition("Commands:")[2], re.MULTILINE)
-    assert set(commands) >= {"tune", "show", "merge", "diff", "publish", "lookup", "shapes", "db"}
-    for command in commands:
-        text = warptune(command, "--help").stdout
-        assert f"  warptune {command} " in text.partition("Examples:")[2]
-        assert "--json" in text
+    assert imported(done) & {"typer", "rich", "numpy", "pyarrow", "ray", "matplotlib"} == {"typer"}
+    assert "...\n" not in done.stdout.partition("Commands:")[2]  # a summary that was cut
+
+
+def commands(group, path="warptune"):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, f"{path} {name}")
+        else:
+            yield f"{path} {name}", command
+
+
+def test_every_command_has_json_and_examples_that_parse():
+    found = dict(commands(typer.main.get_command(app)))
+    assert found.keys() >= {"warptune init", "warptune tune", "warptune db tag"}
+    for path, command in found.items():
+        examples = re.findall(f"^  {path}\\b(.*)", command.epilog, re.MULTILINE)
+        assert examples, path
+        for example in examples:
+            assert command.make_context(path, [*shlex.split(example), "--json"]).params["as_json"]
 
 
 def test_version(warptune):
@@ -125,11 +141,27 @@ def test_a_damaged_file_is_a_warning_beside_the_document(warptune, tmp_path):
         ("lookup gone.json gemm m=1", "gone.json"),
         ("shapes gone.py x.csv", "gone.py: No such file"),
         ("tune gemm --budget many", "--budget"),
+        ("tune gemm --bugdet 1", "See `warptune tune --help`."),
+        ("tune memory --operation sxpy", "Did you mean 'saxpy'?"),
+        ("tune kernel.cu", "is a kernel's source"),
+        ("bench gemm --config default --format csv", "Choose from: table, markdown, json"),
+        ("show --format csv --json", "exclude each other"),
     ],
 )
 def test_bad_input_is_a_message_and_status_2(warptune, arguments, message):
     done = warptune(*arguments.split(), status=2)
-    assert (done.stdout, message in done.stderr) == ("", True)
+    assert (done.stdout, done.stderr[:7], message in done.stderr) == ("", "error: ", True)
+
+
+def test_no_command_gives_the_help(warptune):
+    assert warptune(status=2).stderr.startswith("Usage: warptune")
+
+
+def test_report_does_not_replace_another_kind_of_file(warptune, tmp_path):
+    write_db(tmp_path / "db")
+    (tmp_path / "spec.py").write_text("mine")
+    assert "not an HTML page" in warptune("report", "db", "-o", "spec.py", status=2).stderr
+    assert (tmp_path / "spec.py").read_text() == "mine"
 
 
 def test_a_closed_pipe_is_quiet_and_a_full_disk_is_not(warptune, tmp_path, closed_pipe):

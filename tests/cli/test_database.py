@@ -4,8 +4,9 @@ import json
 import pytest
 
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run, wrong
-from warptune.cli import spreadsheet
+from warptune.cli import formats, spreadsheet
 from warptune.cli.filters import Filter
+from warptune.storage.foreign import EXPORTS
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Selection
 from warptune.tasks.errors import OptionError
@@ -68,6 +69,26 @@ def test_diff_of_a_file_and_a_db_in_each_format(warptune, dbs):
     failed = warptune("diff", "old", "new", "--json", "--fail-slower", "19", status=1)
     assert [change["geometry"]["n"] for change in document(failed)["failed"]] == [64]
     assert "n=64: slower" in failed.stderr
+
+
+def test_energies_are_not_called_times(warptune, tmp_path):
+    for name, time_us, energy_uj in (("old", 10.0, 100.0), ("new", 9.0, 150.0)):
+        winner = contestant(1, time_us, energy_uj=energy_uj)
+        write_run(tmp_path / name, start(operation(objective="energy")), final(winner, objective="energy"))
+
+    done = warptune("diff", "old", "new", "--fail-slower", 5, status=1)
+
+    assert done.stdout.splitlines()[1:] == [
+        "geometry  change          old     new  energy  config",
+        "n=64      more energy  100 uJ  150 uJ  +50.0%  tiled tile=1",
+        "",
+        "1 more energy. Geometric mean of energies: +50.0%. Geometric mean of times: -10.0%.",
+    ]
+    assert done.stderr.startswith("failed: 1 geometry worse by more than 5%")
+
+
+def test_publish_offers_every_export():
+    assert set(formats.FILES) == {"json", "vllm", *formats.CODE, *EXPORTS}
 
 
 def test_users_text_makes_no_markdown(warptune, tmp_path):
@@ -169,7 +190,9 @@ def test_a_mistyped_filter_is_not_an_empty_answer(mixed, filters, message):
 
 @pytest.mark.parametrize("flags", [[], ["--trials"]])
 def test_csv_has_a_column_for_each_field(warptune, mixed, flags):
-    [row] = csv.DictReader(warptune("show", mixed.path, "--csv", "--device", "xeon", *flags).stdout.splitlines())
+    [row] = csv.DictReader(
+        warptune("show", mixed.path, "--format", "csv", "--device", "xeon", *flags).stdout.splitlines()
+    )
 
     assert (row["device"], row["n"], row["config"], row["checked"]) == (CPU, "9", "tile=1", "true")
     assert row.get("detail") == ("'=1\\n+2" if flags else None)

@@ -31,6 +31,16 @@ def text_of(markup):
     return " ".join(text.replace("\N{MULTIPLICATION SIGN}", "x").split())
 
 
+def test_a_db_tuned_for_energy_is_judged_by_energy(tmp_path):
+    frugal, default = contestant(2, 5.0, energy_uj=60.0), contestant(1, 4.0, energy_uj=80.0)
+    write_run(tmp_path, start(operation(objective="energy")), final(frugal, default, default=1, objective="energy"))
+
+    text = text_of(page(facts_of(tmp_path)))
+
+    assert "Selected configs use 75% of the defaults' energy, over 1 geometry" in text
+    assert "Over the default 0.80x" in text and "Speed-ups are of time" in text
+
+
 def library(time_us):
     return contestant(0, time_us, solver="library", config="{}")
 

@@ -57,7 +57,7 @@ def test_every_chart_is_drawn_nothing_is_requested_and_users_text_is_inert(warpt
     done = warptune("report", "<db>", "-o", "out/report.html", "--json", env={"MPLBACKEND": "not installed"})
     file, requests, complaints = tmp_path / "out/report.html", [], []
     assert json.loads(done.stdout) == {
-        "file": "out/report.html",
+        "path": "out/report.html",
         "geometries": 4,
         "over_default": pytest.approx((3**3 * 120 / 35) ** (1 / 4)),
         "over_library": pytest.approx((35**3 / (10 * 20 * 30)) ** (1 / 4)),

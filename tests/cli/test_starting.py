@@ -9,7 +9,6 @@ import pexpect
 import pytest
 
 from support.projects import Project
-from warptune.cli.commands import app
 from warptune.tasks.builtins import NAMES
 
 
@@ -26,8 +25,10 @@ def test_a_new_gpu_spec_compiles_and_runs_its_baseline_anywhere(project, languag
     from warptune.tasks.loading import load_spec
     from warptune.tasks.values import Values
 
-    project.run("init", "kernels/mine", f"--{language}")
+    written = project.json("init", "kernels/mine", f"--{language}")
 
+    assert (written["operation"], written["spec"]) == ("mine", "kernels/mine.py")
+    assert {project.folder / file for file in written["files"]} == set((project.folder / "kernels").iterdir())
     assert project.json("bench", "kernels/mine.py", "--config", "default", "--device", "cpu")["status"] == "ok"
     (operation,) = load_spec(project.folder / "kernels/mine.py")
     build = Build(operation, operation.solvers[0], typical_gpu())
@@ -66,6 +67,15 @@ def test_a_dry_run_says_why_solvers_and_configs_are_left_out(project):
     assert [(lost["geometry"], lost["reason"]) for lost in result["unsolved"]] == [
         ({"n": 100}, "no solver applies to it (loop: too short)")
     ]
+
+
+def test_one_operation_of_a_suite_can_be_chosen(project):
+    plan = project.json("tune", "memory", "--operation", "reduce", "--shape", "n=8", "--dry-run")["plan"]
+    assert {line["operation"] for line in plan} == {"reduce"}
+
+
+def test_a_spec_without_its_suffix_is_suggested(project):
+    assert "Did you mean spec.py?" in project.run("list", "spec", status=2)[1]
 
 
 def test_one_trial_is_checked_and_timed_and_nothing_is_stored(project, own_binary_cache):
@@ -116,16 +126,6 @@ def test_doctor_names_the_fix_for_each_fault(project):
     assert states(here).items() >= {"Ray": "ok", "NVRTC": "ok", "NVIDIA driver": "absent"}.items()
 
 
-def test_every_command_has_an_example_of_itself():
-    def examples(group, path):
-        for command in group.registered_commands:
-            yield f"{path} {command.name or command.callback.__name__}", command.epilog
-        for inner in group.registered_groups:
-            yield from examples(inner.typer_instance, f"{path} {inner.name}")
-
-    assert [name for name, epilog in examples(app, "warptune") if name not in (epilog or "")] == []
-
-
 def test_bash_completes_commands_flags_built_ins_and_files(project):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "PS1": "ready> ", "TERM": "dumb", "HISTFILE": "/dev/null"}
@@ -133,7 +133,9 @@ def test_bash_completes_commands_flags_built_ins_and_files(project):
     shell.sendline('eval "$(warptune --show-completion)"')
     shell.send("warptune tun\t")
     shell.expect("tune ")
-    for typed, completed in (("ge", "mm "), ("--strat", "egy "), ("exh", "austive "), ("--shapes fac", "tor.h ")):
+    steps = [("ge", "mm "), ("--strat", "egy "), ("exh", "austive "), ("--shapes fac", "tor.h ")]
+    steps += [("--objective en", "ergy "), ("\x15warptune publish --format vl", "lm "), ("--rule tr", "ee ")]
+    for typed, completed in steps:
         shell.send(f"{typed}\t")
         shell.expect_exact(completed)
     shell.close(force=True)

@@ -196,7 +196,7 @@ def test_an_ambiguous_export_lists_the_choices(write, tmp_path):
     db = merged(tmp_path / "db", write(FIND, find_line(A=1)), write("gfx906_60.HIP.fdb.txt", find_line(A=2)))
     with pytest.raises(StorageError, match=r"--device: gfx906_60 .*; gfx90a68"):
         EXPORTS["miopen-finddb"](db)
-    with pytest.raises(StorageError, match="fits --shape"):
+    with pytest.raises(StorageError, match="fits --where"):
         EXPORTS["miopen-finddb"](db, device="gfx906", geometry={"n": "3"})
     with pytest.raises(StorageError, match="no miopen-perfdb records"):
         EXPORTS["miopen-perfdb"](db)
