@@ -8,28 +8,25 @@ The picks are then timed in alternation, through `Operator.apply` and by Devito'
 """
 
 import argparse
-import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import retiming
 
 import warptune as wt
-from warptune.tasks.machine import physical_cores, pin_process
+from warptune.tasks.machine import physical_cores
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "devito"
 sys.path.insert(0, str(EXAMPLE))
 import propagator  # noqa: E402
 import spec  # noqa: E402
-
-ROUNDS = 21
-PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -40,18 +37,16 @@ class Pick:
     measuring_s: float = 0.0
 
 
-def apart(function, *arguments):
+def afresh(function, *arguments):
     """In a new process, with a new temporary folder: that is where Devito keeps what it compiles."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), move_in, (folder,)) as pool,
-    ):
-        return pool.submit(function, *arguments).result()
+    with tempfile.TemporaryDirectory() as folder:
+        return retiming.apart(call_in, folder, function, *arguments)
 
 
-def move_in(folder):
+def call_in(folder, function, *arguments):
     os.environ["TMPDIR"] = tempfile.tempdir = folder
     os.environ["DEVITO_LOGGING"] = "ERROR"
+    return function(*arguments)
 
 
 def with_warptune(geometry, budget):
@@ -77,33 +72,23 @@ def with_devito(geometry, level):
 
 def set_up(geometry):
     """The compiled operator and its arrays, on the cores that warptune's rank has."""
-    cpus = tuple(core[0] for core in physical_cores())
-    pin_process(cpus)
-    os.environ["OMP_NUM_THREADS"] = str(len(cpus))
+    retiming.pin(tuple(core[0] for core in physical_cores()))
     g = wt.Values(geometry)
     model = propagator.Propagator((g.nx, g.ny, g.nz), g.order)
     assert model.operator.cfunction
-    return model, {name: aligned(array) for name, array in spec.arguments(g, np.random.default_rng(0)).items()}
-
-
-def aligned(array):
-    """Devito's code counts on it."""
-    memory = np.empty(array.nbytes + PAGE, np.uint8)
-    copy = memory[-memory.ctypes.data % PAGE :][: array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+    place = retiming.Cpu().place  # Devito's code counts on aligned arrays
+    return model, {name: place(array) for name, array in spec.arguments(g, np.random.default_rng(0)).items()}
 
 
 def retime(geometry, all_sizes):
-    """For each block shape, its seconds in every round."""
+    """For each block shape, its seconds in every round but a first, which warms up."""
     model, arrays = set_up(geometry)
-    samples = [[] for _ in all_sizes]
-    for turn in range(ROUNDS + 1):
-        for index in np.roll(range(len(all_sizes)), turn):
-            summary = model.operator.apply(
-                **arrays, **all_sizes[index], dt=propagator.DT, time_m=1, time_M=propagator.STEPS
-            )
-            samples[index].append(sum(summary.timings.values()))
+
+    def seconds(sizes):
+        summary = model.operator.apply(**arrays, **sizes, dt=propagator.DT, time_m=1, time_M=propagator.STEPS)
+        return sum(summary.timings.values())
+
+    samples = retiming.alternate([partial(seconds, sizes) for sizes in all_sizes], 1 + retiming.Cpu.rounds)
     return [times[1:] for times in samples]
 
 
@@ -119,10 +104,10 @@ def main():
     g = wt.Values(geometry)
     picks = {
         "none": Pick(spec.block_sizes(g, wt.Values(spec.acoustic.solvers[0].default))),
-        **{f"Devito, {level}": apart(with_devito, geometry, level) for level in ("basic", "aggressive")},
-        "warptune": apart(with_warptune, geometry, options.budget),
+        **{f"Devito, {level}": afresh(with_devito, geometry, level) for level in ("basic", "aggressive")},
+        "warptune": afresh(with_warptune, geometry, options.budget),
     }
-    samples = apart(retime, geometry, [pick.block_sizes for pick in picks.values()])
+    samples = afresh(retime, geometry, [pick.block_sizes for pick in picks.values()])
 
     print("| Tuner | Configs | Whole time, s | Measuring, s | Block | GPts/s | Speed-up (quartiles) |")
     print("|---|---|---|---|---|---|---|")

@@ -9,6 +9,7 @@ warptune tunes every config on every geometry. Kernel Tuner does a sample, and i
 import argparse
 import importlib
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -16,7 +17,11 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
+
+import numpy as np
+import retiming
 
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.builds import Build
@@ -55,14 +60,14 @@ def run_kernel_tuner(name, folder, script, *options):
     return lines, wall_s - sum(line["wall_s"] for line in lines)
 
 
-def compare_speed(name, folder):
+def compare_speed(name, folder, is_quick):
     ours, our_s = run_warptune(name, folder, "exhaustive", "--strategy", "exhaustive")
     if name == "cpu_gemm":
         lines, start_s = run_kernel_tuner(name, folder, "kernel_tuner_c_baseline.py", 8, 30)
     else:
         sample = (
             ["--geometries", 2]
-            if name == "transpose"
+            if name == "transpose" and not is_quick
             else ["--geometries", 1, "--strategy", "random_sample", "--evals", 100]
         )
         lines, start_s = run_kernel_tuner(name, folder, "kernel_tuner_baseline.py", name, *sample)
@@ -89,13 +94,30 @@ def floor_s(name, ours, trials):
     return ours["profile"]["start-up"] + max(compile_s, device_s)
 
 
+def launcher(workload, geometry, config, arguments):
+    """Compiled by CuPy, so that the judge of both tuners' picks owes nothing to either."""
+    import cupy
+
+    macros = "".join(f"#define {name} {value}\n" for name, value in (workload.defines(geometry) | config).items())
+    kernel = cupy.RawKernel(macros + Path(workload.__file__).with_suffix(".cu").read_text(), workload.__name__)
+    tiles = (math.prod(config[name] for name in names) for names in workload.GRID_DIV)
+    grid = tuple(-(-size // tile) for size, tile in zip(workload.problem_size(geometry), tiles, strict=True))
+    return partial(kernel, grid, (config["block_size_x"], config["block_size_y"]), arguments)
+
+
+def true_times_us(workload, geometry, configs):
+    clock, given = retiming.GpuGraphs(), workload.arguments(geometry, np.random.default_rng(0))
+    arguments = tuple(clock.place(value) if value.ndim else value for value in given)
+    return clock.times_us([launcher(workload, geometry, config, arguments) for config in configs])
+
+
 def losses(name, trials, picks):
     """How much slower than the true best each pick is. `picks` are pairs of a geometry and a config."""
-    retiming, workload = importlib.import_module("retiming"), importlib.import_module(name)
+    workload = importlib.import_module(name)
     ranked = defaultdict(list)
     for trial in sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us):
         ranked[trial.geometry].append(from_key(trial.config))
-    times = (retiming.true_times_us(workload, g, [config, *ranked[as_key(g)][:LEADERS]]) for g, config in picks)
+    times = (true_times_us(workload, g, [config, *ranked[as_key(g)][:LEADERS]]) for g, config in picks)
     return [own[0] / min(own) - 1 for own in times]
 
 
@@ -103,12 +125,12 @@ def picks_of(entries):
     return [(entry["geometry"], entry["config"]) for entry in entries]
 
 
-def compare_on_gpu(name, folder, ours, our_s, their_lines):
+def compare_on_gpu(name, folder, ours, our_s, their_lines, is_quick):
     trials = list(PerfDb.open(folder / "exhaustive").trials())
     print(f"  {our_s / floor_s(name, ours, trials):.2f} times the floor")
     lost = losses(name, trials, picks_of(ours["selected"]))
     print(f"  warptune's picks lose {statistics.fmean(lost):.2%} on average, {max(lost):.2%} at worst")
-    if name == "transpose":
+    if name == "transpose" and not is_quick:
         print("  Kernel Tuner's lose", ", ".join(f"{loss:.2%}" for loss in losses(name, trials, picks_of(their_lines))))
     return trials
 
@@ -134,15 +156,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=["cpu_gemm", "transpose", "stencil", "sgemm"])
     parser.add_argument("--search", action="store_true", help="also compare the searches on sgemm")
+    parser.add_argument(
+        "--quick", action="store_true", help="only sample Kernel Tuner on transpose too; its picks go unjudged"
+    )
     options, ratios = parser.parse_args(), []
     if set(options.workloads) != {"cpu_gemm"} and not cuda_devices():
         sys.exit("These workloads need an NVIDIA GPU. Without one, give cpu_gemm.")
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
-            ours, our_s, ratio, lines = compare_speed(name, Path(folder))
+            ours, our_s, ratio, lines = compare_speed(name, Path(folder), options.quick)
             ratios.append(ratio)
             if name != "cpu_gemm":
-                trials = compare_on_gpu(name, Path(folder), ours, our_s, lines)
+                trials = compare_on_gpu(name, Path(folder), ours, our_s, lines, options.quick)
                 if name == "sgemm" and options.search:
                     compare_search(name, Path(folder), trials)
     print(f"geometric mean: {statistics.geometric_mean(ratios):.1f}x")

@@ -74,13 +74,14 @@ def autotune(shapes, configs):
 def retimed_us(shape, configs):
     """Each config's time with warm caches, and each one's with cold."""
     from matmul import matmul
+    from retiming import alternate
     from triton.testing import do_bench, do_bench_cudagraph
 
     arrays = matrices(shape)
     calls = [partial(matmul, *arrays, autotuned([config])) for config in configs]
     for bench in (do_bench_cudagraph, partial(do_bench, warmup=1)):
-        rounds = [[1e3 * bench(call, rep=ROUND_MS, return_mode="median") for call in calls] for _ in range(ROUNDS)]
-        yield [statistics.median(column) for column in zip(*rounds, strict=True)]
+        samplers = [partial(bench, call, rep=ROUND_MS, return_mode="median") for call in calls]
+        yield [1e3 * statistics.median(samples_ms) for samples_ms in alternate(samplers, ROUNDS)]
 
 
 def compare_winners(shapes, ours, theirs):

@@ -2,15 +2,14 @@
 
     python benchmarks/bandwidth.py [--device cpu]
 
-Our own solvers are tuned, and each winner is timed again here, in alternation with the saxpy on 1 GiB of float32: on
-a GPU as calls back to back in CUDA graphs. `stencil` counts 16 bytes a point.
+Our own solvers are tuned, and each winner is timed again here, in alternation with the saxpy on 1 GiB of float32, by
+the clocks of retiming.py. `stencil` counts 16 bytes a point.
 
 On a CPU, which has no target, the arrays are smaller, and NumPy stands in if torch is missing. Status 1 if a GPU
 misses a target.
 """
 
 import argparse
-import importlib.util
 import statistics
 import sys
 import tempfile
@@ -19,22 +18,19 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from topk import OnCpu, OnGpu
+import retiming
 
 import warptune as wt
 from warptune.kernels import bind
 from warptune.tasks.builtins import memory
 from warptune.tasks.builtins.stencil import stencil
-from warptune.tasks.devices import cuda_devices
 from warptune.tasks.values import as_text
 
 TARGETS = {"memory": 0.95, "stencil": 0.70}
 OPERATIONS = {operation.name: operation for operation in (memory.fill, memory.saxpy, memory.reduce, stencil)}
-SAMPLES, SAMPLE_US = 9, 2000
 
 
 class Plan(NamedTuple):
-    host: type
     small_bytes: int
     large_bytes: int
     grid: int
@@ -43,8 +39,8 @@ class Plan(NamedTuple):
 
 
 PLANS = {
-    "cuda": Plan(OnGpu, 256 << 20, 1 << 30, 512, ("packed", "pointwise", "streaming"), None),
-    "cpu": Plan(OnCpu, 8 << 20, 32 << 20, 96, ("loop", "blocked"), 4),
+    "cuda": Plan(256 << 20, 1 << 30, 512, ("packed", "pointwise", "streaming"), None),
+    "cpu": Plan(8 << 20, 32 << 20, 96, ("loop", "blocked"), 4),
 }
 
 
@@ -62,50 +58,28 @@ def tune(plan, kind):
     return result.selected
 
 
-def peer_saxpy(host, size):
-    """The call, and the bytes that it moves."""
-    if host.torch is None:
+def peer_saxpy(torch, kind, size):
+    """On arrays of `size` bytes."""
+    if torch is None:
         x, y = np.ones((2, size // 4), np.float32)
-        return lambda: np.add(y, 2 * x, out=y), 3 * size
-    x, y = (host.torch.rand(size // 4, device=host.device.kind) for _ in range(2))
-    return partial(y.add_, x, alpha=2), 3 * size
-
-
-def winner_call(host, entry):
-    """Likewise."""
-    operation, g = OPERATIONS[entry.operation], wt.Values(entry.geometry)
-    arguments = [
-        value if isinstance(value, np.generic) else host.upload(as_array(value))
-        for value in operation.arguments(g, np.random.default_rng(0)).values()
-    ]
-    kernel = bind(operation, entry.solver, entry.config, entry.geometry, host.device)
-    return partial(kernel, *arguments), operation.work_of(g).bytes
-
-
-def as_array(value):
-    return np.zeros(value.shape, value.dtype) if isinstance(value, wt.Out) else value
-
-
-def meter(host, call, moved, is_peer):
-    """A function that takes one sample, in GB/s."""
-    call()  # loads the kernel, which cannot be captured
-    count = max(1, round(SAMPLE_US / host.elapsed_us(host.repeated(call, 1, is_peer))))
-    run = host.repeated(call, count, is_peer)
-    return lambda: count * moved / host.elapsed_us(run) / 1e3
+        return lambda: np.add(y, 2 * x, out=y)
+    x, y = (torch.rand(size // 4, device=kind) for _ in range(2))
+    return partial(y.add_, x, alpha=2)
 
 
 def measure(kind):
     """The geometric mean of each built-in's shares of the peer's bandwidth."""
-    plan = PLANS[kind]
+    plan, torch = PLANS[kind], retiming.import_torch(kind)
     entries = tune(plan, kind)
-    host = plan.host()  # only now, so that the ranks had the GPU to themselves
-    saxpy = peer_saxpy(host, plan.large_bytes)  # a graph does not keep its arrays alive
-    peer, shares = meter(host, *saxpy, is_peer=True), {name: [] for name in TARGETS}
-    print(f"{host.device.id}\n{'GB/s':>48}{host.peer:>8}{'share':>7}")
+    clock = retiming.clock_for(kind)  # only now, so that the ranks had the GPU to themselves
+    saxpy, shares = peer_saxpy(torch, kind, plan.large_bytes), {name: [] for name in TARGETS}
+    print(f"{clock.device.id}\n{'GB/s':>48}{'torch' if torch else 'NumPy':>8}{'share':>7}")
     for entry in entries:
-        winner = winner_call(host, entry)
-        sample = meter(host, *winner, is_peer=False)
-        ours, theirs = map(statistics.median, zip(*((sample(), peer()) for _ in range(SAMPLES)), strict=True))
+        operation = OPERATIONS[entry.operation]
+        kernel = bind(operation, entry.solver, entry.config, entry.geometry, clock.device)
+        our_us, their_us = clock.times_us([partial(kernel, *clock.arguments(operation, entry.geometry)), saxpy])
+        ours = operation.work_of(wt.Values(entry.geometry)).bytes / our_us / 1e3
+        theirs = 3 * plan.large_bytes / their_us / 1e3
         shares["stencil" if entry.operation == "stencil" else "memory"].append(ours / theirs)
         case, config = f"{entry.operation} {as_text(entry.geometry)}", f"{entry.solver} {as_text(entry.config)}"
         print(f"{case:40}{ours:8,.1f}{theirs:8,.1f}{ours / theirs:7.0%}  {config}", flush=True)
@@ -116,8 +90,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=list(PLANS), default="cuda")
     kind, started = parser.parse_args().device, time.perf_counter()
-    if kind == "cuda" and not (cuda_devices() and importlib.util.find_spec("torch")):
-        sys.exit("This needs an NVIDIA GPU and PyTorch. Without them, give --device cpu.")
     shares = measure(kind)
     missed = [name for name, share in shares.items() if kind == "cuda" and share < TARGETS[name]]
     for name, share in shares.items():

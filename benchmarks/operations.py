@@ -3,101 +3,32 @@
     python benchmarks/operations.py [BUILT-IN]... [--device cpu|cuda] [--budget N] [--shapes FILE|k=v,...]... [--each]
 
 Each operation is tuned from an empty db and binary cache. For each shape, the best config of our own solvers, the
-default and `library` are then timed in alternation, by this file's clocks and not by the tuner's. Speed-ups are
-geometric means over the shapes, and the rate is the median of the best config's.
-
-The calls are made from Python. On a CPU, that adds some microseconds to every contestant. On a GPU it adds nothing,
-since they are queued behind a kernel that waits, but there is no CUDA graph to close the gaps between launches.
+default and `library` are then timed in alternation, by the clocks of retiming.py. Speed-ups are geometric means over
+the shapes, and the rate is the median of the best config's. Status 1 if our own solvers leave a shape uncovered.
 """
 
 import argparse
-import math
-import multiprocessing
 import os
 import re
 import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-from threadpoolctl import threadpool_limits
+import retiming
 
 import warptune as wt
 from warptune.kernels import bind
 from warptune.orchestrator.workload import make_workload
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.builtins import NAMES
-from warptune.tasks.dataset import make_dataset, reference_arguments
 from warptune.tasks.devices import local_devices
 from warptune.tasks.loading import load_spec
-from warptune.tasks.machine import pin_process
 from warptune.tasks.values import as_key, as_text, from_key
 
-ROUNDS = 21
-SAMPLE_S = 2e-3
-PAGE = 4096
 HEADERS = ("Operation", "Device", "Shapes", "Tuning time", "Over the default", "Over the library", "Typical rate")
-
-
-class Cpu:
-    most_calls = 1000
-    quantile = 0.25  # other work on the machine only ever adds time
-
-    def __init__(self, slot):
-        """On the cores that the rank had, so that libraries get no more threads than our own solvers were tuned for."""
-        cpus = tuple(map(int, re.findall(r"\d+", slot)))
-        pin_process(cpus)
-        threadpool_limits(len(cpus))
-        os.environ["OMP_NUM_THREADS"] = str(len(cpus))
-        os.environ.setdefault("OMP_PROC_BIND", "true")
-
-    def place(self, array):
-        """At the start of a page, as on a rank."""
-        memory = np.empty(array.nbytes + PAGE, np.uint8)
-        order = "C" if array.flags.c_contiguous else "F"
-        copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % PAGE, order=order)
-        copy[...] = array
-        return copy
-
-    def seconds(self, call, count):
-        call()
-        started = time.perf_counter()
-        for _ in range(count):
-            call()
-        return (time.perf_counter() - started) / count
-
-
-class Gpu:
-    most_calls = 32  # a full queue would stall the host
-    quantile = 0.5
-    GATE = """extern "C" __global__ void gate(long long cycles) {
-      for (const long long start = clock64(); clock64() - start < cycles;) {}
-    }"""
-    CYCLES_PER_S = 3e9  # more than any GPU makes
-
-    def __init__(self):
-        import cupy
-
-        self._cupy, self._gate = cupy, cupy.RawKernel(self.GATE, "gate")
-        self.place = cupy.asarray
-
-    def seconds(self, call, count):
-        cuda = self._cupy.cuda
-        start, end, started = cuda.Event(), cuda.Event(), time.perf_counter()
-        call()
-        queueing_s = (count + 3) * (time.perf_counter() - started) + 1e-4
-        self._gate((1,), (1,), (np.int64(queueing_s * self.CYCLES_PER_S),))
-        call()  # the GPU has been idle
-        start.record()
-        for _ in range(count):
-            call()
-        end.record()
-        end.synchronize()
-        return cuda.get_elapsed_time(start, end) / 1e3 / count
 
 
 def contestants(db, entry):
@@ -116,25 +47,21 @@ def contestants(db, entry):
 
 
 def retime(built_in, name, rank, cases):
-    """For each geometry and its contestants, the seconds of a call of each."""
+    """For each geometry and its contestants, the microseconds of a call of each."""
     operation = next(operation for operation in load_spec(built_in) if operation.name == name)
     device = next(device for device in local_devices() if device.id == rank.device)
-    clock = Gpu() if device.kind == "cuda" else Cpu(rank.slot)
-    return [alternate(operation, geometry, picks, device, clock) for geometry, picks in cases]
+    if device.kind == "cpu":
+        retiming.pin(tuple(map(int, re.findall(r"\d+", rank.slot))))
+    clock = retiming.clock_for(device.kind)
+    return [times_by_role(clock, operation, geometry, picks) for geometry, picks in cases]
 
 
-def alternate(operation, geometry, picks, device, clock):
-    given = reference_arguments(make_dataset(operation, wt.Values(geometry), 0, with_reference=False))
-    values = [clock.place(value) if isinstance(value, np.ndarray) else value for value in given.values()]
+def times_by_role(clock, operation, geometry, picks):
+    values = clock.arguments(operation, geometry)
     # A config with two roles runs once: it is exactly as fast as itself.
     distinct = [pick for n, pick in enumerate(picks.values()) if pick not in list(picks.values())[:n]]
-    calls = [partial(bind(operation, *pick, geometry, device), *values) for pick in distinct]
-    counts = [min(math.ceil(SAMPLE_S / clock.seconds(call, 1)), clock.most_calls) for call in calls]
-    samples = [[] for _ in calls]
-    for turn in range(ROUNDS):
-        for n in np.roll(range(len(calls)), turn):
-            samples[n].append(clock.seconds(calls[n], counts[n]))
-    return {role: float(np.quantile(samples[distinct.index(pick)], clock.quantile)) for role, pick in picks.items()}
+    times = clock.times_us([partial(bind(operation, *pick, geometry, clock.device), *values) for pick in distinct])
+    return {role: times[distinct.index(pick)] for role, pick in picks.items()}
 
 
 def measure(built_in, operation, geometries, options):
@@ -151,14 +78,12 @@ def measure(built_in, operation, geometries, options):
             warn(f"{operation.name}: our own solvers have no working config for {len(geometries) - len(cases)} shapes")
         if not cases:
             return "", tuning_s, []
-        # In a process of its own, which can be pinned and which gives the GPU's memory back.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            times = pool.submit(retime, built_in, operation.name, result.ranks[0], cases).result()
-    return result.ranks[0].device, tuning_s, [(*case, seconds) for case, seconds in zip(cases, times, strict=True)]
+        times = retiming.apart(retime, built_in, operation.name, result.ranks[0], cases)
+    return result.ranks[0].device, tuning_s, [(*case, some) for case, some in zip(cases, times, strict=True)]
 
 
 def speed_up(results, rival):
-    gains = [seconds[rival] / seconds["best"] for _, _, seconds in results if rival in seconds]
+    gains = [times_us[rival] / times_us["best"] for _, _, times_us in results if rival in times_us]
     if not gains:
         return "-"
     return f"{statistics.geometric_mean(gains):.2f}x" + (f" (of {len(gains)})" if len(gains) < len(results) else "")
@@ -166,14 +91,14 @@ def speed_up(results, rival):
 
 def typical_rate(operation, results):
     """In points if it has them, else in flops if it does at least one for each byte, else in bytes."""
-    works = [(operation.work_of(wt.Values(geometry)), seconds["best"]) for geometry, _, seconds in results]
+    works = [(operation.work_of(wt.Values(geometry)), times_us["best"]) for geometry, _, times_us in results]
     if any(work.points for work, _ in works):
         amount, unit = "points", "GPts/s"
     elif any(work.flops >= work.bytes for work, _ in works):
         amount, unit = "flops", "GFLOP/s"
     else:
         amount, unit = "bytes", "GB/s"
-    rate = statistics.median(getattr(work, amount) / seconds / 1e9 for work, seconds in works)
+    rate = statistics.median(getattr(work, amount) / time_us / 1e3 for work, time_us in works)
     return f"{rate:,.0f} {unit}" if rate >= 100 else f"{rate:.3g} {unit}"
 
 
@@ -186,14 +111,18 @@ def warn(text):
 
 
 def report(built_in, options):
+    """Returns whether every shape is covered."""
+    is_covered = True
     for operation, shapes in make_workload(load_spec(built_in), options.shapes)[0].items():
         device, tuning_s, results = measure(built_in, operation, [shape.geometry for shape in shapes], options)
+        is_covered &= len(results) == len(shapes)
         rows = [((operation.name, device, len(results), f"{tuning_s:.0f} s"), results)] if results else []
-        for geometry, picks, seconds in results if options.each else ():
+        for geometry, picks, times_us in results if options.each else ():
             solver, config = picks["best"]
-            rows.append(((as_text(geometry), f"{solver} {as_text(config)}", 1, ""), [(geometry, picks, seconds)]))
+            rows.append(((as_text(geometry), f"{solver} {as_text(config)}", 1, ""), [(geometry, picks, times_us)]))
         for cells, some in rows:
             print_row(*cells, speed_up(some, "default"), speed_up(some, "library"), typical_rate(operation, some))
+    return is_covered
 
 
 def main():
@@ -207,11 +136,11 @@ def main():
     print_row(*HEADERS)
     print("|---" * len(HEADERS) + "|")
     try:
-        for built_in in options.built_ins or NAMES:
-            report(built_in, options)
+        covered = [report(built_in, options) for built_in in options.built_ins or NAMES]
     except wt.WarptuneError as error:
         sys.exit(str(error))
+    return not all(covered)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
