@@ -26,11 +26,12 @@ class Dispatcher:
         room = self._pipeline.compile_room
         offered = {problem: None for problem in window.queue() if dispatching.has_work(problem, now, room)}
         self._batch_s = dispatching.batch_seconds(len(window.ranks), None if window.next else window.open)
+        awaits_quiet = bool(self._pipeline.waiting) and not window.is_late
         for flights in range(FLIGHTS_PER_RANK):
             for rank in window.ranks if offered else ():
                 if len(rank.flights) != flights or not _is_available(rank, window):
                     continue
-                problem = dispatching.choose(rank, offered, bool(self._pipeline.waiting), window.is_timed)
+                problem = dispatching.choose(rank, offered, awaits_quiet, window.is_timed)
                 if problem and not (
                     self._take(window, rank, problem, now) and dispatching.has_work(problem, now, room)
                 ):

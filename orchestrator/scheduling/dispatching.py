@@ -92,15 +92,15 @@ def has_work(problem: Problem, now: float, compile_room: int) -> bool:
     return len(problem.ready) >= (_WORTHWHILE_BATCH if lingers else 1)
 
 
-def choose(rank: Rank, problems: Iterable[Problem], compiles_running: bool, in_turn: bool) -> Problem | None:
+def choose(rank: Rank, problems: Iterable[Problem], awaits_quiet: bool, in_turn: bool) -> Problem | None:
     """The oldest problem whose arrays the rank has; else one that no rank has; else the fullest, to steal from.
 
-    With `in_turn`, the first two kinds count alike.
+    With `in_turn`, the first two kinds count alike. With `awaits_quiet`, no final shares its cores with compilers.
     """
     unheld = fullest = None
     most = 0.0
     for problem in problems:
-        if problem.stage == Stage.FINAL and rank.shares_cores and compiles_running:
+        if problem.stage == Stage.FINAL and rank.shares_cores and awaits_quiet:
             continue
         if rank.number in problem.holders or (in_turn and not problem.holders):
             return problem

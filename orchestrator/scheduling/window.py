@@ -14,7 +14,7 @@ _FOOTPRINT_PER_BYTE_MOVED = 3  # an array, its pristine copy and the expected re
 _DEVICE_SHARE = 0.8
 _DOUBT = 0.05  # the gain that is expected of a first trial, however sure a model is that there is none
 _CLOSING_SLACK = 1.3  # on the time of a final alone
-_OVERTIME_S = 5.0  # past --time, for finals to begin
+_OVERTIME_S = 3.0  # past --time, for finals to begin
 _BULKY_BYTES = 1 << 27  # moved by one call: from here on, inputs take seconds to make
 _LEAST_SHARE = 0.25  # of an equal one, however little is at stake
 
@@ -62,8 +62,8 @@ class Window:
             return False
         if not self.open:
             return True
-        if self.is_timed and (bulk := _bulk(self.next)) and any(_bulk(p) < bulk and _has_more(p) for p in self.open):
-            return False  # its inputs would keep the compilers, and its trials the ranks, from smaller ones
+        if self.is_timed and self._would_hold_up_others(self.next, preparers):
+            return False
         if len(self.open) > len(self.ranks):
             preparing = sum(not problem.footprint for problem in self.open)
             if not (starved or self.is_timed) or preparing >= preparers:
@@ -117,6 +117,10 @@ class Window:
             due += [problem] if problem.yields_to_finals else []
         return heapq.nsmallest(len(self.ranks) + 1 - (len(self.open) - len(searching)), due, key=_stake)
 
+    @property
+    def is_late(self) -> bool:
+        return self._spare_s < -_OVERTIME_S
+
     def is_pressed(self, problem: Problem) -> bool:
         """Whether --time has no room for a final with all of its leaders, which may take three times the reserve."""
         return 2 * self._final_s(problem) > self._spare_s + _OVERTIME_S
@@ -136,6 +140,16 @@ class Window:
         for problem in searching:
             problem.paused = problem not in promising
         return sorted(resumed, key=lambda problem: problem.id)
+
+    def _would_hold_up_others(self, problem: Problem, preparers: int) -> bool:
+        """A bulky one's inputs take the compilers' time and its trials the ranks', so it waits for smaller ones.
+
+        Few are open at once: if time runs out, it is better to have finished some than to have begun all.
+        """
+        if not (bulk := _bulk(problem)):
+            return False
+        is_crowded = len(self.open) >= max(len(self.ranks) + 1, preparers)
+        return is_crowded or any(_bulk(other) < bulk and _has_more(other) for other in self.open)
 
     def _final_s(self, problem: Problem) -> float:
         fresh_inputs_s = problem.preparing_s if _bulk(problem) and RECHECK_SEED not in problem.datasets else 0.0

@@ -59,7 +59,7 @@ def test_a_solver_whose_default_does_not_fit_gets_the_nearest_that_does_whatever
 @pytest.mark.parametrize("can_be_built", [True, False])
 @pytest.mark.parametrize("other", ["fails", "does not apply", "is slower"])
 def test_a_run_of_another_solver_leaves_a_win_alone(tmp_path, other, can_be_built):
-    solvers = [solver("best", params=FEW), solver("other", params=FEW, applies=lambda g: other != "does not apply")]
+    solvers = [solver("best", params=FEW), solver("other", repr, FEW, applies=lambda g: other != "does not apply")]
     time_us = times(best=10, other="crashed" if other == "fails" else 50)
     Tuning(solvers, db=tmp_path, time_us=time_us, solvers=("best",))
 

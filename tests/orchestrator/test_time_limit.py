@@ -50,6 +50,11 @@ def test_small_geometries_do_not_wait_for_huge_ones_and_the_limit_holds(strategy
     assert len(unsolved) == 2 and all(p.cut_short and "--time ran out" in p.failure.reason for p in unsolved)
 
 
+def test_of_more_large_geometries_than_there_is_time_for_some_are_finished():
+    cluster = Loaded(Sized(50, 0.01, 0), range(256, 264), 0.03, deadline=60, strategy="auto")
+    assert len(cluster.winners) >= 2 and cluster.now < 70
+
+
 def test_the_time_that_fresh_inputs_take_is_kept_back_for_the_final():
     cluster = Loaded(Sized(5000, 0.001, 0), [256], 0.08, deadline=60)
     assert len(cluster.winners) == 1 and 50 < cluster.now < 62
