@@ -74,11 +74,13 @@ class Planner:
             target.is_retiming = True
             target.problems[:] = filter(finals.has_any, target.problems)
             if not target.problems:
-                self._note(f"{record.name}: the db has no {record.cache}-cache result for {record.device} to re-time.")
+                self._note(
+                    f"{record.name}: the perf-db has no {record.cache}-cache result for {record.device} to re-time."
+                )
         for other in () if options.bench else finals.other_objectives():
             self._note(
                 f"{record.name}: `show` and `publish` will give this run's objective, {record.objective}. "
-                f"The db keeps its results for {other}, and tuning with --objective {other} selects them again."
+                f"The perf-db keeps its results for {other}, and tuning with --objective {other} selects them again."
             )
         self._choose_strategy(target, lambda: [*hints, *(hints_for(target, db) if db else ())])
         for problem in target.problems:
