@@ -24,6 +24,7 @@ _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITI
 SYSTEM_CONFIG = {
     "worker_niceness": 0,  # by default 15, at which any other program disturbs timings
     "enable_metrics_collection": False,  # and with it, no dashboard agent
+    "object_spilling_threshold": 1.0,  # by default it writes datasets to disk while a fifth of the store is free
     "enable_pipe_based_agent_to_parent_health_check": True,
     "raylet_client_connect_timeout_milliseconds": 20,
     "raylet_client_num_connect_attempts": 500,
