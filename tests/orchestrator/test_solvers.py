@@ -1,11 +1,13 @@
 """Several solvers of one operation: their chances, their wins across runs, and which are baselines."""
 
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 import warptune as wt
+from support.perfdb_records import write_run
 from support.planned import Tuning, solver
 from warptune.orchestrator import planning, summing_up
 from warptune.storage.perfdb import PerfDb
@@ -66,6 +68,17 @@ def test_a_run_of_another_solver_leaves_a_win_alone(tmp_path, other, can_be_buil
     with without_a_compiler_for(None if can_be_built else "best"):
         Tuning(solvers, db=tmp_path, time_us=time_us, solvers=("other",))
     assert selected(tmp_path) == [("best", 10)]
+
+
+def test_nor_does_it_withdraw_the_runner_up_of_a_winner_that_was_found_wrong(tmp_path):
+    solvers = [solver("best", params={}), solver("second", repr, {}), solver("other", len, {})]
+    time_us = times(best=10, second=20, other="crashed")
+    first = Tuning(solvers, db=tmp_path, time_us=time_us)
+    best = next(trial for trial in first.trials if trial.solver == "best")
+    write_run(tmp_path, replace(best, status="wrong_result", time_us=None))
+
+    Tuning(solvers, db=tmp_path, time_us=time_us, solvers=("other",))
+    assert selected(tmp_path) == [("second", 20)]
 
 
 def test_a_win_is_withdrawn_once_its_own_solver_does_not_apply(tmp_path):
