@@ -72,7 +72,7 @@ def loop(name: str, **params: list[Any]) -> wt.C:
     )
 
 
-def loop_valid(g: wt.Values, c: wt.Values) -> object:
+def loop_valid(g: wt.Values, c: wt.Values) -> bool | wt.Skip:
     return c.threaded or array_bytes(g) <= 64 * MIB or wt.Skip("at this size, starting threads costs nothing")
 
 

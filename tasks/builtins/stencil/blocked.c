@@ -4,7 +4,7 @@
 #include "stencil.h"
 
 static long limited(long size, long limit) { return limit && limit < size ? limit : size; }
-static long pieces(long size, long piece) { return (size + piece - 1) / piece; }
+static long ceil_div(long size, long step) { return (size + step - 1) / step; }
 
 // ROW and PLANE are compiled in, since a CPU has too few registers for a pointer to each neighbour's row.
 static inline void step_row(float* restrict previous, const float* restrict current, const float* restrict velocity,
@@ -24,7 +24,8 @@ static inline void step_row(float* restrict previous, const float* restrict curr
 void stencil(float* previous, const float* current, const float* velocity, int nx, int ny, int nz, int row) {
   const int threads = limited(omp_get_max_threads(), max_threads);
   // With no limit at all, each thread gets one slab of whole planes: the plain loop nest.
-  const long width = limited(nx, block_x), height = limited(ny, block_y), depth = limited(pieces(nz, threads), block_z);
+  const long width = limited(nx, block_x), height = limited(ny, block_y);
+  const long depth = limited(ceil_div(nz, threads), block_z);
 
 #pragma omp parallel for collapse(3) schedule(static) num_threads(threads)
   for (long z0 = 0; z0 < nz; z0 += depth)

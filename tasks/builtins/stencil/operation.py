@@ -33,12 +33,12 @@ def radius(g: wt.Values) -> int:
     return int(g.order // 2)
 
 
-def pieces(size: int, piece: int) -> int:
-    return -(-size // piece)
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
 
 
 def shape(g: wt.Values) -> tuple[int, int, int]:
-    return g.nz + g.order, g.ny + g.order, MARGIN + MARGIN * pieces(g.nx + WIDEST_HALO, MARGIN)
+    return g.nz + g.order, g.ny + g.order, MARGIN + MARGIN * ceil_div(g.nx + WIDEST_HALO, MARGIN)
 
 
 def inside(g: wt.Values) -> tuple[slice, slice, slice]:
@@ -79,7 +79,7 @@ def weights(reach: int) -> list[float]:
 def reference(g: wt.Values, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """In float64, a few planes at a time. Works on NumPy and on CuPy arrays."""
     result, (planes, rows, columns) = arrays["previous"].copy(), inside(g)
-    depth = pieces(REFERENCE_BLOCK, g.nx * g.ny)
+    depth = ceil_div(REFERENCE_BLOCK, g.nx * g.ny)
     for z in range(planes.start, planes.stop, depth):
         part = (slice(z, min(z + depth, planes.stop)), rows, columns)
         centre = arrays["current"][part].astype(np.float64)
@@ -107,7 +107,7 @@ def defines(g: wt.Values) -> dict[str, int]:
     return {"RADIUS": radius(g), "MARGIN": MARGIN}
 
 
-def fits_cuda(g: wt.Values) -> object:
+def fits_cuda(g: wt.Values) -> bool | wt.Skip:
     if max(g.ny, g.nz) > MOST_BLOCKS:
         return wt.Skip(f"needs ny and nz of at most {MOST_BLOCKS:,}")
     return math.prod(shape(g)[1:]) < 2**31 or wt.Skip("needs planes of fewer than 2^31 points")
@@ -117,7 +117,7 @@ def pointwise_block(g: wt.Values, c: wt.Values) -> tuple[int, int, int]:
     return c.block_x or min(g.nx, MOST_THREADS), c.block_y, c.block_z
 
 
-def pointwise_valid(g: wt.Values, c: wt.Values) -> object:
+def pointwise_valid(g: wt.Values, c: wt.Values) -> bool | wt.Skip:
     if c.block_x >= g.nx or c.block_y > g.ny or c.block_z > g.nz:
         return wt.Skip("the block is larger than the grid")
     return math.prod(pointwise_block(g, c)) <= MOST_THREADS or wt.Skip(f"a block has at most {MOST_THREADS:,} threads")
@@ -125,14 +125,14 @@ def pointwise_valid(g: wt.Values, c: wt.Values) -> object:
 
 def pointwise_launch(g: wt.Values, c: wt.Values) -> wt.Launch:
     block = pointwise_block(g, c)
-    return wt.Launch(grid=list(map(pieces, (g.nx, g.ny, g.nz), block)), block=block)
+    return wt.Launch(grid=list(map(ceil_div, (g.nx, g.ny, g.nz), block)), block=block)
 
 
-def streaming_applies(g: wt.Values) -> object:
+def streaming_applies(g: wt.Values) -> bool | wt.Skip:
     return fits_cuda(g) if g.nx >= 32 and g.ny >= 8 else wt.Skip("needs planes of at least 32 x 8 points")
 
 
-def streaming_valid(g: wt.Values, c: wt.Values, device: wt.Device) -> object:
+def streaming_valid(g: wt.Values, c: wt.Values, device: wt.Device) -> bool | wt.Skip:
     launch = streaming_launch(g, c)
     if c.block_x > g.nx or c.block_y > g.ny or c.block_z >= g.nz:
         return wt.Skip("the block is larger than the grid")
@@ -143,11 +143,11 @@ def streaming_valid(g: wt.Values, c: wt.Values, device: wt.Device) -> object:
 
 
 def streaming_launch(g: wt.Values, c: wt.Values) -> wt.Launch:
-    grid = pieces(g.nx, c.block_x), pieces(g.ny, c.block_y), pieces(g.nz, c.block_z or g.nz)
+    grid = ceil_div(g.nx, c.block_x), ceil_div(g.ny, c.block_y), ceil_div(g.nz, c.block_z or g.nz)
     return wt.Launch(grid=grid, block=c.block_x // 4 * c.block_y)
 
 
-def blocked_valid(g: wt.Values, c: wt.Values, device: wt.Device) -> object:
+def blocked_valid(g: wt.Values, c: wt.Values, device: wt.Device) -> bool | wt.Skip:
     if c.block_x >= g.nx or c.block_y >= g.ny or c.block_z >= g.nz:
         return wt.Skip("the block is larger than the grid")
     # `units` counts the whole machine. A rank may have fewer cores, so the kernel itself keeps within those.

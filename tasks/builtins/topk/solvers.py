@@ -16,8 +16,8 @@ MULTI_BLOCK_DEFAULT = {"threads": 512, "items": 5, "threads_per_sm": 1024}
 WARP_DEFAULT = {"warps": 4, "items": 8}
 
 
-def parts(size: int, part: int) -> int:
-    return -(-size // part)
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
 
 
 def tile(c: wt.Values) -> int:
@@ -26,7 +26,7 @@ def tile(c: wt.Values) -> int:
 
 def fits(g: wt.Values) -> bool | wt.Skip:
     """Places in a row have 32 bits, and a grid has at most 2^31 - 1 blocks. Offsets between rows have 64 bits."""
-    is_small = g.length < 2**31 and g.rows * parts(g.length, SMALLEST_TILE) < 2**31
+    is_small = g.length < 2**31 and g.rows * ceil_div(g.length, SMALLEST_TILE) < 2**31
     return k_fits(g) and (is_small or wt.Skip("needs rows shorter than 2^31, and fewer than 2^38 values"))
 
 
@@ -45,15 +45,15 @@ def tile_suits(g: wt.Values, c: wt.Values) -> bool | wt.Skip:
 
 
 def runs_bytes(g: wt.Values, c: wt.Values, count: int) -> int:
-    return int(g.rows * 2 * parts(count, tile(c)) * tile(c) * PAIR_BYTES)
+    return int(g.rows * 2 * ceil_div(count, tile(c)) * tile(c) * PAIR_BYTES)
 
 
 def sorting(g: wt.Values, c: wt.Values, count: int) -> list[wt.Launch]:
     """The launches that sort `count` pairs of each row. A merge reads the width of its runs from the grid."""
-    tiles = parts(count, tile(c))
+    tiles = ceil_div(count, tile(c))
     launches = [wt.Launch(grid=g.rows * tiles, block=c.threads, entry="sort_tiles")]
     for width in (2 << merge for merge in range((tiles - 1).bit_length())):
-        grid = (g.rows * parts(tiles, width), min(width, WIDEST_GRID_Y), parts(width, WIDEST_GRID_Y))
+        grid = (g.rows * ceil_div(tiles, width), min(width, WIDEST_GRID_Y), ceil_div(width, WIDEST_GRID_Y))
         launches.append(wt.Launch(grid=grid, block=c.threads, entry="merge_tiles"))
     return launches
 
@@ -118,7 +118,7 @@ warp = wt.Cuda(
     params={"warps": [1, 4, 8], "items": [2, 4, 8, 16, 32]},
     default=WARP_DEFAULT,
     valid=lambda g, c: c == WARP_DEFAULT or 16 * c.items < max(g.length, 64) or wt.Skip("most items would be empty"),
-    launch=lambda g, c: wt.Launch(grid=parts(g.rows, c.warps), block=32 * c.warps),
+    launch=lambda g, c: wt.Launch(grid=ceil_div(g.rows, c.warps), block=32 * c.warps),
 )
 
 filtering = wt.C(
