@@ -5,7 +5,15 @@ from collections.abc import Iterator, Sequence
 from warptune.cli import entries, programs, rates
 from warptune.cli.layout import INDENT, Row, styled, table, wrap
 from warptune.cli.text import count, number
-from warptune.orchestrator.results import FailureGroup, GlobalLine, PlanLine, RankLine, TuneResult, Unsolved
+from warptune.orchestrator.results import (
+    OUT_OF_TIME,
+    FailureGroup,
+    GlobalLine,
+    PlanLine,
+    RankLine,
+    TuneResult,
+    Unsolved,
+)
 from warptune.tasks.records import RunState
 from warptune.tasks.values import as_text
 
@@ -13,6 +21,7 @@ MOST_WINNERS = 100  # for each operation and device
 MOST_FAILURES = 20
 MOST_PROGRAMS = 10
 MOST_REASONS = 8
+MOST_LATE = 3
 NOTABLE_SHARE = 0.2
 
 _ENDINGS = {
@@ -90,6 +99,10 @@ def _failures(groups: Sequence[FailureGroup], width: int, whole: bool) -> Iterat
 
 
 def _unsolved(geometries: Sequence[Unsolved], width: int) -> Iterator[str]:
+    late = [geometry for geometry in geometries if geometry.reason.startswith(OUT_OF_TIME)]
+    if len(late) > MOST_LATE:
+        yield styled(f"{count(len(late), 'geometry', 'geometries')} for which {OUT_OF_TIME}", "red")
+        geometries = [geometry for geometry in geometries if not geometry.reason.startswith(OUT_OF_TIME)]
     for geometry in geometries:
         title = f"{geometry.operation} {as_text(geometry.geometry)} on {geometry.device}"
         yield from (styled(line, "red") for line in wrap(title, width))

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 
 from warptune.orchestrator import summing_up
@@ -15,10 +15,11 @@ from warptune.orchestrator.results import TuneResult, line_to_json
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.timeline import Timeline
 from warptune.storage.perfdb import PerfDb
+from warptune.storage.selection import current_operations
 from warptune.storage.writer import RunWriter
 from warptune.tasks.errors import WarptuneError
 from warptune.tasks.programs.command import Command
-from warptune.tasks.records import Record, Run, RunState, Section
+from warptune.tasks.records import OperationRecord, Record, Run, RunState, Section
 
 _PHASES = {"setup": "set-up", "check": "check", "timing": "timing", "finals": "finals", "cooldown": "cooldown"}
 
@@ -46,6 +47,8 @@ class Journal:
             self._on_begin(self._writer.run_id)
         options = self._options.to_json()
         operations = tuple(target.record for target in targets)
+        for note in _displaced(self.db, operations):
+            self._scheduler.ledger.note(note)
         self.add(
             Run(
                 state=RunState.STARTED,
@@ -146,3 +149,15 @@ class Journal:
         cached_s = min(idle_s, self.cache_s)
         built_s = min(idle_s - cached_s, self.compile_wait_s)
         return {"compile (built)": built_s, "compile (cached)": cached_s, **busy, "idle": idle_s - built_s - cached_s}
+
+
+def _displaced(db: PerfDb, records: Sequence[OperationRecord]) -> Iterator[str]:
+    """As when two specs give their operations one name."""
+    known = current_operations(db)
+    for record in records:
+        before = known.get((record.name, record.device))
+        if lost := before and [solver for solver in before.builds if solver not in record.solvers]:
+            yield (
+                f"{record.name}: the perf-db has results of {', '.join(lost)}, which this spec lacks. They are kept, "
+                "but not selected until their own spec is tuned again. Two operations of one name need two perf-dbs."
+            )

@@ -7,6 +7,8 @@ from typing import Any
 from warptune.tasks.records import Entry, RunState
 from warptune.tasks.values import Scalar
 
+OUT_OF_TIME = "--time ran out"  # starts the reason of such an `Unsolved`
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rates:

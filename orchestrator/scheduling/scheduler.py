@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from warptune.orchestrator.problem import Measurement, Problem, Target
+from warptune.orchestrator.results import OUT_OF_TIME
 from warptune.orchestrator.scheduling.blame import MOST_STRIKES, Blame
 from warptune.orchestrator.scheduling.commands import Command, Compile, Retire
 from warptune.orchestrator.scheduling.dispatcher import Dispatcher
@@ -218,10 +219,10 @@ class Scheduler:
             self._stages.move(problem)
         for problem in window.abandon_waiting() if self._now > self.limits.deadline else ():
             problem.cut_short = True
-            problem.end(GeometryFailure("--time ran out before its turn"))
+            problem.end(GeometryFailure(f"{OUT_OF_TIME} before its turn"))
         for problem in window.overdue(self._now, self.limits.deadline):
             problem.cut_short = True
-            self._stages.close(problem, GeometryFailure("--time ran out before its final"))
+            self._stages.close(problem, GeometryFailure(f"{OUT_OF_TIME} before its final"))
 
     def _take_outcomes(self, rank: Rank, flight: Flight, report: Report) -> None:
         problem, outcomes = flight.problem, report.outcomes

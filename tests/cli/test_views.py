@@ -179,3 +179,10 @@ def test_a_printed_command_gives_the_shell_the_same_words():
     command = text.shell_command(["printf", r"%s\0", *words])
     assert command.isprintable()
     assert subprocess.check_output(["bash", "-c", command]).split(b"\0")[:-1] == list(map(os.fsencode, words))
+
+
+def test_geometries_that_time_did_not_reach_are_counted_and_the_others_listed():
+    late = Unsolved(operation="gemm", device="d", geometry={"m": 1}, reason="--time ran out before its turn")
+    shown = summary_of(TuneResult(unsolved=(*[late] * 50, replace(late, geometry={"m": 2}, reason="it is too big"))))
+    assert "50 geometries for which --time ran out\ngemm m=2 on d\n    it is too big" in shown
+    assert "m=1" not in shown

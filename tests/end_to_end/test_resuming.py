@@ -29,6 +29,10 @@ def test_only_what_is_missing_is_measured(project):
     assert counts(project.tune("--cold", "--shape", "n=7", "--budget", "1")) == (1, 0, 0)
     assert len(PerfDb.open(project.folder / "perfdb").snapshots()) == 5
 
+    project.edit("spec.py", 'name="loop"', 'name="other"')
+    assert again["notes"] == []
+    assert "results of loop, which this spec lacks" in project.tune("--shape", "n=7", "--budget", "1")["notes"][0]
+
 
 def test_an_edit_makes_trials_stale_and_reverting_it_brings_them_back(project):
     project.with_scale()
