@@ -1,4 +1,36 @@
+"""Tests run in two lanes: one for those that measure time, and one, at the lowest priority, for all others."""
+
+import os
+
 import pytest
+
+MEASURING = (
+    "tests/end_to_end/",
+    "tests/docs/",
+    "tests/gpu/",
+    "tests/api/test_dispatch",
+    "tests/orchestrator/test_live_status.py",
+    "tests/storage/test_writer.py",
+    "tests/tasks/test_bench.py",
+    "tests/tasks/test_blackbox.py",
+    "tests/tasks/test_programs.py",
+)
+
+
+def measures_time(item):
+    return item.nodeid.startswith(MEASURING) or item.get_closest_marker("gpu")
+
+
+@pytest.hookimpl(tryfirst=True)  # ahead of xdist, which reads the marks
+def pytest_collection_modifyitems(items):
+    for item in filter(measures_time, items):
+        item.add_marker(pytest.mark.xdist_group("measuring"))
+
+
+def pytest_runtest_setup(item):
+    # There is no way back, but xdist hands out the largest group first.
+    if "PYTEST_XDIST_WORKER" in os.environ and not measures_time(item):
+        os.nice(19)
 
 
 @pytest.fixture(autouse=True)
