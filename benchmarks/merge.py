@@ -108,6 +108,7 @@ def make_trials(rng, run, keys, configs):
     import pyarrow as pa
 
     from warptune.storage.tables import TRIALS
+    from warptune.tasks.records import Trial
 
     rows = len(keys) * CONFIGS
     order = np.concatenate(
@@ -137,11 +138,11 @@ def make_trials(rng, run, keys, configs):
         "temperature_c": rng.integers(55, 70, rows),
         "seq": 2 + np.arange(rows),
     }
-    same = {"operation": "gemm", "device": DEVICE, "solver": "tiled", "build": BUILD, "cache": "warm", "run": run}
-    same |= {"host": "node", "toolchain": "nvrtc 13.0", "copied": False, "throttle": "", "checked": True}
+    names = {"operation": "gemm", "device": DEVICE, "solver": "tiled", "build": BUILD, "toolchain": "nvrtc 13.0"}
+    same = Trial(**names, geometry="", config="", status="", host="node", run=run)
     for field in TRIALS.schema:
         if field.name not in columns:
-            columns[field.name] = pa.repeat(pa.scalar(same.get(field.name), field.type), rows)
+            columns[field.name] = pa.repeat(pa.scalar(getattr(same, field.name), field.type), rows)
     return pa.table(columns).select(TRIALS.schema.names).cast(TRIALS.schema)
 
 
