@@ -49,7 +49,7 @@ def prepare(
     rule: str | None = None,
 ) -> Release:
     """Writes nothing. With `force`, a file that cannot be read counts as empty. Damage is named in `db.problems`."""
-    selection = Selection(db)
+    selection = Selection(db, remember=True)  # the rules need the verdicts too
     learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
     entries = learnt.entries
     if not force:

@@ -37,8 +37,8 @@ class Verdict(NamedTuple):
 class Selection:
     """A contest is judged only when it is asked for."""
 
-    def __init__(self, db: PerfDb, newest: Iterable[OperationRecord] = ()) -> None:
-        """`newest` count as newer than any in the db."""
+    def __init__(self, db: PerfDb, newest: Iterable[OperationRecord] = (), *, remember: bool = False) -> None:
+        """`newest` count as newer than any in the db. `remember` trades memory for judging each contest only once."""
         # Finals are read first: whatever a running writer saved before them is then seen too.
         self.finals = db.outlines()
         self._wrong = db.wrong_results()
@@ -46,9 +46,17 @@ class Selection:
         db.report_lost((RUNS, WRONG, FINALS))
         self._config = lru_cache(maxsize=None)(from_key)
         self._notes = db.notes
+        self._judged: dict[Contest, list[Verdict]] | None = {} if remember else None
 
     def verdicts(self, contest: Contest) -> list[Verdict]:
         """Of the finals that stand, best first."""
+        if self._judged is None:
+            return self._judge(contest)
+        if contest not in self._judged:
+            self._judged[contest] = self._judge(contest)
+        return self._judged[contest]
+
+    def _judge(self, contest: Contest) -> list[Verdict]:
         operation = self.operations.get(contest[:2])
         if operation is None:
             return []
@@ -235,7 +243,7 @@ def _verdict(final: Outline, builds: Mapping[str, str], wrong: Container[_Candid
         for rival in rivals
         if (builds.get(rival.solver) == rival.build or not final.checked)
         and 0 < rival.time_us < math.inf
-        and 0 < rival.score < math.inf
+        and (rival.energy_uj is None or 0 < rival.energy_uj < math.inf)
         and rival[:3] not in wrong
     ]
     winner = rivals[final.winner]
