@@ -86,6 +86,7 @@ def test_a_missing_program_is_a_launch_error(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="its tarfile cannot work without the filters")
 def test_a_program_runs_on_a_python_without_tar_filters(tmp_path, monkeypatch):
     extract = tarfile.TarFile.extractall
     monkeypatch.delattr(tarfile, "data_filter", raising=False)
