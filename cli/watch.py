@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from warptune.cli import dashboard
@@ -143,7 +144,12 @@ def _among(reports: Sequence[RunReport], sightings: Sequence[Sighting]) -> list[
             return (report.live.pid, report.live.started_us) == (status.pid, status.started_us)
         return report.host == status.host and report.started_us >= status.started_us
 
-    return [report for report in reports if any(is_of(report, sighting) for sighting in sightings)]
+    def with_last_sight(report: RunReport, sighting: Sighting) -> RunReport:
+        """Another run may have swept a dead one's status file away."""
+        return replace(report, live=sighting.status) if report.state == DEAD and not report.live else report
+
+    seen = ((report, next((one for one in sightings if is_of(report, one)), None)) for report in reports)
+    return [with_last_sight(report, sighting) for report, sighting in seen if sighting]
 
 
 def _tell(output: Output, db: PerfDb, reports: Sequence[RunReport], as_json: bool, nothing: str) -> None:
