@@ -8,10 +8,11 @@ from typing import Any
 
 from warptune.binding.parameters import ArgumentError, ArrayParameter, Parameter, describe
 from warptune.tasks.backends.base import LaunchError
+from warptune.tasks.backends.cuda import fitting_extra
 from warptune.tasks.backends.cuda_context import Module
 from warptune.tasks.backends.cuda_steps import Step
-from warptune.tasks.compilers.nvrtc import INSTALL_HINT
 from warptune.tasks.errors import SetupError, SpecError
+from warptune.tasks.extras import install_hint
 from warptune.tasks.solvers import Launch
 
 _DLPACK_GPU = (2, 13)  # device and managed memory
@@ -143,5 +144,5 @@ def _cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
-        raise SetupError(f"running a kernel on a GPU needs CuPy ({error}). {INSTALL_HINT}") from error
+        raise SetupError(f"running a kernel on a GPU needs CuPy ({error}). {install_hint(fitting_extra())}") from error
     return cupy

@@ -19,27 +19,40 @@ from warptune.tasks.backends.nvml import Monitor
 from warptune.tasks.compilers import nvrtc
 from warptune.tasks.devices import Device, cuda_devices
 from warptune.tasks.errors import SetupError, describe_exception
+from warptune.tasks.extras import install_hint
 from warptune.tasks.solvers import Launch
 
-_NEEDED_DRIVER = 13_000  # as cuDriverGetVersion writes CUDA 13.0
+_OLDEST_NVRTC = (12, 8)
+_OLDEST_GPU_OF_CUDA_13 = 75
 _SHARE_FOR_ARRAYS = 0.8  # the rest is for modules, libraries' workspaces and the reference's temporaries
 _FLUSH_TIMES_L2 = 3  # replacement is not strictly oldest-first, so once over is not enough
 
 
 def require_cuda() -> None:
     """Raises SetupError unless this machine can run CUDA solvers. Creates no context."""
-    require_driver()
-    gpus = cuda_devices()
+    supported, gpus, extra = require_driver(), cuda_devices(), fitting_extra()
     if importlib.util.find_spec("cupy") is None:
         raise SetupError(
-            f"this machine has a GPU ({gpus[0].name}), but the `cuda` extra is missing. {nvrtc.INSTALL_HINT}"
+            f"this machine has a GPU ({gpus[0].name}), but the `{extra}` extra is missing. {install_hint(extra)}"
+        )
+    try:
+        toolchain = nvrtc.toolchain()
+    except SetupError:
+        raise SetupError(f"CUDA solvers need NVRTC, which is missing. {install_hint(extra)}") from None
+    major, minor = map(int, toolchain.split()[1].split("."))
+    switch = f"Uninstall CuPy and use the `{extra}` extra. {install_hint(extra)}"
+    if (major, minor) < _OLDEST_NVRTC:
+        raise SetupError(f"{toolchain} is too old: warptune needs 12.8 or later. {switch}")
+    if driver_version() // 1000 < major:  # a cubin loads on any driver of its compiler's major version, or a later one
+        raise SetupError(
+            f"the NVIDIA driver supports {supported}, and {toolchain} needs CUDA {major}.0 "
+            f"(driver 580 or later for 13.0). {switch}"
         )
     for gpu in gpus:
         if not nvrtc.supports(gpu.arch):
-            raise SetupError(
-                f"{nvrtc.toolchain()} cannot compile for the {gpu.name} ({gpu.arch}). "
-                "Choose another GPU with CUDA_VISIBLE_DEVICES, or tune with --device cpu."
-            )
+            other = "Choose another GPU with CUDA_VISIBLE_DEVICES, or tune with --device cpu."
+            fix = switch if extra == "cuda12" and major > 12 else other
+            raise SetupError(f"{toolchain} cannot compile for the {gpu.name} ({gpu.arch}). {fix}")
 
 
 def require_driver() -> str:
@@ -52,15 +65,23 @@ def require_driver() -> str:
         )
     version = driver_version()
     supported = f"CUDA {version // 1000}.{version % 1000 // 10}"
-    if version < _NEEDED_DRIVER:
+    if version // 1000 < _OLDEST_NVRTC[0]:
         raise SetupError(
-            f"the NVIDIA driver supports {supported}, and warptune needs 13.0. "
-            "Install driver 580 or later, or tune with --device cpu."
+            f"the NVIDIA driver supports {supported}, and warptune needs 12.0. "
+            "Install driver 525 or later, or tune with --device cpu."
         )
     return supported
 
 
+def fitting_extra() -> str:
+    """`cuda12` if this machine's driver or one of its GPUs is too old for CUDA 13, and otherwise `cuda`."""
+    gpus = cuda_devices()
+    is_old = gpus and (driver_version() < 13_000 or any(gpu.capability < _OLDEST_GPU_OF_CUDA_13 for gpu in gpus))
+    return "cuda12" if is_old else "cuda"
+
+
 def driver_version() -> int:
+    """13,000 for CUDA 13.0."""
     version = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     return version.value
@@ -88,7 +109,7 @@ class CudaBackend:
         except (ImportError, RuntimeError, MemoryError) as error:
             raise SetupError(
                 f"CuPy cannot use {self.slot} ({self.device.name}): {describe_exception(error)}. Check with nvidia-smi "
-                "that no other process holds or fills it, and that cupy-cuda13x is the only CuPy installed."
+                "that no other process holds or fills it, and that only one CuPy is installed."
             ) from error
         self._evict = self._context.helpers.function("evict")
         self._zeros: DeviceArray = None
