@@ -48,10 +48,10 @@ def simulate(world, ranks, costs):
         Planner({operation: shapes}, Options(strategy="exhaustive"), print),
         Scheduler(Limits(timeout_s=30)),
     )
-    (target,) = planner.targets(DEVICE)
-    target.builds[0].is_compiled = True
-    scheduler.add_target(target)
-    for problem in planner.recalled(target, None):
+    (device_op,) = planner.device_ops(DEVICE)
+    device_op.builds[0].is_compiled = True
+    scheduler.add_device_op(device_op)
+    for problem in planner.recalled(device_op, None):
         scheduler.add_problem(problem)
     simulation, step = Simulation(scheduler, world, lambda _: None, 4 * ranks, costs), scheduler.step
 

@@ -27,7 +27,7 @@ from warptune.storage.recorded import read_recording
 from warptune.tasks.values import as_key
 
 LONE_BUDGET, SHARED_BUDGET, HELD_OUT_BUDGET, SCALING_BUDGET = 100, 30, 10, 15
-GPU_HOST = Machine(compilers=15, costs=Costs(call_s=0.001, latency_s=0.001, setup_s=0.05, think_s=0.008))
+GPU_HOST = Machine(compilers=15, costs=Costs(call_s=0.001, latency_s=0.001, setup_s=0.05, model_job_s=0.008))
 START_UP_S = 8.0  # assumed, like GPU_HOST's costs
 SIMULATED_SEEDS, PEER_LONGEST, QUALITY = 5, 1500, 0.99
 missed = []

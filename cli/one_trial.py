@@ -68,7 +68,7 @@ def _ended_by_ctrl_c() -> Iterator[None]:
 
 def _title(trial: ForegroundTrial) -> Iterator[str]:
     problem, build = trial.problem, trial.build
-    yield styled(f"{problem.target.operation.name} {problem.text} on {build.device.id}", "bold")
+    yield styled(f"{problem.device_op.operation.name} {problem.text} on {build.device.id}", "bold")
     yield choice(build.name, build.space.config(trial.config))
     for launch in build.launches(problem.g, trial.config):
         yield f"{INDENT}{launch.entry}: grid={launch.grid}, block={launch.block}, shared={launch.shared}"
@@ -88,7 +88,7 @@ def _result(trial: ForegroundTrial, outcome: Outcome) -> Iterator[str]:
 
 def _document(trial: ForegroundTrial, outcome: Outcome, log: str) -> dict[str, Any]:
     return {
-        "operation": trial.problem.target.operation.name,
+        "operation": trial.problem.device_op.operation.name,
         "device": trial.build.device.id,
         "geometry": dict(trial.problem.geometry),
         "solver": trial.build.name,

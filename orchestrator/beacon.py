@@ -20,7 +20,7 @@ _SWEEP_EVERY = 10  # beats
 _MOST_NOTES = 200
 
 
-class Beacon:
+class Heartbeat:
     """An observer. It writes from a thread, so that a busy driver still looks alive, and it never fails a run."""
 
     def __init__(self, db: Path, operations: Sequence[str], stop: threading.Event, started: float) -> None:

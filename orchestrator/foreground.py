@@ -47,15 +47,15 @@ class ForegroundTrial:
 
     def measure(self, binary: bytes) -> Outcome:
         """Checks and times it as a rank would."""
-        build, g, target = self.build, self.problem.g, self.problem.target
+        build, g, device_op = self.build, self.problem.g, self.problem.device_op
         launches, workspace = build.launches(g, self.config), build.workspace_bytes(g, self.config)
         job = Job(0, build.name, build.space.config(self.config), "binary", launches, True, workspace)
-        batch = Batch(problem=0, operation=target.operation.name, geometry=vars(g), jobs=(job,), gang=self._gang())
+        batch = Batch(problem=0, operation=device_op.operation.name, geometry=vars(g), jobs=(job,), gang=self._gang())
         settings = BenchSettings(timeout_s=self.options.timeout_s, cold=self.options.cold)
-        fetch = partial(make_dataset, target.operation, g, with_reference=needs_host_reference(target))
+        fetch = partial(make_dataset, device_op.operation, g, with_reference=needs_host_reference(device_op))
         with scratch_folder() as folder:
-            operations = {target.operation.name: target.operation}
-            bench = Bench(_backend(target.device, folder), operations, settings, _NoDeadline(folder / "box"))
+            operations = {device_op.operation.name: device_op.operation}
+            bench = Bench(_backend(device_op.device, folder), operations, settings, _NoDeadline(folder / "box"))
             try:
                 reports = list(bench.run(batch, {job.binary: binary}, fetch))
             except CorruptedError as error:
@@ -92,17 +92,17 @@ def choose(
         note(f"this is the first of {len(shapes):,} geometries. --shape chooses one.")
     options = replace(options, solvers=tuple(solver.name for solver in fitting if solver in operation.solvers))
     planner = Planner({operation: shapes[:1]}, options, _ignore)
-    (target,) = planner.targets(hardware.local_devices(planner, options, note)[0])
-    (problem,) = target.problems
-    build = target.builds[problem.solvers[0] if problem.solvers else 0]
+    (device_op,) = planner.device_ops(hardware.local_devices(planner, options, note)[0])
+    (problem,) = device_op.problems
+    build = device_op.builds[problem.solvers[0] if problem.solvers else 0]
     if len(problem.solvers) > 1:
         note(f"this is the solver {build.name}. --solver chooses another.")
     config = _config(build, given)
     for c in (None, build.space.values(config)):
-        if reason := build.solver.refusal(target.device, problem.g, c):
+        if reason := build.solver.refusal(device_op.device, problem.g, c):
             raise build.solver.error(f"it refuses {problem.text}{f' with {c!r}' if c else ''}: {reason}.")
-    problem.solvers = [target.builds.index(build)]
-    preflight(target)
+    problem.solvers = [device_op.builds.index(build)]
+    preflight(device_op)
     return ForegroundTrial(problem, build, config, options)
 
 

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-from warptune.orchestrator.problem import Target
+from warptune.orchestrator.problem import DeviceOperation
 from warptune.orchestrator.search.protocol import Candidate, Hint
 from warptune.storage.foreign.kernel_tuner import KERNEL_TUNER
 from warptune.storage.history import History
@@ -17,64 +17,66 @@ _MOST_HINTS = 100_000
 _MOST_DEVICES = 3
 
 
-def hints_for(target: Target, db: PerfDb) -> list[Hint]:
-    record, hints = target.record, list[Hint]()
+def hints_for(device_op: DeviceOperation, db: PerfDb) -> list[Hint]:
+    record, hints = device_op.record, list[Hint]()
     others = [
         other
         for (name, device), other in current_operations(db).items()
         if name == record.name and device != record.device
     ]
     others = [other for other in others if other.builds.keys() & record.builds.keys()][:_MOST_DEVICES]
-    recalled = {problem.key for problem in target.problems if problem.is_recalled}
+    recalled = {problem.key for problem in device_op.problems if problem.is_recalled}
     for source in (record, *others):
         history = (
-            target.history
+            device_op.history
             if source is record
             else History(db, source.name, source.device, source.cache, record.objective)
         )
         assert history is not None
-        for key in _nearest_first(target, history):
-            hints += _of_geometry(target, history, key, "" if source is record else source.device, key in recalled)
+        for key in _nearest_first(device_op, history):
+            hints += _of_geometry(device_op, history, key, "" if source is record else source.device, key in recalled)
             if len(hints) >= _MOST_HINTS:
                 return hints
-    return [*hints, *itertools.islice(_from_caches(target, db), _MOST_HINTS - len(hints))]
+    return [*hints, *itertools.islice(_from_caches(device_op, db), _MOST_HINTS - len(hints))]
 
 
-def _from_caches(target: Target, db: PerfDb) -> Iterator[Hint]:
+def _from_caches(device_op: DeviceOperation, db: PerfDb) -> Iterator[Hint]:
     """A cache names no solver, so a result counts for each that has its config."""
-    record = target.record
+    record = device_op.record
     for (name, device), source in current_operations(db).items():
-        if name == record.name and KERNEL_TUNER in source.builds and target.problems:
+        if name == record.name and KERNEL_TUNER in source.builds and device_op.problems:
             history = History(db, name, device, source.cache, record.objective)
             for key in history.geometries():
-                geometry = _as_geometry(target, str(from_key(key).get("problem_size")))
-                for trial, solver in itertools.product(history.past(key), range(target.chosen)):
-                    config = target.builds[solver].space.index_of_key(trial.config)
+                geometry = _as_geometry(device_op, str(from_key(key).get("problem_size")))
+                for trial, solver in itertools.product(history.past(key), range(device_op.chosen)):
+                    config = device_op.builds[solver].space.index_of_key(trial.config)
                     if trial.solver == KERNEL_TUNER and config is not None:
                         yield Hint(geometry, Candidate(solver, config), trial.score, f"{device}{KERNEL_TUNER}")
 
 
-def _as_geometry(target: Target, problem_size: str) -> dict[str, Scalar]:
+def _as_geometry(device_op: DeviceOperation, problem_size: str) -> dict[str, Scalar]:
     """Its sizes fill the whole-number fields that have no default, as in a cache that we write."""
-    names = [name for name, field in target.record.fields.items() if field.type is int and field.default is None]
+    names = [name for name, field in device_op.record.fields.items() if field.type is int and field.default is None]
     sizes = zip(names, problem_size.split("x"), strict=False)
     given = {name: int(size) for name, size in sizes if re.fullmatch("[0-9]{1,18}", size)}
-    return {**target.problems[0].geometry, **given}
+    return {**device_op.problems[0].geometry, **given}
 
 
-def _of_geometry(target: Target, history: History, key: str, other_device: str, is_ours: bool) -> Iterator[Hint]:
+def _of_geometry(
+    device_op: DeviceOperation, history: History, key: str, other_device: str, is_ours: bool
+) -> Iterator[Hint]:
     geometry = from_key(key)
     for trial in reversed(history.past(key)):  # the newest of a config is the one that counts
-        candidate = target.candidate(trial.solver, trial.config)
-        if candidate and candidate.solver < target.chosen:
-            is_current = not other_device and trial.build == target.builds[candidate.solver].id
+        candidate = device_op.candidate(trial.solver, trial.config)
+        if candidate and candidate.solver < device_op.chosen:
+            is_current = not other_device and trial.build == device_op.builds[candidate.solver].id
             if not (is_current and is_ours):
                 yield Hint(geometry, candidate, trial.score, "" if is_current else f"{other_device}{trial.build}")
 
 
-def _nearest_first(target: Target, history: History) -> list[str]:
+def _nearest_first(device_op: DeviceOperation, history: History) -> list[str]:
     """Only the order matters, and only once there are too many hints; a sample of the run's geometries will do."""
-    ours = [problem.geometry for problem in target.problems[:: max(1, len(target.problems) // 16)]]
+    ours = [problem.geometry for problem in device_op.problems[:: max(1, len(device_op.problems) // 16)]]
 
     def nearest(key: str) -> float:
         theirs = from_key(key)

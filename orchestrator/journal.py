@@ -10,7 +10,7 @@ from importlib.metadata import version
 from warptune.orchestrator import summing_up
 from warptune.orchestrator.breakdowns import breakdowns
 from warptune.orchestrator.options import Options
-from warptune.orchestrator.problem import Target
+from warptune.orchestrator.problem import DeviceOperation
 from warptune.orchestrator.results import TuneResult, line_to_json
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.timeline import Timeline
@@ -24,7 +24,7 @@ from warptune.tasks.records import OperationRecord, Record, Run, RunState, Secti
 _PHASES = {"setup": "set-up", "check": "check", "timing": "timing", "finals": "finals", "cooldown": "cooldown"}
 
 
-class Journal:
+class Recorder:
     """Writes nothing until `begin`, so that a spec which fails its preflight makes no trial stale."""
 
     def __init__(
@@ -40,13 +40,13 @@ class Journal:
         self.cache_s = 0.0
         self.tuning_ended: float | None = None
 
-    def begin(self, targets: Sequence[Target]) -> None:
+    def begin(self, device_ops: Sequence[DeviceOperation]) -> None:
         """Once, or once for each kind of device as it turns up."""
         if self._writer is None:
             self._writer = RunWriter(self.db)
             self._on_begin(self._writer.run_id)
         options = self._options.to_json()
-        operations = tuple(target.record for target in targets)
+        operations = tuple(device_op.record for device_op in device_ops)
         for note in _displaced(self.db, operations):
             self._scheduler.ledger.note(note)
         self.add(
@@ -86,7 +86,9 @@ class Journal:
 
     def _end(self, state: RunState) -> TuneResult:
         scheduler, ledger, now = self._scheduler, self._scheduler.ledger, time.monotonic()
-        if state == RunState.FINISHED and any(p.cut_short for target in scheduler.targets for p in target.problems):
+        if state == RunState.FINISHED and any(
+            p.cut_short for device_op in scheduler.device_ops for p in device_op.problems
+        ):
             state = RunState.PARTIAL
         accounts = [rank.account for _, rank in sorted(scheduler.ranks.items())]
         ended = self.tuning_ended or now
@@ -104,8 +106,10 @@ class Journal:
             counts = {"measured": ledger.measured, "reused": ledger.reused, "compiled": self.compiled}
             self.add(Run(state=state, host=socket.gethostname(), totals=line_to_json(totals) | counts))
             snapshot = self._writer.close()
-        winners = tuple(summing_up.winners(self.db, scheduler.targets))
-        has_programs = any(isinstance(b.solver, Command) for target in scheduler.targets for b in target.builds)
+        winners = tuple(summing_up.winners(self.db, scheduler.device_ops))
+        has_programs = any(
+            isinstance(b.solver, Command) for device_op in scheduler.device_ops for b in device_op.builds
+        )
         programs = tuple(breakdowns(self.db, (winner.entry for winner in winners))) if has_programs else ()
         for problem in self.db.problems:
             ledger.note(problem)
@@ -126,7 +130,7 @@ class Journal:
             cached=self.cached,
             winners=winners,
             programs=programs,
-            unsolved=tuple(summing_up.unsolved(scheduler.targets, winners)),
+            unsolved=tuple(summing_up.unsolved(scheduler.device_ops, winners)),
             failures=ledger.failure_groups(),
             ranks=tuple(summing_up.rank_line(rank, dict(a.sections)) for a, rank in zip(accounts, ranks, strict=True)),
             totals=summing_up.global_line(ranks, ledger.measured, saved - self._started, totals.setup_s),

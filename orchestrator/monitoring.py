@@ -11,7 +11,7 @@ from warptune.orchestrator.scheduling.scheduler import Scheduler
 _EVERY_S = 0.25
 
 
-class Monitor:
+class ProgressMonitor:
     def __init__(self, observer: Observer, scheduler: Scheduler, started: float) -> None:
         self._observers, self._scheduler, self._started = [observer], scheduler, started
         self._notes_shown = 0
@@ -39,7 +39,7 @@ class Monitor:
             return
         self._reported_at = now
         self.show_notes()
-        problems = [problem for target in scheduler.targets for problem in target.problems]
+        problems = [problem for device_op in scheduler.device_ops for problem in device_op.problems]
         done = sum(problem.spent for problem in problems) if binaries is None else compiled + cached
         planned = sum(max(problem.planned, problem.spent) for problem in problems) if binaries is None else binaries
         if phase != "starting":
@@ -78,8 +78,8 @@ def _rank_progress(rank: Rank, now: float) -> RankProgress:
         activity = f"left: {account.detail}"
     elif not rank.up:
         activity = "restarting"
-    elif rank.flights and (task := next(iter(rank.flights[0].tasks.values()), None)):
-        what = "final" if rank.flights[0].final else task.problem.target.describe(task.candidate)
+    elif rank.batches and (task := next(iter(rank.batches[0].tasks.values()), None)):
+        what = "final" if rank.batches[0].final else task.problem.device_op.describe(task.candidate)
         activity = f"{task.problem.text} {what}"
     else:
         activity = "idle"
@@ -96,13 +96,13 @@ def _rank_progress(rank: Rank, now: float) -> RankProgress:
 
 def _geometry_progress(problem: Problem) -> GeometryProgress:
     return GeometryProgress(
-        operation=problem.target.operation.name,
-        device=problem.target.device.id,
+        operation=problem.device_op.operation.name,
+        device=problem.device_op.device.id,
         geometry=problem.text,
         state=problem.stage,
         done=problem.spent,
         planned=max(problem.planned, problem.spent),
-        best=problem.target.describe(problem.best) if problem.best else "",
+        best=problem.device_op.describe(problem.best) if problem.best else "",
         best_us=problem.best_us,
         default_us=problem.default_us,
         points=problem.work.points,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from warptune.orchestrator import resuming
 from warptune.orchestrator.hints import hints_for
 from warptune.orchestrator.options import Options
-from warptune.orchestrator.problem import Problem, Stage, Target
+from warptune.orchestrator.problem import DeviceOperation, Problem, Stage
 from warptune.orchestrator.search.blind import Exhaustive
 from warptune.orchestrator.search.choice import make_strategy
 from warptune.orchestrator.search.protocol import Candidate, Hint, Search
@@ -59,21 +59,21 @@ class Planner:
                     needs = "a GPU" if solver.runs_on("cuda") else "the CPU (--device cpu or all)"
                     self._note(f"{operation.name}: skipped the solver {solver.name}, which needs {needs}.")
 
-    def targets(self, device: Device) -> list[Target]:
+    def device_ops(self, device: Device) -> list[DeviceOperation]:
         """With their problems, which have not yet seen the db."""
-        return [self._target(op, device) for op in self.workload if self.chosen(op, device.kind)]
+        return [self._device_op(op, device) for op in self.workload if self.chosen(op, device.kind)]
 
-    def recalled(self, target: Target, db: PerfDb | None, hints: Sequence[Hint] = ()) -> Iterator[Problem]:
+    def recalled(self, device_op: DeviceOperation, db: PerfDb | None, hints: Sequence[Hint] = ()) -> Iterator[Problem]:
         """The target's problems, each once it has what the db knows. `hints` are added to the db's."""
-        options, record = self._options, target.record
+        options, record = self._options, device_op.record
         only_runs = resuming.unfinished_retunes(db.runs(), record.name) if db and options.retune else None
         if only_runs:
             self._note(f"{record.name}: the last --retune did not finish, so this one goes on from there.")
         finals = resuming.EarlierFinals(db, record)
         if options.bench:
-            target.is_retiming = True
-            target.problems[:] = filter(finals.has_any, target.problems)
-            if not target.problems:
+            device_op.is_retiming = True
+            device_op.problems[:] = filter(finals.has_any, device_op.problems)
+            if not device_op.problems:
                 self._note(
                     f"{record.name}: the perf-db has no {record.cache}-cache result for {record.device} to re-time."
                 )
@@ -82,17 +82,17 @@ class Planner:
                 f"{record.name}: `show` and `publish` will give this run's objective, {record.objective}. "
                 f"The perf-db keeps its results for {other}, and tuning with --objective {other} selects them again."
             )
-        self._choose_strategy(target, lambda: [*hints, *(hints_for(target, db) if db else ())])
-        for problem in target.problems:
+        self._choose_strategy(device_op, lambda: [*hints, *(hints_for(device_op, db) if db else ())])
+        for problem in device_op.problems:
             finals.recall(problem, () if options.bench else only_runs)
-        if db and any(problem.stage == Stage.WAITING for problem in target.problems):
-            target.history = History(db, record.name, record.device, record.cache, record.objective)
-        for problem in target.problems:
-            if target.history and problem.stage == Stage.WAITING:
-                resuming.recall_trials(problem, target.history.past(problem.key), options.timeout_s, only_runs)
+        if db and any(problem.stage == Stage.WAITING for problem in device_op.problems):
+            device_op.history = History(db, record.name, record.device, record.cache, record.objective)
+        for problem in device_op.problems:
+            if device_op.history and problem.stage == Stage.WAITING:
+                resuming.recall_trials(problem, device_op.history.past(problem.key), options.timeout_s, only_runs)
             yield problem
 
-    def _target(self, operation: Operation, device: Device) -> Target:
+    def _device_op(self, operation: Operation, device: Device) -> DeviceOperation:
         solvers = self.chosen(operation, device.kind)
         builds = [Build(operation, solver, device) for solver in solvers]
         for build in builds:
@@ -112,11 +112,11 @@ class Planner:
             default_solver=first.name,
             default_config=dict(first.default),
         )
-        target = Target(operation, device, builds, len(solvers), record)
+        device_op = DeviceOperation(operation, device, builds, len(solvers), record)
         for shape in self.workload[operation]:
             if part := self._parts.get((operation.name, as_key(shape.geometry))):
-                target.problems.append(Problem(target, next(self._ids), shape, part, self._options.budget))
-        return target
+                device_op.problems.append(Problem(device_op, next(self._ids), shape, part, self._options.budget))
+        return device_op
 
     def _objective(self, operation: Operation, device: Device, solvers: Sequence[Solver]) -> str:
         """`bench` re-measures what is selected, and so by the objective that selected it."""
@@ -130,43 +130,43 @@ class Planner:
                 )
         return self._options.objective
 
-    def _choose_strategy(self, target: Target, hints: Callable[[], Sequence[Hint]]) -> None:
-        options, builds, counter = self._options, target.builds[: target.chosen], _ValidCounter(target)
-        for problem in target.problems:
+    def _choose_strategy(self, device_op: DeviceOperation, hints: Callable[[], Sequence[Hint]]) -> None:
+        options, builds, counter = self._options, device_op.builds[: device_op.chosen], _ValidCounter(device_op)
+        for problem in device_op.problems:
             problem.planned = problem.part.of(sum(counter.count(problem, solver) for solver in problem.solvers))
-        target.search = Search(
+        device_op.search = Search(
             spaces=[build.space for build in builds],
             defaults=[Candidate(position, build.default) for position, build in enumerate(builds)],
-            problems=target.problems,
+            problems=device_op.problems,
             budget=options.budget,
             seed=options.seed,
             timed=options.time_s is not None,
             hints=hints,
         )
-        most_valid = max((problem.planned for problem in target.problems), default=0)
-        target.strategy = make_strategy(options.strategy, target.search, most_valid)
-        target.is_blind = isinstance(target.strategy, Exhaustive)
+        most_valid = max((problem.planned for problem in device_op.problems), default=0)
+        device_op.strategy = make_strategy(options.strategy, device_op.search, most_valid)
+        device_op.ignores_results = isinstance(device_op.strategy, Exhaustive)
         if options.time_s is None and not options.bench:
-            target.stops_itself = not target.is_blind and options.budget is None
-            target.search_mark = _search_mark(builds, options)
-        for problem in target.problems:
-            most = problem.budget or (_TYPICAL_SEARCH if target.stops_itself else problem.planned)
+            device_op.stops_itself = not device_op.ignores_results and options.budget is None
+            device_op.search_mark = _search_mark(builds, options)
+        for problem in device_op.problems:
+            most = problem.budget or (_TYPICAL_SEARCH if device_op.stops_itself else problem.planned)
             problem.planned = max(min(problem.planned, 0 if options.bench else most), len(problem.defaults))
 
 
 class _ValidCounter:
     """How many configs of a solver are valid for a geometry: exactly if that is cheap, otherwise from a sample."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, device_op: DeviceOperation) -> None:
+        self._device_op = device_op
         self._for_all: dict[int, int] = {}
         self._samples: dict[int, list[int]] = {}
 
     def count(self, problem: Problem, solver: int) -> int:
-        build = self._target.builds[solver]
+        build = self._device_op.builds[solver]
         if (build.solver.valid is None and not build.constraint.reads_geometry) or solver in self._for_all:
             return self._for_all.get(solver, build.space.size)
-        calls = _COUNTED_EXACTLY // (len(self._target.problems) if build.constraint.reads_geometry else 10)
+        calls = _COUNTED_EXACTLY // (len(self._device_op.problems) if build.constraint.reads_geometry else 10)
         size = population(build.space)
         if solver not in self._samples:
             calls = max(_FEWEST_SAMPLED, calls if size <= calls else min(calls, _MOST_SAMPLED))

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from warptune.orchestrator.cluster.driver import Driver
-from warptune.orchestrator.monitoring import Monitor
+from warptune.orchestrator.monitoring import ProgressMonitor
 from warptune.tasks.compilers.jobs import CompileJob
 
 
@@ -12,7 +12,7 @@ def compile_all(
     driver: Driver,
     jobs: Sequence[CompileJob],
     cached: int,
-    monitor: Monitor,
+    monitor: ProgressMonitor,
     stop: threading.Event,
     note: Callable[[str], None],
 ) -> int:

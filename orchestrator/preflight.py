@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.problem import DeviceOperation, Problem
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.compilers import c
 from warptune.tasks.compilers.workshop import Workshop
@@ -22,27 +22,27 @@ from warptune.tasks.solvers import CompiledSolver, Python
 from warptune.tasks.workspace import UNTYPED
 
 
-def needs_host_reference(target: Target) -> bool:
-    return target.device.kind != "cuda" or target.operation.gpu_reference is None
+def needs_host_reference(device_op: DeviceOperation) -> bool:
+    return device_op.device.kind != "cuda" or device_op.operation.gpu_reference is None
 
 
-def preflight(target: Target) -> dict[Problem, Dataset]:
+def preflight(device_op: DeviceOperation) -> dict[Problem, Dataset]:
     """Raises SpecError. Returns the datasets that it made, so that they need not be made again."""
     datasets: dict[Problem, Dataset] = {}
-    by_size = sorted(target.problems, key=_size)
-    for solver in range(target.chosen):
+    by_size = sorted(device_op.problems, key=_size)
+    for solver in range(device_op.chosen):
         problem = next((problem for problem in by_size if solver in problem.solvers), None)
         if problem is None:
             continue
         if problem not in datasets:
             try:
                 datasets[problem] = make_dataset(
-                    target.operation, problem.g, SEARCH_SEED, needs_host_reference(target), room_for_footprint()
+                    device_op.operation, problem.g, SEARCH_SEED, needs_host_reference(device_op), room_for_footprint()
                 )
             except MemoryError:
                 continue  # the run reports it, and goes on
             if datasets[problem].expected:
-                require_working_check(target.operation, problem.g, datasets[problem])
+                require_working_check(device_op.operation, problem.g, datasets[problem])
         _check_solver(problem, solver, datasets[problem])
     return datasets
 
@@ -53,7 +53,7 @@ def _size(problem: Problem) -> tuple[float, float]:
 
 
 def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
-    build = problem.target.builds[position]
+    build = problem.device_op.builds[position]
     solver = build.solver
     parameters = solver.parameters(dataset.arguments, np.empty(0, UNTYPED))
     if problem.is_valid(Candidate(position, build.default)):
@@ -76,7 +76,7 @@ def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
 
 
 def _check_command(solver: Command, problem: Problem, position: int, dataset: Dataset) -> None:
-    build = problem.target.builds[position]
+    build = problem.device_op.builds[position]
     if problem.is_valid(Candidate(position, build.default)):
         build.width(problem.g, build.default)
         solver.run_words(problem.g, build.space.values(build.default))

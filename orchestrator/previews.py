@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.problem import DeviceOperation, Problem
 from warptune.orchestrator.results import PlanLine
 from warptune.orchestrator.scheduling.commands import Compile
 from warptune.orchestrator.scheduling.stages import nothing_works
@@ -19,42 +19,42 @@ MOST_LISTED = 10_000_000
 _MOST_ASKED = 50_000  # calls of a solver's `valid`
 
 
-def plan_lines(targets: Sequence[Target]) -> Iterator[PlanLine]:
+def plan_lines(device_ops: Sequence[DeviceOperation]) -> Iterator[PlanLine]:
     """A model's picks cannot be known ahead, so they count as so many random ones."""
-    for target in targets:
+    for device_op in device_ops:
         trials: Counter[int] = Counter()
-        strategy = target.strategy if target.is_blind else Random(target.search)
-        for problem in target.problems:
-            most = problem.budget if target.is_blind else problem.planned
+        strategy = device_op.strategy if device_op.ignores_results else Random(device_op.search)
+        for problem in device_op.problems:
+            most = problem.budget if device_op.ignores_results else problem.planned
             trials.update(candidate.solver for candidate in _remaining(problem, strategy, most, "--dry-run"))
-        for position, build in enumerate(target.builds[: target.chosen]):
+        for position, build in enumerate(device_op.builds[: device_op.chosen]):
             yield PlanLine(
-                operation=target.record.name,
-                device=target.record.device,
+                operation=device_op.record.name,
+                device=device_op.record.device,
                 solver=build.name,
                 space=build.space.size,
-                geometries=sum(position in problem.solvers for problem in target.problems),
+                geometries=sum(position in problem.solvers for problem in device_op.problems),
                 trials=trials[position],
-                skipped=_skipped(target, build),
-                invalid=_invalid(build, [problem for problem in target.problems if position in problem.solvers]),
+                skipped=_skipped(device_op, build),
+                invalid=_invalid(build, [problem for problem in device_op.problems if position in problem.solvers]),
             )
-        for solver in target.operation.solvers:
-            if all(solver is not build.solver for build in target.builds[: target.chosen]):
+        for solver in device_op.operation.solvers:
+            if all(solver is not build.solver for build in device_op.builds[: device_op.chosen]):
                 needed = "a GPU" if solver.runs_on("cuda") else "the CPU"
-                reason = "--solver leaves it out" if solver.runs_on(target.device.kind) else f"it needs {needed}"
+                reason = "--solver leaves it out" if solver.runs_on(device_op.device.kind) else f"it needs {needed}"
                 yield PlanLine(
-                    operation=target.record.name,
-                    device=target.record.device,
+                    operation=device_op.record.name,
+                    device=device_op.record.device,
                     solver=solver.name,
                     space=Space(solver.params).size,
                     geometries=0,
                     trials=0,
-                    skipped={reason: len(target.problems)},
+                    skipped={reason: len(device_op.problems)},
                 )
 
 
-def _skipped(target: Target, build: Build) -> dict[str, int]:
-    reasons = Counter(build.solver.refusal(target.device, problem.g) for problem in target.problems)
+def _skipped(device_op: DeviceOperation, build: Build) -> dict[str, int]:
+    reasons = Counter(build.solver.refusal(device_op.device, problem.g) for problem in device_op.problems)
     return {reason: number for reason, number in reasons.most_common() if reason}
 
 
@@ -72,23 +72,23 @@ def _invalid(build: Build, problems: Sequence[Problem]) -> dict[str, float]:
     return {reason: number / reasons.total() for reason, number in reasons.most_common() if reason}
 
 
-def compile_jobs(targets: Sequence[Target]) -> list[CompileJob]:
+def compile_jobs(device_ops: Sequence[DeviceOperation]) -> list[CompileJob]:
     """A model may pick any valid config, so for one all are compiled."""
     requests: dict[Compile, None] = {}
-    for target in targets:
-        strategy = target.strategy if target.is_blind else Exhaustive(target.search)
-        for problem in target.problems:
+    for device_op in device_ops:
+        strategy = device_op.strategy if device_op.ignores_results else Exhaustive(device_op.search)
+        for problem in device_op.problems:
             for solver, config in _remaining(
-                problem, strategy, problem.budget if target.is_blind else None, "--compile-only"
+                problem, strategy, problem.budget if device_op.ignores_results else None, "--compile-only"
             ):
-                if target.builds[solver].is_compiled:
-                    requests[Compile(target.builds[solver], problem.defines[solver], config)] = None
+                if device_op.builds[solver].is_compiled:
+                    requests[Compile(device_op.builds[solver], problem.defines[solver], config)] = None
     return [build.compile_job(defines, config) for build, defines, config in requests]
 
 
 def _remaining(problem: Problem, strategy: Strategy, most: int | None, flag: str) -> list[Candidate]:
     """Ends the problem."""
-    listed = sum(problem.target.builds[solver].space.size for solver in problem.solvers)
+    listed = sum(problem.device_op.builds[solver].space.size for solver in problem.solvers)
     if min(listed, most or listed) > MOST_LISTED:
         raise OptionError(
             f"{flag} lists up to {MOST_LISTED:,} configs, and {problem.text} has {listed:,}. "

@@ -46,7 +46,7 @@ class Result(NamedTuple):
 
 
 @dataclass(eq=False)
-class Target:
+class DeviceOperation:
     """One operation on one kind of device."""
 
     operation: Operation
@@ -58,11 +58,11 @@ class Target:
     problems: list["Problem"] = field(default_factory=list)
     search: Search = field(init=False)
     strategy: Strategy = field(init=False)
-    is_blind: bool = False  # its strategy does not look at results, so it can be asked far ahead
+    ignores_results: bool = False  # its strategy does not look at results, so it can be asked far ahead
     search_mark: str = ""  # a hash of what decides its search; empty if time does
     stops_itself: bool = False  # its strategy decides when a search has gone far enough
     is_retiming: bool = False  # `bench`: no search, and a final whatever the db holds
-    thinking: int = 0  # its strategy's jobs that are out
+    model_jobs: int = 0  # its strategy's jobs that are out
     cost_s: Callable[["Problem", Candidate | None], float] = field(init=False)
 
     @cached_property
@@ -97,21 +97,23 @@ class Task:
     binary: str = ""
     executable: str = ""
     width: int = 1  # how many ranks it takes at once
-    twins: list["Task"] = field(default_factory=list)  # the same executable: they take this one's result
+    duplicates: list["Task"] = field(default_factory=list)  # the same executable: they take this one's result
 
 
 class Problem:
-    def __init__(self, target: Target, id: int, shape: Shape, part: Part = WHOLE, budget: int | None = None) -> None:
+    def __init__(
+        self, device_op: DeviceOperation, id: int, shape: Shape, part: Part = WHOLE, budget: int | None = None
+    ) -> None:
         """`part`: of its configs, and so of `budget`, when shards share this geometry."""
-        self.target, self.id, self.number = target, id, len(target.problems)
+        self.device_op, self.id, self.number = device_op, id, len(device_op.problems)
         self.geometry: Mapping[str, Scalar] = shape.geometry
         self.g, self.key = Values(shape.geometry), as_key(shape.geometry)
-        self.weight, self.work = float(shape.weight), target.operation.work_of(self.g)
+        self.weight, self.work = float(shape.weight), device_op.operation.work_of(self.g)
         self.part, self.budget = part, budget and max(1, part.of(budget))
-        applying = [n for n, build in enumerate(target.builds) if not build.solver.refusal(target.device, self.g)]
-        self.solvers: Sequence[int] = [solver for solver in applying if solver < target.chosen]
-        self.defines: dict[int, Macros] = {solver: target.builds[solver].defines(self.g) for solver in applying}
-        defaults = (Candidate(solver, target.builds[solver].default) for solver in self.solvers)
+        applying = [n for n, build in enumerate(device_op.builds) if not build.solver.refusal(device_op.device, self.g)]
+        self.solvers: Sequence[int] = [solver for solver in applying if solver < device_op.chosen]
+        self.defines: dict[int, Macros] = {solver: device_op.builds[solver].defines(self.g) for solver in applying}
+        defaults = (Candidate(solver, device_op.builds[solver].default) for solver in self.solvers)
         self.defaults = [candidate for candidate in defaults if self.is_valid(candidate)]
         self.substitutes = list(self._substitutes())  # for the defaults that are not valid here
 
@@ -161,7 +163,7 @@ class Problem:
 
     @property
     def text(self) -> str:
-        fields = self.target.operation.fields
+        fields = self.device_op.operation.fields
         return as_text({name: value for name, value in self.geometry.items() if value != fields[name].default})
 
     @property
@@ -171,12 +173,12 @@ class Problem:
     @property
     def search_mark(self) -> str:
         """The target's, for this shard's part of the configs."""
-        mark = self.target.search_mark
+        mark = self.device_op.search_mark
         return mark if self.part == WHOLE or not mark else f"{self.part.position}/{self.part.parts}-{mark}"
 
     def is_valid(self, candidate: Candidate) -> bool:
         solver, config = candidate
-        return solver in self.defines and self.target.builds[solver].constraint.allows(self.g, config)
+        return solver in self.defines and self.device_op.builds[solver].constraint.allows(self.g, config)
 
     def is_worth_retrying(self, candidate: Candidate) -> bool:
         """Of one that has lacked memory, which another process may have held."""
@@ -186,12 +188,12 @@ class Problem:
         """Or left to another shard."""
         if candidate in self.results or candidate in self.pending:
             return True
-        build = self.target.builds[candidate.solver]
+        build = self.device_op.builds[candidate.solver]
         return self.part.parts > 1 and not self.part.holds(build.name, build.space.key(candidate.config))
 
     def cost_s(self, candidate: Candidate | None) -> float:
         """Of a typical candidate, if None."""
-        return self.target.cost_s(self, candidate)
+        return self.device_op.cost_s(self, candidate)
 
     def is_required(self, candidate: Candidate) -> bool:
         """Measured whatever the budget and the time."""
@@ -212,9 +214,9 @@ class Problem:
             self.barred.add(candidate)
         time_us = None if candidate in self.barred else result.time_us
         own = None if time_us is None else score(time_us, result.energy_uj)
-        if is_new and candidate.solver < self.target.chosen:
+        if is_new and candidate.solver < self.device_op.chosen:
             self.spent += 1
-            self.target.strategy.tell(self, candidate, own)
+            self.device_op.strategy.tell(self, candidate, own)
         if self.defaults and candidate == self.defaults[0]:
             self.default_us = time_us
         if own is not None and own < self._best_score:
@@ -239,7 +241,7 @@ class Problem:
 
     def _substitutes(self) -> Iterator[Candidate]:
         for solver in self.solvers:
-            build = self.target.builds[solver]
+            build = self.device_op.builds[solver]
             if Candidate(solver, build.default) not in self.defaults:
                 config = valid_near(build.space, build.default, partial(build.constraint.allows, self.g))
                 if config is not None:

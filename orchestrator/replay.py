@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
-from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.problem import DeviceOperation, Problem
 from warptune.orchestrator.scheduling.commands import Compile
 from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
 from warptune.orchestrator.search.protocol import Hint
@@ -73,7 +73,7 @@ def replay(
     for _ in range(machine.ranks):
         simulation.add_rank(_DEVICE)
     simulation.run()
-    for problem in scheduler.targets[0].problems:
+    for problem in scheduler.device_ops[0].problems:
         if problem.failure and problem.failure.bad_spec:
             raise SpecError(problem.failure.reason)
     selected = {key: _entry(recording, finals[key]) for key in recording.geometries if key in finals}
@@ -90,11 +90,11 @@ def replay(
 def _plan(recording: Recording, options: Options, hints: Sequence[Hint]) -> Scheduler:
     shapes = [Shape(geometry) for geometry in recording.geometries.values()]
     planner = Planner({_operation(recording): shapes}, options, _never_called)
-    (target,) = planner.targets(_DEVICE)
-    _confine(target, recording)
+    (device_op,) = planner.device_ops(_DEVICE)
+    _confine(device_op, recording)
     scheduler = Scheduler(Limits(timeout_s=options.timeout_s, deadline=options.time_s))
-    scheduler.add_target(target)
-    for problem in planner.recalled(target, None, hints):
+    scheduler.add_device_op(device_op)
+    for problem in planner.recalled(device_op, None, hints):
         scheduler.add_problem(problem)
     return scheduler
 
@@ -115,13 +115,13 @@ def _never_called(*_: object) -> NoReturn:
     raise AssertionError("a replay runs no kernel")
 
 
-def _confine(target: Target, recording: Recording) -> None:
+def _confine(device_op: DeviceOperation, recording: Recording) -> None:
     """A config is valid where it was recorded. Listing those lets a search find them in a space of any size."""
-    for build, solver in zip(target.builds, recording.solvers, strict=True):
+    for build, solver in zip(device_op.builds, recording.solvers, strict=True):
         build.space = Listed(solver.space.params, sorted(set().union(*solver.readings.values())))
-        build.constraint = _IsRecorded(solver, target.problems)
+        build.constraint = _IsRecorded(solver, device_op.problems)
         build.is_compiled = any(one.compile_s for readings in solver.readings.values() for one in readings.values())
-    for problem in target.problems:
+    for problem in device_op.problems:
         problem.solvers = [n for n, solver in enumerate(recording.solvers) if problem.key in solver.readings]
         # `tune` measures every solver's default, even past the budget.
         problem.defaults = list(filter(problem.is_valid, problem.defaults))[: problem.budget]

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from warptune.orchestrator.problem import Problem, Result, Target
+from warptune.orchestrator.problem import DeviceOperation, Problem, Result
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.storage.history import PastTrial
 from warptune.storage.perfdb import PerfDb
@@ -29,8 +29,8 @@ def recall_trials(
     problem: Problem, past: Sequence[PastTrial], timeout_s: float, only_runs: Collection[str] | None
 ) -> None:
     """`past` is oldest first. With `only_runs`, other runs' trials count only if they were wrong."""
-    target = problem.target
-    builds = {build.name: (position, build) for position, build in enumerate(target.builds)}
+    device_op = problem.device_op
+    builds = {build.name: (position, build) for position, build in enumerate(device_op.builds)}
     latest: dict[Candidate, PastTrial] = {}
     stale: list[PastTrial] = []
     short_runs: defaultdict[Candidate, set[str]] = defaultdict(set)  # in which it lacked memory, since it last had some
@@ -55,7 +55,7 @@ def recall_trials(
     problem.lacked_memory = {
         candidate: len(runs)
         for candidate, runs in short_runs.items()
-        if (candidate.solver < target.chosen or candidate in problem.incumbents) and problem.is_valid(candidate)
+        if (candidate.solver < device_op.chosen or candidate in problem.incumbents) and problem.is_valid(candidate)
     }
     for candidate in filter(problem.is_worth_retrying, problem.lacked_memory):
         del latest[candidate]
@@ -68,12 +68,16 @@ def recall_trials(
             time_us = trial.time_us if usable else None
             problem.accept(candidate, Result(trial.status, time_us, trial.executable, trial.energy_uj))
     same_search = problem.search_mark.partition(".")[0] + "."
-    if not target.is_blind and problem.search_mark and any(f.search.startswith(same_search) for f in problem.finals):
+    if (
+        not device_op.ignores_results
+        and problem.search_mark
+        and any(f.search.startswith(same_search) for f in problem.finals)
+    ):
         before = {one.solver: one.build for one in stale} | {
             one.solver: one.build for one in problem.finals[-1].contestants
         }
-        candidates = (target.candidate(one.solver, one.config) for one in stale if one.build == before[one.solver])
-        problem.before_edit = [c for c in candidates if c and c.solver < target.chosen and problem.is_valid(c)]
+        candidates = (device_op.candidate(one.solver, one.config) for one in stale if one.build == before[one.solver])
+        problem.before_edit = [c for c in candidates if c and c.solver < device_op.chosen and problem.is_valid(c)]
     problem.refused_before = {(trial.solver, trial.config) for trial in stale if trial.status == Status.COMPILE_ERROR}
     wrong = [trial for trial in stale if trial.status == Status.WRONG_RESULT]  # last, so that they stick
     problem.known = {trial.executable: trial for trial in (*stale, *latest.values(), *wrong) if trial.executable}
@@ -96,7 +100,9 @@ class EarlierFinals:
         """Ends a problem whose one final closed this very search, so that its trials need not even be read."""
         if self._selection is None or not self.has_any(problem):
             return
-        verdicts = [one for one in self._selection.verdicts(self._contest(problem)) if _can_meet(problem.target, one)]
+        verdicts = [
+            one for one in self._selection.verdicts(self._contest(problem)) if _can_meet(problem.device_op, one)
+        ]
         standing = problem.standing = [verdict.final.record() for verdict in verdicts]
         finals = [*standing, self._last[self._contest(problem)]]
         problem.finals = [final for final in finals if only_runs is None or final.run in only_runs]
@@ -106,8 +112,8 @@ class EarlierFinals:
         holders += [(one.choice.solver, one.choice.config) for one in verdicts if one.choice]  # where a winner fell
         problem.incumbents = [
             candidate
-            for candidate in dict.fromkeys(itertools.starmap(problem.target.candidate, holders))
-            if candidate and problem.is_valid(candidate) and (standing or candidate.solver < problem.target.chosen)
+            for candidate in dict.fromkeys(itertools.starmap(problem.device_op.candidate, holders))
+            if candidate and problem.is_valid(candidate) and (standing or candidate.solver < problem.device_op.chosen)
         ]
         if len(standing) == 1 and verdicts[0].upheld and standing[0] in problem.finals and problem.incumbents:
             mark, _, trials = standing[0].search.partition(":")
@@ -120,8 +126,8 @@ class EarlierFinals:
         return self._record.name, self._record.device, problem.key, self._record.cache, self._record.objective
 
 
-def _can_meet(target: Target, verdict: Verdict) -> bool:
+def _can_meet(device_op: DeviceOperation, verdict: Verdict) -> bool:
     """A win whose solver cannot be built here cannot be defended, so this run neither supersedes nor withdraws it."""
     holder = (verdict.choice or verdict.winner).solver
-    is_offered = any(one.name == holder and one.runs_on(target.device.kind) for one in target.operation.solvers)
-    return verdict.final.checked and (holder in target.record.builds or not is_offered)
+    is_offered = any(one.name == holder and one.runs_on(device_op.device.kind) for one in device_op.operation.solvers)
+    return verdict.final.checked and (holder in device_op.record.builds or not is_offered)

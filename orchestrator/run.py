@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warptune.orchestrator import hardware, previews, summing_up
-from warptune.orchestrator.beacon import Beacon
+from warptune.orchestrator.beacon import Heartbeat
 from warptune.orchestrator.cluster.parcel import pack
-from warptune.orchestrator.cluster.seating import Needs, seat
+from warptune.orchestrator.cluster.seating import CpuNeeds, place_ranks
 from warptune.orchestrator.cluster.session import Session, is_ray_running
 from warptune.orchestrator.gangs import widest_cpu_trial
 from warptune.orchestrator.interrupts import stop_requests
-from warptune.orchestrator.journal import Journal
-from warptune.orchestrator.monitoring import Monitor
+from warptune.orchestrator.journal import Recorder
+from warptune.orchestrator.monitoring import ProgressMonitor
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
 from warptune.orchestrator.preflight import preflight
-from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.problem import DeviceOperation, Problem
 from warptune.orchestrator.progress import Observer
 from warptune.orchestrator.results import GlobalLine, TuneResult
 from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
@@ -55,7 +55,7 @@ class Run:
         deadline = options.time_s and started + options.time_s - _SHUTDOWN_S
         self._scheduler = Scheduler(Limits(timeout_s=options.timeout_s, deadline=deadline))
         self.note = self._scheduler.ledger.note
-        self._monitor = Monitor(observer, self._scheduler, started)
+        self._monitor = ProgressMonitor(observer, self._scheduler, started)
         self._cache = BinaryCache.from_environment()
         self._planner = Planner(workload, options, self.note)
         self._datasets: dict[Problem, Dataset] = {}
@@ -70,79 +70,85 @@ class Run:
             self._monitor.show_notes()
 
     def _tune(self) -> TuneResult:
-        targets = self._local_targets() if self._is_local else []
+        device_ops = self._local_device_ops() if self._is_local else []
         db = PerfDb.create(self._options.db)
-        beacon = Beacon(db.path, [operation.name for operation in self._planner.workload], self._stop, self._started)
-        self._monitor.add_observer(beacon)
-        with beacon:
-            return self._tune_into(Journal(db, self._options, self._scheduler, self._started, beacon.name_run), targets)
+        heartbeat = Heartbeat(
+            db.path, [operation.name for operation in self._planner.workload], self._stop, self._started
+        )
+        self._monitor.add_observer(heartbeat)
+        with heartbeat:
+            return self._tune_into(
+                Recorder(db, self._options, self._scheduler, self._started, heartbeat.name_run), device_ops
+            )
 
-    def _tune_into(self, journal: Journal, targets: list[Target]) -> TuneResult:
-        admissions = self._admit(targets, journal.db)
+    def _tune_into(self, recorder: Recorder, device_ops: list[DeviceOperation]) -> TuneResult:
+        admissions = self._admit(device_ops, recorder.db)
         has_work = not self._is_local or any(not self._scheduler.is_finished for _ in admissions)
         if has_work:
-            self._preflight(targets)
+            self._preflight(device_ops)
         with stop_requests(self._stop):
             try:
-                if targets:
-                    journal.begin(targets)
+                if device_ops:
+                    recorder.begin(device_ops)
                 if has_work:
-                    with self._ray(targets, admissions) as session:
+                    with self._ray(device_ops, admissions) as session:
                         if session:
-                            self._measure(session, journal, targets)
+                            self._measure(session, recorder, device_ops)
             except BaseException as error:
                 # A batch system signals all of a job's processes, so Ray may be gone before the driver has acted.
                 if not (self._stop.is_set() and isinstance(error, Exception)):
-                    journal.fail()
+                    recorder.fail()
                     raise
-            return journal.end(RunState.INTERRUPTED if self._stop.is_set() else RunState.FINISHED)
+            return recorder.end(RunState.INTERRUPTED if self._stop.is_set() else RunState.FINISHED)
 
-    def _measure(self, session: Session, journal: Journal, targets: list[Target]) -> None:
+    def _measure(self, session: Session, recorder: Recorder, device_ops: list[DeviceOperation]) -> None:
         def on_device(device: Device) -> None:
-            if not any(target.device == device for target in self._scheduler.targets):
-                found = self._planner.targets(device)
-                journal.begin(found)
-                for _ in self._admit(found, journal.db):
+            if not any(device_op.device == device for device_op in self._scheduler.device_ops):
+                found = self._planner.device_ops(device)
+                recorder.begin(found)
+                for _ in self._admit(found, recorder.db):
                     self._monitor.report("starting")
 
-        if not targets:  # a cluster's devices are known only as its ranks start
-            targets = [
-                t for device in hardware.stand_ins(self._planner, self._options) for t in self._planner.targets(device)
+        if not device_ops:  # a cluster's devices are known only as its ranks start
+            device_ops = [
+                t
+                for device in hardware.stand_ins(self._planner, self._options)
+                for t in self._planner.device_ops(device)
             ]
-            self._preflight(targets)
+            self._preflight(device_ops)
             self._datasets.clear()
-        with self._driver(session, targets, journal.add, on_device) as driver:
+        with self._driver(session, device_ops, recorder.add, on_device) as driver:
             try:
                 while not driver.is_finished and not self._stop.is_set():
                     driver.turn()
-                    journal.tick()
+                    recorder.tick()
                     phase = "tuning" if self._scheduler.ranks else "starting"
                     self._monitor.report(phase, driver.binaries.compiled, driver.binaries.cached)
             finally:
-                journal.tuning_ended = time.monotonic()
-                journal.compiled, journal.cached = driver.binaries.compiled, driver.binaries.cached
-                journal.compile_wait_s, journal.cache_s = driver.compile_wait_s, driver.binaries.cache_s
+                recorder.tuning_ended = time.monotonic()
+                recorder.compiled, recorder.cached = driver.binaries.compiled, driver.binaries.cached
+                recorder.compile_wait_s, recorder.cache_s = driver.compile_wait_s, driver.binaries.cache_s
                 driver.save_results()
-            self._monitor.report("saving", journal.compiled, journal.cached, force=True)
+            self._monitor.report("saving", recorder.compiled, recorder.cached, force=True)
 
     def _dry_run(self) -> TuneResult:
-        targets = self._preview(PerfDb.open(self._options.db) if PerfDb.exists(self._options.db) else None)
+        device_ops = self._preview(PerfDb.open(self._options.db) if PerfDb.exists(self._options.db) else None)
         reused = self._scheduler.ledger.reused
-        plan = tuple(previews.plan_lines(targets))
-        unsolved, notes = tuple(summing_up.unsolved(targets, ())), tuple(self._scheduler.ledger.notes)
+        plan = tuple(previews.plan_lines(device_ops))
+        unsolved, notes = tuple(summing_up.unsolved(device_ops, ())), tuple(self._scheduler.ledger.notes)
         return TuneResult(db=str(self._options.db), reused=reused, plan=plan, unsolved=unsolved, notes=notes)
 
     def _compile_only(self) -> TuneResult:
-        targets = self._preview(None)
-        jobs = previews.compile_jobs(targets)
+        device_ops = self._preview(None)
+        jobs = previews.compile_jobs(device_ops)
         missing = [job for job in jobs if self._options.retune or self._cache.get(job.key()) is None]
         compiled, cached = 0, len(jobs) - len(missing)
         if missing:
-            with stop_requests(self._stop), self._ray(targets, iter(())) as session:
+            with stop_requests(self._stop), self._ray(device_ops, iter(())) as session:
                 if session:
                     from warptune.orchestrator.precompiling import compile_all  # only now may Ray be imported
 
-                    with self._driver(session, targets, _discard, _discard) as driver:
+                    with self._driver(session, device_ops, _discard, _discard) as driver:
                         compiled = compile_all(driver, missing, cached, self._monitor, self._stop, self.note)
         return TuneResult(
             state=RunState.INTERRUPTED if self._stop.is_set() else RunState.FINISHED,
@@ -152,38 +158,38 @@ class Run:
             notes=tuple(self._scheduler.ledger.notes),
         )
 
-    def _preview(self, db: PerfDb | None) -> list[Target]:
-        targets = self._local_targets()
-        self._preflight(targets)
-        for _ in self._admit(targets, db):
+    def _preview(self, db: PerfDb | None) -> list[DeviceOperation]:
+        device_ops = self._local_device_ops()
+        self._preflight(device_ops)
+        for _ in self._admit(device_ops, db):
             pass
-        return targets
+        return device_ops
 
-    def _local_targets(self) -> list[Target]:
+    def _local_device_ops(self) -> list[DeviceOperation]:
         devices = hardware.local_devices(self._planner, self._options, self.note)
-        return [target for device in devices for target in self._planner.targets(device)]
+        return [device_op for device in devices for device_op in self._planner.device_ops(device)]
 
-    def _preflight(self, targets: Sequence[Target]) -> None:
+    def _preflight(self, device_ops: Sequence[DeviceOperation]) -> None:
         self._monitor.report("starting")
-        for target in targets:
-            self._datasets |= preflight(target)
+        for device_op in device_ops:
+            self._datasets |= preflight(device_op)
 
-    def _admit(self, targets: Sequence[Target], db: PerfDb | None) -> Iterator[None]:
+    def _admit(self, device_ops: Sequence[DeviceOperation], db: PerfDb | None) -> Iterator[None]:
         """Gives the scheduler one problem at each step, so that the caller can start Ray as soon as one needs it."""
-        for target in targets:
-            self._scheduler.add_target(target)
-            for problem in self._planner.recalled(target, db):
+        for device_op in device_ops:
+            self._scheduler.add_device_op(device_op)
+            for problem in self._planner.recalled(device_op, db):
                 self._scheduler.add_problem(problem)
                 yield
 
     @contextlib.contextmanager
-    def _ray(self, targets: Sequence[Target], meanwhile: Iterator[None]) -> Iterator[Session | None]:
+    def _ray(self, device_ops: Sequence[DeviceOperation], meanwhile: Iterator[None]) -> Iterator[Session | None]:
         """None if the run was stopped first."""
-        kinds = self._kinds(targets)
+        kinds = self._kinds(device_ops)
         gpus = visible_gpus()[: self._options.ranks] if "cuda" in kinds else ()
-        needs = self._needs(targets)
-        seating = seat(physical_cores(), gpus, (self._options.ranks or needs.widest) * ("cpu" in kinds), needs)
-        session = Session(self._options.address, seating.compilers + len(seating.seats))
+        needs = self._needs(device_ops)
+        layout = place_ranks(physical_cores(), gpus, (self._options.ranks or needs.widest) * ("cpu" in kinds), needs)
+        session = Session(self._options.address, layout.compilers + len(layout.placements))
         try:
             for _ in itertools.chain(meanwhile, iter(lambda: bool(wait([session.started], 0.05).done), True)):
                 self._monitor.report("starting")
@@ -199,7 +205,7 @@ class Run:
     def _driver(
         self,
         session: Session,
-        targets: Sequence[Target],
+        device_ops: Sequence[DeviceOperation],
         store: Callable[[Record], object],
         on_device: Callable[[Device], None],
     ) -> Iterator["Driver"]:
@@ -208,10 +214,10 @@ class Run:
         assignment = Assignment(
             options=self._options,
             scheduler=self._scheduler,
-            parcel=pack(list(self._planner.workload), self._spec),
-            kinds=self._kinds(targets),
-            toolchains={b.compiler: b.toolchain for t in targets for b in t.builds if b.compiler},
-            needs=self._needs(targets),
+            bundle=pack(list(self._planner.workload), self._spec),
+            kinds=self._kinds(device_ops),
+            toolchains={b.compiler: b.toolchain for t in device_ops for b in t.builds if b.compiler},
+            needs=self._needs(device_ops),
             cache=self._cache,
             datasets=self._datasets,
             store=store,
@@ -220,13 +226,17 @@ class Run:
         with contextlib.closing(Driver(assignment, session.folder)) as driver:
             yield driver
 
-    def _kinds(self, targets: Sequence[Target]) -> list[Kind]:
-        return [] if self._options.compile_only else list(dict.fromkeys(target.device.kind for target in targets))
+    def _kinds(self, device_ops: Sequence[DeviceOperation]) -> list[Kind]:
+        return (
+            [] if self._options.compile_only else list(dict.fromkeys(device_op.device.kind for device_op in device_ops))
+        )
 
-    def _needs(self, targets: Sequence[Target]) -> Needs:
-        builds = [build for target in targets for build in target.builds[: target.chosen]]
+    def _needs(self, device_ops: Sequence[DeviceOperation]) -> CpuNeeds:
+        builds = [build for device_op in device_ops for build in device_op.builds[: device_op.chosen]]
         threads, compiles = any(build.is_threaded for build in builds), any(build.is_compiled for build in builds)
-        return Needs(threads=threads, compiles=compiles, cores=self._options.cores, widest=widest_cpu_trial(targets))
+        return CpuNeeds(
+            threads=threads, compiles=compiles, cores=self._options.cores, widest=widest_cpu_trial(device_ops)
+        )
 
 
 def _discard(_: object) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from warptune.orchestrator.problem import Problem
-from warptune.orchestrator.scheduling.commands import Command, Compile, CopyTrial, Dispatch, Prepare, Retire, Think
+from warptune.orchestrator.scheduling.commands import Command, Compile, CopyTrial, Dispatch, FitModel, Prepare, Retire
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.devices import Device
 from warptune.tasks.messages import Batch, Job, Outcome, RankInfo, Report
@@ -36,7 +36,7 @@ class Costs:
     trial_s: float = 0.0  # the driver's, for each result
     latency_s: float = 0.0  # of each message
     setup_s: float = 0.0  # a rank's, for each geometry that it meets
-    think_s: float = 0.0  # of each of a strategy's jobs, which run one at a time
+    model_job_s: float = 0.0  # of each of a strategy's jobs, which run one at a time
 
 
 @dataclass(eq=False)
@@ -60,11 +60,11 @@ class Simulation:
         self.compiled = 0
         self.processes: dict[int, Process] = {}
         self._compilers_free_at = [0.0] * compilers
-        self._driver_free_at = self._thinker_free_at = self._stored_at = 0.0
+        self._driver_free_at = self._modeller_free_at = self._stored_at = 0.0
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._inbox: list[Callable[[], object]] = []
         self._order = itertools.count()
-        self._problems = {problem.id: problem for target in scheduler.targets for problem in target.problems}
+        self._problems = {problem.id: problem for device_op in scheduler.device_ops for problem in device_op.problems}
         scheduler.on_capacity(compilers, 1 << 62, expects_ranks=False)
 
     def add_rank(self, device: Device, node: str = "") -> int:
@@ -147,9 +147,9 @@ class Simulation:
                 self.answer(done - self.now, partial(scheduler.on_compiled, command, digest, "", seconds))
             case Prepare(problem, seed):
                 self.answer(self.spend(self.costs.call_s), partial(scheduler.on_prepared, problem, seed, 1))
-            case Think(target, job):
-                self._thinker_free_at = max(self.now, self._thinker_free_at) + self.costs.think_s
-                self.answer(self._thinker_free_at - self.now, partial(scheduler.on_thought, target, job()))
+            case FitModel(device_op, job):
+                self._modeller_free_at = max(self.now, self._modeller_free_at) + self.costs.model_job_s
+                self.answer(self._modeller_free_at - self.now, partial(scheduler.on_model_fitted, device_op, job()))
             case Retire(rank):
                 self.processes.pop(rank, None)
 

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.problem import DeviceOperation, Problem
 from warptune.orchestrator.results import GlobalLine, RankLine, Rates, Unsolved, Winner
 from warptune.orchestrator.scheduling.contest import is_baseline
 from warptune.storage.perfdb import PerfDb
@@ -12,26 +12,26 @@ from warptune.tasks.records import Entry, Final, RankSummary
 from warptune.tasks.values import as_key
 
 
-def winners(db: PerfDb, targets: Sequence[Target]) -> Iterator[Winner]:
+def winners(db: PerfDb, device_ops: Sequence[DeviceOperation]) -> Iterator[Winner]:
     selection = Selection(db)
-    problems = {(t.record.name, t.record.device, problem.key): problem for t in targets for problem in t.problems}
+    problems = {(t.record.name, t.record.device, problem.key): problem for t in device_ops for problem in t.problems}
     entries = {(e.operation, e.device, as_key(e.geometry)): e for e in selection.entries(lambda *at: at in problems)}
     for place, problem in problems.items():
-        if (entry := entries.get(place)) and entry.objective == problem.target.record.objective:
+        if (entry := entries.get(place)) and entry.objective == problem.device_op.record.objective:
             yield _winner(problem, entry, selection.verdicts((*place, entry.cache, entry.objective))[0].final.record())
 
 
-def unsolved(targets: Sequence[Target], found: Sequence[Winner]) -> Iterator[Unsolved]:
+def unsolved(device_ops: Sequence[DeviceOperation], found: Sequence[Winner]) -> Iterator[Unsolved]:
     """A geometry that --time did not reach is not unsolved if the db already has its winner."""
     solved = {(winner.entry.operation, winner.entry.device, as_key(winner.entry.geometry)) for winner in found}
-    for target in targets:
-        for problem in target.problems:
+    for device_op in device_ops:
+        for problem in device_op.problems:
             if problem.failure and not (
-                problem.cut_short and (target.record.name, target.record.device, problem.key) in solved
+                problem.cut_short and (device_op.record.name, device_op.record.device, problem.key) in solved
             ):
                 yield Unsolved(
-                    operation=target.record.name,
-                    device=target.record.device,
+                    operation=device_op.record.name,
+                    device=device_op.record.device,
                     geometry=dict(problem.geometry),
                     reason=problem.failure.reason,
                     bad_spec=problem.failure.bad_spec,
@@ -68,7 +68,10 @@ def global_line(ranks: Sequence[RankSummary], measured: int, wall_s: float, setu
 
 
 def _winner(problem: Problem, entry: Entry, final: Final) -> Winner:
-    work, baselines = problem.work, {solver.name for solver in problem.target.operation.solvers if is_baseline(solver)}
+    work, baselines = (
+        problem.work,
+        {solver.name for solver in problem.device_op.operation.solvers if is_baseline(solver)},
+    )
     best_us = {one.solver: one.time_us for one in sorted(final.contestants, key=lambda one: -one.time_us)}
     return Winner(
         entry=entry,

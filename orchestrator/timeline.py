@@ -37,7 +37,7 @@ class _Track:
         if account.restarts != self.restarts:  # what it did since its last report is lost, a hang included
             self.free_at, self.restarts = max(self.free_at, self.idle_at), account.restarts
             self._add(_RESTART, now - self.free_at)
-        if rank.up and not rank.flights:
+        if rank.up and not rank.batches:
             self.idle_at = now
 
     def spans(self) -> Iterator[tuple[str, float, float]]:

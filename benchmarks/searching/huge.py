@@ -27,9 +27,9 @@ def first_proposals_s(rule, geometries):
     solver = wt.Python(name="huge", call=print, params=PARAMS, valid=rule)
     operation = wt.Operation(name="huge", fields={"n": int}, arguments=print, reference=print, solvers=[solver])
     planner = Planner({operation: [Shape({"n": n}) for n in range(geometries)]}, Options(budget=30), print)
-    scheduler, (target,) = Scheduler(Limits(timeout_s=30)), planner.targets(device)
-    scheduler.add_target(target)
-    for problem in planner.recalled(target, None):
+    scheduler, (device_op,) = Scheduler(Limits(timeout_s=30)), planner.device_ops(device)
+    scheduler.add_device_op(device_op)
+    for problem in planner.recalled(device_op, None):
         scheduler.add_problem(problem)
     scheduler.on_rank_ready(0, RankInfo(device=device, host="", slot="", capacity_bytes=1 << 40), 0.0)
     opened = [command.problem for command in scheduler.step(0.0) if isinstance(command, Prepare)]

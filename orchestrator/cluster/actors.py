@@ -15,8 +15,8 @@ import ray
 from ray.exceptions import RayError
 from threadpoolctl import threadpool_limits
 
-from warptune.orchestrator.cluster.parcel import Parcel
-from warptune.orchestrator.cluster.seating import Seat
+from warptune.orchestrator.cluster.parcel import SpecBundle
+from warptune.orchestrator.cluster.seating import Placement
 from warptune.tasks.backends.base import Backend
 from warptune.tasks.backends.cpu import CpuBackend
 from warptune.tasks.bench import Bench, DatasetLostError
@@ -34,25 +34,25 @@ _BEHIND_RANKS = 10  # niceness
 
 
 @dataclass(frozen=True, slots=True)
-class Home:
+class NodeContext:
     """What every actor on a node is given."""
 
-    parcel: Parcel
+    bundle: SpecBundle
     scratch: Path
 
 
 class WorkerActor:
     """Compiles candidates, and makes inputs and references. Never opens a GPU."""
 
-    def start(self, home: Home, cpus: tuple[int, ...], shares_cores: bool) -> None:
+    def start(self, context: NodeContext, cpus: tuple[int, ...], shares_cores: bool) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         pin_process(cpus)
         if shares_cores:
             os.nice(_BEHIND_RANKS)
-        folder = _move_in(home)
+        folder = _move_in(context)
         self._workshop = Workshop(folder)
         self._trees: dict[int, SourceTree] = {}
-        self._operations = home.parcel.open(folder)
+        self._operations = context.bundle.open(folder)
 
     def compile(self, job: CompileJob, tree: int) -> tuple[Compiled, float]:
         """With the seconds that it took. Only the first job of each `tree` brings its files."""
@@ -60,7 +60,7 @@ class WorkerActor:
         compiled = self._workshop.compile(replace(job, tree=self._trees.setdefault(tree, job.tree)))
         return compiled, time.perf_counter() - started
 
-    def think(self, job: Callable[[], object]) -> object:
+    def fit_model(self, job: Callable[[], object]) -> object:
         return job()
 
     def prepare(
@@ -81,14 +81,14 @@ class WorkerActor:
 class RankActor:
     """Loads all that it can in `prepare` and leaves the device alone until `start`, so that it can wait as a spare."""
 
-    def prepare(self, home: Home, seat: Seat, settings: BenchSettings) -> None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = seat.gpu
-        if seat.cpus:
-            os.environ["OMP_NUM_THREADS"] = str(len(seat.cpus))
-        self._home, self._seat, self._settings = home, seat, settings
-        self._folder = _move_in(home)
-        self._operations = home.parcel.open(self._folder)
-        if seat.kind == "cuda":
+    def prepare(self, context: NodeContext, placement: Placement, settings: BenchSettings) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = placement.gpu
+        if placement.cpus:
+            os.environ["OMP_NUM_THREADS"] = str(len(placement.cpus))
+        self._context, self._placement, self._settings = context, placement, settings
+        self._folder = _move_in(context)
+        self._operations = context.bundle.open(self._folder)
+        if placement.kind == "cuda":
             import cupy  # noqa: F401
 
     def start(self, rank: int, killed: bool, prepared: None) -> tuple[RankInfo, PostMortem]:
@@ -96,7 +96,7 @@ class RankActor:
 
         `prepared` is the result of `prepare`, so that its error becomes this call's.
         """
-        path = self._home.scratch / f"rank{rank}"
+        path = self._context.scratch / f"rank{rank}"
         wait_for_end(path)
         death = read_post_mortem(path, killed)
         box = BlackBox(path)
@@ -121,20 +121,20 @@ class RankActor:
         yield from self._bench.run(batch, binaries, fetch)
 
     def _backend(self) -> Backend:
-        if self._seat.kind == "cuda":
+        if self._placement.kind == "cuda":
             from warptune.tasks.backends.cuda import CudaBackend
 
             return CudaBackend()
-        pin_process(self._seat.cpus)
-        threadpool_limits(len(self._seat.cpus))
-        if self._seat.openmp:  # two spinning threads that land on one core are a thousand times slower
+        pin_process(self._placement.cpus)
+        threadpool_limits(len(self._placement.cpus))
+        if self._placement.openmp:  # two spinning threads that land on one core are a thousand times slower
             os.environ.setdefault("OMP_PROC_BIND", "true")
-        return CpuBackend(self._folder, self._seat.neighbours)
+        return CpuBackend(self._folder, self._placement.neighbours)
 
 
-def _move_in(home: Home) -> Path:
+def _move_in(context: NodeContext) -> Path:
     # Without this, a busy actor holds its GPU for seconds after its raylet has been killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    folder = tempfile.mkdtemp(dir=home.scratch)
+    folder = tempfile.mkdtemp(dir=context.scratch)
     os.environ.setdefault("TRITON_HOME", folder)  # for a Python solver that launches a Triton kernel
     return Path(folder)

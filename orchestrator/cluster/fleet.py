@@ -10,10 +10,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from warptune.orchestrator.cluster.actors import Home, RankActor
-from warptune.orchestrator.cluster.seating import Seat
+from warptune.orchestrator.cluster.actors import NodeContext, RankActor
+from warptune.orchestrator.cluster.seating import Placement
 from warptune.orchestrator.cluster.supplies import Binaries, Datasets
-from warptune.orchestrator.cluster.switchboard import Switchboard, explain, start_actor
+from warptune.orchestrator.cluster.switchboard import PendingCalls, explain, start_actor
 from warptune.orchestrator.cluster.workers import START_LIMIT_S
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.messages import Batch, BenchSettings, Place, PostMortem, RankInfo, Report
@@ -29,8 +29,8 @@ class _Member:
     number: int
     node: str
     host: str
-    home: Home
-    seat: Seat
+    context: NodeContext
+    placement: Placement
     actor: Any = None
     spare: tuple[Any, Any] | None = None  # an actor, and its `prepare` call
     waiting_for: Any = None
@@ -43,21 +43,21 @@ class _Member:
     failed_starts: int = 0
 
 
-class Fleet:
+class RankPool:
     def __init__(
         self,
-        board: Switchboard,
+        calls: PendingCalls,
         scheduler: Scheduler,
         settings: BenchSettings,
         binaries: Binaries,
         datasets: Datasets,
         on_device: Callable[[RankInfo], None],
     ) -> None:
-        self._board, self._scheduler, self._settings = board, scheduler, settings
+        self._calls, self._scheduler, self._settings = calls, scheduler, settings
         self._binaries, self._datasets, self._on_device = binaries, datasets, on_device
         self._actor: Any = ray.remote(RankActor)
         self._members: dict[int, _Member] = {}
-        self.seated = 0
+        self.placed = 0
         self.last_loss = ""
 
     def __len__(self) -> int:
@@ -67,17 +67,19 @@ class Fleet:
     def is_starting(self) -> bool:
         return not all(member.joined for member in self._members.values())
 
-    def add(self, node: str, host: str, home: Home, seat: Seat) -> None:
-        member = self._members[self.seated] = _Member(self.seated, node, host, home, seat)
-        self.seated += 1
+    def add(self, node: str, host: str, context: NodeContext, placement: Placement) -> None:
+        member = self._members[self.placed] = _Member(self.placed, node, host, context, placement)
+        self.placed += 1
         self._start(member, killed=False)
 
     def dispatch(self, number: int, batch: Batch, gang: tuple[int, ...]) -> None:
         member = self._members[number]
         member.gang = gang
         if gang:
-            mates = (self._members[mate] for mate in gang)
-            batch = replace(batch, gang=tuple(Place(mate.host, mate.seat.gpu, mate.seat.cpus) for mate in mates))
+            peers = (self._members[peer] for peer in gang)
+            batch = replace(
+                batch, gang=tuple(Place(peer.host, peer.placement.gpu, peer.placement.cpus) for peer in peers)
+            )
         unsent = {job.binary for job in batch.jobs if job.binary} - member.loaded
         member.loaded |= unsent
         binaries = {name: self._binaries.read(name) for name in unsent}
@@ -87,7 +89,7 @@ class Fleet:
 
     def retire(self, number: int) -> None:
         member = self._members.pop(number)
-        self._board.forget(member.waiting_for)
+        self._calls.forget(member.waiting_for)
         for actor in (member.actor, *(member.spare or ())[:1]):
             ray.kill(actor)
 
@@ -95,7 +97,7 @@ class Fleet:
         now = time.monotonic()
         for member in list(self._members.values()):
             if member.waiting_for is not None and now > member.deadline:
-                self._board.forget(member.waiting_for)
+                self._calls.forget(member.waiting_for)
                 (self._died if member.streams else self._start_failed)(member, TimeoutError("it stopped answering"))
 
     def close(self) -> None:
@@ -104,7 +106,7 @@ class Fleet:
 
     def _spawn(self, member: _Member) -> tuple[Any, Any]:
         actor = start_actor(self._actor, member.node)
-        return actor, actor.prepare.remote(member.home, member.seat, self._settings)
+        return actor, actor.prepare.remote(member.context, member.placement, self._settings)
 
     def _start(self, member: _Member, killed: bool) -> None:
         (member.actor, preparing), member.spare = member.spare or self._spawn(member), None
@@ -120,7 +122,7 @@ class Fleet:
             return self._scheduler.on_rank_restarted(member.number, None if healthy else death)
         member.joined = True
         self._on_device(info)
-        self._scheduler.on_rank_ready(member.number, info, time.monotonic(), member.node, member.seat.shares_cores)
+        self._scheduler.on_rank_ready(member.number, info, time.monotonic(), member.node, member.placement.shares_cores)
 
     def _start_failed(self, member: _Member, error: Exception) -> None:
         """Once may be a spare that died while it waited. Twice is the node."""
@@ -160,17 +162,17 @@ class Fleet:
 
     def _call_the_roll(self, leader: _Member) -> None:
         """A gang's other members are idle, so only asking shows that a trial failed because their node has gone."""
-        mates = [mate for number in leader.gang if (mate := self._members.get(number)) and mate.node != leader.node]
-        calls = {mate: mate.actor.__ray_ready__.remote() for mate in mates if mate.waiting_for is None}
+        peers = [peer for number in leader.gang if (peer := self._members.get(number)) and peer.node != leader.node]
+        calls = {peer: peer.actor.__ray_ready__.remote() for peer in peers if peer.waiting_for is None}
         deadline = time.monotonic() + _ROLL_CALL_S
-        for mate, call in calls.items():
+        for peer, call in calls.items():
             try:
                 ray.get(call, timeout=max(0.1, deadline - time.monotonic()))
             except RayError:
-                self._died(mate, None)
+                self._died(peer, None)
 
     def _died(self, member: _Member, error: Exception | None) -> None:
-        self._board.forget(member.waiting_for)
+        self._calls.forget(member.waiting_for)
         ray.kill(member.actor)
         if isinstance(error, RayTaskError):
             self._scheduler.ledger.note(f"rank {member.number} on {member.host} was restarted: {explain(error)}")
@@ -186,4 +188,4 @@ class Fleet:
         on_error: Callable[[_Member, Exception], None],
     ) -> None:
         member.waiting_for, member.deadline = call, time.monotonic() + limit_s
-        self._board.expect(call, partial(on_value, member), partial(on_error, member))
+        self._calls.expect(call, partial(on_value, member), partial(on_error, member))

@@ -13,7 +13,7 @@ import ray
 
 from warptune.orchestrator.cluster.launching import free_resources
 from warptune.orchestrator.cluster.seating import Cores
-from warptune.orchestrator.cluster.switchboard import Switchboard, explain, start_actor
+from warptune.orchestrator.cluster.switchboard import PendingCalls, explain, start_actor
 from warptune.tasks.compilers.workshop import toolchain_of
 from warptune.tasks.devices import Device, cpu_device, visible_gpus
 from warptune.tasks.errors import SetupError
@@ -68,18 +68,18 @@ class _Keeper:
         self._cleanup.close()
 
 
-class Scout:
+class NodeWatcher:
     """Watches a cluster for nodes with something free, and reserves it."""
 
     def __init__(
         self,
-        board: Switchboard,
+        calls: PendingCalls,
         compilers: Sequence[str],
         want_gpus: bool,
         on_node: Callable[[Node], None],
         note: Callable[[str], None],
     ) -> None:
-        self._board, self._compilers, self._want_gpus = board, compilers, want_gpus
+        self._calls, self._compilers, self._want_gpus = calls, compilers, want_gpus
         self._on_node, self._note = on_node, note
         self._keeper = ray.remote(_Keeper)
         self._keepers: dict[str, Any] = {}
@@ -105,7 +105,7 @@ class Scout:
                 keeper = self._keepers[id] = start_actor(self._keeper, id, num_cpus=cpus, num_gpus=gpus)
                 call = keeper.describe.remote(self._compilers)
                 self._placing[id] = call, node["NodeManagerHostname"], now
-                self._board.expect(call, partial(self._placed, cpus), partial(self._failed, id))
+                self._calls.expect(call, partial(self._placed, cpus), partial(self._failed, id))
         for id, (_, _, began) in list(self._placing.items()):
             if now - began > _PLACING_LIMIT_S:
                 self._failed(id, TimeoutError(f"no actor could be placed there in {_PLACING_LIMIT_S} s"))
@@ -135,6 +135,6 @@ class Scout:
 
     def _failed(self, node: str, error: Exception) -> None:
         call, host, _ = self._placing.pop(node)
-        self._board.forget(call)
+        self._calls.forget(call)
         missing = "No module named 'warptune'" in str(error)
         self.leave_out(node, host, "warptune is not installed there." if missing else explain(error))

@@ -17,7 +17,7 @@ from warptune.tasks.spec import Operation
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class SpecBundle:
     pickled: bytes | None  # None if they cannot be pickled: the spec is then run again
     spec: tuple[str, bytes] | None  # its path and text
     modules: tuple[tuple[str, bytes], ...]  # the user's own, by path from the import root
@@ -36,7 +36,7 @@ class Parcel:
         return {operation.name: operation for operation in pickle.loads(self.pickled)}
 
 
-def pack(operations: Sequence[Operation], spec: Path | None) -> Parcel:
+def pack(operations: Sequence[Operation], spec: Path | None) -> SpecBundle:
     """Needs Ray, for its pickler. `spec` is the file that the operations came from, if any."""
     from ray import cloudpickle
 
@@ -64,7 +64,7 @@ def pack(operations: Sequence[Operation], spec: Path | None) -> Parcel:
             "Create that object inside the function that uses it, or put the spec in a file and pass its path."
         )
     text = (str(spec.resolve()), spec.read_bytes()) if spec and pickled is None else None
-    return Parcel(pickled, text, tuple(_module_files(names).items()), tuple(filter(None, sys.path)))
+    return SpecBundle(pickled, text, tuple(_module_files(names).items()), tuple(filter(None, sys.path)))
 
 
 def _module_files(names: Sequence[str]) -> dict[str, bytes]:

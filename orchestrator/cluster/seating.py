@@ -11,7 +11,7 @@ _FEWEST_TO_SPLIT = 4  # with fewer cores, a threaded kernel needs them all
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Seat:
+class Placement:
     """Where a rank runs."""
 
     kind: Kind
@@ -23,14 +23,14 @@ class Seat:
 
 
 @dataclass(frozen=True, slots=True)
-class Seating:
-    seats: tuple[Seat, ...]
+class NodeLayout:
+    placements: tuple[Placement, ...]
     compilers: int
     compiler_cpus: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Needs:
+class CpuNeeds:
     """What a run's CPU solvers want of a rank."""
 
     threads: bool = False  # some use OpenMP
@@ -39,26 +39,28 @@ class Needs:
     widest: int = 1  # the most ranks that one trial takes
 
 
-def seat(cores: Cores, gpus: tuple[str, ...], cpu_ranks: int, needs: Needs) -> Seating:
+def place_ranks(cores: Cores, gpus: tuple[str, ...], cpu_ranks: int, needs: CpuNeeds) -> NodeLayout:
     """CPU ranks take the last cores, since interrupts favour the first. Their other hardware threads stay idle."""
     each = needs.cores or max(1, _wanted_cores(len(cores), needs) // max(1, cpu_ranks))
     each = min(each, len(cores))
     spare = cores[: max(0, len(cores) - each * cpu_ranks)]
     order = itertools.cycle(reversed(cores))
-    seats = [Seat(kind="cuda", gpu=gpu) for gpu in gpus]
+    placements = [Placement(kind="cuda", gpu=gpu) for gpu in gpus]
     for _ in range(cpu_ranks):
         cpus = tuple(sorted(core[0] for core in itertools.islice(order, each)))
-        seats.append(Seat(kind="cpu", cpus=cpus, neighbours=cpu_ranks, shares_cores=not spare, openmp=needs.threads))
+        placements.append(
+            Placement(kind="cpu", cpus=cpus, neighbours=cpu_ranks, shares_cores=not spare, openmp=needs.threads)
+        )
     compiler_cpus = tuple(cpu for core in spare or cores for cpu in core)
-    return Seating(tuple(seats), max(1, len(compiler_cpus) - len(gpus)), compiler_cpus)
+    return NodeLayout(tuple(placements), max(1, len(compiler_cpus) - len(gpus)), compiler_cpus)
 
 
-def cpu_ranks_for(needs: Needs, cores: int, seated: int, nodes_left: int) -> int:
+def cpu_ranks_for(needs: CpuNeeds, cores: int, placed: int, nodes_left: int) -> int:
     """On one node, without --ranks: a whole gang if it fits, and at least this node's share of one."""
-    return max(min(needs.widest, cores), -(-(needs.widest - seated) // max(1, nodes_left)))
+    return max(min(needs.widest, cores), -(-(needs.widest - placed) // max(1, nodes_left)))
 
 
-def _wanted_cores(cores: int, needs: Needs) -> int:
+def _wanted_cores(cores: int, needs: CpuNeeds) -> int:
     if not needs.compiles:
         return cores  # Python solvers may use threads of their own
     if needs.threads:

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from warptune.orchestrator.cluster.workers import PREPARING, Errand, Worker, WorkerPool
+from warptune.orchestrator.cluster.workers import PREPARING, PoolJob, Worker, WorkerPool
 from warptune.orchestrator.preflight import needs_host_reference
 from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.scheduling.scheduler import Scheduler
@@ -24,7 +24,7 @@ OnBinary = Callable[[str, str, float], None]  # its digest, empty if there is no
 _COMPILE_LIMIT_S, _PREPARE_LIMIT_S = 120.0, 1800.0  # or this many times --timeout's default, if it was raised
 
 
-def compile_skill(kind: str, target: str) -> str:
+def compile_capability(kind: str, target: str) -> str:
     return "cuda" if kind == "cuda" else target
 
 
@@ -55,8 +55,8 @@ class Binaries:
             self.cached += 1
             return self._deliver(key, hit, 0.0)
         self._pool.submit(
-            Errand(
-                skill=compile_skill(job.kind, job.target),
+            PoolJob(
+                capability=compile_capability(job.kind, job.target),
                 call=partial(self._pool.compile_call, job),
                 on_value=lambda answer: self._built(key, *answer),
                 on_failure=lambda why: self._built(
@@ -104,9 +104,9 @@ class Datasets:
             return self._scheduler.on_prepared(problem, seed, dataset.footprint)
 
         def call(worker: Worker) -> Any:
-            target, method = problem.target, worker.actor.prepare.options(num_returns=2)
+            device_op, method = problem.device_op, worker.actor.prepare.options(num_returns=2)
             answer, references[seed] = method.remote(
-                target.operation.name, problem.geometry, seed, needs_host_reference(target)
+                device_op.operation.name, problem.geometry, seed, needs_host_reference(device_op)
             )
             return answer
 
@@ -120,7 +120,9 @@ class Datasets:
             answered(GeometryFailure(f"its inputs and reference could not be made, perhaps for lack of memory: {why}"))
 
         limit_s = _PREPARE_LIMIT_S * self._patience
-        self._pool.submit(Errand(skill=PREPARING, call=call, on_value=answered, on_failure=failed, limit_s=limit_s))
+        self._pool.submit(
+            PoolJob(capability=PREPARING, call=call, on_value=answered, on_failure=failed, limit_s=limit_s)
+        )
 
     def of(self, problem: int) -> dict[int, Any]:
         return self._references.get(problem, {})

@@ -14,7 +14,7 @@ OnValue = Callable[[Any], None]
 OnError = Callable[[Exception], None]
 
 
-class Switchboard:
+class PendingCalls:
     def __init__(self) -> None:
         self._calls: dict[Any, tuple[OnValue, OnError]] = {}
 

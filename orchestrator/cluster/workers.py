@@ -10,13 +10,13 @@ from typing import Any
 import ray
 from ray.exceptions import RayTaskError
 
-from warptune.orchestrator.cluster.actors import Home, WorkerActor
-from warptune.orchestrator.cluster.seating import Seating
-from warptune.orchestrator.cluster.switchboard import Switchboard, explain, start_actor
+from warptune.orchestrator.cluster.actors import NodeContext, WorkerActor
+from warptune.orchestrator.cluster.seating import NodeLayout
+from warptune.orchestrator.cluster.switchboard import PendingCalls, explain, start_actor
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.errors import SetupError
 
-PREPARING, THINKING = "prepare", "think"  # skills, besides the targets that a worker can compile for
+PREPARING, MODELLING = "prepare", "model"  # capabilities, besides the targets that a worker can compile for
 START_LIMIT_S = 120
 _CALLS_PER_WORKER = 2
 _ATTEMPTS = 2
@@ -24,8 +24,8 @@ _NO_FILES = SourceTree("", ())
 
 
 @dataclass(eq=False, kw_only=True)
-class Errand:
-    skill: str
+class PoolJob:
+    capability: str
     call: Callable[["Worker"], Any]  # makes the call, and returns the reference to wait for
     on_value: Callable[[Any], None]
     on_failure: Callable[[str], None]  # with the reason, once it has ended workers on healthy nodes twice
@@ -38,48 +38,50 @@ class Errand:
 class Worker:
     node: str
     host: str
-    skills: frozenset[str]
+    capabilities: frozenset[str]
     start: Callable[[Any], Any]
     actor: Any = None
     ready: bool = False
     waiting_for: Any = None
     since: float = 0.0  # when its start, or its oldest call, began
-    calls: deque[tuple[Errand, Any]] = field(default_factory=deque)
+    calls: deque[tuple[PoolJob, Any]] = field(default_factory=deque)
     trees: set[int] = field(default_factory=set)
-    suspect: tuple[Errand, str] | None = None  # what it was doing when it died, and how that showed
+    suspect: tuple[PoolJob, str] | None = None  # what it was doing when it died, and how that showed
 
 
 class WorkerPool:
-    def __init__(self, board: Switchboard, note: Callable[[str], None]) -> None:
-        self._board, self._note = board, note
+    def __init__(self, calls: PendingCalls, note: Callable[[str], None]) -> None:
+        self._calls, self._note = calls, note
         self._actor = ray.remote(WorkerActor)
         self.workers: list[Worker] = []
         self.last_loss = ""
-        self._queues: defaultdict[str, deque[tuple[int, Errand]]] = defaultdict(deque)
+        self._queues: defaultdict[str, deque[tuple[int, PoolJob]]] = defaultdict(deque)
         self._submitted = 0
         self._trees: dict[SourceTree, int] = {}
 
-    def add_node(self, node: str, host: str, home: Home, seating: Seating, skills: frozenset[str]) -> None:
-        shared = any(seat.shares_cores for seat in seating.seats)
-        for _ in range(seating.compilers):
+    def add_node(
+        self, node: str, host: str, context: NodeContext, layout: NodeLayout, capabilities: frozenset[str]
+    ) -> None:
+        shared = any(placement.shares_cores for placement in layout.placements)
+        for _ in range(layout.compilers):
             worker = Worker(
-                node, host, skills | {PREPARING}, lambda a: a.start.remote(home, seating.compiler_cpus, shared)
+                node, host, capabilities | {PREPARING}, lambda a: a.start.remote(context, layout.compiler_cpus, shared)
             )
             self.workers.append(worker)
             self._start(worker)
 
-    def add_thinker(self, node: str, host: str, home: Home, cpus: tuple[int, ...]) -> None:
+    def add_model_worker(self, node: str, host: str, context: NodeContext, cpus: tuple[int, ...]) -> None:
         """A worker that only fits models, so that they never wait behind a compile."""
-        worker = Worker(node, host, frozenset({THINKING}), lambda actor: actor.start.remote(home, cpus, False))
+        worker = Worker(node, host, frozenset({MODELLING}), lambda actor: actor.start.remote(context, cpus, False))
         self.workers.append(worker)
         self._start(worker)
 
-    def count(self, skill: str) -> int:
-        return sum(skill in worker.skills for worker in self.workers)
+    def count(self, capability: str) -> int:
+        return sum(capability in worker.capabilities for worker in self.workers)
 
-    def submit(self, errand: Errand) -> None:
+    def submit(self, pool_job: PoolJob) -> None:
         self._submitted += 1
-        self._queues[errand.skill].append((self._submitted, errand))
+        self._queues[pool_job.capability].append((self._submitted, pool_job))
 
     def compile_call(self, job: CompileJob, worker: Worker) -> Any:
         tree = self._trees.setdefault(job.tree, len(self._trees))
@@ -87,16 +89,16 @@ class WorkerPool:
         worker.trees.add(tree)
         return worker.actor.compile.remote(sent, tree)
 
-    def lacks_skill(self) -> bool:
-        """Whether some errand waits that no worker can do."""
-        return any(queue and not self.count(skill) for skill, queue in self._queues.items())
+    def lacks_capability(self) -> bool:
+        """Whether some job waits that no worker can do."""
+        return any(queue and not self.count(capability) for capability, queue in self._queues.items())
 
-    def fail_unskilled(self, skill: str) -> None:
-        while self._queues[skill] and not self.count(skill):
-            self._queues[skill].popleft()[1].on_failure("no worker is left for it")
+    def fail_if_lacking(self, capability: str) -> None:
+        while self._queues[capability] and not self.count(capability):
+            self._queues[capability].popleft()[1].on_failure("no worker is left for it")
 
     def tend(self) -> None:
-        """Enforces deadlines, and hands out errands, oldest first."""
+        """Enforces deadlines, and hands out jobs, oldest first."""
         now = time.monotonic()
         for worker in list(self.workers):
             limit_s = worker.calls[0][0].limit_s if worker.calls else START_LIMIT_S
@@ -104,7 +106,11 @@ class WorkerPool:
                 self._died(worker, TimeoutError(f"it did not finish in {limit_s:.0f} s"))
         for depth in range(_CALLS_PER_WORKER):
             for worker in self.workers if any(self._queues.values()) else ():
-                if worker.ready and len(worker.calls) == depth and all(errand.may_queue for errand, _ in worker.calls):
+                if (
+                    worker.ready
+                    and len(worker.calls) == depth
+                    and all(pool_job.may_queue for pool_job, _ in worker.calls)
+                ):
                     self._assign(worker)
 
     def close(self) -> None:
@@ -112,10 +118,10 @@ class WorkerPool:
             ray.kill(worker.actor)
 
     def _assign(self, worker: Worker) -> None:
-        queues = [queue for skill, queue in self._queues.items() if queue and skill in worker.skills]
+        queues = [queue for capability, queue in self._queues.items() if queue and capability in worker.capabilities]
         if queues:
-            _, errand = min(queues, key=lambda queue: queue[0][0]).popleft()
-            worker.calls.append((errand, errand.call(worker)))
+            _, pool_job = min(queues, key=lambda queue: queue[0][0]).popleft()
+            worker.calls.append((pool_job, pool_job.call(worker)))
             if len(worker.calls) == 1:
                 self._await(worker, worker.calls[0][1], self._answered)
 
@@ -125,38 +131,38 @@ class WorkerPool:
 
     def _await(self, worker: Worker, call: Any, on_value: Callable[[Worker, Any], None]) -> None:
         worker.waiting_for, worker.since = call, time.monotonic()
-        self._board.expect(call, partial(on_value, worker), partial(self._died, worker))
+        self._calls.expect(call, partial(on_value, worker), partial(self._died, worker))
 
     def _started(self, worker: Worker, _: None) -> None:
         worker.ready, worker.waiting_for = True, None
-        if worker.suspect:  # the node is alive, so the errand may well have been the cause
-            (errand, reason), worker.suspect = worker.suspect, None
-            errand.attempts += 1
-            errand.on_failure(reason) if errand.attempts >= _ATTEMPTS else self._retry(errand)
+        if worker.suspect:  # the node is alive, so the job may well have been the cause
+            (pool_job, reason), worker.suspect = worker.suspect, None
+            pool_job.attempts += 1
+            pool_job.on_failure(reason) if pool_job.attempts >= _ATTEMPTS else self._retry(pool_job)
 
     def _answered(self, worker: Worker, value: Any) -> None:
-        errand, _ = worker.calls.popleft()
+        pool_job, _ = worker.calls.popleft()
         worker.waiting_for = None
         if worker.calls:
             self._await(worker, worker.calls[0][1], self._answered)
-        errand.on_value(value)
+        pool_job.on_value(value)
 
     def _died(self, worker: Worker, error: Exception) -> None:
-        self._board.forget(worker.waiting_for)
+        self._calls.forget(worker.waiting_for)
         ray.kill(worker.actor)
-        errands, worker.calls = [errand for errand, _ in worker.calls], deque()
+        pool_jobs, worker.calls = [pool_job for pool_job, _ in worker.calls], deque()
         is_nodes_fault = isinstance(error, RayTaskError) and isinstance(error.cause, SetupError | OSError)
         if worker.ready and not is_nodes_fault:
             reason = explain(error) if isinstance(error, RayTaskError | TimeoutError) else "its process died"
-            worker.suspect = errands.pop(0), reason
+            worker.suspect = pool_jobs.pop(0), reason
             self._start(worker)
         else:
-            errands += [worker.suspect[0]] if worker.suspect else []
+            pool_jobs += [worker.suspect[0]] if worker.suspect else []
             self.workers.remove(worker)
             self.last_loss = f"a compile actor on {worker.host} has left the run: {explain(error)}"
             self._note(self.last_loss)
-        for errand in reversed(errands):
-            self._retry(errand)
+        for pool_job in reversed(pool_jobs):
+            self._retry(pool_job)
 
-    def _retry(self, errand: Errand) -> None:
-        self._queues[errand.skill].appendleft((0, errand))
+    def _retry(self, pool_job: PoolJob) -> None:
+        self._queues[pool_job.capability].appendleft((0, pool_job))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from warptune.orchestrator.problem import Measurement, Task
-from warptune.orchestrator.scheduling.dispatching import Accusation, Flight, Purpose, Rank
+from warptune.orchestrator.scheduling.dispatching import InFlightBatch, Purpose, Rank, SuspectedFailure
 from warptune.orchestrator.scheduling.pipeline import Pipeline
 from warptune.orchestrator.scheduling.stages import Stages
 from warptune.orchestrator.scheduling.window import Window
@@ -18,16 +18,16 @@ class Blame:
     def __init__(self, pipeline: Pipeline, stages: Stages) -> None:
         self._pipeline, self._stages = pipeline, stages
 
-    def accuse(self, rank: Rank, task: Task, outcome: Outcome, final: bool) -> None:
+    def suspect_config(self, rank: Rank, task: Task, outcome: Outcome, final: bool) -> None:
         """Where there are other ranks, a failure counts only once this one has passed a control."""
-        accusation = Accusation(task, Measurement(outcome, rank.number, rank.account.info.host), final)
+        suspected = SuspectedFailure(task, Measurement(outcome, rank.number, rank.account.info.host), final)
         if len(self._stages.window_of(task.problem).ranks) > 1:
-            rank.accusations.append(accusation)
+            rank.suspects.append(suspected)
         else:
-            self.uphold(rank, [accusation])
+            self.uphold(rank, [suspected])
 
-    def uphold(self, rank: Rank, accusations: Sequence[Accusation]) -> None:
-        for task, measurement, final in accusations:
+    def uphold(self, rank: Rank, suspects: Sequence[SuspectedFailure]) -> None:
+        for task, measurement, final in suspects:
             if not task.problem.is_open:
                 continue
             if final:
@@ -37,58 +37,62 @@ class Blame:
                 self._pipeline.record(task, measurement)
             self._stages.requeue(task.problem, [], final)
 
-    def dismiss(self, accusations: Sequence[Accusation]) -> None:
-        for task, _, final in accusations:
+    def dismiss(self, suspects: Sequence[SuspectedFailure]) -> None:
+        for task, _, final in suspects:
             self._stages.requeue(task.problem, [task], final)
 
     def settle_without_control(self, window: Window, is_quiet: bool) -> bool:
         """Upholds what no control is going to test. Returns whether there was any."""
-        accusers = [rank for rank in window.ranks if rank.accusations]
-        fails_everywhere = all(len(rank.accusations) >= _MOST_HELD for rank in window.ranks)
+        holders = [rank for rank in window.ranks if rank.suspects]
+        fails_everywhere = all(len(rank.suspects) >= _MOST_HELD for rank in window.ranks)
         hopeless = window.control.task is None and (is_quiet or fails_everywhere)
-        if not accusers or not (hopeless or len(window.ranks) == 1):
+        if not holders or not (hopeless or len(window.ranks) == 1):
             return False
-        for rank in accusers:
-            self.uphold(rank, rank.take_accusations())
+        for rank in holders:
+            self.uphold(rank, rank.take_suspects())
         return True
 
-    def investigate(self, rank: Rank, flights: Sequence[Flight], death: PostMortem) -> list[Flight]:
-        """Takes out of `flights` what is guilty or suspected. Returns what the new process must run first."""
-        flights = [flight for flight in flights if flight.problem.is_open]
-        flight = next((flight for flight in flights if death.job in flight.tasks), None)
-        if flight is None or death.job is None:
-            self._died_between_jobs(rank, flights, death)
+    def investigate(self, rank: Rank, batches: Sequence[InFlightBatch], death: PostMortem) -> list[InFlightBatch]:
+        """Takes out of `batches` what is guilty or suspected. Returns what the new process must run first."""
+        batches = [batch for batch in batches if batch.problem.is_open]
+        batch = next((batch for batch in batches if death.job in batch.tasks), None)
+        if batch is None or death.job is None:
+            self._died_between_jobs(rank, batches, death)
             return []
-        task, problem = flight.tasks[death.job], flight.problem
+        task, problem = batch.tasks[death.job], batch.problem
         problem.strikes[task.candidate] += 1
         if death.doubtful and problem.strikes[task.candidate] < MOST_STRIKES:
             is_guilty = False  # it may have been killed from outside
-        elif flight.purpose == Purpose.PROBE:
+        elif batch.purpose == Purpose.PROBE:
             is_guilty = True
         else:
             # Unless it was alone in a new process, an earlier config may have done the damage.
             is_guilty = death.first or problem.strikes[task.candidate] >= _HOPELESS_STRIKES
-        if not is_guilty and (task.width > 1 or flight.purpose == Purpose.PROBE):
+        if not is_guilty and (task.width > 1 or batch.purpose == Purpose.PROBE):
             return []
-        finalists = list(flight.tasks.values())
-        for other in flights if flight.purpose == Purpose.PROBE else [flight]:
-            if other.purpose == flight.purpose:
+        finalists = list(batch.tasks.values())
+        for other in batches if batch.purpose == Purpose.PROBE else [batch]:
+            if other.purpose == batch.purpose:
                 other.settle(task)
         if is_guilty:
-            culprit = finalists[0] if flight.purpose == Purpose.PROBE else task
-            victim = "" if culprit is task else f"after it had run, {problem.target.describe(task.candidate)} died: "
-            self.accuse(rank, culprit, Outcome(culprit.id, death.status, detail=victim + death.detail), flight.final)
+            culprit = finalists[0] if batch.purpose == Purpose.PROBE else task
+            victim = "" if culprit is task else f"after it had run, {problem.device_op.describe(task.candidate)} died: "
+            self.suspect_config(
+                rank, culprit, Outcome(culprit.id, death.status, detail=victim + death.detail), batch.final
+            )
             return []
-        return self._probes(task, finalists) if flight.final else [Flight(problem, {task.id: task}, Purpose.SEARCH)]
+        return (
+            self._probes(task, finalists) if batch.final else [InFlightBatch(problem, {task.id: task}, Purpose.SEARCH)]
+        )
 
-    def _probes(self, suspect: Task, finalists: Sequence[Task]) -> list[Flight]:
+    def _probes(self, suspect: Task, finalists: Sequence[Task]) -> list[InFlightBatch]:
         """The suspect alone, then behind each of the others. If one of these dies, its first config is guilty."""
         groups = [[suspect], *([other, suspect] for other in finalists if other is not suspect)]
         copies = [list(map(self._pipeline.repeat, group)) for group in groups]
-        return [Flight(suspect.problem, {task.id: task for task in group}, Purpose.PROBE) for group in copies]
+        return [InFlightBatch(suspect.problem, {task.id: task for task in group}, Purpose.PROBE) for group in copies]
 
-    def _died_between_jobs(self, rank: Rank, flights: Sequence[Flight], death: PostMortem) -> None:
-        problem = next((flight.problem for flight in flights if flight.problem.id == death.problem), None)
+    def _died_between_jobs(self, rank: Rank, batches: Sequence[InFlightBatch], death: PostMortem) -> None:
+        problem = next((batch.problem for batch in batches if batch.problem.id == death.problem), None)
         if problem is None or death.job is not None:
             rank.strikes += 1
             return

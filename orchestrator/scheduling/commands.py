@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from warptune.orchestrator.problem import Problem, Target
+from warptune.orchestrator.problem import DeviceOperation, Problem
 from warptune.storage.history import History
 from warptune.tasks.builds import Build, Macros
 from warptune.tasks.messages import Batch
@@ -39,10 +39,10 @@ class Dispatch(NamedTuple):
     gang: tuple[int, ...] = ()  # for a trial that takes several devices: all of their ranks, `rank` first
 
 
-class Think(NamedTuple):
-    """Run a strategy's job, off the driver's loop. Answered by `on_thought`."""
+class FitModel(NamedTuple):
+    """Run a strategy's job, off the driver's loop. Answered by `on_model_fitted`."""
 
-    target: Target
+    device_op: DeviceOperation
     job: Callable[[], object]
 
 
@@ -67,4 +67,4 @@ class ProgramTrial(NamedTuple):
     sections: tuple[Section, ...]
 
 
-Command = Compile | Prepare | Forget | Dispatch | Think | Retire | CopyTrial | ProgramTrial | Trial | Final
+Command = Compile | Prepare | Forget | Dispatch | FitModel | Retire | CopyTrial | ProgramTrial | Trial | Final

@@ -21,14 +21,14 @@ def finalists(problem: Problem, is_pressed: bool = False) -> list[Candidate]:
     working = sorted(problem.working())
     if not working:
         return []
-    most, margin = _LEADERS[problem.target.device.kind]
+    most, margin = _LEADERS[problem.device_op.device.kind]
     works = {candidate for _, candidate in working}
     required = [candidate for candidate in (*problem.incumbents, *problem.defaults) if candidate in works]
-    if problem.target.is_retiming:
+    if problem.device_op.is_retiming:
         return _distinct(problem, required)
     close = [candidate for score, candidate in working if score <= margin * working[0][0]]
     leaders = _distinct(problem, close)[: _LEADERS_WHEN_PRESSED if is_pressed else most]
-    best_of_kind = {is_baseline(problem.target.builds[c.solver].solver): c for _, c in reversed(working)}
+    best_of_kind = {is_baseline(problem.device_op.builds[c.solver].solver): c for _, c in reversed(working)}
     return _distinct(problem, [*required, *leaders, *best_of_kind.values()])
 
 
@@ -41,8 +41,8 @@ def is_settled(problem: Problem, wanted: Sequence[Candidate]) -> bool:
     """Whether the db's one standing final has already compared all of `wanted`, as they are built today."""
     if len(problem.standing) != 1 or problem.standing[0] not in problem.finals:
         return False
-    final, builds = problem.standing[0], problem.target.builds
-    if problem.target.stops_itself and _mark(problem) not in ("", final.search):
+    final, builds = problem.standing[0], problem.device_op.builds
+    if problem.device_op.stops_itself and _mark(problem) not in ("", final.search):
         return False  # only a final can tell the next run that this search has ended
     default = None if final.default is None else final.contestants[final.default]
     for candidate in problem.defaults[:1]:
@@ -51,7 +51,7 @@ def is_settled(problem: Problem, wanted: Sequence[Candidate]) -> bool:
             return False  # the spec has another default now
     met = {one.executable for one in final.contestants if any(one.build == build.id for build in builds)}
     winner = final.contestants[final.winner]
-    return problem.target.candidate(winner.solver, winner.config) in wanted and _executables(problem, wanted) <= met
+    return problem.device_op.candidate(winner.solver, winner.config) in wanted and _executables(problem, wanted) <= met
 
 
 def carried_over(problem: Problem, wanted: Sequence[Candidate]) -> Final | None:
@@ -77,7 +77,7 @@ def withdrawal(problem: Problem) -> Final | None:
 
 
 def decide(problem: Problem, timed: Mapping[Candidate, Outcome | Contestant]) -> Final:
-    target, scores = problem.target, [own.samples_uj or own.samples_us for own in timed.values()]
+    device_op, scores = problem.device_op, [own.samples_uj or own.samples_us for own in timed.values()]
     places = {problem.results[candidate].executable: place for place, candidate in enumerate(timed)}
 
     def place_of(candidates: Sequence[Candidate]) -> list[int]:
@@ -91,7 +91,7 @@ def decide(problem: Problem, timed: Mapping[Candidate, Outcome | Contestant]) ->
     best = list(timed.values())[winner]
     contestants = []
     for place, (candidate, own) in enumerate(timed.items()):
-        build, gain = target.builds[candidate.solver], speedup(best.samples_us, own.samples_us)
+        build, gain = device_op.builds[candidate.solver], speedup(best.samples_us, own.samples_us)
         lead = speedup(scores[winner], scores[place])
         contestants.append(
             Contestant(
@@ -110,11 +110,11 @@ def decide(problem: Problem, timed: Mapping[Candidate, Outcome | Contestant]) ->
             )
         )
     return Final(
-        operation=target.operation.name,
-        device=target.device.id,
+        operation=device_op.operation.name,
+        device=device_op.device.id,
         geometry=problem.key,
-        cache=target.record.cache,
-        objective=target.record.objective,
+        cache=device_op.record.cache,
+        objective=device_op.record.objective,
         contestants=tuple(contestants),
         winner=winner,
         default=default[0] if default else None,
@@ -131,7 +131,7 @@ def _mark(problem: Problem) -> str:
     """For `Final.search`: what was searched, and in how many trials. Empty if the next run should look again."""
     if any(r.status == Status.OUT_OF_MEMORY and problem.is_worth_retrying(c) for c, r in problem.results.items()):
         return ""
-    if problem.target.is_retiming:
+    if problem.device_op.is_retiming:
         return next((final.search for final in problem.standing), "")
     tried = {candidate.solver for candidate in problem.results}
     compiled = {

@@ -55,7 +55,7 @@ class Control:
         record.times_us.append(time_us)
         others = [min(times) for other in ranks if other != rank and (times := self._records[other].times_us)]
         usual_us = statistics.median(others) if others else time_us
-        limit_us = usual_us * _SLOW[self.task.problem.target.device.kind]
+        limit_us = usual_us * _SLOW[self.task.problem.device_op.device.kind]
         record.due = now + (_AGAIN_S if time_us > limit_us or not others else max(_EVERY_S, cost_s / _MOST_SHARE))
         if len(record.times_us) == _IN_A_ROW and min(record.times_us) > limit_us:
             ratio = min(record.times_us) / usual_us

@@ -15,14 +15,14 @@ _CONSIDERED = 128  # geometries on either side in the list, so that the cost is 
 
 
 def reserve_for(problem: Problem) -> int:
-    if problem.target.is_blind or len(problem.target.problems) < 2:
+    if problem.device_op.ignores_results or len(problem.device_op.problems) < 2:
         return 0
     return _MOST_CROSSINGS if problem.budget is None else min(_MOST_CROSSINGS, problem.budget // _BUDGET_SHARE)
 
 
 def others_winners(problem: Problem) -> list[Candidate]:
     """Those that it has not tried, the nearest geometries' first."""
-    around = problem.target.problems[max(0, problem.number - _CONSIDERED) : problem.number + _CONSIDERED]
+    around = problem.device_op.problems[max(0, problem.number - _CONSIDERED) : problem.number + _CONSIDERED]
     nearest: dict[Candidate, float] = {}
     for other in around:
         if other.best and other.best.solver in problem.solvers and not problem.is_tried(other.best):

@@ -13,7 +13,7 @@ from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED
 from warptune.tasks.messages import Batch, Job
 from warptune.tasks.records import Objective
 
-FLIGHTS_PER_RANK = 2  # the second hides the round trip to the driver
+BATCHES_PER_RANK = 2  # the second hides the round trip to the driver
 # With many ranks, batches and reports grow longer, so that the driver's calls per second stay about the same.
 _BATCH_S, _BATCH_S_PER_RANK = 0.25, 0.016
 _REPORTS_PER_BATCH, _LONGEST_SILENCE_S = 2.5, 1.0
@@ -32,7 +32,7 @@ class Purpose(Enum):
     CONTROL = auto()
 
 
-class Accusation(NamedTuple):
+class SuspectedFailure(NamedTuple):
     """A failure that may yet turn out to be the rank's."""
 
     task: Task
@@ -41,14 +41,14 @@ class Accusation(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Flight:
+class InFlightBatch:
     """A batch that a rank has not finished."""
 
     problem: Problem
     tasks: dict[int, Task]  # without a result yet, by id
     purpose: Purpose
-    mates: Sequence["Rank"] = ()  # whose devices it uses too
-    accusations: Sequence[Accusation] = ()  # that this control decides
+    peers: Sequence["Rank"] = ()  # whose devices it uses too
+    suspects: Sequence[SuspectedFailure] = ()  # that this control decides
     seconds: float = 0.0  # of the rank's time, so far
 
     @property
@@ -67,18 +67,18 @@ class Rank:
     shares_cores: bool = False  # with compilers
     up: bool = True
     lent: bool = False  # to a trial that takes several devices, or waiting to be
-    flights: deque[Flight] = field(default_factory=deque)
+    batches: deque[InFlightBatch] = field(default_factory=deque)
     releases: list[int] = field(default_factory=list)
     strikes: int = 0  # deaths in a row that no config or geometry explains
-    accusations: list[Accusation] = field(default_factory=list)
+    suspects: list[SuspectedFailure] = field(default_factory=list)
 
     @property
     def number(self) -> int:
         return self.account.number
 
-    def take_accusations(self) -> list[Accusation]:
-        accusations, self.accusations = self.accusations, []
-        return accusations
+    def take_suspects(self) -> list[SuspectedFailure]:
+        suspects, self.suspects = self.suspects, []
+        return suspects
 
 
 def has_work(problem: Problem, now: float, compile_room: int) -> bool:
@@ -88,7 +88,11 @@ def has_work(problem: Problem, now: float, compile_room: int) -> bool:
         return bool(problem.finalists) and not problem.compiling and problem.datasets.get(RECHECK_SEED, False)
     if problem.yields_to_finals:
         return False
-    lingers = problem.target.is_blind and problem.compiling >= compile_room and now - problem.dispatched_at < _LINGER_S
+    lingers = (
+        problem.device_op.ignores_results
+        and problem.compiling >= compile_room
+        and now - problem.dispatched_at < _LINGER_S
+    )
     return len(problem.ready) >= (_WORTHWHILE_BATCH if lingers else 1)
 
 
@@ -108,7 +112,7 @@ def choose(rank: Rank, problems: Iterable[Problem], awaits_quiet: bool, in_turn:
             unheld = unheld or problem
         elif (backlog := (len(problem.ready) or len(problem.finalists)) / len(problem.holders)) > most:
             fullest, most = problem, backlog
-    return unheld or (None if rank.flights else fullest)
+    return unheld or (None if rank.batches else fullest)
 
 
 def batch_seconds(ranks: int, last_problems: Iterable[Problem] | None) -> float:
@@ -133,32 +137,32 @@ def take_batch(problem: Problem, ranks: int, seconds: float) -> list[Task]:
 def pick_gang(leader: Rank, ranks: Sequence[Rank], width: int) -> list[Rank]:
     """`width` ranks, on as few nodes as may be: the fullest first, and of equals the leader's own."""
     nodes: dict[str, list[Rank]] = {leader.node: []}
-    for rank in sorted(ranks, key=lambda rank: (rank.lent, len(rank.flights))):
+    for rank in sorted(ranks, key=lambda rank: (rank.lent, len(rank.batches))):
         nodes.setdefault(rank.node, []).append(rank)
     return [rank for node in sorted(nodes.values(), key=lambda node: -min(len(node), width)) for rank in node][:width]
 
 
-def board(rank: Rank, flight: Flight, ranks: int) -> Batch:
-    problem = flight.problem
-    rank.flights.append(flight)
-    if flight.purpose != Purpose.CONTROL:
+def board(rank: Rank, batch: InFlightBatch, ranks: int) -> Batch:
+    problem = batch.problem
+    rank.batches.append(batch)
+    if batch.purpose != Purpose.CONTROL:
         problem.holders.add(rank.number)
     releases, rank.releases = rank.releases, []
     return Batch(
         problem=problem.id,
-        operation=problem.target.operation.name,
+        operation=problem.device_op.operation.name,
         geometry=problem.geometry,
-        jobs=tuple(map(_job, flight.tasks.values())),
-        leader_us=None if flight.purpose == Purpose.CONTROL else problem.best_us,
-        final=flight.final,
-        with_energy=problem.target.record.objective == Objective.ENERGY and flight.purpose != Purpose.CONTROL,
+        jobs=tuple(map(_job, batch.tasks.values())),
+        leader_us=None if batch.purpose == Purpose.CONTROL else problem.best_us,
+        final=batch.final,
+        with_energy=problem.device_op.record.objective == Objective.ENERGY and batch.purpose != Purpose.CONTROL,
         release=tuple(releases),
         report_every_s=min(_LONGEST_SILENCE_S, batch_seconds(ranks, None) / _REPORTS_PER_BATCH),
     )
 
 
 def _job(task: Task) -> Job:
-    build = task.problem.target.builds[task.candidate.solver]
+    build = task.problem.device_op.builds[task.candidate.solver]
     config = vars(build.space.values(task.candidate.config))
     is_default = task.candidate in task.problem.defaults
     return Job(task.id, build.name, config, task.binary, task.launches, is_default, task.workspace)

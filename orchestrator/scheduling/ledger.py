@@ -75,17 +75,17 @@ class Ledger:
 
     def add_failure(self, task: Task, status: str, detail: str) -> None:
         self.by_status[status] += 1
-        target = task.problem.target
-        solver = target.builds[task.candidate.solver].name
+        device_op = task.problem.device_op
+        solver = device_op.builds[task.candidate.solver].name
         cause = cause_of(status, detail) if len(self._groups) < _MOST_CAUSES else "other causes"
-        key = (target.operation.name, solver, status, without_numbers(cause))
+        key = (device_op.operation.name, solver, status, without_numbers(cause))
         group = self._groups.get(key) or FailureGroup(
-            operation=target.operation.name,
+            operation=device_op.operation.name,
             solver=solver,
             status=status,
             cause=cause,
             count=0,
-            example=f"{task.problem.text}: {target.describe(task.candidate)}",
+            example=f"{task.problem.text}: {device_op.describe(task.candidate)}",
         )
         self._groups[key] = replace(group, count=group.count + 1)
 

@@ -42,7 +42,7 @@ class Pipeline:
     def cost_s(self, ranks: Sized, problem: Problem, candidate: Candidate | None) -> float:
         """What a trial adds to the run's time. A budget is spent in trials, so under one this counts for less."""
         solver, config = candidate or (problem.solvers[0], -1)
-        build = problem.target.builds[solver]
+        build = problem.device_op.builds[solver]
         request = Compile(build, problem.defines[solver], config)
         is_free = request in self._binaries or request in self.waiting
         compile_s = 0.0 if is_free else self._compile_s.get(build, 0.0) / self.compilers
@@ -53,7 +53,7 @@ class Pipeline:
         """Whether the strategy proposed anything."""
         if problem.budget is not None:
             limit = min(limit, problem.budget - problem.reserved - problem.spent - len(problem.pending))
-        candidates = problem.target.strategy.ask(problem, limit) if limit > 0 else None
+        candidates = problem.device_op.strategy.ask(problem, limit) if limit > 0 else None
         problem.propose(candidates or ())
         problem.exhausted, problem.awaits_strategy = candidates is None, not candidates or len(candidates) < limit
         return bool(candidates)
@@ -94,14 +94,14 @@ class Pipeline:
         return task.problem.pending.get(task.candidate) is task
 
     def record(self, task: Task, measurement: Measurement) -> None:
-        """A search trial's result, which its twins share."""
+        """A search trial's result, which its duplicates share."""
         problem = task.problem
         self._ledger.measured += 1
         self._store(task, measurement)
         if problem.primaries.pop(task.executable, None):
             problem.known[task.executable] = measurement
-        for twin in task.twins:
-            self._copy(twin, measurement)
+        for duplicate in task.duplicates:
+            self._copy(duplicate, measurement)
 
     def overturn(self, task: Task, measurement: Measurement) -> None:
         """A finalist has failed after all, and with it every config of the same executable."""
@@ -116,10 +116,10 @@ class Pipeline:
         """Ends the search early. What ranks already have still comes back."""
         queued = [*problem.ready, *(task for task in problem.pending.values() if task and not task.executable)]
         for task in queued:
-            if not any(problem.is_required(one.candidate) for one in (task, *task.twins)):
+            if not any(problem.is_required(one.candidate) for one in (task, *task.duplicates)):
                 problem.cut_short = True
                 problem.primaries.pop(task.executable, None)
-                for one in (task, *task.twins):
+                for one in (task, *task.duplicates):
                     del problem.pending[one.candidate]
         problem.ready = deque(filter(self.is_wanted, problem.ready))
         problem.cut_short |= not problem.exhausted
@@ -130,7 +130,7 @@ class Pipeline:
     def _admit(self, task: Task) -> None:
         problem, (solver, config) = task.problem, task.candidate
         problem.pending[task.candidate] = task
-        build = problem.target.builds[solver]
+        build = problem.device_op.builds[solver]
         try:
             task.launches, task.width = build.launches(problem.g, config), build.width(problem.g, config)
             task.workspace = build.workspace_bytes(problem.g, config)
@@ -151,7 +151,7 @@ class Pipeline:
         problem = task.problem
         if binary and not binary.digest:
             return self._refuse(task, Status.COMPILE_ERROR, binary.log)
-        build = problem.target.builds[task.candidate.solver]
+        build = problem.device_op.builds[task.candidate.solver]
         task.binary = binary.digest if binary else ""
         task.executable = build.executable(task.candidate.config, task.binary, task.launches, task.workspace)
         if task.candidate in problem.results:  # a finalist
@@ -159,7 +159,7 @@ class Pipeline:
         elif known := problem.known.get(task.executable):
             self._copy(task, known)
         elif primary := problem.primaries.get(task.executable):
-            primary.twins.append(task)
+            primary.duplicates.append(task)
         else:
             if binary:
                 problem.primaries[task.executable] = task
@@ -168,7 +168,7 @@ class Pipeline:
 
     def _refuse(self, task: Task, status: Status, detail: str) -> None:
         problem, measurement = task.problem, Measurement(Outcome(task.id, status, detail=detail))
-        build = problem.target.builds[task.candidate.solver]
+        build = problem.device_op.builds[task.candidate.solver]
         if task.candidate in problem.results:
             self.overturn(task, measurement)
         elif (build.name, build.space.key(task.candidate.config)) in problem.refused_before:
@@ -180,27 +180,27 @@ class Pipeline:
         self._ledger.reused += 1
         if isinstance(known, Measurement):
             return self._store(task, known, copied=True)
-        target = task.problem.target
-        assert target.history is not None
-        build = target.builds[task.candidate.solver]
+        device_op = task.problem.device_op
+        assert device_op.history is not None
+        build = device_op.builds[task.candidate.solver]
         names = {"solver": build.name, "build": build.id, "config": build.space.key(task.candidate.config)}
         self._outbox.append(
-            CopyTrial(target.history, known.row, names | {"toolchain": build.toolchain, "copied": True})
+            CopyTrial(device_op.history, known.row, names | {"toolchain": build.toolchain, "copied": True})
         )
         task.problem.accept(task.candidate, Result(known.status, known.time_us, task.executable, known.energy_uj))
 
     def _store(self, task: Task, measurement: Measurement, copied: bool = False) -> None:
-        problem, target, outcome = task.problem, task.problem.target, measurement.outcome
-        build = target.builds[task.candidate.solver]
+        problem, device_op, outcome = task.problem, task.problem.device_op, measurement.outcome
+        build = device_op.builds[task.candidate.solver]
         trial = Trial(
-            operation=target.operation.name,
-            device=target.record.device,
+            operation=device_op.operation.name,
+            device=device_op.record.device,
             geometry=problem.key,
             solver=build.name,
             build=build.id,
             config=build.space.key(task.candidate.config),
-            cache=target.record.cache,
-            objective=target.record.objective,
+            cache=device_op.record.cache,
+            objective=device_op.record.objective,
             status=outcome.status,
             time_us=outcome.time_us,
             energy_uj=outcome.energy_uj,

@@ -7,12 +7,12 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
-from warptune.orchestrator.problem import Measurement, Problem, Target
+from warptune.orchestrator.problem import DeviceOperation, Measurement, Problem
 from warptune.orchestrator.results import OUT_OF_TIME
 from warptune.orchestrator.scheduling.blame import MOST_STRIKES, Blame
 from warptune.orchestrator.scheduling.commands import Command, Compile, Retire
 from warptune.orchestrator.scheduling.dispatcher import Dispatcher
-from warptune.orchestrator.scheduling.dispatching import Flight, Purpose, Rank
+from warptune.orchestrator.scheduling.dispatching import InFlightBatch, Purpose, Rank
 from warptune.orchestrator.scheduling.ledger import Ledger, RankAccount
 from warptune.orchestrator.scheduling.pipeline import Pipeline
 from warptune.orchestrator.scheduling.stages import Stages
@@ -31,7 +31,7 @@ class Limits:
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits, self.ledger = limits, Ledger()
-        self.targets: list[Target] = []
+        self.device_ops: list[DeviceOperation] = []
         self.ranks: dict[int, Rank] = {}
         self.windows: dict[str, Window] = {}  # by device
         self._outbox: list[Command] = []
@@ -55,10 +55,10 @@ class Scheduler:
         """The last problems to finish."""
         return self._stages.latest
 
-    def add_target(self, target: Target) -> None:
-        self.targets.append(target)
-        window = self._window(target.record.device)
-        target.cost_s = partial(self._pipeline.cost_s, window.ranks)
+    def add_device_op(self, device_op: DeviceOperation) -> None:
+        self.device_ops.append(device_op)
+        window = self._window(device_op.record.device)
+        device_op.cost_s = partial(self._pipeline.cost_s, window.ranks)
 
     def add_problem(self, problem: Problem) -> None:
         self.ledger.reused += problem.spent
@@ -93,12 +93,12 @@ class Scheduler:
         problem.datasets[seed], problem.footprint = True, max(1, footprint)
         self._stages.window_of(problem).saw_footprint(footprint)
 
-    def on_thought(self, target: Target, result: object) -> None:
-        assert target.modeller is not None
-        target.thinking -= 1
-        target.modeller.job_done(result)
-        for problem in self.windows[target.record.device].open:
-            if problem.target is target and (problem.awaits_strategy or not problem.pending):
+    def on_model_fitted(self, device_op: DeviceOperation, result: object) -> None:
+        assert device_op.modeller is not None
+        device_op.model_jobs -= 1
+        device_op.modeller.job_done(result)
+        for problem in self.windows[device_op.record.device].open:
+            if problem.device_op is device_op and (problem.awaits_strategy or not problem.pending):
                 self._stages.move(problem)
 
     def on_geometry_failed(self, problem: Problem, failure: GeometryFailure) -> None:
@@ -115,18 +115,18 @@ class Scheduler:
 
     def on_report(self, number: int, report: Report) -> None:
         rank = self.ranks[number]
-        flight = rank.flights[0]
-        problem = flight.problem
+        batch = rank.batches[0]
+        problem = batch.problem
         rank.account.add(report, problem.work)
-        flight.seconds += sum(report.sections.values())
-        for mate in flight.mates[1:]:
-            mate.account.add(Report(sections=report.sections), problem.work)
+        batch.seconds += sum(report.sections.values())
+        for peer in batch.peers[1:]:
+            peer.account.add(Report(sections=report.sections), problem.work)
         for warning in report.warnings:
             self.ledger.note(f"rank {number} on {rank.account.info.host}: {warning}")
         if report.last:
-            rank.flights.popleft()
+            rank.batches.popleft()
         if report.outcomes:
-            self._take_outcomes(rank, flight, report)
+            self._take_outcomes(rank, batch, report)
         if report.failure:
             self.on_geometry_failed(problem, report.failure)
         is_needed = problem.is_open or self._stages.window_of(problem).control.uses(problem)
@@ -140,7 +140,7 @@ class Scheduler:
                     problem, GeometryFailure("ranks cannot fetch its inputs from Ray's object store")
                 )
         if report.last:
-            self._land(flight)
+            self._land(batch)
 
     def on_rank_down(self, number: int) -> None:
         """Its work waits for `on_rank_restarted` or `on_rank_lost`: only they can tell whose fault it was."""
@@ -152,12 +152,12 @@ class Scheduler:
     def on_rank_restarted(self, number: int, death: PostMortem | None) -> None:
         """`death` is None if the shell replaced a healthy process."""
         rank = self.ranks[number]
-        flights, rank.flights, rank.up = list(rank.flights), deque(), True
+        batches, rank.batches, rank.up = list(rank.batches), deque(), True
         rank.account.restarts += 1
-        control = next((f for f in flights if f.purpose == Purpose.CONTROL and death and death.job in f.tasks), None)
-        inquiries = self._blame.investigate(rank, flights, death) if death and not control else []
-        for flight in reversed(flights):
-            self._land(flight)
+        control = next((f for f in batches if f.purpose == Purpose.CONTROL and death and death.job in f.tasks), None)
+        inquiries = self._blame.investigate(rank, batches, death) if death and not control else []
+        for batch in reversed(batches):
+            self._land(batch)
         if control and death:
             self._judge_control(rank, control, Outcome(0, death.status, detail=death.detail), 0.0)
         elif inquiries:
@@ -173,9 +173,9 @@ class Scheduler:
         self._window_of(rank).ranks.remove(rank)
         rank.account.left_at, rank.account.detail = self._now, reason
         self.ledger.note(f"rank {number} on {rank.account.info.host} has left the run: {reason}.")
-        self._blame.dismiss(rank.take_accusations())
-        while rank.flights:
-            self._land(rank.flights.pop())
+        self._blame.dismiss(rank.take_suspects())
+        while rank.batches:
+            self._land(rank.batches.pop())
 
     def give_up(self, device: str, reason: str) -> None:
         """Ends every unfinished problem of a device."""
@@ -197,7 +197,7 @@ class Scheduler:
         """Returns whether another would do more."""
         self._stages.advance()
         starved = self._dispatcher.dispatch(window, self._now)
-        if starved and window.next and not window.next.target.is_blind:
+        if starved and window.next and not window.next.device_op.ignores_results:
             # A model's picks for one more geometry would mostly need new binaries, and be made knowing less.
             starved = len(self._pipeline.waiting) < self._pipeline.compile_room
         if window.may_open(starved, self.compilers, self._host_bytes):
@@ -205,7 +205,7 @@ class Scheduler:
             return True
         if self._stages.unpark(window, is_full=not window.may_open(True, len(window), self._host_bytes)):
             return True
-        return any(rank.accusations for rank in window.ranks) and self._blame.settle_without_control(
+        return any(rank.suspects for rank in window.ranks) and self._blame.settle_without_control(
             window, self._dispatcher.is_quiet(window)
         )
 
@@ -224,32 +224,32 @@ class Scheduler:
             problem.cut_short = True
             self._stages.close(problem, GeometryFailure(f"{OUT_OF_TIME} before its final"))
 
-    def _take_outcomes(self, rank: Rank, flight: Flight, report: Report) -> None:
-        problem, outcomes = flight.problem, report.outcomes
+    def _take_outcomes(self, rank: Rank, batch: InFlightBatch, report: Report) -> None:
+        problem, outcomes = batch.problem, report.outcomes
         seconds = sum(seconds for name, seconds in report.sections.items() if name != "setup")
-        if flight.purpose == Purpose.CONTROL:
-            return self._judge_control(rank, flight, outcomes[0], seconds)
+        if batch.purpose == Purpose.CONTROL:
+            return self._judge_control(rank, batch, outcomes[0], seconds)
         if not problem.is_open:
             return
         rank.strikes = problem.strikes[None] = problem.lost_datasets = 0
-        if flight.purpose == Purpose.PROBE:
-            if any(other.purpose == Purpose.PROBE for other in rank.flights):
-                flight.tasks = {}  # only the last one's landing has the final held again
+        if batch.purpose == Purpose.PROBE:
+            if any(other.purpose == Purpose.PROBE for other in rank.batches):
+                batch.tasks = {}  # only the last one's landing has the final held again
             return
-        failures = [(flight.tasks[one.job], one) for one in outcomes if one.time_us is None]
-        if flight.final and not failures:
-            return self._stages.conclude(rank, flight, outcomes)
-        if not all(mate.up for mate in flight.mates):  # they are run again when the flight lands
+        failures = [(batch.tasks[one.job], one) for one in outcomes if one.time_us is None]
+        if batch.final and not failures:
+            return self._stages.conclude(rank, batch, outcomes)
+        if not all(peer.up for peer in batch.peers):  # they are run again when the batch lands
             outcomes, failures = tuple(one for one in outcomes if one.time_us is not None), []
-        for task, outcome in failures[: 1 if flight.final else None]:
-            flight.settle(task)
-            self._blame.accuse(rank, task, outcome, flight.final)
-        if flight.final or not outcomes:
+        for task, outcome in failures[: 1 if batch.final else None]:
+            batch.settle(task)
+            self._blame.suspect_config(rank, task, outcome, batch.final)
+        if batch.final or not outcomes:
             return
         control, host = self._window_of(rank).control, rank.account.info.host
         for outcome in outcomes:
             if outcome.time_us is not None:
-                task = flight.tasks.pop(outcome.job)
+                task = batch.tasks.pop(outcome.job)
                 control.adopt(task)
                 problem.strikes.pop(task.candidate, None)
                 self._pipeline.record(task, Measurement(outcome, rank.number, host))
@@ -257,24 +257,24 @@ class Scheduler:
         problem.trial_s = (seconds / len(outcomes) + (problem.trial_s or seconds / len(outcomes))) / 2
         self._stages.move(problem)
 
-    def _judge_control(self, rank: Rank, flight: Flight, outcome: Outcome, cost_s: float) -> None:
+    def _judge_control(self, rank: Rank, batch: InFlightBatch, outcome: Outcome, cost_s: float) -> None:
         window = self._window_of(rank)
-        if window.control.task is None or window.control.task.problem is not flight.problem:
+        if window.control.task is None or window.control.task.problem is not batch.problem:
             return
         numbers = [other.number for other in window.ranks]
         if outcome.time_us is None:
             reason = window.control.failed(rank.number, outcome.detail.partition("\n")[0], numbers, self._now)
         else:
-            accusations, flight.accusations = flight.accusations, ()
-            self._blame.uphold(rank, accusations)
+            suspects, batch.suspects = batch.suspects, ()
+            self._blame.uphold(rank, suspects)
             reason = window.control.passed(rank.number, outcome.time_us, cost_s, numbers, self._now)
         if reason:
             self._set_aside(rank, reason)
 
-    def _land(self, flight: Flight) -> None:
-        accusations, flight.accusations = flight.accusations, ()
-        self._blame.dismiss(accusations)
-        self._dispatcher.land(flight)
+    def _land(self, batch: InFlightBatch) -> None:
+        suspects, batch.suspects = batch.suspects, ()
+        self._blame.dismiss(suspects)
+        self._dispatcher.land(batch)
 
     def _set_aside(self, rank: Rank, reason: str) -> None:
         self._outbox.append(Retire(rank.number))

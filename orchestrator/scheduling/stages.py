@@ -5,17 +5,17 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warptune.orchestrator.problem import Problem, Stage, Target, Task
+from warptune.orchestrator.problem import DeviceOperation, Problem, Stage, Task
 from warptune.orchestrator.scheduling import contest, crossing
-from warptune.orchestrator.scheduling.commands import Command, Forget, Prepare, Think
-from warptune.orchestrator.scheduling.dispatching import Flight, Rank
+from warptune.orchestrator.scheduling.commands import Command, FitModel, Forget, Prepare
+from warptune.orchestrator.scheduling.dispatching import InFlightBatch, Rank
 from warptune.orchestrator.scheduling.pipeline import Pipeline
 from warptune.orchestrator.scheduling.window import Window
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED
 from warptune.tasks.errors import SpecError
 from warptune.tasks.messages import GeometryFailure, Outcome
 
-_BLIND_LOOKAHEAD = 1024  # candidates on their way, per problem and rank that it may have
+_UNGUIDED_LOOKAHEAD = 1024  # candidates on their way, per problem and rank that it may have
 _GUIDED_LOOKAHEAD = 4  # each further one is proposed knowing less
 _LATEST_KEPT = 64
 
@@ -27,18 +27,20 @@ class Stages:
         self.latest: deque[Problem] = deque(maxlen=_LATEST_KEPT)  # finished in this run
 
     def window_of(self, problem: Problem) -> Window:
-        return self._windows[problem.target.record.device]
+        return self._windows[problem.device_op.record.device]
 
     def admit(self, problem: Problem) -> None:
         """Once it has recalled what the db knows. If that leaves nothing to do, it ends here."""
         if problem.stage == Stage.DONE:
             return
         problem.propose([*problem.defaults, *problem.incumbents])
-        if not problem.target.is_retiming:
+        if not problem.device_op.is_retiming:
             problem.propose([*problem.substitutes, *filter(problem.is_worth_retrying, problem.lacked_memory)])
-        if problem.target.is_retiming or not problem.solvers:
+        if problem.device_op.is_retiming or not problem.solvers:
             problem.exhausted = True
-        elif not problem.pending and (problem.target.is_blind or problem.spent >= (problem.budget or math.inf)):
+        elif not problem.pending and (
+            problem.device_op.ignores_results or problem.spent >= (problem.budget or math.inf)
+        ):
             self._pipeline.ask(problem, 1)
         problem.reserved = 0 if problem.exhausted else crossing.reserve_for(problem)
         if problem.exhausted and not problem.pending:
@@ -96,15 +98,15 @@ class Stages:
             problem.ready.extendleft(reversed(tasks))
         self.move(problem)
 
-    def conclude(self, rank: Rank, flight: Flight, outcomes: Sequence[Outcome]) -> None:
-        problem = flight.problem
-        final = contest.decide(problem, {flight.tasks[one.job].candidate: one for one in outcomes})
+    def conclude(self, rank: Rank, batch: InFlightBatch, outcomes: Sequence[Outcome]) -> None:
+        problem = batch.problem
+        final = contest.decide(problem, {batch.tasks[one.job].candidate: one for one in outcomes})
         self._outbox.append(replace(final, rank=rank.number, host=rank.account.info.host))
         rank.account.finals += 1
         winner = final.contestants[final.winner]
-        problem.best, problem.best_us = problem.target.candidate(winner.solver, winner.config), winner.time_us
+        problem.best, problem.best_us = problem.device_op.candidate(winner.solver, winner.config), winner.time_us
         problem.default_us = None if final.default is None else final.contestants[final.default].time_us
-        self.window_of(problem).saw_final(flight.seconds)
+        self.window_of(problem).saw_final(batch.seconds)
         self.close(problem)
 
     def close(self, problem: Problem, failure: GeometryFailure | None = None) -> None:
@@ -116,7 +118,7 @@ class Stages:
             self._outbox.append(Forget(problem))
 
     def _search(self, problem: Problem) -> None:
-        target = problem.target
+        device_op = problem.device_op
         if problem.before_edit:
             self._pipeline.top_up(problem, 0)
             if problem.compiling:
@@ -127,10 +129,10 @@ class Stages:
                 problem.exhausted, problem.reserved = True, 0
             problem.before_edit = []
         self._pipeline.top_up(problem, 0 if problem.paused else self._lookahead(problem))
-        self._think(target)
+        self._start_model_jobs(device_op)
         if problem.exhausted and problem.pending:
             self.prepare(problem, RECHECK_SEED)
-        if problem.pending or (not problem.exhausted and (problem.paused or target.thinking)):
+        if problem.pending or (not problem.exhausted and (problem.paused or device_op.model_jobs)):
             return
         if problem.reserved:
             problem.parked = True
@@ -152,17 +154,17 @@ class Stages:
 
     def _lookahead(self, problem: Problem) -> int:
         window = self.window_of(problem)
-        if problem.target.is_blind:
-            return _BLIND_LOOKAHEAD * max(1, len(window.ranks) // len(window.open))
+        if problem.device_op.ignores_results:
+            return _UNGUIDED_LOOKAHEAD * max(1, len(window.ranks) // len(window.open))
         compilers = self._pipeline.compilers * any(
-            problem.target.builds[solver].is_compiled for solver in problem.solvers
+            problem.device_op.builds[solver].is_compiled for solver in problem.solvers
         )
         return max(_GUIDED_LOOKAHEAD, math.ceil((compilers + 2 * len(window.ranks)) / window.most_open))
 
-    def _think(self, target: Target) -> None:
-        while target.modeller and (job := target.modeller.next_job()):
-            target.thinking += 1
-            self._outbox.append(Think(target, job))
+    def _start_model_jobs(self, device_op: DeviceOperation) -> None:
+        while device_op.modeller and (job := device_op.modeller.next_job()):
+            device_op.model_jobs += 1
+            self._outbox.append(FitModel(device_op, job))
 
 
 def _has_failed(task: Task) -> bool:
@@ -171,10 +173,10 @@ def _has_failed(task: Task) -> bool:
 
 def nothing_works(problem: Problem) -> GeometryFailure:
     if not problem.solvers:
-        target = problem.target
+        device_op = problem.device_op
         refusers: dict[str, list[str]] = {}
-        for build in target.builds[: target.chosen]:
-            refusers.setdefault(build.solver.refusal(target.device, problem.g), []).append(build.name)
+        for build in device_op.builds[: device_op.chosen]:
+            refusers.setdefault(build.solver.refusal(device_op.device, problem.g), []).append(build.name)
         reasons = "; ".join(f"{', '.join(names)}: {reason}" for reason, names in refusers.items() if reason)
         return GeometryFailure(f"no solver applies to it ({reasons})")
     if not problem.results:

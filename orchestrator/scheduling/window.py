@@ -129,12 +129,12 @@ class Window:
         """Problems to give up. A final that a rank has begun may end, or slow kernels would never get a winner."""
         if now <= deadline + _OVERTIME_S:
             return []
-        begun = {rank.flights[0].problem for rank in self.ranks if rank.up and rank.flights and rank.flights[0].final}
+        begun = {rank.batches[0].problem for rank in self.ranks if rank.up and rank.batches and rank.batches[0].final}
         return [problem for problem in self.open if problem not in begun]
 
     def focus(self) -> list[Problem]:
         """Under --time, pauses all but those whose next trials should save the most. Returns those that resume."""
-        searching = [p for p in self.open if p.target.forecaster and not (p.exhausted or p.yields_to_finals)]
+        searching = [p for p in self.open if p.device_op.forecaster and not (p.exhausted or p.yields_to_finals)]
         promising = set(heapq.nlargest(len(self.ranks) + 1, searching, key=_worth))
         resumed = [problem for problem in promising if problem.paused]
         for problem in searching:
@@ -176,8 +176,8 @@ def _stake(problem: Problem) -> float:
 
 def _worth(problem: Problem) -> float:
     """The weighted time that a second of its search is expected to save."""
-    assert problem.target.forecaster is not None
+    assert problem.device_op.forecaster is not None
     if problem.best_us is None:
         return math.inf
-    gain = max(problem.target.forecaster.expected_gain(problem), _DOUBT / (1 + problem.spent))
+    gain = max(problem.device_op.forecaster.expected_gain(problem), _DOUBT / (1 + problem.spent))
     return problem.weight * problem.best_us * gain / max(problem.cost_s(None), 1e-9)

@@ -7,7 +7,7 @@ from typing import cast
 
 from warptune.orchestrator.search.acquisition import Ranking
 from warptune.orchestrator.search.features import geometry_features
-from warptune.orchestrator.search.lane import Lane
+from warptune.orchestrator.search.lane import SolverSearch
 from warptune.orchestrator.search.learner import Job, Learner
 from warptune.orchestrator.search.protocol import Candidate, Search, SearchProblem
 
@@ -32,8 +32,8 @@ class Guided:
         self._search = search
         self._learners: list[Learner] = []  # made on the first `ask`: a run with nothing to do needs none
         self._told_early: list[tuple[SearchProblem, Candidate, float | None]] = []
-        self._lanes: dict[int, dict[int, Lane]] = {}
-        self._asked: dict[Lane, None] = {}
+        self._searches: dict[int, dict[int, SolverSearch]] = {}
+        self._asked: dict[SolverSearch, None] = {}
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
 
     def ask(self, problem: SearchProblem, limit: int) -> list[Candidate] | None:
@@ -42,26 +42,30 @@ class Guided:
             for told in self._told_early:
                 self.tell(*told)
             self._told_early.clear()
-        if problem.number not in self._lanes:
+        if problem.number not in self._searches:
             # Results from the db come in no useful order, and whatever made this run search again deserves a chance.
             self._progress[problem.number].marked_at = self._progress[problem.number].results
-            self._lanes[problem.number] = {
-                n: Lane(problem, self._learners[n], self._search.seed) for n in problem.solvers
+            self._searches[problem.number] = {
+                n: SolverSearch(problem, self._learners[n], self._search.seed) for n in problem.solvers
             }
         if self._has_converged(problem):
             return None
-        lanes = [lane for lane in self._lanes[problem.number].values() if not lane.exhausted]
-        self._asked.update(dict.fromkeys(lanes))
+        searches = [
+            solver_search for solver_search in self._searches[problem.number].values() if not solver_search.exhausted
+        ]
+        self._asked.update(dict.fromkeys(searches))
         best_us, proposed = self._progress[problem.number].best_us, list[Candidate]()
-        while lanes and len(proposed) < limit:
-            lane = max(lanes, key=lambda lane: _promise(lane, best_us) / (1 + lane.trials))
-            if (config := lane.take()) is not None:
-                proposed.append(Candidate(lane.solver, config))
-            elif lane.exhausted:
-                lanes.remove(lane)
+        while searches and len(proposed) < limit:
+            solver_search = max(
+                searches, key=lambda solver_search: _promise(solver_search, best_us) / (1 + solver_search.trials)
+            )
+            if (config := solver_search.take()) is not None:
+                proposed.append(Candidate(solver_search.solver, config))
+            elif solver_search.exhausted:
+                searches.remove(solver_search)
             else:
                 break
-        return proposed if proposed or lanes else None
+        return proposed if proposed or searches else None
 
     def tell(self, problem: SearchProblem, candidate: Candidate, time_us: float | None) -> None:
         if not self._learners:
@@ -69,8 +73,8 @@ class Guided:
         learner, progress = self._learners[candidate.solver], self._progress[problem.number]
         learner.evidence.add(problem.number, candidate.config, time_us)
         learner.told += 1
-        if lane := self._lanes.get(problem.number, {}).get(candidate.solver):
-            lane.settle(candidate.config)
+        if solver_search := self._searches.get(problem.number, {}).get(candidate.solver):
+            solver_search.settle(candidate.config)
         progress.results += 1
         progress.best_us = min(progress.best_us, math.inf if time_us is None else time_us)
         if progress.best_us < progress.marked_us * (1 - _NOISE):
@@ -78,9 +82,9 @@ class Guided:
 
     def next_job(self) -> Job | None:
         while self._asked:
-            lane = next(iter(self._asked))
-            del self._asked[lane]
-            if job := lane.job():
+            solver_search = next(iter(self._asked))
+            del self._asked[solver_search]
+            if job := solver_search.job():
                 return job
         return None
 
@@ -88,14 +92,16 @@ class Guided:
         ranking = cast(Ranking, result)
         if ranking.settings is not None:
             self._learners[ranking.solver].settings = ranking.settings
-        self._lanes[ranking.problem][ranking.solver].accept(ranking)
+        self._searches[ranking.problem][ranking.solver].accept(ranking)
 
     def expected_gain(self, problem: SearchProblem) -> float:
         progress = self._progress[problem.number]
-        if problem.number not in self._lanes:
+        if problem.number not in self._searches:
             return 1 / (1 + progress.results)
-        lanes = self._lanes[problem.number].values()
-        return max((lane.gain * _promise(lane, progress.best_us) for lane in lanes), default=0.0)
+        searches = self._searches[problem.number].values()
+        return max(
+            (solver_search.gain * _promise(solver_search, progress.best_us) for solver_search in searches), default=0.0
+        )
 
     def _has_converged(self, problem: SearchProblem) -> bool:
         search, progress = self._search, self._progress[problem.number]
@@ -108,10 +114,10 @@ class Guided:
         return idle >= patience * (_MOST_PATIENCE if hopeful else 1)
 
 
-def _promise(lane: Lane, best_us: float) -> float:
+def _promise(solver_search: SolverSearch, best_us: float) -> float:
     """1 for the leading solver. Less for another, the further behind it is and the longer it has had to catch up."""
-    closeness = best_us / lane.results.best_us if lane.results.best_us < math.inf else 0.25
-    return math.pow(closeness, math.sqrt(max(len(lane.results.times) - _FAIR_TRIALS, 0)) / 2)
+    closeness = best_us / solver_search.results.best_us if solver_search.results.best_us < math.inf else 0.25
+    return math.pow(closeness, math.sqrt(max(len(solver_search.results.times) - _FAIR_TRIALS, 0)) / 2)
 
 
 def _learners(search: Search) -> list[Learner]:

@@ -13,7 +13,7 @@ _RANKED = 16
 _MOST_RANKED = 128
 
 
-class Lane:
+class SolverSearch:
     def __init__(self, problem: SearchProblem, learner: Learner, seed: int) -> None:
         self._problem, self._learner, self.solver = problem, learner, learner.solver
         self.results = learner.evidence.results[problem.number]

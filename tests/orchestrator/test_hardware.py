@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warptune.orchestrator import hardware
-from warptune.orchestrator.cluster.seating import Needs, seat
+from warptune.orchestrator.cluster.seating import CpuNeeds, place_ranks
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
 from warptune.orchestrator.workload import make_workload
@@ -55,13 +55,13 @@ def test_a_machine_with_a_gpu_but_without_the_extra_is_told_so(monkeypatch):
 def test_ranks_keep_whole_cores_from_each_other_and_from_compilers_where_there_are_enough(
     cores, threads, ranks, openmp
 ):
-    layout = tuple(tuple(core + cores * thread for thread in range(threads)) for core in range(cores))
+    topology = tuple(tuple(core + cores * thread for thread in range(threads)) for core in range(cores))
 
-    seating = seat(layout, (), ranks, Needs(threads=openmp))
+    layout = place_ranks(topology, (), ranks, CpuNeeds(threads=openmp))
 
-    taken = [cpu % cores for place in seating.seats for cpu in place.cpus]
-    overlaps = bool(set(taken) & {cpu % cores for cpu in seating.compiler_cpus})
-    assert len(seating.seats) == ranks and seating.compilers >= 1
+    taken = [cpu % cores for place in layout.placements for cpu in place.cpus]
+    overlaps = bool(set(taken) & {cpu % cores for cpu in layout.compiler_cpus})
+    assert len(layout.placements) == ranks and layout.compilers >= 1
     assert len(set(taken)) == len(taken) or ranks > cores
-    assert {place.shares_cores for place in seating.seats} == {overlaps}
+    assert {place.shares_cores for place in layout.placements} == {overlaps}
     assert not overlaps or ranks >= cores or (openmp and cores < 4)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.projects import ROOT, Project, wait_until
 from warptune.cli import watch
 from warptune.cli.layout import width_of
-from warptune.orchestrator.beacon import Beacon
+from warptune.orchestrator.beacon import Heartbeat
 from warptune.orchestrator.census import census
 from warptune.orchestrator.lookout import DEAD_AFTER_S, RUNNING, Lookout, Sighting, request_stop
 from warptune.orchestrator.pace import Pace, Point
@@ -61,13 +61,13 @@ def test_a_local_run_whose_pid_was_reused_is_dead_and_a_later_run_clears_it_away
     gone = leave(tmp_path, replace(ELSEWHERE, machine=this_machine(), born=birth_of(1) + "0"))
     far = leave(tmp_path, replace(ELSEWHERE, started_us=2), "b")
     assert states(Lookout(tmp_path)) == ["dead", "unsure"]
-    with Beacon(tmp_path, [], threading.Event(), time.monotonic()):
+    with Heartbeat(tmp_path, [], threading.Event(), time.monotonic()):
         assert (gone.exists(), far.exists()) == (False, True)
 
 
 def test_a_busy_run_keeps_beating_hears_a_stop_and_leaves_why_it_failed(tmp_path):
     stop, lookout = threading.Event(), Lookout(tmp_path)
-    with pytest.raises(StorageError), Beacon(tmp_path, ["op"], stop, time.monotonic()):
+    with pytest.raises(StorageError), Heartbeat(tmp_path, ["op"], stop, time.monotonic()):
         (first,) = lookout.look()
         request_stop(first)
         assert stop.wait(30)
@@ -79,7 +79,7 @@ def test_a_busy_run_keeps_beating_hears_a_stop_and_leaves_why_it_failed(tmp_path
 
 def test_a_status_that_cannot_be_written_stops_nothing(tmp_path):
     (tmp_path / "live").write_text("in the way")
-    beacon = Beacon(tmp_path, [], threading.Event(), time.monotonic())
+    beacon = Heartbeat(tmp_path, [], threading.Event(), time.monotonic())
     with beacon:
         beacon.name_run("r")
     assert (tmp_path / "live").read_text() == "in the way"

@@ -35,7 +35,7 @@ class Hungry(Toy):
         x, n = job.config["x"], problem.g.n
         time_us = 100.0 * (1 + x)
         outcome = Outcome(job.id, "ok", time_us, (time_us,))
-        if problem.target.record.objective == "energy":
+        if problem.device_op.record.objective == "energy":
             energy_uj = self.waste * (9000.0 + 1000 * (x - 4 - n) ** 2)
             outcome = outcome._replace(energy_uj=energy_uj, samples_uj=(energy_uj,) * 9)
         return outcome, 0.01
@@ -47,7 +47,7 @@ def tune(path, shapes=(1,), waste=1.0, **options):
     cluster = Cluster(world, shapes, db=PerfDb.create(path), **options)
     cluster.add_rank(FAST)
     cluster.run()
-    write_run(path, Run(state="started", operations=(cluster.scheduler.targets[0].record,)), *cluster.stored)
+    write_run(path, Run(state="started", operations=(cluster.scheduler.device_ops[0].record,)), *cluster.stored)
     return cluster
 
 
@@ -71,7 +71,7 @@ def test_each_objective_has_its_own_trials_and_winner_and_the_newest_run_chooses
 
 def test_a_resumed_search_ranks_what_it_recalls_by_energy(tmp_path):
     first = tune(tmp_path / "whole", objective="energy")
-    write_run(tmp_path / "cut", Run(state="started", operations=(first.scheduler.targets[0].record,)), *first.trials)
+    write_run(tmp_path / "cut", Run(state="started", operations=(first.scheduler.device_ops[0].record,)), *first.trials)
     assert (tune(tmp_path / "cut", objective="energy").trials, picks(tmp_path / "cut")) == ([], [THRIFTIEST])
 
 
@@ -93,7 +93,7 @@ def test_strategies_are_told_energies(tmp_path):
 
 
 def test_an_energy_run_that_held_no_final_hides_nothing(tmp_path):
-    record = tune(tmp_path).scheduler.targets[0].record
+    record = tune(tmp_path).scheduler.device_ops[0].record
     write_run(tmp_path, Run(state="started", operations=(replace(record, objective="energy"),)))
     assert picks(tmp_path) == [FASTEST]
 
@@ -113,7 +113,7 @@ def test_bench_takes_the_objective_of_what_is_selected(tmp_path):
     tune(tmp_path)
     tune(tmp_path, objective="energy")
     planner = Planner({operation(CONFIGS): [Shape({"n": 1})]}, Options(db=tmp_path, bench=True), print)
-    assert planner.targets(FAST)[0].record.objective == "energy"
+    assert planner.device_ops(FAST)[0].record.objective == "energy"
 
 
 def test_diff_compares_energy_with_energy_only(tmp_path):

@@ -12,8 +12,8 @@ from warptune.tasks.programs import mpi
 
 
 def try_out(spec, device=None):
-    (target,) = Planner({spec: [Shape({})]}, Options(), print).targets(device or cpu_device())
-    return preflight(target)
+    (device_op,) = Planner({spec: [Shape({})]}, Options(), print).device_ops(device or cpu_device())
+    return preflight(device_op)
 
 
 def test_a_cuda_entry_may_be_named_only_by_a_macro(tmp_path):

@@ -17,8 +17,8 @@ from warptune.tasks.values import from_key
 
 def assert_exact(cluster):
     """Every planned trial is stored once, with its true status, and every geometry has one true winner."""
-    world, problems = cluster.world, [p for target in cluster.scheduler.targets for p in target.problems]
-    places = [(problem.target.record.device, problem.g.n) for problem in problems]
+    world, problems = cluster.world, [p for device_op in cluster.scheduler.device_ops for p in device_op.problems]
+    places = [(problem.device_op.record.device, problem.g.n) for problem in problems]
     stored = [(t.device, from_key(t.geometry)["n"], from_key(t.config)["x"], t.status) for t in cluster.trials]
     assert sorted(stored) == sorted((*place, x, world.status(x)) for place in places for x in range(world.configs))
     assert sorted(cluster.winners) == sorted((*place, world.best(*place)) for place in places)
@@ -195,7 +195,7 @@ def test_inputs_that_can_never_be_fetched_end_their_geometry():
     cluster.add_rank(FAST)
     cluster.run()
 
-    assert "cannot fetch" in cluster.scheduler.targets[0].problems[0].failure.reason
+    assert "cannot fetch" in cluster.scheduler.device_ops[0].problems[0].failure.reason
 
 
 def test_a_broken_rank_blames_no_config_even_while_the_others_meet_real_failures():

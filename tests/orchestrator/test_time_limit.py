@@ -46,7 +46,7 @@ def test_small_geometries_do_not_wait_for_huge_ones_and_the_limit_holds(strategy
     assert cluster.now < 66
     assert sorted(n for _, n, _ in cluster.winners) == [1, 4, 16, 256]
     assert min(Counter(from_key(trial.geometry)["n"] for trial in cluster.trials)[n] for n in (1, 4, 16)) == 8
-    unsolved = [problem for problem in cluster.scheduler.targets[0].problems if problem.failure]
+    unsolved = [problem for problem in cluster.scheduler.device_ops[0].problems if problem.failure]
     assert len(unsolved) == 2 and all(p.cut_short and "--time ran out" in p.failure.reason for p in unsolved)
 
 

@@ -67,9 +67,9 @@ def test_a_long_trial_and_a_hang_lie_where_they_happened_and_idle_time_is_neithe
     watched.wait(5)
     watched.work("timing", 10)
     watched.wait(5)
-    watched.rank.flights.append("a batch")
+    watched.rank.batches.append("a batch")
     watched.wait(30)
-    watched.rank.flights.clear()
+    watched.rank.batches.clear()
     watched.rank.account.restarts += 1
     watched.wait(5)
 

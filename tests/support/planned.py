@@ -25,16 +25,16 @@ class Tuning:
         self.time_us, self.trials = time_us or (lambda n, job: bowl_us(n, job.config)), []
         operation = wt.Operation(name="op", fields={"n": int}, arguments=print, reference=print, solvers=offered)
         planner = Planner({operation: [Shape({"n": n}) for n in sizes]}, Options(**options), print)
-        scheduler, (self.target,) = Scheduler(Limits(timeout_s=30)), planner.targets(device)
-        scheduler.add_target(self.target)
-        db, records = db and PerfDb.create(db), [Run(state="started", operations=(self.target.record,))]
-        for problem in planner.recalled(self.target, db):
+        scheduler, (self.device_op,) = Scheduler(Limits(timeout_s=30)), planner.device_ops(device)
+        scheduler.add_device_op(self.device_op)
+        db, records = db and PerfDb.create(db), [Run(state="started", operations=(self.device_op.record,))]
+        for problem in planner.recalled(self.device_op, db):
             scheduler.add_problem(problem)
         simulation = Simulation(scheduler, self, records.append, 1, Costs())
         simulation.add_rank(device)
         simulation.run()
         self.trials = [record for record in records if isinstance(record, Trial)]
-        self.best_us = [problem.best_us for problem in self.target.problems]
+        self.best_us = [problem.best_us for problem in self.device_op.problems]
         if db:
             writer = RunWriter(db)
             for record in records:

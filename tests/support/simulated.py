@@ -46,7 +46,7 @@ class Toy:
     def trial(self, problem, job, rank):
         x, slowness = job.config["x"], 4 if rank in self.slow_ranks else 1
         status = "wrong_result" if rank in self.broken_ranks else self.status(x)
-        time_us = slowness * self.time_us(problem.target.record.device, problem.g.n, x) if status == "ok" else None
+        time_us = slowness * self.time_us(problem.device_op.record.device, problem.g.n, x) if status == "ok" else None
         return Outcome(job.id, status, time_us, (time_us,) if time_us else ()), slowness * self.trial_s
 
 
@@ -58,10 +58,10 @@ class Cluster(Simulation):
         shapes = [shape if isinstance(shape, Shape) else Shape({"n": shape}) for shape in shapes]
         planner = Planner({operation(world.configs): shapes}, options, print)
         scheduler = Scheduler(Limits(timeout_s=30, deadline=deadline))
-        for target in (target for device in devices for target in planner.targets(device)):
-            target.builds[0].is_compiled = world.compile_s > 0
-            scheduler.add_target(target)
-            for problem in planner.recalled(target, db):
+        for device_op in (device_op for device in devices for device_op in planner.device_ops(device)):
+            device_op.builds[0].is_compiled = world.compile_s > 0
+            scheduler.add_device_op(device_op)
+            for problem in planner.recalled(device_op, db):
                 scheduler.add_problem(problem)
         self.stored = []
         self.lose_dataset = False

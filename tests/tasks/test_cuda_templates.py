@@ -53,9 +53,9 @@ def compiled(folder, entries):
         reference=lambda g, a: {"c": ones},
         solvers=[solver],
     )
-    (target,) = Planner({operation: [Shape({})]}, Options(), print).targets(fake_cupy.DEVICE)
-    preflight(target)
-    return compile_job(target.builds[0].compile_job((), 0))
+    (device_op,) = Planner({operation: [Shape({})]}, Options(), print).device_ops(fake_cupy.DEVICE)
+    preflight(device_op)
+    return compile_job(device_op.builds[0].compile_job((), 0))
 
 
 def test_each_name_gives_its_own_instance(tmp_path):
