@@ -7,6 +7,7 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from warptune import kernels as kernels
     from warptune.dispatch import perf_dispatch as perf_dispatch
     from warptune.orchestrator.results import TuneResult as TuneResult
     from warptune.orchestrator.search.protocol import Candidate as Candidate
@@ -68,6 +69,8 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> object:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("warptune")
+    if name == "kernels":
+        return importlib.import_module("warptune.kernels")
     if name not in _HOMES:
         raise AttributeError(f"warptune has no {name!r}. It has: {', '.join(_HOMES)}")
     value = globals()[name] = getattr(importlib.import_module(f"warptune.{_HOMES[name]}"), name)
@@ -75,4 +78,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*_HOMES, "__version__"]
+    return [*_HOMES, "__version__", "kernels"]

@@ -1,17 +1,18 @@
 """`wt.tune` and `wt.bench`: what the commands of those names do, for scripts and notebooks."""
 
+import functools
+import inspect
 import os
-import time as clock
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, Unpack, get_args
 
-from warptune.orchestrator.options import DEFAULT_DB, DEFAULT_TIMEOUT_S, Options, parse_duration
+from warptune.orchestrator.options import FIELDS, BenchKeywords, Options, TuneKeywords, as_tuple
 from warptune.orchestrator.progress import Observer, Silent
 from warptune.orchestrator.results import TuneResult
 from warptune.orchestrator.run import Run
-from warptune.orchestrator.search.loading import load_strategy
-from warptune.orchestrator.search.protocol import StrategyFactory
 from warptune.orchestrator.workload import ShapeSource, make_workload, tuned_workload
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.errors import SpecError, StorageError
@@ -19,33 +20,37 @@ from warptune.tasks.loading import load_spec, named, require_distinct_names, spe
 from warptune.tasks.records import RunState
 from warptune.tasks.spec import Operation
 
+P = ParamSpec("P")
+SpecArgument = str | os.PathLike[str] | Operation | Sequence[Operation]
 
+
+def _with_keywords(function: Callable[P, TuneResult]) -> Callable[P, TuneResult]:
+    """Spells out `**keywords` in the signature, so that `help` lists them and an unknown one is a TypeError."""
+    *own, gathered = inspect.signature(function).parameters.values()
+    own += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=FIELDS[name].default, annotation=kind)
+        for name, kind in get_args(gathered.annotation)[0].__annotations__.items()
+    ]
+    signature = inspect.Signature(own, return_annotation=TuneResult)
+
+    @functools.wraps(function)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> TuneResult:
+        signature.bind(*arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    vars(checked)["__signature__"] = signature
+    return checked
+
+
+@_with_keywords
 def tune(
-    spec: str | os.PathLike[str] | Operation | Sequence[Operation],
+    spec: SpecArgument,
     *,
     shapes: ShapeSource | Iterable[ShapeSource] = (),
     operation: str | None = None,
-    solvers: str | Iterable[str] = (),
-    db: str | os.PathLike[str] = DEFAULT_DB,
-    strategy: str | StrategyFactory = "auto",
-    objective: str = "time",
-    budget: int | None = None,
-    time: str | float | None = None,
-    timeout: str | float = DEFAULT_TIMEOUT_S,
-    device: str = "auto",
-    ranks: int | None = None,
-    cores: int | None = None,
-    address: str | None = None,
-    shard: str | None = None,
-    seed: int = 0,
-    retune: bool = False,
-    cold: bool = False,
-    cooldown: str | float = 0.0,
-    compile_only: bool = False,
-    archs: str | Iterable[str] = (),
-    dry_run: bool = False,
     observer: Observer | None = None,
     raise_on_interrupt: bool = True,
+    **keywords: Unpack[TuneKeywords],
 ) -> TuneResult:
     """Tunes `spec`, resuming from `db`. The keywords are the flags of `warptune tune`.
 
@@ -53,63 +58,27 @@ def tune(
     text such as `"m=64,n=8"`. Nothing is printed: pass an `observer` to follow the run. Bad input raises
     `wt.WarptuneError`. Ctrl-C saves first, and then raises KeyboardInterrupt unless `raise_on_interrupt` is false.
     """
-    started = clock.monotonic()
-    options = Options(
-        db=Path(db),
-        solvers=_several(solvers),
-        strategy=load_strategy(strategy),
-        objective=objective,
-        budget=budget,
-        time_s=None if time is None else parse_duration(time, "--time"),
-        timeout_s=parse_duration(timeout, "--timeout"),
-        device=device,
-        ranks=ranks,
-        cores=cores,
-        address=address,
-        shard=shard,
-        seed=seed,
-        retune=retune,
-        cold=cold,
-        cooldown_s=parse_duration(cooldown, "--cooldown"),
-        compile_only=compile_only,
-        archs=_several(archs),
-        dry_run=dry_run,
-    )
+    started, options = time.monotonic(), Options.parse(keywords)
     operations, file = _operations(spec)
-    workload, notes = make_workload(named(operations, operation), _several(shapes))
+    workload, notes = make_workload(named(operations, operation), as_tuple(shapes))
     run = Run(workload, file, options, observer or Silent(), started)
     for note in notes:
         run.note(note)
     return _execute(run, raise_on_interrupt)
 
 
+@_with_keywords
 def bench(
-    spec: str | os.PathLike[str] | Operation | Sequence[Operation],
+    spec: SpecArgument,
     *,
     operation: str | None = None,
-    db: str | os.PathLike[str] = DEFAULT_DB,
-    timeout: str | float = DEFAULT_TIMEOUT_S,
-    device: str = "auto",
-    ranks: int | None = None,
-    cores: int | None = None,
-    address: str | None = None,
-    cold: bool = False,
     observer: Observer | None = None,
     raise_on_interrupt: bool = True,
+    **keywords: Unpack[BenchKeywords],
 ) -> TuneResult:
     """Holds a new final between each geometry's winners, stale or unconfirmed ones too, and its defaults."""
-    started = clock.monotonic()
-    options = Options(
-        db=Path(db),
-        strategy="exhaustive",
-        timeout_s=parse_duration(timeout, "--timeout"),
-        device=device,
-        ranks=ranks,
-        cores=cores,
-        address=address,
-        cold=cold,
-        bench=True,
-    )
+    started, options = time.monotonic(), replace(Options.parse(keywords), strategy="exhaustive", bench=True)
+    db = keywords.get("db", options.db)
     operations, file = _operations(spec)
     workload = tuned_workload(named(operations, operation), PerfDb.open(db))
     run = Run(workload, file, options, observer or Silent(), started)
@@ -137,9 +106,3 @@ def _operations(spec: object) -> tuple[list[Operation], Path | None]:
         )
     require_distinct_names(operations, "wt.tune")
     return operations, None
-
-
-def _several(given: object) -> tuple[Any, ...]:
-    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
-        return () if given is None else (given,)
-    return tuple(given)

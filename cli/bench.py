@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from warptune.cli import diff as diff_view
 from warptune.cli import rates
@@ -11,6 +10,7 @@ from warptune.cli.output import Exit, Output, warn
 from warptune.cli.sides import Side, place_of, read_db, read_side, rivals
 from warptune.cli.text import short_geometry
 from warptune.cli.tune import exit_status
+from warptune.orchestrator.options import BenchKeywords
 from warptune.orchestrator.results import Unsolved
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import current_operations
@@ -24,21 +24,20 @@ DEFAULT_FAIL_SLOWER = 10.0  # percent, with --against
 
 def run(
     spec: str,
-    db: str,
+    operation: str | None,
+    keywords: BenchKeywords,
     against: str | None,
     fail_slower: float | None,
     across_devices: bool,
     format: str,
-    **options: Any,
 ) -> Exit:
-    """`options` are those of `wt.bench`."""
-    output = Output()
+    output, db = Output(), os.fspath(keywords["db"])
     diff_view.check_limit(fail_slower)
     if across_devices and against is None:
         raise OptionError("--across-devices needs the other machine's results. Add --against OTHER_DB.")
     baseline = _baseline(db, against)
     with observe() as observer:
-        result = bench(spec, db=db, **options, observer=observer, raise_on_interrupt=False)
+        result = bench(spec, operation=operation, observer=observer, raise_on_interrupt=False, **keywords)
     if result.state == RunState.INTERRUPTED:
         warn(f"Interrupted. What was re-timed is saved in {db}.")
         return Exit.INTERRUPTED

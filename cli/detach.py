@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from warptune.cli.observers import PlainLines
 from warptune.cli.output import Exit, Output, warn
 from warptune.cli.suggestions import as_argument, command
-from warptune.cli.tune import report
+from warptune.cli.tune import Request, report
 from warptune.orchestrator.progress import Progress
 from warptune.storage.atomic import reason
 from warptune.tasks.errors import OptionError, SetupError, StorageError
@@ -21,9 +21,10 @@ from warptune.tasks.errors import OptionError, SetupError, StorageError
 FOLDER = "logs"
 
 
-def run(spec: str, *, as_json: bool, profile: bool, **options: Any) -> int:
+def run(request: Request, *, as_json: bool, profile: bool) -> int:
     """Returns twice: in the foreground once the run is under way, and in the background when it ends."""
-    if options["dry_run"] or options["compile_only"]:
+    db = os.fspath(request.keywords["db"])
+    if request.keywords["dry_run"] or request.keywords["compile_only"]:
         raise OptionError("--detach is for a run that measures. Leave it out with --dry-run and --compile-only.")
     try:
         early = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  # the log, until there is a perf-db to hold it
@@ -35,14 +36,12 @@ def run(spec: str, *, as_json: bool, profile: bool, **options: Any) -> int:
         ) from None
     if pid:
         os.close(tell)
-        return _foreground(pid, hear, early, options["db"], as_json)
+        return _foreground(pid, hear, early, db, as_json)
     os.close(hear)
     os.setsid()
     _print_to(early.fileno())
     sys.stdout = sys.stderr
-    from warptune.tuning import tune
-
-    result = tune(spec, **options, observer=_Handover(Path(options["db"]), early, tell), raise_on_interrupt=False)
+    result = request.tune(_Handover(Path(db), early, tell))
     return report(result, Output(), as_json=False, profile=profile, dry_run=False)
 
 

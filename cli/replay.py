@@ -8,18 +8,14 @@ from contextlib import suppress
 from warptune.cli.layout import Row, styled, table
 from warptune.cli.output import Exit, Output, PipeClosed, warn
 from warptune.cli.text import MISSING, choice, count, microseconds
-from warptune.orchestrator.options import Options
+from warptune.orchestrator.options import Options, SearchKeywords
 from warptune.orchestrator.replay import Replay, replay
-from warptune.orchestrator.search.loading import load_strategy
 from warptune.storage.recorded import Recording, read_recording
 from warptune.tasks.values import as_text
 
 
-def run(
-    path: str, operation: str | None, device: str | None, *, strategy: str, budget: int | None, seed: int, as_json: bool
-) -> Exit:
-    output = Output()
-    options = Options(strategy=load_strategy(strategy), budget=budget, seed=seed)
+def run(path: str, operation: str | None, device: str | None, keywords: SearchKeywords, *, as_json: bool) -> Exit:
+    output, options = Output(), Options.parse(keywords)
     recording = read_recording(path, operation, device)
     for note in recording.notes:
         warn(f"note: {note}")

@@ -3,25 +3,40 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
 from warptune.cli import rates, summary
 from warptune.cli.observers import observe
 from warptune.cli.output import Exit, Output, PipeClosed, warn
 from warptune.cli.suggestions import as_argument, command
 from warptune.cli.text import count
+from warptune.orchestrator.options import TuneKeywords
+from warptune.orchestrator.progress import Observer
 from warptune.orchestrator.results import TuneResult
 from warptune.tasks.records import RunState
 
 
-def run(spec: str, *, as_json: bool, profile: bool, **options: Any) -> Exit:
-    """`options` are those of `wt.tune`."""
-    output = Output()
-    from warptune.tuning import tune
+class Request(NamedTuple):
+    """The arguments of `wt.tune`, as the command line gave them."""
 
+    spec: str
+    shapes: list[Path | str]
+    operation: str | None
+    keywords: TuneKeywords
+
+    def tune(self, observer: Observer) -> TuneResult:
+        from warptune.tuning import tune
+
+        spec, shapes, operation, keywords = self
+        return tune(spec, shapes=shapes, operation=operation, observer=observer, raise_on_interrupt=False, **keywords)
+
+
+def run(request: Request, *, as_json: bool, profile: bool) -> Exit:
+    output = Output()
     with observe() as observer:
-        result = tune(spec, **options, observer=observer, raise_on_interrupt=False)
-    return report(result, output, as_json=as_json, profile=profile, dry_run=options["dry_run"])
+        result = request.tune(observer)
+    return report(result, output, as_json=as_json, profile=profile, dry_run=request.keywords["dry_run"])
 
 
 def report(result: TuneResult, output: Output, *, as_json: bool, profile: bool, dry_run: bool) -> Exit:

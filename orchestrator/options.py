@@ -1,10 +1,16 @@
-"""What a run may be asked to do. `wt.tune` takes these as keywords, and `warptune tune` as flags."""
+"""What a run may be asked to do.
+
+An option is a field of `Options`, which gives its flag and default, and a key of `TuneKeywords`, which gives the
+types that `wt.tune` accepts for it. The command line and `help(wt.tune)` are built from those two.
+"""
 
 import math
+import os
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self, TypedDict
 
 from warptune.tasks.errors import OptionError, suggest
 
@@ -21,28 +27,101 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_SECONDS = 365 * 86400
 
 
+class Flag(NamedTuple):
+    """How the command line spells an option. One with no metavar is a switch, and `N` stands for a whole number."""
+
+    name: str
+    metavar: str
+    help: str
+    choices: Sequence[str] = ()  # for the shell's completion
+
+
+class BenchKeywords(TypedDict, total=False):
+    """The options that `wt.bench` takes."""
+
+    db: str | os.PathLike[str]
+    timeout: str | float
+    device: str
+    ranks: int | None
+    cores: int | None
+    address: str | None
+    cold: bool
+
+
+class SearchKeywords(TypedDict, total=False):
+    """The options that `replay` takes."""
+
+    strategy: "str | StrategyFactory"
+    budget: int | None
+    seed: int
+
+
+class TuneKeywords(BenchKeywords, SearchKeywords, total=False):
+    """The options that `wt.tune` takes."""
+
+    solvers: str | Iterable[str]
+    objective: str
+    time: str | float | None
+    shard: str | None
+    retune: bool
+    cooldown: str | float
+    compile_only: bool
+    archs: str | Iterable[str]
+    dry_run: bool
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
-    db: Path = Path(DEFAULT_DB)
-    solvers: tuple[str, ...] = ()  # empty: all
-    strategy: "str | StrategyFactory" = "auto"
-    objective: str = "time"
-    budget: int | None = None  # trials per geometry, those in the db included
-    time_s: float | None = None  # for the whole run
-    timeout_s: float = DEFAULT_TIMEOUT_S  # for one run of a kernel
-    device: str = "auto"
-    ranks: int | None = None
-    cores: int | None = None  # per CPU rank
-    address: str | None = None
-    shard: str | None = None  # "I/N"
-    seed: int = 0
-    retune: bool = False
-    cold: bool = False
-    cooldown_s: float = 0.0  # rest after each trial
-    compile_only: bool = False
-    archs: tuple[str, ...] = ()  # with `compile_only`: GPUs that are not here
-    dry_run: bool = False
+    """A run's options, parsed and checked. A field's keyword is its name without the unit `_s`."""
+
+    solvers: Annotated[tuple[str, ...], Flag("--solver", "NAME", "Tune only this solver. Repeatable.")] = ()
+    db: Annotated[Path, Flag("--db", "DIR", "The perf-db to resume from and add to.")] = Path(DEFAULT_DB)
+    strategy: Annotated[
+        "str | StrategyFactory", Flag("--strategy", "NAME", f"{', '.join(STRATEGIES)} or FILE.py:NAME.", STRATEGIES)
+    ] = "auto"
+    objective: Annotated[
+        str, Flag("--objective", "NAME", "What to minimise: time, or energy on a GPU.", OBJECTIVES)
+    ] = "time"
+    budget: Annotated[int | None, Flag("--budget", "N", "Trials per geometry, those in the perf-db included.")] = None
+    time_s: Annotated[
+        float | None, Flag("--time", "DURATION", "Limit for the whole run, such as 90s, 10m or 1h30m.")
+    ] = None
+    timeout_s: Annotated[float, Flag("--timeout", "SECONDS", "Limit for one run of a kernel.")] = DEFAULT_TIMEOUT_S
+    device: Annotated[str, Flag("--device", "KIND", f"One of: {', '.join(DEVICES)}.", DEVICES)] = "auto"
+    ranks: Annotated[int | None, Flag("--ranks", "N", "How many benchmark actors to use.")] = None
+    cores: Annotated[int | None, Flag("--cores", "N", "Cores for each CPU rank.")] = None
+    address: Annotated[str | None, Flag("--address", "HOST:PORT", "Join this Ray cluster.")] = None
+    shard: Annotated[str | None, Flag("--shard", "I/N", "Do part I of N of the job; merge joins the parts.")] = None
+    seed: Annotated[int, Flag("--seed", "N", "Seed of the search.")] = 0
+    retune: Annotated[bool, Flag("--retune", "", "Measure afresh what the perf-db already holds.")] = False
+    cold: Annotated[bool, Flag("--cold", "", "Time with cold hardware caches.")] = False
+    cooldown_s: Annotated[float, Flag("--cooldown", "SECONDS", "Rest after each trial.")] = 0.0
+    compile_only: Annotated[bool, Flag("--compile-only", "", "Fill the binary cache, and measure nothing.")] = False
+    archs: Annotated[
+        tuple[str, ...], Flag("--arch", "sm_NN", "With --compile-only: a GPU that is not here. Repeatable.")
+    ] = ()
+    dry_run: Annotated[bool, Flag("--dry-run", "", "Print what would be measured, and stop.")] = False
     bench: bool = False  # only re-time what the db has selected
+
+    @classmethod
+    def parse(cls, keywords: BenchKeywords | SearchKeywords) -> Self:
+        """Converts keywords as users give them: durations as text, a strategy as a file, one value for several."""
+        from warptune.orchestrator.search.loading import load_strategy  # too slow an import for --help
+
+        values: dict[str, Any] = {}
+        given: Mapping[str, Any] = keywords
+        for keyword, value in given.items():
+            field = FIELDS[keyword]
+            if field.name != keyword and value is not field.default:
+                value = parse_duration(value, f"--{keyword}")
+            elif field.default == ():
+                value = as_tuple(value)
+            elif keyword == "db":
+                value = Path(value)
+            elif keyword == "strategy":
+                value = load_strategy(value)
+            values[field.name] = value
+        return cls(**values)
 
     def __post_init__(self) -> None:
         for flag, choice, choices in (
@@ -80,6 +159,16 @@ class Options:
             "db": str(self.db),
             "strategy": strategy,
         }
+
+
+FIELDS = {field.name.removesuffix("_s"): field for field in fields(Options)}  # by keyword
+
+
+def as_tuple(given: object) -> tuple[Any, ...]:
+    """The items of an argument that may be several values, one, or None."""
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        return () if given is None else (given,)
+    return tuple(given)
 
 
 def parse_duration(duration: str | float, name: str) -> float:

@@ -1,13 +1,16 @@
 """The Typer application, and what its commands have in common."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar, get_args
 
 import typer
 
 from warptune.cli.commands.completion import completer
 from warptune.cli.output import Output
-from warptune.orchestrator.options import STRATEGIES
+from warptune.orchestrator.options import FIELDS
+
+F = TypeVar("F", bound=Callable[..., None])
 
 app = typer.Typer(
     help="Finds the fastest correct kernel for every problem size and device.",
@@ -42,9 +45,37 @@ def argument(metavar: str, help: str) -> Any:
     return typer.Argument(metavar=metavar, help=help, show_default=False, autocompletion=completer(metavar))
 
 
+def with_options(**helps: str) -> Callable[[F], F]:
+    """Gives a command a flag for each key of its `**options`, listed before its own keyword-only flags.
+
+    `helps` replace the flags' usual help, by keyword.
+    """
+
+    def decorate(command: F) -> F:
+        *own, gathered = inspect.signature(command).parameters.values()
+        keys = get_args(gathered.annotation)[0].__annotations__
+        added = [_parameter(keyword, helps) for keyword in FIELDS if keyword in keys]
+        vars(command)["__signature__"] = inspect.Signature(sorted([*added, *own], key=lambda one: one.kind))
+        return command
+
+    return decorate
+
+
+def _parameter(keyword: str, helps: dict[str, str]) -> inspect.Parameter:
+    name, metavar, help, choices = get_args(FIELDS[keyword].type)[1]
+    help = helps.get(keyword, help)
+    default: Any = FIELDS[keyword].default
+    kind: Any = {"": bool, "N": int}.get(metavar, str)
+    if default == ():
+        kind, default = list[str], None
+    elif kind is str and default is not None:
+        default = f"{default:g}" if isinstance(default, float) else str(default)
+    annotation = Annotated[kind, option(name, metavar, help, choices=choices) if metavar else flag(name, help)]
+    return inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
 Spec = Annotated[str, argument("SPEC", "A spec's Python file, or a built-in such as gemm.")]
 Db = Annotated[str, argument("DB", "A perf-db's folder, or DB@SNAPSHOT.")]
-Strategy = Annotated[str, option("--strategy", "NAME", f"{', '.join(STRATEGIES)} or FILE.py:NAME.", choices=STRATEGIES)]
 OnlyOperation = Annotated[str | None, option("--operation", "NAME", "Only this operation.")]
 OnlyDevice = Annotated[str | None, option("--device", "NAME", "Only devices whose name contains this.")]
 Where = Annotated[list[str] | None, option("--where", "K=V,...", "Only geometries with these values.")]
