@@ -3,7 +3,7 @@
 import importlib.metadata
 import sys
 
-from warptune.tasks.compilers import c
+from warptune.tasks.compilers import c, nvrtc
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.jobs import Macros as Macros
 from warptune.tasks.compilers.workshop import compiler_for
@@ -104,7 +104,7 @@ class _SourceBuild(Build):
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
         return CompileJob(
             kind=self.device.kind,
-            target=compile_target(self.device),
+            target=self._target,
             toolchain=self.toolchain,
             tree=self._tree,
             entries=self.solver.entries,
@@ -129,6 +129,11 @@ class _SourceBuild(Build):
         launch, constants = (solver.launch, solver.constants) if isinstance(solver, Cuda) else (None, {})
         self._constants = sorted(constants.items())
         code = Fingerprint(solver.defines, launch).digest
+        self._target = compile_target(self.device)
+        if solver.kind == "cuda":
+            self._target = nvrtc.target_for(self.device, self._flags)
+            if self._target != self.device.arch and nvrtc.tests_features(self._tree):
+                code += self._target  # other sources give the same code for the plain target, so its results hold
         return digest(self._tree.digest, repr((solver.entries, self._flags, self._constants)), code)
 
 

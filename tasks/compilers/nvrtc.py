@@ -7,22 +7,33 @@ import os
 import re
 import tempfile
 import threading
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
+from warptune.tasks.devices import Device
 from warptune.tasks.errors import SetupError
 from warptune.tasks.extras import install_hint
 
 INSTALL_HINT = install_hint("cuda")
 
 _WORKING_FOLDER = threading.Lock()
+_HAS_SEED_AND_CACHE = (12, 9)  # from here on there are --frandom-seed, a cache in the driver, and --no-cache
+# Without a seed, private names hold the process id, unless a public function is defined whose name can serve.
+_PUBLIC_FUNCTION = 'extern "C" __device__ void warptune() {}\n'
+_FIRST_WITH_SPECIFIC_FEATURES = 90
+_FEATURE_MACRO = re.compile(rb"__CUDA_ARCH_(FEAT_|SPECIFIC__|FAMILY_SPECIFIC__|HAS_FEATURE__)")
+
+
+def version() -> tuple[int, int]:
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return major, minor
 
 
 def toolchain() -> str:
-    _, major, minor = _nvrtc().nvrtcVersion()
-    return f"nvrtc {major}.{minor}"
+    return "nvrtc {}.{}".format(*version())
 
 
 def supports(arch: str) -> bool:
@@ -30,12 +41,24 @@ def supports(arch: str) -> bool:
     return arch in (f"sm_{number}" for number in numbers)
 
 
+def target_for(device: Device, flags: Sequence[str]) -> str:
+    """`sm_90a` for an sm_90 GPU: only that target has all of its instructions, such as wgmma."""
+    is_specific = device.capability >= _FIRST_WITH_SPECIFIC_FEATURES and not _names_target(flags)
+    return f"sm_{device.capability}a" if is_specific else device.arch
+
+
+def tests_features(tree: SourceTree) -> bool:
+    """Whether the source can tell `sm_90a` from `sm_90`, and so may compile to other code for it."""
+    return any(_FEATURE_MACRO.search(content) for _, content in tree.files)
+
+
 def compile_job(job: CompileJob, root: Path) -> Compiled:
     """`root` holds `job.tree`. `unpack` reads the binary."""
     nvrtc = _nvrtc()
     _clean_headers(job.tree, root)
     macros = "".join(f"#define {name} {text}\n" for name, text in job.macros)  # -D would reach NVRTC's own header
-    source = macros.encode() + b"#line 1\n" + _as_plain_text(dict(job.tree.files)[job.tree.main])
+    prelude = "" if version() >= _HAS_SEED_AND_CACHE else _PUBLIC_FUNCTION
+    source = (prelude + macros).encode() + b"#line 1\n" + _as_plain_text(dict(job.tree.files)[job.tree.main])
     status, program = nvrtc.nvrtcCreateProgram(source, os.fsencode(job.tree.main), 0, [], [])
     if status:
         return Compiled(None, f"NVRTC cannot read {job.tree.main}: {status.name}")
@@ -82,16 +105,28 @@ def _clean_headers(tree: SourceTree, root: Path) -> None:
             os.replace(file.name, root / name)
 
 
+def _names_target(flags: Sequence[str]) -> bool:
+    return any(flag.startswith(("-arch", "--gpu-architecture")) for flag in flags)
+
+
+def _options(job: CompileJob) -> list[str]:
+    options = [f"-I{folder or '.'}" for folder in (*job.tree.include_folders, *_cuda_include_folders())]
+    if not _names_target(job.flags):
+        options.append(f"--gpu-architecture={job.target}")
+    if job.for_debugging:
+        options += ["--generate-line-info", "--ptxas-options=--verbose"]
+    if version() >= _HAS_SEED_AND_CACHE:
+        # To use the driver's cache, NVRTC initialises the driver. And a hit there has no log.
+        ours = {"no-cache": "--no-cache", "frandom-seed": "--frandom-seed=0"}
+        options += [option for name, option in ours.items() if not any(name in flag for flag in job.flags)]
+    return [*options, *job.flags]
+
+
 def _compile(program: Any, job: CompileJob, root: Path) -> Compiled:
     nvrtc = _nvrtc()
     for entry in job.entries:
         nvrtc.nvrtcAddNameExpression(program, entry.encode())
-    folders = [*job.tree.include_folders, *_cuda_include_folders()]
-    options = [f"--gpu-architecture={job.target}", *(f"-I{folder or '.'}" for folder in folders), *job.flags]
-    if job.for_debugging:
-        options += ["--generate-line-info", "--ptxas-options=--verbose"]
-    if not any("frandom-seed" in flag for flag in job.flags):
-        options.append("--frandom-seed=0")  # or names in unnamed namespaces hold the process id
+    options = _options(job)
     # Paths end up in asserts, symbols and logs, so NVRTC sees only relative ones.
     with _WORKING_FOLDER, contextlib.chdir(root):
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(option) for option in options])

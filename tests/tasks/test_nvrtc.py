@@ -1,5 +1,6 @@
 import codecs
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -7,8 +8,12 @@ from pathlib import Path
 
 import pytest
 
+import warptune as wt
+from warptune.tasks.builds import Build
 from warptune.tasks.compilers import nvrtc
 from warptune.tasks.compilers.jobs import MAX_LOG_CHARACTERS, CompileJob, SourceTree
+from warptune.tasks.compilers.workshop import compile_once
+from warptune.tasks.devices import typical_gpu
 
 KERNEL = b'extern "C" __global__ void k(float* x) { x[0] = 1; }\n'
 # Each of these puts a path or a process id in the cubin, unless that is prevented.
@@ -24,7 +29,7 @@ def compile_source(source, headers=None, folders=(), **job):
 
 
 def test_names_its_version_and_architectures():
-    assert nvrtc.toolchain().startswith("nvrtc 13.")
+    assert re.fullmatch(r"nvrtc 1[2-9]\.\d+", nvrtc.toolchain())
     assert [nvrtc.supports(arch) for arch in ("sm_80", "sm_90", "sm_30", "sm_9", "90")] == [True, True] + 3 * [False]
 
 
@@ -110,3 +115,42 @@ def test_files_as_people_save_them_compile_like_clean_ones(saved):
 def test_unknown_flag_is_a_compile_error():
     compiled = compile_source(KERNEL, flags=("--no-such-flag",))
     assert compiled.binary is None and "--no-such-flag" in compiled.log
+
+
+def test_compiling_does_not_load_the_driver(tmp_path):
+    (tmp_path / "driver.c").write_text("#include <stdlib.h>\n__attribute__((constructor)) void load() { exit(7); }")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", "driver.c"], cwd=tmp_path, check=True)
+    code = f"import runpy; t = runpy.run_path({__file__!r}); assert t['compile_source'](t['KERNEL']).binary"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}, check=True)
+
+
+def build_of(folder, body, arch, flags=()):
+    (folder / "k.cu").write_text(f"__global__ void k(float* x) {{\n{body}\n}}")
+    solver = wt.Cuda(name="k", source=folder / "k.cu", entry="k", flags=flags, launch=lambda g, c: wt.Launch(1, 128))
+    operation = wt.Operation(
+        name="k", fields={"n": int}, arguments=lambda g, rng: {}, reference=lambda g, a: {}, solvers=[solver]
+    )
+    return Build(operation, solver, typical_gpu(arch))
+
+
+@pytest.mark.parametrize(
+    ("arch", "flags", "compiles"),
+    [("sm_90", [], True), ("sm_90", ["-arch=sm_90a"], True), ("sm_90", ["-arch=sm_90"], False), ("sm_80", [], False)],
+)
+def test_wgmma_compiles_for_hopper_unless_flags_name_another_target(tmp_path, arch, flags, compiles):
+    build = build_of(tmp_path, 'asm volatile("wgmma.fence.sync.aligned;");', arch, flags)
+    compiled = compile_once(build.compile_job((), 0))
+    assert (compiled.binary is not None) == compiles and ("wgmma" in compiled.log) != compiles
+
+
+def test_every_architecture_has_its_target(tmp_path):
+    archs = [f"sm_{number}" for number in range(75, 200) if nvrtc.supports(f"sm_{number}")]
+    jobs = {arch: build_of(tmp_path, "*x = 1;", arch).compile_job((), 0) for arch in archs}
+    assert [jobs[arch].target for arch in ("sm_89", "sm_90", "sm_120")] == ["sm_89", "sm_90a", "sm_120a"]
+    assert all(compile_once(job).binary for job in jobs.values())
+
+
+@pytest.mark.parametrize(("macro", "is_same"), [("__CUDA_ARCH__", True), ("__CUDA_ARCH_FEAT_SM90_ALL", False)])
+def test_the_target_is_part_of_a_build_only_if_the_source_can_tell(tmp_path, macro, is_same):
+    plain, specific = (build_of(tmp_path, f"#ifdef {macro}\n*x = 1;\n#endif", arch) for arch in ("sm_80", "sm_90"))
+    assert (plain.id == specific.id) == is_same
