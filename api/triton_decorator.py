@@ -14,6 +14,7 @@ from warptune.storage.skimming import skim_published
 from warptune.table import Table, TableWarning
 from warptune.tasks.devices import cuda_devices
 from warptune.tasks.errors import OptionError, StorageError, suggest
+from warptune.tasks.triton import compat
 from warptune.tasks.values import Scalar
 
 if TYPE_CHECKING:
@@ -79,9 +80,7 @@ class TunedKernel:
         return self.fn.run(*arguments, **named, **self._answer(arguments, named).config)
 
     def warmup(self, /, *arguments: Any, **named: Any) -> Any:
-        from triton.runtime.jit import MockTensor
-
-        return self.run(*map(MockTensor.wrap_dtype, arguments), warmup=True, **named)
+        return self.run(*map(compat.as_warmup_argument, arguments), warmup=True, **named)
 
     def select(self, /, *arguments: Any, **named: Any) -> Answer:
         """What a launch with these arguments would use, and why."""

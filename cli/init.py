@@ -27,7 +27,7 @@ def run(given: str, language: str, *, as_json: bool) -> None:
     }
     _write(texts)
     if language == "triton" and importlib.util.find_spec("triton") is None:
-        warn(f"note: it needs Triton, which is not installed. {install_hint('cuda,triton')}")
+        warn(f"note: it needs Triton, which is not installed. {install_hint('triton')}")
     spec, files = f"{base}.py", list(map(str, texts))
     if as_json:
         output.document({"operation": base.name, "spec": spec, "files": files})

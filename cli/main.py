@@ -1,12 +1,17 @@
 """The entry point: how each way of ending becomes an exit status."""
 
 import sys
+import warnings
+from typing import Any
 
 from warptune.cli.output import Exit, PipeClosed, warn
-from warptune.tasks.errors import WarptuneError
+from warptune.tasks.errors import VersionWarning, WarptuneError
+
+_usual_warning = warnings.formatwarning
 
 
 def main() -> None:
+    warnings.formatwarning = _plain_warning
     try:
         sys.exit(_run())
     except WarptuneError as error:
@@ -18,14 +23,20 @@ def main() -> None:
         sys.exit(Exit.INTERRUPTED)
 
 
+def _plain_warning(message: Warning | str, *place: Any, **more: Any) -> str:
+    return f"warning: {message}\n" if isinstance(message, VersionWarning) else _usual_warning(message, *place, **more)
+
+
 def _run() -> int | None:
     import typer  # here, so that an early Ctrl-C is quiet too
 
     from warptune.cli.commands import app
 
+    # The base of its usage errors has moved between Typer's versions, and only the latest export it.
+    refusal: type[Any] = [base for base in typer.BadParameter.__mro__ if hasattr(base, "format_message")][-1]
     try:
         status: int | None = app(prog_name="warptune", standalone_mode=False)
-    except typer.TyperException as error:
+    except refusal as error:
         message, context = error.format_message(), getattr(error, "ctx", None)
         if not message.startswith("Usage:"):  # which is the help, for a command line with no command
             message = f"error: {message}" + (f"\nSee `{context.command_path} --help`." if context else "")

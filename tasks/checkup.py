@@ -22,6 +22,7 @@ from warptune.tasks.compilers.workshop import compile_once
 from warptune.tasks.devices import Device, Kind, cuda_devices, typical_gpu, visible_gpus
 from warptune.tasks.errors import SetupError, WarptuneError, describe_exception
 from warptune.tasks.triton import compiler as triton
+from warptune.tasks.versions import TRITON, Supported
 
 _GPU_LIMIT_S = 90
 _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor and class
@@ -153,9 +154,14 @@ def _cupy() -> str:
 
 
 def _triton() -> str:
-    if version := _version("triton"):
-        return triton.supported(version)
-    raise SetupError(f"not installed; only wt.Triton needs it. {triton.INSTALL_HINT}")
+    if importlib.util.find_spec("triton") is None:
+        raise SetupError(f"not installed; only wt.Triton needs it. {triton.INSTALL_HINT}")
+    return with_remark(triton.toolchain(), TRITON)
+
+
+def with_remark(detail: str, library: Supported) -> str:
+    """Says so if the library's version is in use only because it passed its self-test."""
+    return f"{detail}; {library.remark}" if library.admitted else detail
 
 
 def _version(package: str) -> str | None:

@@ -27,6 +27,10 @@ class StorageError(WarptuneError):
     """A perf-db or a published file cannot be read or written."""
 
 
+class VersionWarning(UserWarning):
+    """A library is newer than any that was tested, and passed its self-test."""
+
+
 def describe_exception(error: BaseException, within: str | None = None) -> str:
     """One line for an exception in users' code, with the last place that it passed in the file `within`."""
     import traceback  # here, like difflib below, since look-ups at run time import this module

@@ -176,7 +176,8 @@ def _home(file: str | None, folders: Iterable[str]) -> str:
 
 
 def _is_users_file(module: str, file: str) -> bool:
-    return file.endswith(".py") and module.partition(".")[0] != "warptune" and not _is_installed(file)
+    """Triton is a library wherever it lies, as after a build from source. Its version is part of a build's id."""
+    return file.endswith(".py") and module.partition(".")[0] not in ("warptune", "triton") and not _is_installed(file)
 
 
 def _is_installed(file: str) -> bool:

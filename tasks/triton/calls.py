@@ -14,9 +14,9 @@ from warptune.tasks.errors import SpecError, describe_exception
 from warptune.tasks.hollow import Outline, outlined, outlined_without_values
 from warptune.tasks.solvers import defines_of
 from warptune.tasks.spec import Operation
-from warptune.tasks.triton import packing
+from warptune.tasks.triton import compat, packing
 from warptune.tasks.triton.launch import Slot, TritonLaunch
-from warptune.tasks.triton.solver import OPTIONS, Triton
+from warptune.tasks.triton.solver import Triton
 from warptune.tasks.values import Values, as_key, from_key
 
 _WHOLE_GEOMETRY = ""  # a macro's name
@@ -46,9 +46,6 @@ class TritonCalls:
     """
 
     def __init__(self, operation: Operation, solver: Triton) -> None:
-        from triton.backends.compiler import BaseBackend
-        from triton.runtime.jit import create_function_from_signature
-
         self._operation, self._solver = operation, solver
         try:
             self._function = packing.unpack(solver.code)
@@ -56,7 +53,7 @@ class TritonCalls:
             raise solver.error(
                 f"{solver.entry} cannot be rebuilt from its source: {describe_exception(error)}"
             ) from error
-        self._binder = create_function_from_signature(self._function.signature, self._function.params, BaseBackend)
+        self._specialiser = compat.specialiser(self._function)
         self._of_geometry = lru_cache(_REMEMBERED)(self._bind)
 
     def defines(self, g: Values) -> Macros:
@@ -95,7 +92,9 @@ class TritonCalls:
     def _macros(self, given: Mapping[str, Any], not_keywords: Container[str]) -> Macros:
         pack = self._solver.pack
         options = [
-            (f"-{name}", pack(name, given[name])) for name in OPTIONS if name in given and name not in not_keywords
+            (f"-{name}", pack(name, given[name]))
+            for name in compat.compiler_options()
+            if name in given and name not in not_keywords
         ]
         parameters = [
             (name, pack(name, given[name]) if kind == "constexpr" else f"{kind} {'D' * (hint == 'D')}")
@@ -107,7 +106,7 @@ class TritonCalls:
         """By Triton's own rules, in the kernel's order. The compiler's options are left out."""
         names = self._function.arg_names
         try:
-            _, kinds, _ = self._binder(**{name: given.get(name) for name in names})
+            kinds = self._specialiser({name: given.get(name) for name in names})
         except (TypeError, KeyError, OverflowError) as error:
             raise self._solver.error(f"Triton cannot take an argument ({describe_exception(error)}).") from None
         for name, (kind, _) in zip(names, kinds, strict=True):
@@ -123,7 +122,7 @@ class TritonCalls:
         solver, defines = self._solver, self._defines(g)
         variants = [solver.parameters(one, _WORKSPACE) for one in self._arguments(g)]
         named = {*solver.params, *solver.heuristics, *defines}
-        free = {one.name: one for one in self._function.params if one.name not in named}
+        free = {one.name: one for one in compat.parameters_of(self._function) if one.name not in named}
         spare = iter(name for name in free if name not in variants[0])
         takers = [name if name in free else next(spare, "") for name in variants[0]]
         missing = [name for name, one in free.items() if name not in takers and not one.has_default]
@@ -156,7 +155,7 @@ class TritonCalls:
                 f"the arguments for {g!r} do not fit in this machine's memory. Leave that geometry out."
             ) from None
 
-    def _stand_in(self, parameter: Any, name: str, variants: list[Any]) -> Any:
+    def _stand_in(self, parameter: compat.Parameter, name: str, variants: list[Any]) -> Any:
         """A scalar becomes the Python number that a program would pass."""
         first = variants[0]
         is_scalar = isinstance(first, np.generic)

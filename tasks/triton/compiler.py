@@ -9,41 +9,81 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
+from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.errors import SetupError
 from warptune.tasks.extras import install_hint
+from warptune.tasks.triton import compat
+from warptune.tasks.values import digest
+from warptune.tasks.versions import TRITON
 
-INSTALL_HINT = install_hint("cuda,triton")
+INSTALL_HINT = install_hint("triton")
 
-# How kernels are specialised, and what they take besides their arguments, is private to Triton and changes.
-_SERIES = "3.9"
-_CHANGE_CODE = ("TRITON_DEFAULT_FP_FUSION", "TRITON_DEBUG", "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS", "PTXAS_OPTIONS")
+_CHANGE_CODE = (
+    *("TRITON_DEFAULT_FP_FUSION", "TRITON_FORCE_DISABLE_FP_FUSION", "TRITON_DEBUG"),
+    *("TRITON_ALLOW_NON_CONSTEXPR_GLOBALS", "PTXAS_OPTIONS"),
+)
+_REPLACES_TOOL = re.compile(r"TRITON_(PTXAS.*|LIBDEVICE)_PATH")
+_SELF_TEST_LIMIT_S = 120
 _COMPLAINT = re.compile(r"^.*(?:\berror\b|Assertion|UNREACHABLE).*$", re.MULTILINE | re.IGNORECASE)
 _MOST_OUTPUT_BYTES = 1 << 20
 
 
 def toolchain() -> str:
+    """Triton's version, and any of its tools that the environment replaces. Nodes may keep those in other places."""
     try:
         import triton
     except ImportError as error:
         raise SetupError(f"Triton solvers need Triton ({error}). {INSTALL_HINT}") from error
-    return supported(triton.__version__)
+    TRITON.require(triton.__version__, lambda: _self_test_once(triton.__version__))
+    replaced = sorted(filter(None, map(_REPLACES_TOOL.fullmatch, os.environ)), key=lambda match: match[0])
+    tools = [_describe_tool(match[1].lower(), os.environ[match[0]]) for match in replaced]
+    return ", ".join([f"triton {triton.__version__}", *filter(None, tools)])
 
 
-def supported(version: str) -> str:
-    """The toolchain's name. Raises SetupError for another series."""
-    if not version.startswith(f"{_SERIES}."):
-        raise SetupError(f"Triton solvers need Triton {_SERIES}, and this is {version}. {INSTALL_HINT}")
-    return f"triton {version}"
+@cache
+def _describe_tool(name: str, path: str) -> str:
+    """Empty for one that cannot be used: Triton then takes its own ptxas, or fails."""
+    try:
+        if name == "libdevice":
+            return f"libdevice {digest(Path(path).read_bytes())[:8]}"
+        said = subprocess.check_output([path, "--version"], stderr=subprocess.STDOUT, text=True, errors="replace")
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+    release = re.search(r"release (?:[\d.]+, V)?([\d.]+)", said)
+    return f"{name} {release[1]}" if release else ""
+
+
+def self_test() -> None:
+    """Raises SetupError unless a small kernel's binary and parameters are those of Triton's JIT."""
+    with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", f"{__package__}.self_test"],
+            env=_environment(Path(folder)),
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SELF_TEST_LIMIT_S,
+        )
+    if done.returncode:
+        raise SetupError(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
+
+
+def _self_test_once(triton_version: str) -> None:
+    """A pass is kept in the binary cache, since it takes seconds and every actor asks."""
+    binaries, key = BinaryCache.from_environment(), digest("Triton self-test", triton_version, version("warptune"))
+    if binaries.get(key) is None:
+        self_test()
+        binaries.put(key, Compiled(b"passed"))
 
 
 def settings() -> tuple[str, ...]:
     """This process's environment variables that change Triton's code, as NAME=value. They are a job's flags."""
-    from triton._C.libtriton import get_cache_invalidating_env_vars
-
-    names = {*get_cache_invalidating_env_vars(), *_CHANGE_CODE} & os.environ.keys()
+    names = {*compat.variables_that_change_code(), *_CHANGE_CODE} & os.environ.keys()
     return tuple(f"{name}={os.environ[name]}" for name in sorted(names))
 
 
@@ -73,20 +113,13 @@ class TritonCompiler:
         return Compiled(None, job.shortened(f"{compiled.log}\n{self._complaints()}"), compiled.repeatable)
 
     def _start(self) -> subprocess.Popen[bytes]:
-        # The node's own settings must not change the code, but it may keep its tools elsewhere.
-        kept = {
-            name: value
-            for name, value in os.environ.items()
-            if name.endswith("_PATH") or not (name.startswith("TRITON_") or name in _CHANGE_CODE)
-        }
-        private = dict.fromkeys(("TRITON_HOME", "TMPDIR"), str(self._folder))
         with self._output.open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.process", *self._flags],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
-                env=kept | private,
+                env=_environment(self._folder),
             )
         weakref.finalize(self, _end, self._process)
         return self._process
@@ -96,6 +129,16 @@ class TritonCompiler:
         with self._output.open(errors="replace") as file:
             output = file.read(_MOST_OUTPUT_BYTES)
         return "\n".join(dict.fromkeys(_COMPLAINT.findall(output))) or output
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    """The node's own settings must not change the code, but it may keep its tools elsewhere."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if name.endswith("_PATH") or not (name.startswith("TRITON_") or name in _CHANGE_CODE)
+    }
+    return kept | dict.fromkeys(("TRITON_HOME", "TMPDIR"), str(folder))
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

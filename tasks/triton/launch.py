@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warptune.tasks.solvers import Launch
-
-DIVISOR = 16  # of the integers and addresses that Triton takes note of
+from warptune.tasks.triton.compat import DIVISOR, hidden_arguments
 
 
 class Needs(NamedTuple):
@@ -64,7 +63,5 @@ class TritonLaunch(Launch):
         return TritonLaunch, (self.grid, self.entry, self.slots)
 
     def parameters(self, arguments: Sequence[Any], scratch: Any) -> tuple[Any, ...]:
-        """Every kernel ends with two more pointers: its scratch memory, and a profiler's."""
-        null = np.uint64(0)
         passed = [value for slot in self.slots for value in slot.passed(arguments)]
-        return *passed, null if scratch is None else scratch, null
+        return *passed, *hidden_arguments(scratch, np.uint64(0))

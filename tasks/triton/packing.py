@@ -17,10 +17,10 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from warptune.tasks.triton import compat
 from warptune.tasks.values import digest
 
 _EVERYWHERE = {"triton", "numpy", *sys.stdlib_module_names}  # packages that are named, not carried
-_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 _Definition = ast.FunctionDef | ast.ClassDef
 
 
@@ -47,7 +47,6 @@ class _Packer:
     def encode(self, name: str, value: Any, attributes: list[ast.Attribute]) -> Any:
         """`attributes` are those in the code that calls the value `name`: of a module, only they are taken."""
         import triton.language as tl
-        from triton.runtime.jit import JITCallable
 
         if value is None or type(value) in (bool, int, float, str):
             return value
@@ -64,7 +63,7 @@ class _Packer:
         if isinstance(value, types.ModuleType):
             used = sorted({node.attr for node in attributes if ast.unparse(node.value) == name} & set(dir(value)))
             return ["module", {one: self.encode(f"{name}.{one}", getattr(value, one), attributes) for one in used}]
-        if isinstance(value, JITCallable | type):
+        if isinstance(value, type) or compat.is_function(value):
             return ["definition", self._define(name, value)]
         raise CannotCarryError(
             f"{name} holds a {type(value).__module__}.{type(value).__name__}, which cannot be sent to a compiler. "
@@ -121,7 +120,7 @@ class _Unpacker:
         return encoded
 
     def _make(self, position: int) -> Any:
-        from triton.runtime.jit import ConstexprFunction, JITFunction
+        import triton
 
         definition = self._definitions[position]
         module = f"carried_{self._title}_{position}"  # Triton tells functions apart by their module and name
@@ -133,29 +132,21 @@ class _Unpacker:
         exec(compile(source, file, "exec", flags, dont_inherit=True), scope)
         made = scope[definition["name"]]
         if kind == "jit":
-            made.__annotations__ = definition["annotations"]
-            made = JITFunction(made, **definition["options"])
-        self._made[position] = ConstexprFunction(made) if kind == "constexpr" else made
+            made = compat.make_kernel(made, definition)
+        self._made[position] = triton.constexpr_function(made) if kind == "constexpr" else made
         return self._made[position]
 
 
 def _settings(thing: Any) -> dict[str, Any]:
-    from triton.runtime.jit import JITFunction
-
-    if not isinstance(thing, JITFunction):
-        return {"kind": "class" if isinstance(thing, type) else "constexpr"}
-    options = {name: getattr(thing, name) for name in _JIT_OPTIONS}
-    return {
-        "kind": "jit",
-        "annotations": {one.name: one.annotation for one in thing.params if one.annotation},
-        "options": {name: sorted(one, key=str) if "special" in name else one for name, one in options.items()},
-    }
+    if compat.is_kernel(thing):
+        return {"kind": "jit", **compat.settings_of(thing)}
+    return {"kind": "class" if isinstance(thing, type) else "constexpr"}
 
 
 def _parse(name: str, thing: Any) -> _Definition:
     """Without docstrings. Triton has already cut a function's decorators off."""
     try:
-        text = inspect.getsource(thing) if isinstance(thing, type) else thing.src
+        text = inspect.getsource(thing) if isinstance(thing, type) else compat.source_of(thing)
         # Not dedented: a comment may be indented less than the definition.
         node = ast.parse(f"if 1:\n{text}" if text[0] in " \t" else text).body[0]
         node = node.body[0] if isinstance(node, ast.If) else node
@@ -172,10 +163,7 @@ def _parse(name: str, thing: Any) -> _Definition:
 
 
 def _scope(thing: Any) -> Mapping[str, Any]:
-    if isinstance(thing, type):
-        return vars(sys.modules[thing.__module__])
-    scope: Mapping[str, Any] = thing.get_capture_scope()
-    return scope
+    return vars(sys.modules[thing.__module__]) if isinstance(thing, type) else compat.scope_of(thing)
 
 
 def _global_names(table: symtable.SymbolTable) -> Iterator[str]:

@@ -5,19 +5,17 @@ import json
 import os
 import pickle
 import resource
-import shutil
 import signal
 import sys
 import warnings
 from functools import cache
-from typing import Any
 
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.errors import describe_exception
-from warptune.tasks.triton import packing
+from warptune.tasks.triton import compat, packing
 
 _PR_SET_PDEATHSIG = 1
-_TENSOR_MEMORY_COLUMNS = 512
+_TENSOR_MEMORY_COLUMNS = {"sm_107": 576}  # and 512 on the others
 
 _kernel_in = cache(packing.unpack)
 
@@ -25,48 +23,35 @@ _kernel_in = cache(packing.unpack)
 def compile_job(job: CompileJob) -> Compiled:
     """The binary is laid out as NVRTC's is, with the kernel's `Needs` as the symbol of the empty name."""
     try:
-        kernel = _compile(job)
+        made = _compile(job)
     except Exception as error:
         is_machines_fault = isinstance(error, OSError | MemoryError) or "failed with error code -" in str(error)
         return Compiled(None, _explain(error), repeatable=not is_machines_fault)
-    made = kernel.metadata
-    if refusal := _refusal(made):
+    if refusal := _refusal(made, job.target):
         return Compiled(None, f"error: {refusal}")
-    needs = f"{made.num_warps * made.warp_size} {made.shared} {made.global_scratch_size}"
-    return Compiled(json.dumps({job.entries[0]: made.name, "": needs}).encode() + b"\n" + kernel.kernel)
+    needs = f"{made.threads} {made.shared} {made.scratch}"
+    return Compiled(json.dumps({job.entries[0]: made.symbol, "": needs}).encode() + b"\n" + made.cubin)
 
 
-def _compile(job: CompileJob) -> Any:
-    """What `JITFunction.run` does once it has looked at its arguments."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource, make_backend
-
-    function = _kernel_in(job.tree.files[0][1].decode())
-    target = GPUTarget("cuda", int(job.target.removeprefix("sm_")), 32)
+def _compile(job: CompileJob) -> compat.Binary:
+    kernel = _kernel_in(job.tree.files[0][1].decode())
     given = {name: _specialisation(text) for name, text in job.macros}
-    kinds = [given.pop(name) for name in function.arg_names]
-    constants = {name: value for name, (_, value) in zip(function.arg_names, kinds, strict=True)}
+    kinds = [given.pop(name) for name in kernel.arg_names]
     options = {name.removeprefix("-"): value for name, (_, value) in given.items()}
-    options["debug"] = function.debug or triton.knobs.runtime.debug
-    parsed, signature, constexprs, hints = function._pack_args(make_backend(target), options, constants, kinds, options)
-    try:
-        return triton.compile(ASTSource(function, signature, constexprs, hints), target, vars(parsed))
-    finally:
-        shutil.rmtree(triton.knobs.cache.dir, ignore_errors=True)
+    return compat.compile_kernel(kernel, int(job.target.removeprefix("sm_")), kinds, options)
 
 
-def _specialisation(text: str) -> tuple[str, Any]:
+def _specialisation(text: str) -> compat.Specialisation:
     """A constant is packed code, which is a list. Anything else has a type, and perhaps a hint."""
     kind, _, hint = text.partition(" ")
     return ("constexpr", packing.unpack(text)) if text.startswith("[") else (kind, hint or None)
 
 
-def _refusal(made: Any) -> str:
-    if made.num_ctas != 1:
+def _refusal(made: compat.Binary, target: str) -> str:
+    if made.blocks_in_cluster != 1:
         return "clusters of blocks are not supported, so num_ctas can only be 1."
-    if (made.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
-        return f"it needs {made.tmem_size} columns of tensor memory, and there are {_TENSOR_MEMORY_COLUMNS}."
+    if made.tensor_memory_columns > (columns := _TENSOR_MEMORY_COLUMNS.get(target, 512)):
+        return f"it needs {made.tensor_memory_columns} columns of tensor memory, and there are {columns}."
     return ""
 
 
@@ -88,9 +73,7 @@ def _serve(flags: list[str]) -> None:
     warnings.simplefilter("ignore")
     given = dict(flag.split("=", 1) for flag in flags)
     os.environ.update(given, TRITON_STORE_BINARY_ONLY="1")
-    from triton._C.libtriton import get_cache_invalidating_env_vars
-
-    for name in get_cache_invalidating_env_vars().keys() - given.keys():
+    for name in compat.variables_that_change_code() - given.keys():
         del os.environ[name]
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         pickle.dump(compile_job(pickle.load(sys.stdin.buffer)), results)

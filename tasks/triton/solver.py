@@ -8,10 +8,8 @@ from typing import Any
 from warptune.tasks.devices import Kind
 from warptune.tasks.errors import suggest
 from warptune.tasks.solvers import Solver
-from warptune.tasks.triton import compiler, packing
+from warptune.tasks.triton import compat, compiler, packing
 from warptune.tasks.values import Values
-
-OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion")  # of Triton's compiler
 
 
 @dataclass(kw_only=True, eq=False)
@@ -52,25 +50,23 @@ class Triton(Solver):
             raise self.error(str(error)) from None
 
     def require_parameter(self, giver: str, name: object) -> None:
-        if name not in self._kernel_parameters and name not in OPTIONS:
-            known = [*self._kernel_parameters, *OPTIONS]
+        if name not in (known := [*self._kernel_parameters, *compat.compiler_options()]):
             raise self.error(f"{giver} sets {name!r}, which {self.entry} does not take. {suggest(str(name), known)}")
 
     def _unwrap(self, kernel: Any) -> tuple[Any, dict[str, Callable[[dict[str, Any]], object]]]:
         """The function under any decorators, and their heuristics, outermost first."""
-        from triton.runtime.autotuner import Heuristics
-        from triton.runtime.jit import JITFunction
-
         heuristics: dict[str, Any] = {}
-        while not isinstance(kernel, JITFunction):
-            if type(kernel).__name__ == "InterpretedFunction":
+        while not compat.is_kernel(kernel):
+            if compat.is_interpreted(kernel):
                 raise self.error("an interpreted kernel cannot be tuned. Unset TRITON_INTERPRET.")
             if not hasattr(kernel, "fn") or not hasattr(kernel, "arg_names"):
                 raise self.error(f"kernel must be a function under @triton.jit, not {kernel!r}.")
-            heuristics |= kernel.values if isinstance(kernel, Heuristics) else {}
+            heuristics |= compat.heuristics_of(kernel)
             kernel = kernel.fn
-        if kernel.is_gluon():
+        if compat.is_gluon(kernel):
             raise self.error("Gluon kernels are not supported. Launch it from a wt.Python solver.")
-        if any(one.kind is inspect.Parameter.VAR_POSITIONAL for one in kernel.signature.parameters.values()):
+        if any(
+            one.kind is inspect.Parameter.VAR_POSITIONAL for one in inspect.signature(kernel.fn).parameters.values()
+        ):
             raise self.error(f"{kernel.__name__} takes *arguments, which is not supported. Name each of them.")
         return kernel, heuristics

@@ -1,7 +1,6 @@
 """Triton solvers, compiled for real with no GPU, and launched on a simulated one."""
 
 import functools
-import importlib.metadata
 import pickle
 import subprocess
 import sys
@@ -23,7 +22,6 @@ from support.fake_cupy.torch import to_device
 from support.projects import alive, descendants, wait_until
 from support.triton_kernels import EXAMPLE, parameter_sizes, pretend_gpu, section, shift, shift_arguments, shifting
 from warptune.kernels import bind
-from warptune.tasks import checkup
 from warptune.tasks.backends.cuda import CudaBackend
 from warptune.tasks.bench import Bench
 from warptune.tasks.builds import Build
@@ -34,7 +32,7 @@ from warptune.tasks.dataset import make_dataset
 from warptune.tasks.devices import typical_gpu
 from warptune.tasks.loading import load_spec
 from warptune.tasks.messages import Batch, BenchSettings, Job
-from warptune.tasks.triton import packing
+from warptune.tasks.triton import compat, compiler, packing
 
 pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 N = wt.Values({"n": 100})
@@ -110,9 +108,13 @@ def negate(x):
     return -x
 
 
-@triton.aggregate
+@(getattr(triton, "aggregate", None) or tl.core._aggregate)  # public from 3.8
 class Span:
     start: tl.tensor
+
+    @triton.constexpr_function
+    def __init__(self, start):
+        self.start = start
 
     @triton.jit
     def offsets(self):
@@ -155,7 +157,7 @@ def test_every_kind_of_argument_and_helper_compiles_to_what_the_jit_makes(worksh
     numbers = [one.item() for one in scalars.values()]
     x, out, room = map(MockTensor, ("float16", "float32", "uint8"))
     x.stride = lambda axis: 1
-    jitted = kernel.warmup(x, out, 100, *numbers, room, grid=(1,), **named, **config)
+    jitted = kernel.run(x, out, 100, *numbers, room, grid=(1,), warmup=True, **named, **config)
 
     passed = assert_same_as_jit(workshop, operation, "sm_90", N, config, jitted)
     assert jitted.metadata.global_scratch_size
@@ -249,7 +251,7 @@ def test_the_build_follows_what_the_kernel_reaches_and_compiles_without_its_file
 
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     unfused = build()
-    monkeypatch.setattr(triton, "__version__", "3.9.77")
+    monkeypatch.setattr(triton, "__version__", "3.5.77")
     assert len({first.id, unfused.id, build().id}) == 3
 
 
@@ -293,10 +295,10 @@ def test_a_compiler_that_hangs_ends_with_the_process_that_started_it(tmp_path):
             actor.stdin.write(pickle.dumps(job_of(fragile_build(), config=2)))
             actor.stdin.close()
             wait_until(lambda: any("stuck" in file.read_text() for file in tmp_path.glob("*/output")), 60)
-            (compiler,) = descendants(actor)
+            (child,) = descendants(actor)
         finally:
             actor.kill()
-    wait_until(lambda: not alive([compiler]), 10)
+    wait_until(lambda: not alive([child]), 10)
 
 
 @triton.jit
@@ -344,17 +346,67 @@ def test_a_solver_travels_without_its_functions_and_keeps_its_workspace():
     assert pickle.loads(pickle.dumps(solver)).parameters({"x": 1}, 2) == {"x": 1, "workspace": 2}
 
 
-def test_doctor_does_not_pass_a_triton_that_tuning_refuses(monkeypatch):
-    assert checkup.examine("Triton", checkup._triton).state == "ok"
-    monkeypatch.setattr(importlib.metadata, "version", lambda package: "3.1.0")
-    assert "need Triton 3.9, and this is 3.1.0" in checkup.examine("Triton", checkup._triton).detail
+def test_replaced_tools_are_part_of_the_build_wherever_they_lie(monkeypatch, tmp_path):
+    def build_with(variable, name, text):
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, str(tmp_path / name))
+            return build_of(shifting())
+
+    ptxas = "#!/bin/sh\necho 'Cuda compilation tools, release 12.9, V12.9.{}'"
+    plain = build_of(shifting())
+    first, moved, other = (
+        build_with("TRITON_PTXAS_PATH", name, ptxas.format(n)) for name, n in [("a", 41), ("b", 41), ("c", 86)]
+    )
+    others = [other, build_with("TRITON_PTXAS_BLACKWELL_PATH", "d", ptxas.format(41))]
+    others += [build_with("TRITON_LIBDEVICE_PATH", name, name) for name in "ef"]
+
+    assert (plain.toolchain, first.toolchain) == (f"triton {triton.__version__}", f"{plain.toolchain}, ptxas 12.9.41")
+    assert first.id == moved.id and build_with("TRITON_PTXAS_PATH", "g", "no program").id == plain.id
+    assert len({one.id for one in (plain, first, *others)}) == 6
+    assert len({job_of(one).key() for one in (plain, first, *others)}) == 6
+
+
+@pytest.mark.slow
+def test_the_compilers_other_options_compile_to_what_the_jit_makes(workshop, monkeypatch, tmp_path):
+    wanted = {"ptx_options": "--opt-level=0", "sched4reg": True, "enable_reflect_ftz": False}
+    config = {"BLOCK": 64} | {name: wanted[name] for name in wanted.keys() & compat.compiler_options()}
+    pretend_gpu(monkeypatch, tmp_path, 90)
+    jitted, usual = (
+        shift.warmup(*[MockTensor("float32")] * 2, 16, 100, grid=(1,), **one) for one in (config, {"BLOCK": 64})
+    )
+
+    assert section(jitted.kernel, ".text.shift") != section(usual.kernel, ".text.shift")
+    operation = shifting(params={name: [value] for name, value in config.items()})
+    assert_same_as_jit(workshop, operation, "sm_90", N, config, jitted)
+
+
+@pytest.mark.slow
+def test_the_self_test_finds_it_equal_to_the_jit():
+    compiler.self_test()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("compat.hidden_arguments = lambda scratch, null: (null,)", "takes parameters of .* and would be given"),
+        ("process._specialisation = lambda text, old=process._specialisation: old(text.rstrip('D'))", "differs"),
+    ],
+)
+def test_the_self_test_notices_a_wrong_assumption(monkeypatch, tmp_path, change, message):
+    (tmp_path / "sitecustomize.py").write_text(f"from warptune.tasks.triton import compat, process\n{change}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with pytest.raises(wt.WarptuneError, match=message):
+        compiler.self_test()
 
 
 def test_without_triton_the_extra_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "triton", None)
     (tmp_path / "spec.py").write_text("import triton")
     for attempt in (shifting, lambda: load_spec(tmp_path / "spec.py")):
-        with pytest.raises(wt.WarptuneError, match=r"warptune\[cuda,triton\]"):
+        with pytest.raises(wt.WarptuneError, match=r"warptune\[triton\]"):
             attempt()
 
 
