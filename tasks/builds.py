@@ -104,11 +104,11 @@ class _SourceBuild(Build):
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
         return CompileJob(
             kind=self.device.kind,
-            target=self._target,
+            target=compile_target(self.device),
             toolchain=self.toolchain,
             tree=self._tree,
             entries=self.solver.entries,
-            flags=self._flags,
+            flags=(*self._target_flags, *self._flags),
             macros=(*defines, *(self.solver.macro(name, value) for name, value in self.space.config(config).items())),
         )
 
@@ -129,11 +129,9 @@ class _SourceBuild(Build):
         launch, constants = (solver.launch, solver.constants) if isinstance(solver, Cuda) else (None, {})
         self._constants = sorted(constants.items())
         code = Fingerprint(solver.defines, launch).digest
-        self._target = compile_target(self.device)
-        if solver.kind == "cuda":
-            self._target = nvrtc.target_for(self.device, self._flags)
-            if self._target != self.device.arch and nvrtc.tests_features(self._tree):
-                code += self._target  # other sources give the same code for the plain target, so its results hold
+        self._target_flags = nvrtc.target_flags(self.device, self._flags) if solver.kind == "cuda" else ()
+        if self._target_flags and nvrtc.tests_features(self._tree):
+            code += repr(self._target_flags)  # for any other source, results from the plain target hold
         return digest(self._tree.digest, repr((solver.entries, self._flags, self._constants)), code)
 
 

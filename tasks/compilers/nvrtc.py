@@ -41,10 +41,10 @@ def supports(arch: str) -> bool:
     return arch in (f"sm_{number}" for number in numbers)
 
 
-def target_for(device: Device, flags: Sequence[str]) -> str:
-    """`sm_90a` for an sm_90 GPU: only that target has all of its instructions, such as wgmma."""
+def target_flags(device: Device, flags: Sequence[str]) -> tuple[str, ...]:
+    """What to add to `flags` so that an sm_90 GPU gets `sm_90a`: only that has all its instructions, such as wgmma."""
     is_specific = device.capability >= _FIRST_WITH_SPECIFIC_FEATURES and not _names_target(flags)
-    return f"sm_{device.capability}a" if is_specific else device.arch
+    return (f"--gpu-architecture=sm_{device.capability}a",) if is_specific else ()
 
 
 def tests_features(tree: SourceTree) -> bool:

@@ -146,7 +146,7 @@ def test_wgmma_compiles_for_hopper_unless_flags_name_another_target(tmp_path, ar
 def test_every_architecture_has_its_target(tmp_path):
     archs = [f"sm_{number}" for number in range(75, 200) if nvrtc.supports(f"sm_{number}")]
     jobs = {arch: build_of(tmp_path, "*x = 1;", arch).compile_job((), 0) for arch in archs}
-    assert [jobs[arch].target for arch in ("sm_89", "sm_90", "sm_120")] == ["sm_89", "sm_90a", "sm_120a"]
+    assert [jobs[arch].flags for arch in ("sm_89", "sm_120")] == [(), ("--gpu-architecture=sm_120a",)]
     assert all(compile_once(job).binary for job in jobs.values())
 
 
