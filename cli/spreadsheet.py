@@ -15,6 +15,7 @@ ENTRY_COLUMNS = (
 TRIAL_COLUMNS = (
     *("operation", "device", "geometry", "solver", "config", "status", "time_us", "rank", "host", "stale"),
     *("checked", "cache", "build", "run", "seq", "objective", "energy_uj", "detail"),
+    *("registers", "spill_bytes", "shared_bytes"),
 )
 # With their full-width forms. In many languages, a spreadsheet starts a new cell at a semicolon.
 _FORMULA = re.compile('(^|;)(?=[ "]*[-=+@\uff1d\uff0b\uff0d\uff20])')

@@ -44,8 +44,15 @@ def _line(trial: Trial, operations: Operations) -> str:
     doubt = "; stale" if _is_stale(trial, operations) else "" if trial.checked else "; not checked by warptune"
     return (
         f"{trial.status:13}  {microseconds(trial.time_us):>8}  {MISSING if trial.rank is None else trial.rank:>4}  "
-        f"{trial.operation} {geometry}  {choice(trial.solver, _values(trial.config))}{cache}{energy}{doubt}"
+        f"{trial.operation} {geometry}  {choice(trial.solver, _values(trial.config))}{cache}{energy}"
+        f"{_resources(trial)}{doubt}"
     )
+
+
+def _resources(trial: Trial) -> str:
+    if trial.registers is None:
+        return ""
+    return f"; {trial.registers} registers, {trial.spill_bytes or 0:,} B spilled, {trial.shared_bytes or 0:,} B shared"
 
 
 def _is_stale(trial: Trial, operations: Operations) -> bool:

@@ -11,7 +11,7 @@ from warptune.storage.files import Piece
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import batches, matching
 from warptune.storage.spans import Spans
-from warptune.storage.tables import TRIALS, WRONG, Stream, to_values, with_objective
+from warptune.storage.tables import TRIALS, WRONG, Stream, to_values
 from warptune.tasks.errors import StorageError
 from warptune.tasks.records import Objective, Trial, score
 
@@ -63,7 +63,7 @@ class History:
         self._places: defaultdict[str, list[tuple[int, int, int]]] = defaultdict(list)  # chunk, start, stop
         for stream in (TRIALS, WRONG):
             for pieces, table in batches(db.scan(stream, [*_KEPT, *_FIXED, "geometry"], _CODED, operation, device)):
-                self._keep(stream, pieces, with_objective(table))
+                self._keep(stream, pieces, table)
         self._started_us = {run.run: run.at_us for run in reversed(db.runs())}
 
     def geometries(self) -> list[str]:

@@ -10,7 +10,7 @@ from warptune.storage.foreign.imported import UNTIMED
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import batches
 from warptune.storage.selection import Selection, Wanted, is_stale
-from warptune.storage.tables import TRIALS, WRONG, to_values, with_objective
+from warptune.storage.tables import TRIALS, WRONG, to_values
 from warptune.tasks.causes import cause_of, without_numbers
 from warptune.tasks.records import Status
 
@@ -66,7 +66,6 @@ def outcomes(db: PerfDb, selection: Selection, wanted: Wanted) -> Outcomes:
     found, causes = Outcomes(), dict[tuple[str, ...], Cause]()
     for stream in (WRONG, TRIALS):
         for _, table in batches(db.scan(stream, (*_TEXTS, "checked"), _TEXTS)):
-            table = with_objective(table)
             checked = to_values(table["checked"]) if "checked" in table.schema.names else [True] * len(table)
             keys = list(zip(*(to_values(table[name]) for name in _KEY), checked, strict=True))
             failing = set()

@@ -1,6 +1,7 @@
 """The columns of each table, and how records become rows and back.
 
 Columns may be added, never changed or removed: a record's default stands in for one that an older file lacks.
+So a new column takes a field with a default in `tasks/records.py`, one line here, and its name in docs/perf-db.md.
 """
 
 import json
@@ -18,7 +19,6 @@ from warptune.tasks.fields import Field
 from warptune.tasks.records import (
     Contestant,
     Final,
-    Objective,
     OperationRecord,
     RankSummary,
     Record,
@@ -63,6 +63,9 @@ _TRIAL = _schema(
     checked=_FLAG,
     objective=_TEXT,
     energy_uj=_REAL,
+    registers=_SMALL,
+    spill_bytes=_WHOLE,
+    shared_bytes=_WHOLE,
 )
 _CONTESTANT = {
     "solver": _TEXT,
@@ -184,15 +187,6 @@ def to_records(stream: Stream, table: pa.Table) -> list[Any]:
         if name in _DECODE:
             columns[index] = [_DECODE[name](value) for value in columns[index]]
     return _build(stream.record, names, columns)
-
-
-def with_objective(trials: pa.Table) -> pa.Table:
-    """Files from before there were objectives lack these two columns."""
-    if "objective" in trials.schema.names:
-        return trials
-    codes = pa.Array.from_buffers(_SMALL, len(trials), [None, pa.py_buffer(bytes(4 * len(trials)))])
-    objectives = pa.DictionaryArray.from_arrays(codes, pa.array([Objective.TIME.value], _TEXT))
-    return trials.append_column("objective", objectives).append_column("energy_uj", pa.nulls(len(trials), _REAL))
 
 
 def to_values(column: pa.ChunkedArray) -> list[Any]:

@@ -80,6 +80,9 @@ class Trial:
     checked: bool = True  # false for another tool's result, whose output we never compared
     objective: str = Objective.TIME
     energy_uj: float | None = None  # of one call; None unless ok and tuned for energy
+    registers: int | None = None  # per thread. This and the next two: of a GPU binary, the most over its launches
+    spill_bytes: int | None = None  # a thread's local memory
+    shared_bytes: int | None = None  # per block, static and dynamic
     run: str = ""
     seq: int = 0
 

@@ -11,7 +11,7 @@ from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import batches
 from warptune.storage.selection import Selection
 from warptune.storage.spans import Span, Spans
-from warptune.storage.tables import TRIALS, to_numbers, with_objective
+from warptune.storage.tables import TRIALS, to_numbers
 from warptune.tasks.records import Entry, Objective, OperationRecord, Status
 from warptune.tasks.values import as_key, from_key
 
@@ -95,7 +95,7 @@ def _newest(db: PerfDb, record: OperationRecord, most: int) -> Iterator[pa.Table
             wanted.append(Span(run, max(first, last - most + 1), last))
             most -= last - first + 1
     pieces = db.scanner.scan(TRIALS, files, Spans(wanted), [*_CODED, "time_us", "energy_uj", "checked"], _CODED)
-    return (with_objective(table).combine_chunks() for _, table in batches(pieces))
+    return (table.combine_chunks() for _, table in batches(pieces))
 
 
 def _cells(

@@ -100,6 +100,18 @@ def test_the_db_can_be_added_to_merged_compacted_and_published_again(tmp_path):
     assert [change.kind for change in release.diff.changes] == ["within_noise"] * 6
 
 
+def test_trials_with_later_columns_merge_with_those_that_lack_them(tmp_path):
+    old = next(one for one in PerfDb.open(DB).trials("shift"))
+    write_run(tmp_path / "new", start(), new := replace(old, registers=40, spill_bytes=8, shared_bytes=2**33))
+    merge([tmp_path / "new", DB], tmp_path / "db")
+    compact(db := PerfDb.open(tmp_path / "db"))
+    history = History(db, "shift", GPU, "cold", "energy")
+
+    for trials in (db.trials("shift"), (history.trial(one.row) for one in history.past(old.geometry))):
+        assert [replace(one, run=old.run, seq=old.seq) for one in trials if one.registers] == [new]
+    assert [row for row in rows(db) if row.run in RUN_IDS] == expected()
+
+
 @pytest.mark.parametrize("read", [read_published, skim_published])
 @pytest.mark.parametrize("method", ["interpolation", "tree"])
 def test_every_value_of_a_published_file_comes_back(read, method):
