@@ -48,7 +48,7 @@ def current_specs(source: SpecSource, published: Published) -> dict[str, "Curren
 
 def local_device(name: str) -> Device:
     """This machine's device of that name, or else of that kind."""
-    alike = [device for device in _local_devices() if device.kind == _kind(name)]
+    alike = [device for device in local_devices() if device.kind == _kind(name)]
     if not alike:
         raise SetupError(f"the config is for {name}, and this machine has no GPU. Load the table without a device.")
     return next((device for device in alike if device.id == name), alike[0])
@@ -133,9 +133,6 @@ class CurrentSpec:
             except (SetupError, SpecError) as error:
                 self._builds[solver.name, kind], self._doubts[solver.name] = None, str(error)
         return self._builds[solver.name, kind]
-
-
-_local_devices = cache(local_devices)
 
 
 @cache

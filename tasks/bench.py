@@ -15,14 +15,14 @@ from warptune.tasks.blackbox import BlackBox
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED, Dataset
 from warptune.tasks.errors import SetupError, SpecError
 from warptune.tasks.final_rounds import Watch, turns
-from warptune.tasks.messages import Batch, BenchSettings, GeometryFailure, Job, Outcome, Place, Report
+from warptune.tasks.messages import FIRST_CALL_S, Batch, BenchSettings, GeometryFailure, Job, Outcome, Place, Report
 from warptune.tasks.programs.command import Command
 from warptune.tasks.programs.watch import ProgramError, ProgramWatch
 from warptune.tasks.records import Status
 from warptune.tasks.residents import Residents
 from warptune.tasks.solvers import CompiledSolver, Cuda, Python, Solver
 from warptune.tasks.spec import Operation
-from warptune.tasks.timing import Stopwatch, ThrottleWatch
+from warptune.tasks.timing import HOST_BOUND, Stopwatch, ThrottleWatch
 from warptune.tasks.values import Values
 from warptune.tasks.workspace import FIRST_POISON, SECOND_POISON
 
@@ -50,6 +50,7 @@ class Bench:
         self._binaries: dict[str, bytes] = {}
         self._modules: dict[str, object] = {}
         self._archives: dict[str, Path] = {}
+        self._warnings: list[str] = []  # for the next report
         self._gang: tuple[Place, ...] = ()
         self._meter: EnergyMeter | None = None
         self._sections: defaultdict[str, float] = defaultdict(float)
@@ -110,6 +111,11 @@ class Bench:
             self._end_section("timing")
             _reject(arena.find_damage(), "when it was called again, it ")
             outcome = watch.outcome(job.id)
+            if outcome.detail == HOST_BOUND:
+                self._warnings.append(
+                    f"some times of {arena.operation.name}'s solver {job.solver} are host-bound, so speed-ups over it "
+                    "include Python's own time. `show --trials` marks them."
+                )
             may_lead = leader_us is None or (outcome.time_us or 0) < leader_us or self._meter is not None
             if isinstance(watch, Stopwatch) and may_lead:
                 # A kernel that works only once looks very fast, and as the leader it would cut the others short.
@@ -169,7 +175,9 @@ class Bench:
             return program
         watch = Stopwatch(self._kernel(solver, job, arena), arena, self._settings, self._box, self._throttle)
         # A Python solver's first call may compile or load a library, which says nothing of its speed.
-        if leader_us is not None and not job.baseline and not isinstance(solver, Python):
+        if isinstance(solver, Python):
+            watch.allow_first_call(FIRST_CALL_S if self._backend.device.kind == "cuda" else 0.0)
+        elif leader_us is not None and not job.baseline:
             watch.limit_by(leader_us)
         _check(watch, arena, when)
         return watch
@@ -227,9 +235,10 @@ class Bench:
         self._section_started = now
 
     def _report(self, outcomes: list[Outcome]) -> Report:
-        warnings: list[str] = []
+        warnings, self._warnings = list(dict.fromkeys(self._warnings)), []
         if time.monotonic() - self._warned_at > _WARNINGS_EVERY_S:
-            warnings, self._warned_at = self._backend.warnings(), time.monotonic()
+            warnings += self._backend.warnings()
+            self._warned_at = time.monotonic()
         sections, self._sections = self._sections, defaultdict(float)
         return Report(outcomes=tuple(outcomes), sections=dict(sections), warnings=tuple(warnings))
 

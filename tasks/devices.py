@@ -1,17 +1,19 @@
 """The one place that names hardware, for writing results and for looking them up."""
 
-import ctypes
+import contextlib
 import os
 import platform
 import re
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
+from warptune.tasks import cuda_driver
+
 Kind = Literal["cpu", "cuda"]
 
-_SM_COUNT, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
 # By compute capability. A table, since kernels are also chosen and compiled on machines without the GPU.
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 _OTHER_SHARED_KIB = 99
@@ -75,15 +77,11 @@ def cpu_device() -> Device:
 
 
 def cuda_devices() -> list[Device]:
-    """The GPUs that this process may use, by ordinal. Needs only the driver, and creates no context."""
+    """The GPUs that this process may use, by ordinal. Initialises the driver, but creates no context."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        return [_cuda_device(*gpu) for gpu in cuda_driver.gpus()]
     except OSError:
         return []
-    count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return []
-    return [_cuda_device(driver, ordinal) for ordinal in range(count.value)]
 
 
 def visible_gpus() -> tuple[str, ...]:
@@ -93,8 +91,18 @@ def visible_gpus() -> tuple[str, ...]:
 
 
 def local_devices() -> list[Device]:
-    """Each kind of device on this machine, GPUs first."""
-    return [*dict.fromkeys(cuda_devices()), cpu_device()]
+    """Each kind of device on this machine, GPUs first.
+
+    Leaves CUDA uninitialised, so that a user's program can still fork, or change CUDA_VISIBLE_DEVICES.
+    """
+    try:
+        if cuda_driver.is_initialised():
+            gpus = cuda_driver.gpus()
+        else:
+            gpus = _gpus_of_a_child(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+    except OSError:
+        gpus = []
+    return [*(_cuda_device(*gpu) for gpu in dict.fromkeys(gpus)), cpu_device()]
 
 
 def _labelled(name: str) -> str:
@@ -102,16 +110,20 @@ def _labelled(name: str) -> str:
     return " ".join([*name.split(), *os.environ.get("WARPTUNE_DEVICE_LABEL", "").split()])
 
 
-def _cuda_device(driver: ctypes.CDLL, ordinal: int) -> Device:
-    handle, name = ctypes.c_int(), ctypes.create_string_buffer(256)
-    driver.cuDeviceGet(ctypes.byref(handle), ordinal)
-    driver.cuDeviceGetName(name, len(name), handle)
+def _cuda_device(name: str, major: int, minor: int, units: int) -> Device:
+    return Device("cuda", _labelled(name), f"sm_{major}{minor}", units)
 
-    def attribute(number: int) -> int:
-        value = ctypes.c_int()
-        driver.cuDeviceGetAttribute(ctypes.byref(value), number, handle)
-        return value.value
 
-    return Device(
-        "cuda", _labelled(name.value.decode()), f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}", attribute(_SM_COUNT)
-    )
+@cache
+def _gpus_of_a_child(visible: str | None, order: str | None) -> list[cuda_driver.Gpu]:
+    """The arguments are the variables that decide the answer. They reach the child in its environment."""
+    import ast
+    import subprocess
+
+    # In a frozen or embedding program, `sys.executable` is that program.
+    if re.match("python|pypy", Path(sys.executable or "").name):
+        with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError, SyntaxError):
+            command = [sys.executable, "-S", "-P", cuda_driver.__file__]
+            child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60)
+            return list(ast.literal_eval(child.stdout.rpartition(b"\n")[2].decode()))
+    return cuda_driver.gpus()

@@ -12,6 +12,7 @@ from warptune.tasks.values import Scalar
 # Replacing a rank costs about this much, so stopping a slow config sooner would save nothing.
 RESTART_COST_S = 2.0
 TOO_SLOW_FACTOR = 1000
+FIRST_CALL_S = 60.0  # besides the timeout, for a Python solver on a GPU: CuPy and PyTorch compile or search in it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -16,7 +16,10 @@ _MORE_SAMPLES = (2, 4)  # after the first, while the config stays close to the l
 _SAMPLING_US = 500_000  # slow kernels get fewer samples: they are less noisy too
 _FEELS_THE_CACHE_US = 20_000
 _RETAKES = 3
+_TOO_SHORT = 2  # a sample is taken again if it should have had over this many times the calls
 _THROTTLE_PAUSE_S = 0.05
+
+HOST_BOUND = "host-bound: Python worked or waited for most of this time, so the GPU's own may be much shorter"
 
 
 def typical(samples: Sequence[float], quantile: float) -> float:
@@ -50,7 +53,7 @@ class Stopwatch:
     ) -> None:
         self._kernel, self._arena, self._settings, self._box = kernel, arena, settings, box
         self._backend, self._throttle = arena.backend, throttle
-        self._limit_s = settings.timeout_s
+        self._limit_s, self._first_call_s = settings.timeout_s, 0.0
         self._calls, self._kernel_us = 0, 0.0
         self._call_us = math.inf  # the fastest seen
         self.samples: list[float] = []
@@ -59,9 +62,14 @@ class Stopwatch:
     def limit_by(self, leader_us: float) -> None:
         self._limit_s = min(self._settings.timeout_s, max(RESTART_COST_S, TOO_SLOW_FACTOR * leader_us / 1e6))
 
+    def allow_first_call(self, seconds: float) -> None:
+        """Besides the timeout."""
+        self._first_call_s = seconds
+
     def run_once(self) -> None:
-        with self._deadline():
+        with self._deadline(self._first_call_s):
             rough_us = self._kernel.run()
+        self._first_call_s = 0.0
         self._call_us = rough_us if 0 < rough_us < math.inf else self._backend.sample_us
 
     def warm_up(self) -> None:
@@ -94,7 +102,6 @@ class Stopwatch:
                 samples = self._sample(wanted - len(self.samples))
             self.samples += [sample for sample in samples if 0 < sample < math.inf]
             if len(self.samples) == wanted:
-                self._call_us = min(self._call_us, *self.samples[-count:])
                 return
         raise LaunchError(f"the timer gave no usable time: it read {samples[0]} us")
 
@@ -115,6 +122,7 @@ class Stopwatch:
             Status.OK,
             typical(self.samples, self._backend.quantile),
             tuple(self.samples),
+            detail=HOST_BOUND if self._kernel.is_host_bound else "",
             calls=self._calls,
             kernel_s=self._kernel_us / 1e6,
             clock_mhz=telemetry.clock_mhz,
@@ -143,8 +151,12 @@ class Stopwatch:
                     arena.drifting_repeats = repeats
                     continue
                 arena.steady_repeats = repeats
+            usable = [sample for sample in samples if 0 < sample < math.inf]
+            self._call_us = min([self._call_us, *usable])
+            if self._repeats() > _TOO_SHORT * repeats:
+                continue  # it was sized by a call that had stalled, so the timer's own cost is much of it
             self._calls += count * repeats
-            self._kernel_us += repeats * sum(sample for sample in samples if 0 < sample < math.inf)
+            self._kernel_us += repeats * sum(usable)
             return samples
 
     def _repeats(self) -> int:

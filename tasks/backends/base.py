@@ -47,6 +47,8 @@ class Telemetry:
 class Kernel(Protocol):
     """A candidate, bound to its arguments. Both methods may raise LaunchError, CorruptedError or MemoryError."""
 
+    is_host_bound: bool  # whether a GPU's latest samples were set by the host's work and waits, and not by its own
+
     def run(self) -> float:
         """Calls it exactly once and waits. Returns a rough time, in microseconds."""
 

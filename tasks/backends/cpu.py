@@ -154,6 +154,8 @@ class CpuBackend:
 
 
 class _CpuKernel:
+    is_host_bound = False
+
     def __init__(self, time_calls: Callable[[int], float], isolate: Callable[[], Any]) -> None:
         """`time_calls(n)` makes n calls and gives their total microseconds."""
         self._time_calls, self._isolate = time_calls, isolate

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from warptune.tasks import cuda_driver
 from warptune.tasks.backends.base import Bytes, Comparison, DeviceArray, EnergyMeter, Kernel, Telemetry
 from warptune.tasks.backends.cuda_compare import THREADS, Comparer
 from warptune.tasks.backends.cuda_context import Context, Module
 from warptune.tasks.backends.cuda_energy import CudaEnergyMeter
 from warptune.tasks.backends.cuda_kernels import CompiledKernel, PythonKernel
-from warptune.tasks.backends.cuda_timer import Timer
+from warptune.tasks.backends.cuda_timer import MAX_REPEATS, RACE_MARGIN, SAMPLE_US, Timer
 from warptune.tasks.backends.nvml import Monitor
 from warptune.tasks.compilers import nvrtc
 from warptune.tasks.devices import Device, cuda_devices
@@ -36,10 +37,9 @@ def require_cuda() -> None:
             f"this machine has a GPU ({gpus[0].name}), but the `{extra}` extra is missing. {install_hint(extra)}"
         )
     try:
-        toolchain = nvrtc.toolchain()
+        toolchain, (major, minor) = nvrtc.toolchain(), nvrtc.version()
     except SetupError:
         raise SetupError(f"CUDA solvers need NVRTC, which is missing. {install_hint(extra)}") from None
-    major, minor = map(int, toolchain.split()[1].split("."))
     switch = f"Uninstall CuPy and use the `{extra}` extra. {install_hint(extra)}"
     if (major, minor) < _OLDEST_NVRTC:
         raise SetupError(f"{toolchain} is too old: warptune needs 12.8 or later. {switch}")
@@ -83,17 +83,17 @@ def fitting_extra() -> str:
 def driver_version() -> int:
     """13,000 for CUDA 13.0."""
     version = ctypes.c_int()
-    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    cuda_driver.library().cuDriverGetVersion(ctypes.byref(version))
     return version.value
 
 
 class CudaBackend:
     """See `base.Backend`."""
 
-    sample_us = 100.0  # a pair of events adds about 2 us
-    max_repeats = 32
+    sample_us = SAMPLE_US
+    max_repeats = MAX_REPEATS
     quantile = 0.5
-    race_margin = 1.25
+    race_margin = RACE_MARGIN
 
     def __init__(self) -> None:
         require_cuda()

@@ -78,8 +78,7 @@ class CudaEnergyMeter:
 
     def __init__(self, context: Context, timer: Timer, monitor: Monitor) -> None:
         self._context, self._timer, self._monitor = context, timer, monitor
-        if monitor.energy_j() is None:
-            monitor.power_w()  # raises, if there is neither
+        monitor.require_energy()
 
     def longest_s(self, step_us: float) -> float:
         return 2 * (_STUCK_S + _AVERAGED_S + _WINDOW_S) + 8 * step_us / 1e6

@@ -1,29 +1,34 @@
 """Candidates on the GPU: compiled kernels, and Python solvers timed so that the two can be compared."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from warptune.tasks.backends.base import LaunchError
 from warptune.tasks.backends.cuda_context import Context, Module
 from warptune.tasks.backends.cuda_steps import Step
-from warptune.tasks.backends.cuda_timer import GATE_US, Timer, Work
+from warptune.tasks.backends.cuda_timer import (
+    GATE_US,
+    HOST_CLOCK_ABOVE_US,
+    HOST_US_PER_LAUNCH,
+    LAUNCH_ALLOWANCE_US,
+    SHORTEST_KERNEL_US,
+    STRAY_US,
+    WAIT_ALLOWANCE_US,
+    WARM_UP_BELOW_US,
+    Probe,
+    Timer,
+    Work,
+)
 from warptune.tasks.solvers import Launch
 
-_WARM_UP_BELOW_US = 200.0  # a longer kernel gains too little from a warm cache to pay for another run
-_HOST_US_PER_LAUNCH = 10.0
-
-LAUNCH_ALLOWANCE_US = 25.0  # of host time per call: what starting a kernel from Python may cost, and is not counted
-_WAIT_ALLOWANCE_US = 15.0  # per sample: starting on an idle GPU, and seeing that it is idle again
-_STRAY_US = 5.0  # other streams that finish this much later than ours were doing part of the work
-_SHORTEST_KERNEL_US = 0.3
-_HOST_CLOCK_ABOVE_US = 5000.0  # here launch latency is under 1%, and a second way of timing would only cost time
 _PROBES = 3
+_HOST_BOUND = 1.1  # times what the GPU took
 
 
 class CompiledKernel:
+    is_host_bound = False
+
     def __init__(
         self, context: Context, timer: Timer, module: Module, launches: Sequence[Launch], arguments: tuple[Any, ...]
     ) -> None:
@@ -46,9 +51,11 @@ class CompiledKernel:
                 work, gate_us = self._plain(repeats), self._gate_us(repeats)
             else:
                 work, gate_us = lambda: graph.launch(self._context.stream), GATE_US
-            warm_up = self._rough_us < _WARM_UP_BELOW_US
+            warm_up = self._rough_us < WARM_UP_BELOW_US
             readings = self._timer.measure(work, count, before, gate_us=gate_us, warm_up=warm_up)
-        return [reading.device_us / repeats for reading in readings]
+        samples = [reading.device_us / repeats for reading in readings]
+        self._rough_us = min(samples)  # that of `run` may have included a wait for the host
+        return samples
 
     @contextlib.contextmanager
     def queueing(self, repeats: int) -> Iterator[Work]:
@@ -58,7 +65,7 @@ class CompiledKernel:
             yield self._plain(repeats) if graph is None else lambda: graph.launch(self._context.stream)
 
     def _gate_us(self, repeats: int) -> float:
-        return GATE_US + _HOST_US_PER_LAUNCH * (repeats * len(self._steps) - 1)
+        return GATE_US + HOST_US_PER_LAUNCH * (repeats * len(self._steps) - 1)
 
     def _plain(self, repeats: int) -> Work:
         return lambda: self._queue(repeats, self._context.stream)
@@ -90,15 +97,6 @@ class CompiledKernel:
         return graph
 
 
-@dataclass(frozen=True, slots=True)
-class _Probe:
-    """Calls on an idle GPU with no gate, by the host's clock."""
-
-    host_us: float  # until they returned
-    total_us: float  # until every stream had finished
-    stray_us: float  # of that, after our stream had
-
-
 class PythonKernel:
     """A call that may do anything, so it is never captured in a graph.
 
@@ -109,10 +107,11 @@ class PythonKernel:
 
     def __init__(self, context: Context, timer: Timer, call: Work) -> None:
         self._context, self._timer, self._call = context, timer, call
+        self.is_host_bound = False
 
     def run(self) -> float:
         with self._calling():
-            return self._probe(self._call, None).total_us
+            return self._timer.probe(self._call, None).total_us
 
     def sample(self, repeats: int, count: int, before: Callable[[], None] | None) -> list[float]:
         def work() -> None:
@@ -120,13 +119,14 @@ class PythonKernel:
                 self._call()
 
         with self._calling():
-            probes = [self._probe(work, before)]
-            if probes[0].total_us < _HOST_CLOCK_ABOVE_US:
-                probes += (self._probe(work, before) for _ in range(_PROBES - 1))
+            probes = [self._timer.probe(work, before)]
+            if probes[0].total_us < HOST_CLOCK_ABOVE_US:
+                probes += (self._timer.probe(work, before) for _ in range(_PROBES - 1))
                 totals_us = self._gated(work, repeats, count, before, probes)
             else:
-                probes += (self._probe(work, before) for _ in range(count - 1))
+                probes += (self._timer.probe(work, before) for _ in range(count - 1))
                 totals_us = [probe.total_us for probe in probes]
+                self.is_host_bound = all(_HOST_BOUND * probe.host_us > probe.total_us for probe in probes)
         return [total_us / repeats for total_us in totals_us]
 
     @contextlib.contextmanager
@@ -134,32 +134,21 @@ class PythonKernel:
         with self._calling():
             yield lambda: [self._call() for _ in range(repeats)]
 
-    def _gated(self, work: Work, repeats: int, count: int, before: Work | None, probes: list[_Probe]) -> list[float]:
+    def _gated(self, work: Work, repeats: int, count: int, before: Work | None, probes: list[Probe]) -> list[float]:
         # The least of each, since a busy host only ever adds to them.
         host_us, total_us = min(probe.host_us for probe in probes), min(probe.total_us for probe in probes)
-        strays = min(probe.stray_us for probe in probes) > _STRAY_US
-        idle_us = self._timer.idle_us + repeats * _SHORTEST_KERNEL_US
-        floor_us = total_us - repeats * LAUNCH_ALLOWANCE_US - _WAIT_ALLOWANCE_US
+        strays = min(probe.stray_us for probe in probes) > STRAY_US
+        idle_us = self._timer.idle_us + repeats * SHORTEST_KERNEL_US
+        floor_us = total_us - repeats * LAUNCH_ALLOWANCE_US - WAIT_ALLOWANCE_US
         gate_us = GATE_US + 1.5 * host_us
-        return [
-            max(
-                reading.device_us, floor_us if reading.held and reading.device_us > idle_us and not strays else total_us
-            )
-            for reading in self._timer.measure(work, count, before, gate_us=gate_us)
+        readings = self._timer.measure(work, count, before, gate_us=gate_us)
+        totals_us = [
+            max(one.device_us, floor_us if one.held and one.device_us > idle_us and not strays else total_us)
+            for one in readings
         ]
-
-    def _probe(self, work: Work, before: Work | None) -> _Probe:
-        if before is not None:
-            before()
-        synchronize = self._context.synchronize
-        synchronize()
-        times = [time.perf_counter()]
-        for step in (work, self._context.stream.synchronize, synchronize, synchronize):
-            step()
-            times.append(time.perf_counter())
-        _, returned, ours_done, all_done, again = (1e6 * (moment - times[0]) for moment in times)
-        stray_us = max((all_done - ours_done) - (again - all_done), 0.0)  # the second wait is what one costs by itself
-        return _Probe(returned, ours_done + stray_us, stray_us)
+        pairs = zip(readings, totals_us, strict=True)
+        self.is_host_bound = not strays and all(not one.clean or us > _HOST_BOUND * one.device_us for one, us in pairs)
+        return totals_us
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:

@@ -1,9 +1,11 @@
 """What NVML can tell of one GPU. Only reads, and gives nothing where NVML is absent or refuses."""
 
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any
 
+from warptune.tasks import cuda_driver
 from warptune.tasks.backends.base import Telemetry
 from warptune.tasks.errors import SetupError
 
@@ -20,6 +22,7 @@ class Monitor:
         self._handle: Any = None
         self._telemetry, self._read_at = Telemetry(), -FRESH_S
         self._others_before = 0
+        self._is_mig, self._instance = False, None
         try:
             import pynvml
         except ImportError:
@@ -27,6 +30,10 @@ class Monitor:
         try:
             pynvml.nvmlInit()
             self._nvml, self._handle = pynvml, pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
+            # A bus id names the whole card, whose other MIG instances belong to others.
+            self._is_mig = bool((self._ask("nvmlDeviceGetMigMode") or [0])[0])
+            if self._is_mig:
+                self._instance = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid.UUID(bytes=cuda_driver.uuid(0))}")
         except pynvml.NVMLError:
             return
 
@@ -44,6 +51,16 @@ class Monitor:
             )
             self._read_at = time.monotonic()
         return self._telemetry
+
+    def require_energy(self) -> None:
+        """Raises SetupError unless a kernel's energy can be read."""
+        if self._is_mig:
+            raise SetupError(
+                "--objective energy needs a whole GPU, and this is a MIG instance, whose card's power includes that "
+                "of the others. Use a GPU without MIG, or tune for time."
+            )
+        if self.energy_j() is None:
+            self.power_w()
 
     def energy_j(self) -> float | None:
         """The whole board's, since the driver was loaded."""
@@ -72,18 +89,21 @@ class Monitor:
 
     def _count_others(self) -> int:
         # Counted, not matched: in a container NVML gives the host's ids. One of the computing ones is ours.
-        computing = self._ask("nvmlDeviceGetComputeRunningProcesses") or []
-        drawing = self._ask("nvmlDeviceGetGraphicsRunningProcesses") or []
+        handle = self._instance if self._is_mig else self._handle
+        if handle is None:
+            return 0
+        computing = self._ask("nvmlDeviceGetComputeRunningProcesses", handle=handle) or []
+        drawing = self._ask("nvmlDeviceGetGraphicsRunningProcesses", handle=handle) or []
         only_drawing = {process.pid for process in drawing} - {process.pid for process in computing}
         return max(len(computing) - 1, 0) + len(only_drawing)
 
-    def _ask(self, *names: str, of: tuple[int, ...] = ()) -> Any:
+    def _ask(self, *names: str, of: tuple[int, ...] = (), handle: Any = None) -> Any:
         """The answer of the first of these functions that gives one, or None."""
         for name in names:
             function: Callable[..., Any] | None = getattr(self._nvml, name, None)
             if function is not None:
                 try:
-                    return function(self._handle, *of)
+                    return function(handle or self._handle, *of)
                 except self._nvml.NVMLError:
                     continue
         return None

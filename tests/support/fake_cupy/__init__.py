@@ -9,7 +9,7 @@ import types
 
 from support.fake_cupy.api import make_api
 from support.fake_cupy.gpu import Gpu
-from warptune.tasks.backends import cuda, cuda_context, cuda_kernels, cuda_timer
+from warptune.tasks.backends import cuda, cuda_context, cuda_timer
 from warptune.tasks.devices import Device
 
 DEVICE = Device("cuda", "Simulated GPU", "sm_90", 2)
@@ -31,6 +31,6 @@ def install(monkeypatch):
         _helpers[DEVICE.arch] = cuda_context.compile_helpers(DEVICE.arch)
     monkeypatch.setattr(cuda_context, "compile_helpers", _helpers.get)
     gpu.teach_helpers(_helpers[DEVICE.arch])
-    for module in (cuda_timer, cuda_kernels):
+    for module in (cuda_timer,):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: gpu.now_us / 1e6))
     return gpu
