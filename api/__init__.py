@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from warptune.dispatch import perf_dispatch as perf_dispatch
     from warptune.orchestrator.results import TuneResult as TuneResult
     from warptune.orchestrator.search.protocol import Candidate as Candidate
-    from warptune.storage.answers import Answer as Answer
+    from warptune.storage.lookup import Answer as Answer
     from warptune.table import Table as Table
     from warptune.table import TableWarning as TableWarning
     from warptune.table import load as load
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from warptune.tuning import tune as tune
 
 _HOMES = {
-    "Answer": "storage.answers",
+    "Answer": "storage.lookup",
     "C": "tasks.solvers",
     "Candidate": "orchestrator.search.protocol",
     "Command": "tasks.programs.command",

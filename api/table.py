@@ -6,9 +6,8 @@ import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from warptune.storage.answers import Answer
-from warptune.storage.lookup import Legal, Published
-from warptune.storage.skimming import skim_published
+from warptune.storage.lookup import Answer, Legal, Published
+from warptune.storage.published import read_published
 from warptune.tasks.errors import OptionError, suggest
 from warptune.tasks.values import as_text
 
@@ -42,7 +41,7 @@ def load(
     `legal(operation, geometry, solver, config)`: whether a config may be given. Its verdicts are remembered.
     `misses`: a shapes file in which to count the geometries that have no usable entry.
     """
-    table = Table(skim_published(path), spec=spec, device=device, legal=legal, misses=misses)
+    table = Table(read_published(path, lazy=True), spec=spec, device=device, legal=legal, misses=misses)
     if problems := table.problems():
         warnings.warn(" ".join(problems), TableWarning, stacklevel=2)
     return table

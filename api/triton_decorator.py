@@ -8,9 +8,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warptune.storage.answers import Answer
-from warptune.storage.lookup import Legal
-from warptune.storage.skimming import skim_published
+from warptune.storage.lookup import Answer, Legal
+from warptune.storage.published import read_published
 from warptune.table import Table, TableWarning
 from warptune.tasks.devices import cuda_devices
 from warptune.tasks.errors import OptionError, StorageError, suggest
@@ -98,7 +97,7 @@ class TunedKernel:
     def _loaded(self) -> _Loaded:
         if not self._path.exists():
             raise StorageError(f"{self._path} does not exist. Run `warptune tune`, then `warptune publish` to it.")
-        published = skim_published(self._path)
+        published = read_published(self._path, lazy=True)
         if self._operation not in published.operations:
             raise self._error(f"there is no such operation. {suggest(self._operation, published.operations)}")
         device = self._loading["device"] or ("cuda" if cuda_devices() else None)  # the interpreter needs no GPU

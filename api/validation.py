@@ -9,9 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from warptune.storage.answers import ReadOnly
 from warptune.storage.heuristics.rule import Choice
-from warptune.storage.lookup import Published, choice_of, have_same_types, is_gpu
+from warptune.storage.lookup import Published, ReadOnly, choice_of, have_same_types, is_gpu
 from warptune.tasks.builds import Build
 from warptune.tasks.devices import Device, Kind, cpu_device, device_of, local_devices, typical_gpu
 from warptune.tasks.errors import OptionError, SetupError, SpecError, StorageError

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from warptune.storage import joining
+from warptune.storage import compacting
 from warptune.storage import writer as writing
 from warptune.storage.compacting import compact
 from warptune.storage.merging import merge
@@ -35,7 +35,7 @@ from warptune.tasks.records import Contestant, Final, OperationRecord, RankSumma
 from warptune.tasks.values import as_key
 
 # Joins that would take hours to come due happen all the time.
-joining.FAN_IN, writing.FLUSH_EVERY_S = 4, 0.01
+compacting.FAN_IN, writing.FLUSH_EVERY_S = 4, 0.01
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([f"warptune.storage.{name}" for name in ("merging", "writer")] + ["pyarrow.compute"])

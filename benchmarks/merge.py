@@ -58,8 +58,8 @@ def make_source(path, index, geometries):
     """One run's files, as its writer would leave them, but built by column: records would take minutes."""
     import numpy as np
 
+    from warptune.storage.compacting import write_files
     from warptune.storage.files import Piece
-    from warptune.storage.joining import write_files
     from warptune.storage.perfdb import PerfDb
     from warptune.storage.spans import Span
     from warptune.storage.tables import FINALS, RUNS, TRIALS, WRONG, to_row, to_table

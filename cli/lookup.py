@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from warptune.cli.entries import against_default, remarks
 from warptune.cli.output import Output, warn
 from warptune.cli.text import microseconds
-from warptune.storage.answers import Answer
+from warptune.storage.lookup import Answer
 from warptune.storage.published import read_published
 from warptune.storage.shapes import parse_assignments
 from warptune.table import Table, TableWarning

@@ -1,100 +1,69 @@
 """Runs `publish`."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
-from warptune.cli import diff, formats
+from warptune.cli import diff
 from warptune.cli.database import opened
 from warptune.cli.output import Exit, Output, warn, warn_of
 from warptune.cli.text import count
 from warptune.storage.diffing import Kind
+from warptune.storage.exporting import prepare_export
+from warptune.storage.foreign.formats import PUBLISHABLE
 from warptune.storage.heuristics.rule import METHODS
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.publishing import Release, prepare
+from warptune.storage.publishing import Release
 from warptune.tasks.errors import OptionError, suggest
 
 _UNCHANGED = (Kind.WITHIN_NOISE, Kind.INCOMPARABLE)
+_FLAGS = {"max_configs": "--max-configs", "geometry": "--where"}  # those not spelt as their keyword
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Request:
-    path: str
-    format: str
-    force: bool
-    dry_run: bool
-    max_configs: int | None
-    rule: str | None
-    # For formats that hold less than a perf-db.
-    operation: str | None
-    device: str | None
-    where: Sequence[str]
-    solver: str | None
-
-
-def run(name: str, request: Request, *, as_json: bool) -> Exit:
+def run(
+    name: str, path: str, format: str, options: dict[str, Any], *, force: bool, dry_run: bool, as_json: bool
+) -> Exit:
+    """Publishes through the format's gate. `options` are the `Format.options` that the user gave."""
     output = Output()
-    _check(request)
+    _check(format, options)
     with opened(name) as db:
-        writers = {"json": _json, "c-header": _code, "python": _code, "vllm": _vllm}
-        release = writers.get(request.format, _export)(db, request)
+        release = prepare_export(db, path, format, force=force, **options)
     warn_of(f"{release.path}: {warning}" for warning in release.warnings)
-    if request.format == "vllm":  # it may have been given a folder
-        request = replace(request, path=str(release.path))
-    allowed = (release.passes and not db.problems) or request.force
-    if allowed and not request.dry_run:
+    if Path(path) != release.path:  # a format may name the file itself, in the folder that it was given
+        path = str(release.path)
+    allowed = (release.passes and not db.problems) or force
+    if allowed and not dry_run:
         release.write()
     if as_json:
-        output.document(_document(release, request, allowed) | {"problems": db.problems})
-    elif request.dry_run:
+        head = {"path": path, "format": format, "entries": release.entries, "written": allowed and not dry_run}
+        output.document(head | _document(release, dry_run) | {"problems": db.problems})
+    elif dry_run:
         changed = [one for one in release.diff.changes if one.is_new_winner or one.kind not in _UNCHANGED]
-        changes = [] if request.format in formats.CODE else [*diff.table(changed, {}), diff.summary(release.diff)]
-        output.lines([*changes, *_heuristics(release), f"{request.path} was not written."])
+        changes = [*diff.table(changed, {}), diff.summary(release.diff)] if release.is_compared else []
+        output.lines([*changes, *_heuristics(release), f"{path} was not written."])
     elif allowed:
         how = f", rolling back to {db.snapshot}" if release.is_rollback else ""
-        changes = [] if request.format in formats.CODE else [diff.summary(release.diff)]
-        output.lines([f"Published {count(release.entries, 'config')} to {request.path}{how}.", *changes])
+        changes = [diff.summary(release.diff)] if release.is_compared else []
+        output.lines([f"Published {count(release.entries, 'config')} to {path}{how}.", *changes])
         output.lines(_heuristics(release))
     if db.problems and not allowed:
-        warn(f"failed: {request.path} was not written, since {db.path} is damaged. Repair it, or give --force.")
+        warn(f"failed: {path} was not written, since {db.path} is damaged. Repair it, or give --force.")
     elif not allowed:
-        _explain(release, request)
+        _explain(release, path, dry_run)
     return Exit.DONE if allowed else Exit.FAILED
 
 
-def _check(request: Request) -> None:
-    if request.max_configs is not None and request.max_configs < 1:
-        raise OptionError(f"--max-configs must be at least 1, not {request.max_configs}.")
-    if request.rule is not None and request.rule not in METHODS:
-        raise OptionError(f"--rule: unknown value {request.rule!r}. {suggest(request.rule, METHODS)}")
-    formats.require_known(format := request.format, formats.FILES)
-    if format not in ("json", *formats.CODE) and (request.max_configs is not None or request.rule is not None):
-        raise OptionError(f"--max-configs and --rule are for json, c-header and python. Leave them out for {format}.")
-
-
-def _json(db: PerfDb, request: Request) -> Release:
-    if request.where or any(value is not None for value in (request.operation, request.device, request.solver)):
-        raise OptionError(
-            "--operation, --device, --where and --solver are for other tools' formats: a json file holds every "
-            "selected config. Leave them out, or give --format."
-        )
-    return prepare(db, request.path, force=request.force, max_configs=request.max_configs, rule=request.rule)
-
-
-def _code(db: PerfDb, request: Request) -> Release:
-    from warptune.storage.generated import prepare_code
-
-    if request.where or request.solver is not None:
-        raise OptionError(f"--where and --solver are for other tools' formats. Leave them out for {request.format}.")
-    return prepare_code(
-        db,
-        request.path,
-        request.format,
-        force=request.force,
-        max_configs=request.max_configs,
-        rule=request.rule,
-        operation=request.operation,
-        device=request.device,
-    )
+def _check(format: str, options: dict[str, Any]) -> None:
+    if options.get("max_configs", 1) < 1:
+        raise OptionError(f"--max-configs must be at least 1, not {options['max_configs']}.")
+    if "rule" in options and options["rule"] not in METHODS:
+        raise OptionError(f"--rule: unknown value {options['rule']!r}. {suggest(options['rule'], METHODS)}")
+    if format not in PUBLISHABLE:
+        raise OptionError(f"--format: unknown value {format!r}. {suggest(format, PUBLISHABLE)}")
+    for keyword in options:
+        if keyword not in PUBLISHABLE[format].options:
+            takers = ", ".join(name for name, other in PUBLISHABLE.items() if keyword in other.options)
+            flag = _FLAGS.get(keyword, f"--{keyword}")
+            raise OptionError(f"{flag} is not for {format}. Leave it out, or give --format with one of: {takers}.")
 
 
 def _heuristics(release: Release) -> Iterator[str]:
@@ -110,53 +79,18 @@ def _heuristics(release: Release) -> Iterator[str]:
             yield f"  {1 - report.measured:.0%} of its predictions were never timed there, so their loss is estimated."
 
 
-def _export(db: PerfDb, request: Request) -> Release:
-    from warptune.storage.exporting import prepare_export
-    from warptune.storage.shapes import parse_assignments
-
-    return prepare_export(
-        db,
-        request.path,
-        request.format,
-        force=request.force,
-        operation=request.operation,
-        device=request.device,
-        geometry=parse_assignments(",".join(request.where), "--where"),
-        solver=request.solver,
-    )
-
-
-def _vllm(db: PerfDb, request: Request) -> Release:
-    from warptune.storage.foreign.vllm import prepare_vllm
-    from warptune.storage.shapes import parse_assignments
-
-    return prepare_vllm(
-        db,
-        request.path,
-        force=request.force,
-        operation=request.operation,
-        device=request.device,
-        geometry=parse_assignments(",".join(request.where), "--where"),
-        solver=request.solver,
-    )
-
-
-def _document(release: Release, request: Request, allowed: bool) -> dict[str, object]:
+def _document(release: Release, dry_run: bool) -> dict[str, object]:
     return {
-        "path": request.path,
-        "format": request.format,
-        "entries": release.entries,
-        "written": allowed and not request.dry_run,
         "rollback": release.is_rollback,
         "heuristics": [report._asdict() for report in release.reports],
         "limits": [limit._asdict() for limit in release.limits],
         "objections": [change.to_json() for change in release.objections],
-        "diff": release.diff.to_json() if request.dry_run else release.diff.totals_to_json(),
+        "diff": release.diff.to_json() if dry_run else release.diff.totals_to_json(),
     }
 
 
-def _explain(release: Release, request: Request) -> None:
-    warn(f"failed: {request.path} {'would be' if request.dry_run else 'was'} left as it is.")
+def _explain(release: Release, path: str, dry_run: bool) -> None:
+    warn(f"failed: {path} {'would be' if dry_run else 'was'} left as it is.")
     if removed := [change for change in release.objections if change.kind == Kind.REMOVED]:
         warn(f"It covers {count(len(removed), 'geometry', 'geometries')} that the new file would not:")
         diff.list_on_stderr(removed, {})

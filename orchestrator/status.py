@@ -9,7 +9,7 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from warptune.orchestrator.progress import Progress
-from warptune.storage.documents import read_json
+from warptune.storage.atomic import read_json
 from warptune.tasks.errors import StorageError
 
 FOLDER = "live"

@@ -1,12 +1,17 @@
-"""Files that appear whole or not at all."""
+"""File input and output: atomic writes, and JSON that is read within limits. Standard library only."""
 
 import contextlib
+import json
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from warptune.tasks.errors import StorageError
+from warptune.tasks.text import decode
+
+MAX_BYTES = 256 << 20  # of a JSON file
 
 
 @contextlib.contextmanager
@@ -60,3 +65,34 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def read_json(path: Path, remedy: str) -> Any:
+    """Parses a JSON file in any Unicode encoding. An object may not give one name two values."""
+    try:
+        with path.open("rb") as file:
+            # A pipe has no size, so the read is limited as well.
+            data = None if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise StorageError(f"cannot read {path}: {reason(error)}. {remedy}") from None
+    if data is None or len(data) > MAX_BYTES:
+        raise StorageError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. {remedy}")
+    try:
+        return json.loads(decode(data, "strict"), object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise StorageError(f"{path} is nested deeper than the limit of Python's JSON parser. {remedy}") from None
+    except json.JSONDecodeError as error:
+        raise StorageError(
+            f"{path}, line {error.lineno}, column {error.colno}: not JSON ({error.msg}). {remedy}"
+        ) from None
+    except ValueError as error:
+        raise StorageError(f"{path} cannot be read as JSON: {reason(error)}. {remedy}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    document = dict(pairs)
+    if len(document) < len(pairs):
+        for name, value in pairs:
+            if value is not document[name] and value != document[name]:
+                raise ValueError(f"an object gives {name!r} twice, with different values")
+    return document

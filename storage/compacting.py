@@ -1,21 +1,96 @@
-"""Joins the small files of all runs, and drops repeated rows. Snapshots and readers go by ids, and see no change."""
+"""Compaction: replaces small files by larger ones with the same rows. Readers go by ids, and see no change."""
 
 import contextlib
 import time
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
-from warptune.storage import joining
-from warptune.storage.files import DataFile
+from warptune.storage.files import DataFile, Piece, write_pieces
 from warptune.storage.perfdb import PerfDb
+from warptune.storage.scanning import Scanner, held_by
 from warptune.storage.snapshots import FOLDER
 from warptune.storage.tables import STREAMS, Stream
 from warptune.tasks.errors import StorageError
 
+FAN_IN = 16
+FULL_ROWS = 131_072
 _TIDIED_ROWS = 8192  # in a larger file, the rows cost more to read than the file itself
 _ABANDONED_AFTER_S = 24 * 3600
+
+
+def write_files(db: Path, stream: Stream, pieces: Iterable[Piece]) -> list[DataFile]:
+    """Pieces in order of id, as files of about `FULL_ROWS` rows and one schema each."""
+    groups = groupby(_numbered(pieces), key=lambda pair: (pair[0], pair[1].table.schema))
+    written = [write_pieces(db, stream, (piece for _, piece in group)) for _, group in groups]
+    return [file for file in written if file]
+
+
+def replace_files(scanner: Scanner, stream: Stream, files: list[DataFile]) -> tuple[list[DataFile], list[DataFile]]:
+    """Gives the new files, and those that they replace.
+
+    A file goes only once a newer one holds its rows, so no kill and no other join can lose any. A damaged one whose
+    rows are nowhere else stays, so that readers go on naming it.
+    """
+    joined = write_files(scanner.path, stream, scanner.scan(stream, files, held_by(files)))
+    held = held_by(joined)
+    replaced = [file for file in files if not file.spans - held]
+    for file in replaced:
+        with contextlib.suppress(OSError):  # one that is left over only repeats rows
+            file.path.unlink()
+    return joined, replaced
+
+
+def _numbered(pieces: Iterable[Piece]) -> Iterator[tuple[int, Piece]]:
+    rows = 0
+    for piece in pieces:
+        yield rows // FULL_ROWS, piece
+        rows += len(piece.table)
+
+
+class Joiner:
+    """One stream of one run. Files are joined `FAN_IN` at a time, so a row is rewritten only a few times."""
+
+    def __init__(self, db: Path, stream: Stream, problems: list[str]) -> None:
+        self._db = db
+        self._stream = stream
+        self._problems = problems
+        self._arrived: deque[DataFile] = deque()
+        self._levels: list[list[DataFile]] = []  # by how often their rows have been joined
+
+    def add(self, file: DataFile) -> None:
+        """May be called while another thread joins."""
+        self._arrived.append(file)
+
+    def join_due(self) -> None:
+        while self._arrived:
+            self._put(0, self._arrived.popleft())
+            if sum(file.rows for level in self._levels for file in level) >= FULL_ROWS:
+                self._join_levels()
+            for depth, level in enumerate(self._levels):
+                if len(level) >= FAN_IN:
+                    self._levels[depth] = []
+                    for joined in self._join(level):
+                        self._put(depth + 1, joined)
+
+    def join_all(self) -> None:
+        self.join_due()
+        self._join_levels()
+
+    def _put(self, depth: int, file: DataFile) -> None:
+        if depth == len(self._levels):
+            self._levels.append([])
+        self._levels[depth].append(file)
+
+    def _join_levels(self) -> None:
+        files, self._levels = [file for level in self._levels for file in level], []
+        self._join(files)
+
+    def _join(self, files: list[DataFile]) -> list[DataFile]:
+        files = [file for file in files if file.path.exists()]  # compaction may have taken some
+        return replace_files(Scanner(self._db, self._problems), self._stream, files)[0] if len(files) > 1 else files
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,9 +120,9 @@ def tidy(db: PerfDb) -> None:
         for stream in STREAMS:
             small = [file for file in db.scanner.files(stream) if file.rows < _TIDIED_ROWS]
             small.sort(key=lambda file: file.rows)
-            if len(small) >= joining.FAN_IN:
+            if len(small) >= FAN_IN:
                 # A file that outweighs all smaller ones waits, or every tidying would rewrite it for little gain.
-                while len(small) > joining.FAN_IN // 2 and small[-1].rows > sum(file.rows for file in small[:-1]):
+                while len(small) > FAN_IN // 2 and small[-1].rows > sum(file.rows for file in small[:-1]):
                     small.pop()
                 _join(db, stream, small)
     except StorageError as error:  # every row is still in the small files
@@ -60,7 +135,7 @@ def unfinished_writes(db: PerfDb) -> list[Path]:
 
 
 def _is_small(file: DataFile) -> bool:
-    return file.rows < joining.FULL_ROWS // 2
+    return file.rows < FULL_ROWS // 2
 
 
 def _overlapping(files: list[DataFile]) -> set[DataFile]:
@@ -81,7 +156,7 @@ def _join(db: PerfDb, stream: Stream, files: list[DataFile]) -> int:
     repeated = 0
     for alike in _by_columns(files):
         if len(alike) > 1:
-            joined, replaced = joining.replace_files(db.scanner, stream, alike)
+            joined, replaced = replace_files(db.scanner, stream, alike)
             repeated += max(0, sum(file.rows for file in replaced) - sum(file.rows for file in joined))
     return repeated
 

@@ -1,4 +1,4 @@
-"""The file of what `perf_dispatch` has learnt, and its records. Programs import this, so it needs no NumPy or Arrow."""
+"""The file of what `perf_dispatch` has learnt. Programs import this, so it needs no NumPy or Arrow."""
 
 import contextlib
 import fcntl
@@ -9,25 +9,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-from warptune.storage.atomic import replace_file
-from warptune.storage.documents import read_json
+from warptune.storage.atomic import read_json, replace_file
 from warptune.storage.published import read_published
 from warptune.tasks.errors import StorageError
-from warptune.tasks.fields import Field
-from warptune.tasks.records import Contestant, Final, OperationRecord, Record, Run, RunState, Status, Trial
-from warptune.tasks.values import Scalar, as_key, digest
+from warptune.tasks.values import Scalar, digest
 
 FORMAT = 1
 MOST_RESULTS = 50_000  # past this, the oldest leave the file
 
-_MARK = "warptune_dispatch"
-_MARKED = re.compile(rf'"{_MARK}"\s*:\s*[0-9]')
-_BUILD = "perf_dispatch"
+MARK = "warptune_dispatch"
 _MOST_EARLIER = 64
-_REMEDY = "Give a file that a dispatcher's save() wrote."
+REMEDY = "Give a file that a dispatcher's save() wrote."
 
 GeometryKey = tuple[tuple[str, str], ...]
 
@@ -46,7 +40,7 @@ class Result:
 
 
 @dataclass(frozen=True, slots=True)
-class _Saved:
+class SavedResults:
     """A result keeps its number from one save to the next, so its final can name those that it supersedes."""
 
     results: dict[int, Result]
@@ -58,17 +52,13 @@ class _Saved:
 
     def render(self) -> bytes:
         lines = ",".join(f"\n    {json.dumps(_document(number, one))}" for number, one in self.results.items())
-        start = f'{{\n  "{_MARK}": {FORMAT},\n  "earlier": {json.dumps(self.earlier)},\n'
+        start = f'{{\n  "{MARK}": {FORMAT},\n  "earlier": {json.dumps(self.earlier)},\n'
         return f'{start}  "results": [{lines}\n  ]\n}}\n'.encode()
 
 
 def geometry_key(geometry: Mapping[str, Scalar]) -> GeometryKey:
     """The same before and after a perf-db has given each field one type, and every geometry each field."""
-    return tuple(sorted((name, _as_text(value)) for name, value in geometry.items() if value != ""))
-
-
-def is_saved(text: str) -> bool:
-    return text.lstrip().startswith("{") and bool(_MARKED.search(text))
+    return tuple(sorted((name, canonical_text(value)) for name, value in geometry.items() if value != ""))
 
 
 def save(path: str | os.PathLike[str], results: Sequence[Result]) -> None:
@@ -77,12 +67,12 @@ def save(path: str | os.PathLike[str], results: Sequence[Result]) -> None:
     with _taking_turns(path):
         is_there = os.path.isfile(path) and path.stat().st_size
         remedy = "It was left as it is: save under another name."
-        old = _parse(str(path), read_json(path, remedy), remedy) if is_there else _Saved({}, [])
+        old = parse_saved(str(path), read_json(path, remedy), remedy) if is_there else SavedResults({}, [])
         numbers = {_identity(one): number for number, one in old.results.items()}
         merged, last = dict(old.results), max(old.results, default=0)
         for place, result in enumerate(results, last + 1):
             merged[numbers.setdefault(_identity(result), place)] = result
-        new = _Saved(dict(list(merged.items())[-MOST_RESULTS:]), old.earlier)
+        new = SavedResults(dict(list(merged.items())[-MOST_RESULTS:]), old.earlier)
         if not is_there or new.render() != old.render():
             earlier = [*old.earlier, old.run_id][-_MOST_EARLIER:] if old.results else []
             replace_file(path, replace(new, earlier=earlier).render())
@@ -91,8 +81,8 @@ def save(path: str | os.PathLike[str], results: Sequence[Result]) -> None:
 def read_winners(path: str | os.PathLike[str], operation: str) -> dict[GeometryKey, dict[str, str]]:
     """By geometry and device, from a saved or a published file."""
     document = read_json(Path(path), "Give a file that `warptune publish` or a dispatcher's save() wrote.")
-    if isinstance(document, dict) and _MARK in document:
-        found = [(one, one.winner) for one in _parse(str(path), document, _REMEDY).results.values()]
+    if isinstance(document, dict) and MARK in document:
+        found = [(one, one.winner) for one in parse_saved(str(path), document, REMEDY).results.values()]
     else:
         found = [(entry, entry.solver) for entry in read_published(path).entries]  # type: ignore[misc]
     winners = defaultdict[GeometryKey, dict[str, str]](dict)
@@ -102,107 +92,13 @@ def read_winners(path: str | os.PathLike[str], operation: str) -> dict[GeometryK
     return dict(winners)
 
 
-def as_records(name: str, text: str) -> tuple[str, list[Record]]:
-    """One run, whose id follows from the contents. Nothing in it was checked against a reference."""
-    try:
-        saved = _parse(name, json.loads(text), _REMEDY)
-    except (ValueError, RecursionError) as error:
-        raise StorageError(f"{name} cannot be read as JSON: {error}. {_REMEDY}") from None
-    groups = defaultdict[tuple[str, str], list[Result]](list)
-    for result in saved.results.values():
-        groups[result.operation, result.device].append(result)
-    operations, run = {key: _operation(group) for key, group in groups.items()}, saved.run_id
-    finals = [
-        _final(one, operations[one.operation, one.device], run, number + 1, saved.earlier)
-        for number, one in saved.results.items()
-    ]
-    timed = ((final, contestant) for final in finals for contestant in final.contestants)
-    trials = [_trial(*pair, seq) for seq, pair in enumerate(timed, max(saved.results, default=0) + 2)]
-    start = Run(
-        state=RunState.FINISHED, options={"imported": _BUILD}, operations=tuple(operations.values()), run=run, seq=1
-    )
-    return run, [start, *finals, *trials]
-
-
-def _operation(results: list[Result]) -> OperationRecord:
-    fields = {}
-    for name in dict.fromkeys(name for one in results for name in one.geometry):
-        types = {type(one.geometry.get(name, "")) for one in results}
-        fields[name] = Field(types.pop() if len(types) == 1 else float if types == {int, float} else str)
-    solvers = tuple(dict.fromkeys(name for one in results for name in (one.default, *one.samples_us)))
-    return OperationRecord(
-        name=results[0].operation,
-        device=results[0].device,
-        fields=fields,
-        solvers=solvers,
-        builds=dict.fromkeys(solvers, _BUILD),
-        default_solver=results[-1].default,
-        default_config={},
-        imported=True,
-    )
-
-
-def _final(result: Result, operation: OperationRecord, run: str, seq: int, earlier: list[str]) -> Final:
-    geometry = {
-        name: (_as_text if field.type is str else field.type)(result.geometry.get(name, ""))
-        for name, field in operation.fields.items()
-    }
-    names, best = list(result.samples_us), result.samples_us[result.winner]
-    return Final(
-        operation=result.operation,
-        device=result.device,
-        geometry=as_key(geometry),
-        contestants=tuple(_contestant(name, samples, best) for name, samples in result.samples_us.items()),
-        winner=0,
-        default=names.index(result.default) if result.default in names else None,
-        noise=median(abs(sample / median(best) - 1) for sample in best),
-        supersedes=tuple(f"{other}:{seq}" for other in earlier),
-        checked=False,
-        run=run,
-        seq=seq,
-    )
-
-
-def _contestant(name: str, samples_us: tuple[float, ...], best_us: tuple[float, ...]) -> Contestant:
-    """With so few samples, the interval of the speed-up is that of their extremes."""
-    is_winner = samples_us is best_us
-    return Contestant(
-        solver=name,
-        build=_BUILD,
-        config="{}",
-        time_us=median(samples_us),
-        samples_us=samples_us,
-        speedup=median(samples_us) / median(best_us),
-        speedup_low=1.0 if is_winner else min(samples_us) / max(best_us),
-        speedup_high=1.0 if is_winner else max(samples_us) / min(best_us),
-        tied=not is_winner and min(samples_us) <= max(best_us),
-    )
-
-
-def _trial(final: Final, contestant: Contestant, seq: int) -> Trial:
-    return Trial(
-        operation=final.operation,
-        device=final.device,
-        geometry=final.geometry,
-        solver=contestant.solver,
-        build=_BUILD,
-        config="{}",
-        status=Status.OK,
-        time_us=contestant.time_us,
-        samples_us=contestant.samples_us,
-        checked=False,
-        run=final.run,
-        seq=seq,
-    )
-
-
 def _document(number: int, result: Result) -> dict[str, Any]:
     names = {"number": number, "operation": result.operation, "device": result.device, "geometry": result.geometry}
     return names | {"default": result.default, "samples_us": list(result.samples_us.items())}
 
 
-def _parse(name: str, document: Any, remedy: str) -> _Saved:
-    if not isinstance(document, dict) or type(version := document.get(_MARK)) is not int:
+def parse_saved(name: str, document: Any, remedy: str) -> SavedResults:
+    if not isinstance(document, dict) or type(version := document.get(MARK)) is not int:
         raise StorageError(f"{name} does not hold a dispatcher's results. {remedy}")
     if version > FORMAT:
         raise StorageError(f"{name} is in format {version}, and this warptune reads up to {FORMAT}. Upgrade warptune.")
@@ -217,7 +113,7 @@ def _parse(name: str, document: Any, remedy: str) -> _Saved:
             raise StorageError(f'{name}, result {place}: "{fault or "number"}" is missing or wrong. {remedy}')
         samples = {solver: tuple(map(float, times)) for solver, times in one["samples_us"]}
         results[one["number"]] = Result(one["operation"], one["device"], one["geometry"], samples, one["default"])
-    return _Saved(dict(sorted(results.items())), earlier[-_MOST_EARLIER:])
+    return SavedResults(dict(sorted(results.items())), earlier[-_MOST_EARLIER:])
 
 
 def _is_name(value: object) -> bool:
@@ -249,7 +145,7 @@ def _identity(result: Result) -> tuple[str, str, GeometryKey]:
     return result.operation, result.device, geometry_key(result.geometry)
 
 
-def _as_text(value: Scalar) -> str:
+def canonical_text(value: Scalar) -> str:
     """Numbers that Python holds equal get one text."""
     return str(int(value) if not isinstance(value, str) and value == int(value) else value)
 

@@ -1,50 +1,40 @@
-"""Publishing in another tool's format. The gate compares the files as that tool would read them."""
+"""Publishing in any format. For another tool's, the gate compares the files as that tool would read them."""
 
 import contextlib
 import math
 import os
 import tempfile
-from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from warptune.storage.atomic import replace_file
 from warptune.storage.diffing import Change, Diff, Kind, diff
-from warptune.storage.foreign import EXPORTS, read_foreign
+from warptune.storage.foreign.formats import PUBLISHABLE, read_foreign
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.publishing import Release, present_contents, unreadable
+from warptune.storage.publishing import Release, read_present
 from warptune.tasks.errors import StorageError
 from warptune.tasks.records import Entry, Status, Trial
 from warptune.tasks.values import as_key, from_key
 
 
 def prepare_export(
-    db: PerfDb,
-    path: str | os.PathLike[str],
-    format: str,
-    *,
-    force: bool = False,
-    operation: str | None = None,
-    device: str | None = None,
-    geometry: Mapping[str, str] | None = None,
-    solver: str | None = None,
+    db: PerfDb, name: str | os.PathLike[str], format: str, *, force: bool = False, **options: Any
 ) -> Release:
-    """As `publishing.prepare`. A slower winner passes if the new file holds the old one too."""
-    path = Path(path)
-    export = partial(EXPORTS[format], operation=operation, device=device, geometry=geometry, solver=solver)
-    data = export(db).encode()
-    new = _as_read(data, path)
-    try:
-        old = _trials(path) if present_contents(path) else []
-    except StorageError as error:
-        if not force:
-            raise unreadable(path, error) from None
-        old = []
+    """Prepares a release in any format of the table, and writes nothing.
+
+    For a format with no gate of its own, a slower winner passes if the new file holds the old one too.
+    """
+    prepare, write, path = PUBLISHABLE[format].prepare, PUBLISHABLE[format].write, Path(name)
+    if prepare:
+        return prepare(db, name, force=force, **options)
+    assert write
+    data = write(db, **options).encode()
+    new, old = _as_read(data, path), read_present(path, force, lambda _: _trials(path))
     changes, objections = _compare(old, new)
     is_rollback = False
     if objections and db.snapshot is not None:  # it is one if all that would be lost is in the perf-db's later rows
         with contextlib.suppress(StorageError):
-            is_rollback = not _compare(old, _as_read(export(PerfDb(db.path)).encode(), path))[1]
+            is_rollback = not _compare(old, _as_read(write(PerfDb(db.path), **options).encode(), path))[1]
     entries = sum(change.new is not None for change in changes.changes)
     return Release(path=path, data=data, entries=entries, diff=changes, objections=objections, is_rollback=is_rollback)
 

@@ -1,10 +1,9 @@
-"""What a program gets from a published file, and why. Programs import this, so it needs no NumPy or Arrow."""
+"""Look-up: the answer that a program gets from a published file, and why. Needs no NumPy or Arrow."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
-from warptune.storage.answers import Answer, ReadOnly, Row, as_entry
 from warptune.storage.heuristics.rule import METHODS, Choice, Rule, category, read_rule
 from warptune.tasks.devices import cpu_device, local_devices
 from warptune.tasks.errors import OptionError, StorageError, suggest
@@ -14,9 +13,58 @@ from warptune.tasks.values import Scalar, as_text
 if TYPE_CHECKING:
     from warptune.tasks.records import Entry
 
+EntryValues = dict[str, Any]  # an `Entry`'s values. Importing the records would take a tenth of a program's start-up
 Key = tuple[Any, ...]  # an operation, a device, and a geometry's values in the fields' order
 RuleKey = tuple[str, str, frozenset[tuple[str, Scalar]]]  # an operation, a device and a category
 Legal = Callable[[str, dict[str, Scalar], str, dict[str, Scalar]], object]  # operation, geometry, solver, config
+
+
+def as_entry(row: EntryValues) -> "Entry":
+    from warptune.tasks.records import Entry
+
+    return Entry(**row)
+
+
+class ReadOnly(dict[str, Scalar]):
+    """Answers are remembered, so a caller's change would reach every later caller."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("an answer's config and geometry cannot be changed. Change a copy: dict(answer.config).")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Scalar]]]:
+        return dict, (dict(self),)
+
+
+class Answer(NamedTuple):
+    solver: str
+    config: dict[str, Scalar]
+    match: str  # "exact", "predicted" or "default"
+    why: str  # empty if exact
+    operation: str
+    device: str
+    geometry: dict[str, Scalar]
+    row: EntryValues | None = None  # if exact
+    ranking: tuple[Choice, ...] = ()  # if predicted: best first, legal or not, and then the default
+    is_legal: bool = True  # false if the spec or the caller refused even the default
+    doubt: str = ""  # the end of `why`, if the solver may not apply and nothing checked that
+
+    @property
+    def entry(self) -> "Entry | None":
+        return as_entry(self.row) if self.row else None
+
+    def to_json(self) -> dict[str, Any]:
+        from warptune.tasks.records import Entry
+
+        if self.entry:
+            return self.entry.to_json() | {"match": self.match}
+        known = {name: getattr(self, name, None) for name in Entry.__dataclass_fields__}
+        ranking = [{"solver": choice.solver, "config": choice.config} for choice in self.ranking]
+        return known | {"confirmed": False, "ties": 0, "match": self.match, "why": self.why, "ranking": ranking}
+
+    def __repr__(self) -> str:
+        return f"Answer(solver={self.solver!r}, config={self.config!r}, match={self.match!r}, why={self.why!r})"
 
 
 class Definition(NamedTuple):
@@ -58,7 +106,7 @@ class Published:
         self,
         name: str,
         operations: Mapping[str, PublishedOperation],
-        index: Mapping[Key, Row],
+        index: Mapping[Key, EntryValues],
         rules: Mapping[RuleKey, Mapping[str, Any]],
     ) -> None:
         """`rules` are documents, each of which is checked when it is first used."""
@@ -244,7 +292,7 @@ class _Question:
         return f"{operation} was not tuned on any device."
 
 
-def choice_of(row: Row) -> Choice:
+def choice_of(row: EntryValues) -> Choice:
     """Another tool's result has no build of ours."""
     return Choice(row["solver"], row["build"] if row["checked"] else "", ReadOnly(row["config"]))
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from warptune.storage import reviewing
-from warptune.storage.compacting import tidy
+from warptune.storage.compacting import tidy, write_files
 from warptune.storage.files import Damaged, DataFile, Gone, Piece, copy_file
-from warptune.storage.foreign import Imported, list_conflicts, read_foreign
-from warptune.storage.joining import write_files
+from warptune.storage.foreign.formats import list_conflicts, read_foreign
+from warptune.storage.foreign.imported import Imported
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import held_by
 from warptune.storage.selection import Selection

@@ -6,8 +6,7 @@ from functools import lru_cache
 
 import pyarrow as pa
 
-from warptune.storage.foreign.imported import UNTIMED
-from warptune.storage.perfdb import PerfDb
+from warptune.storage.perfdb import UNTIMED, PerfDb
 from warptune.storage.scanning import batches
 from warptune.storage.selection import Selection, Wanted, is_stale
 from warptune.storage.tables import TRIALS, WRONG, to_values

@@ -30,6 +30,8 @@ from warptune.storage.tables import FINALS, RANKS, RUNS, SECTIONS, STREAMS, TRIA
 from warptune.tasks.errors import StorageError, suggest
 from warptune.tasks.records import Final, RankSummary, Run, Section, Trial
 
+UNTIMED = "untimed"  # the status of an imported result with no time, or one that cannot be true
+
 # The version is in the name, so that there is nothing in the file to damage or to write twice.
 _MARKER = re.compile(r"warptune-format-([0-9]{1,9})")
 _TAG = re.compile(r"\w[\w.-]{0,99}", re.ASCII)

@@ -11,9 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from warptune.storage.answers import Row
-from warptune.storage.documents import read_json
-from warptune.storage.lookup import Definition, Key, Published, PublishedOperation, RuleKey
+from warptune.storage.atomic import read_json
+from warptune.storage.lookup import Definition, EntryValues, Key, Published, PublishedOperation, RuleKey
 from warptune.tasks.errors import ShapesError, SpecError, StorageError
 from warptune.tasks.fields import Field, make_geometry
 from warptune.tasks.values import Scalar
@@ -69,17 +68,62 @@ def render(
     return ("{\n  " + ",\n  ".join(members) + "\n}\n").encode()
 
 
-def read_published(path: str | os.PathLike[str]) -> Published:
+def read_published(path: str | os.PathLike[str], *, lazy: bool = False) -> Published:
+    """Reads and validates a published file.
+
+    With `lazy`, an entry is validated only when it is used: a program needs few, and a damaged one costs only itself.
+    """
     document = read_json(Path(path), _REMEDY)
-    with explained(str(path)):
-        operations, rules = read_header(document)
-        return Published(
-            str(path), operations, _entries(_member(document, "entries", list, "the file"), operations), rules
-        )
+    with _explained(str(path)):
+        operations, rules = _header(document)
+        entries = _Entries(str(path), operations, _member(document, "entries", list, "the file"))
+    return Published(str(path), operations, entries if lazy else dict(entries), rules)
+
+
+class _Entries(Mapping[Key, EntryValues]):
+    """A file's entries by geometry. Reading a damaged one raises `StorageError`."""
+
+    def __init__(self, name: str, operations: Mapping[str, PublishedOperation], documents: list[Any]) -> None:
+        self._name, self._operations, self._documents = name, operations, documents
+        self._numbers: dict[Key, int] = {}
+        self._typed: set[tuple[object, ...]] = set()
+        for number, document in enumerate(documents, 1):
+            earlier = self._numbers.setdefault(self._key(document, number), number)
+            if earlier != number and self._read(earlier) != self._read(number):
+                raise ValueError(f"entries {earlier} and {number} give different answers for one geometry and device")
+
+    def __getitem__(self, key: Key) -> EntryValues:
+        number = self._numbers[key]
+        with _explained(self._name):
+            return self._read(number)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._numbers
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def _read(self, number: int) -> EntryValues:
+        return _entry(self._documents[number - 1], f"entry {number}", self._operations)
+
+    def _key(self, document: Any, number: int) -> Key:
+        """A geometry with the names and types of one that needed no converting is taken as it is."""
+        try:
+            subject, given = (document["operation"], document["device"]), document["geometry"]
+            if (subject, *given, *map(type, given.values())) in self._typed:
+                return *subject, *given.values()
+        except (KeyError, TypeError, AttributeError):
+            pass  # `_place` names the fault
+        subject, geometry = _place(document, f"entry {number}", self._operations)
+        self._typed.add((subject, *geometry, *map(type, geometry.values())))
+        return *subject, *geometry.values()
 
 
 @contextmanager
-def explained(name: str) -> Iterator[None]:
+def _explained(name: str) -> Iterator[None]:
     """Gives a fault that is found inside the block the file's name and the remedy."""
     try:
         yield
@@ -91,8 +135,8 @@ def explained(name: str) -> Iterator[None]:
         raise StorageError(f"{name}: {str(error).removesuffix('.')}. {_REMEDY}") from None
 
 
-def read_header(document: object) -> tuple[dict[str, PublishedOperation], dict[RuleKey, Any]]:
-    """All but the entries."""
+def _header(document: object) -> tuple[dict[str, PublishedOperation], dict[RuleKey, Any]]:
+    """Reads the operations, and indexes the rules."""
     version = _member(document, "format", int, "the file")
     if version > FORMAT:
         raise _NewerFormat(version)
@@ -173,31 +217,27 @@ def _field(document: Any, where: str) -> Field:
         raise ValueError(f"{where}: {error}") from None
 
 
-def _entries(documents: list[object], operations: dict[str, PublishedOperation]) -> dict[Key, Row]:
-    found: dict[Key, tuple[int, Row]] = {}
-    for number, document in enumerate(documents, 1):
-        entry = read_entry(document, f"entry {number}", operations)
-        key = entry["operation"], entry["device"], *entry["geometry"].values()
-        earlier, same = found.setdefault(key, (number, entry))
-        if same is not entry and same != entry:
-            raise ValueError(f"entries {earlier} and {number} give different answers for one geometry and device")
-    return {key: entry for key, (_, entry) in found.items()}
-
-
-def read_entry(document: object, where: str, operations: Mapping[str, PublishedOperation]) -> Row:
+def _place(
+    document: object, where: str, operations: Mapping[str, PublishedOperation]
+) -> tuple[tuple[str, str], dict[str, Scalar]]:
+    """An entry's operation and device, and its geometry, typed again: a tool that reformats JSON may drop a `.0`."""
     operation, device = _subject(document, where, operations)
+    fields, given = operations[operation].on(device).fields, _values(document, "geometry", where)
+    return (operation, device), exact_geometry(fields, given) or make_geometry(fields, given, where)
+
+
+def _entry(document: object, where: str, operations: Mapping[str, PublishedOperation]) -> EntryValues:
+    (operation, device), geometry = _place(document, where, operations)
     time_us = _number(document, "time_us", where)
     if time_us is None or time_us <= 0:
         raise ValueError(f'{where}: "time_us" must be a number above zero')
     interval = _member(document, "speedup_interval", list, where, None)
     if interval is not None and not (len(interval) == 2 and all(map(_is_number, interval))):
         raise ValueError(f'{where}: "speedup_interval" must be two numbers')
-    fields, given = operations[operation].on(device).fields, _values(document, "geometry", where)
     return {
         "operation": operation,
         "device": device,
-        # Typed again, since a tool that reformats JSON may turn 2.0 into 2.
-        "geometry": exact_geometry(fields, given) or make_geometry(fields, given, where),
+        "geometry": geometry,
         "solver": _member(document, "solver", str, where),
         "build": _member(document, "build", str, where),
         "config": _values(document, "config", where),

@@ -2,13 +2,13 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from warptune.storage.atomic import reason, replace_file
+from warptune.storage.atomic import MAX_BYTES, reason, replace_file
 from warptune.storage.diffing import Change, Diff, Kind, diff
-from warptune.storage.documents import MAX_BYTES
 from warptune.storage.heuristics.learning import Limit, Report, learn
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.published import read_published, render
@@ -16,6 +16,8 @@ from warptune.storage.selection import Selection
 from warptune.tasks.errors import StorageError
 from warptune.tasks.records import Entry
 from warptune.tasks.values import as_key, as_text
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +30,7 @@ class Release:
     diff: Diff
     objections: tuple[Change, ...]  # of the gate: each is removed, slower, or of another objective
     is_rollback: bool = False
+    is_compared: bool = True  # false for code, which holds no times
     warnings: Sequence[str] = ()
     reports: Sequence[Report] = ()
     limits: Sequence[Limit] = ()
@@ -49,20 +52,14 @@ def prepare(
     rule: str | None = None,
 ) -> Release:
     """Writes nothing. With `force`, a file that cannot be read counts as empty. Damage is named in `db.problems`."""
-    selection = Selection(db, remember=True)  # the rules need the verdicts too
+    selection = Selection(db)
     learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
     entries = learnt.entries
     if not force:
         require_not_wrong_since(db, entries, path)
     reports, rules = [report._asdict() for report in learnt.reports], [one.to_json() for one in learnt.rules]
     data = render(selection.operations.values(), entries, reports, rules)
-    try:
-        present = present_contents(Path(path))
-        old = entries if present == data else read_published(path).entries if present else []
-    except StorageError as error:
-        if not force:
-            raise unreadable(Path(path), error) from None
-        old = []
+    old = read_present(Path(path), force, lambda present: entries if present == data else read_published(path).entries)
     changes = diff(old, entries, {place: record.fields for place, record in selection.operations.items()})
     objections = tuple(change for change in changes.changes if _is_objection(change, selection))
     return Release(
@@ -116,11 +113,17 @@ def present_contents(path: Path) -> bytes:
         raise StorageError(f"cannot read {path}: {reason(error)}.") from None
 
 
-def unreadable(path: Path, error: StorageError) -> StorageError:
-    cause = str(error).partition(". Give ")[0].removesuffix(".")
-    return StorageError(
-        f"{path} was not replaced, since what it holds cannot be compared: {cause}. --force replaces it."
-    )
+def read_present(path: Path, force: bool, read: Callable[[bytes], list[T]]) -> list[T]:
+    """What `read` finds in the file that is to be replaced. With `force`, one that cannot be read counts as empty."""
+    try:
+        return read(present) if (present := present_contents(path)) else []
+    except StorageError as error:
+        if force:
+            return []
+        cause = str(error).partition(". Give ")[0].removesuffix(".")
+        raise StorageError(
+            f"{path} was not replaced, since what it holds cannot be compared: {cause}. --force replaces it."
+        ) from None
 
 
 def require_not_wrong_since(db: PerfDb, entries: Sequence[Entry], path: str | os.PathLike[str]) -> None:

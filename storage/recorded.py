@@ -14,11 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from warptune.storage.atomic import reason
-from warptune.storage.foreign import read_kernel_tuner
-from warptune.storage.foreign.imported import UNTIMED
-from warptune.storage.foreign.kernel_tuner import KERNEL_TUNER
+from warptune.storage.foreign.imported import open_foreign
+from warptune.storage.foreign.kernel_tuner import KERNEL_TUNER, parse_cache
 from warptune.storage.history import History
-from warptune.storage.perfdb import PerfDb
+from warptune.storage.perfdb import UNTIMED, PerfDb
 from warptune.storage.selection import current_operations
 from warptune.tasks.errors import OptionError, StorageError, suggest
 from warptune.tasks.records import OperationRecord, Status
@@ -154,7 +153,7 @@ def _numbers(path: Path, table: pa.Table, name: str) -> list[float | None]:
 
 def _from_kernel_tuner(path: Path) -> Recording:
     try:
-        found = read_kernel_tuner(path)
+        found = parse_cache(open_foreign(path))
     except StorageError as error:
         raise StorageError(f"{error} `replay` also takes a recorded Parquet space, or a perf-db's folder.") from None
     geometry = as_key(found.geometry)

@@ -37,8 +37,8 @@ class Verdict(NamedTuple):
 class Selection:
     """A contest is judged only when it is asked for."""
 
-    def __init__(self, db: PerfDb, newest: Iterable[OperationRecord] = (), *, remember: bool = False) -> None:
-        """`newest` count as newer than any in the db. `remember` trades memory for judging each contest only once."""
+    def __init__(self, db: PerfDb, newest: Iterable[OperationRecord] = ()) -> None:
+        """`newest` count as newer than any in the db."""
         # Finals are read first: whatever a running writer saved before them is then seen too.
         self.finals = db.outlines()
         self._wrong = db.wrong_results()
@@ -46,12 +46,10 @@ class Selection:
         db.report_lost((RUNS, WRONG, FINALS))
         self._config = lru_cache(maxsize=None)(from_key)
         self._notes = db.notes
-        self._judged: dict[Contest, list[Verdict]] | None = {} if remember else None
+        self._judged: dict[Contest, list[Verdict]] = {}
 
     def verdicts(self, contest: Contest) -> list[Verdict]:
         """Of the finals that stand, best first."""
-        if self._judged is None:
-            return self._judge(contest)
         if contest not in self._judged:
             self._judged[contest] = self._judge(contest)
         return self._judged[contest]

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from operator import itemgetter
 
-from warptune.storage.compacting import tidy
+from warptune.storage.compacting import Joiner, tidy
 from warptune.storage.files import Piece, write_pieces
-from warptune.storage.joining import Joiner
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.snapshots import timestamp, write_snapshot
 from warptune.storage.spans import Span
@@ -34,7 +33,6 @@ class RunWriter:
         self._db = db
         self._seq = 0
         self._at_us = 0
-        self._flush_s = self._join_s = 0.0
         self._waiting: dict[Stream, list[Row]] = {stream: [] for stream in STREAMS}
         self._saved = dict.fromkeys(STREAMS, 0)  # the last `seq` on disk
         self._joiners = {stream: Joiner(db.path, stream, db.problems) for stream in STREAMS}
@@ -49,11 +47,6 @@ class RunWriter:
         ]
         for thread in self._threads:
             thread.start()
-
-    @property
-    def busy_s(self) -> float:
-        """Seconds spent writing and joining, mostly beside the caller's own work."""
-        return self._flush_s + self._join_s
 
     def add(self, record: Record) -> str:
         """Gives the row's id, as `Final.id` spells it. The record itself is not changed."""
@@ -75,15 +68,12 @@ class RunWriter:
     def flush(self) -> None:
         """Returns once everything added so far is on disk."""
         with self._flushing:
-            started = time.perf_counter()
             try:
                 self._save_all()
                 self._failure = None
             except StorageError as error:
                 self._failure = str(error)
                 raise
-            finally:
-                self._flush_s += time.perf_counter() - started
 
     def close(self) -> str:
         """Saves everything, and gives the name of a snapshot of the whole db. May be called again."""
@@ -93,11 +83,9 @@ class RunWriter:
         self.flush()
         if not self._has_snapshot:
             self._join(Joiner.join_all)
-            started = time.perf_counter()
             write_snapshot(self._db.path, self.run_id, self._db.contents())
             self._has_snapshot = True
             tidy(self._db)
-            self._flush_s += time.perf_counter() - started
         return self.run_id
 
     def _next_time(self) -> int:
@@ -136,13 +124,11 @@ class RunWriter:
             self._failure = f"cannot save run {self.run_id} in {self._db.path}: {type(error).__name__}: {error}"
 
     def _join(self, how: Callable[[Joiner], None]) -> None:
-        started = time.perf_counter()
         try:
             for joiner in self._joiners.values():
                 how(joiner)
         except StorageError as error:  # every row is still in the small files
             self._db.scanner.report(f"the files of run {self.run_id} were not all joined: {error}")
-        self._join_s += time.perf_counter() - started
 
     def _repeat(self, job: Callable[[], None]) -> None:
         due = time.monotonic() + FLUSH_EVERY_S

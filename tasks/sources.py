@@ -13,6 +13,7 @@ from warptune.tasks.compilers.jobs import SourceTree
 from warptune.tasks.errors import SpecError
 from warptune.tasks.programs.command import Command
 from warptune.tasks.solvers import CompiledSolver, Solver
+from warptune.tasks.text import decode
 
 MAX_FILES = 5000
 MAX_BYTES = 64 << 20
@@ -119,7 +120,8 @@ def _read(solver: Solver, path: Path, collected: dict[Path, bytes]) -> bytes:
 
 
 def _as_utf8(content: bytes) -> bytes:
-    return content.decode("utf-16", errors="replace").encode() if content[:2] in (b"\xff\xfe", b"\xfe\xff") else content
+    """Any other source stays byte for byte, since the build id hashes it."""
+    return decode(content).encode() if content[:2] in (b"\xff\xfe", b"\xfe\xff") else content
 
 
 def _absolute(folder: Path, name: str | os.PathLike[str]) -> Path:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from warptune.tasks.text import escape_surrogates
 from warptune.tasks.values import Scalar
 
 _DEEPEST = 8
@@ -49,7 +50,7 @@ def _scalar(value: Any, depth: int) -> Scalar:
     text = _text(value, depth)
     if len(text) > _LONGEST:
         raise ValueError(f"a value longer than the limit of {_LONGEST:,} characters")
-    return text.encode(errors="backslashreplace").decode()
+    return escape_surrogates(text)
 
 
 def _text(value: Any, depth: int) -> str:

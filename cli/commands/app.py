@@ -9,6 +9,10 @@ import typer
 from warptune.cli.commands.completion import completer
 from warptune.cli.output import Output
 from warptune.orchestrator.options import FIELDS
+from warptune.tasks.errors import OptionError, suggest
+
+LISTINGS = ("table", "csv", "json")
+COMPARISONS = ("table", "markdown", "json")
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -35,6 +39,17 @@ def option(name: str, metavar: str, help: str, *aliases: str, choices: Sequence[
 def format_option(known: Sequence[str]) -> Any:
     first, *others, last = known
     return option("--format", "NAME", f"{', '.join([f'{first} (the default)', *others])} or {last}.", choices=known)
+
+
+def output_format(format: str | None, as_json: bool, known: Sequence[str]) -> str:
+    """The checked value of `--format`, where `--json` is short for `--format json`."""
+    if format is None:
+        return "json" if as_json else "table"
+    if format not in known:
+        raise OptionError(f"--format: unknown value {format!r}. {suggest(format, known)}")
+    if as_json and format != "json":
+        raise OptionError(f"--format {format} and --json exclude each other. Give one.")
+    return format
 
 
 def flag(name: str, help: str) -> Any:

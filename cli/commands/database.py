@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from warptune.cli import formats
 from warptune.cli.commands.app import (
+    COMPARISONS,
+    LISTINGS,
     AcrossDevices,
     Db,
     Json,
@@ -18,8 +19,10 @@ from warptune.cli.commands.app import (
     flag,
     format_option,
     option,
+    output_format,
 )
 from warptune.orchestrator.options import DEFAULT_DB
+from warptune.storage.foreign.formats import PUBLISHABLE
 from warptune.storage.heuristics.rule import METHODS
 from warptune.tasks.errors import OptionError
 
@@ -37,13 +40,13 @@ def show(
     operation: OnlyOperation = None,
     device: OnlyDevice = None,
     where: Where = None,
-    format: Annotated[str | None, format_option(formats.LISTINGS)] = None,
+    format: Annotated[str | None, format_option(LISTINGS)] = None,
     as_json: Json = False,
 ) -> None:
     """List the selected configs, or every trial."""
     from warptune.cli.database import Query, show_sections, show_selected, show_trials
 
-    format = formats.printed(format, as_json, formats.LISTINGS)
+    format = output_format(format, as_json, LISTINGS)
     if sections and (trials or runs or format == "csv"):
         raise OptionError("--sections does not go with --trials, --runs or --format csv. Leave those out.")
     if runs:
@@ -72,7 +75,7 @@ def merge(
 def diff(
     old: Annotated[str, argument("OLD", _SIDE)],
     new: Annotated[str, argument("NEW", _SIDE)],
-    format: Annotated[str | None, format_option(formats.COMPARISONS)] = None,
+    format: Annotated[str | None, format_option(COMPARISONS)] = None,
     fail_slower: Annotated[
         float | None, option("--fail-slower", "PERCENT", "Status 1 if any geometry is slower by more than this.")
     ] = None,
@@ -82,7 +85,7 @@ def diff(
     """Compare two sets of selected configs."""
     from warptune.cli.diff import run
 
-    raise typer.Exit(run(old, new, formats.printed(format, as_json, formats.COMPARISONS), fail_slower, across_devices))
+    raise typer.Exit(run(old, new, output_format(format, as_json, COMPARISONS), fail_slower, across_devices))
 
 
 @app.command(
@@ -96,7 +99,7 @@ def publish(
     db: Db = DEFAULT_DB,
     *,
     path: Annotated[str, option("--output", "FILE", "The file to write.", "-o")],
-    format: Annotated[str | None, format_option(formats.FILES)] = None,
+    format: Annotated[str | None, format_option(list(PUBLISHABLE))] = None,
     max_configs: Annotated[
         int | None, option("--max-configs", "K", "Use only the K configs that lose least, per operation and device.")
     ] = None,
@@ -115,21 +118,14 @@ def publish(
     as_json: Json = False,
 ) -> None:
     """Write the selected configs to a file for programs to use."""
-    from warptune.cli.publish import Request, run
+    from warptune.cli.publish import run
+    from warptune.storage.shapes import parse_assignments
 
-    request = Request(
-        path=path,
-        format="json" if format is None else format,
-        force=force,
-        max_configs=max_configs,
-        rule=rule,
-        dry_run=dry_run,
-        operation=operation,
-        device=device,
-        where=where or [],
-        solver=solver,
-    )
-    raise typer.Exit(run(db, request, as_json=as_json))
+    geometry = parse_assignments(",".join(where), "--where") if where else None
+    given = {"max_configs": max_configs, "rule": rule, "operation": operation, "device": device, "solver": solver}
+    options = {name: value for name, value in (given | {"geometry": geometry}).items() if value is not None}
+    format = "json" if format is None else format
+    raise typer.Exit(run(db, path, format, options, force=force, dry_run=dry_run, as_json=as_json))
 
 
 upkeep = typer.Typer(

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Unpack
 
 import typer
 
-from warptune.cli import formats
 from warptune.cli.commands.app import (
+    COMPARISONS,
     AcrossDevices,
     Json,
     OnlyOperation,
@@ -18,6 +18,7 @@ from warptune.cli.commands.app import (
     flag,
     format_option,
     option,
+    output_format,
     with_options,
 )
 from warptune.orchestrator.options import DEFAULT_DB, BenchKeywords, TuneKeywords
@@ -74,7 +75,7 @@ def bench(
         float | None, option("--fail-slower", "PERCENT", "Status 1 if any is this much slower; 10 with --against.")
     ] = None,
     across_devices: AcrossDevices = False,
-    format: Annotated[str | None, format_option(formats.COMPARISONS)] = None,
+    format: Annotated[str | None, format_option(COMPARISONS)] = None,
     config: Annotated[
         str | None, option("--config", "K=V,...", "Run only this config, or `default`, in the foreground.")
     ] = None,
@@ -85,7 +86,7 @@ def bench(
     **options: Unpack[BenchKeywords],
 ) -> None:
     """Re-time the selected configs, or debug one trial."""
-    format = formats.printed(format, as_json, formats.COMPARISONS)
+    format = output_format(format, as_json, COMPARISONS)
     if config is None:
         _refuse({"shape": shape, "solver": solver}, "goes with --config. For the default config, add --config default.")
         from warptune.cli.bench import run

@@ -11,10 +11,9 @@ from warptune.cli.text import shell_command, short_geometry
 from warptune.orchestrator.census import RunReport, census
 from warptune.orchestrator.lookout import Lookout
 from warptune.storage.outcomes import Outcomes, outcomes
-from warptune.storage.peaks import Peaks, peaks
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Operations, Selection
-from warptune.storage.standings import Standing, standings
+from warptune.storage.standings import Peaks, Standing, peaks, standings
 from warptune.storage.timelines import RunTimeline, timelines
 from warptune.tasks.errors import OptionError, suggest
 from warptune.tasks.fields import Field

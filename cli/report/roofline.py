@@ -20,17 +20,16 @@ from warptune.cli.report.plotting import (
     svg,
 )
 from warptune.cli.text import count, number
-from warptune.storage.peaks import LARGE_BYTES, Evidence, Peak, Peaks, dtype_of, may_fit_in_cache
-from warptune.storage.standings import Standing
+from warptune.storage.standings import LARGE_BYTES, Peak, Peaks, PeakSource, Standing, dtype_of, may_fit_in_cache
 
 _MOST_DEVICES = 6
 _MOST_PEAKS = 12
 _LARGE = f"{LARGE_BYTES >> 20} MiB"
 _EVIDENCE = {
-    Evidence.SUITE: "The best of the memory suite's largest cases.",
-    Evidence.UNCACHED: "Probably too low: the memory suite has no large case here, so this is the best other case "
+    PeakSource.SUITE: "The best of the memory suite's largest cases.",
+    PeakSource.UNCACHED: "Probably too low: the memory suite has no large case here, so this is the best other case "
     f"that moves {_LARGE} or more, or ran with cold caches.",
-    Evidence.CACHED: f"Not the memory's own: every case here moves under {_LARGE}, and may have run from cache.",
+    PeakSource.CACHED: f"Not the memory's own: every case here moves under {_LARGE}, and may have run from cache.",
 }
 _Legend = list[tuple[Mark, str]]
 
@@ -116,7 +115,7 @@ def _scatter(axes: Axes, points: Sequence[tuple[Standing, float, float]], mark_o
 
 
 def _common_keys(points: Sequence[tuple[Standing, float, float]], peaks: Peaks) -> _Legend:
-    is_sure = peaks.evidence == Evidence.SUITE
+    is_sure = peaks.evidence == PeakSource.SUITE
     rate = number(peaks.bandwidth.rate if peaks.bandwidth else None)
     keys = [(Mark(INK, "_", not is_sure), f"{rate} GB/s" + ("" if is_sure else ", uncertain"))]
     if any(may_fit_in_cache(one) for one, _, _ in points):
@@ -125,7 +124,7 @@ def _common_keys(points: Sequence[tuple[Standing, float, float]], peaks: Peaks) 
 
 
 def _dashes(peaks: Peaks) -> str:
-    return "solid" if peaks.evidence == Evidence.SUITE else "dashed"
+    return "solid" if peaks.evidence == PeakSource.SUITE else "dashed"
 
 
 def _sources(facts: Facts, peaks: Peaks) -> Sequence[Html]:

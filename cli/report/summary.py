@@ -11,7 +11,7 @@ from warptune.cli.report.results import MOST_CARDS, anchor
 from warptune.cli.report.speedups import mean
 from warptune.cli.text import count
 from warptune.orchestrator.lookout import RUNNING, UNSURE
-from warptune.storage.foreign.imported import UNTIMED
+from warptune.storage.perfdb import UNTIMED
 from warptune.storage.standings import Standing
 from warptune.tasks.records import Objective
 

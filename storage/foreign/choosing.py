@@ -1,7 +1,6 @@
 """Narrows a perf-db to what one file of another tool can hold."""
 
 from collections.abc import Iterable, Mapping
-from typing import Protocol
 
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.errors import StorageError
@@ -9,19 +8,6 @@ from warptune.tasks.fields import Field
 from warptune.tasks.values import from_key
 
 _LISTED = 10
-
-
-class Export(Protocol):
-    def __call__(
-        self,
-        db: PerfDb,
-        *,
-        operation: str | None = None,
-        device: str | None = None,
-        geometry: Mapping[str, object] | None = None,
-        solver: str | None = None,
-    ) -> str:
-        """The file's text. `geometry` may give only some of the fields."""
 
 
 def only(db: PerfDb, noun: str, flag: str, fitting: Iterable[str], known: Iterable[str]) -> str:

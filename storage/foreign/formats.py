@@ -1,92 +1,100 @@
-"""Opens another tool's file and hands it to the reader that recognises it, and lists the writers."""
+"""The table of file formats, from which `merge`, `publish` and the command line's choices derive.
 
-import bz2
-import gzip
-import json
+`--help` imports this, so a format's functions are named here, and imported when they are first called.
+"""
+
+from __future__ import annotations
+
 import os
-import zlib
-from functools import partial
-from pathlib import Path
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warptune.storage import dispatched
-from warptune.storage.atomic import reason
-from warptune.storage.foreign.choosing import Export
-from warptune.storage.foreign.imported import Imported, Skips
-from warptune.storage.foreign.kernel_tuner import KERNEL_TUNER, Cache, import_cache, is_cache, parse_cache
-from warptune.storage.foreign.kernel_tuner_out import export_kernel_tuner, kernel_tuner_conflicts
-from warptune.storage.foreign.miopen_in import FINDDB, PERFDB, read_miopen
-from warptune.storage.foreign.miopen_out import export_miopen, miopen_conflicts
-from warptune.storage.foreign.miopen_records import has_records, sqlite_items, text_items
-from warptune.storage.perfdb import PerfDb
 from warptune.tasks.errors import StorageError
 
-MAX_BYTES = 512 << 20
-_SQLITE = b"SQLite format 3\0"
+if TYPE_CHECKING:
+    from warptune.storage.foreign.imported import ForeignFile, Imported
+    from warptune.storage.perfdb import PerfDb
+    from warptune.storage.publishing import Release
 
-EXPORTS: dict[str, Export] = {
-    PERFDB: partial(export_miopen, PERFDB),
-    FINDDB: partial(export_miopen, FINDDB),
-    KERNEL_TUNER: export_kernel_tuner,
-}
+
+class Format(NamedTuple):
+    """One kind of file. `merge` takes those with `read`, and `publish` those with `prepare` or `write`."""
+
+    name: str
+    title: str = ""  # as "the file is not ..." goes on
+    detect: Callable[[ForeignFile], bool] | None = None
+    read: Callable[[ForeignFile], Imported] | None = None
+    conflicts: Callable[[PerfDb], Iterable[str]] | None = None  # a line for each result that imports disagree on
+    write: Callable[..., str] | None = None  # (db, **options) gives the text, which the gate reads back with `read`
+    prepare: Callable[..., Release] | None = None  # (db, path, force, **options), for a format with its own gate
+    options: tuple[str, ...] = ()  # the keywords that those two take
+
+
+def _lazy(target: str, **bound: object) -> Callable[..., Any]:
+    return lambda *arguments, **keywords: pkgutil.resolve_name(target)(*arguments, **bound, **keywords)
+
+
+_RULES = ("max_configs", "rule")
+_FILTERS = ("operation", "device", "geometry", "solver")
+_TABLE = (
+    Format("json", prepare=_lazy("warptune.storage.publishing:prepare"), options=_RULES),
+    *(
+        Format(
+            name,
+            prepare=_lazy("warptune.storage.generated:prepare_code", format=name),
+            options=(*_RULES, "operation", "device"),
+        )
+        for name in ("c-header", "python")
+    ),
+    *(
+        Format(
+            name,
+            title,
+            detect=_lazy("warptune.storage.foreign.miopen_in:is_miopen"),
+            read=_lazy("warptune.storage.foreign.miopen_in:read_miopen"),
+            conflicts=_lazy("warptune.storage.foreign.miopen_out:miopen_conflicts", format_name=name),
+            write=_lazy("warptune.storage.foreign.miopen_out:export_miopen", format_name=name),
+            options=_FILTERS,
+        )
+        for name, title in (("miopen-perfdb", "a MIOpen perf-db"), ("miopen-finddb", "a MIOpen find-db"))
+    ),
+    Format(
+        "kernel-tuner",
+        "a Kernel Tuner cache",
+        detect=_lazy("warptune.storage.foreign.kernel_tuner:is_cache"),
+        read=_lazy("warptune.storage.foreign.kernel_tuner:import_cache"),
+        conflicts=_lazy("warptune.storage.foreign.kernel_tuner_out:kernel_tuner_conflicts"),
+        write=_lazy("warptune.storage.foreign.kernel_tuner_out:export_kernel_tuner"),
+        options=_FILTERS,
+    ),
+    Format("vllm", prepare=_lazy("warptune.storage.foreign.vllm:prepare_vllm"), options=_FILTERS),
+    Format(
+        "perf-dispatch",
+        "a file that perf_dispatch saved",
+        detect=_lazy("warptune.storage.foreign.perf_dispatch:is_dispatch_file"),
+        read=_lazy("warptune.storage.foreign.perf_dispatch:import_dispatch_file"),
+    ),
+)
+FORMATS = {format.name: format for format in _TABLE}
+PUBLISHABLE = {format.name: format for format in _TABLE if format.prepare or format.write}
 
 
 def read_foreign(path: str | os.PathLike[str]) -> Imported:
-    """MIOpen's perf-db or find-db, or a Kernel Tuner cache, as the records of one run."""
-    path = Path(path)
-    data, packed = _read(path)
-    if data.startswith(_SQLITE):
-        if packed:
-            raise StorageError(f"{path} is a compressed SQLite file. Unpack it first.")
-        skips = Skips(str(path), "perf_db row")
-        return read_miopen(path, sqlite_items(path, skips), skips)
-    text = _decode(data)
-    if dispatched.is_saved(text):
-        return Imported(*dispatched.as_records(str(path), text), notes=[])
-    if is_cache(text):
-        return import_cache(parse_cache(str(path), text))
-    if has_records(text):
-        skips = Skips(str(path))
-        trimmed = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
-        return read_miopen(path, text_items(trimmed, skips), skips)
+    """Reads another tool's file as the records of one run, by the last format in the table that detects it."""
+    from warptune.storage.foreign.imported import open_foreign
+
+    file = open_foreign(path)
+    for format in reversed(FORMATS.values()):
+        if format.detect and format.read and format.detect(file):
+            return format.read(file)
+    *titles, last = (format.title for format in FORMATS.values() if format.read)
     raise StorageError(
-        f"{path} is not a MIOpen perf-db, a MIOpen find-db, a Kernel Tuner cache or a file that perf_dispatch saved: "
-        f"{_start(text)}. Give one of those, or the folder of a perf-db."
+        f"{file.path} is not {', '.join(titles)} or {last}: {file.start}. "
+        "Give one of those, or the folder of a perf-db."
     )
-
-
-def read_kernel_tuner(path: str | os.PathLike[str]) -> Cache:
-    text = _decode(_read(Path(path))[0])
-    if not is_cache(text):
-        raise StorageError(f"{path} is not a Kernel Tuner cache, which is JSON with tune_params: {_start(text)}.")
-    return parse_cache(str(path), text)
 
 
 def list_conflicts(db: PerfDb) -> list[str]:
     """One line for each result that imported files disagree on, with the value that an export would hold."""
-    return [*miopen_conflicts(db), *kernel_tuner_conflicts(db)]
-
-
-def _read(path: Path) -> tuple[bytes, bool]:
-    """The content, and whether it was compressed, as both projects ship their files."""
-    try:
-        with path.open("rb") as file:
-            start = file.peek(3)
-            packed = start.startswith((b"BZh", b"\x1f\x8b"))
-            stream = file if not packed else bz2.open(file) if start.startswith(b"BZh") else gzip.open(file)  # noqa: SIM115
-            data = None if path.stat().st_size > MAX_BYTES else stream.read(MAX_BYTES + 1)
-    except (OSError, ValueError, EOFError, zlib.error) as error:
-        raise StorageError(
-            f"cannot read {path}: {reason(error)}. Check the path, and that the file is whole."
-        ) from None
-    if data is None or len(data) > MAX_BYTES:
-        raise StorageError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. Split it, and merge the parts.")
-    return data, packed
-
-
-def _decode(data: bytes) -> str:
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
-
-
-def _start(text: str) -> str:
-    return f"it starts with {text.lstrip()[:40]!r}" if text.strip() else "it is empty"
+    return [line for format in FORMATS.values() if format.conflicts for line in format.conflicts(db)]

@@ -1,26 +1,72 @@
-"""What every reader of another tool's file makes: a run whose id follows from its rows."""
+"""What every reader of another tool's file is given, and what it makes: a run whose id follows from its rows."""
 
+import bz2
+import gzip
 import json
 import math
+import os
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from warptune.storage.atomic import reason
 from warptune.storage.perfdb import PerfDb
+from warptune.tasks.errors import StorageError
 from warptune.tasks.records import Contestant, Final, OperationRecord, Record, Run, RunState, Trial
+from warptune.tasks.text import read_text
 from warptune.tasks.values import digest
 
-UNTIMED = "untimed"  # the status of a result with no time, or one that cannot be true
+MAX_BYTES = 512 << 20
+_SQLITE = b"SQLite format 3\0"
 _FORMAT = "imported"  # the key of `Run.options` that names the format
 _PLACES_LISTED = 5
 _LONGEST_MS = 1e12
 
 
+class ForeignFile(NamedTuple):
+    """Another tool's file, unpacked and decoded."""
+
+    path: Path
+    text: str  # empty for SQLite
+    is_sqlite: bool
+
+    @property
+    def start(self) -> str:
+        """How the text begins, for a message that refuses it."""
+        text = "SQLite format 3" if self.is_sqlite else self.text.lstrip()
+        return f"it starts with {text[:40]!r}" if text else "it is empty"
+
+
+def open_foreign(name: str | os.PathLike[str]) -> ForeignFile:
+    """Reads a file, which may be compressed with bzip2 or gzip, as MIOpen and Kernel Tuner ship theirs."""
+    path = Path(name)
+    try:
+        with path.open("rb") as file:
+            start = file.peek(3)
+            packed = start.startswith((b"BZh", b"\x1f\x8b"))
+            stream = file if not packed else bz2.open(file) if start.startswith(b"BZh") else gzip.open(file)  # noqa: SIM115
+            data = None if path.stat().st_size > MAX_BYTES else stream.read(MAX_BYTES + 1)
+    except (OSError, ValueError, EOFError, zlib.error) as error:
+        raise StorageError(
+            f"cannot read {path}: {reason(error)}. Check the path, and that the file is whole."
+        ) from None
+    if data is None or len(data) > MAX_BYTES:
+        raise StorageError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. Split it, and merge the parts.")
+    is_sqlite = data.startswith(_SQLITE)
+    if is_sqlite and packed:
+        raise StorageError(f"{path} is a compressed SQLite file. Unpack it first.")
+    return ForeignFile(path, "" if is_sqlite else read_text(data), is_sqlite)
+
+
 @dataclass(frozen=True, slots=True)
 class Imported:
+    """Another tool's results, as the records of one run."""
+
     run_id: str
     records: list[Record]  # in order of `seq`, the run first
     notes: list[str]  # what was skipped, and why

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from warptune.storage.foreign.imported import UNTIMED, Imported, Skips, as_run, microseconds
+from warptune.storage.foreign.imported import ForeignFile, Imported, Skips, as_run, microseconds
+from warptune.storage.perfdb import UNTIMED
 from warptune.tasks.errors import StorageError
 from warptune.tasks.fields import Field
 from warptune.tasks.records import OperationRecord, Status, Trial
+from warptune.tasks.text import escape_surrogates
 from warptune.tasks.values import Scalar, as_key
 
 KERNEL_TUNER = "kernel-tuner"  # the format, and the `solver` and `build` of its trials
@@ -47,11 +49,14 @@ class Cache:
     notes: list[str]
 
 
-def is_cache(text: str) -> bool:
-    return text.lstrip().startswith("{") and '"tune_params' in text
+def is_cache(file: ForeignFile) -> bool:
+    return file.text.lstrip().startswith("{") and '"tune_params' in file.text
 
 
-def parse_cache(name: str, text: str) -> Cache:
+def parse_cache(file: ForeignFile) -> Cache:
+    name, text = str(file.path), file.text
+    if not is_cache(file):
+        raise StorageError(f"{name} is not a Kernel Tuner cache, which is JSON with tune_params: {file.start}.")
     cut, skips = Skips(name), Skips(name, "key")
     try:
         header, entries = _document(name, text, cut)
@@ -75,8 +80,8 @@ def parse_cache(name: str, text: str) -> Cache:
         raise StorageError(" ".join([f"{name} is a Kernel Tuner cache with no results. Let it tune first.", *notes]))
     size = header.get("problem_size", "unknown")
     return Cache(
-        kernel=_printable(header["kernel_name"]),
-        device=_printable(header["device_name"]) or "unnamed device",
+        kernel=escape_surrogates(header["kernel_name"]),
+        device=escape_surrogates(header["device_name"]) or "unnamed device",
         geometry={"problem_size": "x".join(map(str, size)) if isinstance(size, list) else str(size)},
         params={name: _values_of(name, header, list(results.values())) for name in names},
         results=list(results.values()),
@@ -85,7 +90,8 @@ def parse_cache(name: str, text: str) -> Cache:
     )
 
 
-def import_cache(cache: Cache) -> Imported:
+def import_cache(file: ForeignFile) -> Imported:
+    cache = parse_cache(file)
     operation = OperationRecord(
         name=cache.kernel,
         device=cache.device,
@@ -200,10 +206,6 @@ def _values_of(name: str, header: dict[str, Any], results: list[Result]) -> list
 def _scalar(value: object) -> Scalar:
     """Kernel Tuner allows lists and None as values, and puts their text into the kernel."""
     return value if isinstance(value, int | str) or (isinstance(value, float) and value - value == 0) else str(value)
-
-
-def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _too_deep(value: object, levels: int = _MAX_DEPTH) -> bool:

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import chain, islice
-from pathlib import Path
 
-from warptune.storage.foreign.imported import UNTIMED, Imported, Skips, as_run, microseconds
+from warptune.storage.foreign.imported import ForeignFile, Imported, Skips, as_run, microseconds
 from warptune.storage.foreign.miopen_keys import FIELDS, device_of, parse_dashed_key, parse_key, x_key
-from warptune.storage.foreign.miopen_records import Item
+from warptune.storage.foreign.miopen_records import Item, has_records, sqlite_items, text_items
+from warptune.storage.perfdb import UNTIMED
 from warptune.tasks.errors import StorageError
 from warptune.tasks.records import OperationRecord, Status, Trial
 from warptune.tasks.values import as_key
@@ -28,8 +28,15 @@ _FIND_VALUES = re.compile(
 )
 
 
-def read_miopen(path: Path, items: Iterable[Item], skips: Skips) -> Imported:
-    items = iter(items)
+def is_miopen(file: ForeignFile) -> bool:
+    return file.is_sqlite or has_records(file.text)
+
+
+def read_miopen(file: ForeignFile) -> Imported:
+    """Reads a perf-db or a find-db, which its first items tell apart."""
+    path, skips = file.path, Skips(str(file.path), "perf_db row" if file.is_sqlite else "line")
+    trimmed = "\n".join(line.rstrip(" \t") for line in file.text.split("\n"))
+    items = sqlite_items(path, skips) if file.is_sqlite else text_items(trimmed, skips)
     start = list(islice(items, _ITEMS_THAT_TELL))
     finds = sum(map(_is_find_item, start)) * 2 > len(start)
     named = device_of(path.name, by_backend=finds)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from warptune.storage.foreign.choosing import has_values, one_device, only
 from warptune.storage.foreign.imported import Skips, imports_in
-from warptune.storage.foreign.miopen_in import FINDDB, FROM_USER, OPERATION, PERFDB, TIME_UNIT
+from warptune.storage.foreign.miopen_in import FROM_USER, OPERATION, PERFDB, TIME_UNIT
 from warptune.storage.foreign.miopen_keys import dashed_key, x_key
 from warptune.storage.foreign.miopen_records import text_items
 from warptune.storage.perfdb import PerfDb
@@ -32,9 +32,9 @@ class _Offer(NamedTuple):
 
 
 def export_miopen(
-    format_name: str,
     db: PerfDb,
     *,
+    format_name: str,
     operation: str | None = None,
     device: str | None = None,
     geometry: Mapping[str, object] | None = None,
@@ -60,16 +60,15 @@ def export_miopen(
     return "".join(lines)
 
 
-def miopen_conflicts(db: PerfDb) -> Iterator[str]:
-    for format_name in (PERFDB, FINDDB):
-        runs = imports_in(db, format_name)
-        files = Counter(run.options["device"] for run in runs.values())
-        for device in sorted(device for device, count in files.items() if count > 1):
-            for key, offers in _offers(db, format_name, runs, device, None):
-                for rivals in _by_solver(offers):
-                    kept, *others = dict.fromkeys(offer.values for offer in rivals)
-                    if others:
-                        yield f"{device}, {key}, {rivals[0].solver}: kept {kept!r} over {', '.join(map(repr, others))}"
+def miopen_conflicts(db: PerfDb, *, format_name: str) -> Iterator[str]:
+    runs = imports_in(db, format_name)
+    files = Counter(run.options["device"] for run in runs.values())
+    for device in sorted(device for device, count in files.items() if count > 1):
+        for key, offers in _offers(db, format_name, runs, device, None):
+            for rivals in _by_solver(offers):
+                kept, *others = dict.fromkeys(offer.values for offer in rivals)
+                if others:
+                    yield f"{device}, {key}, {rivals[0].solver}: kept {kept!r} over {', '.join(map(repr, others))}"
 
 
 def _offers(

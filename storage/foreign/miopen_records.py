@@ -34,7 +34,7 @@ def text_items(text: str, skips: Skips) -> Iterator[Item]:
     """Of a repeated key, or an id repeated within a record, MIOpen uses the first."""
     seen = set()
     for number, line in enumerate(text.split("\n"), 1):
-        key, equals, items = line.lstrip("\ufeff \t").partition("=")
+        key, equals, items = line.lstrip(" \t").partition("=")
         if not (key and equals):
             if key or equals:
                 skips.add(number, "not KEY=ID:VALUES")

@@ -12,14 +12,7 @@ from pathlib import Path
 from warptune.storage.diffing import Kind, diff
 from warptune.storage.foreign.choosing import device_name, has_values, one_device, only
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.publishing import (
-    Release,
-    is_rollback,
-    present_contents,
-    require_not_wrong_since,
-    selected,
-    unreadable,
-)
+from warptune.storage.publishing import Release, is_rollback, read_present, require_not_wrong_since, selected
 from warptune.storage.selection import Selection
 from warptune.tasks.errors import StorageError, suggest
 from warptune.tasks.records import Entry
@@ -56,7 +49,7 @@ def prepare_vllm(
             f"{entries[0].operation} has {', '.join(entries[0].geometry)}. Add them, or give the whole name with -o."
         )
     file = Path(path, name) if is_folder and name else Path(path)
-    changes = diff(_present(file, entries[0], tokens, force), entries)
+    changes = diff(read_present(file, force, lambda data: _as_entries(data, entries[0], tokens)), entries)
     objections = tuple(change for change in changes.changes if change.kind == Kind.REMOVED)
     misnamed = [] if name in (None, file.name) else [f"vLLM finds it only as {name}. Give a folder with -o for that."]
     return Release(
@@ -132,14 +125,9 @@ def _file_name(db: PerfDb, entry: Entry) -> str | None:
     return f"{name},block_shape=[{block[0]},{block[1]}].json" if is_blocked else f"{name}.json"
 
 
-def _present(file: Path, like: Entry, tokens: str, force: bool) -> list[Entry]:
-    """What the file holds now. It has no times, so the gate can only notice token counts that would go."""
-    try:
-        configs = _parse(present_contents(file) or b"{}")
-    except StorageError as error:
-        if not force:
-            raise unreadable(file, error) from None
-        return []
+def _as_entries(data: bytes, like: Entry, tokens: str) -> list[Entry]:
+    """What a file holds. It has no times, so the gate can only notice token counts that would go."""
+    configs = _parse(data)
     blank = replace(like, time_us=math.nan, default_time_us=None, energy_uj=None, default_energy_uj=None)
     return [replace(blank, geometry={**like.geometry, tokens: count}, config=one) for count, one in configs.items()]
 

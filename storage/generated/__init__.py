@@ -46,6 +46,7 @@ def prepare_code(
         entries=len(learnt.entries),
         diff=diff([], learnt.entries),
         objections=(),
+        is_compared=False,
         warnings=[caution(section) for section in written if section.conditional],
         reports=learnt.reports,
         limits=learnt.limits,

@@ -14,7 +14,7 @@ from warptune.tasks.values import Scalar
 _MAX_LINE = 10_000
 DASH = "[-\u2010-\u2015\u2212]"  # word processors change them
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\ufeff\u200b]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\u200b")
 _COUNT = re.compile(r"(?=[ 0-9]{7} [^ ]|[ 0-9]{4} [^ 0-9]) +([1-9][0-9]*) ")  # as GNU's and BSD's `uniq -c` write it
 _FLAG = re.compile(rf"{DASH}{{1,2}}([A-Za-z_][\w-]*|[$#^%!@])(?:=(.*))?")
 _SHELL = re.compile(r"[0-9]?[<>]|[|&;#]")

@@ -9,7 +9,7 @@ from warptune.storage.shapes.source import WEIGHT, Source, as_weight
 from warptune.tasks.errors import ShapesError
 
 _START = re.compile(r'(?:[^\S\n]*+(?:(?:#|//).*+)?+\n)*+\s*+(?:\{|\[\s*+(?:[\[\]{"0-9/]|\Z))')
-_GAP = re.compile(r"[\s\ufeff]*")
+_GAP = re.compile(r"\s*")
 _COMMENT = re.compile(r"^[^\S\n]*(?:#|//).*", re.MULTILINE)
 
 

@@ -1,6 +1,5 @@
 """Opens a shape file and hands it to the reader that recognises it."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -15,6 +14,7 @@ from warptune.storage.shapes.table import read_table
 from warptune.storage.shapes.tunableop import is_tunableop, read_tunableop
 from warptune.tasks.errors import ShapesError
 from warptune.tasks.fields import Field
+from warptune.tasks.text import read_text
 
 MAX_FILE_BYTES = 64 * 2**20
 _CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # around text pasted from Markdown
@@ -31,7 +31,7 @@ _FORMATS: list[tuple[Callable[[str], bool], Callable[[Source], Iterator[Shape]]]
 
 def read_shapes(path: str | Path, operation_name: str, fields: Mapping[str, Field]) -> ShapeList:
     """The geometries in a file, with repeats counted as weights."""
-    source = Source(str(path), _read_text(path), operation_name, fields)
+    source = Source(str(path), _read(path), operation_name, fields)
     read = next((read for recognises, read in _FORMATS if recognises(source.text)), read_table)
     shapes = combine([read(source)]) if source.text.strip() else []
     if not shapes:
@@ -40,7 +40,7 @@ def read_shapes(path: str | Path, operation_name: str, fields: Mapping[str, Fiel
     return ShapeList(shapes, source.all_notes())
 
 
-def _read_text(path: str | Path) -> str:
+def _read(path: str | Path) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -51,6 +51,4 @@ def _read_text(path: str | Path) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
         raise ShapesError(f"{path} is a workbook, an archive or another binary file. Save it as CSV or JSON.")
     # A stray byte in a title is harmless, and one in a name or value is refused where it stands.
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
-    return _CODE_FENCE.sub("", text)
+    return _CODE_FENCE.sub("", read_text(data))

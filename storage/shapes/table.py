@@ -38,7 +38,6 @@ def read_table(source: Source) -> Iterator[Shape]:
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    line = line.removeprefix("\ufeff")
     if delimiter == " ":
         line = " ".join(line.split())
     elif delimiter == "|":

@@ -11,6 +11,7 @@ import warptune as wt
 from support.dispatching import Race
 from support.projects import COMMAND
 from warptune.storage import dispatched
+from warptune.storage.foreign.formats import read_foreign
 from warptune.storage.merging import merge
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import select
@@ -117,7 +118,7 @@ VALUES = st.one_of(st.integers(-9, 9), st.booleans(), st.sampled_from([2.0, 0.5,
 def test_geometries_of_any_fields_are_known_again_after_a_merge(tmp_path_factory, geometries):
     path = tmp_path_factory.mktemp("saved") / "learnt.json"
     dispatched.save(path, [dispatched.Result("op", "cpu", one, {"a": (1.0,)}, "a") for one in geometries])
-    run, *records = dispatched.as_records(path.name, path.read_text())[1]
+    run, *records = read_foreign(path).records
     stored = [from_key(one.geometry) for one in records if isinstance(one, Final)]
     types = {name: field.type for name, field in run.operations[0].fields.items()}
     assert all({name: type(value) for name, value in one.items()} == types for one in stored)

@@ -17,7 +17,6 @@ from support.tuned import publish, tuned
 from warptune import misses, table
 from warptune.storage.published import read_published
 from warptune.storage.shapes import read_shapes
-from warptune.storage.skimming import skim_published
 from warptune.tasks.builds import Build
 from warptune.tasks.devices import cpu_device
 from warptune.tasks.errors import OptionError, ShapesError, StorageError
@@ -239,7 +238,7 @@ def test_a_resaved_file_loads_the_same(file, save):
     expected = read_published(file).entries
     file.write_bytes(save(file.read_text()))
 
-    assert (skim_published(file).entries, ask(wt.load(file), 7)) == (expected, (0, "predicted"))
+    assert (read_published(file, lazy=True).entries, ask(wt.load(file), 7)) == (expected, (0, "predicted"))
 
 
 @pytest.mark.parametrize(
@@ -264,7 +263,7 @@ def test_a_broken_file_fails_on_loading(file, spoil, message):
 
 
 def test_a_damaged_entry_or_rule_gives_the_default(file):
-    edit(file, '"time_us": 1.0', '"time_us": oops')
+    edit(file, '"time_us": 1.0', '"time_us": "oops"')
     edit(file, '"method": "', '"method": "future ')
     table = wt.load(file)
 

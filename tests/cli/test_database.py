@@ -4,9 +4,9 @@ import json
 import pytest
 
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run, wrong
-from warptune.cli import formats, spreadsheet
+from warptune.cli import spreadsheet
 from warptune.cli.filters import Filter
-from warptune.storage.foreign import EXPORTS
+from warptune.storage.foreign.formats import FORMATS
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Selection
 from warptune.tasks.errors import OptionError
@@ -87,8 +87,11 @@ def test_energies_are_not_called_times(warptune, tmp_path):
     assert done.stderr.startswith("failed: 1 geometry worse by more than 5%")
 
 
-def test_publish_offers_every_export():
-    assert set(formats.FILES) == {"json", "vllm", *formats.CODE, *EXPORTS}
+def test_publish_offers_every_export(warptune):
+    offered = " ".join(warptune("publish", "--help").stdout.split())
+
+    assert "json (the default), c-header, python, miopen-perfdb, miopen-finddb, kernel-tuner or vllm." in offered
+    assert all(format.read for format in FORMATS.values() if format.write)  # the gate reads what it writes
 
 
 def test_users_text_makes_no_markdown(warptune, tmp_path):
@@ -142,7 +145,9 @@ def test_db_commands(warptune, tmp_path, dbs):
     [
         ("diff old gone", "no perf-db or published file at gone"),
         ("diff old new --fail-slower nan", "not a percentage"),
-        ("publish old -o t.json --device H100", "for other tools' formats"),
+        ("publish old -o t.json --device H100", "--device is not for json"),
+        ("publish old -o t.h --format c-header --where n=1", "--where is not for c-header"),
+        ("publish old -o t.json --format vllm --max-configs 1", "one of: json, c-header, python"),
     ],
 )
 def test_bad_input_is_status_2(warptune, dbs, arguments, message):

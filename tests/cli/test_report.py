@@ -11,8 +11,8 @@ from warptune.cli.report import results
 from warptune.cli.report.facts import Request, gather
 from warptune.cli.report.page import page
 from warptune.storage.merging import merge
-from warptune.storage.peaks import Evidence
 from warptune.storage.perfdb import PerfDb
+from warptune.storage.standings import PeakSource
 from warptune.tasks.errors import OptionError
 from warptune.tasks.fields import Field
 from warptune.tasks.values import as_key
@@ -75,12 +75,12 @@ def test_peaks_come_from_the_best_evidence_of_the_device_whatever_the_filter(tmp
         peaks = facts_of(tmp_path, operation="scale").peaks[GPU]
         return peaks.evidence, round(peaks.bandwidth.rate), {key: round(one.rate) for key, one in peaks.gflops.items()}
 
-    assert add("scale", 1e4, 9000, 1, flops=2e4) == (Evidence.CACHED, 9000, {"float32": 18000})
-    assert add("saxpy", 1e6, 9500, 1)[:2] == (Evidence.CACHED, 9500)
-    assert add("scale", GIB, 50, 2, GIB, "float64") == (Evidence.UNCACHED, 50, {"float32": 18000, "float64": 50})
-    assert add("saxpy", GIB / 4, 4000, 2)[:2] == (Evidence.SUITE, 4000)
-    assert add("saxpy", GIB, 3000, 3)[:2] == (Evidence.SUITE, 3000)  # the quarter may have come from cache
-    assert add("fill", GIB, 8000, 1, device=CPU)[:2] == (Evidence.SUITE, 3000)
+    assert add("scale", 1e4, 9000, 1, flops=2e4) == (PeakSource.CACHED, 9000, {"float32": 18000})
+    assert add("saxpy", 1e6, 9500, 1)[:2] == (PeakSource.CACHED, 9500)
+    assert add("scale", GIB, 50, 2, GIB, "float64") == (PeakSource.UNCACHED, 50, {"float32": 18000, "float64": 50})
+    assert add("saxpy", GIB / 4, 4000, 2)[:2] == (PeakSource.SUITE, 4000)
+    assert add("saxpy", GIB, 3000, 3)[:2] == (PeakSource.SUITE, 3000)  # the quarter may have come from cache
+    assert add("fill", GIB, 8000, 1, device=CPU)[:2] == (PeakSource.SUITE, 3000)
     assert "Bandwidth 3,000 GB/s saxpy n=3, by tiled" in text_of(page(facts_of(tmp_path, operation="scale")))
 
 

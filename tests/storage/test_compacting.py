@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from support.perfdb_records import GPU, everything, geometry, one_of_each, start, trial, write_run
-from warptune.storage import groups, joining
+from warptune.storage import compacting, groups
 from warptune.storage.compacting import compact
 from warptune.storage.files import Piece, write_pieces
 from warptune.storage.history import History
@@ -44,7 +44,7 @@ def test_rows_that_a_kill_left_twice_are_dropped(path, tmp_path, monkeypatch, fu
     before, old = views(path), shutil.copytree(path / "trials", tmp_path / "old")
     compact(PerfDb.open(path))
     shutil.copytree(old, path / "trials", dirs_exist_ok=True)
-    monkeypatch.setattr(joining, "FULL_ROWS", full_rows)
+    monkeypatch.setattr(compacting, "FULL_ROWS", full_rows)
 
     assert compact(PerfDb.open(path)).repeated_rows == 9
     assert views(path) == before
@@ -108,7 +108,7 @@ def test_only_old_unfinished_writes_are_deleted(path):
 
 
 def test_months_of_runs_stay_in_few_files_that_are_each_decoded_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(joining, "FAN_IN", 4)
+    monkeypatch.setattr(compacting, "FAN_IN", 4)
     for tile in range(14):
         write_run(tmp_path, start(), trial(tile))
     decoded, decode = [], groups.GroupReader._open

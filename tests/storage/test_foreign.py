@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warptune.storage.foreign import EXPORTS, list_conflicts, read_foreign, read_kernel_tuner
+from warptune.storage.foreign.formats import FORMATS, list_conflicts, read_foreign
+from warptune.storage.foreign.imported import open_foreign
+from warptune.storage.foreign.kernel_tuner import parse_cache
 from warptune.storage.foreign.miopen_keys import dashed_key, device_of, parse_key, x_key
 from warptune.storage.merging import merge
 from warptune.storage.perfdb import PerfDb
@@ -27,6 +29,10 @@ HEADER = {
     "tune_params_keys": ["tile", "order"],
     "tune_params": {"tile": [4, 8], "order": ["a"]},
 }
+
+
+def read_kernel_tuner(path):
+    return parse_cache(open_foreign(path))
 
 
 @pytest.fixture
@@ -109,7 +115,7 @@ def test_the_faster_time_wins_in_any_order_and_never_a_zero(write, tmp_path):
     third = write(f"c/{FIND}", f"{DASHED}={ALGORITHM}:Old,1e-00,16,rocBlas,<unused>\n")
     for name, paths in (("forth", (first, second, third)), ("back", (third, second, first, second))):
         db = merged(tmp_path / name, *paths)
-        assert EXPORTS["miopen-finddb"](db) == find_line(B=0.25, A=0.5, Old="1e-00", Zero=3, Never=0.0)
+        assert FORMATS["miopen-finddb"].write(db) == find_line(B=0.25, A=0.5, Old="1e-00", Zero=3, Never=0.0)
         (entry,) = select(db)
         assert (entry.solver, entry.time_us, entry.confirmed, entry.checked) == ("B", 250, False, False)
         assert [line.split(", ")[3].split(",")[0] for line in list_conflicts(db)] == ["B: kept '0.25", "Zero: kept '3"]
@@ -124,7 +130,7 @@ def test_without_times_a_users_file_wins_and_then_the_first_text(write, tmp_path
     ]
     for name, order in (("forth", paths), ("back", paths[::-1])):
         db = merged(tmp_path / name, *order)
-        assert EXPORTS["miopen-perfdb"](db) == f"{X_KEY}=A:9;B<2>:y: <1, 2>;C:\n"
+        assert FORMATS["miopen-perfdb"].write(db) == f"{X_KEY}=A:9;B<2>:y: <1, 2>;C:\n"
         assert len(list_conflicts(db)) == 2
 
 
@@ -195,12 +201,12 @@ def test_a_file_with_nothing_to_read_is_refused(write, content, message):
 def test_an_ambiguous_export_lists_the_choices(write, tmp_path):
     db = merged(tmp_path / "db", write(FIND, find_line(A=1)), write("gfx906_60.HIP.fdb.txt", find_line(A=2)))
     with pytest.raises(StorageError, match=r"--device: gfx906_60 .*; gfx90a68"):
-        EXPORTS["miopen-finddb"](db)
+        FORMATS["miopen-finddb"].write(db)
     with pytest.raises(StorageError, match="fits --where"):
-        EXPORTS["miopen-finddb"](db, device="gfx906", geometry={"n": "3"})
+        FORMATS["miopen-finddb"].write(db, device="gfx906", geometry={"n": "3"})
     with pytest.raises(StorageError, match="no miopen-perfdb records"):
-        EXPORTS["miopen-perfdb"](db)
-    assert EXPORTS["miopen-finddb"](db, device="gfx906", geometry={"n": "2"}) == find_line(A=2)
+        FORMATS["miopen-perfdb"].write(db)
+    assert FORMATS["miopen-finddb"].write(db, device="gfx906", geometry={"n": "2"}) == find_line(A=2)
 
 
 def test_a_cache_gives_each_configs_status_and_time(write):
@@ -241,7 +247,7 @@ def test_caches_merge_to_the_faster_entries_with_their_metrics(write, tmp_path):
     first = write("a.json", open_cache((4, {"time": 2, "watts": 7}), (8, {"time": "RuntimeFailedConfig"})))
     second = write("b.json", open_cache((4, {"time": 3}), (8, {"time": 1}), (16, {"__error__": "InvalidConfig"})))
     dbs = merged(tmp_path / "forth", first, second), merged(tmp_path / "back", second, first)
-    (text,) = {EXPORTS["kernel-tuner"](db) for db in dbs}
+    (text,) = {FORMATS["kernel-tuner"].write(db) for db in dbs}
     entries = [(4, {"time": 2, "watts": 7}), (8, {"time": 1}), (16, {"__error__": "InvalidConfig"})]
     expected = open_cache(*entries, tune_params={"tile": [4, 8, 16], "order": ["a"]})
     assert json.loads(text) == json.loads(expected[:-1] + "}}")
@@ -251,7 +257,7 @@ def test_caches_merge_to_the_faster_entries_with_their_metrics(write, tmp_path):
 
 def test_an_import_that_was_cut_short_is_finished_by_the_next(tmp_path, monkeypatch):
     monkeypatch.setattr("warptune.storage.merging._PIECE_ROWS", 2)
-    monkeypatch.setattr("warptune.storage.joining.FULL_ROWS", 2)
+    monkeypatch.setattr("warptune.storage.compacting.FULL_ROWS", 2)
     line = "64-56-56-3x3-64-56-56-{}-1x1-1x1-1x1-0-NCHW-FP32-F=ConvAsm3x3U:0.5,0,miopenConvolutionFwdAlgoDirect\n"
     source = tmp_path / "gfx90a68.HIP.fdb.txt"
     source.write_text("".join(map(line.format, range(1, 8))))

@@ -13,13 +13,13 @@ from support.format_1 import CPU, DISPATCHED, FIELDS, GPU, RUNS, TIMES_US, WRONG
 from support.perfdb_records import everything, start, write_run
 from warptune.storage import dispatched
 from warptune.storage.compacting import compact
+from warptune.storage.foreign.formats import read_foreign
 from warptune.storage.history import History
 from warptune.storage.merging import merge
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.published import read_published
 from warptune.storage.publishing import prepare
 from warptune.storage.selection import select
-from warptune.storage.skimming import skim_published
 from warptune.storage.timelines import timelines
 from warptune.storage.verifying import verify
 from warptune.tasks.records import Run
@@ -112,10 +112,11 @@ def test_trials_with_later_columns_merge_with_those_that_lack_them(tmp_path):
     assert [row for row in rows(db) if row.run in RUN_IDS] == expected()
 
 
-@pytest.mark.parametrize("read", [read_published, skim_published])
+@pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("method", ["interpolation", "tree"])
-def test_every_value_of_a_published_file_comes_back(read, method):
-    published, stored = read(FOLDER / f"{method}.json"), json.loads((FOLDER / f"{method}.json").read_text())
+def test_every_value_of_a_published_file_comes_back(lazy, method):
+    published = read_published(FOLDER / f"{method}.json", lazy=lazy)
+    stored = json.loads((FOLDER / f"{method}.json").read_text())
 
     assert published.entries == select(PerfDb.open(DB))
     assert holds([entry.to_json() for entry in published.entries], stored["entries"])
@@ -146,7 +147,8 @@ def test_a_published_file_gives_the_answers_that_it_gave(method):
 
 def test_every_value_of_a_dispatch_file_comes_back(tmp_path):
     file = Path(shutil.copy(FOLDER / "dispatch.json", tmp_path))
-    run, (_, *records) = dispatched.as_records(file.name, file.read_text())
+    imported = read_foreign(file)
+    run, (_, *records) = imported.run_id, imported.records
 
     assert run == "dispatch-5f95ddd9f5deefec56243a79"  # or merging it again would repeat its rows
     for final, result in zip(records, DISPATCHED, strict=False):

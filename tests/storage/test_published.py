@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, write_run
-from warptune.storage import documents, lookup
+from warptune.storage import atomic, lookup
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.published import read_published, render
 from warptune.storage.publishing import prepare
@@ -124,7 +124,7 @@ def test_a_bad_file_is_named_with_its_fault(text, tmp_path, spoil, message):
 def test_a_missing_or_huge_file_is_refused(text, tmp_path, monkeypatch):
     with pytest.raises(StorageError, match="no such file"):
         read_published(tmp_path / "missing.json")
-    monkeypatch.setattr(documents, "MAX_BYTES", 100)
+    monkeypatch.setattr(atomic, "MAX_BYTES", 100)
     with pytest.raises(StorageError, match="larger than the limit"):
         read(tmp_path, text)
 

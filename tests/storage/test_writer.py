@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from support.perfdb_records import contestant, final, one_of_each, start, trial, write_run
-from warptune.storage import joining
+from warptune.storage import compacting
 from warptune.storage import writer as writer_module
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.writer import RunWriter
@@ -49,7 +49,6 @@ def test_rows_are_saved_without_being_asked(tmp_path):
     wait_until(lambda: list(PerfDb.open(tmp_path).trials()))
 
     assert writer.close() == writer.close()
-    assert writer.busy_s > 0
     assert len(list(tmp_path.glob("snapshots/*"))) == 1
     with pytest.raises(StorageError, match="closed"):
         writer.add(trial())
@@ -81,8 +80,8 @@ def test_odd_text_and_values_are_stored(tmp_path):
 
 def test_a_long_run_joins_its_files_as_it_goes(tmp_path, monkeypatch):
     monkeypatch.setattr(writer_module, "FLUSH_EVERY_S", 0.01)
-    monkeypatch.setattr(joining, "FAN_IN", 3)
-    monkeypatch.setattr(joining, "FULL_ROWS", 20)
+    monkeypatch.setattr(compacting, "FAN_IN", 3)
+    monkeypatch.setattr(compacting, "FULL_ROWS", 20)
     writer = RunWriter(PerfDb.create(tmp_path))
     for tile in range(57):
         writer.add(trial(tile))
@@ -185,7 +184,7 @@ while True:
 
 def test_readers_see_every_saved_row_once_among_busy_writers(tmp_path, monkeypatch):
     monkeypatch.setattr(writer_module, "FLUSH_EVERY_S", 0.005)
-    monkeypatch.setattr(joining, "FAN_IN", 2)
+    monkeypatch.setattr(compacting, "FAN_IN", 2)
     PerfDb.create(tmp_path)
     saved = []
 

@@ -1,0 +1,18 @@
+"""Bytes as text: the one place that decides a user's file's encoding."""
+
+import json
+
+
+def decode(data: bytes, errors: str = "replace") -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    return data.decode(json.detect_encoding(data), errors)
+
+
+def read_text(data: bytes) -> str:
+    """Decodes a file of lines, each ending in `\\n`. Files joined with `cat` have a byte-order mark each."""
+    return decode(data).replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def escape_surrogates(text: str) -> str:
+    """Writes lone surrogates as escapes, since UTF-8, and so Parquet, cannot hold them."""
+    return text.encode(errors="backslashreplace").decode()
