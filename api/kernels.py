@@ -88,7 +88,7 @@ def bind(
     workspace = solver.workspace_bytes(device, g, c)
     passed = parameters if workspace is None else (*parameters, _WORKSPACE)
     if isinstance(solver, Python):
-        run = _python_function(solver, g, c, [parameter.name for parameter in passed])
+        run = _python_function(solver.call_on(device.kind), g, c, [parameter.name for parameter in passed])
     else:
         run = _compiled_function(build or Build(operation, solver, device), index, g, passed)
     if workspace is not None:
@@ -123,8 +123,8 @@ def _index(solver: Solver, space: Space, config: dict[str, Scalar], g: Values, d
     return index
 
 
-def _python_function(solver: Python, g: Values, c: Values, names: Sequence[str]) -> Callable[..., object]:
-    return lambda *values: solver.call(g, c, **dict(zip(names, values, strict=True)))
+def _python_function(call: Callable[..., object], g: Values, c: Values, names: Sequence[str]) -> Callable[..., object]:
+    return lambda *values: call(g, c, **dict(zip(names, values, strict=True)))
 
 
 def _with_workspace(run: Callable[..., object], allocate: Callable[[], Any]) -> Callable[..., object]:

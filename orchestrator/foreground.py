@@ -4,7 +4,6 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import NoReturn
 
 from warptune.orchestrator import hardware
@@ -13,16 +12,16 @@ from warptune.orchestrator.planning import Planner
 from warptune.orchestrator.preflight import needs_host_reference, preflight
 from warptune.orchestrator.problem import Problem
 from warptune.storage.shapes import Shape
-from warptune.tasks.backends.base import Backend, CorruptedError
+from warptune.tasks.backends.base import CorruptedError
 from warptune.tasks.backends.cpu import CpuBackend
-from warptune.tasks.backends.cuda import CudaBackend
+from warptune.tasks.backends.cuda_programs import gpu_backend
 from warptune.tasks.bench import Bench
 from warptune.tasks.blackbox import BlackBox
 from warptune.tasks.builds import Build
 from warptune.tasks.compilers.jobs import Compiled
 from warptune.tasks.compilers.workshop import compile_once
 from warptune.tasks.dataset import make_dataset
-from warptune.tasks.devices import Device, Kind, visible_gpus
+from warptune.tasks.devices import Kind, visible_gpus
 from warptune.tasks.errors import OptionError, SetupError, SpecError, suggest
 from warptune.tasks.messages import Batch, BenchSettings, Job, Outcome, Place
 from warptune.tasks.records import Status
@@ -55,7 +54,9 @@ class ForegroundTrial:
         fetch = partial(make_dataset, device_op.operation, g, with_reference=needs_host_reference(device_op))
         with scratch_folder() as folder:
             operations = {device_op.operation.name: device_op.operation}
-            bench = Bench(_backend(device_op.device, folder), operations, settings, _NoDeadline(folder / "box"))
+            is_gpu = device_op.device.kind == "cuda"
+            backend = gpu_backend(operations.values(), [build.name], folder) if is_gpu else CpuBackend(folder)
+            bench = Bench(backend, operations, settings, _NoDeadline(folder / "box"))
             try:
                 reports = list(bench.run(batch, {job.binary: binary}, fetch))
             except CorruptedError as error:
@@ -126,10 +127,6 @@ def _config(build: Build, given: Mapping[str, str]) -> int:
             )
         config[name] = by_text[text]
     return build.space.index(config) or 0
-
-
-def _backend(device: Device, folder: Path) -> Backend:
-    return CudaBackend() if device.kind == "cuda" else CpuBackend(folder)
 
 
 def _ignore(_: str) -> None:

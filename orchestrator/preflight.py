@@ -14,6 +14,7 @@ from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.compilers import c
 from warptune.tasks.compilers.workshop import Workshop
 from warptune.tasks.dataset import SEARCH_SEED, Dataset, make_dataset, require_working_check, room_for_footprint
+from warptune.tasks.devices import Kind
 from warptune.tasks.programs import mpi
 from warptune.tasks.programs.command import Command
 from warptune.tasks.programs.watch import MANIFEST
@@ -60,7 +61,7 @@ def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
         build.launches(problem.g, build.default)
         build.workspace_bytes(problem.g, build.default)
     if isinstance(solver, Python):
-        return _check_call(solver, parameters)
+        return _check_call(solver, build.device.kind, parameters)
     if isinstance(solver, Command):
         return _check_command(solver, problem, position, dataset)
     if not isinstance(solver, CompiledSolver):
@@ -91,9 +92,9 @@ def _check_command(solver: Command, problem: Problem, position: int, dataset: Da
             raise solver.error(f"the source {source} has the name of an argument's file. Rename it.")
 
 
-def _check_call(solver: Python, parameters: Mapping[str, object]) -> None:
+def _check_call(solver: Python, kind: Kind, parameters: Mapping[str, object]) -> None:
     try:
-        inspect.signature(solver.call).bind("g", "c", **parameters)
+        inspect.signature(solver.call_on(kind)).bind("g", "c", **parameters)
     except ValueError:
         return  # a built-in with no signature
     except TypeError as error:

@@ -169,6 +169,7 @@ class Bench:
         self._box.start(job.id)
         solver = next(solver for solver in arena.operation.solvers if solver.name == job.solver)
         if isinstance(solver, Command):
+            self._backend.require_room_for_programs()
             archive = self._archive(job.binary)
             program = ProgramWatch(solver, Values(job.config), archive, self._gang, arena, self._settings)
             _check(program, arena, when)
@@ -190,7 +191,8 @@ class Bench:
         workspace = None if job.workspace is None else self._residents.workspace(arena, job.workspace)
         arguments = solver.parameters(arena.arguments, workspace)
         if isinstance(solver, Python):
-            return self._backend.bind_python(partial(solver.call, arena.g, Values(job.config), **arguments))
+            call = solver.call_on(self._backend.device.kind)
+            return self._backend.bind_python(partial(call, arena.g, Values(job.config), **arguments))
         module = self._module(job.binary)
         for symbol, name in solver.constants.items() if isinstance(solver, Cuda) else ():
             self._backend.set_constant(module, symbol, arena.arguments[name])

@@ -20,6 +20,8 @@ from warptune.tasks.triton.calls import TritonCalls
 from warptune.tasks.triton.solver import Triton
 from warptune.tasks.values import Values, as_key, digest, from_key
 
+# Built-in functions that were rewritten and do what they did, so that their results stay current. Another edit ends it.
+_FORMER_DIGESTS = {"537da41ea2d96da9": "36373a3b520d31ef"}  # gemm's library on a CPU
 _DISTRIBUTIONS = {"cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy", "nvidia-cublas")}
 
 
@@ -86,9 +88,9 @@ class _PythonBuild(Build):
     is_compiled = False
 
     def _read_solver(self, operation: Operation) -> str:
-        call = Fingerprint(self.solver.call)
+        call = Fingerprint(self.solver.call_on(self.device.kind))
         self.toolchain = _library_versions(call.libraries, self.device)
-        return call.digest
+        return _FORMER_DIGESTS.get(call.digest, call.digest)
 
 
 class _SourceBuild(Build):

@@ -20,6 +20,7 @@ class BenchSettings:
     timeout_s: float
     cold: bool = False
     cooldown_s: float = 0.0
+    solvers: tuple[str, ...] = ()  # the names of those that were chosen; none for all
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

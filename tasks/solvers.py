@@ -249,17 +249,22 @@ class Python(Solver):
     """A function, called as `call(g, c, **arguments)` with the rank's own NumPy or CuPy arrays."""
 
     call: Callable[..., object]
+    gpu_call: Callable[..., object] | None = None  # in place of `call`, on a GPU
     device: Kind | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not callable(self.call):
             raise self.error("call must be a function of (g, c, **arguments).")
+        self._require_functions("gpu_call")
         if self.device not in (None, "cpu", "cuda"):
             raise self.error(f'device must be "cpu" or "cuda", not {self.device!r}.')
 
     def runs_on(self, kind: Kind) -> bool:
         return self.device in (None, kind)
+
+    def call_on(self, kind: Kind) -> Callable[..., object]:
+        return self.gpu_call if kind == "cuda" and self.gpu_call else self.call
 
 
 def defines_of(solver: Solver, function: Callable[[Values], object] | None, g: Values) -> Mapping[str, Any]:

@@ -1,12 +1,14 @@
 """Runs a solver on the caller's CuPy, PyTorch or other GPU arrays, on their device and the caller's stream."""
 
+import ctypes
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, partial
 from typing import Any
 
 from warptune.binding.parameters import ArgumentError, ArrayParameter, Parameter, describe
+from warptune.tasks import cuda_driver
 from warptune.tasks.backends.base import LaunchError
 from warptune.tasks.backends.cuda import fitting_extra
 from warptune.tasks.backends.cuda_context import Module
@@ -16,6 +18,8 @@ from warptune.tasks.extras import install_hint
 from warptune.tasks.solvers import Launch
 
 _DLPACK_GPU = (2, 13)  # device and managed memory
+_RELAXED_CAPTURE = 2  # CUstreamCaptureMode
+_KEPT_FOR_GRAPHS: list[Any] = []
 _WIDEST_ACCESS = 16  # bytes. A misaligned one ends the process's use of the GPU
 
 
@@ -43,11 +47,12 @@ class OnGpu:
             previous = cuda.get_current_stream()  # leaving a `with stream` would forget one that was set by `use`
             cuda.Stream.from_external(stream).use()
             try:
-                return self._start([one.detach() if isinstance(one, torch.Tensor) else one for one in given])
+                detached = [one.detach() if isinstance(one, torch.Tensor) else one for one in given]
+                return self._start(detached, partial(_torch_memory, cuda, torch, tensor.device))
             finally:
                 previous.use()
 
-    def _start(self, given: Sequence[Any]) -> None:
+    def _start(self, given: Sequence[Any], allocator: Callable[[int], Any] | None = None) -> None:
         values, places = [], {}
         for parameter, value in zip(self._parameters, given, strict=True):
             if isinstance(parameter, ArrayParameter):
@@ -59,10 +64,21 @@ class OnGpu:
             listed = " and ".join(f"{name} is on GPU {ordinal}" for ordinal, name in places.items())
             raise ArgumentError(f"{listed}. Move them to one.")
         if not places or self._cupy.cuda.runtime.getDevice() in places:
-            self._run(*values)
+            self._run_with(values, allocator)
         else:
             with self._cupy.cuda.Device(*places):
-                self._run(*values)
+                self._run_with(values, allocator)
+
+    def _run_with(self, values: Sequence[Any], allocator: Callable[[int], Any] | None) -> object:
+        """Inside a graph's capture, CuPy's pool may not grow, and would reuse memory that the graph still needs."""
+        cuda = self._cupy.cuda
+        if allocator is None:
+            stream = cuda.get_current_stream()
+            if not stream.ptr or not stream.is_capturing():
+                return self._run(*values)
+            allocator = partial(_graph_memory, cuda)
+        with cuda.using_allocator(allocator):
+            return self._run(*values)
 
     def _as_cupy(self, name: str, given: Any) -> Any:
         if isinstance(given, self._cupy.ndarray):
@@ -130,13 +146,34 @@ class Launcher:
 
 
 def new_bytes(size: int) -> Any:
-    """From CuPy's pool, which hands freed memory only to later work on the same stream."""
+    """From the call's allocator, which hands freed memory only to later work on the same stream."""
     return _cupy().empty(size, "uint8")
 
 
-@lru_cache(1024)
+def _torch_memory(cuda: Any, torch: Any, device: Any, size: int) -> Any:
+    """PyTorch keeps what it gives out during a capture for as long as the graph lives."""
+    tensor = torch.empty(size, dtype=torch.uint8, device=device)
+    return cuda.MemoryPointer(cuda.UnownedMemory(tensor.data_ptr(), size, tensor, device.index), 0)
+
+
+def _graph_memory(cuda: Any, size: int) -> Any:
+    """Never freed, since nothing says when the graph is."""
+    exchange_mode, mode = cuda_driver.library().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED_CAPTURE)
+    exchange_mode(ctypes.byref(mode))  # the other modes forbid allocating
+    try:
+        memory = cuda.Memory(size)
+    finally:
+        exchange_mode(ctypes.byref(mode))
+    _KEPT_FOR_GRAPHS.append(memory)
+    return cuda.MemoryPointer(memory, 0)
+
+
+@cache
 def _module(cupy: Any, binary: bytes, ordinal: int) -> Module:
-    """A module belongs to the GPU that is current when it is loaded, which must be `ordinal`."""
+    """A module belongs to the GPU that is current when it is loaded, which must be `ordinal`.
+
+    It is never unloaded, since a CUDA graph may hold its kernels.
+    """
     return Module(cupy, binary)
 
 

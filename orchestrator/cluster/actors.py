@@ -91,16 +91,19 @@ class RankActor:
         if placement.kind == "cuda":
             import cupy  # noqa: F401
 
-    def start(self, rank: int, killed: bool, prepared: None) -> tuple[RankInfo, PostMortem]:
+    def start(
+        self, rank: int, killed: bool, former_bytes: int, pause_s: float, prepared: None
+    ) -> tuple[RankInfo, PostMortem]:
         """Also reports how the rank's previous process died. `killed`: the driver ended it.
 
-        `prepared` is the result of `prepare`, so that its error becomes this call's.
+        `former_bytes` was its capacity. `prepared` is the result of `prepare`, so that its error becomes this call's.
         """
+        time.sleep(pause_s)
         path = self._context.scratch / f"rank{rank}"
         wait_for_end(path)
+        backend = self._backend(former_bytes)  # first, so that a failure leaves the black box to the next attempt
         death = read_post_mortem(path, killed)
         box = BlackBox(path)
-        backend = self._backend()
         box.take_over_signals()
         self._bench = Bench(backend, self._operations, self._settings, box)
         host = socket.gethostname()
@@ -120,11 +123,12 @@ class RankActor:
 
         yield from self._bench.run(batch, binaries, fetch)
 
-    def _backend(self) -> Backend:
+    def _backend(self, former_bytes: int) -> Backend:
         if self._placement.kind == "cuda":
-            from warptune.tasks.backends.cuda import CudaBackend
+            from warptune.tasks.backends.cuda_programs import gpu_backend
 
-            return CudaBackend()
+            operations, neighbours = self._operations.values(), self._placement.neighbours
+            return gpu_backend(operations, self._settings.solvers, self._folder, neighbours, former_bytes)
         pin_process(self._placement.cpus)
         threadpool_limits(len(self._placement.cpus))
         if self._placement.openmp:  # two spinning threads that land on one core are a thousand times slower

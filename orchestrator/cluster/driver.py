@@ -73,7 +73,12 @@ class Driver:
         patience = max(1.0, options.timeout_s / DEFAULT_TIMEOUT_S)
         self.binaries = Binaries(self.pool, assignment.cache, patience, retry_refusals=options.retune)
         self._datasets = Datasets(self.pool, self._scheduler, assignment.datasets, patience)
-        settings = BenchSettings(timeout_s=options.timeout_s, cold=options.cold, cooldown_s=options.cooldown_s)
+        settings = BenchSettings(
+            timeout_s=options.timeout_s,
+            cold=options.cold,
+            cooldown_s=options.cooldown_s,
+            solvers=tuple(options.solvers),
+        )
         self._rank_pool = RankPool(
             self._calls,
             self._scheduler,

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayTaskError
 
 from warptune.orchestrator.cluster.actors import NodeContext, RankActor
 from warptune.orchestrator.cluster.seating import Placement
@@ -16,11 +16,13 @@ from warptune.orchestrator.cluster.supplies import Binaries, Datasets
 from warptune.orchestrator.cluster.switchboard import PendingCalls, explain, start_actor
 from warptune.orchestrator.cluster.workers import START_LIMIT_S
 from warptune.orchestrator.scheduling.scheduler import Scheduler
-from warptune.tasks.messages import Batch, BenchSettings, Place, PostMortem, RankInfo, Report
+from warptune.tasks.errors import SetupError
+from warptune.tasks.messages import FIRST_CALL_S, Batch, BenchSettings, Place, PostMortem, RankInfo, Report
 
 _SILENCE_S = 60.0  # for setting a geometry up, besides its kernels' own time
 _MOST_MODULES = 6000  # they are never unloaded, and a process may have 65,530 mappings
 _START_ATTEMPTS = 2
+_DEVICE_PAUSES_S = (0.5, 2.0, 6.0, 20.0)  # before each new attempt on a device that a dead rank may still hold
 _ROLL_CALL_S = 10.0
 
 
@@ -35,12 +37,15 @@ class _Member:
     spare: tuple[Any, Any] | None = None  # an actor, and its `prepare` call
     waiting_for: Any = None
     deadline: float = 0.0
+    on_error: Callable[[Exception], None] | None = None  # of `waiting_for`
     streams: deque[Any] = field(default_factory=deque)
     loaded: set[str] = field(default_factory=set)
     gang: tuple[int, ...] = ()  # of its latest batch
     joined: bool = False
     healthy_exit: bool = False  # its last process was replaced only for its age
+    killed: bool = False  # its last process was ended for its silence
     failed_starts: int = 0
+    capacity_bytes: int = 0
 
 
 class RankPool:
@@ -70,7 +75,7 @@ class RankPool:
     def add(self, node: str, host: str, context: NodeContext, placement: Placement) -> None:
         member = self._members[self.placed] = _Member(self.placed, node, host, context, placement)
         self.placed += 1
-        self._start(member, killed=False)
+        self._start(member)
 
     def dispatch(self, number: int, batch: Batch, gang: tuple[int, ...]) -> None:
         member = self._members[number]
@@ -96,9 +101,9 @@ class RankPool:
     def tend(self) -> None:
         now = time.monotonic()
         for member in list(self._members.values()):
-            if member.waiting_for is not None and now > member.deadline:
+            if member.waiting_for is not None and member.on_error and now > member.deadline:
                 self._calls.forget(member.waiting_for)
-                (self._died if member.streams else self._start_failed)(member, TimeoutError("it stopped answering"))
+                member.on_error(TimeoutError("it stopped answering"))
 
     def close(self) -> None:
         for number in list(self._members):
@@ -108,15 +113,16 @@ class RankPool:
         actor = start_actor(self._actor, member.node)
         return actor, actor.prepare.remote(member.context, member.placement, self._settings)
 
-    def _start(self, member: _Member, killed: bool) -> None:
+    def _start(self, member: _Member, pause_s: float = 0.0) -> None:
         (member.actor, preparing), member.spare = member.spare or self._spawn(member), None
         member.streams, member.loaded = deque(), set()
-        call = member.actor.start.remote(member.number, killed, preparing)
-        self._await(member, call, START_LIMIT_S, self._started, self._start_failed)
+        call = member.actor.start.remote(member.number, member.killed, member.capacity_bytes, pause_s, preparing)
+        self._await(member, call, START_LIMIT_S + pause_s, self._started, self._start_failed)
 
     def _started(self, member: _Member, answer: tuple[RankInfo, PostMortem]) -> None:
         info, death = answer
         member.waiting_for, member.failed_starts, member.spare = None, 0, self._spawn(member)
+        member.capacity_bytes = info.capacity_bytes
         if member.joined:
             healthy, member.healthy_exit = member.healthy_exit, False
             return self._scheduler.on_rank_restarted(member.number, None if healthy else death)
@@ -125,11 +131,14 @@ class RankPool:
         self._scheduler.on_rank_ready(member.number, info, time.monotonic(), member.node, member.placement.shares_cores)
 
     def _start_failed(self, member: _Member, error: Exception) -> None:
-        """Once may be a spare that died while it waited. Twice is the node."""
+        """Once may be a spare that died while it waited. Twice is the node, unless it is the device that refuses."""
         ray.kill(member.actor)
         member.failed_starts += 1
+        is_refused = isinstance(error, RayTaskError) and isinstance(error.cause, SetupError)
+        if is_refused and member.joined and member.failed_starts <= len(_DEVICE_PAUSES_S):
+            return self._start(member, _DEVICE_PAUSES_S[member.failed_starts - 1])
         if member.failed_starts < _START_ATTEMPTS and not isinstance(error, RayTaskError | TimeoutError):
-            return self._start(member, killed=False)
+            return self._start(member)
         self.retire(member.number)
         reason = (
             explain(error)
@@ -145,31 +154,44 @@ class RankPool:
     def _listen(self, member: _Member) -> None:
         """A rank enforces its kernels' deadlines itself. This one is for when it cannot."""
         limit_s = _SILENCE_S + 4 * self._settings.timeout_s + self._settings.cooldown_s
+        limit_s += FIRST_CALL_S if member.placement.kind == "cuda" else 0.0
         self._await(member, member.streams[0], limit_s, self._reported, self._died)
 
-    def _reported(self, member: _Member, report: Report) -> None:
+    def _reported(self, leader: _Member, report: Report) -> None:
+        """A gang's other members are idle, so only asking shows that a trial failed because their node has gone."""
+        gang = leader.gang if any(outcome.time_us is None for outcome in report.outcomes) else ()
+        peers = [peer for number in gang if (peer := self._members.get(number)) and peer.node != leader.node]
+        asked = [(peer, peer.actor, peer.actor.__ray_ready__.remote()) for peer in peers if peer.waiting_for is None]
+        self._await_peers(leader, report, asked, time.monotonic() + _ROLL_CALL_S)
+
+    def _await_peers(
+        self, leader: _Member, report: Report, asked: list[tuple[_Member, Any, Any]], deadline: float
+    ) -> None:
+        """Holds back the leader's reports until each peer's actor has answered its call. Other ranks go on."""
+        if not asked:
+            return self._deliver(leader, report)
+        peer, actor, call = asked[0]
+
+        def answered(*_: object) -> None:
+            self._await_peers(leader, report, asked[1:], deadline)
+
+        def silent(*_: object) -> None:
+            if peer.number in self._members and peer.actor is actor:  # or its loss is known already
+                self._died(peer, None)
+            answered()
+
+        self._await(leader, call, max(0.1, deadline - time.monotonic()), answered, silent)
+
+    def _deliver(self, member: _Member, report: Report) -> None:
         member.waiting_for = None
         if report.last:
             member.streams.popleft()
         if member.streams:
             self._listen(member)
-        if any(outcome.time_us is None for outcome in report.outcomes):
-            self._call_the_roll(member)
         self._scheduler.on_report(member.number, report)
         if report.last and len(member.loaded) > _MOST_MODULES:
             member.healthy_exit = True
             self._died(member, None)
-
-    def _call_the_roll(self, leader: _Member) -> None:
-        """A gang's other members are idle, so only asking shows that a trial failed because their node has gone."""
-        peers = [peer for number in leader.gang if (peer := self._members.get(number)) and peer.node != leader.node]
-        calls = {peer: peer.actor.__ray_ready__.remote() for peer in peers if peer.waiting_for is None}
-        deadline = time.monotonic() + _ROLL_CALL_S
-        for peer, call in calls.items():
-            try:
-                ray.get(call, timeout=max(0.1, deadline - time.monotonic()))
-            except RayError:
-                self._died(peer, None)
 
     def _died(self, member: _Member, error: Exception | None) -> None:
         self._calls.forget(member.waiting_for)
@@ -177,7 +199,8 @@ class RankPool:
         if isinstance(error, RayTaskError):
             self._scheduler.ledger.note(f"rank {member.number} on {member.host} was restarted: {explain(error)}")
         self._scheduler.on_rank_down(member.number)
-        self._start(member, killed=isinstance(error, TimeoutError))
+        member.killed = isinstance(error, TimeoutError)
+        self._start(member)
 
     def _await(
         self,
@@ -188,4 +211,5 @@ class RankPool:
         on_error: Callable[[_Member, Exception], None],
     ) -> None:
         member.waiting_for, member.deadline = call, time.monotonic() + limit_s
-        self._calls.expect(call, partial(on_value, member), partial(on_error, member))
+        member.on_error = partial(on_error, member)
+        self._calls.expect(call, partial(on_value, member), member.on_error)

@@ -17,7 +17,7 @@ class Placement:
     kind: Kind
     gpu: str = ""  # as CUDA_VISIBLE_DEVICES names it
     cpus: tuple[int, ...] = ()  # empty: not pinned
-    neighbours: int = 1  # CPU ranks on the node
+    neighbours: int = 1  # ranks of its kind on the node
     shares_cores: bool = False  # with compilers
     openmp: bool = False
 
@@ -45,7 +45,7 @@ def place_ranks(cores: Cores, gpus: tuple[str, ...], cpu_ranks: int, needs: CpuN
     each = min(each, len(cores))
     spare = cores[: max(0, len(cores) - each * cpu_ranks)]
     order = itertools.cycle(reversed(cores))
-    placements = [Placement(kind="cuda", gpu=gpu) for gpu in gpus]
+    placements = [Placement(kind="cuda", gpu=gpu, neighbours=len(gpus)) for gpu in gpus]
     for _ in range(cpu_ranks):
         cpus = tuple(sorted(core[0] for core in itertools.islice(order, each)))
         placements.append(

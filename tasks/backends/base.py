@@ -115,6 +115,9 @@ class Backend(Protocol):
     def bind_python(self, call: Callable[[], object]) -> Kernel:
         """Whatever `call` raises, short of running out of memory or corrupting the device, is a LaunchError."""
 
+    def require_room_for_programs(self) -> None:
+        """Raises SetupError if this process's hold on the device keeps an outside program from using it."""
+
     def energy_meter(self) -> EnergyMeter:
         """Raises SetupError if the device's energy cannot be read."""
 

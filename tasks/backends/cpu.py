@@ -131,6 +131,9 @@ class CpuBackend:
     def bind_python(self, call: Callable[[], object]) -> Kernel:
         return _CpuKernel(partial(_time_python, call), self._own_rounding)
 
+    def require_room_for_programs(self) -> None:
+        pass
+
     def energy_meter(self) -> NoReturn:
         raise SetupError("energy is read from NVIDIA GPUs, and this is a CPU. Tune it for time.")
 

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from warptune.tasks.solvers import Launch
 _OLDEST_NVRTC = (12, 8)
 _OLDEST_GPU_OF_CUDA_13 = 75
 _SHARE_FOR_ARRAYS = 0.8  # the rest is for modules, libraries' workspaces and the reference's temporaries
+_NEARLY_ALL, _FREEING_S = 0.95, 20.0  # of a dead process's memory, and how long the driver may take to free it
 _FLUSH_TIMES_L2 = 3  # replacement is not strictly oldest-first, so once over is not enough
 
 
@@ -87,6 +89,10 @@ def driver_version() -> int:
     return version.value
 
 
+def gpu_slot() -> str:
+    return f"GPU {os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0].strip()}"
+
+
 class CudaBackend:
     """See `base.Backend`."""
 
@@ -95,16 +101,17 @@ class CudaBackend:
     quantile = 0.5
     race_margin = RACE_MARGIN
 
-    def __init__(self) -> None:
+    def __init__(self, former_bytes: int = 0) -> None:
+        """`former_bytes`: the capacity of the process that this one replaces, whose memory may not be free yet."""
         require_cuda()
         self.device: Device = cuda_devices()[0]
-        self.slot = f"GPU {os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0].strip()}"
+        self.slot = gpu_slot()
         try:
             self._context = Context(self.device.arch)
             self._timer = Timer(self._context)
             gpu = self._context.cupy.cuda.Device(0)
             self._flush_bytes = _FLUSH_TIMES_L2 * gpu.attributes["L2CacheSize"]
-            self.capacity_bytes = max(int(_SHARE_FOR_ARRAYS * gpu.mem_info[0]) - self._flush_bytes, 0)
+            self.capacity_bytes = self._capacity(gpu, former_bytes)
             self._monitor = Monitor(gpu.pci_bus_id)
         except (ImportError, RuntimeError, MemoryError) as error:
             raise SetupError(
@@ -169,6 +176,13 @@ class CudaBackend:
     def bind_python(self, call: Callable[[], object]) -> Kernel:
         return PythonKernel(self._context, self._timer, call)
 
+    def require_room_for_programs(self) -> None:
+        if cuda_driver.admits_one_process(0):
+            raise SetupError(
+                f"{self.slot} is in exclusive-process mode, and warptune itself holds it for the other solvers or for "
+                "gpu_reference. Choose only outside programs with --solver, in an operation without gpu_reference."
+            )
+
     def energy_meter(self) -> EnergyMeter:
         return CudaEnergyMeter(self._context, self._timer, self._monitor)
 
@@ -177,3 +191,11 @@ class CudaBackend:
 
     def warnings(self) -> list[str]:
         return self._monitor.warnings()
+
+    def _capacity(self, gpu: Any, former_bytes: int) -> int:
+        deadline = time.monotonic() + _FREEING_S
+        while True:
+            capacity = max(int(_SHARE_FOR_ARRAYS * gpu.mem_info[0]) - self._flush_bytes, 0)
+            if capacity >= _NEARLY_ALL * former_bytes or time.monotonic() > deadline:
+                return capacity
+            time.sleep(0.05)

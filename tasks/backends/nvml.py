@@ -16,12 +16,12 @@ _THROTTLES = {0x04: "power cap", 0x08: "hardware slowdown", 0x10: "sync boost", 
 
 
 class Monitor:
-    def __init__(self, pci_bus_id: str) -> None:
+    def __init__(self, pci_bus_id: str, has_context: bool = True) -> None:
         """By bus id, since NVML's ordinals ignore CUDA_VISIBLE_DEVICES."""
         self._nvml: Any = None
         self._handle: Any = None
         self._telemetry, self._read_at = Telemetry(), -FRESH_S
-        self._others_before = 0
+        self._others_before, self._ours = 0, int(has_context)
         self._is_mig, self._instance = False, None
         try:
             import pynvml
@@ -88,14 +88,14 @@ class Monitor:
         return [f"{who} using this GPU, which disturbs timings. nvidia-smi lists them."]
 
     def _count_others(self) -> int:
-        # Counted, not matched: in a container NVML gives the host's ids. One of the computing ones is ours.
+        # Counted, not matched: in a container NVML gives the host's ids. Ours is among the computing ones.
         handle = self._instance if self._is_mig else self._handle
         if handle is None:
             return 0
         computing = self._ask("nvmlDeviceGetComputeRunningProcesses", handle=handle) or []
         drawing = self._ask("nvmlDeviceGetGraphicsRunningProcesses", handle=handle) or []
         only_drawing = {process.pid for process in drawing} - {process.pid for process in computing}
-        return max(len(computing) - 1, 0) + len(only_drawing)
+        return max(len(computing) - self._ours, 0) + len(only_drawing)
 
     def _ask(self, *names: str, of: tuple[int, ...] = (), handle: Any = None) -> Any:
         """The answer of the first of these functions that gives one, or None."""

@@ -189,7 +189,7 @@ def _check_twice(arena, build, index, binary):
             backend.set_constant(module, symbol, arena.arguments[name])
         kernel = backend.bind(module, solver.entries[0], build.launches(g, index), arguments)
     else:
-        kernel = backend.bind_python(functools.partial(solver.call, g, c, **arguments))
+        kernel = backend.bind_python(functools.partial(solver.call_on(backend.device.kind), g, c, **arguments))
     for which, poison in (("first", FIRST_POISON), ("second", SECOND_POISON)):
         arena.reset(poison)
         kernel.run()

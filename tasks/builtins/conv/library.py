@@ -1,11 +1,13 @@
-"""The baseline: im2col, then cuBLAS on a GPU and NumPy's BLAS on a CPU. CuPy has no cuDNN."""
+"""The baseline: im2col, then cuBLAS on a GPU and NumPy's BLAS on a CPU. With PyTorch, a GPU uses cudnn.py."""
 
 from typing import Any
 
 import numpy as np
 
 import warptune as wt
+from warptune.tasks.torch_views import has_cuda_torch
 
+from . import cudnn
 from .geometry import is_covered, is_pointwise, out_size
 from .problem import batches, by_group, interior, nchw_views, padded, padded_zeros, total, windows
 
@@ -59,4 +61,6 @@ def from_columns(g: wt.Values, columns: Any) -> Any:
     return sums[interior(g)]
 
 
-solver = wt.Python(name="library", call=convolve, applies=is_covered)
+solver = wt.Python(
+    name="library", call=convolve, gpu_call=cudnn.convolve if has_cuda_torch() else None, applies=is_covered
+)

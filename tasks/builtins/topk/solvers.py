@@ -1,8 +1,10 @@
 """topk's solvers. A tile is what one block sorts: `items` pairs of a key and a place for each of its `threads`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import warptune as wt
+from warptune.tasks.torch_views import as_tensor, has_cuda_torch, on_cupy_stream
 
 from .problem import k_fits, partition_and_sort
 
@@ -131,4 +133,14 @@ filtering = wt.C(
     workspace=lambda g, c: PAIR_BYTES * min(c.slack * g.k + c.chunk, g.length),
 )
 
-library = wt.Python(name="library", call=partition_and_sort, applies=k_fits)
+
+def torch_topk(g: wt.Values, c: wt.Values, values: Any, indices: Any, x: Any, **sizes: Any) -> None:
+    import torch
+
+    with on_cupy_stream():
+        torch.topk(as_tensor(x), g.k, largest=g.largest, out=(as_tensor(values), as_tensor(indices)))
+
+
+library = wt.Python(
+    name="library", call=partition_and_sort, gpu_call=torch_topk if has_cuda_torch() else None, applies=k_fits
+)

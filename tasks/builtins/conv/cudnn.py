@@ -1,0 +1,37 @@
+"""The baseline on a GPU where PyTorch is installed: its convolution, which is cuDNN's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import warptune as wt
+from warptune.tasks.torch_views import as_tensor, on_cupy_stream
+
+from .geometry import COMPUTED, is_nhwc
+
+
+def convolve(g: wt.Values, c: wt.Values, **arrays: Any) -> None:
+    import torch
+
+    # cuDNN's fastest algorithm, found in the first call, and in full float32 as the other solvers are.
+    with on_cupy_stream(), torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+        convolve_tensors(g, {name: as_tensor(array) for name, array in arrays.items()})
+
+
+def convolve_tensors(g: wt.Values, tensors: Mapping[str, Any]) -> None:
+    """PyTorch's convolutions return new tensors, so the result is copied."""
+    import torch
+
+    computed = COMPUTED[g.direction]
+    x, filters, y = (
+        tensor.permute(0, 3, 1, 2) if is_nhwc(g, name) else tensor
+        for name in ("x", "filters", "y")
+        for tensor in [tensors["out" if name == computed else name]]
+    )
+    stride, pad, dilation = (g.stride_h, g.stride_w), (g.pad_h, g.pad_w), (g.dilation_h, g.dilation_w)
+    if computed == "y":
+        y.copy_(torch.conv2d(x, filters, None, stride, pad, dilation, g.groups))
+        return
+    wanted = (computed == "x", computed == "filters", False)
+    backward = torch.ops.aten.convolution_backward.default
+    of_x, of_filters, _ = backward(y, x, filters, None, stride, pad, dilation, False, (0, 0), g.groups, wanted)
+    x.copy_(of_x) if computed == "x" else filters.copy_(of_filters)
