@@ -4,6 +4,7 @@
     python benchmarks/against_kernel_tuner.py transpose stencil sgemm [--search]     # on a GPU
 
 warptune tunes every config on every geometry. Kernel Tuner does a sample, and its rate is extrapolated from that.
+On a GPU, picks are timed again against the leaders, and `sgemm` is also tuned by the guided search.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from pathlib import Path
 
 import numpy as np
 import retiming
+import targets
 
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.builds import Build
@@ -60,16 +62,13 @@ def run_kernel_tuner(name, folder, script, *options):
     return lines, wall_s - sum(line["wall_s"] for line in lines)
 
 
-def compare_speed(name, folder, is_quick):
+def compare_speed(name, folder):
     ours, our_s = run_warptune(name, folder, "exhaustive", "--strategy", "exhaustive")
     if name == "cpu_gemm":
         lines, start_s = run_kernel_tuner(name, folder, "kernel_tuner_c_baseline.py", 8, 30)
     else:
-        sample = (
-            ["--geometries", 2]
-            if name == "transpose" and not is_quick
-            else ["--geometries", 1, "--strategy", "random_sample", "--evals", 100]
-        )
+        # All of one geometry of transpose, so that its pick can be judged.
+        sample = ["--geometries", 1, *([] if name == "transpose" else ["--strategy", "random_sample", "--evals", 100])]
         lines, start_s = run_kernel_tuner(name, folder, "kernel_tuner_baseline.py", name, *sample)
     trials, sampled = ours["measured"] + ours["reused"], sum(line["trials"] for line in lines)
     their_s = start_s + trials * sum(line["wall_s"] for line in lines) / sampled
@@ -85,11 +84,12 @@ def floor_s(name, ours, trials):
     operation = importlib.import_module("specs").operation(name)
     build, g = Build(operation, operation.solvers[0], cuda_devices()[0]), Values(operation.shapes[0])
     configs = [config for config in build.space.shuffled("floor") if build.constraint.allows(g, config)]
+    configs = configs[:COMPILES_SAMPLED]
     with tempfile.TemporaryDirectory() as folder:
         workshop, started = Workshop(Path(folder)), time.perf_counter()
-        for config in configs[:COMPILES_SAMPLED]:
+        for config in configs:
             workshop.compile(build.compile_job(build.defines(g), config))
-    compile_s = (time.perf_counter() - started) / COMPILES_SAMPLED * ours["compiled"] / len(os.sched_getaffinity(0))
+    compile_s = (time.perf_counter() - started) / len(configs) * ours["compiled"] / len(os.sched_getaffinity(0))
     device_s = sum(2e-6 * trial.time_us for trial in trials if trial.time_us and not trial.copied)
     return ours["profile"]["start-up"] + max(compile_s, device_s)
 
@@ -113,7 +113,7 @@ def true_times_us(workload, geometry, configs):
 
 def losses(name, trials, picks):
     """How much slower than the true best each pick is. `picks` are pairs of a geometry and a config."""
-    workload = importlib.import_module(name)
+    workload = importlib.import_module("sizes").load(name)
     ranked = defaultdict(list)
     for trial in sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us):
         ranked[trial.geometry].append(from_key(trial.config))
@@ -125,22 +125,26 @@ def picks_of(entries):
     return [(entry["geometry"], entry["config"]) for entry in entries]
 
 
-def compare_on_gpu(name, folder, ours, our_s, their_lines, is_quick):
+def compare_on_gpu(name, folder, ours, our_s, their_lines):
     trials = list(PerfDb.open(folder / "exhaustive").trials())
-    print(f"  {our_s / floor_s(name, ours, trials):.2f} times the floor")
+    over_floor = our_s / floor_s(name, ours, trials)
+    targets.report(over_floor <= 1.5, f"{name}: the exhaustive search takes {over_floor:.2f} times the floor", "1.5")
     lost = losses(name, trials, picks_of(ours["selected"]))
-    print(f"  warptune's picks lose {statistics.fmean(lost):.2%} on average, {max(lost):.2%} at worst")
-    if name == "transpose" and not is_quick:
+    mean, worst = statistics.fmean(lost), max(lost)
+    figure = f"{name}: picks lose {mean:.2%} on average, and {worst:.2%} at worst"
+    targets.report(mean <= 0.01 and worst <= 0.03, figure, "1% and 3%")
+    if name == "transpose":
         print("  Kernel Tuner's lose", ", ".join(f"{loss:.2%}" for loss in losses(name, trials, picks_of(their_lines))))
     return trials
 
 
-def compare_search(name, folder, trials):
-    """Kernel Tuner's budget doubles until it is as good on the first geometry, or has had 800 trials."""
+def compare_search(name, folder, trials, their_budgets):
+    """Kernel Tuner's budget grows until it is as good on the first geometry."""
     ours, our_s = run_warptune(name, folder, "guided")
     quality = statistics.fmean(1 / (1 + loss) for loss in losses(name, trials, picks_of(ours["selected"])))
-    print(f"  guided search: {quality:.3f} of the optimum in {our_s:.1f} s")
-    for evals in (200, 400, 800):
+    figure = f"{name}: the guided search reaches {quality:.3f} of the optimum in {our_s:.1f} s"
+    targets.report(quality >= 0.99 and our_s <= 30, figure, "0.99 in 30 s")
+    for evals in their_budgets:
         sample = ["--geometries", 1, "--strategy", "genetic_algorithm", "--evals", evals]
         lines, start_s = run_kernel_tuner(name, folder, "kernel_tuner_baseline.py", name, *sample)
         theirs, their_s = (
@@ -155,22 +159,29 @@ def compare_search(name, folder, trials):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=["cpu_gemm", "transpose", "stencil", "sgemm"])
-    parser.add_argument("--search", action="store_true", help="also compare the searches on sgemm")
-    parser.add_argument(
-        "--quick", action="store_true", help="only sample Kernel Tuner on transpose too; its picks go unjudged"
-    )
+    parser.add_argument("--search", action="store_true", help="also run Kernel Tuner's search on sgemm")
+    parser.add_argument("--small", action="store_true", help="tiny sizes of the GPU's workloads, to try this script")
     options, ratios = parser.parse_args(), []
+    if options.small:
+        os.environ["SMALL_WORKLOADS"] = "1"
     if set(options.workloads) != {"cpu_gemm"} and not cuda_devices():
         sys.exit("These workloads need an NVIDIA GPU. Without one, give cpu_gemm.")
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
-            ours, our_s, ratio, lines = compare_speed(name, Path(folder), options.quick)
+            ours, our_s, ratio, lines = compare_speed(name, Path(folder))
             ratios.append(ratio)
             if name != "cpu_gemm":
-                trials = compare_on_gpu(name, Path(folder), ours, our_s, lines, options.quick)
-                if name == "sgemm" and options.search:
-                    compare_search(name, Path(folder), trials)
-    print(f"geometric mean: {statistics.geometric_mean(ratios):.1f}x")
+                trials = compare_on_gpu(name, Path(folder), ours, our_s, lines)
+                if name == "sgemm":
+                    compare_search(name, Path(folder), trials, (200, 400, 800) if options.search else ())
+    ratio = statistics.geometric_mean(ratios)
+    figure = (
+        f"{ratio:.1f} times Kernel Tuner's trials a second, as a geometric mean over {', '.join(options.workloads)}"
+    )
+    if "cpu_gemm" in options.workloads:
+        print(figure)
+    else:
+        targets.report(ratio >= 50, figure, "50")
 
 
 if __name__ == "__main__":

@@ -20,9 +20,12 @@ import time
 from functools import partial
 from pathlib import Path
 
+import targets
+
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "triton_matmul"
 sys.path.insert(0, str(EXAMPLE))
 ROUNDS, ROUND_MS = 5, 10
+NOISE = 0.01  # between two timings of one config
 
 
 def timed_run(caches, *command, given=None):
@@ -93,8 +96,12 @@ def compare_winners(shapes, ours, theirs):
         ratios.append((warm[0] / warm[1], cold[0] / cold[1]))
         title, same = "{m} x {n} x {k}".format(**shape), "  the same config" * (our["config"] == their["config"])
         print(f"  {title:20} warm {warm[0]:7.2f} / {warm[1]:7.2f}   cold {cold[0]:7.2f} / {cold[1]:7.2f}{same}")
-    for name, column in zip(("warm", "cold"), zip(*ratios, strict=True), strict=True):
-        print(f"  {name}: {statistics.geometric_mean(column):.3f} times Triton's, {max(column):.3f} at worst")
+    warm, cold = zip(*ratios, strict=True)
+    figure = "; ".join(
+        f"{name}, {statistics.geometric_mean(column):.3f} times Triton's and {max(column):.3f} at worst"
+        for name, column in (("warm", warm), ("cold", cold))
+    )
+    targets.report(statistics.geometric_mean(warm) <= 1 + NOISE, f"winners' times: {figure}", "no slower when warm")
 
 
 def workload(device):
@@ -121,7 +128,8 @@ def compare(device, sample, folder):
     print(f"{len(shapes)} shapes, {len(configs)} configs, on one {device.name} and {len(os.sched_getaffinity(0))} CPUs")
     print(f"  warptune          {our_s:6.1f} s  {ours['measured']:,} trials, {ours['compiled']} compiles")
     print(f"  @triton.autotune  {their_s:6.1f} s  of which {spent_s:.1f} s were measured, on {sample} shapes")
-    print(f"  ratio {their_s / our_s:.1f}x;", ", ".join(f"{phase} {s:.1f} s" for phase, s in ours["profile"].items()))
+    print("  warptune's phases:", ", ".join(f"{phase} {s:.1f} s" for phase, s in ours["profile"].items()))
+    targets.report(their_s >= 10 * our_s, f"tuned {their_s / our_s:.1f} times as fast as by @triton.autotune", "10")
     os.environ["TRITON_CACHE_DIR"] = str(folder / "theirs")
     compare_winners(sampled, ours["selected"], theirs)
 

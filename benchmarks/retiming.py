@@ -45,11 +45,11 @@ def pin(cpus):
 
 
 def import_torch(kind):
-    """None if it is missing, which only a CPU can do without."""
+    """None if it is missing, or has no such device."""
+    if kind == "cuda" and not cuda_devices():
+        sys.exit("This needs an NVIDIA GPU. Without one, give --device cpu.")
     torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
-    if kind == "cuda" and not (cuda_devices() and torch and torch.version.cuda):
-        sys.exit("This needs an NVIDIA GPU, and PyTorch for CUDA. Without them, give --device cpu.")
-    return torch
+    return torch if torch and (kind == "cpu" or torch.version.cuda) else None
 
 
 def clock_for(kind):
@@ -60,7 +60,10 @@ class Clock:
     def arguments(self, operation, geometry):
         """On the device, in call order."""
         given = reference_arguments(make_dataset(operation, wt.Values(geometry), 0, with_reference=False))
-        return [self.place(value) if isinstance(value, np.ndarray) else value for value in given.values()]
+        return self.place_all(given.values())
+
+    def place_all(self, values):
+        return [self.place(value) if isinstance(value, np.ndarray) else value for value in values]
 
     def times_us(self, calls):
         """Of one call of each function."""

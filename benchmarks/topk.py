@@ -1,13 +1,13 @@
 """The tuned `topk` against torch.topk, and its learned rule against a rule of thumb.
 
-    python benchmarks/topk.py [--device cpu]
+    python benchmarks/topk.py [--device cpu] [--small]
 
 Two sets of geometries are tuned apart. The rule is published from the first and judged on the second, against "sort if
 one row of 10,000 or more, otherwise radix select", which is given the best config of whichever it names. All times
 are taken again here, in alternation, on plain normal values, by the clocks of retiming.py.
 
 On a CPU, which has no target, `library` stands for the sort and `filter` for radix select. torch gets one thread, as
-`filter` has, and NumPy stands in if it is missing. Status 1 if a GPU misses a target.
+`filter` has. Without torch, topk's `library` stands in, and meets no target.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 import retiming
+import targets
 
 import warptune as wt
 from warptune.kernels import bind
@@ -39,6 +40,7 @@ HELD_OUT = [
     *((1, 10_000, 10), (1, 100_000, 500), (1, 1_000_000, 100), (4, 5000, 20), (8, 1_000_000, 10), (32, 50_257, 200)),
     *((64, 128_256, 50), (128, 1000, 5), (512, 8192, 32), (1024, 1024, 100), (2048, 384, 6)),
 ]
+SMALL_FITTED, SMALL_HELD_OUT = [(1, 40, 4), (2, 64, 4)], [(2, 48, 4)]
 
 
 class Roles(NamedTuple):
@@ -53,23 +55,23 @@ ROLES = {
 }
 
 
-def peer_call(kind, x, k):
-    """A function that gives the sorted values first."""
-    if torch := retiming.import_torch(kind):
+def our_call(clock, geometry, solver, config, x):
+    """A function of no arguments, and the values and indices that it writes."""
+    g = wt.Values(geometry)
+    outputs = [clock.place(np.zeros((g.rows, g.k), dtype)) for dtype in (np.float32, np.int64)]
+    return partial(bind(topk, solver, config, geometry, clock.device), *outputs, x, g.rows, g.length, g.k, 1), *outputs
+
+
+def peer_call(clock, geometry, x):
+    if torch := retiming.import_torch(clock.device.kind):
         torch.set_num_threads(1)
-        return partial(torch.topk, torch.from_numpy(x).to(kind), k, sorted=True)
-    return partial(numpy_topk, x, k)
+        return partial(torch.topk, torch.from_numpy(x).to(clock.device.kind), geometry["k"], sorted=True)
+    return our_call(clock, geometry, "library", {}, clock.place(x))[0]
 
 
-def numpy_topk(x, k):
-    places = np.argpartition(x, -k, axis=1)[:, -k:]
-    places = np.take_along_axis(places, np.argsort(np.take_along_axis(x, places, axis=1))[:, ::-1], axis=1)
-    return np.take_along_axis(x, places, axis=1), places
-
-
-def tune(kind, sizes, db):
+def tune(kind, sizes, db, search):
     shapes = [{"rows": rows, "length": length, "k": k} for rows, length, k in sizes]
-    result = wt.tune("topk", shapes=shapes, solvers=ROLES[kind].solvers, db=db, device=kind, strategy="exhaustive")
+    result = wt.tune("topk", shapes=shapes, solvers=ROLES[kind].solvers, db=db, device=kind, **search)
     for group in result.failures:
         print(f"{group.count} trials of {group.solver} failed ({group.status}): {group.cause}, as in {group.example}")
     if result.unsolved:
@@ -78,18 +80,16 @@ def tune(kind, sizes, db):
 
 
 def retime(clock, geometry, picks):
-    """Microseconds of the peer, and of each pick: a solver and a config's key. Each must agree with the peer."""
+    """Microseconds of the peer, and of each pick: a solver and a config's key. Each must agree with a sort."""
     g = wt.Values(geometry)
     x = np.random.default_rng(0).standard_normal((g.rows, g.length), np.float32)
-    calls, on_device = {"peer": peer_call(clock.device.kind, x, g.k)}, clock.place(x)
-    expected = {"values": np.array(calls["peer"]()[0].tolist(), np.float32)}
+    calls, on_device = {"peer": peer_call(clock, geometry, x)}, clock.place(x)
+    expected = {"values": np.sort(x)[:, ::-1][:, : g.k]}
     for solver, config in set(picks):
-        values, indices = (clock.place(np.zeros((g.rows, g.k), dtype)) for dtype in (np.float32, np.int64))
-        kernel = bind(topk, solver, from_key(config), geometry, clock.device)
-        calls[solver, config] = partial(kernel, values, indices, on_device, g.rows, g.length, g.k, 1)
+        calls[solver, config], values, indices = our_call(clock, geometry, solver, from_key(config), on_device)
         calls[solver, config]()
         if fault := topk.check(g, {"x": x, "values": clock.fetch(values), "indices": clock.fetch(indices)}, expected):
-            sys.exit(f"{solver} {config} disagrees with the peer on {geometry}: {fault}")
+            sys.exit(f"{solver} {config} is wrong on {geometry}: {fault}")
     return dict(zip(calls, clock.times_us(calls.values()), strict=True))
 
 
@@ -121,10 +121,11 @@ def judge(clock, entry, trials, table):
     return speed_up(entry, times, rest), *losses
 
 
-def measure(kind, folder):
-    peer = "torch" if retiming.import_torch(kind) else "NumPy"
-    fitted = tune(kind, FITTED, folder / "fitted")
-    held_out = tune(kind, HELD_OUT, folder / "held-out")
+def measure(kind, folder, is_small):
+    peer = "torch" if retiming.import_torch(kind) else "library"
+    search = {"budget": len(ROLES[kind].solvers)} if is_small else {"strategy": "exhaustive"}
+    fitted = tune(kind, SMALL_FITTED if is_small else FITTED, folder / "fitted", search)
+    held_out = tune(kind, SMALL_HELD_OUT if is_small else HELD_OUT, folder / "held-out", search)
     prepare(PerfDb.open(folder / "fitted"), folder / "tuned.json").write()
     table, trials = wt.load(folder / "tuned.json", topk, device=kind), list(PerfDb.open(folder / "held-out").trials())
 
@@ -133,21 +134,25 @@ def measure(kind, folder):
     ratios = [speed_up(one, retime(clock, one.geometry, [(one.solver, as_key(one.config))])) for one in fitted]
     more_ratios, *losses = zip(*(judge(clock, entry, trials, table) for entry in held_out), strict=True)
     ratio, (learned, by_thumb) = statistics.geometric_mean([*ratios, *more_ratios]), map(statistics.fmean, losses)
-    print(f"{ratio:.2f} times as fast as {peer}, as a geometric mean of {len(fitted) + len(held_out)} geometries")
-    print(f"On {len(held_out)} held out, the learned rule loses {learned:.1%}, and the rule of thumb {by_thumb:.1%}")
-    return ratio >= TARGET and learned < by_thumb
+    speed = (
+        f"topk: {ratio:.2f} times as fast as {peer}, as a geometric mean of {len(fitted) + len(held_out)} geometries"
+    )
+    rule = f"on {len(held_out)} held out, the learned rule loses {learned:.1%}, and the rule of thumb {by_thumb:.1%}"
+    if kind == "cuda":
+        targets.report(peer == "torch" and ratio >= TARGET, speed, f"{TARGET:g} times torch")
+        targets.report(learned < by_thumb, rule, "less")
+    else:
+        print(speed, rule, sep="\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    kind = parser.parse_args().device
+    parser.add_argument("--small", action="store_true", help="tiny sizes, to try this script")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        is_missed = not measure(kind, Path(folder)) and kind == "cuda"
-    if is_missed:
-        print(f"missed: {TARGET:g} times as fast, and less lost than by the rule of thumb")
-    return is_missed
+        measure(options.device, Path(folder), options.small)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -7,7 +7,6 @@ Kernel Tuner's own defaults apply: 7 timed launches, a check of every output.
 """
 
 import argparse
-import importlib
 import json
 import time
 from pathlib import Path
@@ -15,6 +14,7 @@ from pathlib import Path
 import cupy
 import kernel_tuner
 import numpy as np
+import sizes
 
 
 def tune(workload, geometry, strategy, evals):
@@ -62,6 +62,6 @@ if __name__ == "__main__":
     parser.add_argument("--evals", type=int)
     parser.add_argument("--geometries", type=int)
     options = parser.parse_args()
-    module = importlib.import_module(options.workload)
+    module = sizes.load(options.workload)
     for g in module.GEOMETRIES[: options.geometries]:
         print(json.dumps(tune(module, g, options.strategy, options.evals)), flush=True)

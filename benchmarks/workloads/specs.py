@@ -1,16 +1,16 @@
 """The workloads as warptune specs. WORKLOAD names the one to tune: `WORKLOAD=sgemm warptune tune specs.py`."""
 
-import importlib
 import math
 import os
 
 import numpy as np
+import sizes
 
 import warptune as wt
 
 
 def operation(name):
-    workload = importlib.import_module(name)
+    workload = sizes.load(name)
     restrictions = compile(" and ".join(f"({rule})" for rule in workload.RESTRICTIONS), name, "eval")
     is_in_place, is_cuda = name == "stencil", hasattr(workload, "GRID_DIV")
 

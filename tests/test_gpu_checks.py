@@ -1,0 +1,65 @@
+"""How scripts/gpu-checks judges its parts. scripts/rehearse-gpu-checks runs the parts themselves."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+checks = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "gpu-checks")))
+REPORT = "import sys; sys.path.append('benchmarks'); import targets; targets.report({}, '2 times', '3')"
+
+
+def part(program, name="one", estimate_s=1, needs=()):
+    return checks.Part(name, estimate_s, "", ["-c", program], needs)
+
+
+def pytest_part(folder, source):
+    (folder / "test_it.py").write_text(f"import time, pytest\npytestmark = pytest.mark.gpu\n{source}")
+    return checks.Part("tests", 1, "", [*checks.PYTEST.split(), "--disable-plugin-autoload", str(folder)])
+
+
+def run(folder, *parts, seconds=60):
+    return checks.check_all(parts, seconds, folder), (folder / "summary.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "status", "ending"),
+    [
+        (part(REPORT.format(True)), 0, ": passed\nmet: 2 times; target: 3\n"),
+        (part(REPORT.format(False)), 1, ": missed a target\nmissed: 2 times; target: 3\n"),
+        (part("raise SystemExit(4)"), 1, ": failed (status 4)\n"),
+        (part("", needs=("json", "no_such_package")), 3, ": not run (it needs no_such_package)\n"),
+    ],
+)
+def test_verdicts(tmp_path, given, status, ending):
+    found, summary = run(tmp_path, given)
+    assert found == status and summary.endswith(ending)
+
+
+def test_parts_go_on_after_a_failure_and_one_that_does_not_fit_is_left(tmp_path, capsys):
+    status, summary = run(tmp_path, part("1 / 0"), part("", "long", 1000), part("print('x' * 3)", "last"))
+    assert status == 1
+    assert [line.split(": ")[1].split(" (")[0] for line in summary.splitlines()] == ["failed", "not run", "passed"]
+    assert "ZeroDivisionError" in (log := (tmp_path / "log.txt").read_text()) and "xxx" in log
+    assert "For another call: long\n" in capsys.readouterr().out
+
+
+def test_tests_that_all_skip_are_no_pass(tmp_path):
+    status, summary = run(tmp_path, pytest_part(tmp_path, "def test_one(): pytest.skip()"))
+    assert status == 3 and "not run (1 skipped" in summary
+
+
+@pytest.mark.slow
+def test_a_part_that_is_cut_off_leaves_its_earlier_failures_in_the_log(tmp_path):
+    source = "def test_one(): assert 6 * 7 == 41\ndef test_two(): time.sleep(600)"
+    status, summary = run(tmp_path, pytest_part(tmp_path, source), seconds=5)
+    assert status == 1 and "cut off (1 failed" in summary
+    assert "assert (6 * 7) == 41" in (tmp_path / "log.txt").read_text()
+
+
+def test_every_file_of_tests_that_need_a_gpu_is_in_one_part():
+    named = [word for one in checks.all_parts() for word in one.arguments if word.startswith("tests/")]
+    expected = {str(path.relative_to(checks.ROOT)) for path in checks.ROOT.glob("tests/gpu/test_*.py")}
+    assert len(named) == len(set(named)) and expected <= set(named)
+    assert all((checks.ROOT / name).exists() for name in named)
