@@ -1,4 +1,4 @@
-"""What the CUDA back end promises. Each test runs on a real GPU, and on the simulated one, which keeps it working."""
+"""What the CUDA back end promises. Each test runs on a real GPU, and on the stub, which keeps it working."""
 
 import functools
 import statistics
@@ -9,8 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from support import fake_cupy
-from support.fake_cupy.gpu import CYCLES_PER_US
+from support import stub_gpu
 from support.gpus import NEEDS_GPU, compile_cuda
 from warptune.tasks.backends.base import Comparison, LaunchError
 from warptune.tasks.backends.cuda import CudaBackend
@@ -33,29 +32,16 @@ ONE = Launch(1, 1, entry="spin")
 SHORT, LONG = 20_000, 2_000_000  # cycles: about 10 us and 1 ms
 
 
-def spin(grid, block, arguments):
-    arguments[0] += 1
-    return 1 + arguments[1] / CYCLES_PER_US
-
-
-def twice(grid, block, arguments):
-    arguments[0] *= 2
-    return 1
-
-
 @functools.cache
 def binary_for(arch):
     return compile_cuda(SOURCE, ("spin", "twice"), arch)
 
 
 class Rig:
-    def __init__(self, gpu):
-        self.gpu, self.backend = gpu, CudaBackend()
+    def __init__(self):
+        self.backend = CudaBackend()
         self.cuda = sys.modules["cupy"].cuda
-        binary = binary_for(self.backend.device.arch)
-        if gpu:
-            gpu.teach(binary, spin=spin, twice=twice)
-        self.module = self.backend.load(binary)
+        self.module = self.backend.load(binary_for(self.backend.device.arch))
         self.counter = self.upload(np.zeros(1, np.int32))
 
     def upload(self, array):
@@ -73,15 +59,14 @@ class Rig:
         return lambda: function((1,), (1,), (self.counter, np.int64(cycles)), 0, stream)
 
     def sleep(self, duration_us):
-        if self.gpu:
-            self.gpu.now_us += duration_us
-        else:
-            time.sleep(duration_us / 1e6)
+        time.sleep(duration_us / 1e6)
 
 
-@pytest.fixture(params=["simulated", pytest.param("real", marks=NEEDS_GPU)])
+@pytest.fixture(params=["stub", pytest.param("real", marks=NEEDS_GPU)])
 def rig(request, monkeypatch):
-    return Rig(fake_cupy.install(monkeypatch) if request.param == "simulated" else None)
+    if request.param == "stub":
+        stub_gpu.install(monkeypatch)
+    return Rig()
 
 
 def time_of(kernel, repeats=1, before=None):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.stub_gpu import hooks
 from warptune.tasks.backends.cuda import require_cuda
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.workshop import Workshop
@@ -26,6 +27,7 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(bool(_WHY_NOT), reason=_WHY_NOT
 
 
 def compile_job(job):
+    hooks.watch_nvrtc()  # a later test may run the binary on the stub
     with tempfile.TemporaryDirectory() as folder:
         return Workshop(Path(folder)).compile(job)
 

@@ -1,8 +1,8 @@
 """Builds C, or CUDA source for the CPU (see cuda_on_cpu.h), and calls it with NumPy arguments."""
 
-import atexit
 import ctypes
 import functools
+import hashlib
 import re
 import shutil
 import subprocess
@@ -11,10 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
+from support import stub_gpu
 from warptune.tasks.compilers.jobs import SourceTree
 
 CUDA_ON_CPU = Path(__file__).with_name("cuda_on_cpu.h")
 EMULATOR = CUDA_ON_CPU.with_suffix("")
+CACHE = stub_gpu.CACHE / "host"
 GXX = ["g++", "-std=c++20", "-pipe", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-threadsafe-statics"]
 # These pass unnoticed on a CPU, or give another result than on a GPU, unless they are looked for.
 STRICT = [
@@ -23,6 +25,7 @@ STRICT = [
     "-fno-strict-aliasing",
 ]
 
+_LIBRARIES = ["-nodefaultlibs", "-lm", "-lc", "-lgcc", "-Wl,-z,defs"]
 _EXPORT = 'extern "C" __attribute__((visibility("default")))'
 _DYNAMIC_SHARED = re.compile(
     r"extern\s+(?:(?:__shared__|__align__\(.*?\)+|alignas\(.*?\)+)\s+)+([^;\[]*?)(\w+)(\[\].*?);"
@@ -42,13 +45,14 @@ class _Launch(ctypes.Structure):
         ("count", ctypes.c_uint),
         ("values", ctypes.POINTER(ctypes.c_void_p)),
         ("sizes", ctypes.POINTER(ctypes.c_uint)),
+        ("cycles", ctypes.POINTER(ctypes.c_longlong)),
     )
 
 
 class CudaModule:
     """The kernels `entries` of a SourceTree. `macros` are pairs; `constants` name its `__constant__` arrays."""
 
-    def __init__(self, tree, entries, macros=(), constants=(), flags=()):
+    def __init__(self, tree, entries, macros=(), constants=(), flags=(), checks=STRICT):
         self._entries = list(entries)
         text = "".join(f"#define {name} {value}\n" for name, value in macros) + f'#include "{tree.main}"\n'
         for n, entry in enumerate(entries):
@@ -57,26 +61,34 @@ class CudaModule:
         for name in constants:
             text += f"{_EXPORT} void* address_of_{name}() {{ return (void*)&{name}; }}\n"
             text += f"{_EXPORT} int size_of_{name}() {{ return sizeof {name}; }}\n"
-        with tempfile.TemporaryDirectory() as root:
+        options = [*GXX, "-Og", "-shared", *checks, *flags]
+
+        def make(library):
+            root = library.with_name("source")
             files = tuple((name, _with_dynamic_shared(content)) for name, content in tree.files)
-            SourceTree(tree.main, files, tree.include_folders).write(Path(root))
+            SourceTree(tree.main, files, tree.include_folders).write(root)
             folders = [f"-I{folder or '.'}" for folder in (EMULATOR, *tree.include_folders)]
-            command = [*GXX, "-Og", *STRICT, *flags, *folders, "-include", CUDA_ON_CPU, _runtime(), "-x", "c++"]
-            self._library = build(command, text, root, ["-nodefaultlibs", "-lm", "-lc", "-lgcc", "-Wl,-z,defs"])
+            inputs = [*folders, "-include", CUDA_ON_CPU, _runtime(), "-x", "c++", "-", *_LIBRARIES]
+            _compile([*options, *inputs, "-o", library], input=text, cwd=root)
+
+        with tempfile.TemporaryDirectory() as scratch:  # a copy has variables of its own
+            self.library = ctypes.CDLL(shutil.copy(_cached([options, text, tree], make), scratch))
 
     def launch(self, entry, grid, block, arguments, shared=0, reverse=False):
-        """`reverse` runs the blocks, and each one's threads, from the last to the first."""
+        """`reverse` runs the blocks, and each one's threads, from the last to the first. Gives the cycles counted."""
         values = [_by_value(argument) for argument in arguments]
         addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         sizes = (ctypes.c_uint * len(values))(*map(ctypes.sizeof, values))
-        launch = _Launch((*grid, 1, 1)[:3], (*block, 1, 1)[:3], shared, reverse, len(values), addresses, sizes)
-        function = self._library[f"emulated_{self._entries.index(entry)}"]
+        shape, cycles = ((*grid, 1, 1)[:3], (*block, 1, 1)[:3]), ctypes.pointer(ctypes.c_longlong())
+        launch = _Launch(*shape, shared, reverse, len(values), addresses, sizes, cycles)
+        function = self.library[f"emulated_{self._entries.index(entry)}"]
         function.restype = ctypes.c_char_p
         if fault := function(ctypes.byref(launch)):
             raise KernelError(f"{entry}<<<{grid}, {block}, {shared}>>>: {fault.decode()}")
+        return cycles[0]
 
     def set_constant(self, name, array):
-        address_of, size = self._library[f"address_of_{name}"], self._library[f"size_of_{name}"]()
+        address_of, size = self.library[f"address_of_{name}"], self.library[f"size_of_{name}"]()
         if array.nbytes > size:
             raise KernelError(f"{name} has {size} bytes, and is given {array.nbytes}")
         address_of.restype = ctypes.c_void_p
@@ -114,14 +126,27 @@ def _with_dynamic_shared(content):
     return _DYNAMIC_SHARED.sub(reference, content.decode()).encode()
 
 
+def _cached(key, make):
+    """The file that `make(path)` writes, which is kept for every later process while the emulator stays the same."""
+    path = CACHE / hashlib.sha256(repr([key, _emulator_hash()]).encode()).hexdigest()
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            make(Path(scratch, "built"))
+            Path(scratch, "built").replace(path)
+    return path
+
+
 @functools.cache
+def _emulator_hash():
+    files = [CUDA_ON_CPU, *sorted(EMULATOR.iterdir()), *sorted(stub_gpu.HERE.glob("include/cupy/*"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
 def _runtime():
-    folder = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
     # Fortified, _longjmp refuses to change stacks.
-    flags = ["-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
-    _compile([*GXX, *flags, "-c", EMULATOR / "runtime.cpp", "-o", f"{folder}/runtime.o"])
-    return f"{folder}/runtime.o"
+    command = [*GXX, "-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-c"]
+    return _cached(command, lambda path: _compile([*command, EMULATOR / "runtime.cpp", "-o", path]))
 
 
 def _compile(command, **options):
@@ -130,6 +155,8 @@ def _compile(command, **options):
 
 
 def _by_value(argument):
+    if isinstance(argument, ctypes.Array):  # a parameter's bytes
+        return argument
     if isinstance(argument, np.ndarray):
         return ctypes.c_void_p(argument.ctypes.data)
     if argument.dtype.itemsize == 2:  # ctypes has no 16-bit floats

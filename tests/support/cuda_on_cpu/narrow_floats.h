@@ -2,12 +2,16 @@
 #pragma once
 
 namespace emulator {
+struct Raw { unsigned short x; };
+
 template <int FRACTION>
 struct Narrow {
   static constexpr int BIAS = (1 << (14 - FRACTION)) - 1, INFINITE = 0x7fff >> FRACTION << FRACTION;
   unsigned short bits;
 
   Narrow() = default;
+  Narrow(Raw raw) : bits(raw.x) {}
+  operator Raw() const { return {bits}; }
   Narrow(double value) {
     const double magnitude = __builtin_fabs(value);
     const int exponent = max(int(reinterpret<Bits>(magnitude) >> 52) - 1023, 1 - BIAS);
@@ -51,6 +55,7 @@ struct __align__(4) Pair { T x, y; };
   inline float __low2float(T2 v) { return v.x; }                                              \
   inline float __high2float(T2 v) { return v.y; }                                             \
   inline bool __hisnan(T x) { return isnan(x); }                                              \
+  inline bool __hisinf(T x) { return isinf(x); }                                              \
   inline T __hadd(T a, T b) { return a + b; }                                                 \
   inline T __hsub(T a, T b) { return a - b; }                                                 \
   inline T __hmul(T a, T b) { return a * b; }                                                 \

@@ -4,6 +4,7 @@
 
 #include <link.h>
 #include <setjmp.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -18,6 +19,7 @@ constexpr size_t STACK = (256 << 10) + 320;  // no power of two, or all the stac
 constexpr unsigned char POISON = 0xFF;       // NaN as a float of any size
 
 alignas(1024) unsigned char dynamic_shared[MOST_SHARED + SHARED_GUARD];
+long long cycles;
 
 namespace {
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
@@ -166,6 +168,8 @@ void run_grid(const Launch& launch) {
   for (unsigned n = 0; n < SHARED_GUARD; n++)
     if (guard[n] != POISON) fail("this or an earlier thread wrote past %u bytes of dynamic shared memory", launch.shared);
 }
+
+void on_signal(int number) { fail(number == SIGSEGV ? "an illegal address" : "an integer is divided by zero"); }
 }  // namespace
 
 const char* run(const Launch& launch, void (*thread)(void**)) {
@@ -176,9 +180,14 @@ const char* run(const Launch& launch, void (*thread)(void**)) {
   count = volume(blockDim);
   for (unsigned t = 0; t < count; t++) threads[t].index = unravel(t, blockDim);
   if (!stacks) stacks = (char*)mmap(0, MOST_THREADS * STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
-  if (_setjmp(launcher)) return message;
-  run_grid(launch);
-  return nullptr;
+  struct sigaction own = {}, on_address, on_division;
+  own.sa_handler = on_signal, own.sa_flags = SA_NODEFER;
+  sigaction(SIGSEGV, &own, &on_address), sigaction(SIGFPE, &own, &on_division);
+  message[0] = cycles = 0;
+  if (!_setjmp(launcher)) run_grid(launch);
+  sigaction(SIGSEGV, &on_address, nullptr), sigaction(SIGFPE, &on_division, nullptr);
+  *launch.cycles = cycles;
+  return message[0] ? message : nullptr;
 }
 
 void fail(const char* format, ...) {
@@ -215,6 +224,9 @@ Bits lanes_with(const Bits* values, unsigned present, Bits value) {
   return lanes & present;
 }
 }  // namespace emulator
+
+// What -fsanitize-coverage calls in every basic block.
+extern "C" void __sanitizer_cov_trace_pc() { emulator::cycles += 4; }
 
 // What -fsanitize calls. Its own library would end the process.
 struct Place { const char* file; unsigned line; };

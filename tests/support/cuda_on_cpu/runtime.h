@@ -17,6 +17,7 @@ int meet_block(int line, bool vote);  // how many voted
 [[noreturn]] void fail(const char* format, ...);
 
 extern unsigned char dynamic_shared[];
+extern long long cycles;  // of all threads in this launch
 
 // The same layout as _Launch in host_builds.py.
 struct Launch {
@@ -24,6 +25,7 @@ struct Launch {
   unsigned shared, reverse, count;
   void** values;
   const unsigned* sizes;
+  long long* cycles;
 };
 
 const char* run(const Launch& launch, void (*thread)(void** values));  // what went wrong, or null

@@ -1,0 +1,101 @@
+"""Stub GPUs, on which the real CuPy, NVRTC, cuda.bindings and pynvml run. For Linux on x86-64.
+
+    gpu = stub_gpu.install(monkeypatch, gpus=2)    # in this process and its children; gives the `machine.Machine`
+    project.environment = stub_gpu.environment(tmp_path, gpus=2)    # in other processes only
+    tests/support/stub_gpu/run --gpus 2 warptune tune gemm
+
+The driver, cuBLAS and NVML are Python. A launch runs the kernel's source on the CPU, through cuda_on_cpu.h. Data changes
+as soon as work is queued, so a missing wait between streams gives no wrong value. Time is simulated for each stream,
+and says nothing of a real GPU's.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+CACHE = Path(tempfile.gettempdir()) / f"warptune-stub-gpu-{os.getuid()}"  # everything in it is named by its content
+NAMES = {"sm_90": "Stub GPU", "sm_80": "Older stub GPU"}
+
+
+@dataclasses.dataclass
+class Settings:
+    gpus: int = 1
+    archs: str = "sm_90"  # of each GPU, with commas between. The last is that of all further ones
+    sms: int = 2
+    memory_mb: int = 64
+    driver: int = 13_000  # as cuDriverGetVersion writes it
+    exclusive: bool = False  # only one process at a time gets a context on a GPU
+    seed: int = 0
+    jitter_us: float = 0.0  # the mean of what is added to each call's host time
+    stall_us: float = 0.0  # what is added to a share of the calls
+    stall_share: float = 0.02
+    real_host: bool = False  # the real time between calls counts too, so times vary from run to run
+    taught: str = ""  # a Python file whose functions stand for the kernels of their names. See `Machine.teach`
+
+
+def environment(folder, **settings):
+    """The variables that give a Python process stub GPUs. Processes that share `folder` share the GPUs."""
+    from support.stub_gpu import libraries
+
+    def ahead(name, *paths):
+        return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(name)]))
+
+    return {
+        "STUB_GPU": json.dumps(dataclasses.asdict(Settings(**settings))),
+        "STUB_GPU_FOLDER": str(folder),
+        "STUB_GPU_TESTS": str(HERE.parents[1]),
+        "LD_LIBRARY_PATH": ahead("LD_LIBRARY_PATH", libraries.build()),
+        "PYTHONPATH": ahead("PYTHONPATH", HERE / "site", HERE.parents[1]),
+        "CUPY_CACHE_DIR": str(CACHE / "cupy"),
+        "CUPY_ACCELERATORS": "",  # CUB's kernels come prebuilt, with no source
+    }
+
+
+def initialised(folder):
+    """The ids of the processes that have called cuInit, or anything that does."""
+    return {int(path.suffix[1:]) for path in Path(folder).glob("cuInit.*")}
+
+
+def device(arch="sm_90", sms=Settings.sms):
+    from warptune.tasks.devices import Device
+
+    return Device("cuda", name_of(arch), arch, sms)
+
+
+def name_of(arch):
+    return NAMES.get(arch, f"Stub {arch}")
+
+
+def install(monkeypatch, **settings):
+    """Gives this process new stub GPUs until the test ends. Skips the test where a real driver would be replaced."""
+    import pytest
+
+    from support.stub_gpu import hooks
+    from support.stub_gpu.machine import Machine
+    from warptune.binding import gpu
+    from warptune.tasks.backends import cuda_context
+
+    if hooks.has_real_driver():
+        pytest.skip("one process cannot have both NVIDIA's driver and the stub")
+    folder = tempfile.TemporaryDirectory(prefix="stub-gpu-")
+    monkeypatch.setattr(hooks, "folder", folder)  # which is removed with its last reference
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in environment(folder.name, **settings).items():
+        monkeypatch.setenv(name, value)
+    hooks.install()
+    hooks.connect()
+    monkeypatch.setattr(hooks, "machine", Machine(Settings(**settings), folder.name))
+    if cupy := sys.modules.get("cupy"):
+        hooks.forget_gpus(cupy)
+    gpu._module.cache_clear()
+    monkeypatch.setattr(cuda_context, "compile_helpers", _cached(cuda_context.compile_helpers))
+    hooks.simulate_time(monkeypatch.setattr)
+    return hooks.machine
+
+
+_cached = functools.cache(functools.cache)
