@@ -4,9 +4,9 @@
     project.environment = stub_gpu.environment(tmp_path, gpus=2)    # in other processes only
     tests/support/stub_gpu/run --gpus 2 warptune tune gemm
 
-The driver, cuBLAS and NVML are Python. A launch runs the kernel's source on the CPU, through cuda_on_cpu.h. Data changes
-as soon as work is queued, so a missing wait between streams gives no wrong value. Time is simulated for each stream,
-and says nothing of a real GPU's.
+The driver, cuBLAS and NVML are Python. A launch runs the kernel's source on the CPU, through cuda_on_cpu.h. Data
+changes as soon as work is queued, so a missing wait between streams gives no wrong value. Time is simulated for each
+stream, and says nothing of a real GPU's.
 """
 
 import dataclasses
@@ -30,6 +30,7 @@ class Settings:
     memory_mb: int = 64
     driver: int = 13_000  # as cuDriverGetVersion writes it
     exclusive: bool = False  # only one process at a time gets a context on a GPU
+    linger_s: float = 0.0  # of real time, for which an exclusive GPU still refuses after its process has ended
     seed: int = 0
     jitter_us: float = 0.0  # the mean of what is added to each call's host time
     stall_us: float = 0.0  # what is added to a share of the calls

@@ -419,6 +419,10 @@ def cudaStreamBeginCapture(m, handle, mode: c_int):
     stream.capture = Capture(mode)
 
 
+def cuThreadExchangeStreamCaptureMode(m, mode):
+    put(mode, m.exchange_capture_mode(c_int.from_address(mode).value), c_int)
+
+
 def cudaStreamIsCapturing(m, handle, out):
     capture = stream_of(m, handle).capture
     put(out, 1 + capture.is_spoiled if capture else 0, c_int)

@@ -114,7 +114,6 @@ def forget_gpus(cupy):
     """Drops what CuPy remembers of an earlier test's GPUs."""
     cupy.cuda.set_allocator((pool := cupy.cuda.MemoryPool()).malloc)
     cupy._default_memory_pool = pool
-    cupy.cuda.device._compute_capabilities.clear() if hasattr(cupy.cuda.device, "_compute_capabilities") else None
     for ordinal in reversed(range(machine.settings.gpus)):
         machine.pretend_current(ordinal, cupy.cuda.Stream.null.use)
 

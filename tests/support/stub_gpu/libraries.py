@@ -41,7 +41,7 @@ long stub_call(const char*, long*);
 
 @functools.cache
 def build():
-    """Gives their folder, which also holds runtime.json: where each function lies in CuPy's copy of the CUDA runtime."""
+    """Gives their folder. Its runtime.json says where each function lies in CuPy's copy of the CUDA runtime."""
     backends = Path(importlib.util.find_spec("cupy_backends").origin).parent
     runtime, cublas = (next(backends.glob(f"cuda/{name}.*.so")) for name in ("api/runtime", "libs/cublas"))
     driver, nvml = (_functions(name) for name in ("cuda_api.py", "nvml_api.py"))

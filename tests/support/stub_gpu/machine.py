@@ -189,7 +189,7 @@ class Machine:
         self.taught = runpy.run_path(settings.taught) if settings.taught else {}
 
     def teach(self, **kernels):
-        """Functions run in place of the kernels of these names. Each gets a `kernels.Launch`, and gives microseconds."""
+        """Functions to run for the kernels of these names. Each gets a `kernels.Launch`, and gives microseconds."""
         self.taught.update(kernels)
 
     # The host's clock
@@ -270,10 +270,21 @@ class Machine:
                 fcntl.lockf(gpu.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
                 raise CudaError(Code.DevicesUnavailable) from None
+            if any(self.folder.glob(f"context-{gpu.index}.*")):
+                self._require_gone(gpu)
         (self.folder / f"context-{gpu.index}.{os.getpid()}").touch()
         gpu.has_context = True
         if self.on_context:
             self.on_context()
+
+    def _require_gone(self, gpu):
+        """An ended process's context lingers from when it is first noticed."""
+        noticed = self.folder / f"noticed-{gpu.index}"
+        noticed.exists() or noticed.touch()
+        if time.time() - noticed.stat().st_mtime < self.settings.linger_s:
+            fcntl.lockf(gpu.lock, fcntl.LOCK_UN)
+            raise CudaError(Code.DevicesUnavailable)
+        noticed.unlink()
 
     def processes(self, gpu):
         """The ids of the living processes that have a context on it."""
@@ -301,10 +312,16 @@ class Machine:
 
     # Streams
 
+    def exchange_capture_mode(self, mode):
+        previous, self._local.mode = getattr(self._local, "mode", GLOBAL), mode
+        return previous
+
     def forbid_in_capture(self):
-        """For calls such as cudaMalloc, which only a relaxed capture allows."""
+        """For calls such as cudaMalloc, which only a relaxed capture, or a relaxed thread, allows."""
+        mode = getattr(self._local, "mode", GLOBAL)
         for capture in (stream.capture for gpu in self.gpus for stream in gpu.streams if stream.capture):
-            if capture.mode == GLOBAL or (capture.mode == THREAD_LOCAL and capture.thread == threading.get_ident()):
+            is_own = capture.thread == threading.get_ident()
+            if RELAXED not in (mode, capture.mode) and (is_own or mode == capture.mode == GLOBAL):
                 capture.refuse()
 
     def wait_for(self, streams):

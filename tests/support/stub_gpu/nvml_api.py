@@ -1,4 +1,4 @@
-"""NVML: an energy counter that moves in steps, and power averaged over a second. They count this process's work only."""
+"""NVML: an energy counter that moves in steps, and power averaged over a second. Both see this process's work only."""
 
 import ctypes
 import struct
