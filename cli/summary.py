@@ -1,5 +1,6 @@
 """What `tune` prints when it ends."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from warptune.cli import entries, programs, rates
@@ -7,6 +8,7 @@ from warptune.cli.layout import INDENT, Row, styled, table, wrap
 from warptune.cli.text import count, number
 from warptune.orchestrator.results import (
     OUT_OF_TIME,
+    BinaryLine,
     FailureGroup,
     GlobalLine,
     PlanLine,
@@ -14,11 +16,13 @@ from warptune.orchestrator.results import (
     TuneResult,
     Unsolved,
 )
-from warptune.tasks.records import RunState
+from warptune.tasks.records import RunState, Status
 from warptune.tasks.values import as_text
 
 MOST_WINNERS = 100  # for each operation and device
 MOST_FAILURES = 20
+MOST_BINARIES = 20  # for each solver and device
+MOST_CONFIGS = 5  # for each cause of failure
 MOST_PROGRAMS = 10
 MOST_REASONS = 8
 MOST_LATE = 3
@@ -36,6 +40,7 @@ def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> It
     yield from entries.winners(result.winners, width, MOST_WINNERS, whole=whole)
     yield from rates.lines(rates.of_winners(result.winners), width)
     yield from programs.lines(result.programs, width, MOST_PROGRAMS)
+    yield from _binaries(result.binaries, width)
     yield from _section("Failures", _failures(result.failures, width, whole))
     yield from _section("No working config", _unsolved(result.unsolved, width))
     if result.ranks:
@@ -86,14 +91,38 @@ def _counts(result: TuneResult) -> str:
     )
 
 
+def _binaries(binaries: Sequence[BinaryLine], width: int) -> Iterator[str]:
+    """A table for each GPU solver, with the configs that spill most at its top."""
+    tables: defaultdict[str, dict[tuple[str, str], tuple[int, ...]]] = defaultdict(dict)
+    for line in binaries:
+        if line.registers is not None:
+            rows = tables[f"{line.operation} on {line.device}, solver {line.solver}"]
+            row = as_text(line.config) or line.solver, "" if line.status == Status.OK else line.status
+            figures = line.registers, line.spill_bytes or 0, line.shared_bytes or 0
+            rows[row] = tuple(map(max, figures, rows.get(row, figures)))  # over the geometries
+    for title, rows in tables.items():
+        ranked = sorted(rows, key=lambda row: -rows[row][1])
+        shown = [Row([row[0], *(f"{figure:,}" for figure in rows[row]), row[1]]) for row in ranked[:MOST_BINARIES]]
+        lines = list(table(["config", ">registers", ">spilled B", ">shared B", "status"], shown, width))
+        if rest := ranked[MOST_BINARIES:]:
+            lines.append(f"... and {len(rest):,} more that spill no more than these, which --json gives")
+        yield from _section(title, iter(lines))
+
+
 def _failures(groups: Sequence[FailureGroup], width: int, whole: bool) -> Iterator[str]:
     ranked = sorted(groups, key=lambda group: -group.count)
-    for group in ranked[:MOST_FAILURES]:
-        yield styled(f"{group.count:,} {group.status} in {group.operation}, solver {group.solver}", "yellow")
+    most = len(groups) if any(group.configs for group in groups) else MOST_FAILURES  # no perf-db has the rest
+    for group in ranked[:most]:
+        device = f" on {group.device}" if group.device else ""
+        yield styled(f"{group.count:,} {group.status} in {group.operation}{device}, solver {group.solver}", "yellow")
         if group.cause:
             yield from wrap(group.cause, width, INDENT)
         yield from wrap(f"for example: {group.example}", width, INDENT, whole=whole)
-    if rest := ranked[MOST_FAILURES:]:
+        for config in group.configs[1:MOST_CONFIGS]:
+            yield from wrap(f"also: {as_text(config)}", width, INDENT, whole=whole)
+        if others := group.configs[MOST_CONFIGS:]:
+            yield f"{INDENT}... and {count(len(others), 'more config')}, which --json gives"
+    if rest := ranked[most:]:
         trials = count(sum(group.count for group in rest), "trial")
         yield f"... and {trials} with {count(len(rest), 'other cause')}, which `show --trials` lists"
 

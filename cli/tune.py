@@ -1,7 +1,8 @@
 """Runs `tune` and reports on it."""
 
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from warptune.cli.suggestions import as_argument, command
 from warptune.cli.text import count
 from warptune.orchestrator.options import TuneKeywords
 from warptune.orchestrator.progress import Observer
-from warptune.orchestrator.results import TuneResult
+from warptune.orchestrator.results import TuneResult, Unsolved
 from warptune.tasks.records import RunState
 
 
@@ -53,7 +54,7 @@ def report(result: TuneResult, output: Output, *, as_json: bool, profile: bool, 
     if result.state in (RunState.INTERRUPTED, RunState.PARTIAL):
         warn(_how_to_resume(result))
     elif result.unsolved:
-        warn(f"failed: no working config for {count(len(result.unsolved), 'geometry', 'geometries')}.")
+        warn(f"failed: {_what_failed(result.unsolved)}.")
     return exit_status(result)
 
 
@@ -65,7 +66,14 @@ def exit_status(result: TuneResult) -> Exit:
     return Exit.FAILED if result.unsolved else Exit.DONE
 
 
+def _what_failed(unsolved: Sequence[Unsolved]) -> str:
+    causes = Counter(f"solver {one.solver} has no usable" if one.solver else "no working" for one in unsolved)
+    return "; ".join(f"{cause} config for {count(n, 'geometry', 'geometries')}" for cause, n in causes.items())
+
+
 def _next_steps(result: TuneResult) -> Iterator[str]:
+    if not result.db:  # --compile-only
+        return
     db = as_argument(result.db)
     if result.snapshot:
         yield f"Snapshot: {result.db}@{result.snapshot}"
@@ -80,5 +88,7 @@ def _next_steps(result: TuneResult) -> Iterator[str]:
 def _how_to_resume(result: TuneResult) -> str:
     # An interrupted --retune goes on where it stopped. After one that --time ended, it would start afresh.
     words = [word for word in sys.argv[1:] if word != "--retune" or result.state == RunState.INTERRUPTED]
-    binaries = f" and {count(result.compiled, 'binary', 'binaries')} in the cache" if result.compiled else ""
-    return f"Saved {count(result.measured, 'new trial')} in {result.db}{binaries}. To resume, run:\n  {command(*words)}"
+    saved = [f"{count(result.measured, 'new trial')} in {result.db}"] if result.db else []
+    if result.compiled or not saved:
+        saved.append(f"{count(result.compiled, 'binary', 'binaries')} in the cache")
+    return f"Saved {' and '.join(saved)}. To resume, run:\n  {command(*words)}"

@@ -1,8 +1,9 @@
-"""Ctrl-C, SIGTERM and a closed terminal, as a request to save and stop."""
+"""Ctrl-C, SIGTERM, a closed terminal and a deadline, as a request to save and stop."""
 
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator
 
 
@@ -17,3 +18,22 @@ def stop_requests(requested: threading.Event) -> Iterator[None]:
                     signal.signal(number, lambda *_: requested.set())
                     stack.callback(signal.signal, number, previous)
         yield
+
+
+@contextlib.contextmanager
+def stop_at(deadline: float | None, requested: threading.Event) -> Iterator[threading.Event]:
+    """Sets the event at `deadline`, by `time.monotonic`. Gives another, which says that the deadline was the cause."""
+    out_of_time = threading.Event()
+
+    def expire() -> None:
+        if not requested.is_set():
+            out_of_time.set()
+            requested.set()
+
+    timer = threading.Timer((deadline or 0) - time.monotonic(), expire)
+    if deadline:
+        timer.start()
+    try:
+        yield out_of_time
+    finally:
+        timer.cancel()

@@ -98,7 +98,8 @@ class Options:
     cooldown_s: Annotated[float, Flag("--cooldown", "SECONDS", "Rest after each trial.")] = 0.0
     compile_only: Annotated[bool, Flag("--compile-only", "", "Fill the binary cache, and measure nothing.")] = False
     archs: Annotated[
-        tuple[str, ...], Flag("--arch", "sm_NN", "With --compile-only: a GPU that is not here. Repeatable.")
+        tuple[str, ...],
+        Flag("--arch", "sm_NN", "With --compile-only or --dry-run: a GPU that is not here. Repeatable."),
     ] = ()
     dry_run: Annotated[bool, Flag("--dry-run", "", "Print what would be measured, and stop.")] = False
     bench: bool = False  # only re-time what the db has selected
@@ -150,8 +151,10 @@ class Options:
             raise OptionError(
                 "--objective energy cannot tell a kernel's energy from a cache flush's. Leave out --cold."
             )
-        if self.archs and not self.compile_only:
-            raise OptionError("--arch goes with --compile-only: a run that measures takes it from the GPU.")
+        if self.archs and not (self.compile_only or self.dry_run):
+            raise OptionError(
+                "--arch goes with --compile-only or --dry-run: a run that measures takes it from the GPU."
+            )
 
     def to_json(self) -> dict[str, Any]:
         strategy = getattr(self.strategy, "__name__", str(self.strategy))

@@ -11,7 +11,6 @@ from warptune.orchestrator.scheduling.stages import nothing_works
 from warptune.orchestrator.search.blind import Exhaustive, Random
 from warptune.orchestrator.search.protocol import Candidate, Strategy
 from warptune.tasks.builds import Build
-from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.errors import OptionError
 from warptune.tasks.space import Space
 
@@ -72,18 +71,16 @@ def _invalid(build: Build, problems: Sequence[Problem]) -> dict[str, float]:
     return {reason: number / reasons.total() for reason, number in reasons.most_common() if reason}
 
 
-def compile_jobs(device_ops: Sequence[DeviceOperation]) -> list[CompileJob]:
+def compile_requests(problem: Problem) -> list[Compile]:
     """A model may pick any valid config, so for one all are compiled."""
-    requests: dict[Compile, None] = {}
-    for device_op in device_ops:
-        strategy = device_op.strategy if device_op.ignores_results else Exhaustive(device_op.search)
-        for problem in device_op.problems:
-            for solver, config in _remaining(
-                problem, strategy, problem.budget if device_op.ignores_results else None, "--compile-only"
-            ):
-                if device_op.builds[solver].is_compiled:
-                    requests[Compile(device_op.builds[solver], problem.defines[solver], config)] = None
-    return [build.compile_job(defines, config) for build, defines, config in requests]
+    device_op = problem.device_op
+    strategy = device_op.strategy if device_op.ignores_results else Exhaustive(device_op.search)
+    most = problem.budget if device_op.ignores_results else None
+    return [
+        Compile(device_op.builds[solver], problem.defines[solver], config)
+        for solver, config in _remaining(problem, strategy, most, "--compile-only")
+        if device_op.builds[solver].is_compiled
+    ]
 
 
 def _remaining(problem: Problem, strategy: Strategy, most: int | None, flag: str) -> list[Candidate]:

@@ -114,6 +114,8 @@ class FailureGroup:
     cause: str  # one line
     count: int
     example: str  # one geometry and config, as text
+    device: str = ""  # this and the next: under --compile-only, which leaves no trials to look them up in
+    configs: tuple[dict[str, Scalar], ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -125,6 +127,24 @@ class Unsolved:
     geometry: dict[str, Scalar]
     reason: str
     bad_spec: bool = False  # the spec raised or gave something unusable for this geometry
+    solver: str | None = None  # under --compile-only, if it is this solver that has none
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BinaryLine:
+    """For --compile-only: one config's binary, on the geometries where it fares alike."""
+
+    operation: str
+    device: str
+    solver: str
+    config: dict[str, Scalar]
+    geometry: dict[str, Scalar]  # the first of them
+    geometries: int
+    status: str  # `ok` if nothing is known to stop it from starting
+    detail: str
+    registers: int | None  # these three as in a `Trial`
+    spill_bytes: int | None
+    shared_bytes: int | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -158,6 +178,7 @@ class TuneResult:
     totals: GlobalLine = GlobalLine()
     profile: Mapping[str, float] = field(default_factory=dict)  # seconds of the wall time, by phase
     plan: tuple[PlanLine, ...] = ()
+    binaries: tuple[BinaryLine, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property
@@ -180,6 +201,7 @@ class TuneResult:
             "failures": [asdict(group) for group in self.failures],
             "profile": dict(self.profile),
             "plan": [asdict(line) for line in self.plan],
+            "binaries": [asdict(line) for line in self.binaries],
             "notes": list(self.notes),
         }
 

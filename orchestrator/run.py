@@ -15,11 +15,12 @@ from warptune.orchestrator.cluster.parcel import pack
 from warptune.orchestrator.cluster.seating import CpuNeeds, place_ranks
 from warptune.orchestrator.cluster.session import Session, is_ray_running
 from warptune.orchestrator.gangs import widest_cpu_trial
-from warptune.orchestrator.interrupts import stop_requests
+from warptune.orchestrator.interrupts import stop_at, stop_requests
 from warptune.orchestrator.journal import Recorder
 from warptune.orchestrator.monitoring import ProgressMonitor
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
+from warptune.orchestrator.precompiling import Precompiler
 from warptune.orchestrator.preflight import preflight
 from warptune.orchestrator.problem import DeviceOperation, Problem
 from warptune.orchestrator.progress import Observer
@@ -140,20 +141,22 @@ class Run:
 
     def _compile_only(self) -> TuneResult:
         device_ops = self._preview(None)
-        jobs = previews.compile_jobs(device_ops)
-        missing = [job for job in jobs if self._options.retune or self._cache.get(job.key()) is None]
-        compiled, cached = 0, len(jobs) - len(missing)
-        if missing:
-            with stop_requests(self._stop), self._ray(device_ops, iter(())) as session:
-                if session:
-                    from warptune.orchestrator.precompiling import compile_all  # only now may Ray be imported
-
-                    with self._driver(session, device_ops, _discard, _discard) as driver:
-                        compiled = compile_all(driver, missing, cached, self._monitor, self._stop, self.note)
+        with stop_requests(self._stop), stop_at(self._scheduler.limits.deadline, self._stop) as out_of_time:
+            work = Precompiler(device_ops, self._monitor, self._stop)
+            work.read_cache(self._cache, retry_refusals=self._options.retune)
+            if work.missing and not self._stop.is_set():
+                with self._ray(device_ops, iter(())) as session:
+                    if session:
+                        with self._driver(session, device_ops, _discard, _discard) as driver:
+                            work.compile_missing(driver)
+        stopped = RunState.PARTIAL if out_of_time.is_set() else RunState.INTERRUPTED
         return TuneResult(
-            state=RunState.INTERRUPTED if self._stop.is_set() else RunState.FINISHED,
-            compiled=compiled,
-            cached=cached,
+            state=RunState.FINISHED if work.is_finished else stopped,
+            compiled=work.compiled,
+            cached=work.cached,
+            binaries=tuple(work.lines()),
+            failures=tuple(work.failures()),
+            unsolved=(*summing_up.unsolved(device_ops, ()), *work.unsolved()),
             totals=GlobalLine(wall_s=time.monotonic() - self._started),
             notes=tuple(self._scheduler.ledger.notes),
         )

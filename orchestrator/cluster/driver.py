@@ -163,7 +163,8 @@ class Driver:
             case Dispatch(rank, batch, gang):
                 self._rank_pool.dispatch(rank, batch, gang)
             case Compile(build, defines, config):
-                self.binaries.request(build.compile_job(defines, config), partial(self._scheduler.on_compiled, command))
+                on_compiled = partial(self._scheduler.on_compiled, command)
+                self.binaries.request(build.compile_job(defines, config), lambda *answer: on_compiled(*answer[:3]))
             case CopyTrial(history, row, changes):
                 self._assignment.store(replace(history.trial(row), **changes))
             case Prepare(problem, seed):

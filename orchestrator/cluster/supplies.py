@@ -15,11 +15,13 @@ from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
+from warptune.tasks.compilers.resources import Kernels, kernels_in
 from warptune.tasks.dataset import SEARCH_SEED, Dataset
 from warptune.tasks.messages import GeometryFailure
 from warptune.tasks.values import digest
 
-OnBinary = Callable[[str, str, float], None]  # its digest, empty if there is none; the log; and the seconds it took
+# Its digest, empty if there is none; the log; the seconds that it took; and its kernels.
+OnBinary = Callable[[str, str, float, Kernels], None]
 
 _COMPILE_LIMIT_S, _PREPARE_LIMIT_S = 120.0, 1800.0  # or this many times --timeout's default, if it was raised
 
@@ -53,14 +55,14 @@ class Binaries:
         self.cache_s += time.perf_counter() - started
         if hit and not (hit.binary is None and self._retry_refusals):
             self.cached += 1
-            return self._deliver(key, hit, 0.0)
+            return self._deliver(job, key, hit, 0.0)
         self._pool.submit(
             PoolJob(
                 capability=compile_capability(job.kind, job.target),
                 call=partial(self._pool.compile_call, job),
-                on_value=lambda answer: self._built(key, *answer),
+                on_value=lambda answer: self._built(job, key, *answer),
                 on_failure=lambda why: self._built(
-                    key, Compiled(None, f"the compiler failed: {why}", repeatable=False)
+                    job, key, Compiled(None, f"the compiler failed: {why}", repeatable=False)
                 ),
                 limit_s=_COMPILE_LIMIT_S * self._patience,
                 may_queue=True,
@@ -73,20 +75,21 @@ class Binaries:
     def close(self) -> None:
         self._spool.close()
 
-    def _built(self, key: str, compiled: Compiled, seconds: float = 0.0) -> None:
+    def _built(self, job: CompileJob, key: str, compiled: Compiled, seconds: float = 0.0) -> None:
         self.compiled += 1
         if compiled.repeatable:
             self.cache.put(key, compiled)
-        self._deliver(key, compiled, seconds)
+        self._deliver(job, key, compiled, seconds)
 
-    def _deliver(self, key: str, compiled: Compiled, seconds: float) -> None:
+    def _deliver(self, job: CompileJob, key: str, compiled: Compiled, seconds: float) -> None:
         name = "" if compiled.binary is None else digest(compiled.binary, size=16)
         if compiled.binary is not None and name not in self._places:
             self._places[name] = len(compiled.binary), self._spool.tell()
             self._spool.write(compiled.binary)
             self._spool.flush()
+        kernels = kernels_in(job, compiled.binary)
         for on_binary in self._waiting.pop(key):
-            on_binary(name, compiled.log, seconds)
+            on_binary(name, compiled.log, seconds, kernels)
 
 
 class Datasets:
