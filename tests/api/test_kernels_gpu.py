@@ -1,4 +1,4 @@
-"""Callable kernels and dispatch on a simulated GPU, and on a real one."""
+"""Callable kernels and dispatch on stub GPUs, and on a real one."""
 
 import sys
 
@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 
 import warptune as wt
-from support import fake_cupy
-from support.fake_cupy.torch import install_torch, to_device
-from support.gpus import NEEDS_GPU
+from support import stub_gpu
+from support.gpus import NEEDS_GPU, to_device
+from support.stub_gpu.torch import install_torch
 from warptune.kernels import bind
-from warptune.tasks.builds import Build
-from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.devices import cuda_devices
 
 SOURCE = """extern "C" __global__ void scale(float* out, const float* x, float by, int n) {
@@ -47,18 +45,17 @@ def scale(tmp_path):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    gpu = fake_cupy.install(monkeypatch)
-    sys.modules["cupy"].cuda.Stream().use()
+    gpu = stub_gpu.install(monkeypatch, gpus=3, archs="sm_90,sm_90,sm_80")
+    import cupy
+
+    cupy.cuda.Stream().use()
     return gpu
 
 
 @pytest.fixture
 def kernel(gpu, scale):
-    kernel = bind(scale, "cuda", {}, {"n": 8}, fake_cupy.DEVICE)
-    job = Build(scale, scale.solvers[0], fake_cupy.DEVICE).compile_job((), 0)
-    binary = BinaryCache.from_environment().get(job.key()).binary
-    gpu.teach(binary, scale=lambda grid, block, a: np.copyto(a[0], a[2] * a[1]) or 1000.0)
-    return kernel
+    gpu.teach(scale=lambda launch: launch.emulate() and 1000.0)
+    return bind(scale, "cuda", {}, {"n": 8}, stub_gpu.device())
 
 
 def test_kernel_is_loaded_once_and_never_waited_for(gpu, kernel):
@@ -66,37 +63,38 @@ def test_kernel_is_loaded_once_and_never_waited_for(gpu, kernel):
     for by in (2, 3):
         kernel(out, x, by, 8)
     assert (gpu.calls["load"], gpu.calls["synchronize"]) == (1, 0)
-    assert gpu.current_stream.idle_at_us > 2000
+    assert gpu.stream().idle_at_us > 2000
     assert out.get().tolist() == (3 * X).tolist()
 
 
 def test_tensors_run_on_torchs_stream(gpu, kernel, monkeypatch):
-    torch, own = install_torch(monkeypatch), gpu.current_stream
+    torch, own = install_torch(monkeypatch), gpu.stream()
     out, x = torch.Tensor(to_device(0 * X)), torch.Tensor(to_device(X), requires_grad=True)
     kernel(out, x, 2, 8)
-    assert own.idle_at_us < 1000 < torch.stream.idle_at_us
-    assert gpu.current_stream is own
-    assert out.array.get().tolist() == (2 * X).tolist()
+    assert own.idle_at_us < 1000 < gpu.stream(torch.stream).idle_at_us
+    assert gpu.stream() is own
+    assert out.array.get(torch.stream).tolist() == (2 * X).tolist()
 
 
 def test_python_solver_gets_cupy_arrays(gpu, scale, monkeypatch):
     tensor = install_torch(monkeypatch).Tensor
-    bind(scale, "copy", {}, {"n": 8}, fake_cupy.DEVICE)(out := tensor(to_device(0 * X)), tensor(to_device(X)), 1, 8)
+    bind(scale, "copy", {}, {"n": 8}, stub_gpu.device())(out := tensor(to_device(0 * X)), tensor(to_device(X)), 1, 8)
     assert out.array.get().tolist() == X.tolist()
 
 
 def test_kernel_follows_its_arrays_to_another_gpu(gpu, kernel):
-    out, x = to_device(0 * X), to_device(X)
-    kernel(out, x, 1, 8)
-    gpu.ordinals[x.data.ptr] = 1
+    def on(ordinal):
+        with sys.modules["cupy"].cuda.Device(ordinal):
+            return to_device(0 * X), to_device(X)
+
+    first, second, older = map(on, range(3))
+    kernel(*first, 1, 8)
     with pytest.raises(wt.WarptuneError, match="out is on GPU 0 and x is on GPU 1"):
-        kernel(out, x, 2, 8)
-    gpu.ordinals[out.data.ptr] = 1
-    kernel(out, x, 2, 8)
-    assert (gpu.calls["load"], gpu.ordinal, out.get()[1]) == (2, 0, 2)
-    gpu.ordinals = dict.fromkeys(gpu.ordinals, 2)
+        kernel(first[0], second[1], 2, 8)
+    kernel(*second, 2, 8)
+    assert (gpu.calls["load"], gpu.ordinal, second[0].get()[1]) == (2, 0, 2)
     with pytest.raises(wt.WarptuneError, match="GPU 2, an sm_80, and the kernel is for sm_90"):
-        kernel(out, x, 2, 8)
+        kernel(*older, 2, 8)
 
 
 def test_bad_arrays_never_reach_the_gpu(gpu, kernel):
@@ -117,7 +115,7 @@ def queueing(gpu, stream, **options):
         def implementation(x):
             gpu.now_us += host_us
             if not stream.is_capturing():
-                gpu.execute(stream, name, lambda: device_us)
+                gpu.queue(gpu.stream(stream), name, lambda: device_us)
             return name
 
     register("slow", 1, 900)
@@ -129,7 +127,7 @@ def queueing(gpu, stream, **options):
 def library(request, gpu, monkeypatch):
     """Its name, an array of it, and its current stream."""
     if request.param == "cupy":
-        return "cupy", to_device(X), gpu.current_stream
+        return "cupy", to_device(X), sys.modules["cupy"].cuda.get_current_stream()
     torch = install_torch(monkeypatch)
     return "torch", torch.Tensor(to_device(X)), torch.stream
 
@@ -137,12 +135,13 @@ def library(request, gpu, monkeypatch):
 @pytest.mark.parametrize("how", ["array", "list", "timer"])
 def test_dispatch_times_the_gpu_and_never_waits(gpu, library, how):
     name, x, stream = library
+    gpu.calls.clear()
     run = queueing(gpu, stream, timer=name if how == "timer" else "auto")
     x = {"array": x, "list": [x], "timer": None}[how]
     for _ in range(40):  # far ahead of the GPU
         run(x)
     assert gpu.calls["record"] == 2 * 12
-    gpu.now_us = stream.idle_at_us
+    gpu.now_us = gpu.stream(stream).idle_at_us
     assert {run(x) for _ in range(10)} == {"fast"}
     assert (gpu.calls["record"], gpu.calls["synchronize"]) == (2 * 12, 0)
     assert run.results()[0].samples_us["slow"] == pytest.approx([900] * 5, abs=10)
@@ -150,12 +149,14 @@ def test_dispatch_times_the_gpu_and_never_waits(gpu, library, how):
 
 def test_dispatch_leaves_a_graph_capture_alone(gpu, library):
     _, x, stream = library
+    gpu.calls.clear()
     run = queueing(gpu, stream)
     for _ in range(5):
         run(x)
     stream.begin_capture()
     assert len({run(x) for _ in range(20)}) == 1
     assert gpu.calls["record"] == 2 * 5
+    stream.end_capture()
 
 
 class TestOnRealGpu:

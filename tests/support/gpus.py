@@ -1,4 +1,4 @@
-"""For tests that need a GPU, and for those that run on a simulated one too."""
+"""For tests that need a GPU, and for those that run on a stub one too."""
 
 import ast
 import re
@@ -24,6 +24,12 @@ def _why_not():
 
 _WHY_NOT = _why_not()
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(bool(_WHY_NOT), reason=_WHY_NOT)]
+
+
+def to_device(array):
+    import cupy
+
+    return cupy.asarray(array)
 
 
 def compile_job(job):

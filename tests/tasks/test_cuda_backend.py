@@ -1,30 +1,28 @@
-"""The CUDA back end on a simulated GPU: what only a simulation can stage. tests/gpu has the contract."""
+"""The CUDA back end on a stub GPU: what only a simulation can stage. tests/gpu has the contract."""
 
 import functools
-import importlib.util
 import itertools
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from support import fake_cupy
-from support.fake_cupy.gpu import EVENT_US
+from support import stub_gpu
 from support.gpus import compile_cuda
+from support.stub_gpu.machine import EVENT_US, Code
 from warptune.tasks.backends import cuda
 from warptune.tasks.backends.base import Comparison, CorruptedError
 from warptune.tasks.backends.cuda_context import compile_helpers
-from warptune.tasks.devices import Device
 from warptune.tasks.errors import SetupError
 from warptune.tasks.solvers import Launch
 
-ILLEGAL = "cudaErrorIllegalAddress: an illegal memory access was encountered"
+# CuPy's destructor raises for a stream that could not be created.
+HALF_MADE_STREAM = pytest.mark.filterwarnings("ignore:Exception ignored.*Stream.__del__")
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    return fake_cupy.install(monkeypatch)
+    return stub_gpu.install(monkeypatch)
 
 
 @pytest.fixture
@@ -38,7 +36,7 @@ def binary():
 
 
 def module_of(gpu, backend, run):
-    gpu.teach(binary(), k=lambda *_: run())
+    gpu.teach(k=lambda launch: run())
     return backend.load(binary())
 
 
@@ -91,27 +89,31 @@ def test_python_solver_shorter_than_its_launch_is_timed_like_a_compiled_one(gpu,
 
 
 def test_short_work_on_another_stream_gets_no_allowance(gpu, backend):
-    function, aside = module_of(gpu, backend, lambda: 2.0).function("k"), sys.modules["cupy"].cuda.Stream(True)
+    function, aside = (
+        module_of(gpu, backend, lambda: 2.0).function("k"),
+        sys.modules["cupy"].cuda.Stream(non_blocking=True),
+    )
     assert min(backend.bind_python(lambda: function((1,), (1,), (), 0, aside)).sample(10, 3, None)) >= 2.0
 
 
 def test_work_shared_with_another_stream_gets_no_allowance(gpu, backend):
-    durations, aside = itertools.cycle([2.0, 40.0]), sys.modules["cupy"].cuda.Stream(True)
+    durations, aside = itertools.cycle([2.0, 40.0]), sys.modules["cupy"].cuda.Stream(non_blocking=True)
     function = module_of(gpu, backend, durations.__next__).function("k")
     kernel = backend.bind_python(lambda: [function((1,), (1,), (), 0, stream) for stream in (None, aside)])
     assert min(kernel.sample(3, 3, None)) >= 40.0
 
 
 def test_python_solver_cannot_leave_another_stream_current(gpu, backend):
-    ours = gpu.current_stream
-    backend.bind_python(sys.modules["cupy"].cuda.Stream(True).use).run()
-    assert gpu.current_stream is ours
+    ours = gpu.stream()
+    backend.bind_python(sys.modules["cupy"].cuda.Stream(non_blocking=True).use).run()
+    assert gpu.stream() is ours
 
 
+@HALF_MADE_STREAM
 def test_sticky_error_is_corruption_in_every_later_call(gpu, backend):
     array = backend.upload(np.zeros(8, np.uint8), True)
     comparer = backend.comparer([Comparison(array, array)])
-    kernel = kernel_of(gpu, backend, lambda: setattr(gpu, "fault", ILLEGAL) or 1)
+    kernel = kernel_of(gpu, backend, lambda: gpu.fault() or 1)
     for call in [
         kernel.run,
         lambda: kernel.sample(4, 1, None),
@@ -128,7 +130,7 @@ def test_sticky_error_is_corruption_in_every_later_call(gpu, backend):
 
 def test_python_solver_that_faults_and_then_raises_has_corrupted_the_gpu(gpu, backend):
     def call():
-        gpu.fault = ILLEGAL
+        gpu.fault()
         raise ValueError("something else")
 
     with pytest.raises(CorruptedError, match="illegal memory access"):
@@ -136,17 +138,19 @@ def test_python_solver_that_faults_and_then_raises_has_corrupted_the_gpu(gpu, ba
 
 
 def test_upload_takes_back_what_cupys_pool_holds(gpu, backend):
-    gpu.free_bytes, gpu.pooled_bytes = 0, 1000
+    gpu.current.free_bytes = 1024
+    sys.modules["cupy"].empty(1000, np.uint8)
+    assert gpu.current.free_bytes == 0
     assert backend.upload(np.zeros(1000, np.uint8), True).size == 1000
     with pytest.raises(MemoryError, match="GPU is out of memory"):
-        backend.upload(np.zeros(1001, np.uint8), True)
+        backend.upload(np.zeros(1025, np.uint8), True)
 
 
 def test_comparing_is_one_launch_and_one_read(gpu, backend):
     array = backend.upload(np.zeros(1 << 20, np.uint8), True)
     comparer = backend.comparer([Comparison(array, array), Comparison(array.view("f2"), array.view("f2"))])
     gpu.log.clear()
-    assert (comparer(), gpu.log, gpu.calls["get"]) == ([], ["compare"], 1)
+    assert (comparer(), gpu.log, gpu.calls["get"]) == ([], ["compare", "get"], 1)
 
 
 def test_comparing_reaches_the_end_of_an_array_larger_than_the_grid(backend):
@@ -165,50 +169,34 @@ def test_arrays_that_do_not_match_are_refused(backend):
         backend.copy(array[1:], array)
 
 
-def test_slot_is_the_first_visible_device(gpu, monkeypatch):
+def test_slot_is_the_first_visible_device(monkeypatch):
+    stub_gpu.install(monkeypatch, gpus=6)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
     assert cuda.CudaBackend().slot == "GPU 5"
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "message"),
+    ("settings", "message"),
     [
-        ("cuda_devices", list, "no NVIDIA driver or GPU.*--device cpu"),
-        ("driver_version", lambda: 12_040, "supports CUDA 12.4.*580"),
-        ("cuda_devices", lambda: [Device("cuda", "V100", "sm_70", 80)], r"cannot compile for the V100 \(sm_70\)"),
+        ({"gpus": 0}, "no NVIDIA driver or GPU.*--device cpu"),
+        ({"driver": 12_040}, "supports CUDA 12.4.*580"),
+        ({"archs": "sm_70"}, r"cannot compile for the Stub sm_70 \(sm_70\)"),
     ],
 )
-def test_unusable_machine_is_told_why(gpu, monkeypatch, name, value, message):
-    monkeypatch.setattr(cuda, name, value)
+def test_unusable_machine_is_told_why(monkeypatch, settings, message):
+    stub_gpu.install(monkeypatch, **settings)
     with pytest.raises(SetupError, match=message):
         cuda.require_cuda()
 
 
 def test_gpu_without_the_extra_is_told_so(gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(SetupError, match=r"has a GPU \(Simulated GPU\).*warptune\[cuda\]"):
+    with pytest.raises(SetupError, match=r"has a GPU \(Stub GPU\).*warptune\[cuda\]"):
         cuda.require_cuda()
 
 
+@HALF_MADE_STREAM
 def test_gpu_that_gives_no_context_is_a_setup_error(gpu):
-    gpu.fault = "cudaErrorDevicesUnavailable: CUDA-capable device(s) is/are busy or unavailable"
-    with pytest.raises(RuntimeError):
-        gpu.wait_for([])
+    gpu.fault(Code.DevicesUnavailable)
     with pytest.raises(SetupError, match="busy or unavailable"):
         cuda.CudaBackend()
-
-
-@pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="CuPy is not installed")
-def test_the_stand_in_invents_no_names():
-    code = """
-import cupy
-from support.fake_cupy import Gpu, make_api
-def check(fake, real, path):
-    for name, value in vars(fake).items():
-        if not name.startswith("_") and name != "cublas":  # which needs its library
-            assert hasattr(real, name), path + name
-            if hasattr(value, "__dict__"):
-                check(value, getattr(real, name), f"{path}{name}.")
-check(make_api(Gpu()), cupy, "cupy.")
-"""
-    subprocess.run([sys.executable, "-c", f"import sys; sys.path = {sys.path!r}{code}"], check=True)

@@ -1,11 +1,11 @@
-"""Real specs through `Bench` and the CUDA back end, on a simulated GPU that runs their sources on the CPU."""
+"""Real specs through `Bench` and the CUDA back end, on a stub GPU."""
 
 import functools
 from pathlib import Path
 
 import pytest
 
-from support import fake_cupy, host_builds
+from support import stub_gpu
 from support.gpus import compile_job, documented_statuses
 from warptune.tasks.backends.cuda import CudaBackend
 from warptune.tasks.bench import Bench
@@ -40,7 +40,7 @@ class Box(BlackBox):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    return fake_cupy.install(monkeypatch)
+    return stub_gpu.install(monkeypatch)
 
 
 def run_batch(tmp_path, operation, g, jobs, binaries, final=False, cold=False):
@@ -54,17 +54,10 @@ def run_batch(tmp_path, operation, g, jobs, binaries, final=False, cold=False):
     return {outcome.job: outcome for report in reports for outcome in report.outcomes}
 
 
-def on_cpu(build, macros, duration_us):
-    """Builds the kernel only if it is ever started."""
-    source = "#include <cassert>\n" + (build.solver.folder / build.solver.source).read_text()
-    built = functools.cache(lambda: host_builds.build_cuda(source, build.solver.entries[0], dict(macros)))
-    return lambda *started: built()(*started) or duration_us
-
-
 @pytest.mark.parametrize("mode", range(14))
 def test_traps_get_the_statuses_in_their_docstring(gpu, tmp_path, mode):
     (operation,), g = load_spec(TRAPS), Values({"n": 301})
-    build, expected = Build(operation, operation.solvers[0], fake_cupy.DEVICE), documented_statuses(TRAPS)[mode]
+    build, expected = Build(operation, operation.solvers[0], stub_gpu.device()), documented_statuses(TRAPS)[mode]
     job = build.compile_job((), mode)
     binary = compile_job(job).binary
     assert (binary is None) == (expected == {"compile_error"})
@@ -76,11 +69,9 @@ def test_traps_get_the_statuses_in_their_docstring(gpu, tmp_path, mode):
         return run_batch(tmp_path, operation, g, jobs, {"hash": binary})[0]
 
     if expected == {"crashed"}:
-        gpu.teach(binary, axpy=lambda *_: setattr(gpu, "fault", FAULTS[mode]) or 1)
         with pytest.raises(AbandonedError, match=FAULTS[mode]):
             run()
     else:
-        gpu.teach(binary, axpy=on_cpu(build, job.macros, 20))
         assert {run().status} == expected
 
 
@@ -88,11 +79,10 @@ def test_traps_get_the_statuses_in_their_docstring(gpu, tmp_path, mode):
 def test_gemm_final_times_the_kernel_and_the_library(gpu, tmp_path, cold):
     (operation,) = load_spec("gemm")
     g = Values(make_geometry(operation.fields, {"m": 13, "n": 7, "k": 5, "a_t": True}, "test"))
-    build = Build(operation, operation.solvers[0], fake_cupy.DEVICE)
+    build = Build(operation, operation.solvers[0], stub_gpu.device())
     job = build.compile_job(build.defines(g), build.default)
     binary = compile_job(job).binary
-    module = host_builds.CudaModule(job.tree, job.entries, job.macros)
-    gpu.teach(binary, tiled=lambda *started: module.launch("tiled", *started) or 40)
+    gpu.teach(tiled=lambda launch: launch.emulate() and 40)
     tiled = Job(0, "tiled", {}, "hash", build.launches(g, build.default), True, workspace=0)
     jobs = [tiled, Job(1, "library", {}, "", (), True)]
     outcomes = run_batch(tmp_path, operation, g, jobs, {"hash": binary}, final=True, cold=cold)

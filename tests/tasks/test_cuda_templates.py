@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import warptune as wt
-from support import fake_cupy
+from support import stub_gpu
 from support.gpus import compile_job
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
@@ -53,7 +53,7 @@ def compiled(folder, entries):
         reference=lambda g, a: {"c": ones},
         solvers=[solver],
     )
-    (device_op,) = Planner({operation: [Shape({})]}, Options(), print).device_ops(fake_cupy.DEVICE)
+    (device_op,) = Planner({operation: [Shape({})]}, Options(), print).device_ops(stub_gpu.device())
     preflight(device_op)
     return compile_job(device_op.builds[0].compile_job((), 0))
 

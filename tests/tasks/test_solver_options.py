@@ -1,15 +1,14 @@
 """Workspaces, constant memory, the device in a solver's functions, and reasons for a refusal."""
 
-import sys
 import weakref
 
 import numpy as np
 import pytest
 
 import warptune as wt
-from support import fake_cupy
+from support import stub_gpu
 from support.cpu_rank import Rank, c_solver, doubling
-from support.fake_cupy.torch import to_device
+from support.gpus import to_device
 from warptune.kernels import bind
 from warptune.tasks.backends.cpu import CpuBackend
 from warptune.tasks.builds import Build
@@ -146,26 +145,17 @@ def weighted(tmp_path):
     return make
 
 
-def on_fake_gpu(monkeypatch, operation):
-    gpu = fake_cupy.install(monkeypatch)
-    sys.modules["cupy"].cuda.Stream().use()
-    kernel = bind(operation, "cuda", {}, {}, fake_cupy.DEVICE)
-    job = Build(operation, operation.solvers[0], fake_cupy.DEVICE).compile_job((), 0)
+def on_stub_gpu(monkeypatch, operation):
+    stub_gpu.install(monkeypatch)
+    kernel = bind(operation, "cuda", {}, {}, stub_gpu.device())
+    job = Build(operation, operation.solvers[0], stub_gpu.device()).compile_job((), 0)
     binary = BinaryCache.from_environment().get(job.key()).binary
     assert variable_sizes(nvrtc.unpack(binary)[1])["weights"] == 32
-    weights = gpu.constants["weights"] = np.zeros(32, np.uint8)
-
-    def double(grid, block, arguments):
-        out, _ = arguments
-        out[:] = 2 * weights.view(np.float32)
-        return 1.0
-
-    gpu.teach(binary, kernel=double)
     return kernel
 
 
 def test_a_constant_is_copied_for_each_call_and_not_passed(monkeypatch, weighted):
-    kernel = on_fake_gpu(monkeypatch, weighted(8))
+    kernel = on_stub_gpu(monkeypatch, weighted(8))
     out = to_device(np.zeros(8, np.float32))
     for value in (1, 3):
         kernel(out, to_device(np.full(8, value, np.float32)), 8)
@@ -177,7 +167,7 @@ def test_a_constant_is_copied_for_each_call_and_not_passed(monkeypatch, weighted
     [(9, "weights", "32 bytes, and its argument has 36"), (8, "w", "no __constant__")],
 )
 def test_a_constant_that_does_not_fit_is_refused(monkeypatch, weighted, size, symbol, message):
-    kernel = on_fake_gpu(monkeypatch, weighted(size, symbol))
+    kernel = on_stub_gpu(monkeypatch, weighted(size, symbol))
     with pytest.raises(wt.WarptuneError, match=message):
         kernel(to_device(np.zeros(size, np.float32)), to_device(np.zeros(size, np.float32)), size)
 

@@ -13,12 +13,12 @@ import dataclasses
 import functools
 import json
 import os
-import sys
 import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
 CACHE = Path(tempfile.gettempdir()) / f"warptune-stub-gpu-{os.getuid()}"  # everything in it is named by its content
+_MOST_GPUS = 8  # in one process: CuPy sizes its tables once
 NAMES = {"sm_90": "Stub GPU", "sm_80": "Older stub GPU"}
 
 
@@ -73,12 +73,16 @@ def name_of(arch):
 
 
 def install(monkeypatch, **settings):
-    """Gives this process new stub GPUs until the test ends. Skips the test where a real driver would be replaced."""
+    """Gives this process new stub GPUs until the test ends. Skips the test where a real driver would be replaced.
+
+    CuPy remembers each ordinal's arch for as long as the process lives, so here keep to sm_90, sm_90, sm_80.
+    """
     import pytest
 
     from support.stub_gpu import hooks
     from support.stub_gpu.machine import Machine
     from warptune.binding import gpu
+    from warptune.tasks import devices
     from warptune.tasks.backends import cuda_context
 
     if hooks.has_real_driver():
@@ -90,13 +94,25 @@ def install(monkeypatch, **settings):
         monkeypatch.setenv(name, value)
     hooks.install()
     hooks.connect()
-    monkeypatch.setattr(hooks, "machine", Machine(Settings(**settings), folder.name))
-    if cupy := sys.modules.get("cupy"):
-        hooks.forget_gpus(cupy)
-    gpu._module.cache_clear()
+    with tempfile.TemporaryDirectory() as scratch:
+        monkeypatch.setattr(hooks, "machine", Machine(Settings(gpus=_MOST_GPUS), scratch))
+        _reset_cupy()
+    hooks.machine = Machine(Settings(**settings), folder.name)
+    for module, name in [(gpu, "_module"), (devices, "_gpus_of_a_child")]:
+        monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
     monkeypatch.setattr(cuda_context, "compile_helpers", _cached(cuda_context.compile_helpers))
     hooks.simulate_time(monkeypatch.setattr)
     return hooks.machine
+
+
+def _reset_cupy():
+    import cupy
+
+    cupy._default_memory_pool = cupy.cuda.MemoryPool()
+    cupy.cuda.set_allocator(cupy._default_memory_pool.malloc)
+    for ordinal in range(_MOST_GPUS):
+        with cupy.cuda.Device(ordinal):
+            cupy.cuda.Stream.null.use()
 
 
 _cached = functools.cache(functools.cache)

@@ -102,20 +102,10 @@ def simulate_time(set_attribute=setattr):
         _sleep(seconds)
 
     clock = types.SimpleNamespace(**vars(time) | {"perf_counter": lambda: machine.now_us / 1e6, "sleep": pass_time})
-    if "warptune.tasks.backends.cuda_context" in sys.modules:
-        importlib.import_module("warptune.tasks.backends.cuda")
-    for name, module in list(sys.modules.items()):
-        if name.startswith("warptune.tasks.backends.cuda") and hasattr(module, "time"):
+    for name in ("cuda_timer", "cuda_kernels", "cuda_energy"):
+        if hasattr(module := sys.modules.get(f"warptune.tasks.backends.{name}"), "time"):
             set_attribute(module, "time", clock)
     set_attribute(time, "sleep", sleep)
-
-
-def forget_gpus(cupy):
-    """Drops what CuPy remembers of an earlier test's GPUs."""
-    cupy.cuda.set_allocator((pool := cupy.cuda.MemoryPool()).malloc)
-    cupy._default_memory_pool = pool
-    for ordinal in reversed(range(machine.settings.gpus)):
-        machine.pretend_current(ordinal, cupy.cuda.Stream.null.use)
 
 
 @functools.cache

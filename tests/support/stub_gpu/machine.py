@@ -255,12 +255,6 @@ class Machine:
     def current(self):
         return self.visible(self.ordinal)
 
-    def pretend_current(self, ordinal, action):
-        """Runs `action` with this GPU current, and leaves CUDA uninitialised."""
-        self._visible, self._pid, self.ordinal = self.gpus, os.getpid(), ordinal
-        action()
-        self._visible = None
-
     def open_context(self, gpu):
         if gpu.has_context:
             return
@@ -311,6 +305,12 @@ class Machine:
         require(not gpu.fault or self._now_us < gpu.fault_at_us, gpu.fault)
 
     # Streams
+
+    def stream(self, of_cupy=None):
+        """The stub's side of one of CuPy's streams, or of its current one."""
+        from support.stub_gpu.cuda_api import stream_of
+
+        return stream_of(self, (of_cupy or sys.modules["cupy"].cuda.get_current_stream()).ptr)
 
     def exchange_capture_mode(self, mode):
         previous, self._local.mode = getattr(self._local, "mode", GLOBAL), mode

@@ -26,10 +26,7 @@ def _rows(address, dtype, shape):
 
 
 def _queue(action):
-    import cupy
+    from support.stub_gpu.hooks import machine
 
-    from support.stub_gpu import cuda_api, hooks
-
-    hooks.machine.call("launch")
-    stream = cuda_api.stream_of(hooks.machine, cupy.cuda.get_current_stream().ptr)
-    hooks.machine.queue(stream, "sort", lambda: action() or SORT_US)
+    machine.call("launch")
+    machine.queue(machine.stream(), "sort", lambda: action() or SORT_US)
