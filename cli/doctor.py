@@ -1,5 +1,6 @@
 """Runs `doctor`."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
@@ -8,6 +9,7 @@ from warptune.cli.output import Exit, Output
 from warptune.cli.text import count
 from warptune.orchestrator.doctor import Machine, diagnose
 from warptune.tasks.checkup import Finding, State
+from warptune.tasks.errors import VersionWarning
 
 _STYLES = {State.OK: "none", State.ABSENT: "dim", State.FAULT: "red"}
 _MOST_NAMED = 8
@@ -15,7 +17,8 @@ _MOST_NAMED = 8
 
 def run(db: str, address: str | None, *, as_json: bool) -> Exit:
     output = Output()
-    machines = diagnose(db, address)
+    with warnings.catch_warnings(action="ignore", category=VersionWarning):  # the findings say it
+        machines = diagnose(db, address)
     faults = sum(finding.state == State.FAULT for machine in machines for finding in machine.findings)
     if as_json:
         output.array(map(asdict, machines))

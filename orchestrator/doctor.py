@@ -11,8 +11,9 @@ from pathlib import Path
 from warptune.orchestrator.cluster.session import Session
 from warptune.storage.atomic import reason
 from warptune.storage.perfdb import PerfDb
-from warptune.tasks.checkup import Finding, State, check_machine, examine, require_writable
+from warptune.tasks.checkup import Finding, State, check_machine, examine, require_writable, with_remark
 from warptune.tasks.errors import SetupError, StorageError
+from warptune.tasks.versions import RAY
 
 _LEAST_FREE_BYTES = 50_000_000  # about two million trials
 _MUST_AGREE = ("warptune", "C compiler", "NVRTC", "Triton")
@@ -37,11 +38,11 @@ def diagnose(db: str, address: str | None) -> list[Machine]:
         if address is None:
             if visits[0].failure:
                 raise SetupError(f"Ray starts, but runs no worker: {visits[0].failure}")
-            return f"ray {version('ray')} starts, on loopback"
+            return with_remark(f"ray {version('ray')} starts, on loopback", RAY)
         for visit in visits:
             findings = [Finding("Ray", State.FAULT, visit.failure)] if visit.failure else visit.answer
             nodes.append(Machine(visit.host, visit.node, [_compared(finding, here) for finding in findings]))
-        return f"ray {version('ray')}, joined {address}"
+        return with_remark(f"ray {version('ray')}, joined {address}", RAY)
 
     session = Session(address, 1)
     try:

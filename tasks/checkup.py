@@ -14,15 +14,16 @@ from pathlib import Path
 
 from warptune.tasks.backends.base import LaunchError
 from warptune.tasks.backends.cpu import CpuBackend
-from warptune.tasks.backends.cuda import require_driver
+from warptune.tasks.backends.cuda import fitting_extra, require_driver
 from warptune.tasks.compilers import c, nvrtc
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.workshop import compile_once
 from warptune.tasks.devices import Device, Kind, cuda_devices, typical_gpu, visible_gpus
 from warptune.tasks.errors import SetupError, WarptuneError, describe_exception
+from warptune.tasks.extras import install_hint
 from warptune.tasks.triton import compiler as triton
-from warptune.tasks.versions import TRITON, Supported
+from warptune.tasks.versions import NVRTC, TRITON, Supported
 
 _GPU_LIMIT_S = 90
 _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor and class
@@ -118,8 +119,8 @@ def _nvrtc(gpus: list[Device]) -> str:
     for arch in dict.fromkeys(gpu.arch for gpu in gpus):
         if not nvrtc.supports(arch):
             raise SetupError(f"{nvrtc.toolchain()} cannot compile for {arch}. Hide that GPU with CUDA_VISIBLE_DEVICES.")
-        _compiled("cuda", arch, _CUDA, f"Its headers may be missing. {nvrtc.INSTALL_HINT}")
-    return nvrtc.toolchain()
+        _compiled("cuda", arch, _CUDA, f"Its headers may be missing. {install_hint(fitting_extra())}")
+    return with_remark(nvrtc.toolchain(), NVRTC)
 
 
 def _compiled(kind: Kind, target: str, source: str, fix: str) -> bytes:
@@ -147,9 +148,9 @@ def _has_unused_card() -> bool:
 def _cupy() -> str:
     found = [f"{name} {version}" for name in ("cupy", "cupy-cuda12x", "cupy-cuda13x") if (version := _version(name))]
     if len(found) > 1:
-        raise SetupError(f"{' and '.join(found)} clash. Uninstall all, and install only cupy-cuda13x.")
+        raise SetupError(f"{' and '.join(found)} clash. Uninstall all. {install_hint(fitting_extra())}")
     if not found and importlib.util.find_spec("cupy") is None:
-        raise SetupError(f"not installed; GPUs need it. {nvrtc.INSTALL_HINT}")
+        raise SetupError(f"not installed; GPUs need it. {install_hint(fitting_extra())}")
     return found[0] if found else "on the path"
 
 

@@ -23,6 +23,10 @@ class SetupError(WarptuneError):
     """The machine or cluster lacks something: a compiler, a driver, a package, a device."""
 
 
+class IsolationError(SetupError):
+    """An embedded Ray would be open to others, or reach out to them."""
+
+
 class StorageError(WarptuneError):
     """A perf-db or a published file cannot be read or written."""
 

@@ -15,7 +15,7 @@ class Supported:
     name: str
     oldest: str
     newest: str
-    package: str  # pip's name for it
+    packages: tuple[str, str]  # pip's names for the oldest and the newest
     admitted: set[str] = field(default_factory=set)  # the newer versions that passed in this process
 
     def require(self, version: str, self_test: Callable[[], object]) -> None:
@@ -41,9 +41,11 @@ class Supported:
         return f"newer than the tested {self.oldest} to {self.newest}, but passed the self-test"
 
     def refusal(self, version: str, cause: str) -> SetupError:
+        old, new = self.packages
+        nearest = f"{old}>={self.oldest}" if _series(version) < _series(self.oldest) else f"{new}=={self.newest}.*"
         return SetupError(
             f"cannot use {self.name} {version}: {cause}. warptune is tested with {self.name} {self.oldest} to "
-            f"{self.newest}. Install one of those, such as '{self.package}=={self.newest}.*'."
+            f"{self.newest}. Install '{nearest}'."
         )
 
 
@@ -51,6 +53,6 @@ def _series(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-TRITON = Supported("Triton", "3.5", "3.9", "triton")
-RAY = Supported("Ray", "2.55", "2.61", "ray")
-NVRTC = Supported("NVRTC", "12.8", "13.5", "nvidia-cuda-nvrtc")
+TRITON = Supported("Triton", "3.5", "3.9", ("triton", "triton"))
+RAY = Supported("Ray", "2.55", "2.61", ("ray", "ray"))
+NVRTC = Supported("NVRTC", "12.8", "13.5", ("nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc"))

@@ -11,7 +11,6 @@ import ray
 
 from warptune.orchestrator.cluster.actors import NodeContext
 from warptune.orchestrator.cluster.fleet import RankPool
-from warptune.orchestrator.cluster.launching import confine_new_workers
 from warptune.orchestrator.cluster.nodes import Node, NodeWatcher, describe_node
 from warptune.orchestrator.cluster.parcel import SpecBundle
 from warptune.orchestrator.cluster.seating import CpuNeeds, cpu_ranks_for, place_ranks
@@ -202,6 +201,8 @@ class Driver:
             NodeContext(assignment.bundle, node.scratch),
         )
         if self._is_embedded:
+            from warptune.orchestrator.cluster.embedded import confine_new_workers  # joining needs none of it
+
             confine_new_workers(layout.compiler_cpus)
         for place in layout.placements:
             self._rank_pool.add(node.id, node.host, context, place)

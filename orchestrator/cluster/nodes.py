@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from warptune.orchestrator.cluster.launching import free_resources
+from warptune.orchestrator.cluster.joining import free_resources
 from warptune.orchestrator.cluster.seating import Cores
 from warptune.orchestrator.cluster.switchboard import PendingCalls, explain, start_actor
 from warptune.tasks.compilers.workshop import toolchain_of

@@ -8,15 +8,20 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
+from importlib.metadata import version
 from pathlib import Path
 
-from warptune.tasks.errors import SetupError, describe_exception
+from warptune.tasks.errors import IsolationError, SetupError, describe_exception
 from warptune.tasks.scratch import scratch_folder
+from warptune.tasks.versions import RAY
 
 _ALWAYS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, each worker builds its own environment
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would take SIGTERM over, and dump a stack for it
+}
+_JOINED = {  # Ray prints these on the driver's stdout, whatever its logging settings, and the run reports them itself
+    "RAY_DEDUP_LOGS_SKIP_REGEX": "A worker died or was killed|has been marked dead|Raylet is terminated"
 }
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on 127.0.0.1 only
@@ -58,25 +63,38 @@ class Session:
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[None]:
-        if is_ray_running():  # the caller's own session is used and left as it is
-            yield
-            return
-        settings = _ALWAYS | (_EMBEDDED if self._address is None else {})
-        with _environment(settings):
-            from warptune.orchestrator.cluster import launching
+        RAY.refuse_older(version("ray"))
+        with contextlib.ExitStack() as stack:
+            # The caller's own session is used and left as it is.
+            is_ours = not is_ray_running()
+            if is_ours:
+                stack.enter_context(_environment(_ALWAYS | (_EMBEDDED if self._address is None else _JOINED)))
+            from warptune.orchestrator.cluster import joining
 
-            if self._address is not None:
-                with launching.joined(self._address):
-                    yield
-                return
-            short = len(os.fsencode(tempfile.gettempdir())) + len("/warptune-12345678") <= _LONGEST_FOLDER
-            with (
-                scratch_folder(None if short else "/tmp") as self.folder,
-                launching.embedded(self.folder, self._processes),
-            ):
-                yield
+            if is_ours:
+                stack.enter_context(self._embedded() if self._address is None else joining.joined(self._address))
+            RAY.require(version("ray"), joining.self_test)
+            yield
+
+    @contextlib.contextmanager
+    def _embedded(self) -> Iterator[None]:
+        short = len(os.fsencode(tempfile.gettempdir())) + len("/warptune-12345678") <= _LONGEST_FOLDER
+        with scratch_folder(None if short else "/tmp") as self.folder, contextlib.ExitStack() as stack:
+            try:
+                from warptune.orchestrator.cluster import embedded
+
+                stack.enter_context(embedded.started(self.folder, self._processes))
+                if RAY.is_newer(version("ray")):
+                    embedded.self_test()
+            except (ImportError, AttributeError, TypeError, IsolationError) as error:
+                cause = f"it cannot be started privately on this machine ({describe_exception(error)})"
+                refusal = RAY.refusal(version("ray"), cause)
+                raise SetupError(f"{refusal} Or start Ray yourself, and give --address.") from error
+            yield
 
     def _explained(self, error: Exception) -> SetupError:
+        if isinstance(error, SetupError):
+            return error
         cause = describe_exception(error).splitlines()[0]
         if self._address is None:
             return SetupError(f"Ray did not start: {cause}")

@@ -16,6 +16,7 @@ from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.devices import Device
 from warptune.tasks.errors import SetupError
 from warptune.tasks.extras import install_hint
+from warptune.tasks.versions import NVRTC
 
 INSTALL_HINT = install_hint("cuda")
 
@@ -23,6 +24,7 @@ _WORKING_FOLDER = threading.Lock()
 _HAS_SEED_AND_CACHE = (12, 9)  # from here on there are --frandom-seed, a cache in the driver, and --no-cache
 # Without a seed, private names hold the process id, unless a public function is defined whose name can serve.
 _PUBLIC_FUNCTION = 'extern "C" __device__ void warptune() {}\n'
+_PROBE = b"#include <cuda_fp16.h>\nnamespace { template <int n> __global__ void probe(__half* x) { *x = n; } }\n"
 _FIRST_WITH_SPECIFIC_FEATURES = 90
 _FEATURE_MACRO = re.compile(rb"__CUDA_ARCH_(FEAT_|SPECIFIC__|FAMILY_SPECIFIC__|HAS_FEATURE__)")
 
@@ -33,7 +35,22 @@ def version() -> tuple[int, int]:
 
 
 def toolchain() -> str:
-    return "nvrtc {}.{}".format(*version())
+    number = "{}.{}".format(*version())
+    NVRTC.require(number, self_test)
+    return f"nvrtc {number}"
+
+
+def self_test() -> None:
+    """Raises SetupError unless a small kernel compiles, and to the same binary in two processes."""
+    from warptune.tasks.compilers.workshop import compile_apart
+
+    tree = SourceTree("probe.cu", (("probe.cu", _PROBE),))
+    job = CompileJob(kind="cuda", target="sm_90", toolchain="", tree=tree, entries=("probe<2>",))
+    first, second = compile_apart(job), compile_apart(job)
+    if first.binary is None:
+        raise SetupError(f"a small kernel does not compile: {first.log.splitlines()[0]}")
+    if first.binary != second.binary:
+        raise SetupError("a small kernel compiles to a different binary each time")
 
 
 def supports(arch: str) -> bool:

@@ -1,6 +1,7 @@
 """On a real Ray cluster: every planned trial is stored exactly once, and no config is blamed for a machine."""
 
 import signal
+import sys
 from collections import Counter
 
 import pytest
@@ -119,6 +120,17 @@ def test_a_cluster_that_cannot_be_used_gives_a_message_and_no_hang(project, clus
 
     project.environment = cluster.environment | {"RAY_AUTH_TOKEN": "0" * 64}
     assert "cannot join the Ray cluster" in project.run(*arguments, status=2)[1]
+
+
+def test_joining_needs_none_of_rays_private_parts(project, cluster):
+    cluster.add_node()
+    program = "import sys, ray._private.state as state; del state.available_resources_per_node;"
+    program += "sys.modules['warptune.orchestrator.cluster.embedded'] = None; from warptune.cli.main import main; main()"
+    arguments = ["tune", "spec.py", "--address", cluster.address, "--strategy", "exhaustive"]
+
+    project.with_naps(geometries=1, steps=3).run(*arguments, command=[sys.executable, "-c", program])
+
+    assert_whole(project, 1, 3)
 
 
 def test_doctor_checks_every_node(project, cluster):

@@ -66,7 +66,7 @@ def _serve():
 
     from ray.cluster_utils import Cluster
 
-    from warptune.orchestrator.cluster.launching import SYSTEM_CONFIG, trimmed
+    from warptune.orchestrator.cluster.embedded import SYSTEM_CONFIG, trimmed
     from warptune.tasks.scratch import scratch_folder
 
     family, store = [], {"object_store_memory": 200 << 20}

@@ -112,7 +112,7 @@ def negate(x):
 class Span:
     start: tl.tensor
 
-    @triton.constexpr_function
+    @((lambda plain: plain) if triton.__version__.startswith("3.5.") else triton.constexpr_function)
     def __init__(self, start):
         self.start = start
 

@@ -1,0 +1,59 @@
+"""Joins a running Ray cluster. Nothing here depends on Ray's private parts being there."""
+
+import contextlib
+import logging
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import ray
+
+_CONNECT_LIMIT_S = 5
+_SELF_TEST_LIMIT_S = 60
+
+
+@contextlib.contextmanager
+def joined(address: str) -> Iterator[None]:
+    host, colon, port = address.rpartition(":")
+    if colon and "://" not in address:  # Ray itself would retry for minutes
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_LIMIT_S).close()
+    connect(address=address)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def connect(**options: Any) -> None:
+    """Calls `ray.init`, quietly, and keeps the program's handler of uncaught exceptions."""
+    with mock.patch.object(sys, "excepthook", sys.excepthook):
+        ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **options)
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id. Only Ray's developer API tells them by node; without it, all that a node has is asked for."""
+    try:
+        from ray._private.state import available_resources_per_node
+    except ImportError:
+        return {node["NodeID"]: node["Resources"] for node in ray.nodes()}
+    resources: dict[str, dict[str, float]] = available_resources_per_node()
+    return resources
+
+
+def self_test() -> None:
+    """Raises unless an actor streams its results, as a rank does."""
+
+    class Counter:  # local, so that a node needs no warptune to run it
+        def count(self) -> Iterator[int]:
+            yield from range(3)
+
+    actor: Any = ray.remote(Counter).options(num_cpus=0).remote()
+    try:
+        stream = actor.count.remote()
+        ray.get(stream.completed(), timeout=_SELF_TEST_LIMIT_S)
+        if (results := ray.get(list(stream))) != [0, 1, 2]:
+            raise RuntimeError(f"an actor that counts to two gave {results}")
+    finally:
+        ray.kill(actor)
