@@ -25,7 +25,8 @@ class Supported:
             try:
                 self_test()
             except Exception as error:
-                raise self.refusal(version, f"it fails the self-test ({describe_exception(error)})") from error
+                cause = describe_exception(error).splitlines()[-1]
+                raise self.refusal(version, f"it fails the self-test ({cause})") from error
             self.admitted.add(version)
             warnings.warn(f"{self.name} {version} is {self.remark}.", VersionWarning, stacklevel=2)
 

@@ -47,13 +47,14 @@ def self_test() -> None:
 
     class Counter:  # local, so that a node needs no warptune to run it
         def count(self) -> Iterator[int]:
-            yield from range(3)
+            yield 0
+            yield 1
 
     actor: Any = ray.remote(Counter).options(num_cpus=0).remote()
     try:
         stream = actor.count.remote()
         ray.get(stream.completed(), timeout=_SELF_TEST_LIMIT_S)
-        if (results := ray.get(list(stream))) != [0, 1, 2]:
-            raise RuntimeError(f"an actor that counts to two gave {results}")
+        if (results := ray.get(list(stream))) != [0, 1]:
+            raise RuntimeError(f"an actor that yields 0 and 1 gave {results}")
     finally:
         ray.kill(actor)

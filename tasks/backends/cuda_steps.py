@@ -18,13 +18,14 @@ class Step:
 
     def __init__(self, cupy: Any, module: Module, launch: Launch) -> None:
         self._launch, self.grid, self.block, self.shared = launch, launch.grid, launch.block, launch.shared
-        self._scratch_bytes = 0
+        self._scratch_bytes, self._is_empty = 0, False
         if isinstance(launch, TritonLaunch):
             needs = module.triton_needs()
             self.block, self.shared = (needs.threads, 1, 1), needs.shared
             self._scratch_bytes = needs.scratch * math.prod(launch.grid)
+            self._is_empty = min(launch.grid) == 0  # Triton's launcher then does nothing
         # CuPy would quietly raise a size of 0 to 1, and wrap a large one around.
-        if not all(1 <= size < 2**31 for size in (*self.grid, *self.block, self.shared + 1)):
+        if not self._is_empty and not all(1 <= size < 2**31 for size in (*self.grid, *self.block, self.shared + 1)):
             raise LaunchError(f"sizes out of range ({self})")
         self._function = module.function(launch.entry or "")
         if self.shared:
@@ -36,7 +37,8 @@ class Step:
         return self._launch.parameters(arguments, allocate(self._scratch_bytes) if self._scratch_bytes else None)
 
     def queue(self, parameters: tuple[Any, ...], stream: Any = None) -> None:
-        self._function(self.grid, self.block, parameters, self.shared, stream)
+        if not self._is_empty:
+            self._function(self.grid, self.block, parameters, self.shared, stream)
 
     def _allow_shared(self, driver: Any) -> None:
         try:

@@ -52,7 +52,10 @@ def test_other_versions_are_refused_each_time(library, version, message):
 
 def test_the_dependencies_and_ci_name_the_same_oldest_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    required = {*project["dependencies"], *(one for extra in project["optional-dependencies"].values() for one in extra)}
+    required = {
+        *project["dependencies"],
+        *(one for extra in project["optional-dependencies"].values() for one in extra),
+    }
     for library in (versions.TRITON, versions.RAY, versions.NVRTC):
         assert f"{library.packages[0]}>={library.oldest}" in required
         assert re.search(rf"{library.packages[0]}=={library.oldest}\.", (ROOT / ".ci/versions").read_text())
