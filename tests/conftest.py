@@ -39,3 +39,15 @@ def own_binary_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("binaries")
     monkeypatch.setenv("WARPTUNE_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(params=["stub", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request, monkeypatch):
+    """Runs a test on the stub GPU, and on a real one. Says which."""
+    from support import gpus, stub_gpu
+
+    if request.param == "stub":
+        stub_gpu.install(monkeypatch)
+    elif gpus.WHY_NOT:
+        pytest.skip(gpus.WHY_NOT)
+    return request.param

@@ -159,17 +159,18 @@ def test_dispatch_leaves_a_graph_capture_alone(gpu, library):
     stream.end_capture()
 
 
+@pytest.mark.parametrize("solver", ["cuda", "copy"])
+def test_cupy_arrays_on_a_stream(any_gpu, scale, solver):
+    import cupy
+
+    kernel = bind(scale, solver, {}, {"n": 8}, cuda_devices()[0])
+    with cupy.cuda.Stream(non_blocking=True):
+        kernel(out := cupy.zeros(8, np.float32), cupy.asarray(X), 1, 8)
+        assert out.get().tolist() == X.tolist()
+
+
 class TestOnRealGpu:
     pytestmark = NEEDS_GPU
-
-    @pytest.mark.parametrize("solver", ["cuda", "copy"])
-    def test_cupy_arrays_on_a_stream(self, scale, solver):
-        import cupy
-
-        kernel = bind(scale, solver, {}, {"n": 8}, cuda_devices()[0])
-        with cupy.cuda.Stream(non_blocking=True):
-            kernel(out := cupy.zeros(8, np.float32), cupy.asarray(X), 1, 8)
-            assert out.get().tolist() == X.tolist()
 
     @pytest.mark.parametrize("solver", ["cuda", "copy"])
     def test_tensors_wait_for_their_stream(self, scale, solver):

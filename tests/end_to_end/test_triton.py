@@ -1,11 +1,9 @@
-"""A Triton kernel from spec to program, with real Ray and Triton but stand-ins for the driver and CuPy."""
+"""A Triton kernel from spec to program, through real Ray, Triton and CuPy, on a stub GPU."""
 
-import subprocess
 import sys
 
-from support.projects import ROOT
+from support import stub_gpu
 
-STAND_INS = ROOT / "tests/support/stand_in_gpus"
 KERNEL = """
 import triton
 import triton.language as tl
@@ -44,21 +42,23 @@ operation = wt.Operation(
     ],
 )
 """
+TAUGHT = """
+def twice(launch):
+    n = launch.scalar(2, "i4")
+    launch.array(0, "f4", n)[...] = 2 * launch.array(1, "f4", n)
+    return 5 + abs(launch.block[0] - 128) / 8
+"""
 PROGRAM = "from kernel import twice; answer = twice.select(None, None, 4096); print(answer.match, dict(answer.config))"
 
 
 def test_it_is_tuned_past_a_crash_of_the_compiler_and_a_program_gets_the_winner(project):
-    driver, home = project.folder / "driver.so", project.folder / "home"
-    subprocess.run(["cc", "-shared", "-fPIC", STAND_INS / "driver.c", "-o", driver], check=True)
+    home = project.folder / "home"
     home.mkdir()
     project.write("kernel.py", KERNEL)
     project.write("spec.py", SPEC)
-    project.environment = {
-        "PYTHONPATH": f"{STAND_INS}:{ROOT / 'tests'}",
-        "STAND_IN_DRIVER": str(driver),
-        "CUDA_VISIBLE_DEVICES": "0",
-        "HOME": str(home),
-    }
+    project.write("taught.py", TAUGHT)
+    project.environment = stub_gpu.environment(project.folder, taught=str(project.folder / "taught.py"))
+    project.environment["HOME"] = str(home)
 
     assert project.tune()["compiled"] == 3
     failed = [trial for trial in project.trials() if trial.status != "ok"]

@@ -9,8 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from support import stub_gpu
-from support.gpus import NEEDS_GPU, compile_cuda
+from support.gpus import compile_cuda
 from warptune.tasks.backends.base import Comparison, LaunchError
 from warptune.tasks.backends.cuda import CudaBackend
 from warptune.tasks.checking import mismatched
@@ -62,10 +61,8 @@ class Rig:
         time.sleep(duration_us / 1e6)
 
 
-@pytest.fixture(params=["stub", pytest.param("real", marks=NEEDS_GPU)])
-def rig(request, monkeypatch):
-    if request.param == "stub":
-        stub_gpu.install(monkeypatch)
+@pytest.fixture
+def rig(any_gpu):
     return Rig()
 
 

@@ -4,11 +4,9 @@ import pytest
 
 from support import builtins
 from support.gemm_cases import CUDA_CASES, NN, NT, ODD, TN, TT, config_of, shapes_of, unpruned
-from support.gpus import NEEDS_GPU
+from support.gpus import on_real_gpu
 from warptune.tasks.builtins.gemm import gemm
 from warptune.tasks.devices import cuda_devices
-
-pytestmark = NEEDS_GPU
 
 
 def skip_halves_on_old_gpus(shape):
@@ -16,12 +14,14 @@ def skip_halves_on_old_gpus(shape):
         pytest.skip("needs compute capability 8.0 or later")
 
 
+@on_real_gpu
 @pytest.mark.parametrize(("name", "values", "shared", "sizes"), CUDA_CASES, ids=str)
 def test_solvers_are_right_on_awkward_shapes(name, values, shared, sizes):
     skip_halves_on_old_gpus(shared)
     assert builtins.check_on_gpu(gemm, unpruned(name), shapes_of(sizes, shared), config_of(name, values)) == len(sizes)
 
 
+@on_real_gpu
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
@@ -39,8 +39,9 @@ def test_solvers_are_right_with_enough_blocks_for_a_race_to_show(name, shape):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_cublas_is_right(dtype):
+@pytest.mark.slow
+def test_cublas_is_right(any_gpu, dtype):
     skip_halves_on_old_gpus({"dtype": dtype})
-    sizes = [*ODD[:2], (64, 8, 100_000, 1)]
+    sizes = [*ODD[:2], (64, 8, 100_000 if any_gpu == "real" else 100, 1)]
     shapes = [shape for transposes in (NN, NT, TN, TT) for shape in shapes_of(sizes, transposes | {"dtype": dtype})]
     assert builtins.check_on_gpu(gemm, "library", shapes) == len(shapes)

@@ -3,17 +3,17 @@
 import pytest
 
 from support import builtins
-from support.gpus import NEEDS_GPU
+from support.gpus import on_real_gpu
 from support.topk_rows import HARD, both_ways
 from warptune.tasks.builtins.topk import topk
 
-pytestmark = NEEDS_GPU
 SHAPES = [
     *both_ways([(1, 1), (37, 32), (1009, 7), (4099, 50), (20_011, 3000), (20_011, 20_011), (100_003, 10)]),
     *both_ways([(5, 2)], rows=70_001)[:1],
 ]
 
 
+@on_real_gpu
 @pytest.mark.parametrize(
     ("solver", "config"),
     [
@@ -31,6 +31,12 @@ def test_hard_rows(solver, config):
     assert builtins.check_on_gpu(HARD, solver, SHAPES, config)
 
 
+@on_real_gpu
 @pytest.mark.parametrize("solver", ["sort", "multi_block"])
 def test_a_long_row(solver):
     assert builtins.check_on_gpu(topk, solver, [{"rows": 1, "length": 10_000_019, "k": 1000}])
+
+
+@pytest.mark.slow
+def test_the_library_is_right_on_short_rows(any_gpu):
+    assert builtins.check_on_gpu(HARD, "library", both_ways([(37, 32)])[:1]) == 1

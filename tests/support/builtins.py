@@ -172,7 +172,6 @@ def _emulated(build, defines, index):
 _cuda_module = functools.cache(host_builds.CudaModule)
 
 
-@functools.cache
 def _gpu():
     from warptune.tasks.backends.cuda import CudaBackend
 

@@ -22,8 +22,12 @@ def _why_not():
     return ""
 
 
-_WHY_NOT = _why_not()
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(bool(_WHY_NOT), reason=_WHY_NOT)]
+WHY_NOT = _why_not()
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(bool(WHY_NOT), reason=WHY_NOT)]
+
+
+def on_real_gpu(test):
+    return NEEDS_GPU[0](NEEDS_GPU[1](test))
 
 
 def to_device(array):

@@ -16,9 +16,9 @@ from triton.language.extra import libdevice
 from triton.runtime.jit import MockTensor
 
 import warptune as wt
-from support import fake_cupy
+from support import stub_gpu
 from support.cpu_rank import HarmlessBox
-from support.fake_cupy.torch import to_device
+from support.gpus import to_device
 from support.projects import alive, descendants, wait_until
 from support.triton_kernels import EXAMPLE, parameter_sizes, pretend_gpu, section, shift, shift_arguments, shifting
 from warptune.kernels import bind
@@ -410,20 +410,21 @@ def test_without_triton_the_extra_is_named(monkeypatch, tmp_path):
             attempt()
 
 
-def simulate_shift(grid, block, arguments):
-    out, x, by, n, scratch, profile = arguments
-    assert (grid, block, by.dtype, n, profile) == ((2, 1, 1), (256, 1, 1), np.int32, 100, 0)
-    assert np.size(scratch) == 1 or scratch.size == 2 * 128
-    out[...] = x + by
+def simulate_shift(launch):
+    _, _, by, _, scratch, profile = launch.values
+    assert (launch.grid, launch.block, len(by), bytes(profile)) == ((2, 1, 1), (256, 1, 1), 4, bytes(8))
+    assert launch.scalar(3, np.int32) == 100
+    assert bytes(scratch) == bytes(8) or launch.array(4, np.uint8).size == 2 * 128
+    launch.array(0, np.float32, 100)[...] = launch.array(1, np.float32, 100) + launch.scalar(2, np.int32)
     return 7.0
 
 
 def test_a_rank_and_a_program_launch_it_as_the_compiler_asks(workshop, monkeypatch, tmp_path):
-    gpu = fake_cupy.install(monkeypatch)
+    gpu = stub_gpu.install(monkeypatch)
     operation = shifting(params={"BLOCK": [64], "num_warps": [8]})
-    build = Build(operation, operation.solvers[0], fake_cupy.DEVICE)
+    build = Build(operation, operation.solvers[0], stub_gpu.device())
     compiled = workshop.compile(job_of(build))
-    gpu.teach(compiled.binary, shift=simulate_shift)
+    gpu.teach(shift=simulate_shift)
     needs = {"plain": b"256 0 0", "large": b"256 200000 128", "too large": b"256 300000 0"}
     binaries = {name: compiled.binary.replace(b"256 0 0", one, 1) for name, one in needs.items()}
     launches = pickle.loads(pickle.dumps(build.launches(N, 0)))
@@ -438,7 +439,7 @@ def test_a_rank_and_a_program_launch_it_as_the_compiler_asks(workshop, monkeypat
     assert too_large.status == "launch_error" and "300000 bytes of shared memory" in too_large.detail
 
     BinaryCache.from_environment().put(job_of(build).key(), compiled)
-    kernel = bind(operation, "triton", {"BLOCK": 64, "num_warps": 8}, N, fake_cupy.DEVICE)
+    kernel = bind(operation, "triton", {"BLOCK": 64, "num_warps": 8}, N, stub_gpu.device())
     out, x = (to_device(np.ones(100, np.float32)) for _ in range(2))
     kernel(out, x, 32, 100)
     assert out.get().tolist() == [33] * 100

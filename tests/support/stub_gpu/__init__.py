@@ -9,6 +9,7 @@ changes as soon as work is queued, so a missing wait between streams gives no wr
 stream, and says nothing of a real GPU's.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -110,6 +111,8 @@ def _reset_cupy():
 
     cupy._default_memory_pool = cupy.cuda.MemoryPool()
     cupy.cuda.set_allocator(cupy._default_memory_pool.malloc)
+    with contextlib.suppress(RuntimeError):
+        cupy.cuda.Module().load(b"only sizes the table of contexts")
     for ordinal in range(_MOST_GPUS):
         with cupy.cuda.Device(ordinal):
             cupy.cuda.Stream.null.use()
