@@ -12,6 +12,7 @@ stream, and says nothing of a real GPU's.
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import json
 import os
 import tempfile
@@ -86,6 +87,8 @@ def install(monkeypatch, **settings):
     from warptune.tasks import devices
     from warptune.tasks.backends import cuda_context
 
+    if not importlib.util.find_spec("cupy"):
+        pytest.skip("CuPy is not installed")
     if hooks.has_real_driver():
         pytest.skip("one process cannot have both NVIDIA's driver and the stub")
     folder = tempfile.TemporaryDirectory(prefix="stub-gpu-")
