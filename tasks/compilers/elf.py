@@ -8,10 +8,10 @@ from typing import NamedTuple
 _SECTION = struct.Struct("<II16xQQI20x")  # name, type, offset, size, link
 _SYMBOL = struct.Struct("<IB11xQ")  # name, info, size
 _ATTRIBUTE = struct.Struct("<BBH")  # format, kind, and its value or the length of what follows
-_SYMBOL_TABLE, _FUNCTION = 2, 2
+_EXECUTABLE, _SYMBOL_TABLE, _FUNCTION = 2, 2, 2
 _HAS_LENGTH = 4
 _MAX_THREADS, _FRAME_SIZE, _REGISTERS = 0x05, 0x11, 0x2F  # EIATTR_*, as `cuobjdump -elf` prints them
-_RESERVED_SHARED_BYTES = 1024  # the system's, which ptxas adds to a kernel's own from sm_90 on
+_RESERVED_SHARED_BYTES, _RESERVED_FROM = 1024, 90  # the system's, which ptxas adds to a kernel's own from sm_90 on
 
 
 class Kernel(NamedTuple):
@@ -40,7 +40,7 @@ def variable_sizes(cubin: bytes) -> dict[str, int]:
     return {one.name: one.size for one in _symbols(cubin, _sections(cubin)) if one.size and not one.is_function}
 
 
-def kernels(cubin: bytes) -> dict[str, Kernel]:
+def kernels(cubin: bytes, capability: int) -> dict[str, Kernel]:
     """The functions for which the cubin gives a number of registers, by symbol."""
     listed = _sections(cubin)
     sections, symbols = {section.name: section for section in listed}, _symbols(cubin, listed)
@@ -48,7 +48,8 @@ def kernels(cubin: bytes) -> dict[str, Kernel]:
     for kind, words in _attributes(cubin, sections.get(".nv.info")):
         if kind in stated:
             stated[kind][symbols[words[0]].name] = words[1]
-    reserved = _RESERVED_SHARED_BYTES * any(name.startswith(".nv.shared.reserved") for name in sections)
+    is_linked = cubin[0x10] == _EXECUTABLE
+    reserved = _RESERVED_SHARED_BYTES if is_linked and capability >= _RESERVED_FROM else 0
     found = {}
     for name, registers in stated[_REGISTERS].items():
         shared = sections.get(f".nv.shared.{name}")

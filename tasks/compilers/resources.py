@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from warptune.tasks.compilers import elf, nvrtc
 from warptune.tasks.compilers.jobs import CompileJob
-from warptune.tasks.devices import Device
+from warptune.tasks.devices import Device, typical_gpu
 from warptune.tasks.solvers import Launch
 
 # The compute capabilities whose limits the CUDA programming guide gives. They differ only in shared memory.
@@ -32,7 +32,7 @@ def kernels_in(job: CompileJob, binary: bytes | None) -> Kernels:
     if binary is None or job.kind != "cuda" or job.command is not None:
         return {}
     symbols, cubin = nvrtc.unpack(binary)
-    found = elf.kernels(cubin)
+    found = elf.kernels(cubin, typical_gpu(job.target).capability)
     threads, dynamic_bytes = map(int, symbols[""].split()[:2]) if job.is_triton else (None, 0)
     return {
         entry: kernel._replace(shared_bytes=kernel.shared_bytes + dynamic_bytes, threads=threads)
@@ -59,6 +59,8 @@ def launch_refusal(device: Device, kernels: Kernels, launches: Sequence[Launch])
 
 def _refusal(device: Device, kernel: elf.Kernel, launch: Launch) -> str:
     """Numbers have no commas, so that causes which differ only in their digits are grouped."""
+    if kernel.threads and 0 in launch.grid:
+        return ""  # Triton skips an empty grid
     block = (kernel.threads, 1, 1) if kernel.threads else launch.block
     threads, shared_bytes = math.prod(block), kernel.shared_bytes + launch.shared
     if threads > _MAX_THREADS:

@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -201,6 +202,19 @@ def test_csv_has_a_column_for_each_field(warptune, mixed, flags):
 
     assert (row["device"], row["n"], row["config"], row["checked"]) == (CPU, "9", "tile=1", "true")
     assert row.get("detail") == ("'=1\\n+2" if flags else None)
+
+
+def test_trials_show_what_their_binaries_take(warptune, tmp_path):
+    figures = {"registers": 168, "spill_bytes": 24, "shared_bytes": 49152}
+    write_run(tmp_path / "db", start(), replace(trial(1, 5.0), **figures), trial(2, 5.0))
+    text, document, sheet = (
+        warptune("show", tmp_path / "db", "--trials", "--format", name).stdout for name in ("table", "json", "csv")
+    )
+
+    assert "tile=1; 168 registers, 24 B spilled, 49,152 B shared\n" in text and text.endswith("tile=2\n")
+    assert [[row[name] for name in figures] for row in json.loads(document)] == [[168, 24, 49152], 3 * [None]]
+    rows = csv.DictReader(sheet.splitlines())
+    assert [[row[name] for name in figures] for row in rows] == [["168", "24", "49152"], 3 * [""]]
 
 
 @pytest.mark.parametrize(

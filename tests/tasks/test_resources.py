@@ -75,6 +75,13 @@ def test_the_cubin_says_what_ptxas_says(target):
     assert [kernels[entry].spill_bytes > 0 for entry in ENTRIES] == [False, False, False, True]
 
 
+@pytest.mark.parametrize("flag", ["-G", "-rdc=true"])
+def test_the_systems_shared_memory_is_left_out_of_every_kind_of_cubin(flag):
+    tree = SourceTree("k.cu", (("k.cu", SOURCE),))
+    job = CompileJob(kind="cuda", target="sm_90", toolchain="", tree=tree, entries=ENTRIES, flags=(flag,))
+    assert kernels_in(job, compile_once(job).binary)["fixed"].shared_bytes == 12_000
+
+
 def test_a_config_takes_the_most_of_any_launch():
     kernels = {"a": Kernel(40, 0, 100), "b": Kernel(32, 8, 0), "not launched": Kernel(255, 999, 999)}
     launches = [wt.Launch(1, 1, 50, "a"), wt.Launch(1, 1, 120, "b")]
@@ -89,6 +96,7 @@ def test_a_config_takes_the_most_of_any_launch():
         ({"block": (32, 32)}, {"block": (33, 32)}, "1056 threads"),
         ({"block": (1, 1, 64)}, {"block": (1, 1, 65)}, "block's z is 65"),
         ({"block": 1}, {"block": 0}, "block's x is 0"),
+        ({"grid": 0, "kernel": Kernel(8, 0, 0, threads=128)}, {"grid": 0}, "grid's x is 0"),
         ({"grid": 2**31 - 1}, {"grid": 2**31}, "grid's x"),
         ({"grid": (1, 65535)}, {"grid": (1, 65536)}, "grid's y is 65536"),
         ({"grid": (1, 1, 65535)}, {"grid": (1, 1, 65536)}, "grid's z is 65536"),
