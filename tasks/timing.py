@@ -19,7 +19,7 @@ _RETAKES = 3
 _TOO_SHORT = 2  # a sample is taken again if it should have had over this many times the calls
 _THROTTLE_PAUSE_S = 0.05
 
-HOST_BOUND = "host-bound: Python worked or waited for most of this time, so the GPU's own may be much shorter"
+HOST_BOUND = "host-bound: this time includes Python's work or waits on the host, so the GPU's own may be much shorter"
 
 
 def typical(samples: Sequence[float], quantile: float) -> float:

@@ -126,7 +126,7 @@ class PythonKernel:
             else:
                 probes += (self._timer.probe(work, before) for _ in range(count - 1))
                 totals_us = [probe.total_us for probe in probes]
-                self.is_host_bound = all(_HOST_BOUND * probe.host_us > probe.total_us for probe in probes)
+                self.is_host_bound = all(probe.host_us > probe.total_us / 2 for probe in probes)
         return [total_us / repeats for total_us in totals_us]
 
     @contextlib.contextmanager
