@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, Unpack, get_args
 from warptune.orchestrator.options import FIELDS, BenchKeywords, Options, TuneKeywords, as_tuple
 from warptune.orchestrator.progress import Observer, Silent
 from warptune.orchestrator.results import TuneResult
-from warptune.orchestrator.run import Run
+from warptune.orchestrator.run import TuningRun
 from warptune.orchestrator.workload import ShapeSource, make_workload, tuned_workload
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.errors import SpecError, StorageError
@@ -61,7 +61,7 @@ def tune(
     started, options = time.monotonic(), Options.parse(keywords)
     operations, file = _operations(spec)
     workload, notes = make_workload(named(operations, operation), as_tuple(shapes))
-    run = Run(workload, file, options, observer or Silent(), started)
+    run = TuningRun(workload, file, options, observer or Silent(), started)
     for note in notes:
         run.note(note)
     return _execute(run, raise_on_interrupt)
@@ -81,14 +81,14 @@ def bench(
     db = keywords.get("db", options.db)
     operations, file = _operations(spec)
     workload = tuned_workload(named(operations, operation), PerfDb.open(db))
-    run = Run(workload, file, options, observer or Silent(), started)
+    run = TuningRun(workload, file, options, observer or Silent(), started)
     result = _execute(run, raise_on_interrupt)
     if not (result.winners or result.unsolved or result.state == RunState.INTERRUPTED):
         raise StorageError(f"{db} has nothing to re-time on this device. Check --device and --cold, or tune first.")
     return result
 
 
-def _execute(run: Run, raise_on_interrupt: bool) -> TuneResult:
+def _execute(run: TuningRun, raise_on_interrupt: bool) -> TuneResult:
     result = run.execute()
     if result.state == RunState.INTERRUPTED and raise_on_interrupt:
         raise KeyboardInterrupt

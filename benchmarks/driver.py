@@ -40,10 +40,10 @@ def invent_results(self, batch, *_):
 def through_warptune(spec, db, trials, batch=BATCH):
     """Gives trials a second, start-up and saving included, and the driver's CPU seconds for each."""
     from warptune.orchestrator.cluster import actors, fleet
-    from warptune.orchestrator.scheduling import dispatching
+    from warptune.orchestrator.scheduling import dispatcher
 
     free_rank = type("FreeRank", (actors.RankActor,), {"run": invent_results, "__module__": "__main__"})
-    with mock.patch.object(fleet, "RankActor", free_rank), mock.patch.object(dispatching, "_LARGEST_BATCH", batch):
+    with mock.patch.object(fleet, "RankActor", free_rank), mock.patch.object(dispatcher, "_LARGEST_BATCH", batch):
         cpu_s = time.process_time()
         result = wt.tune(
             spec, shapes=f"n=1..{trials // CONFIGS}+1", db=db, strategy="exhaustive", ranks=RANKS, device="cpu"

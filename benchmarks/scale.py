@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import warptune as wt
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
-from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.simulation import Costs, Simulation
 from warptune.storage.shapes import Shape
 from warptune.tasks.devices import Device
@@ -46,13 +46,11 @@ def simulate(world, ranks, costs):
     shapes = [Shape({"n": n}) for n in range(max(1, round(ranks * RUN_S / TRIAL_S / CONFIGS)))]
     planner, scheduler = (
         Planner({operation: shapes}, Options(strategy="exhaustive"), print),
-        Scheduler(Limits(timeout_s=30)),
+        Scheduler(timeout_s=30),
     )
     (device_op,) = planner.device_ops(DEVICE)
     device_op.builds[0].is_compiled = True
-    scheduler.add_device_op(device_op)
-    for problem in planner.recalled(device_op, None):
-        scheduler.add_problem(problem)
+    list(planner.admit(device_op, scheduler))
     simulation, step = Simulation(scheduler, world, lambda _: None, 4 * ranks, costs), scheduler.step
 
     def charged_step(now):
@@ -65,7 +63,7 @@ def simulate(world, ranks, costs):
     for _ in range(ranks):
         simulation.add_rank(DEVICE)
     simulation.run()
-    busy_s = statistics.fmean(rank.account.busy_s for rank in scheduler.ranks.values())
+    busy_s = statistics.fmean(rank.busy_s for rank in scheduler.ranks.values())
     return busy_s / simulation.now, simulation.driver_busy_s / simulation.now
 
 

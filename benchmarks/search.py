@@ -20,14 +20,14 @@ from searching.peer import STRATEGIES, Peer
 from threadpoolctl import threadpool_limits
 
 from warptune.orchestrator.options import Options
-from warptune.orchestrator.replay import Machine, replay, trial_s
+from warptune.orchestrator.replay import SimulatedMachine, replay, trial_s
 from warptune.orchestrator.search.protocol import Candidate, Hint
 from warptune.orchestrator.simulation import Costs
 from warptune.storage.recorded import read_recording
 from warptune.tasks.values import as_key
 
 LONE_BUDGET, SHARED_BUDGET, HELD_OUT_BUDGET, SCALING_BUDGET = 100, 30, 10, 15
-GPU_HOST = Machine(compilers=15, costs=Costs(call_s=0.001, latency_s=0.001, setup_s=0.05, model_job_s=0.008))
+GPU_HOST = SimulatedMachine(compilers=15, costs=Costs(call_s=0.001, latency_s=0.001, setup_s=0.05, model_job_s=0.008))
 START_UP_S = 8.0  # assumed, like GPU_HOST's costs
 SIMULATED_SEEDS, PEER_LONGEST, QUALITY = 5, 1500, 0.99
 missed = []

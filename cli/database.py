@@ -45,7 +45,7 @@ def show_selected(name: str, query: Query) -> None:
 
 def show_sections(name: str, query: Query) -> None:
     from warptune.cli import programs
-    from warptune.orchestrator.breakdowns import breakdowns
+    from warptune.orchestrator.summing_up import breakdowns
 
     output = Output()
     with opened(name) as db:

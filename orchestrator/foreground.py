@@ -33,6 +33,8 @@ from warptune.tasks.values import Scalar, value_text
 
 @dataclass(frozen=True, slots=True)
 class ForegroundTrial:
+    """One config of one problem, to compile and measure here."""
+
     problem: Problem
     build: Build
     config: int
@@ -45,7 +47,7 @@ class ForegroundTrial:
         return compile_once(replace(job, for_debugging=True))
 
     def measure(self, binary: bytes) -> Outcome:
-        """Checks and times it as a rank would."""
+        """Checks and times the config as a rank would."""
         build, g, device_op = self.build, self.problem.g, self.problem.device_op
         launches, workspace = build.launches(g, self.config), build.workspace_bytes(g, self.config)
         job = Job(0, build.name, build.space.config(self.config), "binary", launches, True, workspace)
@@ -102,7 +104,7 @@ def choose(
     for c in (None, build.space.values(config)):
         if reason := build.solver.refusal(device_op.device, problem.g, c):
             raise build.solver.error(f"it refuses {problem.text}{f' with {c!r}' if c else ''}: {reason}.")
-    problem.solvers = [device_op.builds.index(build)]
+    device_op.problems[0] = replace(problem, solvers=[device_op.builds.index(build)])  # to check no other solver
     preflight(device_op)
     return ForegroundTrial(problem, build, config, options)
 
@@ -134,7 +136,7 @@ def _ignore(_: str) -> None:
 
 
 class _NoDeadline(BlackBox):
-    """A breakpoint or a profiler's replay may take any time."""
+    """A watchdog that never fires, since a breakpoint or a profiler's replay may take any time."""
 
     def arm(self, limit_s: float, is_timeout: bool, allowance_s: float = 0.0) -> None:
         pass

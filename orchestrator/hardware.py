@@ -1,21 +1,28 @@
-"""Which kinds of device a run uses."""
+"""Which kinds of device a run uses, and how many ranks its widest trial takes."""
 
-from collections.abc import Callable
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
+from warptune.orchestrator.problem import DeviceOperation, Problem
+from warptune.orchestrator.scheduling.state import SearchState
+from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.backends.cuda import require_cuda
 from warptune.tasks.compilers import nvrtc
 from warptune.tasks.devices import Device, Kind, cpu_device, cuda_devices, typical_gpu
-from warptune.tasks.errors import OptionError, SetupError
+from warptune.tasks.errors import OptionError, SetupError, SpecError
+from warptune.tasks.programs.command import Command
 
 _MOST_SHARING_RANKS = 32
+_MOST_CALLS = 100_000  # of a solver's `ranks`; past that, a sample of each geometry's configs
 
 
 def choose_kinds(
     planner: Planner, choice: str, gpu_problem: SetupError | None, note: Callable[[str], None]
 ) -> list[Kind]:
-    """`gpu_problem`: why no GPU can be used, if that is so. `note` hears of it if the run goes on without."""
+    """The kinds of device for --device. `gpu_problem` says why no GPU can be used; `note` hears if the run goes on."""
     wanted: list[Kind] = [kind for kind in ("cuda", "cpu") if choice in (kind, "auto", "all")]
     kinds = [kind for kind in wanted if planner.can_use(kind)]
     if not kinds:
@@ -60,7 +67,7 @@ def local_devices(planner: Planner, options: Options, note: Callable[[str], None
 
 
 def stand_ins(planner: Planner, options: Options) -> list[Device]:
-    """For a cluster, once Ray is up: one device of each kind that the run uses, to try the spec on."""
+    """One device of each kind that a cluster's run uses, to try the spec on once Ray is up."""
     import ray
 
     has_gpus = ray.cluster_resources().get("GPU")
@@ -75,3 +82,26 @@ def _absent_gpus(planner: Planner, options: Options) -> list[Device]:
         if not nvrtc.supports(arch):
             raise OptionError(f"--arch {arch}: {nvrtc.toolchain()} cannot compile for it. Try sm_80, sm_90 or sm_100.")
     return [typical_gpu(arch) for arch in dict.fromkeys(options.archs)]
+
+
+def widest_cpu_trial(device_ops: Sequence[DeviceOperation], states: Mapping[Problem, SearchState]) -> int:
+    """The most CPU ranks that one trial takes. Solvers that were not chosen count if they have a win in `states`."""
+    return max((width for one in device_ops if one.device.kind == "cpu" for width in _widths(one, states)), default=1)
+
+
+def _widths(device_op: DeviceOperation, states: Mapping[Problem, SearchState]) -> Iterator[int]:
+    for position, build in enumerate(device_op.builds):
+        solver = build.solver
+        if not isinstance(solver, Command) or solver.ranks is None:
+            continue
+        for problem in device_op.problems:
+            sample = itertools.islice(build.space.shuffled("widths"), _MOST_CALLS // len(device_op.problems))
+            configs = itertools.chain([build.default], sample) if position < device_op.chosen else ()
+            incumbents = states[problem].finals.incumbents if problem in states else ()
+            defenders = (one.config for one in incumbents if one.solver == position)
+            for config in itertools.chain(configs, defenders):
+                with contextlib.suppress(SpecError):  # the trial will report it
+                    if problem.is_valid(Candidate(position, config)):
+                        yield solver.width(problem.g, build.space.values(config))
+                        if not callable(solver.ranks):
+                            break

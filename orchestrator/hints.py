@@ -1,11 +1,10 @@
 """What else the db knows that may steer a search: other shapes, builds and devices, and Kernel Tuner's caches."""
 
 import itertools
-import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 
-from warptune.orchestrator.problem import DeviceOperation
+from warptune.orchestrator.problem import DeviceOperation, distance
 from warptune.orchestrator.search.protocol import Candidate, Hint
 from warptune.storage.foreign.kernel_tuner import KERNEL_TUNER
 from warptune.storage.history import History
@@ -17,7 +16,8 @@ _MOST_HINTS = 100_000
 _MOST_DEVICES = 3
 
 
-def hints_for(device_op: DeviceOperation, db: PerfDb) -> list[Hint]:
+def hints_for(device_op: DeviceOperation, db: PerfDb, own: History | None, recalled: Collection[str]) -> list[Hint]:
+    """Hints from the db, less the current trials of the geometries that are `recalled` from its `own` history."""
     record, hints = device_op.record, list[Hint]()
     others = [
         other
@@ -25,14 +25,9 @@ def hints_for(device_op: DeviceOperation, db: PerfDb) -> list[Hint]:
         if name == record.name and device != record.device
     ]
     others = [other for other in others if other.builds.keys() & record.builds.keys()][:_MOST_DEVICES]
-    recalled = {problem.key for problem in device_op.problems if problem.is_recalled}
     for source in (record, *others):
-        history = (
-            device_op.history
-            if source is record
-            else History(db, source.name, source.device, source.cache, record.objective)
-        )
-        assert history is not None
+        history = own if source is record else None
+        history = history or History(db, source.name, source.device, source.cache, record.objective)
         for key in _nearest_first(device_op, history):
             hints += _of_geometry(device_op, history, key, "" if source is record else source.device, key in recalled)
             if len(hints) >= _MOST_HINTS:
@@ -41,7 +36,7 @@ def hints_for(device_op: DeviceOperation, db: PerfDb) -> list[Hint]:
 
 
 def _from_caches(device_op: DeviceOperation, db: PerfDb) -> Iterator[Hint]:
-    """A cache names no solver, so a result counts for each that has its config."""
+    """Hints from Kernel Tuner's caches. They name no solver, so a result counts for each that has its config."""
     record = device_op.record
     for (name, device), source in current_operations(db).items():
         if name == record.name and KERNEL_TUNER in source.builds and device_op.problems:
@@ -55,7 +50,7 @@ def _from_caches(device_op: DeviceOperation, db: PerfDb) -> Iterator[Hint]:
 
 
 def _as_geometry(device_op: DeviceOperation, problem_size: str) -> dict[str, Scalar]:
-    """Its sizes fill the whole-number fields that have no default, as in a cache that we write."""
+    """The geometry of a cache: its sizes fill the whole-number fields that have no default."""
     names = [name for name, field in device_op.record.fields.items() if field.type is int and field.default is None]
     sizes = zip(names, problem_size.split("x"), strict=False)
     given = {name: int(size) for name, size in sizes if re.fullmatch("[0-9]{1,18}", size)}
@@ -75,7 +70,7 @@ def _of_geometry(
 
 
 def _nearest_first(device_op: DeviceOperation, history: History) -> list[str]:
-    """Only the order matters, and only once there are too many hints; a sample of the run's geometries will do."""
+    """The history's geometries by distance from a sample of the run's, for when there are too many hints."""
     ours = [problem.geometry for problem in device_op.problems[:: max(1, len(device_op.problems) // 16)]]
 
     def nearest(key: str) -> float:
@@ -83,14 +78,3 @@ def _nearest_first(device_op: DeviceOperation, history: History) -> list[str]:
         return min((distance(one, theirs) for one in ours), default=0.0)
 
     return sorted(history.geometries(), key=nearest)
-
-
-def distance(ours: Mapping[str, Scalar], theirs: Mapping[str, Scalar]) -> float:
-    """Between two geometries: about the sum of the logarithms of their ratios."""
-    return sum(_gap(value, theirs.get(name)) for name, value in ours.items())
-
-
-def _gap(ours: object, theirs: object) -> float:
-    if isinstance(ours, int | float) and isinstance(theirs, int | float):
-        return abs(math.asinh(ours) - math.asinh(theirs))
-    return float(ours != theirs)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 
 from warptune.orchestrator import summing_up
-from warptune.orchestrator.breakdowns import breakdowns
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.problem import DeviceOperation
 from warptune.orchestrator.results import TuneResult, line_to_json
@@ -25,13 +24,12 @@ _PHASES = {"setup": "set-up", "check": "check", "timing": "timing", "finals": "f
 
 
 class Recorder:
-    """Writes nothing until `begin`, so that a spec which fails its preflight makes no trial stale."""
+    """Stores a run's records: none until `begin`, so that a spec which fails its preflight makes no trial stale."""
 
     def __init__(
         self, db: PerfDb, options: Options, scheduler: Scheduler, started: float, on_begin: Callable[[str], None]
     ) -> None:
-        """`on_begin` gets the run's id."""
-        self._on_begin = on_begin
+        self._on_begin = on_begin  # gets the run's id
         self.db, self._options, self._scheduler, self._started = db, options, scheduler, started
         self._writer: RunWriter | None = None
         self._timeline = Timeline(scheduler.ranks, started)
@@ -41,7 +39,7 @@ class Recorder:
         self.tuning_ended: float | None = None
 
     def begin(self, device_ops: Sequence[DeviceOperation]) -> None:
-        """Once, or once for each kind of device as it turns up."""
+        """Stores the start of the run: once, or once for each model of device as it turns up."""
         if self._writer is None:
             self._writer = RunWriter(self.db)
             self._on_begin(self._writer.run_id)
@@ -86,11 +84,9 @@ class Recorder:
 
     def _end(self, state: RunState) -> TuneResult:
         scheduler, ledger, now = self._scheduler, self._scheduler.ledger, time.monotonic()
-        if state == RunState.FINISHED and any(
-            p.cut_short for device_op in scheduler.device_ops for p in device_op.problems
-        ):
+        if state == RunState.FINISHED and any(one.cut_short for one in scheduler.states.values()):
             state = RunState.PARTIAL
-        accounts = [rank.account for _, rank in sorted(scheduler.ranks.items())]
+        accounts = [rank for _, rank in sorted(scheduler.ranks.items())]
         ended = self.tuning_ended or now
         ranks = [account.summary(ended) for account in accounts]
         ready = min((account.joined_at for account in accounts), default=ended)
@@ -106,11 +102,9 @@ class Recorder:
             counts = {"measured": ledger.measured, "reused": ledger.reused, "compiled": self.compiled}
             self.add(Run(state=state, host=socket.gethostname(), totals=line_to_json(totals) | counts))
             snapshot = self._writer.close()
-        winners = tuple(summing_up.winners(self.db, scheduler.device_ops))
-        has_programs = any(
-            isinstance(b.solver, Command) for device_op in scheduler.device_ops for b in device_op.builds
-        )
-        programs = tuple(breakdowns(self.db, (winner.entry for winner in winners))) if has_programs else ()
+        winners = tuple(summing_up.winners(self.db, scheduler.states))
+        has_programs = any(isinstance(b.solver, Command) for plan in scheduler.plans for b in plan.device_op.builds)
+        programs = tuple(summing_up.breakdowns(self.db, (winner.entry for winner in winners))) if has_programs else ()
         for problem in self.db.problems:
             ledger.note(problem)
         saved = time.monotonic()
@@ -130,7 +124,7 @@ class Recorder:
             cached=self.cached,
             winners=winners,
             programs=programs,
-            unsolved=tuple(summing_up.unsolved(scheduler.device_ops, winners)),
+            unsolved=tuple(summing_up.unsolved(scheduler.states.values(), winners)),
             failures=ledger.failure_groups(),
             ranks=tuple(summing_up.rank_line(rank, dict(a.sections)) for a, rank in zip(accounts, ranks, strict=True)),
             totals=summing_up.global_line(ranks, ledger.measured, saved - self._started, totals.setup_s),
@@ -143,7 +137,7 @@ class Recorder:
         ranks = self._scheduler.ranks.values()
         totals: Counter[str] = Counter()
         for rank in ranks:
-            totals.update(rank.account.sections)
+            totals.update(rank.sections)
         busy = {
             phase: totals[name] / max(1, len(ranks))
             for name, phase in _PHASES.items()
@@ -156,7 +150,7 @@ class Recorder:
 
 
 def _displaced(db: PerfDb, records: Sequence[OperationRecord]) -> Iterator[str]:
-    """As when two specs give their operations one name."""
+    """Notes on stored solvers that this spec lacks, as when two specs give their operations one name."""
     known = current_operations(db)
     for record in records:
         before = known.get((record.name, record.device))

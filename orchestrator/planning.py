@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from warptune.orchestrator import resuming
 from warptune.orchestrator.hints import hints_for
 from warptune.orchestrator.options import Options
-from warptune.orchestrator.problem import DeviceOperation, Problem, Stage
-from warptune.orchestrator.search.blind import Exhaustive
-from warptune.orchestrator.search.choice import make_strategy
-from warptune.orchestrator.search.protocol import Candidate, Hint, Search
+from warptune.orchestrator.problem import DeviceOperation, Problem
+from warptune.orchestrator.scheduling.scheduler import Scheduler
+from warptune.orchestrator.scheduling.state import SearchPlan, SearchState
+from warptune.orchestrator.search.protocol import Candidate, Hint
 from warptune.orchestrator.search.sampling import Sampler, population
 from warptune.orchestrator.sharding import parse_shard, share
 from warptune.storage.history import History
@@ -28,10 +28,11 @@ from warptune.tasks.values import as_key, as_text, digest
 
 _COUNTED_EXACTLY = 200_000  # calls of `valid` for a progress bar; past that, a sample
 _FEWEST_SAMPLED, _MOST_SAMPLED = 200, 10_000
-_TYPICAL_SEARCH = 60  # trials before the model-guided search stops by itself, for the progress bar
 
 
 class Planner:
+    """Makes a workload's problems for each device, and gives them to a scheduler with what the db knows."""
+
     def __init__(
         self, workload: Mapping[Operation, Sequence[Shape]], options: Options, note: Callable[[str], None]
     ) -> None:
@@ -60,37 +61,42 @@ class Planner:
                     self._note(f"{operation.name}: skipped the solver {solver.name}, which needs {needs}.")
 
     def device_ops(self, device: Device) -> list[DeviceOperation]:
-        """With their problems, which have not yet seen the db."""
+        """The operations that have a chosen solver for a device. Needs no db."""
         return [self._device_op(op, device) for op in self.workload if self.chosen(op, device.kind)]
 
-    def recalled(self, device_op: DeviceOperation, db: PerfDb | None, hints: Sequence[Hint] = ()) -> Iterator[Problem]:
-        """The target's problems, each once it has what the db knows. `hints` are added to the db's."""
+    def admit(
+        self, device_op: DeviceOperation, scheduler: Scheduler, db: PerfDb | None = None, hints: Sequence[Hint] = ()
+    ) -> Iterator[SearchState]:
+        """Resumes the problems and gives them to the scheduler, one at each step. `hints` are added to the db's."""
         options, record = self._options, device_op.record
         only_runs = resuming.unfinished_retunes(db.runs(), record.name) if db and options.retune else None
         if only_runs:
             self._note(f"{record.name}: the last --retune did not finish, so this one goes on from there.")
-        finals = resuming.EarlierFinals(db, record)
-        if options.bench:
-            device_op.is_retiming = True
-            device_op.problems[:] = filter(finals.has_any, device_op.problems)
-            if not device_op.problems:
-                self._note(
-                    f"{record.name}: the perf-db has no {record.cache}-cache result for {record.device} to re-time."
-                )
-        for other in () if options.bench else finals.other_objectives():
+        earlier = resuming.EarlierFinals(db, record)
+        problems = [problem for problem in device_op.problems if not options.bench or earlier.has_any(problem)]
+        if options.bench and not problems:
+            self._note(f"{record.name}: the perf-db has no {record.cache}-cache result for {record.device} to re-time.")
+        for other in () if options.bench else earlier.other_objectives():
             self._note(
                 f"{record.name}: `show` and `publish` will give this run's objective, {record.objective}. "
                 f"The perf-db keeps its results for {other}, and tuning with --objective {other} selects them again."
             )
-        self._choose_strategy(device_op, lambda: [*hints, *(hints_for(device_op, db) if db else ())])
-        for problem in device_op.problems:
-            finals.recall(problem, () if options.bench else only_runs)
-        if db and any(problem.stage == Stage.WAITING for problem in device_op.problems):
-            device_op.history = History(db, record.name, record.device, record.cache, record.objective)
-        for problem in device_op.problems:
-            if device_op.history and problem.stage == Stage.WAITING:
-                resuming.recall_trials(problem, device_op.history.past(problem.key), options.timeout_s, only_runs)
-            yield problem
+        finals = [earlier.recall(problem, () if options.bench else only_runs) for problem in problems]
+        unclosed = {problem.key for problem, own in zip(problems, finals, strict=True) if own.closed_after is None}
+        history = History(db, record.name, record.device, record.cache, record.objective) if db and unclosed else None
+
+        def all_hints() -> list[Hint]:
+            return [*hints, *(hints_for(device_op, db, history, unclosed) if db else ())]
+
+        rows = zip(problems, finals, _count_valid(device_op, problems), strict=True)
+        scheduler.add_plan(plan := SearchPlan(device_op, options, rows, history, all_hints, scheduler.cost_s))
+        for state in plan.states:
+            if history and not state.has_ended:
+                state.resume(
+                    resuming.recall_trials(state, history.past(state.problem.key), options.timeout_s, only_runs)
+                )
+            scheduler.admit(state)
+            yield state
 
     def _device_op(self, operation: Operation, device: Device) -> DeviceOperation:
         solvers = self.chosen(operation, device.kind)
@@ -112,14 +118,23 @@ class Planner:
             default_solver=first.name,
             default_config=dict(first.default),
         )
-        device_op = DeviceOperation(operation, device, builds, len(solvers), record)
-        for shape in self.workload[operation]:
-            if part := self._parts.get((operation.name, as_key(shape.geometry))):
-                device_op.problems.append(Problem(device_op, next(self._ids), shape, part, self._options.budget))
-        return device_op
+        parts = (
+            (shape, self._parts.get((operation.name, as_key(shape.geometry)))) for shape in self.workload[operation]
+        )
+        return DeviceOperation(
+            operation=operation,
+            device=device,
+            builds=builds,
+            chosen=len(solvers),
+            record=record,
+            search_mark=_search_mark(builds[: len(solvers)], self._options),
+            is_retiming=self._options.bench,
+            budget=self._options.budget,
+            shapes=[(next(self._ids), shape, part) for shape, part in parts if part],
+        )
 
     def _objective(self, operation: Operation, device: Device, solvers: Sequence[Solver]) -> str:
-        """`bench` re-measures what is selected, and so by the objective that selected it."""
+        """The run's objective. `bench` re-measures what is selected, by the objective that selected it."""
         if self._options.bench:
             return Selection(PerfDb.open(self._options.db)).objective(operation.name, device.id)
         for solver in solvers:
@@ -130,58 +145,30 @@ class Planner:
                 )
         return self._options.objective
 
-    def _choose_strategy(self, device_op: DeviceOperation, hints: Callable[[], Sequence[Hint]]) -> None:
-        options, builds, counter = self._options, device_op.builds[: device_op.chosen], _ValidCounter(device_op)
-        for problem in device_op.problems:
-            problem.planned = problem.part.of(sum(counter.count(problem, solver) for solver in problem.solvers))
-        device_op.search = Search(
-            spaces=[build.space for build in builds],
-            defaults=[Candidate(position, build.default) for position, build in enumerate(builds)],
-            problems=device_op.problems,
-            budget=options.budget,
-            seed=options.seed,
-            timed=options.time_s is not None,
-            hints=hints,
-        )
-        most_valid = max((problem.planned for problem in device_op.problems), default=0)
-        device_op.strategy = make_strategy(options.strategy, device_op.search, most_valid)
-        device_op.ignores_results = isinstance(device_op.strategy, Exhaustive)
-        if options.time_s is None and not options.bench:
-            device_op.stops_itself = not device_op.ignores_results and options.budget is None
-            device_op.search_mark = _search_mark(builds, options)
-        for problem in device_op.problems:
-            most = problem.budget or (_TYPICAL_SEARCH if device_op.stops_itself else problem.planned)
-            problem.planned = max(min(problem.planned, 0 if options.bench else most), len(problem.defaults))
 
-
-class _ValidCounter:
-    """How many configs of a solver are valid for a geometry: exactly if that is cheap, otherwise from a sample."""
-
-    def __init__(self, device_op: DeviceOperation) -> None:
-        self._device_op = device_op
-        self._for_all: dict[int, int] = {}
-        self._samples: dict[int, list[int]] = {}
-
-    def count(self, problem: Problem, solver: int) -> int:
-        build = self._device_op.builds[solver]
-        if (build.solver.valid is None and not build.constraint.reads_geometry) or solver in self._for_all:
-            return self._for_all.get(solver, build.space.size)
-        calls = _COUNTED_EXACTLY // (len(self._device_op.problems) if build.constraint.reads_geometry else 10)
-        size = population(build.space)
-        if solver not in self._samples:
+def _count_valid(device_op: DeviceOperation, problems: Sequence[Problem]) -> list[int]:
+    """How many configs are valid for each problem's part: exactly if that is cheap, otherwise from a sample."""
+    counts = dict.fromkeys(problems, 0)
+    for solver, build in enumerate(device_op.builds[: device_op.chosen]):
+        users = [problem for problem in problems if solver in problem.solvers]
+        varies, valid = build.constraint.reads_geometry, build.space.size
+        sample: list[Candidate] = []
+        if users and (varies or build.solver.valid is not None):
+            size, calls = population(build.space), _COUNTED_EXACTLY // (len(problems) if varies else 10)
             calls = max(_FEWEST_SAMPLED, calls if size <= calls else min(calls, _MOST_SAMPLED))
-            self._samples[solver] = list(itertools.islice(build.space.shuffled("count"), calls))
-        sample = self._samples[solver]
-        valid = sum(problem.is_valid(Candidate(solver, config)) for config in sample) * size // len(sample)
-        if not valid and size > len(sample):  # too few to show in a sample; never cheap to list
-            valid = size // len(sample)
-        if not build.constraint.reads_geometry:
-            self._for_all[solver] = valid
-        return valid
+            sample = [Candidate(solver, config) for config in itertools.islice(build.space.shuffled("count"), calls)]
+        for problem in users:
+            if sample and (varies or problem is users[0]):
+                # Too few may be valid to show in a sample, and such a space is never cheap to list.
+                valid = max(sum(map(problem.is_valid, sample)), size > len(sample)) * size // len(sample)
+            counts[problem] += valid
+    return [problem.part.of(count) for problem, count in counts.items()]
 
 
 def _search_mark(builds: Sequence[Build], options: Options) -> str:
     """A hash of what decides which configs a search tries, a dot, and a hash of the builds."""
+    if options.time_s is not None or options.bench:
+        return ""
     spaces = [(build.name, build.space.params, build.default) for build in builds]
     filters = Fingerprint(*(rule for build in builds for rule in (build.solver.applies, build.solver.valid)))
     settings = [options.to_json()[name] for name in ("strategy", "budget", "timeout_s")]
@@ -189,18 +176,17 @@ def _search_mark(builds: Sequence[Build], options: Options) -> str:
 
 
 def _require_valid_config(build: Build) -> None:
-    """As far as that can be told without a geometry."""
+    """Raises SpecError if a solver has no valid config, as far as that can be told without a geometry."""
     if build.constraint.for_any_geometry(build.default) is not False:
         return
-    if not build.solver.default_given:
-        sampler = Sampler(build.space, lambda config: build.constraint.for_any_geometry(config) is not False, "any")
-        if not sampler.draw(1):
-            raise SpecError(f"solver {build.name!r} has no valid config: {sampler.why_empty()}.")
-    else:
+    if build.solver.default_given:
         raise SpecError(
             f"solver {build.name!r}: the default {as_text(build.solver.default)} is outside the space, "
             "because `valid` rejects it. Choose a default that is valid."
         )
+    sampler = Sampler(build.space, lambda config: build.constraint.for_any_geometry(config) is not False, "any")
+    if not sampler.draw(1):
+        raise SpecError(f"solver {build.name!r} has no valid config: {sampler.why_empty()}.")
 
 
 def _other_builds(operation: Operation, device: Device, chosen: Sequence[Solver]) -> Iterator[Build]:

@@ -2,15 +2,16 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from warptune.orchestrator import previews
 from warptune.orchestrator.monitoring import ProgressMonitor
-from warptune.orchestrator.problem import DeviceOperation, Problem
+from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.results import BinaryLine, FailureGroup, Unsolved
 from warptune.orchestrator.scheduling.commands import Compile
+from warptune.orchestrator.scheduling.state import SearchState
 from warptune.tasks.builds import Build
 from warptune.tasks.causes import cause_of, without_numbers
 from warptune.tasks.compilers.cache import BinaryCache
@@ -33,12 +34,12 @@ class _Finding(NamedTuple):
 class Precompiler:
     """Every step ends early once `stop` is set, and the report then covers the binaries that it had."""
 
-    def __init__(self, device_ops: Sequence[DeviceOperation], monitor: ProgressMonitor, stop: threading.Event) -> None:
+    def __init__(self, states: Iterable[SearchState], monitor: ProgressMonitor, stop: threading.Event) -> None:
         self._monitor, self._stop = monitor, stop
         self._users: defaultdict[Compile, list[Problem]] = defaultdict(list)
-        for problem in (problem for device_op in device_ops for problem in device_op.problems):
-            for request in () if stop.is_set() else previews.compile_requests(problem):
-                self._users[request].append(problem)
+        for state in states:
+            for request in () if stop.is_set() else previews.compile_requests(state):
+                self._users[request].append(state.problem)
         self._is_listed = not stop.is_set()
         self._findings: dict[Compile, dict[_Finding, list[Problem]]] = {}
         self.missing: list[tuple[Compile, CompileJob]] = []

@@ -8,6 +8,7 @@ from warptune.orchestrator.problem import DeviceOperation, Problem
 from warptune.orchestrator.results import PlanLine
 from warptune.orchestrator.scheduling.commands import Compile
 from warptune.orchestrator.scheduling.stages import nothing_works
+from warptune.orchestrator.scheduling.state import Phase, SearchPlan, SearchState
 from warptune.orchestrator.search.blind import Exhaustive, Random
 from warptune.orchestrator.search.protocol import Candidate, Strategy
 from warptune.tasks.builds import Build
@@ -18,14 +19,14 @@ MOST_LISTED = 10_000_000
 _MOST_ASKED = 50_000  # calls of a solver's `valid`
 
 
-def plan_lines(device_ops: Sequence[DeviceOperation]) -> Iterator[PlanLine]:
+def plan_lines(plans: Sequence[SearchPlan]) -> Iterator[PlanLine]:
     """A model's picks cannot be known ahead, so they count as so many random ones."""
-    for device_op in device_ops:
-        trials: Counter[int] = Counter()
-        strategy = device_op.strategy if device_op.ignores_results else Random(device_op.search)
-        for problem in device_op.problems:
-            most = problem.budget if device_op.ignores_results else problem.planned
-            trials.update(candidate.solver for candidate in _remaining(problem, strategy, most, "--dry-run"))
+    for plan in plans:
+        device_op, trials = plan.device_op, Counter[int]()
+        strategy = plan.strategy if plan.ignores_results else Random(plan.search)
+        for state in plan.states:
+            most = state.problem.budget if plan.ignores_results else state.planned
+            trials.update(candidate.solver for candidate in _remaining(state, strategy, most, "--dry-run"))
         for position, build in enumerate(device_op.builds[: device_op.chosen]):
             yield PlanLine(
                 operation=device_op.record.name,
@@ -71,32 +72,32 @@ def _invalid(build: Build, problems: Sequence[Problem]) -> dict[str, float]:
     return {reason: number / reasons.total() for reason, number in reasons.most_common() if reason}
 
 
-def compile_requests(problem: Problem) -> list[Compile]:
+def compile_requests(state: SearchState) -> list[Compile]:
     """A model may pick any valid config, so for one all are compiled."""
-    device_op = problem.device_op
-    strategy = device_op.strategy if device_op.ignores_results else Exhaustive(device_op.search)
-    most = problem.budget if device_op.ignores_results else None
+    problem, device_op, plan = state.problem, state.device_op, state.plan
+    strategy = plan.strategy if plan.ignores_results else Exhaustive(plan.search)
+    most = problem.budget if plan.ignores_results else None
     return [
         Compile(device_op.builds[solver], problem.defines[solver], config)
-        for solver, config in _remaining(problem, strategy, most, "--compile-only")
+        for solver, config in _remaining(state, strategy, most, "--compile-only")
         if device_op.builds[solver].is_compiled
     ]
 
 
-def _remaining(problem: Problem, strategy: Strategy, most: int | None, flag: str) -> list[Candidate]:
-    """Ends the problem."""
+def _remaining(state: SearchState, strategy: Strategy, most: int | None, flag: str) -> list[Candidate]:
+    """The candidates that a run would still measure. Ends the problem."""
+    problem = state.problem
     listed = sum(problem.device_op.builds[solver].space.size for solver in problem.solvers)
     if min(listed, most or listed) > MOST_LISTED:
         raise OptionError(
             f"{flag} lists up to {MOST_LISTED:,} configs, and {problem.text} has {listed:,}. "
             "Give --strategy random and a --budget."
         )
-    while not problem.exhausted and (room := (most or listed) - problem.spent - len(problem.pending)) > 0:
-        if not (candidates := strategy.ask(problem, room)):
+    while state.phase == Phase.SEARCHING and (room := (most or listed) - state.spent - len(state.pending)) > 0:
+        if not (candidates := strategy.ask(state.view, room)):
             break
-        problem.propose(candidates)
-    remaining = list(problem.pending)
-    problem.end(
-        problem.failure or (None if remaining or problem.results or problem.standing else nothing_works(problem))
-    )
+        state.propose(candidates)
+    remaining = list(state.pending)
+    if not state.has_ended:
+        state.end(None if remaining or state.results or state.finals.standing else nothing_works(state))
     return remaining

@@ -1,14 +1,14 @@
 """Runs the real planner, scheduler and strategies over a recorded space, on a simulated machine."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, NoReturn
 
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
 from warptune.orchestrator.problem import DeviceOperation, Problem
 from warptune.orchestrator.scheduling.commands import Compile
-from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.search.protocol import Hint
 from warptune.orchestrator.search.sampling import Listed
 from warptune.orchestrator.simulation import Costs, Simulation
@@ -31,22 +31,28 @@ _LONGEST_S = 30.0  # of one compile or trial, so that an absurd recorded figure 
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Machine:
+class SimulatedMachine:
+    """What a replay runs on."""
+
     ranks: int = 1
     compilers: int = 1
     costs: Costs = field(default_factory=Costs)
 
 
-class Step(NamedTuple):
+class ReplayStep(NamedTuple):
+    """One trial of a replay."""
+
     at_s: float  # on the simulated clock
     trial: Trial
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Replay:
+    """What a replay measured and selected."""
+
     selected: Mapping[str, Entry]  # by geometry key; one where nothing worked is missing
     fractions: Mapping[str, float]  # the optimum's time over the selected one's, wherever some recorded config works
-    steps: Sequence[Step]
+    steps: Sequence[ReplayStep]
     compiled: int
     seconds: float  # simulated
 
@@ -55,16 +61,16 @@ class Replay:
 
 
 def replay(
-    recording: Recording, options: Options, machine: Machine | None = None, hints: Sequence[Hint] = ()
+    recording: Recording, options: Options, machine: SimulatedMachine | None = None, hints: Sequence[Hint] = ()
 ) -> Replay:
-    machine = machine or Machine()
+    machine = machine or SimulatedMachine()
     scheduler = _plan(recording, options, hints)
-    steps: list[Step] = []
+    steps: list[ReplayStep] = []
     finals: dict[str, Final] = {}
 
     def store(record: Record) -> None:
         if isinstance(record, Trial):
-            steps.append(Step(simulation.now, record))
+            steps.append(ReplayStep(simulation.now, record))
         elif isinstance(record, Final):
             finals[record.geometry] = record
 
@@ -73,9 +79,9 @@ def replay(
     for _ in range(machine.ranks):
         simulation.add_rank(_DEVICE)
     simulation.run()
-    for problem in scheduler.device_ops[0].problems:
-        if problem.failure and problem.failure.bad_spec:
-            raise SpecError(problem.failure.reason)
+    for state in scheduler.states.values():
+        if state.failure and state.failure.bad_spec:
+            raise SpecError(state.failure.reason)
     selected = {key: _entry(recording, finals[key]) for key in recording.geometries if key in finals}
     fractions = {
         key: optimum_us / selected[key].time_us if key in selected else 0.0
@@ -92,15 +98,13 @@ def _plan(recording: Recording, options: Options, hints: Sequence[Hint]) -> Sche
     planner = Planner({_operation(recording): shapes}, options, _never_called)
     (device_op,) = planner.device_ops(_DEVICE)
     _confine(device_op, recording)
-    scheduler = Scheduler(Limits(timeout_s=options.timeout_s, deadline=options.time_s))
-    scheduler.add_device_op(device_op)
-    for problem in planner.recalled(device_op, None, hints):
-        scheduler.add_problem(problem)
+    scheduler = Scheduler(options.timeout_s, options.time_s)
+    list(planner.admit(device_op, scheduler, hints=hints))
     return scheduler
 
 
 def _operation(recording: Recording) -> Operation:
-    """Names are set afterwards: a spec's must be identifiers, but a recording's need not be."""
+    """An operation like the recorded one. Names are set afterwards, since a recording's need not be identifiers."""
     solvers = [Python(name=recorded.name, call=_never_called) for recorded in recording.solvers]
     for solver, recorded in zip(solvers, recording.solvers, strict=True):
         solver.params, solver.default = recorded.space.params, recorded.space.config(recorded.default)
@@ -116,15 +120,16 @@ def _never_called(*_: object) -> NoReturn:
 
 
 def _confine(device_op: DeviceOperation, recording: Recording) -> None:
-    """A config is valid where it was recorded. Listing those lets a search find them in a space of any size."""
+    """Makes configs valid only where they were recorded, and lists them so that a search finds them in any space."""
     for build, solver in zip(device_op.builds, recording.solvers, strict=True):
         build.space = Listed(solver.space.params, sorted(set().union(*solver.readings.values())))
         build.constraint = _IsRecorded(solver, device_op.problems)
         build.is_compiled = any(one.compile_s for readings in solver.readings.values() for one in readings.values())
-    for problem in device_op.problems:
-        problem.solvers = [n for n, solver in enumerate(recording.solvers) if problem.key in solver.readings]
+    for problem in list(device_op.problems):
+        solvers = [n for n, solver in enumerate(recording.solvers) if problem.key in solver.readings]
         # `tune` measures every solver's default, even past the budget.
-        problem.defaults = list(filter(problem.is_valid, problem.defaults))[: problem.budget]
+        defaults = list(filter(problem.is_valid, problem.defaults))[: problem.budget]
+        device_op.problems[problem.number] = replace(problem, solvers=solvers, defaults=defaults)
 
 
 class _IsRecorded(Constraint):
@@ -154,7 +159,7 @@ class _Recorded:
 
 
 def trial_s(reading: Reading) -> float:
-    """How long a simulated rank takes over it."""
+    """How long a simulated rank takes over a recorded trial."""
     return min(_TRIAL_OVERHEAD_S + _CALLS_PER_TRIAL * (reading.time_us or 0) / 1e6, _LONGEST_S)
 
 

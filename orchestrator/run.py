@@ -1,7 +1,7 @@
 """One run, from planning to its snapshot."""
 
 import contextlib
-import itertools
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,8 +14,6 @@ from warptune.orchestrator.beacon import Heartbeat
 from warptune.orchestrator.cluster.parcel import pack
 from warptune.orchestrator.cluster.seating import CpuNeeds, place_ranks
 from warptune.orchestrator.cluster.session import Session, is_ray_running
-from warptune.orchestrator.gangs import widest_cpu_trial
-from warptune.orchestrator.interrupts import stop_at, stop_requests
 from warptune.orchestrator.journal import Recorder
 from warptune.orchestrator.monitoring import ProgressMonitor
 from warptune.orchestrator.options import Options
@@ -25,7 +23,7 @@ from warptune.orchestrator.preflight import preflight
 from warptune.orchestrator.problem import DeviceOperation, Problem
 from warptune.orchestrator.progress import Observer
 from warptune.orchestrator.results import GlobalLine, TuneResult
-from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.shapes import Shape
 from warptune.tasks.compilers.cache import BinaryCache
@@ -41,7 +39,9 @@ if TYPE_CHECKING:
 _SHUTDOWN_S = 1.0  # kept back from --time
 
 
-class Run:
+class TuningRun:
+    """Plans a workload, starts Ray if anything is left to do, and drives the scheduler to the end."""
+
     def __init__(
         self,
         workload: Mapping[Operation, Sequence[Shape]],
@@ -50,11 +50,11 @@ class Run:
         observer: Observer,
         started: float,
     ) -> None:
-        """`started`: when the user's wait began, by `time.monotonic`."""
+        """Takes as `started` the moment when the user's wait began, by `time.monotonic`."""
         self._spec, self._options, self._started = spec, options, started
         self._is_local = options.address is None and not is_ray_running()
         deadline = options.time_s and started + options.time_s - _SHUTDOWN_S
-        self._scheduler = Scheduler(Limits(timeout_s=options.timeout_s, deadline=deadline))
+        self._scheduler = Scheduler(options.timeout_s, deadline)
         self.note = self._scheduler.ledger.note
         self._monitor = ProgressMonitor(observer, self._scheduler, started)
         self._cache = BinaryCache.from_environment()
@@ -83,6 +83,7 @@ class Run:
             )
 
     def _tune_into(self, recorder: Recorder, device_ops: list[DeviceOperation]) -> TuneResult:
+        # Only as many problems are admitted as it takes to find work. The rest follow while Ray starts.
         admissions = self._admit(device_ops, recorder.db)
         has_work = not self._is_local or any(not self._scheduler.is_finished for _ in admissions)
         if has_work:
@@ -104,18 +105,14 @@ class Run:
 
     def _measure(self, session: Session, recorder: Recorder, device_ops: list[DeviceOperation]) -> None:
         def on_device(device: Device) -> None:
-            if not any(device_op.device == device for device_op in self._scheduler.device_ops):
+            if device.id not in {plan.device_op.device.id for plan in self._scheduler.plans}:
                 found = self._planner.device_ops(device)
                 recorder.begin(found)
                 for _ in self._admit(found, recorder.db):
                     self._monitor.report("starting")
 
         if not device_ops:  # a cluster's devices are known only as its ranks start
-            device_ops = [
-                t
-                for device in hardware.stand_ins(self._planner, self._options)
-                for t in self._planner.device_ops(device)
-            ]
+            device_ops = self._device_ops(hardware.stand_ins(self._planner, self._options))
             self._preflight(device_ops)
             self._datasets.clear()
         with self._driver(session, device_ops, recorder.add, on_device) as driver:
@@ -133,16 +130,19 @@ class Run:
             self._monitor.report("saving", recorder.compiled, recorder.cached, force=True)
 
     def _dry_run(self) -> TuneResult:
-        device_ops = self._preview(PerfDb.open(self._options.db) if PerfDb.exists(self._options.db) else None)
+        self._preview(PerfDb.open(self._options.db) if PerfDb.exists(self._options.db) else None)
         reused = self._scheduler.ledger.reused
-        plan = tuple(previews.plan_lines(device_ops))
-        unsolved, notes = tuple(summing_up.unsolved(device_ops, ())), tuple(self._scheduler.ledger.notes)
+        plan = tuple(previews.plan_lines(self._scheduler.plans))
+        unsolved, notes = (
+            tuple(summing_up.unsolved(self._scheduler.states.values(), ())),
+            tuple(self._scheduler.ledger.notes),
+        )
         return TuneResult(db=str(self._options.db), reused=reused, plan=plan, unsolved=unsolved, notes=notes)
 
     def _compile_only(self) -> TuneResult:
         device_ops = self._preview(None)
-        with stop_requests(self._stop), stop_at(self._scheduler.limits.deadline, self._stop) as out_of_time:
-            work = Precompiler(device_ops, self._monitor, self._stop)
+        with stop_requests(self._stop), stop_at(self._scheduler.deadline, self._stop) as out_of_time:
+            work = Precompiler(self._scheduler.states.values(), self._monitor, self._stop)
             work.read_cache(self._cache, retry_refusals=self._options.retune)
             if work.missing and not self._stop.is_set():
                 with self._ray(device_ops, iter(())) as session:
@@ -156,7 +156,7 @@ class Run:
             cached=work.cached,
             binaries=tuple(work.lines()),
             failures=tuple(work.failures()),
-            unsolved=(*summing_up.unsolved(device_ops, ()), *work.unsolved()),
+            unsolved=(*summing_up.unsolved(self._scheduler.states.values(), ()), *work.unsolved()),
             totals=GlobalLine(wall_s=time.monotonic() - self._started),
             notes=tuple(self._scheduler.ledger.notes),
         )
@@ -164,12 +164,13 @@ class Run:
     def _preview(self, db: PerfDb | None) -> list[DeviceOperation]:
         device_ops = self._local_device_ops()
         self._preflight(device_ops)
-        for _ in self._admit(device_ops, db):
-            pass
+        list(self._admit(device_ops, db))
         return device_ops
 
     def _local_device_ops(self) -> list[DeviceOperation]:
-        devices = hardware.local_devices(self._planner, self._options, self.note)
+        return self._device_ops(hardware.local_devices(self._planner, self._options, self.note))
+
+    def _device_ops(self, devices: Sequence[Device]) -> list[DeviceOperation]:
         return [device_op for device in devices for device_op in self._planner.device_ops(device)]
 
     def _preflight(self, device_ops: Sequence[DeviceOperation]) -> None:
@@ -177,27 +178,22 @@ class Run:
         for device_op in device_ops:
             self._datasets |= preflight(device_op)
 
-    def _admit(self, device_ops: Sequence[DeviceOperation], db: PerfDb | None) -> Iterator[None]:
+    def _admit(self, device_ops: Sequence[DeviceOperation], db: PerfDb | None) -> Iterator[object]:
         """Gives the scheduler one problem at each step, so that the caller can start Ray as soon as one needs it."""
         for device_op in device_ops:
-            self._scheduler.add_device_op(device_op)
-            for problem in self._planner.recalled(device_op, db):
-                self._scheduler.add_problem(problem)
-                yield
+            yield from self._planner.admit(device_op, self._scheduler, db)
 
     @contextlib.contextmanager
-    def _ray(self, device_ops: Sequence[DeviceOperation], meanwhile: Iterator[None]) -> Iterator[Session | None]:
-        """None if the run was stopped first."""
+    def _ray(self, device_ops: Sequence[DeviceOperation], meanwhile: Iterator[object]) -> Iterator[Session | None]:
+        """Starts Ray, and takes the steps of `meanwhile` while it does. Gives None if the run was stopped first."""
         kinds = self._kinds(device_ops)
         gpus = visible_gpus()[: self._options.ranks] if "cuda" in kinds else ()
         needs = self._needs(device_ops)
         layout = place_ranks(physical_cores(), gpus, (self._options.ranks or needs.widest) * ("cpu" in kinds), needs)
         session = Session(self._options.address, layout.compilers + len(layout.placements))
         try:
-            for _ in itertools.chain(meanwhile, iter(lambda: bool(wait([session.started], 0.05).done), True)):
+            while not self._stop.is_set() and (next(meanwhile, None) or not wait([session.started], 0.05).done):
                 self._monitor.report("starting")
-                if self._stop.is_set():
-                    break
             if not self._stop.is_set():
                 session.started.result()
             yield None if self._stop.is_set() else session
@@ -230,17 +226,46 @@ class Run:
             yield driver
 
     def _kinds(self, device_ops: Sequence[DeviceOperation]) -> list[Kind]:
-        return (
-            [] if self._options.compile_only else list(dict.fromkeys(device_op.device.kind for device_op in device_ops))
-        )
+        return [] if self._options.compile_only else list(dict.fromkeys(one.device.kind for one in device_ops))
 
     def _needs(self, device_ops: Sequence[DeviceOperation]) -> CpuNeeds:
         builds = [build for device_op in device_ops for build in device_op.builds[: device_op.chosen]]
         threads, compiles = any(build.is_threaded for build in builds), any(build.is_compiled for build in builds)
-        return CpuNeeds(
-            threads=threads, compiles=compiles, cores=self._options.cores, widest=widest_cpu_trial(device_ops)
-        )
+        widest = hardware.widest_cpu_trial(device_ops, self._scheduler.states)
+        return CpuNeeds(threads=threads, compiles=compiles, cores=self._options.cores, widest=widest)
 
 
 def _discard(_: object) -> None:
     pass
+
+
+@contextlib.contextmanager
+def stop_requests(requested: threading.Event) -> Iterator[None]:
+    """Makes Ctrl-C, SIGTERM and SIGHUP set the event, and interrupt nothing: a second one cannot cut the saving."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                previous = signal.getsignal(number)
+                if previous is not None and not (number == signal.SIGHUP and previous == signal.SIG_IGN):  # nohup
+                    signal.signal(number, lambda *_: requested.set())
+                    stack.callback(signal.signal, number, previous)
+        yield
+
+
+@contextlib.contextmanager
+def stop_at(deadline: float | None, requested: threading.Event) -> Iterator[threading.Event]:
+    """Sets the event at `deadline`, by `time.monotonic`. Gives another, which says that the deadline was the cause."""
+    out_of_time = threading.Event()
+
+    def expire() -> None:
+        if not requested.is_set():
+            out_of_time.set()
+            requested.set()
+
+    timer = threading.Timer((deadline or 0) - time.monotonic(), expire)
+    if deadline:
+        timer.start()
+    try:
+        yield out_of_time
+    finally:
+        timer.cancel()

@@ -6,10 +6,20 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import Protocol, assert_never
 
 from warptune.orchestrator.problem import Problem
-from warptune.orchestrator.scheduling.commands import Command, Compile, CopyTrial, Dispatch, FitModel, Prepare, Retire
+from warptune.orchestrator.scheduling.commands import (
+    Compile,
+    CopyTrial,
+    Dispatch,
+    FitModel,
+    Forget,
+    Prepare,
+    ProgramTrial,
+    Retire,
+    SchedulerCommand,
+)
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.devices import Device
 from warptune.tasks.messages import Batch, Job, Outcome, RankInfo, Report
@@ -25,12 +35,12 @@ class World(Protocol):
         """The binary's digest, empty if there is none, and the seconds taken."""
 
     def trial(self, problem: Problem, job: Job, rank: int) -> tuple[Outcome, float]:
-        """With the seconds taken."""
+        """A trial's outcome, and the seconds taken."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Costs:
-    """Seconds. The driver does one thing at a time."""
+    """What the simulated machinery takes, in seconds. The driver does one thing at a time."""
 
     call_s: float = 0.0  # the driver's, for each call and each report
     trial_s: float = 0.0  # the driver's, for each result
@@ -40,7 +50,7 @@ class Costs:
 
 
 @dataclass(eq=False)
-class Process:
+class SimulatedProcess:
     """A rank's present process."""
 
     batches: deque[Batch] = field(default_factory=deque)
@@ -49,6 +59,8 @@ class Process:
 
 
 class Simulation:
+    """A discrete-event simulation of the driver, compilers and ranks around a real scheduler."""
+
     patience_s = 3600.0
     tick_s = 0.1  # the longest that the scheduler goes without a step
 
@@ -58,18 +70,18 @@ class Simulation:
         self.scheduler, self.world, self.costs, self._store = scheduler, world, costs, store
         self.now = self.driver_busy_s = 0.0
         self.compiled = 0
-        self.processes: dict[int, Process] = {}
+        self.processes: dict[int, SimulatedProcess] = {}
         self._compilers_free_at = [0.0] * compilers
         self._driver_free_at = self._modeller_free_at = self._stored_at = 0.0
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._inbox: list[Callable[[], object]] = []
         self._order = itertools.count()
-        self._problems = {problem.id: problem for device_op in scheduler.device_ops for problem in device_op.problems}
+        self._problems = {problem.id: problem for problem in scheduler.states}
         scheduler.on_capacity(compilers, 1 << 62, expects_ranks=False)
 
     def add_rank(self, device: Device, node: str = "") -> int:
         number = len(self.scheduler.ranks)
-        self.processes[number] = Process()
+        self.processes[number] = SimulatedProcess()
         info = RankInfo(device=device, host=node or "simulated", slot="", capacity_bytes=1 << 62)
         self.scheduler.on_rank_ready(number, info, self.now, node)
         return number
@@ -94,7 +106,7 @@ class Simulation:
         heapq.heappush(self._events, (time, next(self._order), event))
 
     def answer(self, delay_s: float, event: Callable[[], object]) -> None:
-        """Reaches the scheduler when the driver next looks."""
+        """Schedules an event, which reaches the scheduler when the driver next looks."""
         self.at(self.now + delay_s + self.costs.latency_s, lambda: self._inbox.append(event))
 
     def reports(self, rank: int, batch: Batch) -> Iterator[tuple[float, Report]]:
@@ -122,18 +134,20 @@ class Simulation:
         self.now = max(self._driver_free_at, self.now if self._inbox else tick)
 
     def spend(self, seconds: float) -> float:
-        """Of the driver's time. Returns how long from now it is done."""
+        """Charges the driver some time. Returns how long from now it is done."""
         self.driver_busy_s += seconds
         self._driver_free_at += seconds
         return self._driver_free_at - self.now
 
-    def _execute(self, command: Command) -> None:
+    def _execute(self, command: SchedulerCommand) -> None:
         scheduler = self.scheduler
         match command:
             case Trial() | Final():
                 self.spend(self.costs.trial_s)
                 self._stored_at = self.now
                 self._store(command)
+            case ProgramTrial(trial, _):
+                self._execute(trial)  # sections need the id that only a db gives
             case CopyTrial(history, row, changes):
                 self._store(replace(history.trial(row), **changes))
             case Dispatch(rank, batch, _):
@@ -144,22 +158,26 @@ class Simulation:
                 digest, seconds = self.world.compile(command)
                 done = max(self.now + self.spend(self.costs.call_s), heapq.heappop(self._compilers_free_at)) + seconds
                 heapq.heappush(self._compilers_free_at, done)
-                self.answer(done - self.now, partial(scheduler.on_compiled, command, digest, "", seconds))
+                self.answer(done - self.now, partial(scheduler.on_compiled, command, digest, "", seconds, {}))
             case Prepare(problem, seed):
                 self.answer(self.spend(self.costs.call_s), partial(scheduler.on_prepared, problem, seed, 1))
-            case FitModel(device_op, job):
+            case FitModel(plan, job):
                 self._modeller_free_at = max(self.now, self._modeller_free_at) + self.costs.model_job_s
-                self.answer(self._modeller_free_at - self.now, partial(scheduler.on_model_fitted, device_op, job()))
+                self.answer(self._modeller_free_at - self.now, partial(scheduler.on_model_fitted, plan, job()))
             case Retire(rank):
                 self.processes.pop(rank, None)
+            case Forget():
+                pass
+            case _:
+                assert_never(command)
 
-    def _receive(self, rank: int, process: Process | None, batch: Batch) -> None:
+    def _receive(self, rank: int, process: SimulatedProcess | None, batch: Batch) -> None:
         if process and self.processes.get(rank) is process:
             process.batches.append(batch)
             if not process.busy:
                 self._work(rank, process, iter(()))
 
-    def _work(self, rank: int, process: Process, reports: Iterator[tuple[float, Report]]) -> None:
+    def _work(self, rank: int, process: SimulatedProcess, reports: Iterator[tuple[float, Report]]) -> None:
         """Works towards the next report, of this batch or of the next."""
         if self.processes.get(rank) is not process:
             return
@@ -172,7 +190,7 @@ class Simulation:
             self.answer(step[0], partial(self._report, rank, process, step[1]))
             self.at(self.now + step[0], partial(self._work, rank, process, reports))
 
-    def _report(self, rank: int, process: Process, report: Report) -> None:
+    def _report(self, rank: int, process: SimulatedProcess, report: Report) -> None:
         self.spend(self.costs.call_s)
-        if self.processes.get(rank) is process and self.scheduler.ranks[rank].account.left_at is None:
+        if self.processes.get(rank) is process and self.scheduler.ranks[rank].left_at is None:
             self.scheduler.on_report(rank, report)

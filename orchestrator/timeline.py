@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from warptune.orchestrator.scheduling.dispatching import Rank
+from warptune.orchestrator.scheduling.ranks import Rank
 from warptune.tasks.records import Section
 
 # None is the name of a total, so that no reader that goes by name can mistake the two.
@@ -25,23 +25,22 @@ class _Track:
     waiting: dict[str, tuple[float, float]] = field(default_factory=dict)  # first start and seconds, by activity
 
     def look(self, rank: Rank, earlier: float, now: float) -> None:
-        account = rank.account
-        if (busy_s := account.busy_s) != self.busy_s:
+        if (busy_s := rank.busy_s) != self.busy_s:
             spent: defaultdict[str, float] = defaultdict(float)
-            for name, seconds in account.sections.items():
+            for name, seconds in rank.sections.items():
                 spent[_ACTIVITIES.get(name, _SEARCH)] += seconds - self.totals.get(name, 0.0)
             self.free_at = max(self.free_at, min(earlier, now - (busy_s - self.busy_s)))
             for activity, seconds in spent.items():
                 self._add(activity, seconds)
-            self.busy_s, self.totals = busy_s, dict(account.sections)
-        if account.restarts != self.restarts:  # what it did since its last report is lost, a hang included
-            self.free_at, self.restarts = max(self.free_at, self.idle_at), account.restarts
+            self.busy_s, self.totals = busy_s, dict(rank.sections)
+        if rank.restarts != self.restarts:  # what it did since its last report is lost, a hang included
+            self.free_at, self.restarts = max(self.free_at, self.idle_at), rank.restarts
             self._add(_RESTART, now - self.free_at)
         if rank.up and not rank.batches:
             self.idle_at = now
 
     def spans(self) -> Iterator[tuple[str, float, float]]:
-        """One for each activity since the last call, with its start and seconds."""
+        """One span for each activity since the last call, with its start and seconds."""
         waiting, self.waiting = self.waiting, {}
         for activity, (first, seconds) in waiting.items():
             start = max(first, self.written_to)
@@ -56,7 +55,7 @@ class _Track:
 
 
 class Timeline:
-    """Within a stretch, a hundredth of the run so far, each activity's time is joined into one span.
+    """Makes spans of the ranks' time: one for each activity in each stretch, a hundredth of the run so far.
 
     So a rank's spans add up to its time exactly and never overlap, but their order within a stretch is approximate.
     """
@@ -67,12 +66,12 @@ class Timeline:
         self._looked_at = self._due_at = started
 
     def spans(self, now: float, *, last: bool = False) -> list[Section]:
-        """Those that are due. Costs next to nothing when none is."""
+        """The spans that are due. Costs next to nothing when none is."""
         if now - self._looked_at < _LOOK_S and not last:
             return []
         for number, rank in self._ranks.items():
             if number not in self._tracks:
-                self._tracks[number] = _Track(free_at=rank.account.joined_at, idle_at=rank.account.joined_at)
+                self._tracks[number] = _Track(free_at=rank.joined_at, idle_at=rank.joined_at)
             self._tracks[number].look(rank, self._looked_at, now)
         self._looked_at = now
         if now < self._due_at and not last:
@@ -84,7 +83,7 @@ class Timeline:
                 name=activity,
                 seconds=seconds,
                 start_s=start - self._started,
-                host=self._ranks[number].account.info.host,
+                host=self._ranks[number].info.host,
             )
             for number, track in self._tracks.items()
             for activity, start, seconds in track.spans()

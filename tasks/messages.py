@@ -81,6 +81,8 @@ class Outcome(NamedTuple):
     sections: tuple[Section, ...] = ()  # of an outside program, for each of its ranks
     energy_uj: float | None = None
     samples_uj: tuple[float, ...] = ()
+    rank: int | None = None  # filled in by the scheduler; None if it never reached one
+    host: str = ""
 
 
 @dataclass(frozen=True, slots=True)

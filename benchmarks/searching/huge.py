@@ -8,7 +8,7 @@ import warptune as wt
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
 from warptune.orchestrator.scheduling.commands import Prepare
-from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.shapes import Shape
 from warptune.tasks.devices import Device
 from warptune.tasks.messages import RankInfo
@@ -27,13 +27,11 @@ def first_proposals_s(rule, geometries):
     solver = wt.Python(name="huge", call=print, params=PARAMS, valid=rule)
     operation = wt.Operation(name="huge", fields={"n": int}, arguments=print, reference=print, solvers=[solver])
     planner = Planner({operation: [Shape({"n": n}) for n in range(geometries)]}, Options(budget=30), print)
-    scheduler, (device_op,) = Scheduler(Limits(timeout_s=30)), planner.device_ops(device)
-    scheduler.add_device_op(device_op)
-    for problem in planner.recalled(device_op, None):
-        scheduler.add_problem(problem)
+    scheduler, (device_op,) = Scheduler(timeout_s=30), planner.device_ops(device)
+    list(planner.admit(device_op, scheduler))
     scheduler.on_rank_ready(0, RankInfo(device=device, host="", slot="", capacity_bytes=1 << 40), 0.0)
-    opened = [command.problem for command in scheduler.step(0.0) if isinstance(command, Prepare)]
-    if not opened or not all(problem.pending for problem in opened):
+    opened = [scheduler.states[command.problem] for command in scheduler.step(0.0) if isinstance(command, Prepare)]
+    if not opened or not all(state.pending for state in opened):
         sys.exit("the search proposed nothing")
     return time.process_time() - started
 

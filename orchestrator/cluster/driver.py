@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import assert_never
 
 import ray
 
@@ -17,11 +18,10 @@ from warptune.orchestrator.cluster.seating import CpuNeeds, cpu_ranks_for, place
 from warptune.orchestrator.cluster.supplies import Binaries, Datasets, compile_capability
 from warptune.orchestrator.cluster.switchboard import PendingCalls
 from warptune.orchestrator.cluster.thoughts import ModelJobs
-from warptune.orchestrator.cluster.workers import MODELLING, PREPARING, WorkerPool
+from warptune.orchestrator.cluster.workers import PREPARING, WorkerPool
 from warptune.orchestrator.options import DEFAULT_TIMEOUT_S, Options, parse_duration
 from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.scheduling.commands import (
-    Command,
     Compile,
     CopyTrial,
     Dispatch,
@@ -30,6 +30,7 @@ from warptune.orchestrator.scheduling.commands import (
     Prepare,
     ProgramTrial,
     Retire,
+    SchedulerCommand,
 )
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.builds import compile_target
@@ -63,8 +64,10 @@ class Assignment:
 
 
 class Driver:
+    """The scheduler's shell on Ray: it owns the ranks, the worker pool and the calls to them."""
+
     def __init__(self, assignment: Assignment, embedded: Path | None) -> None:
-        """`embedded`: the folder of an embedded Ray, whose one node is all ours."""
+        """Takes as `embedded` the folder of an embedded Ray, whose one node is all ours."""
         self._assignment, self._scheduler, options = assignment, assignment.scheduler, assignment.options
         self._note = self._scheduler.ledger.note
         self._calls = PendingCalls()
@@ -103,7 +106,7 @@ class Driver:
 
     @property
     def is_finished(self) -> bool:
-        """On a cluster, a rank that is still starting may bring a new kind of device."""
+        """Whether all is done. On a cluster, a rank that is still starting may bring a new model of device."""
         expects_devices = self._watcher is not None and (self._is_gathering or not self._scheduler.ranks)
         return self._scheduler.is_finished and not expects_devices
 
@@ -151,7 +154,7 @@ class Driver:
     def _is_gathering(self) -> bool:
         return self._rank_pool.is_starting or (self._watcher is not None and self._watcher.is_placing)
 
-    def _execute(self, command: Command) -> None:
+    def _execute(self, command: SchedulerCommand) -> None:
         match command:
             case Trial() | Final():
                 self._assignment.store(command)
@@ -162,18 +165,19 @@ class Driver:
             case Dispatch(rank, batch, gang):
                 self._rank_pool.dispatch(rank, batch, gang)
             case Compile(build, defines, config):
-                on_compiled = partial(self._scheduler.on_compiled, command)
-                self.binaries.request(build.compile_job(defines, config), lambda *answer: on_compiled(*answer[:3]))
+                self.binaries.request(build.compile_job(defines, config), partial(self._scheduler.on_compiled, command))
             case CopyTrial(history, row, changes):
                 self._assignment.store(replace(history.trial(row), **changes))
             case Prepare(problem, seed):
                 self._datasets.prepare(problem, seed)
             case Forget(problem):
                 self._datasets.forget(problem)
-            case FitModel(device_op, job):
-                self._model_jobs.start(device_op, job)
+            case FitModel(plan, job):
+                self._model_jobs.start(plan, job)
             case Retire(rank):
                 self._rank_pool.retire(rank)
+            case _:
+                assert_never(command)
 
     def _use(self, node: Node) -> None:
         assignment = self._assignment
@@ -208,13 +212,12 @@ class Driver:
             self._rank_pool.add(node.id, node.host, context, place)
         capabilities = frozenset(compile_capability(kind, compile_target(node.cpu)) for kind in ("cpu", "cuda"))
         self.pool.add_node(node.id, node.host, context, layout, capabilities)
-        ignores_results = assignment.options.strategy in ("exhaustive", "random")
-        while not ignores_results and self.pool.count(MODELLING) < len(self._rank_pool) // _RANKS_PER_MODEL_WORKER:
-            self.pool.add_model_worker(node.id, node.host, context, layout.compiler_cpus)
+        add_worker = partial(self.pool.add_model_worker, node.id, node.host, context, layout.compiler_cpus)
+        self._model_jobs.allow_workers(len(self._rank_pool) // _RANKS_PER_MODEL_WORKER, add_worker)
         self._scheduler.on_capacity(self.pool.count(PREPARING), self._host_bytes, True)
 
     def _require_progress(self) -> None:
-        """Work that nobody is left to do ends the run with a message, and not with a hang."""
+        """Ends the run with a message, and not with a hang, if there is work that nobody is left to do."""
         if self._is_stuck("compilers", self.pool.lacks_capability()):
             raise SetupError(f"no compile actor is left. {self.pool.last_loss or self._nothing_free()}")
         if self._is_stuck("ranks", bool(self._assignment.kinds) and not self._rank_pool):

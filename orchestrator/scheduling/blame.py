@@ -1,12 +1,14 @@
 """Decides whose fault a failure is: a config's, a geometry's, a rank's, or nobody's."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from warptune.orchestrator.problem import Measurement, Task
-from warptune.orchestrator.scheduling.dispatching import InFlightBatch, Purpose, Rank, SuspectedFailure
 from warptune.orchestrator.scheduling.pipeline import Pipeline
+from warptune.orchestrator.scheduling.ranks import InFlightBatch, Purpose, Rank, SuspectedFailure
 from warptune.orchestrator.scheduling.stages import Stages
+from warptune.orchestrator.scheduling.state import SearchState, Task
 from warptune.orchestrator.scheduling.window import Window
+from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.messages import GeometryFailure, Outcome, PostMortem
 
 MOST_STRIKES = 3
@@ -14,88 +16,95 @@ _HOPELESS_STRIKES = 6  # it keeps dying in company, and never when that is looke
 _MOST_HELD = 64
 
 
-class Blame:
+class FaultAttribution:
+    """Holds failures until the rank has passed a canary, and reruns what a dead rank was doing."""
+
     def __init__(self, pipeline: Pipeline, stages: Stages) -> None:
         self._pipeline, self._stages = pipeline, stages
+        self._strikes: Counter[tuple[SearchState, Candidate | None]] = Counter()  # deaths; None for those in set-up
 
-    def suspect_config(self, rank: Rank, task: Task, outcome: Outcome, final: bool) -> None:
-        """Where there are other ranks, a failure counts only once this one has passed a control."""
-        suspected = SuspectedFailure(task, Measurement(outcome, rank.number, rank.account.info.host), final)
-        if len(self._stages.window_of(task.problem).ranks) > 1:
-            rank.suspects.append(suspected)
+    def clear_strikes(self, state: SearchState, candidate: Candidate | None) -> None:
+        self._strikes.pop((state, candidate), None)
+
+    def suspect(self, rank: Rank, task: Task, outcome: Outcome, final: bool) -> None:
+        """Takes a config's failure. Where there are other ranks, it counts only once this one has passed a canary."""
+        failure = SuspectedFailure(task, rank.sign(outcome), final)
+        if len(self._stages.window_of(task.state).ranks) > 1:
+            rank.suspects.append(failure)
         else:
-            self.uphold(rank, [suspected])
+            self.confirm(rank, [failure])
 
-    def uphold(self, rank: Rank, suspects: Sequence[SuspectedFailure]) -> None:
-        for task, measurement, final in suspects:
-            if not task.problem.is_open:
+    def confirm(self, rank: Rank, suspects: Sequence[SuspectedFailure]) -> None:
+        """Stores failures as their configs' fault."""
+        for task, outcome, final in suspects:
+            if task.state.has_ended:
                 continue
             if final:
-                self._pipeline.overturn(task, measurement)
+                self._pipeline.overturn(task, outcome)
             else:
-                rank.account.trials += 1
-                self._pipeline.record(task, measurement)
-            self._stages.requeue(task.problem, [], final)
+                rank.trials += 1
+                self._pipeline.record(task, outcome)
+            self._stages.requeue(task.state, [], final)
 
     def dismiss(self, suspects: Sequence[SuspectedFailure]) -> None:
+        """Has failed configs tried again."""
         for task, _, final in suspects:
-            self._stages.requeue(task.problem, [task], final)
+            self._stages.requeue(task.state, [task], final)
 
-    def settle_without_control(self, window: Window, is_quiet: bool) -> bool:
-        """Upholds what no control is going to test. Returns whether there was any."""
-        holders = [rank for rank in window.ranks if rank.suspects]
+    def confirm_without_canary(self, window: Window) -> bool:
+        """Confirms the failures that no canary is going to test. Returns whether there were any."""
+        if not (holders := [rank for rank in window.ranks if rank.suspects]):
+            return False
         fails_everywhere = all(len(rank.suspects) >= _MOST_HELD for rank in window.ranks)
-        hopeless = window.control.task is None and (is_quiet or fails_everywhere)
-        if not holders or not (hopeless or len(window.ranks) == 1):
+        if len(window.ranks) > 1 and (window.canary.task or not (fails_everywhere or _is_quiet(window))):
             return False
         for rank in holders:
-            self.uphold(rank, rank.take_suspects())
+            self.confirm(rank, rank.take_suspects())
         return True
 
     def investigate(self, rank: Rank, batches: Sequence[InFlightBatch], death: PostMortem) -> list[InFlightBatch]:
-        """Takes out of `batches` what is guilty or suspected. Returns what the new process must run first."""
-        batches = [batch for batch in batches if batch.problem.is_open]
+        """Takes out of a dead rank's `batches` what is guilty or suspected. Returns what its successor runs first."""
+        batches = [batch for batch in batches if not batch.state.has_ended]
         batch = next((batch for batch in batches if death.job in batch.tasks), None)
         if batch is None or death.job is None:
             self._died_between_jobs(rank, batches, death)
             return []
-        task, problem = batch.tasks[death.job], batch.problem
-        problem.strikes[task.candidate] += 1
-        if death.doubtful and problem.strikes[task.candidate] < MOST_STRIKES:
+        task, state, is_probe = batch.tasks[death.job], batch.state, batch.purpose == Purpose.PROBE
+        self._strikes[state, task.candidate] += 1
+        strikes = self._strikes[state, task.candidate]
+        # Unless it was alone in a new process, an earlier config may have done the damage.
+        is_guilty = is_probe or death.first or strikes >= _HOPELESS_STRIKES
+        if death.doubtful and strikes < MOST_STRIKES:
             is_guilty = False  # it may have been killed from outside
-        elif batch.purpose == Purpose.PROBE:
-            is_guilty = True
-        else:
-            # Unless it was alone in a new process, an earlier config may have done the damage.
-            is_guilty = death.first or problem.strikes[task.candidate] >= _HOPELESS_STRIKES
-        if not is_guilty and (task.width > 1 or batch.purpose == Purpose.PROBE):
+        if not is_guilty and (task.width > 1 or is_probe):
             return []
         finalists = list(batch.tasks.values())
-        for other in batches if batch.purpose == Purpose.PROBE else [batch]:
+        for other in batches if is_probe else [batch]:
             if other.purpose == batch.purpose:
-                other.settle(task)
-        if is_guilty:
-            culprit = finalists[0] if batch.purpose == Purpose.PROBE else task
-            victim = "" if culprit is task else f"after it had run, {problem.device_op.describe(task.candidate)} died: "
-            self.suspect_config(
-                rank, culprit, Outcome(culprit.id, death.status, detail=victim + death.detail), batch.final
-            )
-            return []
-        return (
-            self._probes(task, finalists) if batch.final else [InFlightBatch(problem, {task.id: task}, Purpose.SEARCH)]
-        )
+                other.remove(task)
+        if not is_guilty:
+            return self._probes(task, finalists) if batch.final else [InFlightBatch([task], Purpose.SEARCH)]
+        culprit = finalists[0] if is_probe else task
+        victim = "" if culprit is task else f"after it had run, {state.device_op.describe(task.candidate)} died: "
+        self.suspect(rank, culprit, Outcome(culprit.id, death.status, detail=victim + death.detail), batch.final)
+        return []
 
     def _probes(self, suspect: Task, finalists: Sequence[Task]) -> list[InFlightBatch]:
-        """The suspect alone, then behind each of the others. If one of these dies, its first config is guilty."""
+        """Batches of the suspect alone, then behind each other finalist. If one dies, its first config is guilty."""
         groups = [[suspect], *([other, suspect] for other in finalists if other is not suspect)]
-        copies = [list(map(self._pipeline.repeat, group)) for group in groups]
-        return [InFlightBatch(suspect.problem, {task.id: task for task in group}, Purpose.PROBE) for group in copies]
+        return [InFlightBatch(list(map(self._pipeline.repeat, group)), Purpose.PROBE) for group in groups]
 
     def _died_between_jobs(self, rank: Rank, batches: Sequence[InFlightBatch], death: PostMortem) -> None:
-        problem = next((batch.problem for batch in batches if batch.problem.id == death.problem), None)
-        if problem is None or death.job is not None:
+        state = next((batch.state for batch in batches if batch.state.problem.id == death.problem), None)
+        if state is None or death.job is not None:
             rank.strikes += 1
             return
-        problem.strikes[None] += 1
-        if problem.strikes[None] >= MOST_STRIKES:
-            self._stages.close(problem, GeometryFailure(f"ranks keep dying while they set it up: {death.detail}"))
+        self._strikes[state, None] += 1
+        if self._strikes[state, None] >= MOST_STRIKES:
+            self._stages.close(state, GeometryFailure(f"ranks keep dying while they set it up: {death.detail}"))
+
+
+def _is_quiet(window: Window) -> bool:
+    """Whether no event is on its way."""
+    waits = (s.compiling or s.plan.model_jobs or not all(s.residency.datasets.values()) for s in window.open)
+    return not any(waits) and all(rank.up and not rank.batches for rank in window.ranks)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from warptune.orchestrator.problem import DeviceOperation, Problem
+from warptune.orchestrator.problem import Problem
+from warptune.orchestrator.scheduling.state import SearchPlan
 from warptune.storage.history import History
 from warptune.tasks.builds import Build, Macros
 from warptune.tasks.messages import Batch
@@ -11,7 +12,7 @@ from warptune.tasks.records import Final, Section, Trial
 
 
 class Compile(NamedTuple):
-    """Answered by `on_compiled`."""
+    """Compile one config. Answered by `on_compiled`."""
 
     build: Build
     defines: Macros
@@ -26,13 +27,13 @@ class Prepare(NamedTuple):
 
 
 class Forget(NamedTuple):
-    """A problem's datasets are no longer needed."""
+    """Free a problem's datasets."""
 
     problem: Problem
 
 
 class Dispatch(NamedTuple):
-    """Answered by `on_report`, until one is the last, or by `on_rank_down`."""
+    """Send a batch to a rank. Answered by `on_report`, until one is the last, or by `on_rank_down`."""
 
     rank: int
     batch: Batch
@@ -42,7 +43,7 @@ class Dispatch(NamedTuple):
 class FitModel(NamedTuple):
     """Run a strategy's job, off the driver's loop. Answered by `on_model_fitted`."""
 
-    device_op: DeviceOperation
+    plan: SearchPlan
     job: Callable[[], object]
 
 
@@ -67,4 +68,4 @@ class ProgramTrial(NamedTuple):
     sections: tuple[Section, ...]
 
 
-Command = Compile | Prepare | Forget | Dispatch | FitModel | Retire | CopyTrial | ProgramTrial | Trial | Final
+SchedulerCommand = Compile | Prepare | Forget | Dispatch | FitModel | Retire | CopyTrial | ProgramTrial | Trial | Final

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from warptune.orchestrator.problem import Problem, Task
+from warptune.orchestrator.scheduling.state import SearchState, Task
 
 _EVERY_S = 10.0
 _MOST_SHARE = 0.02  # of a rank's time
@@ -22,8 +22,8 @@ class _Record:
     failing_since: float = 0.0
 
 
-class Control:
-    """Of one kind of device. With a single rank there is nothing to compare, and it does nothing."""
+class Canary:
+    """A config that works on one model of device, and each rank's record of it. With one rank it is never run."""
 
     def __init__(self) -> None:
         self.task: Task | None = None
@@ -34,8 +34,8 @@ class Control:
         if self.task is None and task.width == 1:
             self.task = task
 
-    def uses(self, problem: Problem) -> bool:
-        return self.task is not None and self.task.problem is problem
+    def uses(self, state: SearchState) -> bool:
+        return self.task is not None and self.task.state is state
 
     def drop(self) -> None:
         self.task = None
@@ -48,14 +48,14 @@ class Control:
         return self._records[rank].failures > 0
 
     def passed(self, rank: int, time_us: float, cost_s: float, ranks: Sequence[int], now: float) -> str:
-        """Why the rank should be set aside; empty if it should not."""
+        """Records a pass. Returns why the rank should be set aside as slow, or an empty string."""
         assert self.task is not None
         record, self._passed_at = self._records[rank], now
         record.failures = 0
         record.times_us.append(time_us)
         others = [min(times) for other in ranks if other != rank and (times := self._records[other].times_us)]
         usual_us = statistics.median(others) if others else time_us
-        limit_us = usual_us * _SLOW[self.task.problem.device_op.device.kind]
+        limit_us = usual_us * _SLOW[self.task.state.device_op.device.kind]
         record.due = now + (_AGAIN_S if time_us > limit_us or not others else max(_EVERY_S, cost_s / _MOST_SHARE))
         if len(record.times_us) == _IN_A_ROW and min(record.times_us) > limit_us:
             ratio = min(record.times_us) / usual_us
@@ -63,7 +63,7 @@ class Control:
         return ""
 
     def failed(self, rank: int, detail: str, ranks: Sequence[int], now: float) -> str:
-        """Likewise. The fault is the rank's only if the control has worked elsewhere since it began."""
+        """Records a failure. Returns why the rank should be set aside, if the canary has since passed elsewhere."""
         record = self._records[rank]
         if not record.failures:
             record.failing_since = now

@@ -1,44 +1,43 @@
-"""The scheduler: a state machine with no Ray, no clock and no I/O.
+"""The scheduler: a state machine with no Ray, no clock and no I/O."""
 
-A shell reports events through the `on_` methods, and carries out the commands that `step` returns.
-"""
+from collections.abc import Iterator
 
-from collections import deque
-from dataclasses import dataclass
-from functools import partial
-
-from warptune.orchestrator.problem import DeviceOperation, Measurement, Problem
+from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.results import OUT_OF_TIME
-from warptune.orchestrator.scheduling.blame import MOST_STRIKES, Blame
-from warptune.orchestrator.scheduling.commands import Command, Compile, Retire
-from warptune.orchestrator.scheduling.dispatcher import Dispatcher
-from warptune.orchestrator.scheduling.dispatching import InFlightBatch, Purpose, Rank
-from warptune.orchestrator.scheduling.ledger import Ledger, RankAccount
+from warptune.orchestrator.scheduling.blame import MOST_STRIKES, FaultAttribution
+from warptune.orchestrator.scheduling.commands import Compile, Retire, SchedulerCommand
+from warptune.orchestrator.scheduling.dispatcher import BatchDispatcher
+from warptune.orchestrator.scheduling.ledger import Ledger
 from warptune.orchestrator.scheduling.pipeline import Pipeline
+from warptune.orchestrator.scheduling.ranks import InFlightBatch, Purpose, Rank
 from warptune.orchestrator.scheduling.stages import Stages
+from warptune.orchestrator.scheduling.state import SearchPlan, SearchState
+from warptune.orchestrator.scheduling.time_budget import TimeBudget
 from warptune.orchestrator.scheduling.window import Window
+from warptune.orchestrator.search.protocol import Candidate
+from warptune.tasks.compilers.resources import Kernels
 from warptune.tasks.messages import GeometryFailure, Outcome, PostMortem, RankInfo, Report
 
 _MOST_LOST_DATASETS = 8
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Limits:
-    timeout_s: float
-    deadline: float | None = None  # on the clock that `step` is given
+_LEAST_COST_S = 1e-3
+_COST_UNDER_A_BUDGET = 0.1  # an exponent
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
-        self.limits, self.ledger = limits, Ledger()
-        self.device_ops: list[DeviceOperation] = []
+    """A shell reports events through the `on_` methods, and carries out the commands that `step` returns."""
+
+    def __init__(self, timeout_s: float, deadline: float | None = None) -> None:
+        """Takes the limit on one run of a kernel, and the end of --time on the clock that `step` is given."""
+        self.deadline, self.ledger = deadline, Ledger()
+        self.plans: list[SearchPlan] = []
+        self.states: dict[Problem, SearchState] = {}
         self.ranks: dict[int, Rank] = {}
         self.windows: dict[str, Window] = {}  # by device
-        self._outbox: list[Command] = []
-        self._pipeline = Pipeline(self._outbox, self.ledger, limits.timeout_s)
+        self._outbox: list[SchedulerCommand] = []
+        self._pipeline = Pipeline(self._outbox, self.ledger, timeout_s)
         self._stages = Stages(self._outbox, self._pipeline, self.windows)
-        self._dispatcher = Dispatcher(self._outbox, self._pipeline, self._stages)
-        self._blame = Blame(self._pipeline, self._stages)
+        self._dispatcher = BatchDispatcher(self._outbox, self._pipeline, self._stages)
+        self._faults = FaultAttribution(self._pipeline, self._stages)
         self._host_bytes = 1 << 62
         self._now = 0.0
 
@@ -50,231 +49,242 @@ class Scheduler:
     def compilers(self) -> int:
         return self._pipeline.compilers
 
-    @property
-    def latest(self) -> deque[Problem]:
-        """The last problems to finish."""
-        return self._stages.latest
+    def recent(self) -> Iterator[SearchState]:
+        """The open problems, then the last to finish, newest first."""
+        yield from (state for window in self.windows.values() for state in window.open)
+        yield from reversed(self._stages.latest)
 
-    def add_device_op(self, device_op: DeviceOperation) -> None:
-        self.device_ops.append(device_op)
-        window = self._window(device_op.record.device)
-        device_op.cost_s = partial(self._pipeline.cost_s, window.ranks)
+    def cost_s(self, state: SearchState, candidate: Candidate | None) -> float:
+        """What a trial adds to the run's time; a typical one's if None. Under a budget of trials it counts for less."""
+        problem, ranks = state.problem, len(self._stages.window_of(state).ranks)
+        solver, config = candidate or (problem.solvers[0], -1)
+        seconds = max(_LEAST_COST_S, (state.residency.trial_s or 0.0) / max(1, ranks))
+        seconds += self._pipeline.compile_cost_s(
+            Compile(state.device_op.builds[solver], problem.defines[solver], config)
+        )
+        return seconds if problem.budget is None else float(seconds**_COST_UNDER_A_BUDGET)
 
-    def add_problem(self, problem: Problem) -> None:
-        self.ledger.reused += problem.spent
-        self._stages.admit(problem)
+    def add_plan(self, plan: SearchPlan) -> None:
+        self.plans.append(plan)
+        self.states |= {state.problem: state for state in plan.states}
+        self._window(plan.device_op.record.device)
 
-    def step(self, now: float) -> list[Command]:
+    def admit(self, state: SearchState) -> None:
+        """Takes on one of a plan's problems, once it has resumed."""
+        self.ledger.reused += state.spent
+        if not state.has_ended:
+            self._stages.admit(state)
+
+    def step(self, now: float) -> list[SchedulerCommand]:
         self._now = now
         for window in self.windows.values():
-            self._keep_time(window)
+            if isinstance(window.time, TimeBudget):
+                self._keep_time(window, window.time)
             while self._turn(window):
                 pass
         return self.drain()
 
-    def drain(self) -> list[Command]:
+    def drain(self) -> list[SchedulerCommand]:
         """The commands that events have led to so far."""
         commands, self._outbox[:] = self._outbox[:], []
         return commands
 
     def on_capacity(self, compilers: int, host_bytes: int, expects_ranks: bool) -> None:
-        """`host_bytes`: room for datasets off the ranks. `expects_ranks`: some are still starting."""
+        """Learns how many compilers there are, the room for datasets off the ranks, and whether ranks are starting."""
         self._pipeline.compilers, self._host_bytes = max(1, compilers), host_bytes
         self._dispatcher.expects_ranks = expects_ranks
 
-    def on_compiled(self, request: Compile, digest: str, log: str, seconds: float) -> None:
-        """`digest` is the binary's; empty if there is none."""
-        for problem in self._pipeline.on_compiled(request, digest, log, seconds):
-            self._stages.move(problem)
+    def on_compiled(self, request: Compile, digest: str, log: str, seconds: float, kernels: Kernels) -> None:
+        """Takes a binary's digest, which is empty if it did not compile."""
+        for state in self._pipeline.on_compiled(request, digest, log, seconds, kernels):
+            self._stages.wake(state)
 
     def on_prepared(self, problem: Problem, seed: int, footprint: int) -> None:
-        if not problem.footprint:
-            problem.preparing_s = self._now - problem.opened_at
-        problem.datasets[seed], problem.footprint = True, max(1, footprint)
-        self._stages.window_of(problem).saw_footprint(footprint)
+        residency, window = self.states[problem].residency, self._stages.window_of(self.states[problem])
+        if not residency.footprint:
+            residency.preparing_s = self._now - residency.opened_at
+        residency.datasets[seed], residency.footprint = True, max(1, footprint)
+        window.largest_footprint = max(window.largest_footprint, footprint)
 
-    def on_model_fitted(self, device_op: DeviceOperation, result: object) -> None:
-        assert device_op.modeller is not None
-        device_op.model_jobs -= 1
-        device_op.modeller.job_done(result)
-        for problem in self.windows[device_op.record.device].open:
-            if problem.device_op is device_op and (problem.awaits_strategy or not problem.pending):
-                self._stages.move(problem)
+    def on_model_fitted(self, plan: SearchPlan, result: object) -> None:
+        plan.finish_model_job(result)
+        for state in self.windows[plan.device_op.record.device].open:
+            if state.plan is plan and (state.awaits_strategy or not state.pending):
+                self._stages.wake(state)
 
     def on_geometry_failed(self, problem: Problem, failure: GeometryFailure) -> None:
-        if problem.is_open:
-            self._stages.close(problem, failure)
-        if (control := self._stages.window_of(problem).control).uses(problem):
-            control.drop()
+        state = self.states[problem]
+        if not state.has_ended:
+            self._stages.close(state, failure)
+        if (canary := self._stages.window_of(state).canary).uses(state):
+            canary.drop()
 
     def on_rank_ready(
         self, number: int, info: RankInfo, now: float, node: str = "", shares_cores: bool = False
     ) -> None:
-        rank = self.ranks[number] = Rank(RankAccount(number, info, now), node, shares_cores)
+        rank = self.ranks[number] = Rank(number, info, now, node, shares_cores)
         self._window(info.device.id).ranks.append(rank)
 
     def on_report(self, number: int, report: Report) -> None:
         rank = self.ranks[number]
-        batch = rank.batches[0]
-        problem = batch.problem
-        rank.account.add(report, problem.work)
+        batch = rank.batches.popleft() if report.last else rank.batches[0]
+        problem = batch.state.problem
+        rank.add(report, problem.work)
         batch.seconds += sum(report.sections.values())
-        for peer in batch.peers[1:]:
-            peer.account.add(Report(sections=report.sections), problem.work)
+        for peer in batch.gang[1:]:
+            peer.add(Report(sections=report.sections), problem.work)
         for warning in report.warnings:
-            self.ledger.note(f"rank {number} on {rank.account.info.host}: {warning}")
-        if report.last:
-            rank.batches.popleft()
+            self.ledger.note(f"rank {number} on {rank.info.host}: {warning}")
         if report.outcomes:
             self._take_outcomes(rank, batch, report)
         if report.failure:
             self.on_geometry_failed(problem, report.failure)
-        is_needed = problem.is_open or self._stages.window_of(problem).control.uses(problem)
-        if report.lost_dataset is not None and problem.datasets.get(report.lost_dataset) and is_needed:
-            del problem.datasets[report.lost_dataset]
-            problem.lost_datasets += 1
-            if problem.lost_datasets < _MOST_LOST_DATASETS:
-                self._stages.prepare(problem, report.lost_dataset)
-            else:
-                self.on_geometry_failed(
-                    problem, GeometryFailure("ranks cannot fetch its inputs from Ray's object store")
-                )
+        if report.lost_dataset is not None:
+            self._replace_dataset(batch.state, report.lost_dataset)
         if report.last:
-            self._land(batch)
+            self._complete(batch)
 
     def on_rank_down(self, number: int) -> None:
-        """Its work waits for `on_rank_restarted` or `on_rank_lost`: only they can tell whose fault it was."""
+        """Holds a rank's work until `on_rank_restarted` or `on_rank_lost`: only they can tell whose fault it was."""
         rank = self.ranks[number]
         rank.up, rank.releases = False, []
-        for problem in self._window_of(rank).open:
-            problem.holders.discard(number)
+        for state in self._window_of(rank).open:
+            state.residency.holders.discard(number)
 
     def on_rank_restarted(self, number: int, death: PostMortem | None) -> None:
-        """`death` is None if the shell replaced a healthy process."""
+        """Looks into a rank's `death`, which is None if the shell replaced a healthy process."""
         rank = self.ranks[number]
-        batches, rank.batches, rank.up = list(rank.batches), deque(), True
-        rank.account.restarts += 1
-        control = next((f for f in batches if f.purpose == Purpose.CONTROL and death and death.job in f.tasks), None)
-        inquiries = self._blame.investigate(rank, batches, death) if death and not control else []
+        batches, rank.up = list(rank.batches), True
+        rank.batches.clear()
+        rank.restarts += 1
+        canary = next((b for b in batches if b.purpose == Purpose.CANARY and death and death.job in b.tasks), None)
+        reruns = self._faults.investigate(rank, batches, death) if death and not canary else []
         for batch in reversed(batches):
-            self._land(batch)
-        if control and death:
-            self._judge_control(rank, control, Outcome(0, death.status, detail=death.detail), 0.0)
-        elif inquiries:
-            for inquiry in inquiries:
-                self._dispatcher.send(rank, inquiry, self._now)
-        elif rank.strikes >= MOST_STRIKES:
+            self._complete(batch)
+        for batch in reruns:
+            self._dispatcher.send(rank, batch, self._now)
+        if canary and death:
+            self._judge_canary(rank, canary, Outcome(0, death.status, detail=death.detail), 0.0)
+        elif not reruns and rank.strikes >= MOST_STRIKES:
             self._set_aside(rank, f"it died {rank.strikes} times in a row with no config to blame")
 
     def on_rank_lost(self, number: int, reason: str) -> None:
-        """Its work is redone elsewhere, and nothing is blamed."""
+        """Has a rank's work redone elsewhere, and blames nothing."""
         rank = self.ranks[number]
         self.on_rank_down(number)
         self._window_of(rank).ranks.remove(rank)
-        rank.account.left_at, rank.account.detail = self._now, reason
-        self.ledger.note(f"rank {number} on {rank.account.info.host} has left the run: {reason}.")
-        self._blame.dismiss(rank.take_suspects())
+        rank.left_at, rank.detail = self._now, reason
+        self.ledger.note(f"rank {number} on {rank.info.host} has left the run: {reason}.")
+        self._faults.dismiss(rank.take_suspects())
         while rank.batches:
-            self._land(rank.batches.pop())
+            self._complete(rank.batches.pop())
 
     def give_up(self, device: str, reason: str) -> None:
         """Ends every unfinished problem of a device."""
         window = self.windows[device]
-        for problem in window.abandon_waiting():
-            problem.end(GeometryFailure(reason))
-        for problem in list(window.open):
-            self._stages.close(problem, GeometryFailure(reason))
+        for state in window.abandon_waiting():
+            state.end(GeometryFailure(reason))
+        for state in list(window.open):
+            self._stages.close(state, GeometryFailure(reason))
 
     def _window(self, device: str) -> Window:
         if device not in self.windows:
-            self.windows[device] = Window(timed=self.limits.deadline is not None)
+            self.windows[device] = Window(self.deadline)
         return self.windows[device]
 
     def _window_of(self, rank: Rank) -> Window:
-        return self.windows[rank.account.info.device.id]
+        return self.windows[rank.info.device.id]
 
     def _turn(self, window: Window) -> bool:
-        """Returns whether another would do more."""
+        """Does one round of a device's work. Returns whether another would do more."""
         self._stages.advance()
         starved = self._dispatcher.dispatch(window, self._now)
-        if starved and window.next and not window.next.device_op.ignores_results:
+        if starved and window.next and not window.next.plan.ignores_results:
             # A model's picks for one more geometry would mostly need new binaries, and be made knowing less.
             starved = len(self._pipeline.waiting) < self._pipeline.compile_room
         if window.may_open(starved, self.compilers, self._host_bytes):
             self._stages.open(window, self._now)
             return True
-        if self._stages.unpark(window, is_full=not window.may_open(True, len(window), self._host_bytes)):
-            return True
-        return any(rank.suspects for rank in window.ranks) and self._blame.settle_without_control(
-            window, self._dispatcher.is_quiet(window)
-        )
+        is_full = not window.may_open(True, len(window), self._host_bytes)
+        return self._stages.unpark(window, is_full) or self._faults.confirm_without_canary(window)
 
-    def _keep_time(self, window: Window) -> None:
-        if self.limits.deadline is None:
-            return
-        for problem in window.out_of_time(self._now, self.limits.deadline):
-            self._pipeline.drop_optional(problem)
-            self._stages.move(problem)
-        for problem in window.focus():
-            self._stages.move(problem)
-        for problem in window.abandon_waiting() if self._now > self.limits.deadline else ():
-            problem.cut_short = True
-            problem.end(GeometryFailure(f"{OUT_OF_TIME} before its turn"))
-        for problem in window.overdue(self._now, self.limits.deadline):
-            problem.cut_short = True
-            self._stages.close(problem, GeometryFailure(f"{OUT_OF_TIME} before its final"))
+    def _keep_time(self, window: Window, budget: TimeBudget) -> None:
+        for state in budget.close_searches(self._now):
+            state.cut_off()
+            self._stages.wake(state)
+        for state in budget.refocus():
+            self._stages.wake(state)
+        for state in window.abandon_waiting() if self._now > budget.deadline else ():
+            state.end(GeometryFailure(f"{OUT_OF_TIME} before its turn"), out_of_time=True)
+        for state in budget.overdue(self._now):
+            self._stages.close(state, GeometryFailure(f"{OUT_OF_TIME} before its final"), out_of_time=True)
 
     def _take_outcomes(self, rank: Rank, batch: InFlightBatch, report: Report) -> None:
-        problem, outcomes = batch.problem, report.outcomes
+        state, outcomes = batch.state, report.outcomes
         seconds = sum(seconds for name, seconds in report.sections.items() if name != "setup")
-        if batch.purpose == Purpose.CONTROL:
-            return self._judge_control(rank, batch, outcomes[0], seconds)
-        if not problem.is_open:
+        if batch.purpose == Purpose.CANARY:
+            return self._judge_canary(rank, batch, outcomes[0], seconds)
+        if state.has_ended:
             return
-        rank.strikes = problem.strikes[None] = problem.lost_datasets = 0
+        rank.strikes = state.residency.losses = 0
+        self._faults.clear_strikes(state, None)
         if batch.purpose == Purpose.PROBE:
             if any(other.purpose == Purpose.PROBE for other in rank.batches):
-                batch.tasks = {}  # only the last one's landing has the final held again
+                batch.tasks = {}  # only the last one's completion has the final held again
             return
-        failures = [(batch.tasks[one.job], one) for one in outcomes if one.time_us is None]
+        passes = [one for one in outcomes if one.time_us is not None]
+        failures = [one for one in outcomes if one.time_us is None]
         if batch.final and not failures:
             return self._stages.conclude(rank, batch, outcomes)
-        if not all(peer.up for peer in batch.peers):  # they are run again when the batch lands
-            outcomes, failures = tuple(one for one in outcomes if one.time_us is not None), []
-        for task, outcome in failures[: 1 if batch.final else None]:
-            batch.settle(task)
-            self._blame.suspect_config(rank, task, outcome, batch.final)
-        if batch.final or not outcomes:
+        if not all(peer.up for peer in batch.gang):
+            failures = []  # they are run again when the batch is complete
+        for outcome in failures[: 1 if batch.final else None]:
+            batch.remove(task := batch.tasks[outcome.job])
+            self._faults.suspect(rank, task, outcome, batch.final)
+        if batch.final or not (passes or failures):
             return
-        control, host = self._window_of(rank).control, rank.account.info.host
-        for outcome in outcomes:
-            if outcome.time_us is not None:
-                task = batch.tasks.pop(outcome.job)
-                control.adopt(task)
-                problem.strikes.pop(task.candidate, None)
-                self._pipeline.record(task, Measurement(outcome, rank.number, host))
-        rank.account.trials += len(outcomes) - len(failures)
-        problem.trial_s = (seconds / len(outcomes) + (problem.trial_s or seconds / len(outcomes))) / 2
-        self._stages.move(problem)
+        for outcome in passes:
+            task = batch.tasks.pop(outcome.job)
+            self._window_of(rank).canary.adopt(task)
+            self._faults.clear_strikes(state, task.candidate)
+            self._pipeline.record(task, rank.sign(outcome))
+        rank.trials += len(passes)
+        trial_s = seconds / (len(passes) + len(failures))
+        state.residency.trial_s = (trial_s + (state.residency.trial_s or trial_s)) / 2
+        self._stages.wake(state)
 
-    def _judge_control(self, rank: Rank, batch: InFlightBatch, outcome: Outcome, cost_s: float) -> None:
+    def _replace_dataset(self, state: SearchState, seed: int) -> None:
+        residency = state.residency
+        if residency.datasets.get(seed) and (not state.has_ended or self._stages.window_of(state).canary.uses(state)):
+            del residency.datasets[seed]
+            residency.losses += 1
+            if residency.losses < _MOST_LOST_DATASETS:
+                return self._stages.prepare(state, seed)
+            failure = GeometryFailure("ranks cannot fetch its inputs from Ray's object store")
+            self.on_geometry_failed(state.problem, failure)
+
+    def _judge_canary(self, rank: Rank, batch: InFlightBatch, outcome: Outcome, cost_s: float) -> None:
         window = self._window_of(rank)
-        if window.control.task is None or window.control.task.problem is not batch.problem:
+        if not window.canary.uses(batch.state):
             return
         numbers = [other.number for other in window.ranks]
         if outcome.time_us is None:
-            reason = window.control.failed(rank.number, outcome.detail.partition("\n")[0], numbers, self._now)
+            reason = window.canary.failed(rank.number, outcome.detail.partition("\n")[0], numbers, self._now)
         else:
-            suspects, batch.suspects = batch.suspects, ()
-            self._blame.uphold(rank, suspects)
-            reason = window.control.passed(rank.number, outcome.time_us, cost_s, numbers, self._now)
+            self._faults.confirm(rank, batch.suspects)
+            batch.suspects = ()
+            reason = window.canary.passed(rank.number, outcome.time_us, cost_s, numbers, self._now)
         if reason:
             self._set_aside(rank, reason)
 
-    def _land(self, batch: InFlightBatch) -> None:
-        suspects, batch.suspects = batch.suspects, ()
-        self._blame.dismiss(suspects)
-        self._dispatcher.land(batch)
+    def _complete(self, batch: InFlightBatch) -> None:
+        """Frees a finished or abandoned batch's ranks, and puts back what it did not do."""
+        self._faults.dismiss(batch.suspects)
+        batch.suspects = ()
+        for peer in batch.gang:
+            peer.lent = False
+        if batch.tasks and batch.purpose != Purpose.CANARY:
+            self._stages.requeue(batch.state, list(batch.tasks.values()), batch.final)
 
     def _set_aside(self, rank: Rank, reason: str) -> None:
         self._outbox.append(Retire(rank.number))

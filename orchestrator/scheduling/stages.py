@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warptune.orchestrator.problem import DeviceOperation, Problem, Stage, Task
 from warptune.orchestrator.scheduling import contest, crossing
-from warptune.orchestrator.scheduling.commands import Command, FitModel, Forget, Prepare
-from warptune.orchestrator.scheduling.dispatching import InFlightBatch, Rank
+from warptune.orchestrator.scheduling.commands import FitModel, Forget, Prepare, SchedulerCommand
 from warptune.orchestrator.scheduling.pipeline import Pipeline
+from warptune.orchestrator.scheduling.ranks import InFlightBatch, Rank
+from warptune.orchestrator.scheduling.state import Phase, SearchState, Task
 from warptune.orchestrator.scheduling.window import Window
 from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED
 from warptune.tasks.errors import SpecError
@@ -21,165 +21,147 @@ _LATEST_KEPT = 64
 
 
 class Stages:
-    def __init__(self, outbox: list[Command], pipeline: Pipeline, windows: dict[str, Window]) -> None:
+    """Decides when each problem moves to its next phase."""
+
+    def __init__(self, outbox: list[SchedulerCommand], pipeline: Pipeline, windows: dict[str, Window]) -> None:
         self._outbox, self._pipeline, self._windows = outbox, pipeline, windows
-        self._moved: dict[Problem, None] = {}
-        self.latest: deque[Problem] = deque(maxlen=_LATEST_KEPT)  # finished in this run
+        self._woken: dict[SearchState, None] = {}
+        self.latest: deque[SearchState] = deque(maxlen=_LATEST_KEPT)  # finished in this run
 
-    def window_of(self, problem: Problem) -> Window:
-        return self._windows[problem.device_op.record.device]
+    def window_of(self, state: SearchState) -> Window:
+        return self._windows[state.device_op.record.device]
 
-    def admit(self, problem: Problem) -> None:
-        """Once it has recalled what the db knows. If that leaves nothing to do, it ends here."""
-        if problem.stage == Stage.DONE:
-            return
-        problem.propose([*problem.defaults, *problem.incumbents])
-        if not problem.device_op.is_retiming:
-            problem.propose([*problem.substitutes, *filter(problem.is_worth_retrying, problem.lacked_memory)])
-        if problem.device_op.is_retiming or not problem.solvers:
-            problem.exhausted = True
-        elif not problem.pending and (
-            problem.device_op.ignores_results or problem.spent >= (problem.budget or math.inf)
-        ):
-            self._pipeline.ask(problem, 1)
-        problem.reserved = 0 if problem.exhausted else crossing.reserve_for(problem)
-        if problem.exhausted and not problem.pending:
-            wanted = contest.finalists(problem)
-            if contest.is_settled(problem, wanted) if wanted else not contest.withdrawal(problem):
-                return problem.end(None if wanted else nothing_works(problem))
-        self.window_of(problem).add(problem)
+    def admit(self, state: SearchState) -> None:
+        """Queues a resumed problem in its window, or ends it if the db leaves nothing to do."""
+        problem, is_retiming = state.problem, state.device_op.is_retiming
+        state.propose([*problem.defaults, *state.finals.incumbents])
+        if not is_retiming:
+            state.propose([*problem.substitutes, *state.past.retries])
+        if is_retiming or not problem.solvers:
+            state.drain()
+        elif not state.pending and (state.plan.ignores_results or state.spent >= (problem.budget or math.inf)):
+            state.ask(1)
+        if state.phase == Phase.SEARCHING:
+            state.reserve(crossing.reserve_for(state))
+        elif not state.pending:
+            wanted = contest.finalists(state)
+            if contest.is_settled(state, wanted) if wanted else not contest.withdrawal(state):
+                return state.end(None if wanted else nothing_works(state))
+        self.window_of(state).add(state)
 
     def open(self, window: Window, now: float) -> None:
-        problem = window.open_next(now)
-        self.prepare(problem, SEARCH_SEED)
-        self.move(problem)
+        state = window.open_next(now)
+        self.prepare(state, SEARCH_SEED)
+        self.wake(state)
         self.advance()
 
     def unpark(self, window: Window, is_full: bool) -> bool:
-        """Lets searches end once all winners are known, or to make room. Returns whether any did."""
-        parked = [problem for problem in window.open if problem.parked]
+        """Lets parked searches end once all winners are known, or to make room. Returns whether any did."""
+        parked = [state for state in window.open if state.phase == Phase.PARKED]
         if window.next:
             parked = parked[: (len(parked) + 1) // 2] if is_full else []
-        elif any(problem.reserved and not problem.parked for problem in window.open):
+        elif any(state.reserved and state.phase != Phase.PARKED for state in window.open):
             parked = []
-        for problem in parked:
-            problem.propose(crossing.others_winners(problem))
-            problem.parked, problem.reserved = False, 0
-            problem.exhausted = problem.budget is None  # the strategy gets what is left of a budget
-            self.move(problem)
+        for state in parked:
+            state.unpark(crossing.others_winners(state))
+            self.wake(state)
         return bool(parked)
 
-    def prepare(self, problem: Problem, seed: int) -> None:
-        if seed not in problem.datasets:
-            problem.datasets[seed] = False
-            self._outbox.append(Prepare(problem, seed))
+    def prepare(self, state: SearchState, seed: int) -> None:
+        if seed not in state.residency.datasets:
+            state.residency.datasets[seed] = False
+            self._outbox.append(Prepare(state.problem, seed))
 
-    def move(self, problem: Problem) -> None:
-        """Something has happened to it, so the next `advance` looks at it."""
-        self._moved[problem] = None
+    def wake(self, state: SearchState) -> None:
+        """Has the next `advance` look at a problem to which something has happened."""
+        self._woken[state] = None
 
     def advance(self) -> None:
-        while self._moved:
-            problem = next(iter(self._moved))
-            del self._moved[problem]
-            if problem.stage == Stage.FINAL and any(map(_has_failed, problem.finalists)):
-                problem.stage, problem.finalists = Stage.SEARCHING, []
-            if problem.stage == Stage.SEARCHING:
+        while self._woken:
+            state = next(iter(self._woken))
+            del self._woken[state]
+            if any(state.results[task.candidate].time_us is None for task in state.finalists):
+                state.cancel_final()
+            if state.is_before_final:
                 try:
-                    self._search(problem)
+                    self._search(state)
                 except SpecError as error:
-                    self.close(problem, GeometryFailure(str(error), bad_spec=True))
+                    self.close(state, GeometryFailure(str(error), bad_spec=True))
 
-    def requeue(self, problem: Problem, tasks: Sequence[Task], final: bool) -> None:
-        """A final is held again from the start, with whoever leads then."""
-        if final and problem.stage == Stage.FINAL:
-            problem.stage = Stage.SEARCHING
-        elif problem.stage == Stage.SEARCHING:
-            problem.ready.extendleft(reversed(tasks))
-        self.move(problem)
+    def requeue(self, state: SearchState, tasks: Sequence[Task], final: bool) -> None:
+        """Puts back tasks that got no result. A final is held again from the start."""
+        if final and state.phase == Phase.FINAL:
+            state.cancel_final()
+        elif state.is_before_final:
+            state.put_back(tasks)
+        self.wake(state)
 
     def conclude(self, rank: Rank, batch: InFlightBatch, outcomes: Sequence[Outcome]) -> None:
-        problem = batch.problem
-        final = contest.decide(problem, {batch.tasks[one.job].candidate: one for one in outcomes})
-        self._outbox.append(replace(final, rank=rank.number, host=rank.account.info.host))
-        rank.account.finals += 1
-        winner = final.contestants[final.winner]
-        problem.best, problem.best_us = problem.device_op.candidate(winner.solver, winner.config), winner.time_us
-        problem.default_us = None if final.default is None else final.contestants[final.default].time_us
-        self.window_of(problem).saw_final(batch.seconds)
-        self.close(problem)
+        """Stores a final's verdict, and ends its problem."""
+        final = contest.decide(batch.state, {batch.tasks[one.job].candidate: one for one in outcomes})
+        self._outbox.append(replace(final, rank=rank.number, host=rank.info.host))
+        rank.finals += 1
+        batch.state.accept_final(final)
+        self.window_of(batch.state).time.saw_final(batch.seconds)
+        self.close(batch.state)
 
-    def close(self, problem: Problem, failure: GeometryFailure | None = None) -> None:
-        window = self.window_of(problem)
-        window.close(problem)
-        problem.end(failure)
-        self.latest.append(problem)
-        if not window.control.uses(problem):
-            self._outbox.append(Forget(problem))
+    def close(self, state: SearchState, failure: GeometryFailure | None = None, out_of_time: bool = False) -> None:
+        window = self.window_of(state)
+        window.close(state)
+        state.end(failure, out_of_time)
+        self.latest.append(state)
+        if not window.canary.uses(state):
+            self._outbox.append(Forget(state.problem))
 
-    def _search(self, problem: Problem) -> None:
-        device_op = problem.device_op
-        if problem.before_edit:
-            self._pipeline.top_up(problem, 0)
-            if problem.compiling:
+    def _search(self, state: SearchState) -> None:
+        if state.before_edit:
+            self._pipeline.top_up(state, 0)
+            if state.compiling:
                 return
-            if not problem.pending and not problem.cut_short:
-                # The edit left the defaults' and the winner's binaries as they were, so the old search is replayed.
-                problem.propose(problem.before_edit)
-                problem.exhausted, problem.reserved = True, 0
-            problem.before_edit = []
-        self._pipeline.top_up(problem, 0 if problem.paused else self._lookahead(problem))
-        self._start_model_jobs(device_op)
-        if problem.exhausted and problem.pending:
-            self.prepare(problem, RECHECK_SEED)
-        if problem.pending or (not problem.exhausted and (problem.paused or device_op.model_jobs)):
+            state.settle_edit()
+        is_paused = state in self.window_of(state).time.paused
+        self._pipeline.top_up(state, 0 if is_paused else self._lookahead(state))
+        while job := state.plan.next_model_job():
+            self._outbox.append(FitModel(state.plan, job))
+        if state.pending and state.phase != Phase.SEARCHING:
+            self.prepare(state, RECHECK_SEED)
+        if state.pending or (state.phase == Phase.SEARCHING and (is_paused or state.plan.model_jobs)):
             return
-        if problem.reserved:
-            problem.parked = True
-            return
-        wanted = contest.finalists(problem, self.window_of(problem).is_pressed(problem))
+        if state.reserved:
+            return state.park()
+        wanted = contest.finalists(state, self.window_of(state).time.is_pressed(state))
         if not wanted:
-            self._outbox += filter(None, [contest.withdrawal(problem)])
-            self.close(problem, nothing_works(problem))
-        elif contest.is_settled(problem, wanted):
-            self.close(problem)
-        elif final := contest.carried_over(problem, wanted):
+            self._outbox += filter(None, [contest.withdrawal(state)])
+            self.close(state, nothing_works(state))
+        elif contest.is_settled(state, wanted):
+            self.close(state)
+        elif final := contest.carried_over(state, wanted):
             self._outbox.append(final)
-            self.close(problem)
+            self.close(state)
         else:
-            self.prepare(problem, RECHECK_SEED)
-            problem.stage, problem.exhausted = Stage.FINAL, True
-            problem.finalists = [self._pipeline.enter_final(problem, candidate) for candidate in wanted]
-            self.move(problem)
+            self.prepare(state, RECHECK_SEED)
+            state.begin_final([self._pipeline.start(state, candidate) for candidate in wanted])
+            self.wake(state)
 
-    def _lookahead(self, problem: Problem) -> int:
-        window = self.window_of(problem)
-        if problem.device_op.ignores_results:
+    def _lookahead(self, state: SearchState) -> int:
+        window = self.window_of(state)
+        if state.plan.ignores_results:
             return _UNGUIDED_LOOKAHEAD * max(1, len(window.ranks) // len(window.open))
-        compilers = self._pipeline.compilers * any(
-            problem.device_op.builds[solver].is_compiled for solver in problem.solvers
-        )
-        return max(_GUIDED_LOOKAHEAD, math.ceil((compilers + 2 * len(window.ranks)) / window.most_open))
-
-    def _start_model_jobs(self, device_op: DeviceOperation) -> None:
-        while device_op.modeller and (job := device_op.modeller.next_job()):
-            device_op.model_jobs += 1
-            self._outbox.append(FitModel(device_op, job))
+        compiles = any(state.device_op.builds[solver].is_compiled for solver in state.problem.solvers)
+        workers = self._pipeline.compilers * compiles + 2 * len(window.ranks)
+        return max(_GUIDED_LOOKAHEAD, math.ceil(workers / window.most_open))
 
 
-def _has_failed(task: Task) -> bool:
-    return task.problem.results[task.candidate].time_us is None
-
-
-def nothing_works(problem: Problem) -> GeometryFailure:
-    if not problem.solvers:
-        device_op = problem.device_op
+def nothing_works(state: SearchState) -> GeometryFailure:
+    """Says why a problem has no working config."""
+    if not state.problem.solvers:
+        device_op = state.device_op
         refusers: dict[str, list[str]] = {}
         for build in device_op.builds[: device_op.chosen]:
-            refusers.setdefault(build.solver.refusal(device_op.device, problem.g), []).append(build.name)
+            refusers.setdefault(build.solver.refusal(device_op.device, state.problem.g), []).append(build.name)
         reasons = "; ".join(f"{', '.join(names)}: {reason}" for reason, names in refusers.items() if reason)
         return GeometryFailure(f"no solver applies to it ({reasons})")
-    if not problem.results:
+    if not state.results:
         return GeometryFailure("`valid` allows no config for it")
-    statuses = sorted({result.status for result in problem.results.values() if result.time_us is None})
-    return GeometryFailure(f"all {len(problem.results):,} configs failed ({', '.join(statuses) or 'wrong_result'})")
+    statuses = sorted({result.status for result in state.results.values() if result.time_us is None})
+    return GeometryFailure(f"all {len(state.results):,} configs failed ({', '.join(statuses) or 'wrong_result'})")

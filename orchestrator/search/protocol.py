@@ -9,28 +9,25 @@ from warptune.tasks.values import Scalar
 
 
 class Candidate(NamedTuple):
+    """One config of one solver."""
+
     solver: int  # position in `Search.spaces`
     config: int  # index in that space
 
 
-class SearchProblem(Protocol):
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class SearchProblem:
     """One geometry, as a strategy sees it."""
 
     number: int  # position in `Search.problems`
     geometry: Mapping[str, Scalar]
     weight: float
     solvers: Sequence[int]  # those that apply
-
-    def is_valid(self, candidate: Candidate) -> bool: ...
-
-    def is_tried(self, candidate: Candidate) -> bool:
-        """Whether it has a result or is on its way to one."""
-
-    def cost_s(self, candidate: Candidate) -> float:
-        """What trying it adds to the run: a mean trial, plus a mean compile unless its binary exists or is on its way.
-
-        Each is divided by the number of workers that do it. Above zero; only ratios matter.
-        """
+    is_valid: Callable[[Candidate], bool]
+    is_tried: Callable[[Candidate], bool]  # whether it has a result or is on its way to one
+    # What trying it adds to the run: a mean trial, plus a mean compile unless its binary exists or is on its way.
+    # Each is divided by the number of workers that do it. Above zero; only ratios matter.
+    cost_s: Callable[[Candidate], float]
 
 
 class Hint(NamedTuple):
@@ -56,6 +53,8 @@ class Search:
 
 
 class Strategy(Protocol):
+    """Proposes configs and hears their results, by ask and tell."""
+
     def ask(self, problem: SearchProblem, limit: int) -> list[Candidate] | None:
         """Up to `limit` distinct, valid, untried candidates, without blocking.
 
@@ -63,7 +62,7 @@ class Strategy(Protocol):
         """
 
     def tell(self, problem: SearchProblem, candidate: Candidate, time_us: float | None) -> None:
-        """Called once per result, in any order, also for those already in the db. A failure has no time.
+        """Takes each result once, in any order, also for those already in the db. A failure has no time.
 
         Under the energy objective, this time and those of hints are microjoules.
         """
@@ -71,18 +70,18 @@ class Strategy(Protocol):
 
 @runtime_checkable
 class Modelling(Protocol):
-    """Optional, for a strategy with heavy work. Its `ask` may also return an empty list until a job is done."""
+    """A strategy with heavy work to run elsewhere. Its `ask` may also return an empty list until a job is done."""
 
     def next_job(self) -> Callable[[], object] | None:
         """A pure, picklable function to run elsewhere, if one is due. Call it after `ask`; several may be out."""
 
     def job_done(self, result: object) -> None:
-        """What a job returned, in any order."""
+        """Takes what a job returned, in any order."""
 
 
 @runtime_checkable
 class Forecasting(Protocol):
-    """Optional, for a strategy that can say where more trials would pay."""
+    """A strategy that can say where more trials would pay."""
 
     def expected_gain(self, problem: SearchProblem) -> float:
         """The share of this geometry's best time that one more trial is expected to save."""

@@ -16,7 +16,7 @@ class GangCluster(Cluster):
     def __init__(self, world, shapes, width, nodes, **options):
         super().__init__(world, shapes, **options)
         self.width, self.gangs, self.peers = width, [], {}
-        self.scheduler.device_ops[0].builds[0].width = lambda g, config: width(g.n, config)
+        self.scheduler.plans[0].device_op.builds[0].width = lambda g, config: width(g.n, config)
         for node in nodes:
             self.add_rank(FAST, node)
 
@@ -27,8 +27,8 @@ class GangCluster(Cluster):
             assert len(set(gang)) == max(
                 self.width(command.batch.geometry["n"], j.config["x"]) for j in command.batch.jobs
             )
-            assert all(ranks[number].account.left_at is None for number in gang)
-            held = [peer.number for rank in ranks.values() for batch in rank.batches for peer in batch.peers]
+            assert all(ranks[number].left_at is None for number in gang)
+            held = [peer.number for rank in ranks.values() for batch in rank.batches for peer in batch.gang]
             assert len(held) == len(set(held))
             assert all(len(ranks[n].batches) == (n == command.rank) for n in command.gang)
             assert command.gang or command.rank not in held
@@ -39,7 +39,7 @@ class GangCluster(Cluster):
     def reports(self, rank, batch):
         peers = self.peers[rank]
         for seconds, report in super().reports(rank, batch):
-            if any(self.scheduler.ranks[peer].account.left_at is not None for peer in peers):
+            if any(self.scheduler.ranks[peer].left_at is not None for peer in peers):
                 broken = tuple(Outcome(one.job, "launch_error", detail="lost a mate") for one in report.outcomes)
                 report = type(report)(outcomes=broken, last=report.last)
             yield seconds, report
@@ -91,6 +91,6 @@ def test_gangs_stay_on_one_node_and_run_side_by_side():
 def test_a_trial_wider_than_the_run_ends_only_its_geometry():
     cluster = GangCluster(Toy(4), [2, 3], lambda n, x: n, "aa")
     cluster.run()
-    fits, too_wide = sorted(cluster.scheduler.device_ops[0].problems, key=lambda problem: problem.g.n)
+    fits, too_wide = sorted(cluster.scheduler.states.values(), key=lambda state: state.problem.g.n)
     assert fits.failure is None
     assert "needs 3 ranks at once, and the run has 2" in too_wide.failure.reason

@@ -15,7 +15,7 @@ from warptune.cli.layout import width_of
 from warptune.orchestrator.beacon import Heartbeat
 from warptune.orchestrator.census import census
 from warptune.orchestrator.lookout import DEAD_AFTER_S, RUNNING, Lookout, Sighting, request_stop
-from warptune.orchestrator.pace import Pace, Point
+from warptune.orchestrator.monitoring import Counts, RateEstimator
 from warptune.orchestrator.status import LiveStatus, birth_of, encode, read_status, this_machine
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.writer import RunWriter
@@ -142,11 +142,11 @@ def test_any_value_in_a_status_is_refused_or_drawn_safely(tmp_path_factory, plac
 
 
 def test_time_left_passes_over_a_slow_start_and_slow_trials_keep_a_rate():
-    pace, slow = Pace(), Pace()
+    pace, slow = RateEstimator(), RateEstimator()
     for at in count(0, 0.25):
         done = int(max(0, at - 4) * 20)
-        pace.add(Point(at, done, done, 0))
-        slow.add(Point(at, int(at / 10), int(at / 10), 0))
+        pace.add(Counts(at, done, done, 0))
+        slow.add(Counts(at, int(at / 10), int(at / 10), 0))
         if at < 6:
             assert pace.left_s(2000 - done) is None
         elif at >= 8:

@@ -47,7 +47,7 @@ def tune(path, shapes=(1,), waste=1.0, **options):
     cluster = Cluster(world, shapes, db=PerfDb.create(path), **options)
     cluster.add_rank(FAST)
     cluster.run()
-    write_run(path, Run(state="started", operations=(cluster.scheduler.device_ops[0].record,)), *cluster.stored)
+    write_run(path, Run(state="started", operations=(cluster.scheduler.plans[0].device_op.record,)), *cluster.stored)
     return cluster
 
 
@@ -71,7 +71,9 @@ def test_each_objective_has_its_own_trials_and_winner_and_the_newest_run_chooses
 
 def test_a_resumed_search_ranks_what_it_recalls_by_energy(tmp_path):
     first = tune(tmp_path / "whole", objective="energy")
-    write_run(tmp_path / "cut", Run(state="started", operations=(first.scheduler.device_ops[0].record,)), *first.trials)
+    write_run(
+        tmp_path / "cut", Run(state="started", operations=(first.scheduler.plans[0].device_op.record,)), *first.trials
+    )
     assert (tune(tmp_path / "cut", objective="energy").trials, picks(tmp_path / "cut")) == ([], [THRIFTIEST])
 
 
@@ -93,7 +95,7 @@ def test_strategies_are_told_energies(tmp_path):
 
 
 def test_an_energy_run_that_held_no_final_hides_nothing(tmp_path):
-    record = tune(tmp_path).scheduler.device_ops[0].record
+    record = tune(tmp_path).scheduler.plans[0].device_op.record
     write_run(tmp_path, Run(state="started", operations=(replace(record, objective="energy"),)))
     assert picks(tmp_path) == [FASTEST]
 

@@ -42,7 +42,7 @@ def test_a_space_with_no_valid_config_is_an_error(params, why):
 
 def test_a_geometry_with_no_valid_config_fails_alone():
     run = Tuning([solver(valid=lambda g, c: g.n > 3)], (3, 11), budget=5)
-    assert run.device_op.problems[0].failure.reason == "`valid` allows no config for it"
+    assert run.states[0].failure.reason == "`valid` allows no config for it"
     assert len(run.trials) == 5
 
 
@@ -82,7 +82,7 @@ def test_with_no_budget_it_stops_and_stays_stopped_until_the_space_grows(tmp_pat
 @pytest.mark.parametrize(("budget", "is_exhaustive"), [(None, True), (96, True), (95, False)])
 def test_auto_is_exhaustive_where_that_is_cheap(budget, is_exhaustive):
     run = Tuning([solver(valid=lambda g, c: c.x == 1)], budget=budget)
-    assert (run.device_op.ignores_results, len(run.trials)) == (is_exhaustive, budget or 96)
+    assert (run.plan.ignores_results, len(run.trials)) == (is_exhaustive, budget or 96)
 
 
 def test_the_documented_strategy_replays(tmp_path):

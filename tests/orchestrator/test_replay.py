@@ -10,7 +10,7 @@ import pytest
 from support.projects import Project
 from support.recordings import bowl_rows, bowl_us, configs, write_run, write_space
 from warptune.orchestrator.options import STRATEGIES, Options
-from warptune.orchestrator.replay import Machine, replay
+from warptune.orchestrator.replay import SimulatedMachine, replay
 from warptune.storage.recorded import read_recording
 from warptune.tasks.errors import WarptuneError
 from warptune.tasks.values import as_key
@@ -44,7 +44,7 @@ def test_it_needs_no_ray():
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("machine", [Machine(), Machine(ranks=3, compilers=8)])
+@pytest.mark.parametrize("machine", [SimulatedMachine(), SimulatedMachine(ranks=3, compilers=8)])
 def test_the_budget_is_kept_and_the_seed_decides(bowls, strategy, machine):
     recording = read_recording(bowls)
     first, again, other = (replay(recording, Options(strategy=strategy, budget=12, seed=s), machine) for s in (1, 1, 2))

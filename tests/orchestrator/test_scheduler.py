@@ -17,7 +17,7 @@ from warptune.tasks.values import from_key
 
 def assert_exact(cluster):
     """Every planned trial is stored once, with its true status, and every geometry has one true winner."""
-    world, problems = cluster.world, [p for device_op in cluster.scheduler.device_ops for p in device_op.problems]
+    world, problems = cluster.world, cluster.scheduler.states
     places = [(problem.device_op.record.device, problem.g.n) for problem in problems]
     stored = [(t.device, from_key(t.geometry)["n"], from_key(t.config)["x"], t.status) for t in cluster.trials]
     assert sorted(stored) == sorted((*place, x, world.status(x)) for place in places for x in range(world.configs))
@@ -25,7 +25,7 @@ def assert_exact(cluster):
 
 
 def departures(cluster):
-    return {number: rank.account.detail for number, rank in cluster.scheduler.ranks.items() if rank.account.detail}
+    return {number: rank.detail for number, rank in cluster.scheduler.ranks.items() if rank.detail}
 
 
 @pytest.mark.parametrize("hundred", range(10))
@@ -38,7 +38,7 @@ def test_1000_fault_schedules_lose_nothing_and_blame_no_innocent(hundred):
             assert_exact(cluster)
         except AssertionError as error:
             raise AssertionError(f"with the seed {seed}") from error
-        faults += len(departures(cluster)) + sum(rank.account.restarts for rank in cluster.scheduler.ranks.values())
+        faults += len(departures(cluster)) + sum(rank.restarts for rank in cluster.scheduler.ranks.values())
     assert faults > 200
 
 
@@ -156,9 +156,9 @@ def test_a_guided_search_ends_by_trying_the_other_geometries_winners_within_its_
     offered = []
     original = crossing.others_winners
 
-    def watched(problem):
-        offered.extend((problem.g.n, candidate.config) for candidate in original(problem))
-        return original(problem)
+    def watched(state):
+        offered.extend((state.problem.g.n, candidate.config) for candidate in original(state))
+        return original(state)
 
     with mock.patch.object(crossing, "others_winners", watched):
         cluster.run()
@@ -195,7 +195,7 @@ def test_inputs_that_can_never_be_fetched_end_their_geometry():
     cluster.add_rank(FAST)
     cluster.run()
 
-    assert "cannot fetch" in cluster.scheduler.device_ops[0].problems[0].failure.reason
+    assert "cannot fetch" in cluster.scheduler.plans[0].states[0].failure.reason
 
 
 def test_a_broken_rank_blames_no_config_even_while_the_others_meet_real_failures():

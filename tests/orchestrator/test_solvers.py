@@ -115,5 +115,5 @@ def test_the_library_is_a_baseline_at_its_best_and_a_kernel_without_parameters_i
     time_us = times(tiled=20, plain=10, library=50, numpy=70)
     run = Tuning(solvers, db=tmp_path / "db", device=cpu_device(), time_us=time_us)
 
-    (winner,) = summing_up.winners(PerfDb.open(tmp_path / "db"), [run.device_op])
+    (winner,) = summing_up.winners(PerfDb.open(tmp_path / "db"), run.device_op.problems)
     assert (winner.baselines_us, winner.tuned_us) == (pytest.approx({"library": 50, "numpy": 70}), 10)

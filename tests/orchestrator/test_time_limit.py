@@ -29,6 +29,7 @@ class Loaded(Cluster):
         with mock.patch.object(wt.Operation, "work_of", lambda _, g: wt.Work(bytes=g.n * MIB)):
             super().__init__(world, sizes, compilers=1, **options)
         self.seconds_per_mib, self.free_at = seconds_per_mib, 0.0
+        world.scheduler = self.scheduler
         self.add_rank(FAST)
         self.run()
 
@@ -46,7 +47,7 @@ def test_small_geometries_do_not_wait_for_huge_ones_and_the_limit_holds(strategy
     assert cluster.now < 66
     assert sorted(n for _, n, _ in cluster.winners) == [1, 4, 16, 256]
     assert min(Counter(from_key(trial.geometry)["n"] for trial in cluster.trials)[n] for n in (1, 4, 16)) == 8
-    unsolved = [problem for problem in cluster.scheduler.device_ops[0].problems if problem.failure]
+    unsolved = [state for state in cluster.scheduler.states.values() if state.failure]
     assert len(unsolved) == 2 and all(p.cut_short and "--time ran out" in p.failure.reason for p in unsolved)
 
 
@@ -67,7 +68,7 @@ def test_a_final_that_has_begun_may_end_and_is_short_when_time_is():
 
         def trial(self, problem, job, rank):
             outcome, seconds = super().trial(problem, job, rank)
-            return outcome, seconds * (10 if problem.stage == "final" else 1)
+            return outcome, seconds * (10 if self.scheduler.states[problem].phase == "final" else 1)
 
     cluster = Loaded(Even(500, 2, 0), [1], 0, deadline=60)
     (final,) = (record for record in cluster.stored if isinstance(record, Final))

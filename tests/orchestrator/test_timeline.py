@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from support.perfdb_records import one_of_each, start, write_run
 from warptune.orchestrator.census import rank_lines
-from warptune.orchestrator.scheduling.dispatching import Rank
-from warptune.orchestrator.scheduling.ledger import RankAccount
+from warptune.orchestrator.scheduling.ranks import Rank
 from warptune.orchestrator.timeline import Timeline
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.timelines import Stint, timelines
@@ -27,7 +26,7 @@ ACTIVITY = {"setup": "load", "check": "search", "timing": "search", "cooldown": 
 class Watched:
     def __init__(self):
         info = RankInfo(device=typical_gpu(), host="node", slot="", capacity_bytes=1)
-        self.rank = Rank(RankAccount(3, info, STARTED))
+        self.rank = Rank(3, info, STARTED)
         self.timeline, self.now, self.spans = Timeline({3: self.rank}, STARTED), STARTED, []
 
     def wait(self, seconds):
@@ -38,7 +37,7 @@ class Watched:
 
     def work(self, name, seconds):
         self.wait(seconds)
-        self.rank.account.add(Report(sections={name: seconds}), Work())
+        self.rank.add(Report(sections={name: seconds}), Work())
 
     def end(self):
         self.spans += self.timeline.spans(self.now, last=True)
@@ -70,7 +69,7 @@ def test_a_long_trial_and_a_hang_lie_where_they_happened_and_idle_time_is_neithe
     watched.rank.batches.append("a batch")
     watched.wait(30)
     watched.rank.batches.clear()
-    watched.rank.account.restarts += 1
+    watched.rank.restarts += 1
     watched.wait(5)
 
     def near(seconds):

@@ -4,7 +4,7 @@ import warptune as wt
 from support.recordings import PARAMS, bowl_us
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
-from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.simulation import Costs, Simulation
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.shapes import Shape
@@ -25,16 +25,15 @@ class Tuning:
         self.time_us, self.trials = time_us or (lambda n, job: bowl_us(n, job.config)), []
         operation = wt.Operation(name="op", fields={"n": int}, arguments=print, reference=print, solvers=offered)
         planner = Planner({operation: [Shape({"n": n}) for n in sizes]}, Options(**options), print)
-        scheduler, (self.device_op,) = Scheduler(Limits(timeout_s=30)), planner.device_ops(device)
-        scheduler.add_device_op(self.device_op)
+        scheduler, (self.device_op,) = Scheduler(timeout_s=30), planner.device_ops(device)
         db, records = db and PerfDb.create(db), [Run(state="started", operations=(self.device_op.record,))]
-        for problem in planner.recalled(self.device_op, db):
-            scheduler.add_problem(problem)
+        self.states = list(planner.admit(self.device_op, scheduler, db))
         simulation = Simulation(scheduler, self, records.append, 1, Costs())
         simulation.add_rank(device)
         simulation.run()
         self.trials = [record for record in records if isinstance(record, Trial)]
-        self.best_us = [problem.best_us for problem in self.device_op.problems]
+        self.best_us = [state.best_us for state in self.states]
+        self.plan = scheduler.plans[0]
         if db:
             writer = RunWriter(db)
             for record in records:

@@ -6,8 +6,8 @@ import zlib
 import warptune as wt
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.planning import Planner
-from warptune.orchestrator.scheduling.scheduler import Limits, Scheduler
-from warptune.orchestrator.simulation import Costs, Process, Simulation
+from warptune.orchestrator.scheduling.scheduler import Scheduler
+from warptune.orchestrator.simulation import Costs, SimulatedProcess, Simulation
 from warptune.storage.shapes import Shape
 from warptune.tasks.devices import Device
 from warptune.tasks.messages import Outcome, PostMortem, Report
@@ -57,12 +57,10 @@ class Cluster(Simulation):
         options = Options(**{"strategy": "exhaustive", "time_s": deadline} | options)
         shapes = [shape if isinstance(shape, Shape) else Shape({"n": shape}) for shape in shapes]
         planner = Planner({operation(world.configs): shapes}, options, print)
-        scheduler = Scheduler(Limits(timeout_s=30, deadline=deadline))
+        scheduler = Scheduler(timeout_s=30, deadline=deadline)
         for device_op in (device_op for device in devices for device_op in planner.device_ops(device)):
             device_op.builds[0].is_compiled = world.compile_s > 0
-            scheduler.add_device_op(device_op)
-            for problem in planner.recalled(device_op, db):
-                scheduler.add_problem(problem)
+            list(planner.admit(device_op, scheduler, db))
         self.stored = []
         self.lose_dataset = False
         super().__init__(scheduler, world, self.stored.append, compilers, costs or Costs(call_s=0.001, latency_s=0.001))
@@ -106,10 +104,10 @@ class Cluster(Simulation):
         )
 
         def if_still_there(event):
-            return lambda: self.scheduler.ranks[rank].account.left_at is None and event()
+            return lambda: self.scheduler.ranks[rank].left_at is None and event()
 
         def restart():
-            self.processes[rank] = Process()
+            self.processes[rank] = SimulatedProcess()
             self.scheduler.on_rank_restarted(rank, death)
 
         self.answer(0.01, if_still_there(lambda: self.scheduler.on_rank_down(rank)))
@@ -122,9 +120,7 @@ class Cluster(Simulation):
         if self.processes.pop(rank, None):
             self.answer(
                 60,
-                lambda: (
-                    self.scheduler.ranks[rank].account.left_at is None and self.scheduler.on_rank_lost(rank, "frozen")
-                ),
+                lambda: self.scheduler.ranks[rank].left_at is None and self.scheduler.on_rank_lost(rank, "frozen"),
             )
 
 
