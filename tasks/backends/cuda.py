@@ -24,7 +24,7 @@ from warptune.tasks.errors import SetupError, describe_exception
 from warptune.tasks.extras import install_hint
 from warptune.tasks.solvers import Launch
 
-_OLDEST_NVRTC = (12, 8)
+_OLDEST_CUDA = 12
 _OLDEST_GPU_OF_CUDA_13 = 75
 _SHARE_FOR_ARRAYS = 0.8  # the rest is for modules, libraries' workspaces and the reference's temporaries
 _NEARLY_ALL, _FREEING_S = 0.95, 20.0  # of a dead process's memory, and how long the driver may take to free it
@@ -39,12 +39,11 @@ def require_cuda() -> None:
             f"this machine has a GPU ({gpus[0].name}), but the `{extra}` extra is missing. {install_hint(extra)}"
         )
     try:
-        toolchain, (major, minor) = nvrtc.toolchain(), nvrtc.version()
+        major, _ = nvrtc.version()
     except SetupError:
         raise SetupError(f"CUDA solvers need NVRTC, which is missing. {install_hint(extra)}") from None
+    toolchain = nvrtc.toolchain()
     switch = f"Uninstall CuPy and use the `{extra}` extra. {install_hint(extra)}"
-    if (major, minor) < _OLDEST_NVRTC:
-        raise SetupError(f"{toolchain} is too old: warptune needs 12.8 or later. {switch}")
     if driver_version() // 1000 < major:  # a cubin loads on any driver of its compiler's major version, or a later one
         raise SetupError(
             f"the NVIDIA driver supports {supported}, and {toolchain} needs CUDA {major}.0 "
@@ -67,7 +66,7 @@ def require_driver() -> str:
         )
     version = driver_version()
     supported = f"CUDA {version // 1000}.{version % 1000 // 10}"
-    if version // 1000 < _OLDEST_NVRTC[0]:
+    if version // 1000 < _OLDEST_CUDA:
         raise SetupError(
             f"the NVIDIA driver supports {supported}, and warptune needs 12.0. "
             "Install driver 525 or later, or tune with --device cpu."

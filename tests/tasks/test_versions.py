@@ -1,6 +1,8 @@
 import dataclasses
 import re
+import sys
 import tomllib
+import types
 from unittest import mock
 
 import pytest
@@ -11,6 +13,7 @@ from warptune.tasks.compilers import nvrtc, workshop
 from warptune.tasks.compilers.jobs import Compiled
 from warptune.tasks.devices import typical_gpu
 from warptune.tasks.errors import SetupError, VersionWarning
+from warptune.tasks.fingerprint import is_users_module
 from warptune.tasks.triton import compiler as triton
 
 
@@ -88,3 +91,9 @@ def test_doctor_says_whether_a_newer_nvrtc_passed(monkeypatch):
         assert "different binary each time" in examine().detail
     with pytest.warns(VersionWarning):
         assert examine().detail.endswith("passed the self-test")
+
+
+def test_a_triton_that_was_built_from_source_is_a_library(monkeypatch, tmp_path):
+    for name in ("triton.language.mine", "mine"):
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(__file__=str(tmp_path / "mine.py")))
+    assert not is_users_module("triton.language.mine") and is_users_module("mine")
