@@ -2,6 +2,8 @@ import time
 
 import pytest
 
+from support import stub_gpu
+
 pytestmark = pytest.mark.slow
 
 SOURCE = """
@@ -106,6 +108,20 @@ def test_every_failure_is_reported_and_again_from_the_cache(cuda):
     shapes = ["--shape", f"n={232_448 - 1008}", "--shape", f"n={232_449 - 1008}"]
     [unsolved] = cuda.tune(*FOR_HOPPER, "--solver", "mixed", *shapes, status=1)["unsolved"]
     assert unsolved["geometry"] == {"n": 232_449 - 1008}
+
+
+def test_an_ordinary_run_keeps_what_cannot_launch_from_its_ranks_and_stores_the_figures(cuda):
+    cuda.environment = stub_gpu.environment(cuda.folder, gpus=1)
+    cuda.edit("spec.py", "MODE=[0, 1, 3]", "MODE=[0]")
+    cuda.tune("--solver", "mixed")
+    cuda.edit("k.cu", "extern", "// The same binary, so its trial is copied.\nextern")
+    cuda.tune("--solver", "mixed")
+
+    trials = cuda.json("show", "--trials")
+    found = [(one["config"]["BLOCK"], one["status"], one["rank"], one["shared_bytes"]) for one in trials]
+    assert sorted(found) == 2 * [(32, "ok", 0, 1264)] + 2 * [(128, "launch_error", None, 1264)]
+    assert all(one["registers"] > 0 and one["spill_bytes"] == 0 for one in trials)
+    assert sorted(one["copied"] for one in trials if one["status"] == "ok") == [False, True]
 
 
 def test_a_triton_kernel_with_too_much_shared_memory_is_reported_both_times(project):
