@@ -18,11 +18,11 @@ from warptune.tasks.final_rounds import Watch, turns
 from warptune.tasks.messages import FIRST_CALL_S, Batch, BenchSettings, GeometryFailure, Job, Outcome, Place, Report
 from warptune.tasks.programs.command import Command
 from warptune.tasks.programs.watch import ProgramError, ProgramWatch
-from warptune.tasks.records import Status
+from warptune.tasks.records import HOST_BOUND, Status
 from warptune.tasks.residents import Residents
 from warptune.tasks.solvers import CompiledSolver, Cuda, Python, Solver
 from warptune.tasks.spec import Operation
-from warptune.tasks.timing import HOST_BOUND, Stopwatch, ThrottleWatch
+from warptune.tasks.timing import Stopwatch, ThrottleWatch
 from warptune.tasks.values import Values
 from warptune.tasks.workspace import FIRST_POISON, SECOND_POISON
 

@@ -12,6 +12,9 @@ from typing import Any
 from warptune.tasks.fields import Field
 from warptune.tasks.values import Scalar
 
+# The `detail` of such a trial. Perf-dbs hold it, so it must not change.
+HOST_BOUND = "host-bound: this time includes Python's work or waits on the host, so the GPU's own may be much shorter"
+
 
 class Status(StrEnum):
     """Records hold a status as `str`, since readers accept ones that they do not know."""

@@ -10,7 +10,7 @@ from warptune.tasks.arena import Arena
 from warptune.tasks.backends.base import Backend, EnergyMeter, Kernel, LaunchError, Telemetry
 from warptune.tasks.blackbox import BlackBox
 from warptune.tasks.messages import RESTART_COST_S, TOO_SLOW_FACTOR, BenchSettings, Outcome
-from warptune.tasks.records import Status
+from warptune.tasks.records import HOST_BOUND, Status
 
 _MORE_SAMPLES = (2, 4)  # after the first, while the config stays close to the leader
 _SAMPLING_US = 500_000  # slow kernels get fewer samples: they are less noisy too
@@ -18,8 +18,6 @@ _FEELS_THE_CACHE_US = 20_000
 _RETAKES = 3
 _TOO_SHORT = 2  # a sample is taken again if it should have had over this many times the calls
 _THROTTLE_PAUSE_S = 0.05
-
-HOST_BOUND = "host-bound: this time includes Python's work or waits on the host, so the GPU's own may be much shorter"
 
 
 def typical(samples: Sequence[float], quantile: float) -> float:

@@ -5,6 +5,7 @@ import pytest
 
 import warptune as wt
 from support import stub_gpu
+from support.stub_gpu.torch import install_torch
 from warptune.kernels import bind
 
 SOURCE = """
@@ -93,6 +94,18 @@ def test_capture_is_as_strict_after_the_call_as_before(kernel):
             cupy.cuda.Memory(8)
         with pytest.raises(RuntimeError, match="StreamCaptureInvalidated"):
             stream.end_capture()
+
+
+def test_tensors_take_their_workspace_from_pytorch(kernel, monkeypatch):
+    import cupy
+
+    torch, allocator = install_torch(monkeypatch), cupy.cuda.get_allocator()
+    out = torch.Tensor(cupy.asarray(0 * X))
+    kernel(out, torch.Tensor(cupy.asarray(X)))
+
+    torch.stream.synchronize()
+    assert [one.array.view(np.float32).get().tolist() for one in (out, *torch.allocated)] == 2 * [X.tolist()]
+    assert cupy.cuda.get_allocator() == allocator
 
 
 def test_calls_outside_a_capture_reuse_their_memory(gpu, kernel):

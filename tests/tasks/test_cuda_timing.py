@@ -14,7 +14,8 @@ from warptune.tasks.backends import cuda_timer
 from warptune.tasks.backends.cuda import CudaBackend
 from warptune.tasks.dataset import make_dataset
 from warptune.tasks.messages import FIRST_CALL_S, BenchSettings
-from warptune.tasks.timing import HOST_BOUND, Stopwatch, ThrottleWatch
+from warptune.tasks.records import HOST_BOUND
+from warptune.tasks.timing import Stopwatch, ThrottleWatch
 
 SOURCE = 'extern "C" __global__ void lasting(float us) {}'
 

@@ -1,16 +1,21 @@
 """The built-ins' `library` solvers: PyTorch's where it is installed, and what identifies their results."""
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import subprocess
 import sys
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import warptune as wt
+from support import stub_gpu
 from support.conv_cases import CUDA_CASES, name_of
+from warptune.tasks import torch_views
 from warptune.tasks.builds import Build
 from warptune.tasks.builtins.conv import conv, cudnn
 from warptune.tasks.builtins.topk import solvers, topk
@@ -56,6 +61,25 @@ def test_pytorch_for_cuda_changes_only_the_gpus_baselines(tmp_path):
     assert [(old[0] == new[0], old[1] == new[1], old[2], new[2]) for old, new in pairs] == 2 * [
         (True, False, b"False", b"True")
     ]
+
+
+def test_pytorch_is_handed_cupys_memory_and_stream(monkeypatch):
+    stub_gpu.install(monkeypatch)
+    import cupy
+
+    streams = SimpleNamespace(stream=contextlib.nullcontext, ExternalStream=lambda *its: its, default_stream=str)
+    torch = SimpleNamespace(as_tensor=lambda given, device: cupy.asarray(given), cuda=streams)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    for name in ("_view", "_stream"):  # no later test may be given these
+        monkeypatch.setattr(torch_views, name, functools.cache(getattr(torch_views, name).__wrapped__))
+    array = cupy.asarray(np.arange(6, dtype=np.int64).reshape(2, 3))
+
+    view, owner = torch_views.as_tensor(array), weakref.ref(array)
+    assert (view.data.ptr, view.get().tolist()) == (array.data.ptr, [[0, 1, 2], [3, 4, 5]])
+    del array
+    assert owner() is None
+    with torch_views.on_cupy_stream() as default, cupy.cuda.Stream() as own, torch_views.on_cupy_stream() as external:
+        assert (default, external) == ("0", (own.ptr, 0))
 
 
 def run_on_cpu_tensors(monkeypatch, module, call, operation, shape):
