@@ -23,13 +23,13 @@ _SECONDS_BETWEEN_WRITES = 5.0
 _REMEMBERED = 16_384
 _LOCK_TRIES, _LOCK_PAUSE_S = 100, 0.002
 
-Geometry = tuple[tuple[str, Scalar], ...]
+GeometryItems = tuple[tuple[str, Scalar], ...]
 
 
 class MissLog:
-    """A geometry is written when it is first missed, so that a killed process loses only some repeats."""
+    """Counts misses. A geometry is written when first missed, so a killed process loses only some repeats."""
 
-    _pending: Counter[tuple[str, Geometry]]
+    _pending: Counter[tuple[str, GeometryItems]]
 
     def __init__(self, path: str | os.PathLike[str], operations: Iterable[str], warn: Callable[[str], None]) -> None:
         """A shapes file is for one operation, so with several, `misses.jsonl` stands for `misses.NAME.jsonl`."""
@@ -75,7 +75,7 @@ class MissLog:
         if getattr(self, "_pending", None):
             self.flush()
 
-    def _put_off(self, counts: Counter[tuple[str, Geometry]]) -> None:
+    def _put_off(self, counts: Counter[tuple[str, GeometryItems]]) -> None:
         """Keeps the commonest for a later write, and spares the next misses the wait for a lock."""
         with self._lock:
             self._pending = Counter(dict((self._pending + counts).most_common(_REMEMBERED // 2)))
@@ -84,16 +84,16 @@ class MissLog:
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         self._pending = Counter()
-        self._seen: set[tuple[str, Geometry]] = set()
+        self._seen: set[tuple[str, GeometryItems]] = set()
         self._due, self._is_failing = 0.0, False
 
 
-def _line(geometry: Geometry, weight: float) -> bytes:
+def _line(geometry: GeometryItems, weight: float) -> bytes:
     return json.dumps({"geometry": dict(geometry), "weight": weight}).encode() + b"\n"
 
 
 def _require_ours(path: Path) -> None:
-    """Lines that are not ours would be lost when the file is compacted."""
+    """Refuses a file that is not a log of misses, whose lines would be lost when it is compacted."""
     if not os.path.exists(path):
         return
     try:
@@ -106,7 +106,7 @@ def _require_ours(path: Path) -> None:
 
 
 def _append(path: Path, lines: bytes) -> None:
-    """Never waits long, since the holder of the lock may be stopped."""
+    """Appends under a file lock, but never waits long, since the lock's holder may be stopped."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for _ in range(_LOCK_TRIES):
         with open(path, "a+b", buffering=0) as file:
@@ -124,7 +124,7 @@ def _append(path: Path, lines: bytes) -> None:
 
 
 def _append_locked(path: Path, descriptor: int, lines: bytes) -> bool:
-    """False if another process has replaced the file since it was opened."""
+    """Appends or compacts. False if another process has replaced the file since it was opened."""
     status = os.fstat(descriptor)
     if not os.path.exists(path) or not os.path.samestat(status, path.stat()):
         return False
@@ -139,7 +139,7 @@ def _append_locked(path: Path, descriptor: int, lines: bytes) -> bool:
 
 
 def _compacted(data: bytes) -> bytes:
-    weights: Counter[Geometry] = Counter()
+    weights: Counter[GeometryItems] = Counter()
     for line in reversed(data.splitlines()):  # among equals, the newest stay
         try:
             document = json.loads(line)
@@ -165,7 +165,7 @@ def _forget_the_parents_counts() -> None:
 
 
 def _flush_when_a_worker_ends() -> None:
-    """The workers of `multiprocessing` skip `atexit`."""
+    """Registers a flush with `multiprocessing`, whose workers skip `atexit`."""
     if util := sys.modules.get("multiprocessing.util"):
         util.Finalize(None, _flush_all, exitpriority=0)
 

@@ -92,7 +92,7 @@ def rows_of(db):
 def answers(name):
     db = PerfDb.open(name)
     found = rows_of(db), select(db)
-    require(not db.problems, db.problems)
+    require(not db.damage, db.damage)
     return found
 
 
@@ -204,7 +204,7 @@ def keep_compacting(path, stop):
     while not stop.wait(0.02):
         db = PerfDb.open(path)
         compact(db)
-        require(not db.problems, db.problems)
+        require(not db.damage, db.damage)
 
 
 def crowd(root, writers, runs):
@@ -263,7 +263,7 @@ def judge(name, read, expected, file, held, fault):
         return "refused"
     if answer == expected:
         return "same"
-    require(any(str(file) in problem for problem in db.problems), f"a {fault} changed an answer in silence")
+    require(any(str(file) in problem for problem in db.damage), f"a {fault} changed an answer in silence")
     if read is rows_of:
         require(
             answer == {key: row for key, row in expected.items() if key not in held}, f"a {fault} harmed other rows"

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from warptune.storage.heuristics.arithmetic import level
-from warptune.storage.heuristics.fitting import WORST_SLOWDOWN, Fit, Sample
+from warptune.storage.heuristics.fitting import WORST_SLOWDOWN, Fit, TrainingSet
 from warptune.storage.heuristics.learning import fit_best
 from warptune.storage.heuristics.rule import METHODS, Choice, Rule
 
@@ -60,7 +60,7 @@ def leave_one_out(geometries, fractions, is_sparse):
         known = thinned(others, known, np.random.default_rng(row)) if is_sparse else known
         slowdowns = -np.log2(np.maximum(known, 2**-WORST_SLOWDOWN))
         solvers = np.zeros(len(choices), int)
-        sample = Sample(Rule("", "", {}, "", []), others, list(geometry), choices, solvers, slowdowns)
+        sample = TrainingSet(Rule("", "", {}, "", []), others, list(geometry), choices, solvers, slowdowns)
         fit = Fit(sample)
         for name, rule in ({name: fit.rule(name) for name in METHODS} | {"chosen": fit_best([sample])[0][0]}).items():
             ranked = fractions[row, [rule.choices[place].config["column"] for place in rule.rank(geometry)]]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from warptune.cli import diff as diff_view
 from warptune.cli import rates
+from warptune.cli.diff import Side, place_of, read_db, read_side, rivals
 from warptune.cli.observers import observe
 from warptune.cli.output import Exit, Output, warn
-from warptune.cli.sides import Side, place_of, read_db, read_side, rivals
 from warptune.cli.text import short_geometry
 from warptune.cli.tune import exit_status
 from warptune.orchestrator.options import BenchKeywords
@@ -53,7 +53,7 @@ def run(
 
 
 def _baseline(db: str, against: str | None) -> Side:
-    """A snapshot or tag of `db` comes before a path of the same name."""
+    """Reads what `--against` names. A snapshot or tag of `db` comes before a path of the same name."""
     if against is None:
         return read_db(db)
     if "@" in against or os.sep in against:
@@ -67,7 +67,7 @@ def _baseline(db: str, against: str | None) -> Side:
 
 
 def _retimed(baseline: Side, now: Side, unsolved: Sequence[Unsolved], across_devices: bool) -> Side:
-    """Other operations and devices were not re-timed, so the comparison says nothing of them."""
+    """The part of the baseline that was re-timed: the comparison says nothing of other operations and devices."""
     timed = {*map(place_of, now.entries), *((lost.operation, lost.device, as_key(lost.geometry)) for lost in unsolved)}
     pairs = rivals(baseline.devices, now.devices) if across_devices else {}
     timed |= {(name, theirs, key) for theirs, ours in pairs.items() for name, device, key in timed if device == ours}

@@ -12,7 +12,7 @@ _MAX_BAR_WIDTH = 40
 
 
 def screen(progress: Progress, width: int, height: int) -> list[str]:
-    """At most `height` lines of at most `width` cells, at a cost that does not grow with the run."""
+    """Draws at most `height` lines of at most `width` cells, at a cost that does not grow with the run."""
     lines = _head(progress, width)
     room = height - len(lines)
     # Each table also takes a blank line and a header. Ranks get a third of the room, or what geometries leave.

@@ -1,23 +1,19 @@
-"""Runs `show`, and opens a perf-db for any command."""
+"""Runs `show`."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warptune.cli import entries, spreadsheet, trials
-from warptune.cli.filters import Filter
-from warptune.cli.output import Output, warn, warn_of
-from warptune.storage.perfdb import PerfDb
+from warptune.cli.filters import Filter, opened
+from warptune.cli.output import Output, warn
 from warptune.storage.selection import Selection, current_operations
 from warptune.storage.tables import RUNS, TRIALS, WRONG
-
-# Reading makes millions of objects and no cycles. At the default of 700, collecting takes a third of the time.
-_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Query:
+    """The filters and output format of `show`."""
+
     operation: str | None
     device: str | None
     where: Sequence[str]
@@ -36,15 +32,13 @@ def show_selected(name: str, query: Query) -> None:
             names = list(dict.fromkeys(field for entry in selected for field in entry.geometry))
             output.lines(spreadsheet.lines((entry.to_json() for entry in selected), spreadsheet.ENTRY_COLUMNS, names))
         else:
-            fields = {key: operation.fields for key, operation in selection.operations.items()}
-            output.lines(entries.selected(selected, fields, output.width if output.is_terminal else None))
+            output.lines(entries.selected(selected, selection.fields, output.width if output.is_terminal else None))
         if not selected:
             fitting = " that fit" if wanted.is_set else ""
             warn(f"note: {name} has no selected configs{fitting}. `show --trials` lists what was tried.")
 
 
 def show_sections(name: str, query: Query) -> None:
-    from warptune.cli import programs
     from warptune.orchestrator.summing_up import breakdowns
 
     output = Output()
@@ -54,7 +48,7 @@ def show_sections(name: str, query: Query) -> None:
         if query.format == "json":
             output.array(program.to_json() for program in found)
         else:
-            output.lines(programs.lines(found, output.width))
+            output.lines(entries.program_lines(found, output.width))
         if not found:
             warn(f"note: no selected config in {name} has sections. They come from wt.Command solvers.")
 
@@ -73,20 +67,3 @@ def show_trials(name: str, query: Query) -> None:
         else:
             output.lines(trials.lines(found, operations))
         db.report_lost((RUNS, WRONG, TRIALS))
-
-
-@contextmanager
-def opened(name: str) -> Iterator[PerfDb]:
-    """Damaged files come to light while it is read, so they are named afterwards."""
-    db = PerfDb.open(name)
-    collect_rarely()
-    try:
-        yield db
-    finally:
-        warn_of(db.problems)
-        for note in db.notes:
-            warn(f"note: {note}")
-
-
-def collect_rarely() -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -12,8 +12,8 @@ from typing import BinaryIO
 
 from warptune.cli.observers import PlainLines
 from warptune.cli.output import Exit, Output, warn
-from warptune.cli.suggestions import as_argument, command
-from warptune.cli.tune import Request, report
+from warptune.cli.text import as_argument, command
+from warptune.cli.tune import TuneRequest, report
 from warptune.orchestrator.progress import Progress
 from warptune.storage.atomic import reason
 from warptune.tasks.errors import OptionError, SetupError, StorageError
@@ -21,8 +21,8 @@ from warptune.tasks.errors import OptionError, SetupError, StorageError
 FOLDER = "logs"
 
 
-def run(request: Request, *, as_json: bool, profile: bool) -> int:
-    """Returns twice: in the foreground once the run is under way, and in the background when it ends."""
+def run(request: TuneRequest, *, as_json: bool, profile: bool) -> int:
+    """Forks a run. Returns twice: in the foreground once it is under way, and in the background when it ends."""
     db = os.fspath(request.keywords["db"])
     if request.keywords["dry_run"] or request.keywords["compile_only"]:
         raise OptionError("--detach is for a run that measures. Leave it out with --dry-run and --compile-only.")
@@ -46,7 +46,7 @@ def run(request: Request, *, as_json: bool, profile: bool) -> int:
 
 
 class _Handover(PlainLines):
-    """Once a rank is up, moves to the log and tells the foreground its path."""
+    """An observer that moves output to the log once a rank is up, and tells the foreground the log's path."""
 
     def __init__(self, db: Path, early: BinaryIO, tell: int) -> None:
         super().__init__()
@@ -113,5 +113,5 @@ def _print_to(descriptor: int) -> None:
 
 
 def _contents(file: BinaryIO) -> bytes:
-    """Leaves the position alone, which both processes share."""
+    """Reads a whole file, and leaves its position alone, which both processes share."""
     return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)

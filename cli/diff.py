@@ -1,25 +1,100 @@
-"""Runs `diff`, and prints a `Diff` for it and for other commands."""
+"""Runs `diff`: reads the selected configs of perf-dbs and published files, and prints how they differ."""
 
 import math
+import os
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from warptune.cli import rates
 from warptune.cli.layout import columns, styled
 from warptune.cli.output import Exit, Output, warn
-from warptune.cli.sides import Side, read_side, rivals
 from warptune.cli.text import MISSING, choice, count, microjoules, microseconds, number, printable, short_geometry
-from warptune.storage.diffing import Change, Diff, Fields, Kind, diff
-from warptune.tasks.errors import OptionError
+from warptune.orchestrator.results import Rates
+from warptune.storage.diffing import Change, ChangeKind, Diff, Fields, diff
+from warptune.storage.published import read_published
+from warptune.tasks.errors import OptionError, StorageError
 from warptune.tasks.records import Entry
+from warptune.tasks.values import as_key
 
-_KINDS = list(Kind)
-_ENERGY_WORDS = {Kind.SLOWER: "more energy", Kind.FASTER: "less energy"}
+EntryKey = tuple[str, str, str]  # operation, device and geometry
+
+_KINDS = list(ChangeKind)
+_ENERGY_WORDS = {ChangeKind.SLOWER: "more energy", ChangeKind.FASTER: "less energy"}
 _USERS_TEXT = ("geometry", "config", "operation", "dtype")
 _FAILURES_LISTED = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    """One side of a comparison: the selected configs of a perf-db or a published file."""
+
+    entries: list[Entry]
+    fields: Fields
+    rates: Mapping[EntryKey, Rates] = field(default_factory=dict)  # a published file has none
+    damaged: bool = False
+    other_devices: frozenset[str] = frozenset()  # that it had before `only`
+
+    @property
+    def devices(self) -> frozenset[str]:
+        return self.other_devices.union(entry.device for entry in self.entries)
+
+    def only(self, places: Set[EntryKey]) -> "Side":
+        kept = [entry for entry in self.entries if place_of(entry) in places]
+        return replace(self, entries=kept, other_devices=self.devices)
+
+    def rates_of(self, entry: Entry | None) -> Rates | None:
+        return self.rates.get(place_of(entry)) if entry and self.rates else None
+
+
+def place_of(entry: Entry) -> EntryKey:
+    return entry.operation, entry.device, as_key(entry.geometry)
+
+
+def read_side(name: str) -> Side:
+    if os.path.exists(name) and not os.path.isdir(name):
+        published = read_published(name)
+        places = {(entry.operation, entry.device) for entry in published.entries}
+        return Side(published.entries, {(one, on): published.operations[one].on(on).fields for one, on in places})
+    if not os.path.lexists(name) and "@" not in name:
+        raise StorageError(f"there is no perf-db or published file at {name}. Check the path.")
+    return read_db(name)
+
+
+def read_db(name: str) -> Side:
+    from warptune.cli.filters import opened  # two published files need no Arrow
+    from warptune.storage.selection import Selection
+
+    with opened(name) as db:
+        selection, rates = Selection(db), {}
+        entries = selection.entries()
+        for entry in entries:
+            place = place_of(entry)
+            final = selection.verdict_of(entry).final
+            work = final.flops, final.bytes, final.points
+            if any(work) and all(0 <= amount < math.inf for amount in work):
+                rates[place] = Rates.of(*work, entry.time_us / 1e6)
+        return Side(entries, selection.fields, rates, bool(db.damage))
+
+
+def rivals(old: Set[str], new: Set[str]) -> dict[str, str]:
+    """Pairs each device that only the old side has with one of the new side's, for --across-devices."""
+    theirs, ours = sorted(old - new), sorted(new - old)
+    if len(theirs) == len(ours) == 1:
+        return {theirs[0]: ours[0]}
+    pairs: dict[str, str] = {}
+    for is_gpu in (True, False):
+        alike = [[device for device in side if device.endswith(" SMs)") == is_gpu] for side in (theirs, ours)]
+        if all(alike) and max(map(len, alike)) > 1:
+            names = " with ".join(printable(" or ".join(side)) for side in alike)
+            raise OptionError(
+                f"--across-devices cannot tell whether to compare {names}. Use a perf-db for each device."
+            )
+        pairs |= dict(zip(*alike, strict=False))
+    return pairs
 
 
 def run(old: str, new: str, format: str, fail_slower: float | None, across_devices: bool) -> Exit:
@@ -54,7 +129,7 @@ def report(output: Output, old: Side, new: Side, format: str, fail_slower: float
         warn("note: the two sides have no device in common. To compare two machines, add --across-devices.")
     if failures:
         worse = "worse" if any(change.entry.energy_uj for change in failures) else "slower"
-        warn(f"failed: {count(len(failures), 'geometry', 'geometries')} {worse} by more than {fail_slower:g}%:")
+        warn(f"failed: {count(len(failures), 'geometry')} {worse} by more than {fail_slower:g}%:")
         list_on_stderr(failures, fields)
     elif fail_slower is not None and damaged:
         warn("failed: a perf-db is damaged, so a slowdown could go unseen. `warptune db verify` names the files.")
@@ -70,7 +145,7 @@ def report(output: Output, old: Side, new: Side, format: str, fail_slower: float
 
 
 def table(changes: Sequence[Change], fields: Fields, new: Side | None = None) -> Iterator[str]:
-    """With `new`, its rates too."""
+    """Yields a table of changes for each operation and device; with `new`, of its rates too."""
     for title, group in groupby(changes, key=_title):
         header, *lines = columns(*_grid(list(group), fields, new))
         yield from (styled(title, "bold"), styled(header, "dim"), *lines, "")

@@ -1,10 +1,10 @@
-"""Selected configs, as `tune`, `show` and `lookup` print them."""
+"""Selected configs, and the ranks and sections of outside programs, as `tune`, `show` and `lookup` print them."""
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from warptune.cli.layout import Row, columns, styled, table, width_of
+from warptune.cli.layout import Row, columns, styled, table, width_of, wrap
 from warptune.cli.text import (
     MISSING,
     choice,
@@ -17,9 +17,10 @@ from warptune.cli.text import (
     short_geometry,
     speedup,
 )
-from warptune.orchestrator.results import Rates, Winner
+from warptune.orchestrator.results import Breakdown, ProgramRank, ProgramSection, Rates, Winner
 from warptune.tasks.fields import Field
 from warptune.tasks.records import CacheMode, Entry, Objective
+from warptune.tasks.values import as_text
 
 T = TypeVar("T")
 RATE_HEADERS = (">GFLOP/s", ">GB/s", ">GPts/s", ">FLOP/B")
@@ -65,7 +66,7 @@ def winners(all_winners: Sequence[Winner], width: int, most: int, *, whole: bool
 def selected(
     entries: Sequence[Entry], fields: Mapping[tuple[str, str], Mapping[str, Field]], width: int | None
 ) -> Iterator[str]:
-    """`fields` are by operation and device. With no `width`, one line for each entry, for grep."""
+    """Yields tables of entries. With no `width`, each entry is one line, for grep."""
     for index, (title, group) in enumerate(_grouped(entries, lambda entry: entry).items()):
         known = fields[group[0].operation, group[0].device]
         headers = ["geometry", ">time", "vs default"]
@@ -117,8 +118,39 @@ def _means(group: Sequence[Winner], baselines: Sequence[str], width: int) -> Ite
 
 
 def _mean(slow_us: Sequence[float | None], fast_us: Sequence[float | None]) -> str:
-    """Says how many geometries it covers, unless that is all."""
+    """The geometric mean of the speed-ups, and how many geometries it covers unless that is all."""
     gains = [gain for gain in map(speedup, slow_us, fast_us) if gain]
     if not gains:
         return MISSING
     return ratio(statistics.geometric_mean(gains)) + ("" if len(gains) == len(fast_us) else f" (of {len(gains):,})")
+
+
+def program_lines(programs: Sequence[Breakdown], width: int, most: int | None = None) -> Iterator[str]:
+    for program in programs[:most]:
+        entry = program.entry
+        title = f"{entry.operation} {as_text(entry.geometry)} on {entry.device}: {choice(entry.solver, entry.config)}"
+        yield from (styled(line, "bold") for line in wrap(title, width))
+        total = Row(["global", "", "", _time(program.seconds), *rate_cells(program.rates)])
+        yield from table(["rank", "host", "shape", ">time", *RATE_HEADERS], [*map(_rank, program.ranks), total], width)
+        headers = ["section", ">share", ">longest", ">on rank", ">imbalance", *RATE_HEADERS]
+        yield from table(headers, list(map(_section, program.sections)), width)
+        if len(program.ranks) > 1:
+            yield f"imbalance between ranks {program.imbalance:.0%}"
+        yield ""
+    if most is not None and len(programs) > most:
+        yield f"... and {count(len(programs) - most, 'more program')}, which `show --sections` lists"
+        yield ""
+
+
+def _rank(rank: ProgramRank) -> Row:
+    cells = [str(rank.rank), rank.host, "x".join(map(str, rank.shape)), _time(rank.seconds), *rate_cells(rank.rates)]
+    return Row(cells, [", ".join(f"{name} {_time(seconds)}" for name, seconds in rank.sections.items())])
+
+
+def _section(section: ProgramSection) -> Row:
+    cells = [f"{section.share:.0%}", _time(section.seconds), str(section.slowest_rank), f"{section.imbalance:.0%}"]
+    return Row([section.name, *cells, *rate_cells(section.rates)])
+
+
+def _time(seconds: float) -> str:
+    return microseconds(1e6 * seconds)

@@ -1,9 +1,13 @@
-"""Which rows `show` lists."""
+"""Opens a perf-db for a command, and narrows it by `--operation`, `--device` and `--where`."""
 
+import gc
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 
+from warptune.cli.output import warn_of
+from warptune.storage.lookup import matching_devices
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.shapes import parse_assignments
 from warptune.storage.tables import TRIALS, WRONG
@@ -11,9 +15,28 @@ from warptune.tasks.errors import OptionError, suggest
 from warptune.tasks.fields import Field
 from warptune.tasks.values import Scalar, from_key
 
+# Reading makes millions of objects and no cycles. At the default of 700, collecting takes a third of the time.
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+
+
+@contextmanager
+def opened(name: str) -> Iterator[PerfDb]:
+    """Opens a perf-db, and afterwards warns of the damage that reading it met."""
+    db = PerfDb.open(name)
+    collect_rarely()
+    try:
+        yield db
+    finally:
+        warn_of(db.damage)
+        warn_of(db.notes, "note")
+
+
+def collect_rarely() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
 
 class Filter:
-    """A name that the db does not know is an error, so that a typo does not read as an empty answer."""
+    """Narrows a perf-db's rows. An unknown name is an error, so that a typo does not read as an empty answer."""
 
     def __init__(self, db: PerfDb, operation: str | None, device: str | None, where: Sequence[str]) -> None:
         self.is_set = operation is not None or device is not None or bool(where)
@@ -63,8 +86,7 @@ class Filter:
 
 
 def _devices(db: PerfDb, wanted: str, known: list[str]) -> list[str]:
-    found = [wanted] if wanted in known else [one for one in known if wanted.strip().casefold() in one.casefold()]
-    if not found:
+    if not (found := matching_devices(wanted, known)):
         raise OptionError(f"--device: no device in {db.path} has {wanted!r} in its name. {suggest(wanted, known)}")
     return found
 

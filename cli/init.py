@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 
 from warptune.cli.output import Output, warn
-from warptune.cli.suggestions import as_argument, command
+from warptune.cli.text import as_argument, command
 from warptune.storage.atomic import reason
 from warptune.tasks.errors import OptionError
 from warptune.tasks.extras import install_hint
@@ -45,7 +45,7 @@ def _require_usable(name: str, given: str) -> None:
 
 
 def _write(texts: dict[Path, str]) -> None:
-    """All or none, and over nothing."""
+    """Writes all the files or none, and overwrites nothing."""
     written: list[Path] = []
     for path, text in texts.items():
         try:

@@ -24,6 +24,8 @@ def styled(text: str, style: str) -> Styled:
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """A table's row, and the lines to print under it."""
+
     cells: Sequence[str]
     below: Sequence[str] = ()  # indented lines of any length
 
@@ -46,7 +48,7 @@ def crop(text: str, width: int) -> str:
 
 
 def wrap(text: str, width: int, indent: str = "", *, whole: bool = True) -> Iterator[str]:
-    """Breaks at spaces. Unless configs must stay `whole`, to be searched for or copied, at commas too."""
+    """Wraps text at spaces; at commas too, unless configs must stay `whole`, to be searched for or copied."""
     line = indent
     for word in re.split("(?<= )" if whole else "(?<=[ ,])", printable(text)):
         needed = width_of(word.rstrip())
@@ -72,7 +74,7 @@ def _pad(cell: str, width: int, right: bool) -> str:
 
 
 def table(headers: Sequence[str], rows: Sequence[Row], width: int, *, whole: bool = False) -> Iterator[str]:
-    """Leaves out empty columns and never cuts a cell: where the rest is too wide, first cells get their own lines."""
+    """Yields a table without its empty columns. No cell is cut: if it is too wide, first cells get their own lines."""
     kept = [n for n in range(len(headers)) if n == 0 or any(row.cells[n] not in ("", MISSING) for row in rows)]
     headers, grid = [headers[n] for n in kept], [[row.cells[n] for n in kept] for row in rows]
     lines = columns(headers, grid)

@@ -1,15 +1,17 @@
-"""Runs `list`."""
+"""Runs `list` and `shapes`."""
 
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from warptune.cli.layout import Row, styled, table, wrap
-from warptune.cli.output import Output
+from warptune.cli.layout import Row, columns, styled, table, wrap
+from warptune.cli.output import Output, warn_of
 from warptune.cli.text import count
+from warptune.storage.shapes import ShapeList, read_shapes
 from warptune.tasks import builtins
+from warptune.tasks.errors import OptionError, ShapesError
 from warptune.tasks.fields import Field
-from warptune.tasks.loading import load_spec
+from warptune.tasks.loading import load_spec, named
 from warptune.tasks.solvers import Solver
 from warptune.tasks.space import Space
 from warptune.tasks.spec import Operation
@@ -18,7 +20,7 @@ from warptune.tasks.values import Scalar, as_text, value_text
 _MOST_VALUES = 16
 
 
-def run(spec: str | None, *, as_json: bool) -> None:
+def list_operations(spec: str | None, *, as_json: bool) -> None:
     output = Output()
     specs = {name: load_spec(name) for name in (builtins.NAMES if spec is None else [spec])}
     if as_json:
@@ -90,3 +92,32 @@ def _document(spec: str, operation: Operation) -> dict[str, Any]:
             for solver in operation.solvers
         ],
     }
+
+
+def list_shapes(spec: str, path: str, operation_name: str | None, *, as_json: bool) -> None:
+    output = Output()
+    operation, found = _read(path, named(load_spec(spec), operation_name))
+    warn_of(found.notes, "note")
+    if as_json:
+        output.array(shape.to_json() for shape in found.shapes)
+        return
+    rows = [[*map(value_text, shape.geometry.values()), str(shape.weight)] for shape in found.shapes]
+    header, *lines = columns([f">{name}" for name in (*operation.fields, "weight")], rows)
+    total = f"{count(len(rows), 'geometry')} of {operation.name}"
+    output.lines([styled(header, "dim"), *lines, styled(total, "bold")])
+
+
+def _read(path: str, operations: Sequence[Operation]) -> tuple[Operation, ShapeList]:
+    """Reads a shape file with the operation whose fields fit it. Several may, if they all read it alike."""
+    fitting, faults = [], []
+    for operation in operations:
+        try:
+            fitting.append((operation, read_shapes(path, operation.name, operation.fields)))
+        except ShapesError as error:
+            faults.append(str(error))
+    if not fitting:
+        raise ShapesError("\n".join(dict.fromkeys(faults)))
+    if any(found.shapes != fitting[0][1].shapes for _, found in fitting):
+        names = ", ".join(operation.name for operation, _ in fitting)
+        raise OptionError(f"{path} fits several operations: {names}. Choose one with --operation.")
+    return fitting[0]

@@ -33,7 +33,7 @@ def observe() -> Iterator[Observer]:
 
 
 class PlainLines:
-    """A line for each phase, and between them ever more rarely, so that a night's log stays short."""
+    """An observer that prints a line for each phase, and between them ever more rarely, to keep logs short."""
 
     def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix
@@ -51,6 +51,8 @@ class PlainLines:
 
 
 class LiveDashboard:
+    """An observer that redraws the dashboard in a terminal."""
+
     def __init__(self, live: Live) -> None:
         self._live = live
         self._lines: list[str] = []

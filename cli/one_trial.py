@@ -3,6 +3,7 @@
 import contextlib
 import signal
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from warptune.cli.entries import RATE_HEADERS, rate_cells
@@ -10,7 +11,7 @@ from warptune.cli.layout import INDENT, styled
 from warptune.cli.output import Exit, Output, warn
 from warptune.cli.text import MISSING, choice, count, microseconds
 from warptune.orchestrator.foreground import ForegroundTrial, choose
-from warptune.orchestrator.options import Options, parse_duration
+from warptune.orchestrator.options import BenchKeywords, Options
 from warptune.orchestrator.results import Rates
 from warptune.orchestrator.workload import make_workload
 from warptune.storage.shapes.ranges import parse_assignments
@@ -25,17 +26,16 @@ DEFAULT_CONFIG = "default"
 def run(
     spec: str,
     config: str,
-    *,
     shape: str | None,
     solver: str | None,
     operation: str | None,
-    timeout: str,
+    keywords: BenchKeywords,
+    *,
     as_json: bool,
-    **hardware: Any,
 ) -> Exit:
     output = Output()
     given = {} if config == DEFAULT_CONFIG else parse_assignments(config, "--config")
-    options = Options(solvers=(solver,) if solver else (), timeout_s=parse_duration(timeout, "--timeout"), **hardware)
+    options = replace(Options.parse(keywords), solvers=(solver,) if solver else ())
     workload, _ = make_workload(named(load_spec(spec), operation), [shape] if shape else [])
     trial = choose(workload, given, options, lambda note: warn(f"note: {note}"))
     # Before the kernel runs, since a crash ends this process: that is what a debugger waits for.

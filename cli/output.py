@@ -17,6 +17,8 @@ PIPED_WIDTH = 80
 
 
 class Exit(IntEnum):
+    """The exit statuses of every command."""
+
     DONE = 0
     FAILED = 1
     BAD_INPUT = 2
@@ -24,7 +26,7 @@ class Exit(IntEnum):
 
 
 class PipeClosed(Exception):
-    """Whoever read stdout has seen enough."""
+    """The reader of stdout has closed its end, as `head` does."""
 
 
 def warn(text: str) -> None:
@@ -35,9 +37,9 @@ def warn(text: str) -> None:
         _discard(2)
 
 
-def warn_of(problems: Iterable[str]) -> None:
-    for problem in problems:
-        warn(f"warning: {problem}")
+def warn_of(messages: Iterable[str], label: str = "warning") -> None:
+    for message in messages:
+        warn(f"{label}: {message}")
 
 
 def _discard(descriptor: int) -> None:

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from warptune.cli import diff
-from warptune.cli.database import opened
+from warptune.cli.filters import opened
 from warptune.cli.output import Exit, Output, warn, warn_of
 from warptune.cli.text import count
-from warptune.storage.diffing import Kind
+from warptune.storage.diffing import ChangeKind
 from warptune.storage.exporting import prepare_export
 from warptune.storage.foreign.formats import PUBLISHABLE
 from warptune.storage.heuristics.rule import METHODS
 from warptune.storage.publishing import Release
 from warptune.tasks.errors import OptionError, suggest
 
-_UNCHANGED = (Kind.WITHIN_NOISE, Kind.INCOMPARABLE)
+_UNCHANGED = (ChangeKind.WITHIN_NOISE, ChangeKind.INCOMPARABLE)
 _FLAGS = {"max_configs": "--max-configs", "geometry": "--where"}  # those not spelt as their keyword
 
 
@@ -30,12 +30,12 @@ def run(
     warn_of(f"{release.path}: {warning}" for warning in release.warnings)
     if Path(path) != release.path:  # a format may name the file itself, in the folder that it was given
         path = str(release.path)
-    allowed = (release.passes and not db.problems) or force
+    allowed = (release.passes and not db.damage) or force
     if allowed and not dry_run:
         release.write()
     if as_json:
         head = {"path": path, "format": format, "entries": release.entries, "written": allowed and not dry_run}
-        output.document(head | _document(release, dry_run) | {"problems": db.problems})
+        output.document(head | _document(release, dry_run) | {"problems": db.damage})
     elif dry_run:
         changed = [one for one in release.diff.changes if one.is_new_winner or one.kind not in _UNCHANGED]
         changes = [*diff.table(changed, {}), diff.summary(release.diff)] if release.is_compared else []
@@ -45,7 +45,7 @@ def run(
         changes = [diff.summary(release.diff)] if release.is_compared else []
         output.lines([f"Published {count(release.entries, 'config')} to {path}{how}.", *changes])
         output.lines(_heuristics(release))
-    if db.problems and not allowed:
+    if db.damage and not allowed:
         warn(f"failed: {path} was not written, since {db.path} is damaged. Repair it, or give --force.")
     elif not allowed:
         _explain(release, path, dry_run)
@@ -70,7 +70,7 @@ def _heuristics(release: Release) -> Iterator[str]:
     for limit in release.limits:
         yield f"{limit.operation} on {limit.device}: {count(limit.configs, 'config')}, losing {limit.loss:.1%}."
         if limit.dropped:
-            yield f"  No entry for {count(limit.dropped, 'geometry', 'geometries')}, where none is known to work."
+            yield f"  No entry for {count(limit.dropped, 'geometry')}, where none is known to work."
     for report in release.reports:
         yield f"{report.operation} on {report.device}: predicting by {METHODS[report.method]}."
         losses = ", ".join(f"{name} {loss:.1%}" for name, loss in report.losses.items())
@@ -91,13 +91,13 @@ def _document(release: Release, dry_run: bool) -> dict[str, object]:
 
 def _explain(release: Release, path: str, dry_run: bool) -> None:
     warn(f"failed: {path} {'would be' if dry_run else 'was'} left as it is.")
-    if removed := [change for change in release.objections if change.kind == Kind.REMOVED]:
-        warn(f"It covers {count(len(removed), 'geometry', 'geometries')} that the new file would not:")
+    if removed := [change for change in release.objections if change.kind == ChangeKind.REMOVED]:
+        warn(f"It covers {count(len(removed), 'geometry')} that the new file would not:")
         diff.list_on_stderr(removed, {})
-    if slower := [change for change in release.objections if change.kind == Kind.SLOWER]:
-        warn(f"For {count(len(slower), 'geometry', 'geometries')} the new winner looks worse, and never beat the old:")
+    if slower := [change for change in release.objections if change.kind == ChangeKind.SLOWER]:
+        warn(f"For {count(len(slower), 'geometry')} the new winner looks worse, and never beat the old:")
         diff.list_on_stderr(slower, {})
     if others := [change for change in release.objections if change.is_new_objective]:
-        warn(f"It has another --objective for {count(len(others), 'geometry', 'geometries')}:")
+        warn(f"It has another --objective for {count(len(others), 'geometry')}:")
         diff.list_on_stderr(others, {})
     warn("Merge in the perf-db that the file came from and tune these again, or give --force to replace it anyway.")

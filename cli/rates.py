@@ -16,6 +16,8 @@ UNITS = {"gflops": "GFLOP/s", "gbytes_per_s": "GB/s", "gpoints_per_s": "GPts/s"}
 
 @dataclass(frozen=True, slots=True)
 class Case:
+    """A selected entry and its rates."""
+
     entry: Entry
     rates: Rates
     old: Rates | None = None  # of what it is compared with
@@ -23,6 +25,8 @@ class Case:
 
 @dataclass(frozen=True, slots=True)
 class Mean:
+    """The geometric mean of rates over a group of entries."""
+
     device: str
     cache: str
     operation: str | None  # None for all together
@@ -42,7 +46,7 @@ def units_of(rates: Sequence[Rates | None]) -> list[str]:
 
 
 def means(cases: Iterable[Case]) -> list[Mean]:
-    """For each operation and dtype; then for each dtype that several operations have."""
+    """The mean rates of each operation and dtype, and then of each dtype that several operations have."""
     groups: dict[tuple[str, str, str | None, Scalar | None], list[Case]] = {}
     for case in cases:
         entry = case.entry
@@ -89,7 +93,7 @@ def lines(cases: Sequence[Case], width: int) -> Iterator[str]:
 
 
 def _mean(rates: Sequence[Rates]) -> Rates | None:
-    """Of each kind of rate that all have."""
+    """The geometric mean of each kind of rate that all have."""
     columns = {name: [getattr(one, name) for one in rates] for name in UNITS}
     found = {name: statistics.geometric_mean(column) for name, column in columns.items() if column and all(column)}
     return Rates(**found) if found else None

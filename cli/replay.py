@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from warptune.cli.layout import Row, styled, table
-from warptune.cli.output import Exit, Output, PipeClosed, warn
+from warptune.cli.output import Exit, Output, PipeClosed, warn, warn_of
 from warptune.cli.text import MISSING, choice, count, microseconds
 from warptune.orchestrator.options import Options, SearchKeywords
 from warptune.orchestrator.replay import Replay, replay
@@ -17,8 +17,7 @@ from warptune.tasks.values import as_text
 def run(path: str, operation: str | None, device: str | None, keywords: SearchKeywords, *, as_json: bool) -> Exit:
     output, options = Output(), Options.parse(keywords)
     recording = read_recording(path, operation, device)
-    for note in recording.notes:
-        warn(f"note: {note}")
+    warn_of(recording.notes, "note")
     result = replay(recording, options)
     with suppress(PipeClosed):
         if as_json:
@@ -26,7 +25,7 @@ def run(path: str, operation: str | None, device: str | None, keywords: SearchKe
         else:
             output.lines(_lines(recording, result, output.width, whole=not output.is_terminal))
     if unsolved := len(recording.geometries) - len(result.selected):
-        warn(f"failed: no working config for {count(unsolved, 'geometry', 'geometries')}.")
+        warn(f"failed: no working config for {count(unsolved, 'geometry')}.")
     return Exit.FAILED if unsolved else Exit.DONE
 
 

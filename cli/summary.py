@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from warptune.cli import entries, programs, rates
+from warptune.cli import entries, rates
 from warptune.cli.layout import INDENT, Row, styled, table, wrap
 from warptune.cli.text import count, number
 from warptune.orchestrator.results import (
@@ -39,7 +39,7 @@ def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> It
     """With `whole`, a config is never broken over lines."""
     yield from entries.winners(result.winners, width, MOST_WINNERS, whole=whole)
     yield from rates.lines(rates.of_winners(result.winners), width)
-    yield from programs.lines(result.programs, width, MOST_PROGRAMS)
+    yield from entries.program_lines(result.programs, width, MOST_PROGRAMS)
     yield from _binaries(result.binaries, width)
     yield from _section("Failures", _failures(result.failures, width, whole))
     yield from _section("No working config", _unsolved(result.unsolved, width))

@@ -1,8 +1,9 @@
-"""Values as text that is safe in a terminal."""
+"""Values and suggested commands, as text that is safe in a terminal and can be pasted into a shell."""
 
 import math
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Iterable, Mapping
 
@@ -23,7 +24,8 @@ def printable(text: str) -> str:
 
 
 def count(amount: int, noun: str, plural: str = "") -> str:
-    return f"{amount:,} {noun if amount == 1 else plural or noun + 's'}"
+    plural = plural or (noun[:-1] + "ies" if noun.endswith("ry") else noun + "s")
+    return f"{amount:,} {noun if amount == 1 else plural}"
 
 
 def number(value: float | None) -> str:
@@ -84,3 +86,22 @@ def _quoted(word: str) -> str:
         return shlex.quote(word)
     escaped = (chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\{byte:03o}" for byte in os.fsencode(word))
     return f"$'{''.join(escaped)}'"
+
+
+def command(*words: str) -> str:
+    return shell_command([*_program(), *words])
+
+
+def as_argument(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
+
+
+def _program() -> list[str]:
+    """How to start warptune from the user's shell, whose PATH is not ours under `uv run`."""
+    script = sys.argv[0]
+    if script.endswith("__main__.py"):
+        return [sys.executable, "-m", "warptune.cli"]
+    if shutil.which("warptune") == script and "UV_RUN_RECURSION_DEPTH" not in os.environ:
+        return ["warptune"]
+    inside = os.path.join(os.getcwd(), "")
+    return [script.removeprefix(inside) if os.sep in script.removeprefix(inside) else script]

@@ -10,15 +10,14 @@ from typing import NamedTuple
 from warptune.cli import rates, summary
 from warptune.cli.observers import observe
 from warptune.cli.output import Exit, Output, PipeClosed, warn
-from warptune.cli.suggestions import as_argument, command
-from warptune.cli.text import count
+from warptune.cli.text import as_argument, command, count
 from warptune.orchestrator.options import TuneKeywords
 from warptune.orchestrator.progress import Observer
 from warptune.orchestrator.results import TuneResult, Unsolved
 from warptune.tasks.records import RunState
 
 
-class Request(NamedTuple):
+class TuneRequest(NamedTuple):
     """The arguments of `wt.tune`, as the command line gave them."""
 
     spec: str
@@ -33,7 +32,7 @@ class Request(NamedTuple):
         return tune(spec, shapes=shapes, operation=operation, observer=observer, raise_on_interrupt=False, **keywords)
 
 
-def run(request: Request, *, as_json: bool, profile: bool) -> Exit:
+def run(request: TuneRequest, *, as_json: bool, profile: bool) -> Exit:
     output = Output()
     with observe() as observer:
         result = request.tune(observer)

@@ -1,15 +1,57 @@
-"""Runs `db snapshots`, `db tag`, `db verify` and `db compact`."""
+"""Runs `merge`, `db snapshots`, `db tag`, `db verify` and `db compact`."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from warptune.cli.database import opened
-from warptune.cli.layout import columns
-from warptune.cli.output import Exit, Output
-from warptune.cli.text import MISSING, count
-from warptune.storage import compacting, verifying
+from warptune.cli.filters import collect_rarely, opened
+from warptune.cli.layout import INDENT, columns
+from warptune.cli.output import Exit, Output, warn_of
+from warptune.cli.text import MISSING, choice, count, microjoules, microseconds
+from warptune.storage import compacting, merging, verifying
 from warptune.storage.perfdb import PerfDb
+from warptune.storage.reviewing import Conflict
 from warptune.storage.snapshots import describe_snapshots
 from warptune.tasks.errors import OptionError
+from warptune.tasks.values import as_text
+
+_CONFLICTS_LISTED = 20
+
+
+def merge(sources: Sequence[str], target: str, *, as_json: bool) -> None:
+    output = Output()
+    collect_rarely()
+    report = merging.merge(sources, target)
+    warn_of(report.notes, "note")
+    warn_of(report.problems)
+    if as_json:
+        output.document(report.to_json())
+    else:
+        output.lines([f"Merged {count(len(sources), 'source')} into {target}.", *_merge_lines(report, target)])
+
+
+def _merge_lines(report: merging.MergeReport, target: str) -> Iterator[str]:
+    yield f"  runs:   {report.new_runs:,} new, {report.duplicate_runs:,} already there"
+    yield f"  trials: {report.new_trials:,} new, {report.duplicate_trials:,} already there"
+    yield f"  finals: {report.new_finals:,} new, {report.duplicate_finals:,} already there"
+    yield f"Stale in {target}: {count(report.stale_trials, 'trial')} and {count(report.stale_finals, 'final')}."
+    listed = [*map(_conflict, report.conflicts), *([f"  {line}"] for line in report.import_conflicts)]
+    yield f"In conflict: {len(listed):,}."
+    for lines in listed[:_CONFLICTS_LISTED]:
+        yield from lines
+    if len(listed) > _CONFLICTS_LISTED:
+        yield f"  ... and {len(listed) - _CONFLICTS_LISTED:,} more, which --json lists"
+    yield f"Snapshot: {target}@{report.snapshot}"
+
+
+def _conflict(conflict: Conflict) -> list[str]:
+    selected = choice(conflict.solver, conflict.config or {}) if conflict.solver else "nothing"
+    lines = [f"  {conflict.operation} on {conflict.device}, {as_text(conflict.geometry)}: selected {selected}"]
+    for one in conflict.winners:
+        origin = f"run {one.run}" + (f" on {one.host}" if one.host else "")
+        wrong = ", but proved wrong" if one.wrong else ""
+        score = microjoules(one.energy_uj) if one.energy_uj else microseconds(one.time_us)
+        lines.append(f"{INDENT}{choice(one.solver, one.config)} won at {score} in {origin}{wrong}")
+    return lines
 
 
 def snapshots(name: str, *, as_json: bool) -> None:
@@ -28,7 +70,7 @@ def tag(name: str, label: str, *, as_json: bool) -> None:
     with opened(name) as db:
         db.tag(label)
     if as_json:
-        output.document({"snapshot": label, "problems": db.problems})
+        output.document({"snapshot": label, "problems": db.damage})
     else:
         output.lines([f"Snapshot: {db.path}@{label}"])
 
@@ -53,7 +95,7 @@ def compact(name: str, *, as_json: bool) -> None:
     with opened(name) as db:
         report = compacting.compact(_whole(db, "compact"))
     if as_json:
-        output.document(asdict(report) | {"problems": db.problems})
+        output.document(asdict(report) | {"problems": db.damage})
     else:
         dropped = (
             f"{count(report.repeated_rows, 'repeated row')} and {count(report.unfinished_writes, 'unfinished write')}"

@@ -1,4 +1,4 @@
-"""Runs `watch` and `stop`."""
+"""Runs `watch`, `stop` and `show --runs`."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -7,12 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from warptune.cli import dashboard
-from warptune.cli.layout import crop, styled
+from warptune.cli.layout import Row, crop, styled, table
 from warptune.cli.observers import LiveDashboard, PlainLines, observe
 from warptune.cli.output import Exit, Output, PipeClosed, warn, warn_of
-from warptune.cli.runs import say_waiting
-from warptune.cli.text import clock, count
-from warptune.orchestrator.census import RunReport, census
+from warptune.cli.text import MISSING, clock, count
+from warptune.orchestrator.census import RunReport, census, rank_lines
 from warptune.orchestrator.lookout import DEAD, DEAD_AFTER_S, POLL_S, RUNNING, Lookout, Sighting, request_stop
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.errors import OptionError
@@ -39,13 +38,13 @@ def watch(name: str, *, as_json: bool) -> Exit:
     db = _open(name)
     lookout = Lookout(db.path)
     if as_json:
-        reports = census(db, lookout.settle(say_waiting))
+        reports = census(db, lookout.settle(_say_waiting))
         reports = [report for report in reports if report.state == RUNNING] or reports[-1:]
     else:
         followed = _follow(lookout)
         everything = census(db, lookout.look())
         reports = _among(everything, followed) or everything[-1:]
-    warn_of([*lookout.damaged.values(), *db.problems])
+    warn_of([*lookout.damaged.values(), *db.damage])
     _tell(output, db, reports, as_json, f"Nothing is running in {name}, and it has no runs.")
     return Exit.FAILED if any(report.state in (DEAD, RunState.FAILED) for report in reports) else Exit.DONE
 
@@ -62,7 +61,7 @@ def stop(name: str, *, as_json: bool) -> Exit:
         asked |= {sighting.path: sighting for sighting in waiting}
         time.sleep(POLL_S)
     reports = _among(census(db, lookout.look()), list(asked.values()))
-    warn_of([*lookout.damaged.values(), *db.problems])
+    warn_of([*lookout.damaged.values(), *db.damage])
     _tell(output, db, reports, as_json, f"Nothing is running in {name}.")
     if any(report.state == RUNNING for report in reports):
         warn("note: the request stays, so a run that is only suspended will stop when it goes on.")
@@ -77,7 +76,7 @@ def _open(name: str) -> PerfDb:
 
 
 def _await_start(name: str) -> None:
-    """So that `tune ... & watch DB` works, even before the folder is there."""
+    """Waits briefly for a run, so that `tune ... & watch DB` works even before the folder is there."""
     lookout, deadline = Lookout(Path(name)), time.monotonic() + _START_WAIT_S
     is_first = True
     while not any(sighting.may_be_running for sighting in lookout.look()) and time.monotonic() < deadline:
@@ -111,7 +110,7 @@ def _follow(lookout: Lookout) -> list[Sighting]:
 
 
 def screen(sightings: Sequence[Sighting], width: int, height: int) -> list[str]:
-    """The runs share the height. Where there are too many for that, each gets one line."""
+    """Draws the runs' dashboards, sharing the height. Where there are too many, each gets one line."""
     each, lines = (height + 1) // len(sightings), list[str]()
     if each > _LEAST_LINES:
         for sighting in sightings:
@@ -134,7 +133,7 @@ def _silence(sighting: Sighting) -> str:
 
 
 def _among(reports: Sequence[RunReport], sightings: Sequence[Sighting]) -> list[RunReport]:
-    """A run that was last seen before it had an id is one of those that its host began afterwards."""
+    """The reports of the sighted runs. One seen before it had an id is one that its host began afterwards."""
 
     def is_of(report: RunReport, sighting: Sighting) -> bool:
         status = sighting.status
@@ -172,3 +171,39 @@ def _ending(report: RunReport, db: PerfDb) -> Iterator[str]:
         yield f"Snapshot: {db.path}@{report.snapshot}"
     if report.state in (DEAD, RunState.INTERRUPTED, RunState.PARTIAL):
         yield "Its saved trials are kept: the same `tune` command resumes from them."
+
+
+def show_runs(name: str, *, as_json: bool) -> None:
+    output, db = Output(), PerfDb.open(name)
+    lookout = Lookout(db.path)
+    reports = census(db, [] if db.snapshot else lookout.settle(_say_waiting))
+    if as_json:
+        ranks = rank_lines(db)
+        output.array(report.to_json() | {"ranks": ranks.get(report.run or "", [])} for report in reports)
+    elif reports:
+        output.lines(_run_lines(reports, output.width))
+    else:
+        warn(f"note: {name} has no runs.")
+    warn_of([*lookout.damaged.values(), *db.damage])
+
+
+def _run_lines(reports: Sequence[RunReport], width: int) -> Iterator[str]:
+    headers = ["started", "state", ">time", ">measured", ">reused", ">compiled"]
+    return table(headers, list(map(_row, reports)), width)
+
+
+def _say_waiting(sighting: Sighting) -> None:
+    warn(f"note: the run on {sighting.status.host} is silent. Waiting up to {DEAD_AFTER_S:g} s for a sign of life.")
+
+
+def _row(report: RunReport) -> Row:
+    started = report.started
+    cells = [
+        f"{started.astimezone():%Y-%m-%d %H:%M:%S}" if started and 1 < started.year < 9999 else MISSING,
+        report.state,
+        MISSING if report.seconds is None else clock(report.seconds),
+        *(MISSING if amount is None else f"{amount:,}" for amount in report.counts.values()),
+    ]
+    name = f"snapshot {report.snapshot}" if report.snapshot else f"run {report.run}" if report.run else ""
+    what = f"{', '.join(report.operations)} on {report.host}".strip()
+    return Row(cells, [f"{what}; {name}" if name else what, *(report.live.error.splitlines() if report.live else ())])

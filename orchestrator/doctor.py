@@ -70,9 +70,9 @@ def _db(path: str) -> str:
     if free_bytes < _LEAST_FREE_BYTES:
         raise StorageError(f"the disk of {path} has {free_bytes / 1e6:.0f} MB free. Free some, or give another --db.")
     if db is not None:
-        db.runs(), db.outlines()
-        if db.problems:
-            raise StorageError(f"{db.problems[0]}\n`warptune db verify` lists all that is damaged.")
+        db.runs(), db.final_summaries()
+        if db.damage:
+            raise StorageError(f"{db.damage[0]}\n`warptune db verify` lists all that is damaged.")
     return f"{path} {'can be made' if db is None else 'opens and can be written'}; {free_bytes / 1e9:.3g} GB free"
 
 

@@ -105,8 +105,8 @@ class Recorder:
         winners = tuple(summing_up.winners(self.db, scheduler.states))
         has_programs = any(isinstance(b.solver, Command) for plan in scheduler.plans for b in plan.device_op.builds)
         programs = tuple(summing_up.breakdowns(self.db, (winner.entry for winner in winners))) if has_programs else ()
-        for problem in self.db.problems:
-            ledger.note(problem)
+        for message in self.db.damage:
+            ledger.note(message)
         saved = time.monotonic()
         profile = {
             "start-up": totals.setup_s,

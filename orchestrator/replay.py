@@ -12,7 +12,7 @@ from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.search.protocol import Hint
 from warptune.orchestrator.search.sampling import Listed
 from warptune.orchestrator.simulation import Costs, Simulation
-from warptune.storage.recorded import Reading, RecordedSolver, Recording
+from warptune.storage.recorded import RecordedSolver, RecordedTrial, Recording
 from warptune.storage.shapes import Shape
 from warptune.tasks.devices import Device
 from warptune.tasks.errors import SpecError
@@ -158,12 +158,12 @@ class _Recorded:
         return Outcome(job.id, found.status, found.time_us, (found.time_us,) if found.time_us else ()), trial_s(found)
 
 
-def trial_s(reading: Reading) -> float:
+def trial_s(reading: RecordedTrial) -> float:
     """How long a simulated rank takes over a recorded trial."""
     return min(_TRIAL_OVERHEAD_S + _CALLS_PER_TRIAL * (reading.time_us or 0) / 1e6, _LONGEST_S)
 
 
-def _reading(solver: RecordedSolver, geometry: str, config: int | None) -> Reading:
+def _reading(solver: RecordedSolver, geometry: str, config: int | None) -> RecordedTrial:
     assert config is not None
     return solver.readings[geometry][config]
 

@@ -118,7 +118,7 @@ class EarlierFinals:
         device_op = problem.device_op
         verdicts = [one for one in self._selection.verdicts(self._contest(problem)) if _can_meet(device_op, one)]
         standing = [verdict.final.record() for verdict in verdicts]
-        finals = [*standing, self._last[self._contest(problem)]]
+        finals = [*standing, self._last[self._contest(problem)].record()]
         usable = [final for final in finals if only_runs is None or final.run in only_runs]
         # A stale winner is an incumbent too: after an edit, its config is the first to try.
         winners = [final.contestants[final.winner] for final in standing or finals]
@@ -136,7 +136,7 @@ class EarlierFinals:
         return RecalledFinals(standing, incumbents, usable)
 
     def _contest(self, problem: Problem) -> Contest:
-        return self._record.name, self._record.device, problem.key, self._record.cache, self._record.objective
+        return Contest(self._record.name, self._record.device, problem.key, self._record.cache, self._record.objective)
 
 
 def _can_meet(device_op: DeviceOperation, verdict: Verdict) -> bool:

@@ -30,7 +30,7 @@ def winners(db: PerfDb, problems: Iterable[Problem]) -> Iterator[Winner]:
     entries = {(e.operation, e.device, as_key(e.geometry)): e for e in selection.entries(lambda *at: at in by_place)}
     for place, problem in by_place.items():
         if (entry := entries.get(place)) and entry.objective == problem.device_op.record.objective:
-            yield _winner(problem, entry, selection.verdicts((*place, entry.cache, entry.objective))[0].final.record())
+            yield _winner(problem, entry, selection.verdict_of(entry).final.record())
 
 
 def unsolved(states: Iterable[SearchState], found: Sequence[Winner]) -> Iterator[Unsolved]:

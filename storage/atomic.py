@@ -16,7 +16,7 @@ MAX_BYTES = 256 << 20  # of a JSON file
 
 @contextlib.contextmanager
 def temporary_in(folder: Path) -> Iterator[Path]:
-    """A name that no reader looks at. Whatever is still under it afterwards is removed."""
+    """Yields a temporary name that no reader looks at, and removes whatever is left under it."""
     path = folder / f".{os.urandom(8).hex()}.tmp"
     try:
         yield path
@@ -26,7 +26,7 @@ def temporary_in(folder: Path) -> Iterator[Path]:
 
 
 def commit(temporary: Path, path: Path) -> None:
-    """Once this returns, `path` survives a power cut."""
+    """Renames a finished file into place, with fsync, so that it survives a power cut."""
     _sync(temporary)
     os.replace(temporary, path)
     with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
@@ -34,7 +34,7 @@ def commit(temporary: Path, path: Path) -> None:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Keeps the file's permissions, and a link keeps pointing at it."""
+    """Replaces a file atomically. It keeps its permissions, and a link keeps pointing at it."""
     try:
         real = Path(os.path.realpath(path))
         mode = path.stat().st_mode if path.exists() else None
@@ -57,6 +57,14 @@ def reason(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno).lower()
     return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+def require_format(path: object, version: int, newest: int) -> None:
+    """Refuses a file whose format is newer than this release reads."""
+    if version > newest:
+        raise StorageError(
+            f"{path} is in format {version}, and this warptune reads formats up to {newest}. Upgrade warptune."
+        )
 
 
 def _sync(path: Path) -> None:

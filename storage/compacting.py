@@ -22,14 +22,14 @@ _ABANDONED_AFTER_S = 24 * 3600
 
 
 def write_files(db: Path, stream: Stream, pieces: Iterable[Piece]) -> list[DataFile]:
-    """Pieces in order of id, as files of about `FULL_ROWS` rows and one schema each."""
+    """Writes pieces, given in order of id, as files of about `FULL_ROWS` rows and one schema each."""
     groups = groupby(_numbered(pieces), key=lambda pair: (pair[0], pair[1].table.schema))
     written = [write_pieces(db, stream, (piece for _, piece in group)) for _, group in groups]
     return [file for file in written if file]
 
 
 def replace_files(scanner: Scanner, stream: Stream, files: list[DataFile]) -> tuple[list[DataFile], list[DataFile]]:
-    """Gives the new files, and those that they replace.
+    """Joins files into larger ones, and gives the new files and those that they replace.
 
     A file goes only once a newer one holds its rows, so no kill and no other join can lose any. A damaged one whose
     rows are nowhere else stays, so that readers go on naming it.
@@ -50,18 +50,18 @@ def _numbered(pieces: Iterable[Piece]) -> Iterator[tuple[int, Piece]]:
         rows += len(piece.table)
 
 
-class Joiner:
-    """One stream of one run. Files are joined `FAN_IN` at a time, so a row is rewritten only a few times."""
+class Compactor:
+    """Tiered compaction of one run's stream: `FAN_IN` files at a time, so a row is rewritten only a few times."""
 
-    def __init__(self, db: Path, stream: Stream, problems: list[str]) -> None:
+    def __init__(self, db: Path, stream: Stream, damage: list[str]) -> None:
         self._db = db
         self._stream = stream
-        self._problems = problems
+        self._damage = damage
         self._arrived: deque[DataFile] = deque()
         self._levels: list[list[DataFile]] = []  # by how often their rows have been joined
 
     def add(self, file: DataFile) -> None:
-        """May be called while another thread joins."""
+        """Queues a new file. May be called while another thread joins."""
         self._arrived.append(file)
 
     def join_due(self) -> None:
@@ -90,11 +90,13 @@ class Joiner:
 
     def _join(self, files: list[DataFile]) -> list[DataFile]:
         files = [file for file in files if file.path.exists()]  # compaction may have taken some
-        return replace_files(Scanner(self._db, self._problems), self._stream, files)[0] if len(files) > 1 else files
+        return replace_files(Scanner(self._db, self._damage), self._stream, files)[0] if len(files) > 1 else files
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CompactReport:
+    """What `compact` did."""
+
     files_before: int
     files_after: int
     repeated_rows: int  # that were dropped, since another file held them too
@@ -102,7 +104,7 @@ class CompactReport:
 
 
 def compact(db: PerfDb) -> CompactReport:
-    """Damaged files stay, and are named in `db.problems`."""
+    """Joins all small files, and drops repeated rows. Damaged files stay, and are named in `db.damage`."""
     before = [file for stream in STREAMS for file in db.scanner.files(stream)]
     repeated = 0
     for stream in STREAMS:
@@ -115,7 +117,7 @@ def compact(db: PerfDb) -> CompactReport:
 
 
 def tidy(db: PerfDb) -> None:
-    """What every run and merge ends with, so that reading stays quick over months. Rewrites few rows."""
+    """Joins the smallest files, as every run and merge does at its end, so that reading stays quick over months."""
     try:
         for stream in STREAMS:
             small = [file for file in db.scanner.files(stream) if file.rows < _TIDIED_ROWS]
@@ -152,7 +154,7 @@ def _overlapping(files: list[DataFile]) -> set[DataFile]:
 
 
 def _join(db: PerfDb, stream: Stream, files: list[DataFile]) -> int:
-    """Gives the number of repeated rows that went."""
+    """Joins `files`, and gives the number of repeated rows that went."""
     repeated = 0
     for alike in _by_columns(files):
         if len(alike) > 1:
@@ -162,7 +164,7 @@ def _join(db: PerfDb, stream: Stream, files: list[DataFile]) -> int:
 
 
 def _by_columns(files: list[DataFile]) -> Iterator[list[DataFile]]:
-    """Files of different versions stay apart, so that no column is dropped or made up."""
+    """Groups files by their number of columns, so that a join drops no column and makes none up."""
     groups = defaultdict(list)
     for file in files:
         groups[file.columns].append(file)

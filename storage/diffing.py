@@ -19,7 +19,9 @@ Fields = Mapping[tuple[str, str], Mapping[str, Field]]  # by operation and devic
 _LEAST_NOISE = 0.01
 
 
-class Kind(StrEnum):
+class ChangeKind(StrEnum):
+    """How a geometry's selected config compares with the old one."""
+
     SLOWER = "slower"
     FASTER = "faster"
     WITHIN_NOISE = "within_noise"
@@ -30,9 +32,9 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """One geometry on one device."""
+    """The old and the new entry of one geometry on one device."""
 
-    kind: Kind
+    kind: ChangeKind
     entry: Entry  # the new one, unless it was removed
     old: Entry | None
     new: Entry | None
@@ -66,11 +68,13 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class Diff:
+    """The changes between two sets of entries."""
+
     changes: tuple[Change, ...]
 
     @property
-    def counts(self) -> dict[Kind, int]:
-        return dict.fromkeys(Kind, 0) | Counter(change.kind for change in self.changes)
+    def counts(self) -> dict[ChangeKind, int]:
+        return dict.fromkeys(ChangeKind, 0) | Counter(change.kind for change in self.changes)
 
     @property
     def mean_ratio(self) -> float | None:
@@ -79,9 +83,9 @@ class Diff:
         return statistics.geometric_mean(ratios) if ratios else None
 
     def slower_than(self, percent: float) -> list[Change]:
-        """Those slower both by more than their noise and by more than `percent`."""
+        """The changes that are slower both by more than their noise and by more than `percent`."""
         limit = (1 + percent / 100) * (1 + 1e-12)  # exactly `percent` slower must not fail by rounding
-        return [change for change in self.changes if change.kind == Kind.SLOWER and (change.ratio or 0) > limit]
+        return [change for change in self.changes if change.kind == ChangeKind.SLOWER and (change.ratio or 0) > limit]
 
     def totals_to_json(self) -> dict[str, Any]:
         return {"counts": self.counts, "geometric_mean_time_ratio": self.mean_ratio}
@@ -107,7 +111,7 @@ def diff(
         device = rivals.get(entry.device, entry.device) if rivals else entry.device
         before[_place(entry, device, defaults.get((entry.operation, device), {}))] = entry
     changes = [_compare(before.pop(_place(entry, entry.device, {}), None), entry) for entry in new]
-    changes += [Change(Kind.REMOVED, entry, entry, None) for entry in before.values()]
+    changes += [Change(ChangeKind.REMOVED, entry, entry, None) for entry in before.values()]
     return Diff(tuple(sorted(changes, key=lambda change: entry_order(change.entry))))
 
 
@@ -116,16 +120,16 @@ def _place(entry: Entry, device: str, defaults: Mapping[str, Scalar]) -> tuple[o
 
 
 def _conditions(entry: Entry) -> tuple[object, ...]:
-    """An entry that has lost its energy, as in an edited file, has a time for its score."""
+    """What two entries must share to be compared. One without its energy has a time for its score."""
     return entry.cache, entry.objective, entry.energy_uj is None
 
 
 def _compare(old: Entry | None, new: Entry) -> Change:
     if old is None:
-        return Change(Kind.ADDED, new, None, new)
+        return Change(ChangeKind.ADDED, new, None, new)
     ratio = new.score / old.score
     if _conditions(old) != _conditions(new) or not 0 < ratio < math.inf:
-        return Change(Kind.INCOMPARABLE, new, old, new)
+        return Change(ChangeKind.INCOMPARABLE, new, old, new)
     margin = 1 + max(_LEAST_NOISE, old.noise + new.noise)
-    kind = Kind.SLOWER if ratio > margin else Kind.FASTER if 1 / ratio > margin else Kind.WITHIN_NOISE
+    kind = ChangeKind.SLOWER if ratio > margin else ChangeKind.FASTER if 1 / ratio > margin else ChangeKind.WITHIN_NOISE
     return Change(kind, new, old, new, ratio)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from warptune.storage.atomic import read_json, replace_file
+from warptune.storage.atomic import read_json, replace_file, require_format
 from warptune.storage.published import read_published
 from warptune.tasks.errors import StorageError
 from warptune.tasks.values import Scalar, digest
@@ -27,7 +27,9 @@ GeometryKey = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class DispatchResult:
+    """What a dispatcher measured for one geometry on one device."""
+
     operation: str
     device: str
     geometry: dict[str, Scalar]
@@ -41,9 +43,9 @@ class Result:
 
 @dataclass(frozen=True, slots=True)
 class SavedResults:
-    """A result keeps its number from one save to the next, so its final can name those that it supersedes."""
+    """A file's results. Each keeps its number across saves, so its final can name those that it supersedes."""
 
-    results: dict[int, Result]
+    results: dict[int, DispatchResult]
     earlier: list[str]  # the runs that the file's former contents became
 
     @property
@@ -57,12 +59,12 @@ class SavedResults:
 
 
 def geometry_key(geometry: Mapping[str, Scalar]) -> GeometryKey:
-    """The same before and after a perf-db has given each field one type, and every geometry each field."""
+    """A geometry's identity, the same before and after a perf-db has typed and filled in its fields."""
     return tuple(sorted((name, canonical_text(value)) for name, value in geometry.items() if value != ""))
 
 
-def save(path: str | os.PathLike[str], results: Sequence[Result]) -> None:
-    """Keeps what the file holds of other dispatchers, devices and geometries."""
+def save(path: str | os.PathLike[str], results: Sequence[DispatchResult]) -> None:
+    """Adds results to a file, and keeps what it holds of other dispatchers, devices and geometries."""
     path = Path(path)
     with _taking_turns(path):
         is_there = os.path.isfile(path) and path.stat().st_size
@@ -79,7 +81,7 @@ def save(path: str | os.PathLike[str], results: Sequence[Result]) -> None:
 
 
 def read_winners(path: str | os.PathLike[str], operation: str) -> dict[GeometryKey, dict[str, str]]:
-    """By geometry and device, from a saved or a published file."""
+    """Reads the winners, by geometry and device, from a saved or a published file."""
     document = read_json(Path(path), "Give a file that `warptune publish` or a dispatcher's save() wrote.")
     if isinstance(document, dict) and MARK in document:
         found = [(one, one.winner) for one in parse_saved(str(path), document, REMEDY).results.values()]
@@ -92,7 +94,7 @@ def read_winners(path: str | os.PathLike[str], operation: str) -> dict[GeometryK
     return dict(winners)
 
 
-def _document(number: int, result: Result) -> dict[str, Any]:
+def _document(number: int, result: DispatchResult) -> dict[str, Any]:
     names = {"number": number, "operation": result.operation, "device": result.device, "geometry": result.geometry}
     return names | {"default": result.default, "samples_us": list(result.samples_us.items())}
 
@@ -100,8 +102,7 @@ def _document(number: int, result: Result) -> dict[str, Any]:
 def parse_saved(name: str, document: Any, remedy: str) -> SavedResults:
     if not isinstance(document, dict) or type(version := document.get(MARK)) is not int:
         raise StorageError(f"{name} does not hold a dispatcher's results. {remedy}")
-    if version > FORMAT:
-        raise StorageError(f"{name} is in format {version}, and this warptune reads up to {FORMAT}. Upgrade warptune.")
+    require_format(name, version, FORMAT)
     earlier, listed, results = document.get("earlier"), document.get("results"), {}
     if not isinstance(listed, list) or not isinstance(earlier, list) or not all(map(_is_name, earlier)):
         raise StorageError(f'{name}: "results" must be a list, and "earlier" a list of names. {remedy}')
@@ -112,7 +113,9 @@ def parse_saved(name: str, document: Any, remedy: str) -> SavedResults:
         if fault or one["number"] in results:
             raise StorageError(f'{name}, result {place}: "{fault or "number"}" is missing or wrong. {remedy}')
         samples = {solver: tuple(map(float, times)) for solver, times in one["samples_us"]}
-        results[one["number"]] = Result(one["operation"], one["device"], one["geometry"], samples, one["default"])
+        results[one["number"]] = DispatchResult(
+            one["operation"], one["device"], one["geometry"], samples, one["default"]
+        )
     return SavedResults(dict(sorted(results.items())), earlier[-_MOST_EARLIER:])
 
 
@@ -141,12 +144,12 @@ _CHECKS: dict[str, Any] = {
 }
 
 
-def _identity(result: Result) -> tuple[str, str, GeometryKey]:
+def _identity(result: DispatchResult) -> tuple[str, str, GeometryKey]:
     return result.operation, result.device, geometry_key(result.geometry)
 
 
 def canonical_text(value: Scalar) -> str:
-    """Numbers that Python holds equal get one text."""
+    """A value as text, which is the same for numbers that Python holds equal."""
     return str(int(value) if not isinstance(value, str) and value == int(value) else value)
 
 

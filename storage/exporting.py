@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from warptune.storage.atomic import replace_file
-from warptune.storage.diffing import Change, Diff, Kind, diff
+from warptune.storage.diffing import Change, ChangeKind, Diff, diff
 from warptune.storage.foreign.formats import PUBLISHABLE, read_foreign
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.publishing import Release, read_present
@@ -40,14 +40,14 @@ def prepare_export(
 
 
 def _compare(old: list[Trial], new: list[Trial]) -> tuple[Diff, tuple[Change, ...]]:
-    """The changes, and those that the gate objects to."""
+    """The changes between two files' trials, and those that the gate objects to."""
     changes = diff(_winners(old), _winners(new))
     kept = {(trial.geometry, trial.solver, trial.config) for trial in new}
     return changes, tuple(
         change
         for change in changes.changes
         if change.old
-        and change.kind in (Kind.REMOVED, Kind.SLOWER)
+        and change.kind in (ChangeKind.REMOVED, ChangeKind.SLOWER)
         and (
             change.new is None
             or (as_key(change.old.geometry), change.old.solver, as_key(change.old.config)) not in kept
@@ -67,7 +67,7 @@ def _trials(path: Path) -> list[Trial]:
 
 
 def _winners(trials: list[Trial]) -> list[Entry]:
-    """The fastest of each geometry. Where none has a time, as in MIOpen's perf-db, the time is NaN."""
+    """The fastest trial of each geometry. Where none has a time, as in MIOpen's perf-db, the time is NaN."""
     best: dict[tuple[str, str, str], Trial] = {}
     for trial in sorted(trials, key=lambda one: (one.status != Status.OK, one.time_us or 0, one.solver, one.config)):
         best.setdefault((trial.operation, trial.device, trial.geometry), trial)

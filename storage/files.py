@@ -19,7 +19,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from warptune.storage.atomic import commit, reason, temporary_in
+from warptune.storage.atomic import commit, reason, require_format, temporary_in
 from warptune.storage.spans import Span, Spans
 from warptune.storage.tables import Stream
 from warptune.tasks.errors import StorageError
@@ -33,12 +33,12 @@ _GROUP_ROWS, _GROUP_BYTES = 32_768, 32 << 20
 _NO_DICTIONARY = {"seq": "DELTA_BINARY_PACKED", "time_us": "BYTE_STREAM_SPLIT"}
 
 
-class Gone(Exception):
-    """The file was joined into another after it was listed."""
+class FileGone(Exception):
+    """A listed file has since been compacted into another."""
 
 
-class Damaged(Exception):
-    """The file cannot be trusted. The text names it."""
+class FileDamaged(Exception):
+    """A file cannot be trusted. The message names it."""
 
 
 class Piece(NamedTuple):
@@ -50,6 +50,8 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DataFile:
+    """A Parquet file of a perf-db, as its footer describes it."""
+
     path: Path
     spans: Spans
     rows: int
@@ -57,15 +59,9 @@ class DataFile:
     columns: int  # how many Parquet has. Versions only ever add some
 
 
-def newer_format(path: Path, version: int) -> StorageError:
-    return StorageError(
-        f"{path} is in format {version}, and this warptune reads formats up to {FORMAT}. Upgrade warptune to use it."
-    )
-
-
 @contextlib.contextmanager
 def reading(path: Path, *, verify: bool) -> Iterator[pa.NativeFile]:
-    """The open file. Whatever goes wrong with it inside the block becomes `Gone` or `Damaged`."""
+    """Opens a file. Whatever goes wrong with it inside the block becomes `FileGone` or `FileDamaged`."""
     try:
         with pa.OSFile(os.fsencode(path)) as source:
             if verify and not path.name.endswith(f".{_hash(source)}.parquet"):
@@ -73,8 +69,8 @@ def reading(path: Path, *, verify: bool) -> Iterator[pa.NativeFile]:
             yield source
     except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ESTALE) and not os.path.lexists(path):
-            raise Gone from None
-        raise Damaged(
+            raise FileGone from None
+        raise FileDamaged(
             f"{path} is damaged or unreadable ({reason(error)}), so its rows are left out. "
             "Restore it from a copy, or delete it."
         ) from None
@@ -82,7 +78,7 @@ def reading(path: Path, *, verify: bool) -> Iterator[pa.NativeFile]:
 
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[Path]:
-    """A temporary name in `folder`. Whatever goes wrong inside the block becomes a `StorageError`."""
+    """Yields a temporary name in `folder`. Whatever goes wrong inside the block becomes a `StorageError`."""
     try:
         folder.mkdir(exist_ok=True)
         with temporary_in(folder) as temporary:
@@ -102,8 +98,7 @@ def describe(path: Path) -> DataFile:
         if metadata.get(b"warptune.checksum") != digest(text).encode():
             raise ValueError("its footer does not match its checksum")
         footer = json.loads(text)
-        if footer["format"] > FORMAT:
-            raise newer_format(path, footer["format"])
+        require_format(path, footer["format"], FORMAT)
         spans = Spans(Span(run, int(first), int(last)) for run, first, last in footer["spans"])
         if not all(map(_RUN_ID.fullmatch, spans.runs)):  # they become parts of file names
             raise ValueError("it holds an invalid run id")
@@ -163,7 +158,7 @@ def seal(temporary: Path, label: str) -> Path:
 
 
 def copy_file(path: Path, folder: Path) -> bool:
-    """False, with nothing added, if the file is gone or damaged. Replaces a damaged file of the same name."""
+    """Copies and verifies a file, over a damaged one of its name. False if the source is gone or damaged."""
     with writing(folder) as temporary:
         try:
             source = path.open("rb")

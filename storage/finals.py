@@ -8,14 +8,35 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from warptune.storage.tables import FINALS, to_numbers, to_records, to_values
-from warptune.tasks.records import Contestant, Final, score
-
-Contest = tuple[str, str, str, str, str]  # operation, device, geometry, cache, objective
+from warptune.tasks.records import Contestant, Entry, Final, score
+from warptune.tasks.values import as_key
 
 _RECORDS_AT_ONCE = 64
 
 
-class Rival(NamedTuple):
+class Contest(NamedTuple):
+    """What a final is held for. Only finals of one contest can be compared."""
+
+    operation: str
+    device: str
+    geometry: str  # its key
+    cache: str
+    objective: str
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Contest":
+        return cls(entry.operation, entry.device, as_key(entry.geometry), entry.cache, entry.objective)
+
+    @property
+    def subject(self) -> tuple[str, str]:
+        return self.operation, self.device
+
+    @property
+    def place(self) -> tuple[str, str, str]:
+        return self.operation, self.device, self.geometry
+
+
+class ContestantSummary(NamedTuple):
     """What selection needs of a `Contestant`."""
 
     solver: str
@@ -32,7 +53,7 @@ class Rival(NamedTuple):
         return score(self.time_us, self.energy_uj)
 
 
-class Outline(NamedTuple):
+class FinalSummary(NamedTuple):
     """What selection needs of a `Final`."""
 
     run: str
@@ -53,8 +74,8 @@ class Outline(NamedTuple):
     def id(self) -> str:
         return f"{self.run}:{self.seq}"
 
-    def rivals(self) -> list[Rival]:
-        return self.batch.rivals(self.row)
+    def contestants(self) -> list[ContestantSummary]:
+        return self.batch.contestants(self.row)
 
     def winning_build(self) -> tuple[str, str] | None:
         """The winner's solver and build."""
@@ -64,22 +85,24 @@ class Outline(NamedTuple):
         return self.batch.record(self.row)
 
 
-class Finals:
+class FinalIndex:
+    """The summaries of a perf-db's finals, by contest."""
+
     def __init__(self) -> None:
-        self.by_contest: defaultdict[Contest, list[Outline]] = defaultdict(list)
+        self.by_contest: defaultdict[Contest, list[FinalSummary]] = defaultdict(list)
 
     def add(self, table: pa.Table) -> None:
         table = table.combine_chunks()
-        contests = zip(*_columns(table, Final, ("operation", "device", "geometry", "cache", "objective")), strict=True)
-        columns = _columns(table, Final, Outline._fields[:-2])
-        outlines = map(Outline._make, zip(*columns, repeat(_Batch(table)), range(len(table)), strict=False))
-        for contest, outline in zip(contests, outlines, strict=True):
-            self.by_contest[contest].append(outline)
+        contests = map(Contest._make, zip(*_columns(table, Final, Contest._fields), strict=True))
+        columns = _columns(table, Final, FinalSummary._fields[:-2])
+        summaries = map(FinalSummary._make, zip(*columns, repeat(_Batch(table)), range(len(table)), strict=False))
+        for contest, summary in zip(contests, summaries, strict=True):
+            self.by_contest[contest].append(summary)
 
     def records(self) -> list[Final]:
-        """In order of id."""
-        outlines = [outline for finals in self.by_contest.values() for outline in finals]
-        return [outline.record() for outline in sorted(outlines, key=lambda outline: outline[:2])]
+        """Decodes every final, in order of id."""
+        summaries = [summary for finals in self.by_contest.values() for summary in finals]
+        return [summary.record() for summary in sorted(summaries, key=lambda summary: summary[:2])]
 
 
 class _Batch:
@@ -87,12 +110,14 @@ class _Batch:
         self._table = table
         contestants = table["contestants"].chunk(0)
         self._starts: list[int] = to_numbers(contestants.offsets).tolist()
-        self._columns = _columns(pa.Table.from_struct_array(contestants.values), Contestant, Rival._fields)
+        self._columns = _columns(pa.Table.from_struct_array(contestants.values), Contestant, ContestantSummary._fields)
         self._records: dict[int, list[Final]] = {}
 
-    def rivals(self, row: int) -> list[Rival]:
+    def contestants(self, row: int) -> list[ContestantSummary]:
         part = slice(self._starts[row], self._starts[row + 1])
-        return list(map(tuple.__new__, repeat(Rival), zip(*[column[part] for column in self._columns], strict=True)))
+        return list(
+            map(tuple.__new__, repeat(ContestantSummary), zip(*[column[part] for column in self._columns], strict=True))
+        )
 
     def build(self, row: int, index: int) -> tuple[str, str] | None:
         at = self._starts[row] + index
@@ -106,6 +131,6 @@ class _Batch:
 
 
 def _columns(table: pa.Table, record: type[Final | Contestant], names: Sequence[str]) -> list[list[Any]]:
-    """The record's default stands in for a column that an older file lacks."""
+    """The named columns as lists. The record's default stands in for one that an older file lacks."""
     present, fields = table.schema.names, record.__dataclass_fields__
     return [to_values(table[name]) if name in present else [fields[name].default] * len(table) for name in names]

@@ -1,4 +1,4 @@
-"""Cuts spans out of a file's row groups. A group that holds many runs is decoded once, not once for each."""
+"""Reads spans of ids from Parquet row groups. A group that holds many runs is decoded once, not once for each."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ class _Group(NamedTuple):
 
 
 class GroupReader:
-    """Holds one row group, and no open file. Raises `Gone` or `Damaged`."""
+    """Reads spans of one file, holding one row group and no open file. Raises `FileGone` or `FileDamaged`."""
 
     def __init__(self, file: DataFile, columns: Sequence[str] | None, coded: Sequence[str], *, verify: bool) -> None:
         self._path, self._coded = file.path, coded
@@ -41,7 +41,7 @@ class GroupReader:
             self._bounds = list(_bounds(self._metadata))
 
     def pieces(self, span: Span) -> Iterator[Piece]:
-        """Together they make up `span`."""
+        """Yields the pieces that together make up `span`."""
         run, first, last = span
         for bounds in self._bounds:
             if bounds.first_run <= run <= bounds.last_run and bounds.first <= last and bounds.last >= first:

@@ -17,6 +17,8 @@ from warptune.tasks.records import Objective, Trial, score
 
 
 class PastTrial(NamedTuple):
+    """What resuming and the search need of an earlier run's `Trial`."""
+
     solver: str
     build: str
     config: str
@@ -70,7 +72,7 @@ class History:
         return sorted(self._places)
 
     def past(self, geometry_key: str) -> list[PastTrial]:
-        """Oldest first, whatever their build."""
+        """A geometry's trials, oldest first, whatever their build."""
         places = self._places.get(geometry_key)
         if not places:
             return []
@@ -114,7 +116,7 @@ class History:
         self._chunks.append(_Chunk(stream, spans, table.select([*_KEPT, "run", "seq", "place"]).take(order)))
 
     def _read_rest(self, chunk: _Chunk) -> pa.Table:
-        """By id and not by file, since the files may have been joined since."""
+        """Reads a chunk's other columns, by id and not by file, since files may have been compacted meanwhile."""
         files, wanted = self._db.scanner.files(chunk.stream), chunk.spans
         pieces = list(self._db.scanner.scan(chunk.stream, files, wanted, _REST, _CODED))
         if lost := wanted - Spans(span for span, _ in pieces):

@@ -1,6 +1,6 @@
 """Look-up: the answer that a program gets from a published file, and why. Needs no NumPy or Arrow."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
@@ -26,7 +26,7 @@ def as_entry(row: EntryValues) -> "Entry":
 
 
 class ReadOnly(dict[str, Scalar]):
-    """Answers are remembered, so a caller's change would reach every later caller."""
+    """A dict that refuses changes. Answers are cached, so a caller's change would reach every later caller."""
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("an answer's config and geometry cannot be changed. Change a copy: dict(answer.config).")
@@ -38,6 +38,8 @@ class ReadOnly(dict[str, Scalar]):
 
 
 class Answer(NamedTuple):
+    """The solver and config that a look-up gives, and how they matched."""
+
     solver: str
     config: dict[str, Scalar]
     match: str  # "exact", "predicted" or "default"
@@ -68,7 +70,7 @@ class Answer(NamedTuple):
 
 
 class Definition(NamedTuple):
-    """An operation, as it was on one device."""
+    """An operation's fields and default, as they were on one device."""
 
     fields: Mapping[str, Field]
     default_solver: str
@@ -77,17 +79,19 @@ class Definition(NamedTuple):
 
 
 class PublishedOperation(NamedTuple):
+    """An operation's definition on each device of a published file."""
+
     general: Definition  # for a device of which the file knows nothing
     devices: Mapping[str, Definition]
 
     def on(self, device: str) -> Definition:
-        """A CUDA solver is no default for a CPU, so a device that is not listed takes that of one of its kind."""
+        """The definition for a device. One that is not listed takes that of its kind: a CUDA default fits no CPU."""
         alike = (definition for other, definition in self.devices.items() if is_gpu(other) == is_gpu(device))
         return self.devices.get(device) or next(alike, self.general)
 
 
-class Spec(Protocol):
-    """An operation as it is now, which may not be as it was published."""
+class SpecCheck(Protocol):
+    """Checks answers against an operation as it is now, which may not be as it was published."""
 
     @property
     def fields(self) -> Mapping[str, Field]: ...
@@ -98,10 +102,12 @@ class Spec(Protocol):
         """Why `choice` must not be used, if that is so. One with no build cannot be stale."""
 
     def defaults(self, device: str, geometry: dict[str, Scalar], preferred: str | None) -> Iterable[Choice]:
-        """At least one, starting with the `preferred` solver's."""
+        """Yields one default config or more, starting with the `preferred` solver's."""
 
 
 class Published:
+    """A published file in memory: its operations, entries and rules."""
+
     def __init__(
         self,
         name: str,
@@ -126,19 +132,19 @@ class Published:
         operation: str,
         given: Mapping[str, object],
         device: str | None = None,
-        spec: Spec | None = None,
+        spec: SpecCheck | None = None,
         legal: Legal | None = None,
     ) -> Answer:
         """The entry, or else the first legal config of the prediction, or else the default."""
         if operation not in self.operations and spec is None:
             raise OptionError(f"{self.name} has no operation {operation!r}. {suggest(str(operation), self.operations)}")
         devices = self.devices_for(operation, device, spec)
-        questions = (_Question(self, operation, one, given, spec, legal) for one in devices)
-        first = next(questions)
-        return (first if first.is_tuned else next((one for one in questions if one.is_tuned), first)).answer()
+        lookups = (_Lookup(self, operation, one, given, spec, legal) for one in devices)
+        first = next(lookups)
+        return (first if first.is_tuned else next((one for one in lookups if one.is_tuned), first)).answer()
 
-    def devices_for(self, operation: str, device: str | None, spec: Spec | None = None) -> list[str]:
-        """`device` is an id, a part of just one, `cuda` or `cpu`. Without it, this machine's are tried, GPUs first."""
+    def devices_for(self, operation: str, device: str | None, spec: SpecCheck | None = None) -> list[str]:
+        """The ids that `device` stands for: an id, a part of one, a kind, or if None this machine's, GPUs first."""
         if device is not None and (device in self.devices or device not in ("cuda", "cpu")):
             return [self.device_named(device)]
         known = self.operations.get(operation)
@@ -153,11 +159,9 @@ class Published:
         return [one for one in local if one in listed] or (alike or local)[:1]
 
     def device_named(self, name: str) -> str:
-        if name in self.devices:
-            return name
         if not name.strip():
             raise OptionError(f"the device's name is empty. {suggest(name, self.devices)}")
-        matches = [device for device in self.devices if name.strip().casefold() in device.casefold()]
+        matches = matching_devices(name, self.devices)
         if len(matches) > 1:
             raise OptionError(f"{name!r} fits several devices in {self.name}. Give more of one: {'; '.join(matches)}.")
         return matches[0] if matches else name
@@ -166,7 +170,7 @@ class Published:
         return [device for name, device in self._tuned_on if name == operation]
 
     def rule(self, operation: str, device: str, geometry: Mapping[str, Scalar]) -> Rule | None:
-        """Raises ValueError if it is damaged."""
+        """The rule for a geometry's category, if there is one. Raises ValueError if it is damaged."""
         fields = self.operations[operation].on(device).fields
         key = operation, device, frozenset(category(fields, geometry).items())
         if key not in self._rules and key in self._documents:
@@ -180,8 +184,8 @@ class Published:
         return [device.id for device in local_devices()]
 
 
-class _Question:
-    """One geometry on one device."""
+class _Lookup:
+    """The look-up of one geometry on one device."""
 
     def __init__(
         self,
@@ -189,7 +193,7 @@ class _Question:
         operation: str,
         device: str,
         given: Mapping[str, object],
-        spec: Spec | None,
+        spec: SpecCheck | None,
         legal: Legal | None,
     ) -> None:
         self._file, self._operation, self._device, self._spec, self._legal = file, operation, device, spec, legal
@@ -292,8 +296,14 @@ class _Question:
         return f"{operation} was not tuned on any device."
 
 
+def matching_devices(wanted: str | None, known: Collection[str]) -> list[str]:
+    """The device whose id is `wanted`, or else those that contain it, in any case. None matches all."""
+    part = (wanted or "").strip().casefold()
+    return [one for one in known if one == wanted] or [one for one in known if part in one.casefold()]
+
+
 def choice_of(row: EntryValues) -> Choice:
-    """Another tool's result has no build of ours."""
+    """An entry's solver, build and config. Another tool's result has no build of ours."""
     return Choice(row["solver"], row["build"] if row["checked"] else "", ReadOnly(row["config"]))
 
 

@@ -1,6 +1,5 @@
 """The union of perf-dbs. Ids say what the target lacks, so most files are copied without being decoded."""
 
-import contextlib
 import json
 import os
 from bisect import bisect_left
@@ -13,13 +12,13 @@ from typing import Any
 
 from warptune.storage import reviewing
 from warptune.storage.compacting import tidy, write_files
-from warptune.storage.files import Damaged, DataFile, Gone, Piece, copy_file
+from warptune.storage.files import DataFile, Piece, copy_file
 from warptune.storage.foreign.formats import list_conflicts, read_foreign
 from warptune.storage.foreign.imported import Imported
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import held_by
 from warptune.storage.selection import Selection
-from warptune.storage.snapshots import FOLDER, ambiguity, flatten, list_snapshots, read_snapshot, write_snapshot
+from warptune.storage.snapshots import FOLDER, ambiguity, flatten, list_snapshots, readable_snapshots, write_snapshot
 from warptune.storage.spans import Span, Spans
 from warptune.storage.tables import FINALS, RUNS, STREAMS, TRIALS, WRONG, Stream, stream_of, to_row, to_table
 from warptune.tasks.errors import StorageError
@@ -31,7 +30,7 @@ _PIECE_ROWS = 32_768
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MergeReport:
-    """A duplicate is one that the target, or an earlier source, already had.
+    """What a merge added. A duplicate is a row that the target, or an earlier source, already had.
 
     What is stale or in conflict is that of the whole target afterwards, since a source can make the target's rows so.
     """
@@ -55,7 +54,7 @@ class MergeReport:
 
 
 class _DbSource:
-    """Its files are verified, and its rows counted, when this is made."""
+    """A perf-db to merge from. Its files are verified, and its rows counted, when this is made."""
 
     def __init__(self, db: PerfDb) -> None:
         self.db, self.rows = db, Counter[Stream]()
@@ -119,7 +118,7 @@ class _FileSource:
         return write_files(target.path, stream, pieces)
 
     def release(self) -> None:
-        """Once it is written, its memory is better spent on reviewing the target."""
+        """Frees the records once they are written, since reviewing the target needs the memory."""
         self._records.clear()
 
 
@@ -137,7 +136,7 @@ def merge(sources: Sequence[str | os.PathLike[str]], target: str | os.PathLike[s
     db = PerfDb.create(target)
     others = [source for source in checked if isinstance(source, _FileSource) or not source.db.path.samefile(db.path)]
     new, new_runs = _add(others, db)
-    if db.problems:  # the sources may have replaced files that were found damaged
+    if db.damage:  # the sources may have replaced files that were found damaged
         db = PerfDb(db.path)
         for stream in STREAMS:
             _whole_part(db, stream, others)
@@ -159,7 +158,7 @@ def merge(sources: Sequence[str | os.PathLike[str]], target: str | os.PathLike[s
         import_conflicts=tuple(list_conflicts(db)),
         snapshot=snapshot,
         notes=(*skipped, *selection.set_aside()),
-        problems=tuple(dict.fromkeys(problem for one in dbs for problem in one.problems)),
+        problems=tuple(dict.fromkeys(message for one in dbs for message in one.damage)),
     )
 
 
@@ -168,7 +167,7 @@ def _is_file(source: str | os.PathLike[str]) -> bool:
 
 
 def _add(sources: list[_Source], db: PerfDb) -> tuple[Counter[Stream], int]:
-    """Gives the numbers of new rows and of new runs."""
+    """Copies what `db` lacks, and gives the numbers of new rows and of new runs."""
     held = {stream: _whole_part(db, stream, sources) for stream in STREAMS}
     known_runs, new = held[RUNS].runs, Counter[Stream]()
     for source in sources:
@@ -191,7 +190,7 @@ def _whole_part(db: PerfDb, stream: Stream, sources: list[_Source]) -> Spans:
 
 
 def _as_pieces(stream: Stream, records: list[Record], span: Span) -> Iterator[Piece]:
-    """A few at a time, since a row takes several times more memory in a table than as a record."""
+    """Turns records into tables, a few at a time, since a row takes several times more memory there."""
     first = span.first
     low, high = (bisect_left(records, seq, key=attrgetter("seq")) for seq in (first, span.last + 1))
     for start in range(low, high, _PIECE_ROWS) or [low]:
@@ -203,15 +202,11 @@ def _as_pieces(stream: Stream, records: list[Record], span: Span) -> Iterator[Pi
 
 
 def _readable_contents(snapshots: list[Path]) -> set[tuple[object, ...]]:
-    contents = set[tuple[object, ...]]()
-    for path in snapshots:
-        with contextlib.suppress(Damaged, Gone):
-            contents.add(tuple(flatten(read_snapshot(path))))
-    return contents
+    return {tuple(flatten(contents)) for contents in readable_snapshots(snapshots)}
 
 
 def _snapshot(db: PerfDb) -> str:
-    """Named after its contents, so that the same union has the same name however it was reached."""
+    """Takes a snapshot named by its contents, so that one union has one name however it was reached."""
     contents = db.contents()
     name = f"merge-{digest(json.dumps(flatten(contents)))}"
     if name not in db.snapshots():

@@ -21,7 +21,7 @@ _MOST_CAUSES = 20_000
 
 @dataclass(slots=True, kw_only=True)
 class Cause:
-    """Trials that failed alike, and the first of them."""
+    """A group of trials that failed with the same message, and the first of them."""
 
     operation: str
     solver: str
@@ -36,7 +36,7 @@ class Cause:
 
 @dataclass(slots=True)
 class Outcomes:
-    """Of current builds: a fault that an edit has since mended counts only as stale."""
+    """Counts of the trials of current builds. A failure that an edit has since mended counts only as stale."""
 
     statuses: defaultdict[tuple[str, str], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     """By operation and solver."""

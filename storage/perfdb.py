@@ -12,9 +12,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from warptune.storage.atomic import reason, temporary_in
-from warptune.storage.files import FORMAT, Damaged, DataFile, Gone, Piece, newer_format
-from warptune.storage.finals import Contest, Finals, Outline
+from warptune.storage.atomic import reason, require_format, temporary_in
+from warptune.storage.files import FORMAT, DataFile, FileDamaged, FileGone, Piece
+from warptune.storage.finals import Contest, FinalIndex, FinalSummary
 from warptune.storage.scanning import Scanner, batches, held_by, matching
 from warptune.storage.snapshots import (
     FOLDER,
@@ -42,18 +42,18 @@ _by_id = attrgetter("run", "seq")
 
 
 class PerfDb:
-    """Each call sees what writers have saved by then, unless the view is limited to a snapshot."""
+    """A view of a perf-db. Each call sees what writers have saved by then, unless it is limited to a snapshot."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.snapshot: str | None = None
-        self.problems: list[str] = []  # damage that reading has met
+        self.damage: list[str] = []  # a message for each fault that reading has met
         self.notes: list[str] = []  # sound results that selection has left out
-        self.scanner = Scanner(path, self.problems)
+        self.scanner = Scanner(path, self.damage)
         self._limit: Contents | None = None
         self._seen = dict.fromkeys(STREAMS, Spans())
         self._loaded: dict[Stream, list[Any]] = {stream: [] for stream in STREAMS}
-        self._finals = Finals()
+        self._finals = FinalIndex()
         self._wrong: defaultdict[tuple[str, ...], set[tuple[str, str, str]]] = defaultdict(set)
 
     @staticmethod
@@ -62,7 +62,7 @@ class PerfDb:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "PerfDb":
-        """An existing perf-db, or as `DB@SNAPSHOT` a part of one. Writes nothing."""
+        """Opens an existing perf-db, or as `DB@SNAPSHOT` a part of one. Writes nothing."""
         folder, snapshot = _split(path)
         if not os.path.lexists(folder):
             raise StorageError(f"there is no perf-db at {folder}. Check the path, or make one with `warptune tune`.")
@@ -104,18 +104,18 @@ class PerfDb:
         return sorted(self._records(RUNS), key=attrgetter("at_us", "run", "seq"))
 
     def finals(self) -> list[Final]:
-        """Decodes them all. `outlines` is several times quicker."""
-        self.outlines()
+        """Decodes every final. `final_summaries` is several times quicker."""
+        self.final_summaries()
         return self._finals.records()
 
-    def outlines(self) -> Mapping[Contest, Sequence[Outline]]:
-        """Later calls add to the same mapping."""
+    def final_summaries(self) -> Mapping[Contest, Sequence[FinalSummary]]:
+        """The finals' summaries, by contest. Later calls add to the same mapping."""
         for table in self._unseen(FINALS):
             self._finals.add(table)
         return self._finals.by_contest
 
     def wrong_results(self) -> Mapping[tuple[str, ...], set[tuple[str, str, str]]]:
-        """The solvers, builds and configs that gave one, by operation, device and geometry."""
+        """The solvers, builds and configs that gave a wrong result, by operation, device and geometry."""
         for table in self._unseen(WRONG, _WRONG_COLUMNS):
             for row in zip(*(to_values(table[name]) for name in _WRONG_COLUMNS), strict=True):
                 self._wrong[row[:3]].add(row[3:])
@@ -128,11 +128,11 @@ class PerfDb:
         return self._records(SECTIONS)
 
     def trials(self, operation: str | None = None, device: str | None = None) -> Iterator[Trial]:
-        """In order of id, holding few in memory."""
+        """Yields the trials in order of id, holding few in memory."""
         return heapq.merge(*(self._trials(stream, operation, device) for stream in (TRIALS, WRONG)), key=_by_id)
 
     def snapshots(self) -> list[str]:
-        """Their names, oldest first."""
+        """The snapshots' names, oldest first."""
         return list(list_snapshots(self.path, self.scanner))
 
     def tag(self, name: str) -> None:
@@ -149,15 +149,15 @@ class PerfDb:
             raise StorageError(f"{self.path}@{name} exists, holds other rows and cannot change. Choose another name.")
 
     def report_lost(self, streams: Sequence[Stream]) -> None:
-        """A deleted file leaves no trace but the snapshots that name its rows. `listing` checks the one in view."""
+        """Reports rows that the newest snapshot names and no file holds. `listing` checks a snapshot in view."""
         if self._limit is not None:
             return
         paths = [path for named in list_snapshots(self.path, self.scanner).values() for path in named]
-        with contextlib.suppress(Damaged, Gone):  # that changes no answer, and `db verify` names it
+        with contextlib.suppress(FileDamaged, FileGone):  # that changes no answer, and `db verify` names it
             newest = read_snapshot(max(paths)) if paths else dict.fromkeys(streams, Spans())
             for stream in streams:
                 lost = newest[stream] - self.listing(stream)[1]
-                if lost and not self.problems:
+                if lost and not self.damage:
                     self.scanner.report(
                         f"{self.path / stream.table} lacks rows of run {min(lost.runs)} that its newest snapshot has: "
                         "a file is missing. Merge a good copy into this perf-db."
@@ -225,7 +225,7 @@ class PerfDb:
             raise StorageError(f"{self.path} has no snapshot {name!r}. {suggest(name, newest)}")
         try:
             first, *others = map(read_snapshot, files[name])
-        except (Damaged, Gone) as error:
+        except (FileDamaged, FileGone) as error:
             raise StorageError(f"cannot open {self.path}@{name}: {str(error) or 'it was just deleted.'}") from None
         if any(flatten(other) != flatten(first) for other in others):
             raise StorageError(ambiguity(self.path, name, files[name]))
@@ -233,7 +233,7 @@ class PerfDb:
 
 
 def _split(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
-    """A folder may have an @ in its own name, so only one that follows an existing folder starts a snapshot's."""
+    """Splits `DB@SNAPSHOT`. A folder's name may hold an @, so only one after an existing perf-db counts."""
     text = os.fspath(path)
     if not text or "\0" in text:
         raise StorageError(f"{text!r} cannot be the path of a perf-db. Give the name of a folder.")
@@ -250,6 +250,5 @@ def _is_perf_db(folder: Path) -> bool:
         raise StorageError(f"{folder} is a file, but a perf-db is a folder. Give the path of a folder.") from None
     except OSError as error:
         raise StorageError(f"cannot read {folder}: {reason(error)}. Check the path and its permissions.") from None
-    if max(versions, default=0) > FORMAT:
-        raise newer_format(folder, max(versions))
+    require_format(folder, max(versions, default=0), FORMAT)
     return bool(versions)

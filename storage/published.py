@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from warptune.storage.atomic import read_json
+from warptune.storage.atomic import read_json, require_format
 from warptune.storage.lookup import Definition, EntryValues, Key, Published, PublishedOperation, RuleKey
 from warptune.tasks.errors import ShapesError, SpecError, StorageError
 from warptune.tasks.fields import Field, make_geometry
@@ -29,7 +29,7 @@ _dump = json.JSONEncoder(allow_nan=False).encode
 
 
 def entry_order(entry: Entry) -> tuple[object, ...]:
-    """By operation, device and then the geometry's values, numbers as numbers."""
+    """The sort key of entries: operation, device and then the geometry's values, numbers as numbers."""
     return entry.operation, entry.device, [(isinstance(value, str), value) for value in entry.geometry.values()]
 
 
@@ -52,7 +52,7 @@ def render(
     heuristics: Sequence[object] = (),
     rules: Sequence[object] = (),
 ) -> bytes:
-    """The same operations and entries give the same bytes, in whatever order they come."""
+    """Writes a published file. The same operations and entries give the same bytes, in whatever order."""
     by_name = defaultdict(list)
     for record in sorted(operations, key=lambda record: (record.name, record.device)):
         by_name[record.name].append(record)
@@ -75,7 +75,7 @@ def read_published(path: str | os.PathLike[str], *, lazy: bool = False) -> Publi
     """
     document = read_json(Path(path), _REMEDY)
     with _explained(str(path)):
-        operations, rules = _header(document)
+        operations, rules = _header(str(path), document)
         entries = _Entries(str(path), operations, _member(document, "entries", list, "the file"))
     return Published(str(path), operations, entries if lazy else dict(entries), rules)
 
@@ -127,19 +127,14 @@ def _explained(name: str) -> Iterator[None]:
     """Gives a fault that is found inside the block the file's name and the remedy."""
     try:
         yield
-    except _NewerFormat as error:
-        raise StorageError(
-            f"{name} is in format {error}, and this warptune reads formats up to {FORMAT}. Upgrade warptune to use it."
-        ) from None
     except (ValueError, ShapesError) as error:
         raise StorageError(f"{name}: {str(error).removesuffix('.')}. {_REMEDY}") from None
 
 
-def _header(document: object) -> tuple[dict[str, PublishedOperation], dict[RuleKey, Any]]:
+def _header(name: str, document: object) -> tuple[dict[str, PublishedOperation], dict[RuleKey, Any]]:
     """Reads the operations, and indexes the rules."""
     version = _member(document, "format", int, "the file")
-    if version > FORMAT:
-        raise _NewerFormat(version)
+    require_format(name, version, FORMAT)
     if version < 1:
         raise ValueError(f"there is no format {version}")
     described = _member(document, "operations", dict, "the file")
@@ -149,10 +144,6 @@ def _header(document: object) -> tuple[dict[str, PublishedOperation], dict[RuleK
         where = f"rule {number}"
         rules[*_subject(rule, where, operations), frozenset(_values(rule, "where", where).items())] = rule
     return operations, rules
-
-
-class _NewerFormat(ValueError):
-    pass
 
 
 def _subject(document: object, where: str, operations: Mapping[str, PublishedOperation]) -> tuple[str, str]:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from warptune.storage.atomic import MAX_BYTES, reason, replace_file
-from warptune.storage.diffing import Change, Diff, Kind, diff
-from warptune.storage.heuristics.learning import Limit, Report, learn
+from warptune.storage.diffing import Change, ChangeKind, Diff, diff
+from warptune.storage.heuristics.learning import MaxConfigsCost, RuleScore, learn
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.published import read_published, render
-from warptune.storage.selection import Selection
+from warptune.storage.selection import Contest, Selection
 from warptune.tasks.errors import StorageError
 from warptune.tasks.records import Entry
 from warptune.tasks.values import as_key, as_text
@@ -32,8 +32,8 @@ class Release:
     is_rollback: bool = False
     is_compared: bool = True  # false for code, which holds no times
     warnings: Sequence[str] = ()
-    reports: Sequence[Report] = ()
-    limits: Sequence[Limit] = ()
+    reports: Sequence[RuleScore] = ()
+    limits: Sequence[MaxConfigsCost] = ()
 
     @property
     def passes(self) -> bool:
@@ -51,7 +51,7 @@ def prepare(
     max_configs: int | None = None,
     rule: str | None = None,
 ) -> Release:
-    """Writes nothing. With `force`, a file that cannot be read counts as empty. Damage is named in `db.problems`."""
+    """Prepares a JSON release, and writes nothing. With `force`, a file that cannot be read counts as empty."""
     selection = Selection(db)
     learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
     entries = learnt.entries
@@ -60,7 +60,7 @@ def prepare(
     reports, rules = [report._asdict() for report in learnt.reports], [one.to_json() for one in learnt.rules]
     data = render(selection.operations.values(), entries, reports, rules)
     old = read_present(Path(path), force, lambda present: entries if present == data else read_published(path).entries)
-    changes = diff(old, entries, {place: record.fields for place, record in selection.operations.items()})
+    changes = diff(old, entries, selection.fields)
     objections = tuple(change for change in changes.changes if _is_objection(change, selection))
     return Release(
         path=Path(path),
@@ -84,25 +84,25 @@ def is_rollback(db: PerfDb, changes: Diff, objections: Sequence[Change]) -> bool
     """Whether `db` is a snapshot that undoes its perf-db's later results, and the gate objects to nothing else."""
     if db.snapshot is None:
         return False
-    seen = {final.id for finals in db.outlines().values() for final in finals}
-    whole = PerfDb(db.path).outlines()
+    seen = {final.id for finals in db.final_summaries().values() for final in finals}
+    whole = PerfDb(db.path).final_summaries()
 
     def undoes(change: Change) -> bool:
         if (old := change.old) is None:
             return False
-        finals = whole.get((old.operation, old.device, as_key(old.geometry), old.cache, old.objective), ())
+        finals = whole.get(Contest.of(old), ())
         return any(
-            rival.config == as_key(old.config) and (rival.time_us == old.time_us or math.isnan(old.time_us))
+            contestant.config == as_key(old.config) and (contestant.time_us == old.time_us or math.isnan(old.time_us))
             for final in finals
             if final.id not in seen
-            for rival in final.rivals()
+            for contestant in final.contestants()
         )
 
     return all(map(undoes, objections)) if objections else any(map(undoes, changes.changes))
 
 
 def present_contents(path: Path) -> bytes:
-    """Empty if there is no such file, and cut short if it is too large to be one of ours."""
+    """A file's bytes: none if it is missing or blank, and cut short if it is too large to be ours."""
     try:
         if not os.path.isfile(path):
             return b""
@@ -127,7 +127,7 @@ def read_present(path: Path, force: bool, read: Callable[[bytes], list[T]]) -> l
 
 
 def require_not_wrong_since(db: PerfDb, entries: Sequence[Entry], path: str | os.PathLike[str]) -> None:
-    """A snapshot does not know of the wrong results that came after it."""
+    """Refuses a snapshot's entries if one has given a wrong result since it was taken."""
     if db.snapshot is not None and (wrong := list(filter(Selection(PerfDb(db.path)).is_wrong, entries))):
         first = wrong[0]
         raise StorageError(
@@ -138,15 +138,15 @@ def require_not_wrong_since(db: PerfDb, entries: Sequence[Entry], path: str | os
 
 
 def _is_objection(change: Change, selection: Selection) -> bool:
-    if change.kind == Kind.SLOWER and change.old and change.is_new_winner:
+    if change.kind == ChangeKind.SLOWER and change.old and change.is_new_winner:
         return not selection.is_wrong(change.old) and not selection.has_beaten(change.entry, change.old)
-    return change.kind == Kind.REMOVED or change.is_new_objective
+    return change.kind == ChangeKind.REMOVED or change.is_new_objective
 
 
 def _why_empty(db: PerfDb) -> str:
-    if db.problems:
-        return " ".join(db.problems)
-    if db.outlines():
+    if db.damage:
+        return " ".join(db.damage)
+    if db.final_summaries():
         return (
             "every result is stale, since its solver or operation has changed, or proved wrong. "
             "Run `warptune tune` again, or revert the change."

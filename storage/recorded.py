@@ -17,6 +17,7 @@ from warptune.storage.atomic import reason
 from warptune.storage.foreign.imported import open_foreign
 from warptune.storage.foreign.kernel_tuner import KERNEL_TUNER, parse_cache
 from warptune.storage.history import History
+from warptune.storage.lookup import matching_devices
 from warptune.storage.perfdb import UNTIMED, PerfDb
 from warptune.storage.selection import current_operations
 from warptune.tasks.errors import OptionError, StorageError, suggest
@@ -36,7 +37,9 @@ _SCALARS = (
 )
 
 
-class Reading(NamedTuple):
+class RecordedTrial(NamedTuple):
+    """The recorded outcome of one config on one geometry."""
+
     status: str
     time_us: float | None  # None unless ok
     compile_s: float = 0.0
@@ -44,15 +47,21 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RecordedSolver:
+    """A solver's space, and the recorded outcomes of its configs."""
+
     name: str
     build: str
     space: Space  # each parameter's values are sorted, so that the order of a file's rows gives nothing away
     default: int
-    readings: Mapping[str, Mapping[int, Reading]]  # by geometry key, then config. One that is missing is not valid
+    readings: Mapping[
+        str, Mapping[int, RecordedTrial]
+    ]  # by geometry key, then config. One that is missing is not valid
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Recording:
+    """The recorded spaces of one operation on one device, which `replay` searches."""
+
     operation: str
     device: str
     geometries: Mapping[str, dict[str, Scalar]]  # by key
@@ -64,11 +73,11 @@ class Recording:
         return min((reading.time_us for reading in readings if reading.time_us), default=None)
 
 
-_Row = tuple[str, str, Reading]  # the keys of its geometry and config
+_Row = tuple[str, str, RecordedTrial]  # the keys of its geometry and config
 
 
 def read_recording(path: str | os.PathLike[str], operation: str | None = None, device: str | None = None) -> Recording:
-    """`operation` and `device` choose among those of a perf-db. A part of the device's name will do."""
+    """Reads a recorded space. `operation` and a part of `device`'s name choose among those of a perf-db."""
     if os.path.isdir(path) or (not os.path.lexists(path) and "@" in os.fspath(path)):
         return _from_db(PerfDb.open(path), operation, device)
     recording = _from_parquet(Path(path)) if _is_parquet(Path(path)) else _from_kernel_tuner(Path(path))
@@ -182,13 +191,13 @@ def _from_db(db: PerfDb, operation: str | None, device: str | None) -> Recording
         raise StorageError(f"{db.path} has no trial of {record.name}'s current build on {record.device}. Tune first.")
     geometries = _geometries((row for rows in by_solver.values() for row in rows), list(record.fields))
     return Recording(
-        operation=record.name, device=record.device, geometries=geometries, solvers=solvers, notes=db.problems
+        operation=record.name, device=record.device, geometries=geometries, solvers=solvers, notes=db.damage
     )
 
 
 def _current_rows(history: History, record: OperationRecord) -> dict[str, list[_Row]]:
     """By solver: the newest trial of each config of today's build, unless one gave a wrong result."""
-    latest: defaultdict[str, dict[tuple[str, str], Reading]] = defaultdict(dict)
+    latest: defaultdict[str, dict[tuple[str, str], RecordedTrial]] = defaultdict(dict)
     for geometry in history.geometries():
         for trial in history.past(geometry):
             if record.builds.get(trial.solver) == trial.build:
@@ -206,10 +215,7 @@ def _choose(
     names = list(dict.fromkeys(name for name, _ in held))
     name = _only(path, "operation", operation, [name for name in names if operation in (None, name)], names)
     devices = [place for owner, place in held if owner == name]
-    matching = [one for one in devices if one == device] or [
-        one for one in devices if (device or "").lower() in one.lower()
-    ]
-    return name, _only(path, "device", device, matching, devices)
+    return name, _only(path, "device", device, matching_devices(device, devices), devices)
 
 
 def _only(path: object, flag: str, given: str | None, matching: Sequence[str], known: Sequence[str]) -> str:
@@ -220,12 +226,12 @@ def _only(path: object, flag: str, given: str | None, matching: Sequence[str], k
     return matching[0]
 
 
-def _reading(status: object, time_us: float | None, compile_s: float | None = None) -> Reading:
+def _reading(status: object, time_us: float | None, compile_s: float | None = None) -> RecordedTrial:
     if status not in (None, Status.OK):
-        return Reading(str(status), None, compile_s or 0.0)
+        return RecordedTrial(str(status), None, compile_s or 0.0)
     if time_us is None or not 0 < time_us < math.inf:
-        return Reading(UNTIMED, None, compile_s or 0.0)
-    return Reading(Status.OK, time_us, compile_s or 0.0)
+        return RecordedTrial(UNTIMED, None, compile_s or 0.0)
+    return RecordedTrial(Status.OK, time_us, compile_s or 0.0)
 
 
 def _geometries(rows: Iterable[_Row], fields: Sequence[str]) -> dict[str, dict[str, Scalar]]:
@@ -239,13 +245,13 @@ def _in_order(values: Mapping[str, Scalar], names: Sequence[str]) -> dict[str, S
 def _solver(
     name: str, build: str, names: Sequence[str], rows: Sequence[_Row], default: Mapping[str, Scalar] | None = None
 ) -> RecordedSolver:
-    """Configs from before a parameter was added or removed are left out. Of a config's repeats, the fastest counts."""
+    """Builds a solver's space from the configs that have all of today's parameters. Of repeats, the fastest counts."""
     configs = {key: from_key(key) for key in dict.fromkeys(config for _, config, _ in rows)}
     wanted = max(configs.values(), key=lambda config: (config.keys() == set(names), len(config)))
     fitting = [config for config in configs.values() if config.keys() == wanted.keys()]
     space = Space({param: _sorted(config[param] for config in fitting) for param in _in_order(wanted, names)})
     indices = {key: index for key, config in configs.items() if (index := space.index(config)) is not None}
-    readings: defaultdict[str, dict[int, Reading]] = defaultdict(dict)
+    readings: defaultdict[str, dict[int, RecordedTrial]] = defaultdict(dict)
     for geometry, key, reading in rows:
         if key in indices:
             other = readings[geometry].setdefault(indices[key], reading)

@@ -1,4 +1,4 @@
-"""What deserves a look after a merge: results that are stale, and geometries on which finals disagree."""
+"""Conflicts and staleness after a merge: results that are stale, and geometries on which finals disagree."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ _BUILD = ("operation", "device", "solver", "build")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Claim:
+class StandingWinner:
     """The winner of one standing final."""
 
     solver: str
@@ -41,11 +41,11 @@ class Conflict:
     objective: str
     solver: str | None  # what is selected, if anything is
     config: dict[str, Scalar] | None
-    winners: tuple[Claim, ...]
+    winners: tuple[StandingWinner, ...]
 
 
 def conflicts(selection: Selection) -> list[Conflict]:
-    """Among our own finals. `foreign.list_conflicts` has those of other tools' files."""
+    """The conflicts among our own finals. `formats.list_conflicts` has those of other tools' files."""
     found = []
     for contest in sorted(key for key, finals in selection.finals.items() if any(one.checked for one in finals)):
         ranked = selection.verdicts(contest)
@@ -53,14 +53,14 @@ def conflicts(selection: Selection) -> list[Conflict]:
             choice = ranked[0].choice
             found.append(
                 Conflict(
-                    operation=contest[0],
-                    device=contest[1],
-                    geometry=from_key(contest[2]),
-                    cache=contest[3],
-                    objective=contest[4],
+                    operation=contest.operation,
+                    device=contest.device,
+                    geometry=from_key(contest.geometry),
+                    cache=contest.cache,
+                    objective=contest.objective,
                     solver=choice.solver if choice else None,
                     config=from_key(choice.config) if choice else None,
-                    winners=tuple(map(_claim, ranked)),
+                    winners=tuple(map(_standing_winner, ranked)),
                 )
             )
     return found
@@ -68,7 +68,7 @@ def conflicts(selection: Selection) -> list[Conflict]:
 
 def stale_finals(selection: Selection) -> int:
     return sum(
-        is_stale(selection.operations, *contest[:2], *(final.winning_build() or ("", "")), final.checked)
+        is_stale(selection.operations, *contest.subject, *(final.winning_build() or ("", "")), final.checked)
         for contest, finals in selection.finals.items()
         for final in finals
     )
@@ -98,9 +98,9 @@ def _tally(table: pa.Table) -> dict[tuple[Any, ...], int]:
     return dict(zip(zip(*map(to_values, table.take(first).columns), strict=True), counts.tolist(), strict=True))
 
 
-def _claim(verdict: Verdict) -> Claim:
+def _standing_winner(verdict: Verdict) -> StandingWinner:
     winner = verdict.winner
-    return Claim(
+    return StandingWinner(
         solver=winner.solver,
         config=from_key(winner.config),
         time_us=winner.time_us if math.isfinite(winner.time_us) else None,

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from warptune.storage.atomic import reason
-from warptune.storage.files import NAME, Damaged, DataFile, Gone, Piece, describe, reading
+from warptune.storage.files import NAME, DataFile, FileDamaged, FileGone, Piece, describe, reading
 from warptune.storage.groups import GroupReader
 from warptune.storage.spans import Span, Spans
 from warptune.storage.tables import STREAMS, Stream
@@ -23,20 +23,20 @@ def held_by(files: Sequence[DataFile]) -> Spans:
 
 
 class Scanner:
-    """Remembers what it has learnt of each file, since files never change. For one thread at a time."""
+    """Lists and reads a perf-db's files, and caches their footers, which never change. For one thread at a time."""
 
-    def __init__(self, path: Path, problems: list[str]) -> None:
+    def __init__(self, path: Path, damage: list[str]) -> None:
         self.path = path
-        self._problems = problems
+        self._damage = damage
         self._described: dict[tuple[str, str], DataFile | None] = {}  # None if it is damaged
         self._verified: set[Path] = set()
 
-    def report(self, problem: str) -> None:
-        if problem not in self._problems:
-            self._problems.append(problem)
+    def report(self, message: str) -> None:
+        if message not in self._damage:
+            self._damage.append(message)
 
     def names(self, folder: str) -> list[str]:
-        """A listing can miss both a file that goes and the one that replaces it, so two must agree."""
+        """Lists a folder until two listings agree: one can miss both a file that goes and its replacement."""
         seen = self._list(folder)
         for _ in range(_LISTING_TRIES):
             earlier, seen = seen, self._list(folder)
@@ -45,26 +45,26 @@ class Scanner:
         return sorted(seen | earlier)
 
     def files(self, stream: Stream) -> list[DataFile]:
-        """Those not known to be damaged. Several may hold the same row."""
+        """A stream's files that are not known to be damaged. Several may hold the same row."""
         while True:
             try:
                 found = [self._describe(stream, name) for name in self.names(stream.table)]
-            except Gone:
+            except FileGone:
                 continue
             return [file for file in found if file]
 
     def trust(self, path: Path) -> None:
-        """For a file whose hash has just been checked."""
+        """Marks a file whose hash has just been checked as verified."""
         self._verified.add(path)
 
     def is_whole(self, stream: Stream, file: DataFile) -> bool:
         try:
             with reading(file.path, verify=file.path not in self._verified):
                 self._verified.add(file.path)
-        except Damaged as damage:
-            self._condemn(stream, file, damage)
+        except FileDamaged as damage:
+            self._mark_damaged(stream, file, damage)
             return False
-        except Gone:
+        except FileGone:
             return False
         return True
 
@@ -90,10 +90,10 @@ class Scanner:
                     for piece in readers[file].pieces(span):
                         yield piece
                         first = piece.span.last + 1
-                except Gone:
+                except FileGone:
                     holders = _by_run(self.files(stream))
-                except Damaged as damage:
-                    self._condemn(stream, file, damage)
+                except FileDamaged as damage:
+                    self._mark_damaged(stream, file, damage)
                     holders[run] = [other for other in holders[run] if other[1] is not file]
 
     def _list(self, folder: str) -> set[str]:
@@ -115,12 +115,12 @@ class Scanner:
         elif prefix == stream.name:
             try:
                 file = describe(path)
-            except Damaged as damage:
+            except FileDamaged as damage:
                 self.report(str(damage))
         self._described[key] = file
         return file
 
-    def _condemn(self, stream: Stream, file: DataFile, damage: Damaged) -> None:
+    def _mark_damaged(self, stream: Stream, file: DataFile, damage: FileDamaged) -> None:
         self._described[stream.name, file.path.name] = None
         self.report(str(damage))
 
@@ -141,7 +141,7 @@ def _next_holder(holders: list[tuple[Span, DataFile]], first: int, last: int) ->
 
 
 def batches(pieces: Iterable[Piece]) -> Iterator[tuple[list[Piece], pa.Table]]:
-    """Small pieces together, and as one table, since every call into Arrow has a price. Each has a row or more."""
+    """Concatenates small pieces into tables of a row or more, since every call into Arrow has a price."""
     batch: list[Piece] = []
     rows = 0
     for piece in pieces:

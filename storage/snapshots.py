@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from warptune.storage.files import NAME, Damaged, Gone, parquet_writer, reading, seal, writing
+from warptune.storage.files import NAME, FileDamaged, FileGone, parquet_writer, reading, seal, writing
 from warptune.storage.scanning import Scanner
 from warptune.storage.spans import Span, Spans
 from warptune.storage.tables import RUNS, STREAMS, Stream, to_values
@@ -25,6 +25,8 @@ _TIMESTAMP = re.compile(r"^(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)-\d+$")
 
 
 class SnapshotInfo(NamedTuple):
+    """A snapshot, as `db snapshots` lists it."""
+
     name: str
     taken_at: str  # ISO 8601, in UTC
     runs: int | None  # None if it is damaged
@@ -49,14 +51,20 @@ def list_snapshots(db: Path, scanner: Scanner) -> dict[str, list[Path]]:
 
 def describe_snapshots(db: Path, scanner: Scanner) -> Iterator[SnapshotInfo]:
     for name, (path, *_) in list_snapshots(db, scanner).items():
-        try:
-            runs = len(read_snapshot(path)[RUNS].runs)
-        except Gone:
+        runs = next((len(contents[RUNS].runs) for contents in readable_snapshots([path], scanner)), None)
+        if runs is None and not os.path.lexists(path):
             continue
-        except Damaged as damage:
-            scanner.report(str(damage))
-            runs = None
         yield SnapshotInfo(name, _TIMESTAMP.sub(r"\1-\2-\3T\4:\5:\6Z", path.name.partition(".")[0]), runs)
+
+
+def readable_snapshots(paths: Iterable[Path], scanner: Scanner | None = None) -> Iterator[Contents]:
+    """Yields the contents of those that are whole. With a `scanner`, it reports the damaged ones."""
+    for path in paths:
+        try:
+            yield read_snapshot(path)
+        except (FileDamaged, FileGone) as error:
+            if scanner and isinstance(error, FileDamaged):
+                scanner.report(str(error))
 
 
 def ambiguity(db: Path, name: str, paths: list[Path]) -> str:

@@ -16,9 +16,11 @@ _LEAST, _MOST = 1e-30, 1e30  # no figure outside these was measured, and it woul
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Standing:
+    """A selected entry, with its work and each solver's best time in its final."""
+
     entry: Entry
     key: str  # of its geometry
-    flops: float  # of one call; 0 if the operation does not say. Likewise the next
+    flops: float  # of one call, as are the bytes; 0 if the operation does not say
     bytes: float
     solvers_us: dict[str, float]  # the selected config's time, and each other solver's best in the final
 
@@ -51,14 +53,14 @@ class Standing:
 
 
 def standings(selection: Selection) -> list[Standing]:
-    """In the order of `Selection.entries`."""
+    """The standing of every selected entry, in the order of `Selection.entries`."""
     found = []
     for entry in selection.entries():
         key = as_key(entry.geometry)
-        verdict = selection.verdicts((entry.operation, entry.device, key, entry.cache, entry.objective))[0]
+        verdict = selection.verdict_of(entry)
         flops, size = _plausible(verdict.final.flops) or 0.0, _plausible(verdict.final.bytes) or 0.0
-        slowest_first = sorted(verdict.eligible, key=lambda rival: -rival.time_us)
-        times = {rival.solver: rival.time_us for rival in slowest_first} | {entry.solver: entry.time_us}
+        slowest_first = sorted(verdict.eligible, key=lambda contestant: -contestant.time_us)
+        times = {contestant.solver: contestant.time_us for contestant in slowest_first} | {entry.solver: entry.time_us}
         found.append(Standing(entry=entry, key=key, flops=flops, bytes=size, solvers_us=times))
     return found
 
@@ -81,12 +83,16 @@ class PeakSource(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Peak:
+    """A highest rate, and the entry that reached it."""
+
     rate: float  # GB/s or GFLOP/s
     source: Standing
 
 
 @dataclass(frozen=True, slots=True)
 class Peaks:
+    """A device's peak bandwidth and arithmetic rates."""
+
     bandwidth: Peak | None
     evidence: PeakSource
     gflops: dict[str, Peak]  # by dtype, highest first
@@ -101,7 +107,7 @@ def may_fit_in_cache(standing: Standing) -> bool:
 
 
 def peaks(standings: Sequence[Standing]) -> Peaks:
-    """`standings` are all those of one device."""
+    """Finds the peak rates among all the standings of one device."""
     moving = [one for one in standings if one.gbytes_per_s]
     candidates = {
         PeakSource.SUITE: _largest_of_suite(moving),
@@ -116,7 +122,7 @@ def peaks(standings: Sequence[Standing]) -> Peaks:
 
 
 def _largest_of_suite(standings: Sequence[Standing]) -> list[Standing]:
-    """Some processors' caches hold even `LARGE_BYTES`, so a case counts only if none is over twice its size."""
+    """The memory suite's cases within a factor of 2 of the largest: some caches hold `LARGE_BYTES`."""
     large = [one for one in standings if one.entry.operation in MEMORY_SUITE and one.bytes >= LARGE_BYTES]
     largest: defaultdict[str, float] = defaultdict(float)
     for one in large:

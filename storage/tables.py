@@ -28,7 +28,7 @@ from warptune.tasks.records import (
     Trial,
 )
 
-Row = tuple[Any, ...]
+RowValues = tuple[Any, ...]
 
 _TEXT, _REAL, _SMALL, _WHOLE, _FLAG = pa.string(), pa.float64(), pa.int32(), pa.int64(), pa.bool_()
 _REALS = pa.list_(_REAL)
@@ -159,9 +159,9 @@ def stream_of(record: Record) -> Stream:
     return WRONG if isinstance(record, Trial) and record.status == Status.WRONG_RESULT else _STREAM_OF[type(record)]
 
 
-def to_row(stream: Stream, record: Record) -> Row:
+def to_row(stream: Stream, record: Record) -> RowValues:
     """The values of all columns but the last two, `run` and `seq`."""
-    row: Row = _VALUES_OF[stream](record)
+    row: RowValues = _VALUES_OF[stream](record)
     if stream is RUNS or stream is FINALS:
         return tuple(
             _ENCODE[name](value) if name in _ENCODE else value
@@ -170,7 +170,7 @@ def to_row(stream: Stream, record: Record) -> Row:
     return row
 
 
-def to_table(stream: Stream, rows: Sequence[Row]) -> pa.Table:
+def to_table(stream: Stream, rows: Sequence[RowValues]) -> pa.Table:
     # One call for all columns: each call into Arrow waits for the GIL again, which a busy caller holds.
     kind = pa.struct(stream.schema)
     try:

@@ -17,7 +17,9 @@ _COLUMNS = ("rank", "host", "name", "start_s", "seconds")
 _SHORTEST_S, _LONGEST_S = 1e-9, 1e9
 
 
-class Stint(NamedTuple):
+class ActivitySpan(NamedTuple):
+    """A stretch of time that a rank spent on one activity."""
+
     start_s: float
     seconds: float
     activity: str
@@ -25,19 +27,21 @@ class Stint(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class RunTimeline:
+    """What each rank of a run did, and when."""
+
     run: str
-    stints: dict[int, list[Stint]]  # by rank
+    stints: dict[int, list[ActivitySpan]]  # by rank
     hosts: dict[int, str]
 
 
 def totals(db: PerfDb) -> Iterator[Section]:
-    """In order of id."""
+    """Yields the sections that are totals, in order of id."""
     for _, table in batches(db.scan(SECTIONS)):
         yield from to_records(SECTIONS, table.filter(table["start_s"].is_null()) if _has_spans(table) else table)
 
 
 def timelines(db: PerfDb, runs: Iterable[str]) -> Iterator[RunTimeline]:
-    """Of those `runs` that have one. Each is read only when it is asked for."""
+    """Yields the time lines of those `runs` that have one. Each is read only when it is asked for."""
     listings = {stream: db.listing(stream) for stream in (SECTIONS, RANKS)}
 
     def scan(stream: Stream, run: str, columns: Sequence[str]) -> Iterator[pa.Table]:
@@ -50,7 +54,7 @@ def timelines(db: PerfDb, runs: Iterable[str]) -> Iterator[RunTimeline]:
         for table in filter(_has_spans, scan(SECTIONS, run, _COLUMNS)):
             for rank, host, name, start_s, seconds in zip(*(to_values(table[name]) for name in _COLUMNS), strict=True):
                 if start_s is not None and 0 <= start_s < _LONGEST_S and _SHORTEST_S < seconds < _LONGEST_S:
-                    stints[rank].append(Stint(start_s, seconds, name))
+                    stints[rank].append(ActivitySpan(start_s, seconds, name))
                     hosts[rank] = host
         if stints:
             for table in scan(RANKS, run, ("rank", "host")):  # one that was idle throughout has no span

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 
 from warptune.storage.compacting import unfinished_writes
-from warptune.storage.files import Damaged, Gone
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import held_by
-from warptune.storage.snapshots import Contents, ambiguity, flatten, list_snapshots, read_snapshot
+from warptune.storage.snapshots import Contents, ambiguity, flatten, list_snapshots, readable_snapshots
 from warptune.storage.spans import Spans
 from warptune.storage.tables import STREAMS, Stream
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class VerifyReport:
+    """What `verify` read, and the damage that it found."""
+
     files: int
     rows: dict[str, int]  # that can be read, by table
     snapshots: int
@@ -41,23 +42,16 @@ def verify(db: PerfDb) -> VerifyReport:
         rows=rows,
         snapshots=len(snapshots),
         unfinished_writes=len(unfinished_writes(db)),
-        problems=tuple(db.problems),
+        problems=tuple(db.damage),
     )
 
 
 def _read_snapshots(db: PerfDb) -> dict[str, Contents]:
     snapshots: dict[str, Contents] = {}
     for name, paths in list_snapshots(db.path, db.scanner).items():
-        for path in paths:
-            try:
-                contents = read_snapshot(path)
-            except Damaged as damage:
-                db.scanner.report(str(damage))
-            except Gone:
-                pass
-            else:
-                if flatten(snapshots.setdefault(name, contents)) != flatten(contents):
-                    db.scanner.report(ambiguity(db.path, name, paths))
+        for contents in readable_snapshots(paths, db.scanner):
+            if flatten(snapshots.setdefault(name, contents)) != flatten(contents):
+                db.scanner.report(ambiguity(db.path, name, paths))
     return snapshots
 
 

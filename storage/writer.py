@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from operator import itemgetter
 
-from warptune.storage.compacting import Joiner, tidy
+from warptune.storage.compacting import Compactor, tidy
 from warptune.storage.files import Piece, write_pieces
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.snapshots import timestamp, write_snapshot
 from warptune.storage.spans import Span
-from warptune.storage.tables import RUNS, STREAMS, Row, Stream, stream_of, to_row, to_table
+from warptune.storage.tables import RUNS, STREAMS, RowValues, Stream, stream_of, to_row, to_table
 from warptune.tasks.errors import StorageError
 from warptune.tasks.records import Record, Run
 
@@ -24,7 +24,7 @@ _seq = itemgetter(-1)
 
 
 class RunWriter:
-    """Rows stay in memory until they are on disk, so after a failed write the next flush tries them again."""
+    """Appends a run's records in the background. After a failed write, the next flush tries them again."""
 
     def __init__(self, db: PerfDb) -> None:
         if db.snapshot is not None:
@@ -33,9 +33,9 @@ class RunWriter:
         self._db = db
         self._seq = 0
         self._at_us = 0
-        self._waiting: dict[Stream, list[Row]] = {stream: [] for stream in STREAMS}
+        self._waiting: dict[Stream, list[RowValues]] = {stream: [] for stream in STREAMS}
         self._saved = dict.fromkeys(STREAMS, 0)  # the last `seq` on disk
-        self._joiners = {stream: Joiner(db.path, stream, db.problems) for stream in STREAMS}
+        self._compactors = {stream: Compactor(db.path, stream, db.damage) for stream in STREAMS}
         self._failure: str | None = None
         self._has_snapshot = False
         self._adding, self._flushing = threading.Lock(), threading.Lock()
@@ -43,13 +43,13 @@ class RunWriter:
         # Joining has its own thread, so that a long join never holds up a flush.
         self._threads = [
             threading.Thread(target=self._repeat, args=(job,), name=f"warptune-{name}", daemon=True)
-            for name, job in (("flush", self._flush_quietly), ("join", lambda: self._join(Joiner.join_due)))
+            for name, job in (("flush", self._flush_quietly), ("join", lambda: self._join(Compactor.join_due)))
         ]
         for thread in self._threads:
             thread.start()
 
     def add(self, record: Record) -> str:
-        """Gives the row's id, as `Final.id` spells it. The record itself is not changed."""
+        """Queues a record, and gives its row's id, as `Final.id` spells it. The record itself is not changed."""
         if self._failure is not None:
             raise StorageError(self._failure)
         if isinstance(record, Run):
@@ -82,14 +82,14 @@ class RunWriter:
             thread.join()
         self.flush()
         if not self._has_snapshot:
-            self._join(Joiner.join_all)
+            self._join(Compactor.join_all)
             write_snapshot(self._db.path, self.run_id, self._db.contents())
             self._has_snapshot = True
             tidy(self._db)
         return self.run_id
 
     def _next_time(self) -> int:
-        """Later than every record, so that the newest run counts as such even on a machine whose clock is behind."""
+        """A time later than every run's, so that the newest counts as such even where the clock is behind."""
         newest = max((run.at_us for run in self._db.runs()), default=0)
         self._at_us = max(time.time_ns() // 1000, newest + 1, self._at_us + 1)
         return self._at_us
@@ -110,7 +110,7 @@ class RunWriter:
         if rows := waiting[bisect_right(waiting, saved, key=_seq) : stop]:
             piece = Piece(Span(self.run_id, saved + 1, _seq(rows[-1])), to_table(stream, rows))
             if file := write_pieces(self._db.path, stream, [piece]):
-                self._joiners[stream].add(file)
+                self._compactors[stream].add(file)
             self._saved[stream] = piece.span.last
         with self._adding:
             del waiting[:stop]
@@ -123,10 +123,10 @@ class RunWriter:
         except Exception as error:  # a record that does not fit its table must not end the saving unseen
             self._failure = f"cannot save run {self.run_id} in {self._db.path}: {type(error).__name__}: {error}"
 
-    def _join(self, how: Callable[[Joiner], None]) -> None:
+    def _join(self, how: Callable[[Compactor], None]) -> None:
         try:
-            for joiner in self._joiners.values():
-                how(joiner)
+            for compactor in self._compactors.values():
+                how(compactor)
         except StorageError as error:  # every row is still in the small files
             self._db.scanner.report(f"the files of run {self.run_id} were not all joined: {error}")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from warptune.dispatch.stopwatches import Stopwatch
+from warptune.dispatch.stopwatches import CallTimer
 from warptune.tasks.values import Scalar
 
 _MARGIN = 1.02  # a challenger must beat the winner by this, so that equals do not take turns
@@ -15,12 +15,12 @@ _MOST_DISTURBED = 20
 
 
 @dataclass(eq=False, slots=True)
-class Attempt:
+class TimedCall:
     """A timed call, from when it is chosen until its time is read."""
 
     name: str
     rivals: Sequence[str]
-    watch: Stopwatch
+    timer: CallTimer
     is_warm: bool
     is_readable: bool = False  # it has returned, and counts
 
@@ -34,7 +34,9 @@ class _Score:
     disturbed: int = 0
 
 
-class Contest:
+class GeometryState:
+    """The samples, ranking and calls in flight of one geometry."""
+
     def __init__(self, geometry: dict[str, Scalar], samples: int, warmup: int) -> None:
         self.geometry, self._samples, self._warmup = geometry, samples, warmup
         self.standings: dict[str, tuple[float, ...]] = {}  # the samples of the last decision, best first
@@ -42,9 +44,9 @@ class Contest:
         self.hint: str | None = None  # a file's winner, which is trusted until it is time to explore
         self.due: Callable[[], bool] | None = None  # whether it is
         self.keys: list[object] = []  # under which its plan is filed
-        self.attempts: list[Attempt] = []
+        self.attempts: list[TimedCall] = []
         self._scores = defaultdict[str, _Score](_Score)
-        self._has_news = False
+        self._has_new_samples = False
 
     def is_measured(self, name: str) -> bool:
         return len(self._scores[name].samples_us) >= self._samples
@@ -56,22 +58,22 @@ class Contest:
         """Whether the winner among `names` is known. One that keeps raising is given up, if another does not."""
         if not all(map(self.is_finished, names)) or not any(map(self.is_measured, names)):
             return False
-        if self._has_news:
+        if self._has_new_samples:
             holder = next(iter(self.standings), None)
             measured = {name: tuple(one.samples_us) for name, one in self._scores.items() if self.is_measured(name)}
             order = sorted(measured, key=lambda name: median(measured[name]) / (_MARGIN if name == holder else 1))
-            self.standings, self._has_news = {name: measured[name] for name in order}, False
+            self.standings, self._has_new_samples = {name: measured[name] for name in order}, False
         return True
 
-    def by_promise(self, names: Sequence[str]) -> list[str]:
-        """The last decision's order, then by what samples there are, then as given."""
+    def ranked(self, names: Sequence[str]) -> list[str]:
+        """Ranks implementations by the last decision, then by what samples there are, then as given."""
         places = {name: place for place, name in enumerate(self.standings)}
         return sorted(
             names, key=lambda name: (places.get(name, math.inf), median(self._scores[name].samples_us or [math.inf]))
         )
 
     def next_to_time(self, names: Sequence[str]) -> str | None:
-        """They take turns, so that a drift in the machine's speed falls on all. None if enough are under way."""
+        """The next to time, round-robin, so that drift falls on all alike. None if enough are under way."""
         has_any = any(map(self.is_measured, names))
         wanted = [
             name
@@ -81,14 +83,14 @@ class Contest:
         ]
         return min(wanted, key=lambda name: self._scores[name].turns, default=None)
 
-    def begin(self, name: str, rivals: Sequence[str], watch: Stopwatch) -> Attempt:
+    def begin(self, name: str, rivals: Sequence[str], timer: CallTimer) -> TimedCall:
         score = self._scores[name]
         score.turns += 1
-        self.attempts.append(Attempt(name, rivals, watch, is_warm=score.returns >= self._warmup))
+        self.attempts.append(TimedCall(name, rivals, timer, is_warm=score.returns >= self._warmup))
         return self.attempts[-1]
 
-    def end(self, attempt: Attempt, has_returned: bool, is_disturbed: bool) -> None:
-        """A call is disturbed if a dispatcher explored inside it. Where that never stops, it counts after all."""
+    def end(self, attempt: TimedCall, has_returned: bool, is_disturbed: bool) -> None:
+        """Ends a timed call. One inside which a dispatcher explored does not count, unless that never stops."""
         if attempt not in self.attempts:  # of an earlier round
             return
         score = self._scores[attempt.name]
@@ -103,13 +105,13 @@ class Contest:
     def collect(self) -> None:
         """Takes the times that are ready, and waits for none."""
         for attempt in [one for one in self.attempts if one.is_readable]:
-            if (time_us := attempt.watch.read_us()) is not None:
+            if (time_us := attempt.timer.read_us()) is not None:
                 self.attempts.remove(attempt)
                 samples = self._scores[attempt.name].samples_us
                 samples.append(max(time_us, _SHORTEST_US))
                 if len(samples) > self._samples:
                     samples.popleft()
-                self.gpu, self._has_news = attempt.watch.gpu, True
+                self.gpu, self._has_new_samples = attempt.timer.gpu, True
                 self.settle(attempt.rivals)
 
     def reopen(self) -> None:

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast
 
-from warptune.dispatch.dispatcher import Dispatcher
-from warptune.dispatch.settings import Settings
+from warptune.dispatch.dispatcher import CallDispatcher
+from warptune.dispatch.settings import DispatchSettings
 from warptune.dispatch.signatures import (
     DispatchError,
     Function,
-    make_front,
+    make_wrapper,
     require_accepts,
     require_same,
     signature_of,
@@ -26,7 +26,7 @@ FilePath = str | os.PathLike[str]
 
 
 class Dispatched(Protocol, Generic[P, R]):
-    """A plain function, so that it can be a method, be pickled by name and be called quickly."""
+    """What `perf_dispatch` returns: a plain function, so it is quick, can be a method and pickles by name."""
 
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> R: ...
 
@@ -40,7 +40,7 @@ class Dispatched(Protocol, Generic[P, R]):
     def freeze(self, frozen: bool = True) -> None:
         """Stops all timing and exploring, or starts them again."""
 
-    def results(self) -> list[dispatched.Result]:
+    def results(self) -> list[dispatched.DispatchResult]:
         """What its own timing has decided, for each geometry."""
 
     def save(self, path: FilePath) -> None:
@@ -64,7 +64,7 @@ def perf_dispatch(
     clock: Clock = time.perf_counter,
 ) -> Callable[[Callable[P, R]], Dispatched[P, R]]:
     """Makes a prototype call the fastest of its registered implementations, for each `geometry(...)` of a call."""
-    settings = Settings(
+    settings = DispatchSettings(
         samples=samples,
         warmup=warmup,
         explore_every=explore_every,
@@ -78,9 +78,9 @@ def perf_dispatch(
     def decorate(prototype: Callable[P, R]) -> Dispatched[P, R]:
         signature = signature_of("perf_dispatch: the prototype", prototype)
         own_name = getattr(prototype, "__qualname__", "").rpartition("<locals>.")[2]
-        dispatcher = Dispatcher(_stable_name("perf_dispatch", own_name if name is None else name), settings)
+        dispatcher = CallDispatcher(_stable_name("perf_dispatch", own_name if name is None else name), settings)
         require_accepts(f"{dispatcher.name}: geometry", geometry, signature)
-        front = functools.wraps(prototype)(make_front(signature, geometry, dispatcher.plans, dispatcher.decide))
+        front = functools.wraps(prototype)(make_wrapper(signature, geometry, dispatcher.plans, dispatcher.decide))
         vars(front).update(
             register=functools.partial(_register, dispatcher, signature),
             freeze=dispatcher.freeze,
@@ -94,7 +94,7 @@ def perf_dispatch(
 
 
 def _register(
-    dispatcher: Dispatcher,
+    dispatcher: CallDispatcher,
     signature: inspect.Signature,
     function: Function | None = None,
     /,
@@ -114,7 +114,7 @@ def _register(
 
 
 def _stable_name(where: str, name: object) -> str:
-    """Names go into files and into WARPTUNE_DISPATCH."""
+    """Checks a name, which goes into files and into WARPTUNE_DISPATCH."""
     if not isinstance(name, str) or not name.isprintable() or not name or set(name) & set("<=, "):
         raise DispatchError(f"{where}: {name!r} cannot be a name. Give name=, with no space, comma, = or <.")
     return name

@@ -14,7 +14,7 @@ _LONGEST = 2000
 
 
 def as_geometry(given: Any) -> dict[str, Scalar]:
-    """What has no names becomes the one field `key`. A ValueError's text says what was wrong with it."""
+    """Converts a value to named scalars; one with no names becomes the field `key`. Raises ValueError."""
     fields = _fields_of(given)
     if fields is None or not all(isinstance(name, str) and name.isidentifier() for name in fields):
         fields = {"key": given}

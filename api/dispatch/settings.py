@@ -17,7 +17,9 @@ _NEVER = 2**62
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
+class DispatchSettings:
+    """The checked options of `perf_dispatch`."""
+
     samples: int
     warmup: int
     explore_every: int | None
@@ -40,7 +42,7 @@ class Settings:
         self._require("clock", callable(self.clock), "a function that gives seconds")
 
     def next_due(self, rng: random.Random) -> Callable[[], bool] | None:
-        """Called once for each call, it says whether to explore again, and then keeps saying so."""
+        """Makes a test, called once for each call, that turns true when it is time to explore again."""
         # The gaps between epsilon's calls are drawn, and not a number for each call.
         calls = math.log1p(-rng.random()) / math.log1p(-self.epsilon) if self.epsilon else self.explore_every
         counted = None if calls is None else partial(next, itertools.repeat(False, int(min(calls, _NEVER))), True)
@@ -55,7 +57,7 @@ class Settings:
 
 
 def forced_by_environment(dispatcher: str, implementations: Collection[str]) -> str | None:
-    """WARPTUNE_DISPATCH lists `dispatcher=implementation`, or a name alone for every dispatcher that has it."""
+    """The implementation that WARPTUNE_DISPATCH forces, as `dispatcher=name`, or as a name for all."""
     forced = None
     for item in os.environ.get("WARPTUNE_DISPATCH", "").split(","):
         whose, _, name = (part.strip() for part in item.rpartition("="))

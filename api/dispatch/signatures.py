@@ -54,7 +54,7 @@ def signature_of(where: str, function: object) -> inspect.Signature:
 
 
 def require_same(where: str, function: object, prototype: inspect.Signature) -> None:
-    """Annotations may differ, and defaults may be left out."""
+    """Checks that a function has the prototype's parameters. Annotations may differ, and defaults be left out."""
     signature = signature_of(where, function)
     pairs = zip(signature.parameters.values(), prototype.parameters.values(), strict=False)
     if _bare(signature) != _bare(prototype) or not all(_same_default(ours, theirs) for ours, theirs in pairs):
@@ -76,7 +76,7 @@ def require_accepts(where: str, function: Any, prototype: inspect.Signature) -> 
         raise DispatchError(f"{where} must be a function that takes the arguments {prototype}: {error}.") from None
 
 
-def make_front(signature: inspect.Signature, geometry: Function, plans: Mapping[Any, Any], decide: Function) -> Any:
+def make_wrapper(signature: inspect.Signature, geometry: Function, plans: Mapping[Any, Any], decide: Function) -> Any:
     parameters = signature.parameters.values()
     arguments = ", ".join(_FORWARDED.get(one.kind, "{0}").format(one.name) for one in parameters)
     given = {"geometry_of": geometry, "plans": plans, "decide": decide, "tuple": tuple, "dict": dict}

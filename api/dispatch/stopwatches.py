@@ -11,21 +11,25 @@ Clock = Callable[[], float]  # in seconds
 TIMERS = ("auto", "cpu", "cupy", "torch")
 
 
-class Stopwatch(Protocol):
+class CallTimer(Protocol):
+    """Times one call."""
+
     gpu: int | None  # its ordinal
 
     def is_capturing(self) -> bool:
-        """While a CUDA graph is captured, nothing runs, and asking about an event would spoil the capture."""
+        """Whether a CUDA graph is being captured: then nothing runs, and asking about an event would spoil it."""
 
     def start(self) -> None: ...
 
     def stop(self) -> None: ...
 
     def read_us(self) -> float | None:
-        """None until the work has ended."""
+        """The call's time, or None until its work has ended."""
 
 
-class HostWatch:
+class HostTimer:
+    """Times a call by the host's clock."""
+
     gpu: int | None = None
 
     def __init__(self, clock: Clock) -> None:
@@ -44,7 +48,9 @@ class HostWatch:
         return 1e6 * (self._stopped - self._started)
 
 
-class CupyWatch:
+class CupyTimer:
+    """Times a call by CUDA events on CuPy's current stream."""
+
     def __init__(self, cupy: Any) -> None:
         self._cuda, self._stream = cupy.cuda, cupy.cuda.get_current_stream()
         self.gpu: int | None = cupy.cuda.runtime.getDevice()
@@ -63,7 +69,9 @@ class CupyWatch:
         return 1e3 * self._cuda.get_elapsed_time(self._start, self._end) if self._end.done else None
 
 
-class TorchWatch:
+class TorchTimer:
+    """Times a call by CUDA events on PyTorch's current stream."""
+
     def __init__(self, torch: Any, device: Any) -> None:
         self._cuda, self._stream = torch.cuda, torch.cuda.current_stream(device)
         self.gpu: int | None = self._stream.device.index
@@ -82,23 +90,23 @@ class TorchWatch:
         return 1e3 * self._start.elapsed_time(self._end) if self._end.query() else None
 
 
-def stopwatch_for(timer: str, clock: Clock, arguments: Iterable[Any]) -> Stopwatch:
-    """Uses only a library that the program has imported: without one, there can be no GPU work of its making."""
+def timer_for(timer: str, clock: Clock, arguments: Iterable[Any]) -> CallTimer:
+    """Chooses a call's timer. Only a library that the program has imported can have started GPU work."""
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     if timer == "cupy" and cupy:
-        return CupyWatch(cupy)
+        return CupyTimer(cupy)
     if timer == "torch" and torch and torch.cuda.is_available():
-        return TorchWatch(torch, None)
+        return TorchTimer(torch, None)
     # Another thread may be half-way through importing one.
     array: Any = getattr(cupy, "ndarray", ())
     tensor: Any = getattr(torch, "Tensor", ())
     for argument in arguments if timer == "auto" and (cupy or torch) else ():
         first = argument[0] if isinstance(argument, list | tuple) and argument else argument
         if isinstance(first, array):
-            return CupyWatch(cupy)
+            return CupyTimer(cupy)
         if isinstance(first, tensor) and first.is_cuda:
-            return TorchWatch(torch, first.device)
-    return HostWatch(clock)
+            return TorchTimer(torch, first.device)
+    return HostTimer(clock)
 
 
 def device_id(gpu: int | None) -> str:

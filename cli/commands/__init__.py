@@ -2,6 +2,6 @@
 
 # isort: off
 from warptune.cli.commands.app import app
-from warptune.cli.commands import starting, running, database, reporting, asking, replaying  # as --help lists them
+from warptune.cli.commands import starting, running, database, asking  # as --help lists them
 
-__all__ = ["app", "asking", "database", "replaying", "reporting", "running", "starting"]
+__all__ = ["app", "asking", "database", "running", "starting"]

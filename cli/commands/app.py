@@ -32,7 +32,7 @@ def examples(*commands: str) -> str:
 
 
 def option(name: str, metavar: str, help: str, *aliases: str, choices: Sequence[str] = ()) -> Any:
-    """`choices` are for the shell's completion."""
+    """A flag that takes a value. `choices` are for the shell's completion."""
     return typer.Option(*aliases, name, metavar=metavar, help=help, autocompletion=completer(metavar, choices))
 
 

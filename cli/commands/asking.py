@@ -1,8 +1,46 @@
-"""Commands that answer a question about a file."""
+"""Commands that answer a question about a perf-db or a file, and measure nothing."""
 
-from typing import Annotated
+from typing import Annotated, Unpack
 
-from warptune.cli.commands.app import Json, Spec, app, argument, examples, option
+import typer
+
+from warptune.cli.commands.app import (
+    Db,
+    Json,
+    OnlyDevice,
+    OnlyOperation,
+    Spec,
+    Where,
+    app,
+    argument,
+    examples,
+    option,
+    with_options,
+)
+from warptune.orchestrator.options import DEFAULT_DB, SearchKeywords
+
+
+@app.command(epilog=examples("report perfdb -o report.html", "report perfdb@v1 --operation gemm --device H100"))
+def report(
+    db: Db = DEFAULT_DB,
+    path: Annotated[str, option("--output", "FILE", "The page to write.", "-o")] = "report.html",
+    library: Annotated[
+        str | None, option("--library", "NAME", "The solver to compare with, if it is not named library.")
+    ] = None,
+    operation: OnlyOperation = None,
+    device: OnlyDevice = None,
+    where: Where = None,
+    as_json: Json = False,
+) -> None:
+    """Draw speed-ups, rooflines and failures as one HTML page."""
+    from warptune.cli.report.command import run
+    from warptune.cli.report.facts import ReportRequest
+
+    run(
+        ReportRequest(db=db, library=library, operation=operation, device=device, where=where or []),
+        path,
+        as_json=as_json,
+    )
 
 
 @app.command(epilog=examples("lookup tuned.json gemm m=1024 n=700 k=512"))
@@ -28,6 +66,22 @@ def shapes(
     as_json: Json = False,
 ) -> None:
     """List the geometries that a file yields."""
-    from warptune.cli.shapes import run
+    from warptune.cli.listing import list_shapes
 
-    run(spec, path, operation, as_json=as_json)
+    list_shapes(spec, path, operation, as_json=as_json)
+
+
+@app.command(epilog=examples("replay space.parquet --budget 100 --seed 1", "replay perfdb --strategy mine.py:Climber"))
+@with_options(budget="Trials per geometry.")
+def replay(
+    space: Annotated[str, argument("SPACE", "A recorded Parquet space, a perf-db or a Kernel Tuner cache.")],
+    *,
+    operation: Annotated[str | None, option("--operation", "NAME", "Which of a perf-db's operations.")] = None,
+    device: Annotated[str | None, option("--device", "NAME", "Which of its devices; a part of the name.")] = None,
+    as_json: Json = False,
+    **options: Unpack[SearchKeywords],
+) -> None:
+    """Try the search on recorded times, with no hardware."""
+    from warptune.cli.replay import run
+
+    raise typer.Exit(run(space, operation, device, options, as_json=as_json))

@@ -25,7 +25,7 @@ def _specs(incomplete: str) -> list[str]:
 
 
 def _any_path(incomplete: str) -> list[str]:
-    """Given nothing, other shells complete paths themselves, and better."""
+    """Completes a path for fish. Given nothing, other shells complete paths themselves, and better."""
     return _paths(incomplete) if os.environ.get("_WARPTUNE_COMPLETE") == "complete_fish" else []
 
 

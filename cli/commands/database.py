@@ -52,7 +52,7 @@ def show(
     if runs:
         if trials or operation or device or where or format == "csv":
             raise OptionError("--runs lists every run, and goes only with --json. Leave out the other flags.")
-        from warptune.cli.runs import show_runs  # it imports the scheduler
+        from warptune.cli.watch import show_runs  # it imports the scheduler
 
         return show_runs(db, as_json=format == "json")
     query = Query(operation=operation, device=device, where=where or [], format=format)
@@ -66,9 +66,9 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Join perf-dbs and other tools' results into one."""
-    from warptune.cli.merge import run
+    from warptune.cli.upkeep import merge
 
-    run(sources, target, as_json=as_json)
+    merge(sources, target, as_json=as_json)
 
 
 @app.command(epilog=examples("diff tuned.json perfdb", "diff perfdb@v1 perfdb --format markdown --fail-slower 5"))

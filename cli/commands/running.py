@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Unpack
+from typing import Annotated, Unpack
 
 import typer
 
@@ -53,9 +53,9 @@ def tune(
 ) -> None:
     """Tune a spec, resuming from the perf-db."""
     from warptune.cli.detach import run as run_detached
-    from warptune.cli.tune import Request, run
+    from warptune.cli.tune import TuneRequest, run
 
-    request = Request(spec, [*map(Path, shapes or ()), *(shape or ())], operation, options)
+    request = TuneRequest(spec, [*map(Path, shapes or ()), *(shape or ())], operation, options)
     raise typer.Exit((run_detached if detach else run)(request, as_json=as_json, profile=profile))
 
 
@@ -98,11 +98,7 @@ def bench(
     _refuse(comparison | markdown | placement, "does not go with --config. Leave it out.")
     from warptune.cli.one_trial import run as run_one
 
-    as_json = format == "json"
-    measuring: dict[str, Any] = {name: options.get(name) for name in ("timeout", "device", "cold")}
-    raise typer.Exit(
-        run_one(spec, config, shape=shape, solver=solver, operation=operation, **measuring, as_json=format == "json")
-    )
+    raise typer.Exit(run_one(spec, config, shape, solver, operation, options, as_json=format == "json"))
 
 
 @app.command(epilog=examples("watch perfdb", "watch perfdb --json"))

@@ -44,6 +44,6 @@ def list_operations(
     as_json: Json = False,
 ) -> None:
     """List operations, their fields and their solvers."""
-    from warptune.cli.listing import run
+    from warptune.cli.listing import list_operations
 
-    run(spec, as_json=as_json)
+    list_operations(spec, as_json=as_json)

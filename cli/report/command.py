@@ -4,9 +4,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from warptune.cli.database import opened
+from warptune.cli.filters import opened
 from warptune.cli.output import Output
-from warptune.cli.report.facts import Request, gather
+from warptune.cli.report.facts import ReportRequest, gather
 from warptune.cli.text import count
 from warptune.storage.atomic import replace_file
 from warptune.tasks.errors import OptionError
@@ -14,7 +14,7 @@ from warptune.tasks.errors import OptionError
 _DOCTYPE = b"<!doctype html>"
 
 
-def run(request: Request, path: str, *, as_json: bool) -> None:
+def run(request: ReportRequest, path: str, *, as_json: bool) -> None:
     output = Output()
     _require_replaceable(path)
     with opened(request.db) as db:
@@ -32,7 +32,7 @@ def run(request: Request, path: str, *, as_json: bool) -> None:
 
 
 def _require_replaceable(path: str) -> None:
-    """A slip such as `-o tuned.json` must not cost that file. Other faults of the path show when it is written."""
+    """Refuses to replace a file that is no HTML page: a slip such as `-o tuned.json` must not cost it."""
     if path.lower().endswith((".html", ".htm")) or not os.path.isfile(path):
         return
     with suppress(OSError), open(path, "rb") as file:

@@ -24,7 +24,9 @@ _LIBRARY = "library"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Request:
+class ReportRequest:
+    """The perf-db and the filters that `report` was given."""
+
     db: str
     library: str | None = None
     operation: str | None = None
@@ -62,8 +64,10 @@ class Subject:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Facts:
-    request: Request
+class ReportData:
+    """Everything that the page shows."""
+
+    request: ReportRequest
     library: str
     operations: Operations
     standings: Sequence[Standing]
@@ -72,14 +76,14 @@ class Facts:
     outcomes: Outcomes
     runs: Sequence[RunReport]  # newest first
     timelines: Sequence[RunTimeline]  # of the newest runs that have one
-    problems: Sequence[str]
+    damage: Sequence[str]
 
     def describe(self, operation: str, device: str, geometry: Mapping[str, Scalar]) -> str:
         record = self.operations.get((operation, device))
         return f"{operation} {short_geometry(geometry, record.fields if record else {})}".rstrip()
 
 
-def gather(db: PerfDb, request: Request) -> Facts:
+def gather(db: PerfDb, request: ReportRequest) -> ReportData:
     sightings = [] if db.snapshot else Lookout(db.path).look()
     selection = Selection(db)
     wanted = Filter(db, request.operation, request.device, request.where)
@@ -87,7 +91,7 @@ def gather(db: PerfDb, request: Request) -> Facts:
     everything = standings(selection)
     kept = [one for one in everything if wanted.keeps(one.entry.operation, one.entry.device, one.key)]
     runs = [run for run in reversed(census(db, sightings)) if _concerns(run, wanted)]
-    return Facts(
+    return ReportData(
         request=request,
         library=library,
         operations=selection.operations,
@@ -97,7 +101,7 @@ def gather(db: PerfDb, request: Request) -> Facts:
         outcomes=outcomes(db, selection, wanted.keeps),
         runs=runs,
         timelines=list(islice(timelines(db, (run.run for run in runs if run.run)), MOST_TIMELINES)),
-        problems=db.problems,
+        damage=db.damage,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from matplotlib.ticker import MaxNLocator
 
-from warptune.cli.report.facts import Facts
+from warptune.cli.report.facts import ReportData
 from warptune.cli.report.markup import Html, folded, join, left_out, legible, note, percent, row, table, tag
 from warptune.cli.report.plotting import (
     BLUE,
@@ -38,12 +38,12 @@ _MOST_CAUSES, _MOST_UNSOLVED = 40, 100
 _LOG_LINES, _LOG_WIDTH = 20, 200
 
 
-def unsolved(facts: Facts) -> list[tuple[str, str, str]]:
-    """The operation, device and geometry of those that have trials, and no selected config."""
+def unsolved(facts: ReportData) -> list[tuple[str, str, str]]:
+    """The operation, device and geometry of each problem that has trials, and no selected config."""
     return sorted(facts.outcomes.tried - {(one.entry.operation, one.entry.device, one.key) for one in facts.standings})
 
 
-def failures(facts: Facts) -> Iterator[Html]:
+def failures(facts: ReportData) -> Iterator[Html]:
     outcomes = facts.outcomes
     stopped = outcomes.with_status(Status.TOO_SLOW)
     yield note(
@@ -58,9 +58,9 @@ def failures(facts: Facts) -> Iterator[Html]:
         rows = (row(headers, facts.describe(op, on, from_key(key)), on) for op, on, key in missing[:_MOST_UNSOLVED])
         yield tag(
             "article.long",
-            tag("h3", f"{count(len(missing), 'geometry', 'geometries')} with trials and no winner"),
+            tag("h3", f"{count(len(missing), 'geometry')} with trials and no winner"),
             note("No config works, or the run has not held the final. Tuning again holds it, or gives the reason."),
-            left_out(_MOST_UNSOLVED, len(missing), "geometry", "geometries"),
+            left_out(_MOST_UNSOLVED, len(missing), "geometry"),
             table(headers, rows),
         )
 
@@ -105,7 +105,7 @@ def _by_solver(outcomes: Outcomes) -> Html:
     return chart("Failures by solver", svg(axes, "solvers"), keys, cut, kind="solvers")
 
 
-def _causes(facts: Facts) -> Iterator[Html]:
+def _causes(facts: ReportData) -> Iterator[Html]:
     outcomes, headers = facts.outcomes, [">Trials", "Solver", "Status", "Cause, and an example"]
     shown = outcomes.causes[:_MOST_CAUSES]
     rows = (
@@ -119,7 +119,7 @@ def _causes(facts: Facts) -> Iterator[Html]:
         yield tag("p.cut", f"Left out: {rarer}. warptune show --trials lists every one.")
 
 
-def _example(facts: Facts, cause: Cause) -> Html:
+def _example(facts: ReportData, cause: Cause) -> Html:
     geometry = facts.describe(cause.operation, cause.device, from_key(cause.geometry))
     where = f"{geometry} on {cause.device}: {choice(cause.solver, from_key(cause.config))}"
     lines = cause.detail.strip().expandtabs().splitlines()

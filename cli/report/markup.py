@@ -27,7 +27,7 @@ def join(parts: Iterable[str]) -> Html:
 
 
 def tag(name: str, *content: str, **attributes: str) -> Html:
-    """`name` may end in a class, as in `p.note`."""
+    """An element with escaped content. `name` may end in a class, as in `p.note`."""
     element, _, kind = name.partition(".")
     given = {"class": kind} | attributes
     pairs = "".join(f' {key.replace("_", "-")}="{escape(legible(value))}"' for key, value in given.items() if value)
@@ -35,18 +35,18 @@ def tag(name: str, *content: str, **attributes: str) -> Html:
 
 
 def table(headers: Sequence[str], rows: Iterable[Html]) -> Html:
-    """A header that starts with `>` is over numbers."""
+    """A scrolling table. A header that starts with `>` is over numbers."""
     cells = (tag("th.n", header[1:]) if header.startswith(">") else tag("th", header) for header in headers)
     return tag("div.scroll", tag("table", tag("thead", tag("tr", *cells)), tag("tbody", *rows)), tabindex="0")
 
 
 def row(headers: Sequence[str], *cells: str) -> Html:
-    """Each cell names its column, for a screen that is too narrow for a table."""
+    """A table's row. Each cell names its column, for a screen that is too narrow for a table."""
     return tag("tr", *(_cell(header, cell) for header, cell in zip(headers, cells, strict=True)))
 
 
 def _cell(header: str, content: str) -> Html:
-    """A geometry or a config has no spaces, so it may break after each comma."""
+    """A table's cell. A geometry or a config has no spaces, so it may break after each comma."""
     if header.startswith(">"):
         return tag("td.n", content, data_of=header[1:])
     if not isinstance(content, Html):
@@ -62,9 +62,9 @@ def note(*content: str) -> Html:
     return tag("p.note", *content)
 
 
-def left_out(shown: int, total: int, noun: str, plural: str = "", advice: str = "") -> Html:
-    """Empty unless something was."""
-    text = f"Left out: {total - shown:,} of {count(total, noun, plural)}. {advice}"
+def left_out(shown: int, total: int, noun: str, advice: str = "") -> Html:
+    """A note on how many items were left out, or nothing if none were."""
+    text = f"Left out: {total - shown:,} of {count(total, noun)}. {advice}"
     return tag("p.cut", text.rstrip()) if shown < total else Html()
 
 
@@ -73,6 +73,6 @@ def times(speedup: float | None) -> str:
 
 
 def percent(part: float, whole: float) -> str:
-    """Never 0% for some, nor 100% for not quite all."""
+    """A share as a percentage: never 0% for some, nor 100% for not quite all."""
     share = 100 * part / whole if whole else 0
     return "<1%" if 0 < share < 1 else ">99%" if 99 < share < 100 else f"{share:.0f}%"

@@ -53,6 +53,8 @@ _UNWANTED = re.compile(r" id=\"[^\"]*\"|font-family: [^;\"]*;? ?")
 
 
 class Mark(NamedTuple):
+    """A series' colour and marker."""
+
     colour: str
     shape: str = "s"
     hollow: bool = False
@@ -64,21 +66,21 @@ OTHER = Mark(GREY, "X")
 
 @contextlib.contextmanager
 def house_style() -> Iterator[None]:
-    """A user's matplotlibrc changes nothing, and letters that matplotlib's font lacks are no matter."""
+    """Draws in our own style, whatever the user's matplotlibrc, and without warnings of missing letters."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"Glyph \d+|Matplotlib currently does not support")
         yield
 
 
 def new_axes(height: int, *, left: int = 56, right: int = 14, bottom: int = 42, width: int = WIDTH) -> Axes:
-    """`height` is that of the plot itself. Margins are fixed, since a layout engine doubles the time to draw."""
+    """Makes a plot `height` high. Margins are fixed, since a layout engine doubles the time to draw."""
     total = height + bottom + 8
     figure = Figure(figsize=(width / _POINTS_PER_INCH, total / _POINTS_PER_INCH))
     return figure.add_axes((left / width, bottom / total, 1 - (left + right) / width, height / total))
 
 
 def labelled_rows(labels: Sequence[str]) -> Axes:
-    """Row `n` is at y = `n`, under its label, which so has the chart's whole width."""
+    """Makes a chart whose row `n` is at y = `n`, under its label, which so has the whole width."""
     texts = list(map(_wrapped, labels))
     pitch = 48 if any("\n" in text for text in texts) else 34
     axes = new_axes(pitch * len(labels), left=14)
@@ -93,7 +95,7 @@ def labelled_rows(labels: Sequence[str]) -> Axes:
 
 
 def plot_marks(axes: Axes, xs: Sequence[float], ys: Sequence[float], mark: Mark, among: int) -> Line2D:
-    """`among`: how many marks the whole chart has. Many are drawn smaller, and as an image."""
+    """Plots points. If the whole chart has many (`among`), they are drawn smaller, and as an image."""
     crowded = among > _MOST_VECTOR_MARKS
     return axes.plot(
         xs,
@@ -109,7 +111,7 @@ def plot_marks(axes: Axes, xs: Sequence[float], ys: Sequence[float], mark: Mark,
 
 
 def log_axis(axis: Axis, values: Iterable[float], label: Callable[[float], str]) -> tuple[float, float]:
-    """Makes room for `values`, and gives the limits."""
+    """Sets up a logarithmic axis with room for `values`, and gives its limits."""
     low, high = min(known := list(values)), max(known)
     margin = max(1.08, (high / low) ** 0.06)
     low, high = low / margin, high * margin
@@ -122,7 +124,7 @@ def log_axis(axis: Axis, values: Iterable[float], label: Callable[[float], str])
 
 
 def brief(value: float) -> str:
-    """For a tick."""
+    """A number, short enough for a tick's label."""
     for scale, prefix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if scale <= value < 1000 * scale:
             return f"{value / scale:.3g}{prefix}"
@@ -130,7 +132,7 @@ def brief(value: float) -> str:
 
 
 def svg(axes: Axes, name: str) -> Html:
-    """`name` is unique in the page, so that the ids of clips and marks are too."""
+    """Renders a figure as inline SVG. `name` is unique in the page, so that the ids of clips and marks are too."""
     buffer = io.StringIO()
     with matplotlib.rc_context({"svg.hashsalt": digest(name)}):
         axes.figure.savefig(buffer, format="svg", dpi=2 * _POINTS_PER_INCH, metadata=_NO_METADATA)  # type: ignore[union-attr]
@@ -139,7 +141,7 @@ def svg(axes: Axes, name: str) -> Html:
 
 
 def chart(title: str, drawing: Html, legend: Iterable[tuple[Mark, str]] = (), *notes: str, kind: str) -> Html:
-    """The legend is HTML, so that it wraps."""
+    """A chart with its legend, which is HTML, so that it wraps."""
     keys = [
         tag("li", tag("b", _GLYPHS[mark.shape][mark.hollow], style=f"color:{mark.colour}"), legible(text, 120))
         for mark, text in legend
@@ -149,7 +151,7 @@ def chart(title: str, drawing: Html, legend: Iterable[tuple[Mark, str]] = (), *n
 
 
 def _wrapped(label: str) -> str:
-    """In at most two lines, broken after a comma or a space if there is one."""
+    """Wraps a label to at most two lines, after a comma or a space if there is one."""
     text = legible(label, 2 * _LINE_CHARACTERS)
     if len(text) <= _LINE_CHARACTERS:
         return text

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from warptune.cli.entries import remarks
-from warptune.cli.report.facts import Facts, Subject
+from warptune.cli.report.facts import ReportData, Subject
 from warptune.cli.report.markup import MISSING, Html, folded, left_out, legible, note, row, table, tag, times
 from warptune.cli.report.speedups import speedup_chart
 from warptune.cli.report.winners import winner_chart
@@ -14,8 +14,8 @@ from warptune.tasks.records import CacheMode
 MOST_CARDS = 16
 
 
-def results(facts: Facts, room: float) -> Iterator[Html]:
-    """The tables get what the charts leave of `room` bytes."""
+def results(facts: ReportData, room: float) -> Iterator[Html]:
+    """The section on speed-ups and winners. The tables get what the charts leave of `room` bytes."""
     shown = facts.subjects[:MOST_CARDS]
     if not shown:
         yield note("No config is selected, so there is nothing to compare.")
@@ -42,7 +42,7 @@ def _charts(subject: Subject, library: str, name: str) -> tuple[Html, Html]:
 
 
 def _card(subject: Subject, charts: tuple[Html, Html], rows: Sequence[Html], name: str) -> Html:
-    size = count(len(subject.standings), "geometry", "geometries")
+    size = count(len(subject.standings), "geometry")
     shared = f", all with {legible(subject.shared, 300)}" if subject.varying and subject.shared else ""
     return tag(
         "article",
@@ -62,7 +62,7 @@ def _table(subject: Subject, library: str, room: float) -> Sequence[Html]:
         if (room := room - len(rows[-1].encode())) < 0:
             break
     advice = "Narrow them with --where, or list them all with warptune show."
-    return left_out(len(rows), len(subject.standings), "geometry", "geometries", advice), table(headers, rows)
+    return left_out(len(rows), len(subject.standings), "geometry", advice), table(headers, rows)
 
 
 def _cells(standing: Standing, library: str) -> list[str]:

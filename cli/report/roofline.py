@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from matplotlib.axes import Axes
 
-from warptune.cli.report.facts import Facts, by_device
+from warptune.cli.report.facts import ReportData, by_device
 from warptune.cli.report.markup import Html, left_out, legible, note, row, table, tag
 from warptune.cli.report.plotting import (
     INK,
@@ -34,7 +34,7 @@ _EVIDENCE = {
 _Legend = list[tuple[Mark, str]]
 
 
-def rooflines(facts: Facts) -> Iterator[Html]:
+def rooflines(facts: ReportData) -> Iterator[Html]:
     working = by_device(one for one in facts.standings if one.gflops or one.gbytes_per_s)
     if not working:
         yield note("No selected config has a known amount of work. Give the operation a ", tag("code", "work"),
@@ -99,7 +99,7 @@ def _above_the_roof(standings: Sequence[Standing], peaks: Peaks) -> Html:
 
 
 def _marks(names: Sequence[str]) -> tuple[dict[str, Mark], _Legend]:
-    """The most common get one each."""
+    """Assigns marks, of which the most common series get one each."""
     distinct = Counter(names)
     marks = dict(zip(sorted(name for name, _ in distinct.most_common(len(MARKS))), MARKS, strict=False))
     rest = [(OTHER, count(len(distinct) - len(marks), "other"))] if len(distinct) > len(marks) else []
@@ -127,7 +127,7 @@ def _dashes(peaks: Peaks) -> str:
     return "solid" if peaks.evidence == PeakSource.SUITE else "dashed"
 
 
-def _sources(facts: Facts, peaks: Peaks) -> Sequence[Html]:
+def _sources(facts: ReportData, peaks: Peaks) -> Sequence[Html]:
     headers = ["Peak", ">Measured", "Where it comes from"]
 
     def line(name: str, unit: str, peak: Peak, remark: str) -> Html:

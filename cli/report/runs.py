@@ -7,13 +7,13 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from warptune.cli.report.facts import MOST_TIMELINES, Facts
+from warptune.cli.report.facts import MOST_TIMELINES, ReportData
 from warptune.cli.report.markup import MISSING, Html, folded, join, left_out, legible, note, percent, row, table, tag
 from warptune.cli.report.plotting import BLUE, FAINT, GREY, INK, ORANGE, SKY, WIDTH, Mark, chart, new_axes, svg
 from warptune.cli.text import clock, count
 from warptune.orchestrator.census import RunReport
 from warptune.orchestrator.lookout import DEAD, UNSURE
-from warptune.storage.timelines import RunTimeline, Stint
+from warptune.storage.timelines import ActivitySpan, RunTimeline
 
 _COLOURS = {"load": SKY, "search": BLUE, "final": ORANGE, "restart": INK}
 _MEANINGS = {"load": "loading inputs", "final": "finals", "restart": "crash or hang, and restart"}
@@ -23,7 +23,7 @@ _MOST_RANKS, _MOST_SPACED_RANKS = 512, 32
 _MOST_RUNS = 50
 
 
-def runs(facts: Facts) -> Iterator[Html]:
+def runs(facts: ReportData) -> Iterator[Html]:
     reports = {report.run: report for report in facts.runs}
     if not facts.timelines:
         yield note("No run has a time line. Imports and runs that measured nothing have none.")
@@ -73,14 +73,14 @@ def _card(timeline: RunTimeline, report: RunReport) -> Html:
     )
 
 
-def _by_activity(stints: Sequence[Stint]) -> Counter[str]:
+def _by_activity(stints: Sequence[ActivitySpan]) -> Counter[str]:
     seconds: Counter[str] = Counter()
     for stint in stints:
         seconds[stint.activity] += stint.seconds  # type: ignore[assignment]
     return seconds
 
 
-def _drawing(ranks: Mapping[int, Sequence[Stint]], end_s: float, width: int, name: str) -> Html:
+def _drawing(ranks: Mapping[int, Sequence[ActivitySpan]], end_s: float, width: int, name: str) -> Html:
     axes = new_axes(max(min(22 * len(ranks), 260), len(ranks), 30), left=46, right=18, width=width)
     image = np.stack([_pixels(stints, end_s, width) for stints in ranks.values()])
     axes.imshow(image, extent=(0, end_s, len(ranks) - 0.5, -0.5), aspect="auto", interpolation="none")
@@ -97,8 +97,8 @@ def _drawing(ranks: Mapping[int, Sequence[Stint]], end_s: float, width: int, nam
     return svg(axes, name)
 
 
-def _pixels(stints: Sequence[Stint], end_s: float, width: int) -> np.ndarray:
-    """Each shows what the rank did at its middle. A restart gets one however short it was."""
+def _pixels(stints: Sequence[ActivitySpan], end_s: float, width: int) -> np.ndarray:
+    """Rasterises a time line: a pixel shows the activity at its middle, and every restart gets one."""
     line = np.full((width, 3), to_rgb(FAINT))
     for start_s, seconds, activity in sorted(stints, key=lambda stint: stint.activity == "restart"):
         first, stop = round(start_s / end_s * width), round((start_s + seconds) / end_s * width)
@@ -129,7 +129,7 @@ def _operations(report: RunReport) -> str:
 
 
 def _started(report: RunReport) -> str:
-    """Another tool's file has no date."""
+    """When a run started, as text. Another tool's file has no date."""
     return f"{report.started:%Y-%m-%d %H:%M} UTC" if report.started and report.started_us else "imported"
 
 

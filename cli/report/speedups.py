@@ -43,7 +43,7 @@ def mean(speedups: Iterable[float | None]) -> float | None:
 
 
 def speedup_chart(subject: Subject, library: str, name: str) -> Html:
-    """Empty if nothing was timed beside the winners."""
+    """The chart of speed-ups, which is empty if nothing was timed beside the winners."""
     standings = subject.standings
     both = (
         _Series("selected over default", Mark(BLUE, "o"), [one.over_default for one in standings]),

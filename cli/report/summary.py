@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from warptune.cli.report.facts import Facts, Subject
+from warptune.cli.report.facts import ReportData, Subject
 from warptune.cli.report.failures import unsolved
 from warptune.cli.report.markup import MISSING, Html, left_out, legible, percent, row, table, tag, times
 from warptune.cli.report.results import MOST_CARDS, anchor
@@ -17,21 +17,21 @@ from warptune.tasks.records import Objective
 
 _MOST_ROWS = 200
 _ROWS_IN_VIEW = 16
-_MOST_PROBLEMS = 10
+_MOST_DAMAGE = 10
 
 
-def headline(facts: Facts) -> str:
+def headline(facts: ReportData) -> str:
     standings = facts.standings
     if not standings:
         if facts.request.filters:
             return "No selected config fits the filters"
-        return "No config is selected yet" if facts.runs or facts.problems else "This perf-db is empty"
+        return "No config is selected yet" if facts.runs or facts.damage else "This perf-db is empty"
     if (shares := _energy_shares(standings)) and all(one.entry.objective == Objective.ENERGY for one in standings):
-        return f"Selected configs use {mean(shares):.0%} of the defaults' energy, over {_geometries(len(shares))}"
+        return f"Selected configs use {mean(shares):.0%} of the defaults' energy, over {count(len(shares), 'geometry')}"
     gains = [gain for one in standings if (gain := one.over_default)]
     if not gains:
-        return f"{_geometries(len(standings))} {'has' if len(standings) == 1 else 'have'} a selected config"
-    return f"Selected configs run {times(mean(gains))} as fast as the defaults, over {_geometries(len(gains))}"
+        return f"{count(len(standings), 'geometry')} {'has' if len(standings) == 1 else 'have'} a selected config"
+    return f"Selected configs run {times(mean(gains))} as fast as the defaults, over {count(len(gains), 'geometry')}"
 
 
 def _energy_shares(standings: Sequence[Standing]) -> list[float]:
@@ -39,8 +39,8 @@ def _energy_shares(standings: Sequence[Standing]) -> list[float]:
     return [own / default for own, default in pairs if own and default and 0 < own / default < math.inf]
 
 
-def figures(facts: Facts) -> dict[str, float | None]:
-    """Those of the tiles, for `--json`."""
+def figures(facts: ReportData) -> dict[str, float | None]:
+    """The figures of the summary's tiles, for `--json`."""
     return {
         "geometries": len(facts.standings),
         "over_default": mean(one.over_default for one in facts.standings),
@@ -50,7 +50,7 @@ def figures(facts: Facts) -> dict[str, float | None]:
     }
 
 
-def summary(facts: Facts) -> Iterator[Html]:
+def summary(facts: ReportData) -> Iterator[Html]:
     if facts.standings or facts.outcomes.trials:
         yield tag("dl.tiles", *_tiles(facts))
     yield from (tag("p.alert", text) for text in _alerts(facts))
@@ -60,7 +60,7 @@ def summary(facts: Facts) -> Iterator[Html]:
         yield tag("article.long" if len(facts.subjects) > _ROWS_IN_VIEW else "article", *_overview(facts))
 
 
-def _tiles(facts: Facts) -> Iterator[Html]:
+def _tiles(facts: ReportData) -> Iterator[Html]:
     standings, outcomes, library = facts.standings, facts.outcomes, facts.library
     operations, devices = ({getattr(one, name) for one in facts.subjects} for name in ("operation", "device"))
     scope = f"{count(len(operations), 'operation')} on {count(len(devices), 'device')}"
@@ -83,33 +83,34 @@ def _tile(name: str, figure: str, remark: str) -> Html:
     return tag("div", tag("dt", name), tag("dd.figure", figure), tag("dd", remark))
 
 
-def _alerts(facts: Facts) -> Iterator[str]:
-    yield from (f"This page may be incomplete: {problem}" for problem in facts.problems[:_MOST_PROBLEMS])
-    if len(facts.problems) > _MOST_PROBLEMS:
-        yield f"Left out: {count(len(facts.problems) - _MOST_PROBLEMS, 'more fault')}, which warptune db verify lists."
+def _alerts(facts: ReportData) -> Iterator[str]:
+    yield from (f"This page may be incomplete: {message}" for message in facts.damage[:_MOST_DAMAGE])
+    if len(facts.damage) > _MOST_DAMAGE:
+        yield f"Left out: {count(len(facts.damage) - _MOST_DAMAGE, 'more fault')}, which warptune db verify lists."
     if running := sum(run.state in (RUNNING, UNSURE) for run in facts.runs):
         yield f"{count(running, 'run')} may still be going. This page shows what had been saved when it was written."
 
 
-def _remarks(facts: Facts) -> Iterator[str]:
+def _remarks(facts: ReportData) -> Iterator[str]:
     entries = [one.entry for one in facts.standings]
     if not facts.runs and not facts.request.filters:
         yield "Fill it with warptune tune or warptune merge."
     if missing := len(unsolved(facts)):
-        yield f"Tried, but with no winner: {_geometries(missing)}, listed under Failures."
+        yield f"Tried, but with no winner: {count(missing, 'geometry')}, listed under Failures."
     if imported := sum(not entry.checked for entry in entries):
-        yield f"Taken from another tool, and not checked by warptune: {_geometries(imported)}."
+        yield f"Taken from another tool, and not checked by warptune: {count(imported, 'geometry')}."
     if untimed := facts.outcomes.with_status(UNTIMED):
         yield f"Left out: {count(untimed, 'imported result')} with no time, which cannot be compared."
     if unconfirmed := sum(entry.checked and not entry.confirmed for entry in entries):
-        yield f"Unconfirmed, as after a merge of runs whose winners never met: {_geometries(unconfirmed)}."
+        yield f"Unconfirmed, as after a merge of runs whose winners never met: {count(unconfirmed, 'geometry')}."
     if frugal := sum(entry.objective == Objective.ENERGY for entry in entries):
-        yield f"Selected for least energy, so perhaps not the fastest: {_geometries(frugal)}. Speed-ups are of time."
+        amount = count(frugal, "geometry")
+        yield f"Selected for least energy, so perhaps not the fastest: {amount}. Speed-ups are of time."
     if facts.outcomes.stale:
         yield f"Left out: {count(facts.outcomes.stale, 'trial')} of solvers that have changed since."
 
 
-def _overview(facts: Facts) -> Sequence[Html]:
+def _overview(facts: ReportData) -> Sequence[Html]:
     library = legible(facts.library, 40)
     headers = ["Operation", "Device", ">Geometries", ">Over default", f">Over {library}", "Wins"]
     rows = [
@@ -134,7 +135,7 @@ def _link(subject: Subject, place: int) -> str:
 
 
 def _mean(speedups: Sequence[float | None]) -> str:
-    """Says how many geometries it covers, unless that is all."""
+    """A mean speed-up, and how many geometries it covers unless that is all."""
     known = sum(map(bool, speedups))
     return times(mean(speedups)) + (f" (of {known:,})" if known < len(speedups) else "") if known else MISSING
 
@@ -143,7 +144,3 @@ def _wins(standings: Sequence[Standing]) -> str:
     wins = Counter(one.entry.solver for one in standings).most_common()
     others = [f"others {sum(won for _, won in wins[3:]):,}"] if wins[3:] else []
     return ", ".join([*(f"{legible(solver, 40)} {won:,}" for solver, won in wins[:3]), *others])
-
-
-def _geometries(amount: int) -> str:
-    return count(amount, "geometry", "geometries")

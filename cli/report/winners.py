@@ -30,7 +30,7 @@ class _Scale(NamedTuple):
 
     @classmethod
     def of(cls, name: str, given: Sequence[Scalar]) -> "_Scale":
-        """A few values get a step each. Of many, each gets room for its geometries, so that none crowd at one end."""
+        """Makes a scale. A few values get a step each; of many, each gets room for its geometries."""
         distinct = sorted(set(given))
         values = distinct if len(distinct) <= _MOST_STEPS else sorted(given)
         middles = {one: (bisect_left(values, one) + bisect_right(values, one) - 1) // 2 for one in distinct}
@@ -42,7 +42,7 @@ class _Scale(NamedTuple):
 
 
 def winner_chart(subject: Subject, name: str) -> Html:
-    """Where one solver wins everywhere, its configs are told apart instead."""
+    """The map of which solver wins where. If one wins everywhere, its configs are told apart instead."""
     entries = [one.entry for one in subject.standings]
     solvers = {entry.solver for entry in entries}
     winners = [entry.solver if len(solvers) > 1 else choice(entry.solver, entry.config) for entry in entries]
@@ -76,7 +76,7 @@ def winner_chart(subject: Subject, name: str) -> Html:
 
 
 def _telling_scales(subject: Subject, kinds: np.ndarray) -> Sequence[_Scale]:
-    """The one with more values comes first."""
+    """The fields that best separate the winners, the one with more values first."""
     geometries = [one.entry.geometry for one in subject.standings]
     scales = [_Scale.of(name, [one[name] for one in geometries]) for name in subject.varying[:_MOST_FIELDS]]
 

@@ -1,7 +1,9 @@
 """Narrows a perf-db to what one file of another tool can hold."""
 
 from collections.abc import Iterable, Mapping
+from typing import TypedDict
 
+from warptune.storage.lookup import matching_devices
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.errors import StorageError
 from warptune.tasks.fields import Field
@@ -10,8 +12,17 @@ from warptune.tasks.values import from_key
 _LISTED = 10
 
 
+class Filters(TypedDict, total=False):
+    """The options of `publish` that narrow a perf-db. `geometry` may give only some of the fields."""
+
+    operation: str
+    device: str
+    geometry: Mapping[str, object]
+    solver: str
+
+
 def only(db: PerfDb, noun: str, flag: str, fitting: Iterable[str], known: Iterable[str]) -> str:
-    """The one of `fitting`, which are those of `known` that the user's `flag` leaves."""
+    """The single name in `fitting`, which are those of `known` that the user's `flag` leaves."""
     names = sorted(set(fitting))
     if not names:
         raise StorageError(f"{db.path} has no {noun} to write that fits {flag}. Choose from: {_listed(known)}.")
@@ -24,11 +35,10 @@ def only(db: PerfDb, noun: str, flag: str, fitting: Iterable[str], known: Iterab
 
 
 def one_device(db: PerfDb, devices: Iterable[str], wanted: str | None) -> str:
-    """By its id, its name, or a unique part of the id in any case."""
+    """The single device that fits `wanted`: its id, its name, or a part of the id in any case."""
     known = set(devices)
     named = [device for device in known if wanted in (device, device_name(device))]
-    alike = [device for device in known if (wanted or "").casefold() in device.casefold()]
-    return only(db, "device", "--device", named or alike, known)
+    return only(db, "device", "--device", named or matching_devices(wanted, known), known)
 
 
 def device_name(device: str) -> str:

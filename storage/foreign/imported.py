@@ -72,7 +72,7 @@ class Imported:
     notes: list[str]  # what was skipped, and why
 
 
-class Skips:
+class SkipCounter:
     """Counts a file's faults by reason, so that each is reported once."""
 
     def __init__(self, name: str, unit: str = "line") -> None:
@@ -92,14 +92,14 @@ class Skips:
 
 
 def microseconds(milliseconds: object) -> float | None:
-    """None unless it is a time that a kernel could take."""
+    """Converts from milliseconds. None unless it is a time that a kernel could take."""
     if isinstance(milliseconds, bool) or not isinstance(milliseconds, int | float):
         return None
     return float(Decimal(repr(milliseconds)).scaleb(3)) if 0 < milliseconds < _LONGEST_MS else None
 
 
 def by_speed(trial: Trial) -> tuple[float, str, str, str]:
-    """Fastest first and untimed last, with ties broken by content, never by the order of import."""
+    """The sort key of trials: fastest first, untimed last, and ties by content, never by the order of import."""
     return trial.time_us or math.inf, trial.solver, trial.config, trial.detail
 
 
@@ -110,7 +110,7 @@ def as_run(
     trials: Sequence[Trial],
     notes: list[str],
 ) -> Imported:
-    """Ids come from what was read, so a file saved another way, or with its lines reordered, is the same run."""
+    """Makes a run whose id hashes its trials, so a file that was saved again or reordered is the same run."""
     trials = sorted(trials, key=lambda trial: (trial.geometry, by_speed(trial)))
     described = json.dumps({_FORMAT: format_name, **options}, sort_keys=True)
     by_geometry = [list(group) for _, group in groupby(trials, key=attrgetter("geometry"))]
@@ -129,12 +129,12 @@ def imports_in(db: PerfDb, format_name: str) -> dict[str, Run]:
 
 
 def _digest(trials: list[Trial]) -> str:
-    """Of one geometry's trials. The run's options name their operation and device."""
+    """Hashes one geometry's trials. The run's options name their operation and device."""
     return digest(json.dumps([trials[0].geometry, *((t.solver, t.config, t.detail) for t in trials)]), size=16)
 
 
 def _final(fastest: Trial) -> Final:
-    """Only a final selects, so the fastest result of each geometry gets one, marked as not ours."""
+    """Makes an unchecked final for a geometry's fastest result, since only a final selects."""
     winner = Contestant(solver=fastest.solver, build=fastest.build, config=fastest.config, time_us=fastest.time_us or 0)
     return Final(
         operation=fastest.operation,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from warptune.storage.foreign.imported import ForeignFile, Imported, Skips, as_run, microseconds
+from warptune.storage.foreign.imported import ForeignFile, Imported, SkipCounter, as_run, microseconds
 from warptune.storage.perfdb import UNTIMED
 from warptune.tasks.errors import StorageError
 from warptune.tasks.fields import Field
@@ -30,7 +30,9 @@ _CLOSING = re.compile(r"[\s,}]*")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Result:
+class CacheEntry:
+    """One config's result in a Kernel Tuner cache."""
+
     config: dict[str, Scalar]
     status: str
     time_us: float | None  # None unless ok
@@ -39,12 +41,14 @@ class Result:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Cache:
+class KernelTunerCache:
+    """A parsed cache: its header, and the results of one kernel, device and problem size."""
+
     kernel: str
     device: str
     geometry: dict[str, Scalar]
     params: dict[str, list[Scalar]]  # the header's lists, and then values that only entries have
-    results: list[Result]  # one per config, in the file's order. Of repeats, the fastest
+    results: list[CacheEntry]  # one per config, in the file's order. Of repeats, the fastest
     header: dict[str, Any]
     notes: list[str]
 
@@ -53,17 +57,17 @@ def is_cache(file: ForeignFile) -> bool:
     return file.text.lstrip().startswith("{") and '"tune_params' in file.text
 
 
-def parse_cache(file: ForeignFile) -> Cache:
+def parse_cache(file: ForeignFile) -> KernelTunerCache:
     name, text = str(file.path), file.text
     if not is_cache(file):
         raise StorageError(f"{name} is not a Kernel Tuner cache, which is JSON with tune_params: {file.start}.")
-    cut, skips = Skips(name), Skips(name, "key")
+    cut, skips = SkipCounter(name), SkipCounter(name, "key")
     try:
         header, entries = _document(name, text, cut)
     except (RecursionError, ValueError):
         raise StorageError(f"{name} nests too deeply, or has an endless number, to be a Kernel Tuner cache.") from None
     names = _parameter_names(name, header)
-    results: dict[str, Result] = {}
+    results: dict[str, CacheEntry] = {}
     for key, entry in entries:
         if not isinstance(entry, dict) or not all(parameter in entry for parameter in names) or _too_deep(entry):
             skips.add(repr(key[:60]), "an entry without a value for every parameter")
@@ -79,7 +83,7 @@ def parse_cache(file: ForeignFile) -> Cache:
     if not results:
         raise StorageError(" ".join([f"{name} is a Kernel Tuner cache with no results. Let it tune first.", *notes]))
     size = header.get("problem_size", "unknown")
-    return Cache(
+    return KernelTunerCache(
         kernel=escape_surrogates(header["kernel_name"]),
         device=escape_surrogates(header["device_name"]) or "unnamed device",
         geometry={"problem_size": "x".join(map(str, size)) if isinstance(size, list) else str(size)},
@@ -121,7 +125,7 @@ def import_cache(file: ForeignFile) -> Imported:
     return as_run(KERNEL_TUNER, {HEADER: cache.header}, (operation,), trials, cache.notes)
 
 
-def _document(name: str, text: str, cut: Skips) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+def _document(name: str, text: str, cut: SkipCounter) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
     """The header and the entries. They are read one by one, which keeps repeats and survives a cut anywhere."""
     start = _ENTRIES.search(text)
     if not start:
@@ -142,8 +146,8 @@ def _document(name: str, text: str, cut: Skips) -> tuple[dict[str, Any], list[tu
     return header, entries
 
 
-def _entries(text: str, position: int, cut: Skips | None) -> Iterator[tuple[str, Any]]:
-    """Without `cut`, stops at the first thing that is no entry. With it, goes on from the next line."""
+def _entries(text: str, position: int, cut: SkipCounter | None) -> Iterator[tuple[str, Any]]:
+    """Yields a cache's entries. At a broken one it stops, or with `cut` notes it and goes on from the next line."""
     decoder = json.JSONDecoder()
     line, counted = 1, 0
     while position < len(text):
@@ -184,12 +188,12 @@ def _parameter_names(name: str, header: dict[str, Any]) -> list[str]:
     return list(header["tune_params_keys"])
 
 
-def _result(key: str, entry: dict[str, Any], names: list[str]) -> Result:
+def _result(key: str, entry: dict[str, Any], names: list[str]) -> CacheEntry:
     failure = next((FAILURES[v] for v in entry.values() if isinstance(v, str) and v in FAILURES), None)
     failure = failure or ("failed" if "__error__" in entry else None)
     time_us = None if failure else microseconds(entry.get("time"))
     times = entry["times"] if time_us and isinstance(entry.get("times"), list) else []
-    return Result(
+    return CacheEntry(
         config={name: _scalar(entry[name]) for name in names},
         status=failure or (Status.OK if time_us else UNTIMED),
         time_us=time_us,
@@ -198,13 +202,13 @@ def _result(key: str, entry: dict[str, Any], names: list[str]) -> Result:
     )
 
 
-def _values_of(name: str, header: dict[str, Any], results: list[Result]) -> list[Scalar]:
+def _values_of(name: str, header: dict[str, Any], results: list[CacheEntry]) -> list[Scalar]:
     values = [*map(_scalar, header["tune_params"].get(name, ())), *(result.config[name] for result in results)]
     return list({repr(value): value for value in values}.values())
 
 
 def _scalar(value: object) -> Scalar:
-    """Kernel Tuner allows lists and None as values, and puts their text into the kernel."""
+    """A parameter's value as a scalar. Kernel Tuner allows lists and None, and puts their text into the kernel."""
     return value if isinstance(value, int | str) or (isinstance(value, float) and value - value == 0) else str(value)
 
 

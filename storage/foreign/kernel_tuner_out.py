@@ -4,9 +4,9 @@ import json
 import platform
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Unpack
 
-from warptune.storage.foreign.choosing import device_name, has_values, one_device, only
+from warptune.storage.foreign.choosing import Filters, device_name, has_values, one_device, only
 from warptune.storage.foreign.imported import by_speed, imports_in
 from warptune.storage.foreign.kernel_tuner import HEADER, KERNEL_TUNER
 from warptune.storage.perfdb import PerfDb
@@ -18,15 +18,8 @@ from warptune.tasks.values import as_text, from_key
 Entries = dict[str, dict[str, Any]]
 
 
-def export_kernel_tuner(
-    db: PerfDb,
-    *,
-    operation: str | None = None,
-    device: str | None = None,
-    geometry: Mapping[str, object] | None = None,
-    solver: str | None = None,
-) -> str:
-    record = _one_operation(db, operation, device)
+def export_kernel_tuner(db: PerfDb, **filters: Unpack[Filters]) -> str:
+    record, solver = _one_operation(db, filters.get("operation"), filters.get("device")), filters.get("solver")
     trials = [
         trial
         for trial in db.trials(record.name, record.device)
@@ -43,7 +36,7 @@ def export_kernel_tuner(
     solvers = {trial.solver for trial in trials}
     solver = only(db, "solver", "--solver", (name for name in solvers if solver in (None, name)), solvers)
     shapes = {as_text(from_key(key)): key for key in {trial.geometry for trial in trials if trial.solver == solver}}
-    fitting = (text for text, key in shapes.items() if has_values(key, geometry))
+    fitting = (text for text, key in shapes.items() if has_values(key, filters.get("geometry")))
     key = shapes[only(db, "geometry", "--where", fitting, shapes)]
     best = [rivals[0] for rivals in _rivals(t for t in trials if (t.solver, t.geometry) == (solver, key)).values()]
     header, entries = _as_imported(db, best) if solver == KERNEL_TUNER and record.imported else _as_ours(record, best)
@@ -75,7 +68,7 @@ def _one_operation(db: PerfDb, operation: str | None, device: str | None) -> Ope
 
 
 def _rivals(trials: Iterable[Trial]) -> dict[tuple[str, str], list[Trial]]:
-    """By geometry and config, the fastest first, unless one gave a wrong result."""
+    """Groups trials by geometry and config: a wrong result first, and then the fastest."""
     rivals = defaultdict(list)
     for trial in sorted(trials, key=lambda t: (t.status != Status.WRONG_RESULT, by_speed(t), t.status, t.samples_us)):
         rivals[trial.geometry, trial.config].append(trial)
@@ -146,14 +139,14 @@ def _lists(listed: Mapping[str, list[Any]], entries: Entries) -> dict[str, list[
 
 
 def _text(header: Mapping[str, Any], entries: Entries) -> str:
-    """The entries come last, and the file ends in two braces on two lines: Kernel Tuner cuts those off to append."""
+    """Writes a cache. The entries come last, and it ends in two braces on two lines, which Kernel Tuner cuts off."""
     start = "".join(f"{json.dumps(name)}: {json.dumps(value)},\n" for name, value in header.items())
     lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(entry)}" for key, entry in entries.items())
     return "{\n" + start + '"cache": {\n' + lines + "}\n}"
 
 
 def _read_back(db: PerfDb, text: str, configs: int) -> None:
-    """Kernel Tuner finds a config by the text of its values, so two whose texts agree would hide each other."""
+    """Checks that no two configs share a key: Kernel Tuner finds a config by the text of its values."""
     if (found := len(json.loads(text)["cache"])) != configs:
         raise StorageError(
             f"{db.path}: Kernel Tuner would find only {found} of {configs} configs, since it joins values with commas "

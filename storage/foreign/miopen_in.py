@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import chain, islice
 
-from warptune.storage.foreign.imported import ForeignFile, Imported, Skips, as_run, microseconds
+from warptune.storage.foreign.imported import ForeignFile, Imported, SkipCounter, as_run, microseconds
 from warptune.storage.foreign.miopen_keys import FIELDS, device_of, parse_dashed_key, parse_key, x_key
 from warptune.storage.foreign.miopen_records import Item, has_records, sqlite_items, text_items
 from warptune.storage.perfdb import UNTIMED
@@ -34,7 +34,7 @@ def is_miopen(file: ForeignFile) -> bool:
 
 def read_miopen(file: ForeignFile) -> Imported:
     """Reads a perf-db or a find-db, which its first items tell apart."""
-    path, skips = file.path, Skips(str(file.path), "perf_db row" if file.is_sqlite else "line")
+    path, skips = file.path, SkipCounter(str(file.path), "perf_db row" if file.is_sqlite else "line")
     trimmed = "\n".join(line.rstrip(" \t") for line in file.text.split("\n"))
     items = sqlite_items(path, skips) if file.is_sqlite else text_items(trimmed, skips)
     start = list(islice(items, _ITEMS_THAT_TELL))
@@ -68,7 +68,9 @@ def read_miopen(file: ForeignFile) -> Imported:
     return as_run(FINDDB, {"device": device}, (operation,), trials, notes)
 
 
-def _trials(items: Iterable[Item], device: str, convert: Callable[[Item, str], Trial], skips: Skips) -> list[Trial]:
+def _trials(
+    items: Iterable[Item], device: str, convert: Callable[[Item, str], Trial], skips: SkipCounter
+) -> list[Trial]:
     trials: dict[tuple[str, str], Trial] = {}
     for item in items:
         try:
@@ -130,7 +132,7 @@ def _find_config(workspace: str, algorithm: str) -> str:
 
 @lru_cache(maxsize=1)  # the items of a record come together
 def _perf_geometry(key: str) -> str:
-    """Through today's key, so that both forms of a problem give one geometry."""
+    """The geometry of a perf-db key, through today's form, so that both forms of a problem give one."""
     return as_key(parse_key(x_key(parse_key(key))))
 
 

@@ -63,7 +63,7 @@ FIELDS = {
 
 
 def parse_key(key: str) -> Geometry:
-    """A key of either form. An `x` key lacks the size of its "out" tensor, and so does its geometry."""
+    """Parses a key of either form. An `x` key lacks the size of its "out" tensor, and so does its geometry."""
     return parse_dashed_key(key) if "-" in key.partition("x")[0] else _parse_x_key(key)
 
 
@@ -93,7 +93,7 @@ def dashed_key(geometry: Mapping[str, Scalar]) -> str:
 
 
 def x_key(geometry: Mapping[str, Scalar]) -> str:
-    """It has no place for cast types, nor for layouts other than that of the "in" tensor."""
+    """Writes a perf-db key. It has no place for cast types, nor for layouts other than that of the "in" tensor."""
     values = _as_pass(geometry)
     values |= _UNUSED if values["dims"] == 2 else {}
     numbers = (str(values[name]) for name in _X_NUMBERS)
@@ -102,7 +102,7 @@ def x_key(geometry: Mapping[str, Scalar]) -> str:
 
 
 def device_of(file_name: str, *, by_backend: bool) -> str | None:
-    """`gfx90a68` is a gfx90a with 0x68 CUs, and `gfx906_60` one with 60."""
+    """The device that a file's name gives: `gfx90a68` is a gfx90a with 0x68 CUs, and `gfx906_60` one with 60."""
     match = _DEVICE.search(file_name.lower())
     if not match:
         return None

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
-from warptune.storage.foreign.choosing import has_values, one_device, only
-from warptune.storage.foreign.imported import Skips, imports_in
+from warptune.storage.foreign.choosing import Filters, has_values, one_device, only
+from warptune.storage.foreign.imported import SkipCounter, imports_in
 from warptune.storage.foreign.miopen_in import FROM_USER, OPERATION, PERFDB, TIME_UNIT
 from warptune.storage.foreign.miopen_keys import dashed_key, x_key
 from warptune.storage.foreign.miopen_records import text_items
@@ -31,26 +31,18 @@ class _Offer(NamedTuple):
     values: str
 
 
-def export_miopen(
-    db: PerfDb,
-    *,
-    format_name: str,
-    operation: str | None = None,
-    device: str | None = None,
-    geometry: Mapping[str, object] | None = None,
-    solver: str | None = None,
-) -> str:
-    runs = imports_in(db, format_name)
+def export_miopen(db: PerfDb, *, format_name: str, **filters: Unpack[Filters]) -> str:
+    runs, operation, solver = imports_in(db, format_name), filters.get("operation"), filters.get("solver")
     if not runs:
         raise StorageError(
             f"{db.path} has no {format_name} records, and MIOpen could not use the results of other solvers. "
             "Add MIOpen's files with `warptune merge` first."
         )
     only(db, "operation", "--operation", [OPERATION] if operation in (None, OPERATION) else [], [OPERATION])
-    chosen = one_device(db, (run.options["device"] for run in runs.values()), device)
+    chosen = one_device(db, (run.options["device"] for run in runs.values()), filters.get("device"))
     lines = [
         _line(db, key, winners)
-        for key, offers in _offers(db, format_name, runs, chosen, geometry)
+        for key, offers in _offers(db, format_name, runs, chosen, filters.get("geometry"))
         if (winners := [first for first, *_ in _by_solver(offers) if solver in (None, first.solver)])
     ]
     if not lines:
@@ -74,7 +66,7 @@ def miopen_conflicts(db: PerfDb, *, format_name: str) -> Iterator[str]:
 def _offers(
     db: PerfDb, format_name: str, runs: Mapping[str, Run], device: str, wanted: Mapping[str, object] | None
 ) -> list[tuple[str, list[_Offer]]]:
-    """By MIOpen's key, in order. Read by column, since a shipped file has a million items."""
+    """What the files say of each MIOpen key, sorted. Read by column, since a shipped file has a million items."""
     config_of = cache(from_key)
     by_geometry = defaultdict(list)
     for span, table in db.scan(TRIALS, _COLUMNS, operation=OPERATION, device=device):
@@ -99,10 +91,10 @@ def _by_solver(offers: list[_Offer]) -> Iterator[list[_Offer]]:
 
 
 def _line(db: PerfDb, key: str, winners: list[_Offer]) -> str:
-    """Checked by reading it back as MIOpen would."""
+    """Writes one record, and checks it by reading it back as MIOpen would."""
     items = [(key, offer.solver, offer.values) for offer in sorted(winners, key=attrgetter("time_us", "solver"))]
     line = f"{key}={';'.join(f'{solver}:{values}' for _, solver, values in items)}\n"
-    if [item[1:] for item in text_items(line, Skips(""))] != items:
+    if [item[1:] for item in text_items(line, SkipCounter(""))] != items:
         raise StorageError(
             f"{db.path}: MIOpen would misread {line!r}. "
             "Mend that record in the file that it came from, and merge into a new perf-db."

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from warptune.storage.foreign.imported import Skips
+from warptune.storage.foreign.imported import SkipCounter
 from warptune.tasks.errors import StorageError
 
 _RECORD = re.compile(r"^[^\S\n]*+[0-9]++[-x][\w-]++=[^:;\n]++:", re.MULTILINE)
@@ -20,6 +20,8 @@ _UNWRITABLE = re.compile("[;\r\n\0\N{REPLACEMENT CHARACTER}]")
 
 
 class Item(NamedTuple):
+    """One `ID:VALUES` of a record: a solver's parameters, or its time."""
+
     place: int  # its line, or its row's id
     key: str
     id: str
@@ -30,8 +32,8 @@ def has_records(text: str) -> bool:
     return bool(_RECORD.search(text))
 
 
-def text_items(text: str, skips: Skips) -> Iterator[Item]:
-    """Of a repeated key, or an id repeated within a record, MIOpen uses the first."""
+def text_items(text: str, skips: SkipCounter) -> Iterator[Item]:
+    """Yields the items of a text db. Of a repeated key, or an id repeated in a record, MIOpen uses the first."""
     seen = set()
     for number, line in enumerate(text.split("\n"), 1):
         key, equals, items = line.lstrip(" \t").partition("=")
@@ -45,7 +47,7 @@ def text_items(text: str, skips: Skips) -> Iterator[Item]:
             yield from _items(number, key, items, skips)
 
 
-def sqlite_items(path: Path, skips: Skips) -> Iterator[Item]:
+def sqlite_items(path: Path, skips: SkipCounter) -> Iterator[Item]:
     query = (
         f"SELECT perf_db.id, solver, params, {_KEY_COLUMNS} "
         "FROM perf_db LEFT JOIN config ON perf_db.config = config.id ORDER BY perf_db.id"
@@ -73,7 +75,7 @@ def sqlite_items(path: Path, skips: Skips) -> Iterator[Item]:
             yield Item(row, "x".join(map(str, key)), solver, params)
 
 
-def _items(number: int, key: str, items: str, skips: Skips) -> Iterator[Item]:
+def _items(number: int, key: str, items: str, skips: SkipCounter) -> Iterator[Item]:
     seen = set()
     for item in items.removesuffix(";").split(";"):
         name, colon, values = item.partition(":")

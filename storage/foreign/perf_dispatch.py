@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from statistics import median
 
-from warptune.storage.dispatched import MARK, REMEDY, Result, canonical_text, parse_saved
+from warptune.storage.dispatched import MARK, REMEDY, DispatchResult, canonical_text, parse_saved
 from warptune.storage.foreign.imported import ForeignFile, Imported
 from warptune.tasks.errors import StorageError
 from warptune.tasks.fields import Field
@@ -25,7 +25,7 @@ def import_dispatch_file(file: ForeignFile) -> Imported:
         saved = parse_saved(str(file.path), json.loads(file.text), REMEDY)
     except (ValueError, RecursionError) as error:
         raise StorageError(f"{file.path} cannot be read as JSON: {error}. {REMEDY}") from None
-    groups = defaultdict[tuple[str, str], list[Result]](list)
+    groups = defaultdict[tuple[str, str], list[DispatchResult]](list)
     for result in saved.results.values():
         groups[result.operation, result.device].append(result)
     operations, run = {key: _operation(group) for key, group in groups.items()}, saved.run_id
@@ -41,7 +41,7 @@ def import_dispatch_file(file: ForeignFile) -> Imported:
     return Imported(run, [start, *finals, *trials], notes=[])
 
 
-def _operation(results: list[Result]) -> OperationRecord:
+def _operation(results: list[DispatchResult]) -> OperationRecord:
     fields = {}
     for name in dict.fromkeys(name for one in results for name in one.geometry):
         types = {type(one.geometry.get(name, "")) for one in results}
@@ -59,7 +59,7 @@ def _operation(results: list[Result]) -> OperationRecord:
     )
 
 
-def _final(result: Result, operation: OperationRecord, run: str, seq: int, earlier: list[str]) -> Final:
+def _final(result: DispatchResult, operation: OperationRecord, run: str, seq: int, earlier: list[str]) -> Final:
     geometry = {
         name: (canonical_text if field.type is str else field.type)(result.geometry.get(name, ""))
         for name, field in operation.fields.items()
@@ -81,7 +81,7 @@ def _final(result: Result, operation: OperationRecord, run: str, seq: int, earli
 
 
 def _contestant(name: str, samples_us: tuple[float, ...], best_us: tuple[float, ...]) -> Contestant:
-    """With so few samples, the interval of the speed-up is that of their extremes."""
+    """Makes a contestant. With so few samples, the interval of the speed-up is that of their extremes."""
     is_winner = samples_us is best_us
     return Contestant(
         solver=name,

@@ -4,13 +4,14 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Unpack
 
-from warptune.storage.diffing import Kind, diff
-from warptune.storage.foreign.choosing import device_name, has_values, one_device, only
+from warptune.storage.diffing import ChangeKind, diff
+from warptune.storage.foreign.choosing import Filters, device_name, has_values, one_device, only
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.publishing import Release, is_rollback, read_present, require_not_wrong_since, selected
 from warptune.storage.selection import Selection
@@ -27,21 +28,12 @@ _NAMED_DTYPE = re.compile(r"float32|[a-z0-9]+_w[0-9]+a[0-9]+")
 _FEWEST, _MOST, _WIDEST_GAP = 1, 4096, 4  # of vLLM's own files' token counts, which at most double
 
 
-def prepare_vllm(
-    db: PerfDb,
-    path: str,
-    *,
-    force: bool = False,
-    operation: str | None = None,
-    device: str | None = None,
-    geometry: Mapping[str, str] | None = None,
-    solver: str | None = None,
-) -> Release:
-    """As `publishing.prepare`. If `path` is a folder, the file gets the name that vLLM looks for."""
-    entries, tokens = _one_layer(db, selected(db, Selection(db), path), operation, device, geometry)
+def prepare_vllm(db: PerfDb, path: str, *, force: bool = False, **filters: Unpack[Filters]) -> Release:
+    """Prepares a release for vLLM. If `path` is a folder, the file gets the name that vLLM looks for."""
+    entries, tokens = _one_layer(db, selected(db, Selection(db), path), filters)
     if not force:
         require_not_wrong_since(db, entries, path)
-    configs = _configs(db, entries, tokens, solver)
+    configs = _configs(db, entries, tokens, filters.get("solver"))
     name, is_folder = _file_name(db, entries[0]), path.endswith(os.sep) or os.path.isdir(path)
     if is_folder and name is None:
         raise StorageError(
@@ -50,7 +42,7 @@ def prepare_vllm(
         )
     file = Path(path, name) if is_folder and name else Path(path)
     changes = diff(read_present(file, force, lambda data: _as_entries(data, entries[0], tokens)), entries)
-    objections = tuple(change for change in changes.changes if change.kind == Kind.REMOVED)
+    objections = tuple(change for change in changes.changes if change.kind == ChangeKind.REMOVED)
     misnamed = [] if name in (None, file.name) else [f"vLLM finds it only as {name}. Give a folder with -o for that."]
     return Release(
         path=file,
@@ -63,10 +55,9 @@ def prepare_vllm(
     )
 
 
-def _one_layer(
-    db: PerfDb, entries: list[Entry], operation: str | None, device: str | None, wanted: Mapping[str, str] | None
-) -> tuple[list[Entry], str]:
+def _one_layer(db: PerfDb, entries: list[Entry], filters: Filters) -> tuple[list[Entry], str]:
     """Entries that differ only in their token count, and the field that holds it."""
+    operation, device, wanted = filters.get("operation"), filters.get("device"), filters.get("geometry")
     names = {entry.operation for entry in entries}
     name = only(db, "operation", "--operation", (one for one in names if operation in (None, one)), names)
     chosen = one_device(db, (entry.device for entry in entries if entry.operation == name), device)
@@ -85,7 +76,7 @@ def _one_layer(
 
 
 def _configs(db: PerfDb, entries: Sequence[Entry], tokens: str, solver: str | None) -> dict[int, dict[str, Scalar]]:
-    """In numeric order, since of two keys that are equally near, vLLM takes the first."""
+    """The configs by token count, in numeric order, since of two equally near keys vLLM takes the first."""
     configs = {}
     for entry in entries:
         where = f"{db.path}: for {as_text(entry.geometry)} the winner is {entry.solver}"

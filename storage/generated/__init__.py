@@ -6,9 +6,10 @@ from typing import Any
 
 from warptune.storage.diffing import diff
 from warptune.storage.generated.c_header import render_c_header
-from warptune.storage.generated.model import MARK, caution, sections
+from warptune.storage.generated.model import MARK, caution, operation_tables
 from warptune.storage.generated.python_module import render_python
 from warptune.storage.heuristics.learning import Learnt, learn
+from warptune.storage.lookup import matching_devices
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.publishing import Release, present_contents, require_not_wrong_since, selected
 from warptune.storage.selection import Selection
@@ -28,7 +29,7 @@ def prepare_code(
     operation: str | None = None,
     device: str | None = None,
 ) -> Release:
-    """As `publishing.prepare`, but code holds no times for a gate to compare."""
+    """Prepares a release as C or Python source. Code holds no times, so the gate compares nothing."""
     if not force and (present := present_contents(Path(path))) and MARK.encode() not in present[:200]:
         raise StorageError(f"{path} was not replaced, since `publish` did not write it as code. --force replaces it.")
     selection = Selection(db)
@@ -39,7 +40,7 @@ def prepare_code(
     learnt = Learnt(*([one for one in part if (one.operation, one.device) in wanted] for part in parts))
     if not force:
         require_not_wrong_since(db, learnt.entries, path)
-    written = sections(map(selection.operations.__getitem__, wanted), learnt.entries, learnt.rules)
+    written = operation_tables(map(selection.operations.__getitem__, wanted), learnt.entries, learnt.rules)
     return Release(
         path=Path(path),
         data=RENDERERS[format](written).encode(),
@@ -47,7 +48,7 @@ def prepare_code(
         diff=diff([], learnt.entries),
         objections=(),
         is_compared=False,
-        warnings=[caution(section) for section in written if section.conditional],
+        warnings=[caution(table) for table in written if table.conditional],
         reports=learnt.reports,
         limits=learnt.limits,
     )
@@ -57,7 +58,8 @@ def _subjects(known: list[tuple[str, str]], operation: str | None, device: str |
     named = [one for one in known if operation in (None, one[0])]
     if not named:
         raise OptionError(f"--operation: there is no {operation!r}. {suggest(str(operation), dict(known))}")
-    wanted = [one for one in named if device is None or device.casefold() in one[1].casefold()]
+    devices = matching_devices(device, {one[1] for one in named})
+    wanted = [one for one in named if one[1] in devices]
     if not wanted:
         raise OptionError(f"--device: there is no {device!r}. {suggest(str(device), {one[1]: 0 for one in named})}")
     return wanted

@@ -8,7 +8,7 @@ from typing import Any
 
 from warptune.storage.generated.model import (
     MARK,
-    Section,
+    OperationTable,
     caution,
     describe,
     identifiers,
@@ -17,7 +17,7 @@ from warptune.storage.generated.model import (
     remark,
     title,
 )
-from warptune.storage.heuristics.rule import Node, Rule
+from warptune.storage.heuristics.rule import Rule, TreeNode
 from warptune.tasks.errors import OptionError
 from warptune.tasks.values import Scalar, as_key, digest
 
@@ -69,40 +69,40 @@ static inline OP_answer OP_select(const char *device, const OP_geometry *g, OP_l
 }"""
 
 
-def render_c_header(sections: Sequence[Section]) -> str:
-    names = identifiers(section.name for section in sections)
-    body = "\n\n".join(part for one in sections for part in _Writer(one, f"wt_{names[one.name]}").parts())
+def render_c_header(operations: Sequence[OperationTable]) -> str:
+    names = identifiers(table.name for table in operations)
+    body = "\n\n".join(part for one in operations for part in _Writer(one, f"wt_{names[one.name]}").parts())
     guard = f"WARPTUNE_TABLE_{digest(body).upper()}"
     runtime = files("warptune.storage.generated").joinpath("runtime.h").read_text()
     return f"{_USAGE}\n{runtime}\n#ifndef {guard}\n#define {guard}\n\n{body}\n\n#endif\n"
 
 
 class _Writer:
-    """Each name is the prefix and one word, so that no two operations can share one."""
+    """Writes one operation's C. Each name is the prefix and one word, so no two operations can share one."""
 
-    def __init__(self, section: Section, prefix: str) -> None:
-        self._section, self._op = section, prefix
-        self._members = {name: f"g_{word}" for name, word in identifiers(section.fields).items()}
-        self._devices = {device: number for number, device in enumerate(section.defaults)}
+    def __init__(self, table: OperationTable, prefix: str) -> None:
+        self._table, self._op = table, prefix
+        self._members = {name: f"g_{word}" for name, word in identifiers(table.fields).items()}
+        self._devices = {device: number for number, device in enumerate(table.defaults)}
 
     def parts(self) -> Iterator[str]:
-        section = self._section
-        yield f"/* ---- {remark(section.name)} ---- */"
-        if section.conditional:
-            yield f"/* {remark(caution(section))} */"
+        table = self._table
+        yield f"/* ---- {remark(table.name)} ---- */"
+        if table.conditional:
+            yield f"/* {remark(caution(table))} */"
         for lines in (self._geometry(), self._configs(), self._interface(), self._entries(), self._compare()):
             yield "\n".join(lines)
-        for number, (rule, configs) in enumerate(section.rules):
+        for number, (rule, configs) in enumerate(table.rules):
             yield "\n".join(self._rule(number, rule, configs))
         yield "\n".join(self._predict())
         yield "\n".join(self._beyond())
-        ranked = max((len(configs) for _, configs in section.rules), default=1)
-        select = _SELECT.replace("ENTRIES", str(len(section.entries))).replace("RANKED", str(ranked))
+        ranked = max((len(configs) for _, configs in table.rules), default=1)
+        select = _SELECT.replace("ENTRIES", str(len(table.entries))).replace("RANKED", str(ranked))
         yield select.replace("OP_", f"{self._op}_")
 
     def _geometry(self) -> Iterator[str]:
         yield "typedef struct {"
-        for name, field in self._section.fields.items():
+        for name, field in self._table.fields.items():
             default = "" if field.default is None else f", by default {field.default}"
             yield f"  {_TYPES[field.type]}{self._members[name]}; /* {remark(name + default)} */"
         if not self._members:
@@ -111,7 +111,7 @@ class _Writer:
 
     def _configs(self) -> Iterator[str]:
         values = defaultdict(list)
-        for _, config in self._section.configs:
+        for _, config in self._table.configs:
             for name, value in config.items():
                 values[name].append(value)
         kinds = {name: _common_type(values[name]) for name in sorted(values)}
@@ -123,26 +123,26 @@ class _Writer:
         )
         yield f"}} {self._op}_config;\n"
         yield f"static const {self._op}_config {self._op}_configs[] = {{"
-        for number, (solver, config) in enumerate(self._section.configs):
+        for number, (solver, config) in enumerate(self._table.configs):
             own = (_as(kind, config[name]) if name in config else "0" for name, kind in kinds.items())
             yield f"  {{{', '.join([_literal(solver), _literal(as_key(config)), *own])}}}, /* {number} */"
         yield "};"
 
     def _interface(self) -> Iterator[str]:
-        op, section = self._op, self._section
+        op, table = self._op, self._table
         yield f"typedef struct {{\n  const {op}_config *config;\n  warptune_match match;\n}} {op}_answer;\n"
         yield f"typedef int (*{op}_legal)(const {op}_geometry *g, const {op}_config *config, void *user);\n"
         yield f"static const char *const {op}_devices[] = {{{', '.join(map(_literal, self._devices))}}};"
         yield "/* Each device's, and then those of any other GPU and CPU. */"
-        yield _array(f"int {op}_defaults", [*section.defaults.values(), section.gpu_default, section.cpu_default], "")
+        yield _array(f"int {op}_defaults", [*table.defaults.values(), table.gpu_default, table.cpu_default], "")
 
     def _entries(self) -> Iterator[str]:
         op = self._op
         yield f"typedef struct {{\n  int device;\n  {op}_geometry geometry;\n  int config;\n}} {op}_entry;\n"
         yield f"static const {op}_entry {op}_entries[] = {{"
-        for device, geometry, config in self._section.entries:
+        for device, geometry, config in self._table.entries:
             yield f"  {{{self._devices[device]}, {{{', '.join(map(_literal, geometry)) or '0'}}}, {config}}},"
-        if not self._section.entries:
+        if not self._table.entries:
             yield f"  {{-1, {{{', '.join('0' * max(len(self._members), 1))}}}, 0}}, /* C has no empty array */"
         yield "};"
 
@@ -150,7 +150,7 @@ class _Writer:
         op = self._op
         yield f"static inline int {op}_compare(int device, const {op}_geometry *g, const {op}_entry *entry) {{"
         yield "  if (device != entry->device) return device - entry->device;"
-        for name, field in self._section.fields.items():
+        for name, field in self._table.fields.items():
             ours, theirs = self._value(name), f"entry->geometry.{self._members[name]}"
             if field.type is str:
                 yield f"  if (strcmp({ours}, {theirs})) return strcmp({ours}, {theirs});"
@@ -177,10 +177,10 @@ class _Writer:
             yield f"  return warptune_rank(shares, {points}, costs, configs, {len(configs)}, totals, ranking);"
         yield "}"
 
-    def _node(self, node: Node, configs: list[int], indent: str) -> Iterator[str]:
+    def _node(self, node: TreeNode, configs: list[int], indent: str) -> Iterator[str]:
         if "ranking" in node:
             ranking = [configs[place] for place in node["ranking"]]
-            yield f"{indent}/* First: {describe(*self._section.configs[ranking[0]])} */"
+            yield f"{indent}/* First: {describe(*self._table.configs[ranking[0]])} */"
             yield _array("int configs", ranking, indent)
             yield f"{indent}return warptune_copy(configs, {len(ranking)}, ranking);"
             return
@@ -193,14 +193,14 @@ class _Writer:
 
     def _predict(self) -> Iterator[str]:
         yield f"static inline int {self._op}_predict(int device, const {self._op}_geometry *g, int *ranking) {{"
-        for number, (rule, _) in enumerate(self._section.rules):
+        for number, (rule, _) in enumerate(self._table.rules):
             yield f"  if ({self._is_for(rule)}) return {self._op}_rule{number}(g, ranking);"
         yield "  (void)device, (void)g, (void)ranking;\n  return 0;\n}"
 
     def _beyond(self) -> Iterator[str]:
         yield "/* Whether the tuned geometries suggest that a solver does not apply. */"
         yield f"static inline int {self._op}_beyond(int device, const {self._op}_geometry *g, const char *solver) {{"
-        for rule, _ in self._section.rules:
+        for rule, _ in self._table.rules:
             for solver, tests in range_tests(rule, self._value):
                 yield f"  if ({self._is_for(rule)} && !strcmp(solver, {_literal(solver)}))"
                 yield f"    return {' || '.join(tests)};"
@@ -212,13 +212,11 @@ class _Writer:
 
     def _value(self, name: str) -> str:
         return (
-            f"(g->{self._members[name]} != 0)"
-            if self._section.fields[name].type is bool
-            else f"g->{self._members[name]}"
+            f"(g->{self._members[name]} != 0)" if self._table.fields[name].type is bool else f"g->{self._members[name]}"
         )
 
     def _level(self, name: str) -> str:
-        return f"warptune_level((double){self._value(name)}, {-1 if self._section.fields[name].type is int else -24})"
+        return f"warptune_level((double){self._value(name)}, {-1 if self._table.fields[name].type is int else -24})"
 
     def _equals(self, name: str, value: Scalar) -> str:
         ours, theirs = self._value(name), _literal(value)
@@ -226,7 +224,7 @@ class _Writer:
 
 
 def _common_type(values: Sequence[Scalar]) -> type:
-    """Text, where no C number holds them all."""
+    """The C type that holds all of a parameter's values: text, where no number does."""
     if all(isinstance(value, int) and abs(value) < 2**63 for value in values):
         return int
     is_real = all(isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53) for value in values)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from warptune.storage.heuristics.arithmetic import OCTAVE
-from warptune.storage.heuristics.rule import METHODS, Node, Rule
+from warptune.storage.heuristics.rule import METHODS, Rule, TreeNode
 from warptune.storage.lookup import is_gpu
 from warptune.storage.published import entry_order
 from warptune.tasks.errors import OptionError
@@ -16,8 +16,8 @@ from warptune.tasks.values import Scalar, as_key, as_text
 MARK = "Written by `warptune publish`. Publish again instead of editing it."
 
 
-class Section(NamedTuple):
-    """One operation. A config is a position in `configs`."""
+class OperationTable(NamedTuple):
+    """One operation's entries and rules, in which a config is a position in `configs`."""
 
     name: str
     fields: Mapping[str, Field]
@@ -30,10 +30,12 @@ class Section(NamedTuple):
     conditional: list[str]  # the solvers that have `applies`
 
 
-def sections(records: Iterable[OperationRecord], entries: Sequence[Entry], rules: Sequence[Rule]) -> list[Section]:
+def operation_tables(
+    records: Iterable[OperationRecord], entries: Sequence[Entry], rules: Sequence[Rule]
+) -> list[OperationTable]:
     ordered = sorted(records, key=lambda record: (record.name, record.device))
     return [
-        _section(
+        _table(
             [record for record in ordered if record.name == name],
             sorted((entry for entry in entries if entry.operation == name), key=entry_order),
             [rule for rule in rules if rule.operation == name],
@@ -43,7 +45,7 @@ def sections(records: Iterable[OperationRecord], entries: Sequence[Entry], rules
 
 
 def identifiers(names: Iterable[str]) -> dict[str, str]:
-    """Distinct, and safe after a prefix in any of the languages. A name that is already so stays as it is."""
+    """Distinct identifiers that are safe after a prefix in C and Python. A name that is one stays as it is."""
     plain = {name: re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:40].rstrip("_") or "x" for name in names}
     taken = {name for name, word in plain.items() if name == word}
     for name, word in plain.items():
@@ -57,7 +59,7 @@ def identifiers(names: Iterable[str]) -> dict[str, str]:
 
 
 def remark(text: str) -> str:
-    """For a comment: without what could end one, continue its line, or form a trigraph."""
+    """Makes text safe in a comment: without what could end one, continue its line, or form a trigraph."""
     return re.sub(r"[^ -~]|\\|(?<=\*)/|(?<=/)\*|(?<=\?)\?", "_", text)[:200]
 
 
@@ -70,7 +72,7 @@ def describe(solver: str, config: Mapping[str, Scalar]) -> str:
     return remark(f"{solver} {as_text(config)}".strip())
 
 
-def level_test(node: Node, value: Callable[[str], str], level: Callable[[str], str]) -> tuple[str, str]:
+def level_test(node: TreeNode, value: Callable[[str], str], level: Callable[[str], str]) -> tuple[str, str]:
     """A node's test, which reads the same in C and Python, and what it means."""
     if "multiple_of" in node:
         return f"{value(node['field'])} % {node['multiple_of']} == 0", remark(f"{node['field']} is a multiple")
@@ -90,14 +92,14 @@ def range_tests(rule: Rule, value: Callable[[str], str]) -> Iterator[tuple[str, 
         yield solver, [f"{value(name)} {sign} {end!r}" for name, sign, end in ends if end is not None]
 
 
-def caution(section: Section) -> str:
+def caution(table: OperationTable) -> str:
     return (
-        f"Give `legal` when asking for an untuned geometry of {section.name}, since this code cannot tell whether "
-        f"these solvers apply: {', '.join(section.conditional)}."
+        f"Give `legal` when asking for an untuned geometry of {table.name}, since this code cannot tell whether "
+        f"these solvers apply: {', '.join(table.conditional)}."
     )
 
 
-def _section(records: list[OperationRecord], entries: list[Entry], rules: list[Rule]) -> Section:
+def _table(records: list[OperationRecord], entries: list[Entry], rules: list[Rule]) -> OperationTable:
     first = records[0]
     if other := next((one for one in records if list(one.fields.items()) != list(first.fields.items())), None):
         raise OptionError(
@@ -118,4 +120,4 @@ def _section(records: list[OperationRecord], entries: list[Entry], rules: list[R
     listed = [(one.device, tuple(one.geometry.values()), number(one.solver, one.config)) for one in entries]
     numbered = [(rule, [number(choice.solver, choice.config) for choice in rule.choices]) for rule in rules]
     conditional = sorted({solver for record in records for solver in record.conditional} & dict(configs).keys())
-    return Section(first.name, first.fields, configs, defaults, gpu, cpu, listed, numbered, conditional)
+    return OperationTable(first.name, first.fields, configs, defaults, gpu, cpu, listed, numbered, conditional)

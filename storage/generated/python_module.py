@@ -4,9 +4,18 @@ import inspect
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from warptune.storage.generated.model import MARK, Section, caution, describe, level_test, range_tests, remark, title
+from warptune.storage.generated.model import (
+    MARK,
+    OperationTable,
+    caution,
+    describe,
+    level_test,
+    range_tests,
+    remark,
+    title,
+)
 from warptune.storage.heuristics import arithmetic
-from warptune.storage.heuristics.rule import Node, Rule, is_categorical
+from warptune.storage.heuristics.rule import Rule, TreeNode, is_categorical
 
 _START = f'''"""{MARK}
 
@@ -64,39 +73,39 @@ def _geometry(fields, given):
 '''
 
 
-def render_python(sections: Sequence[Section]) -> str:
+def render_python(operations: Sequence[OperationTable]) -> str:
     shared = (arithmetic.level, arithmetic.weights, arithmetic.cheapest_first)
     parts = [_START.rstrip(), *(inspect.getsource(function).rstrip() for function in shared)]
     tables: list[str] = []
-    for place, section in enumerate(sections):
-        names = [f"_rule_{place}_{number}" for number in range(len(section.rules))]
-        parts += ("\n".join(_rule(name, section, *rule)) for name, rule in zip(names, section.rules, strict=True))
-        tables += _table(section, names)
+    for place, table in enumerate(operations):
+        names = [f"_rule_{place}_{number}" for number in range(len(table.rules))]
+        parts += ("\n".join(_rule(name, table, *rule)) for name, rule in zip(names, table.rules, strict=True))
+        tables += _table(table, names)
     return "\n\n\n".join([*parts, "\n".join(["OPERATIONS = {", *(f"    {line}" for line in tables), "}\n"])])
 
 
-def _table(section: Section, rules: Sequence[str]) -> Iterator[str]:
-    fields = ", ".join(f"{name!a}: ({one.type.__name__}, {one.default!a})" for name, one in section.fields.items())
-    if section.conditional:
-        yield f"# {remark(caution(section))}"
-    yield f"{section.name!a}: {{"
+def _table(table: OperationTable, rules: Sequence[str]) -> Iterator[str]:
+    fields = ", ".join(f"{name!a}: ({one.type.__name__}, {one.default!a})" for name, one in table.fields.items())
+    if table.conditional:
+        yield f"# {remark(caution(table))}"
+    yield f"{table.name!a}: {{"
     yield f'    "fields": {{{fields}}},'
-    yield f'    "categorical": {[name for name, field in section.fields.items() if is_categorical(field)]!a},'
+    yield f'    "categorical": {[name for name, field in table.fields.items() if is_categorical(field)]!a},'
     yield '    "configs": ['
-    yield from (f"        {config!a},  # {number}" for number, config in enumerate(section.configs))
+    yield from (f"        {config!a},  # {number}" for number, config in enumerate(table.configs))
     yield "    ],"
-    yield f'    "defaults": {section.defaults!a},'
-    yield f'    "gpu_default": {section.gpu_default},'
-    yield f'    "cpu_default": {section.cpu_default},'
+    yield f'    "defaults": {table.defaults!a},'
+    yield f'    "gpu_default": {table.gpu_default},'
+    yield f'    "cpu_default": {table.cpu_default},'
     yield '    "entries": {'
-    yield from (f"        {(device, *geometry)!a}: {config}," for device, geometry, config in section.entries)
+    yield from (f"        {(device, *geometry)!a}: {config}," for device, geometry, config in table.entries)
     yield "    },"
     yield '    "rules": {'
-    for name, (rule, _) in zip(rules, section.rules, strict=True):
+    for name, (rule, _) in zip(rules, table.rules, strict=True):
         yield f"        {(rule.device, *rule.where.values())!a}: {name},"
     yield "    },"
     yield '    "beyond": {'
-    for rule in (rule for rule, _ in section.rules if rule.ranges):
+    for rule in (rule for rule, _ in table.rules if rule.ranges):
         yield f"        {(rule.device, *rule.where.values())!a}: {{"
         for solver, tests in range_tests(rule, lambda name: f"g[{name!a}]"):
             yield f"            {solver!a}: lambda g: {' or '.join(tests)},"
@@ -105,11 +114,11 @@ def _table(section: Section, rules: Sequence[str]) -> Iterator[str]:
     yield "},"
 
 
-def _rule(name: str, section: Section, rule: Rule, configs: list[int]) -> Iterator[str]:
+def _rule(name: str, table: OperationTable, rule: Rule, configs: list[int]) -> Iterator[str]:
     yield f"def {name}(g):"
     yield f"    # {title(rule)}"
     if rule.tree:
-        yield from _node(rule.tree, section, configs, "    ")
+        yield from _node(rule.tree, table, configs, "    ")
         return
     yield _wrapped("    configs = ", tuple(configs))
     yield _wrapped("    points = ", tuple(map(tuple, rule.points)))
@@ -120,16 +129,16 @@ def _rule(name: str, section: Section, rule: Rule, configs: list[int]) -> Iterat
     yield "    return [configs[place] for place in cheapest_first(shares, costs)]"
 
 
-def _node(node: Node, section: Section, configs: list[int], indent: str) -> Iterator[str]:
+def _node(node: TreeNode, table: OperationTable, configs: list[int], indent: str) -> Iterator[str]:
     if "ranking" in node:
         ranking = tuple(configs[place] for place in node["ranking"])
-        yield f"{indent}# First: {describe(*section.configs[ranking[0]])}"
+        yield f"{indent}# First: {describe(*table.configs[ranking[0]])}"
         yield _wrapped(f"{indent}return ", ranking)
         return
     test, meaning = level_test(node, lambda name: f"g[{name!a}]", lambda name: f"level(g[{name!a}])")
     yield f"{indent}if {test}:  # {meaning}"
-    yield from _node(node["then"], section, configs, indent + "    ")
-    yield from _node(node["else"], section, configs, indent)
+    yield from _node(node["then"], table, configs, indent + "    ")
+    yield from _node(node["else"], table, configs, indent)
 
 
 def _wrapped(start: str, numbers: tuple[object, ...]) -> str:

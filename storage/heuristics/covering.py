@@ -4,25 +4,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from warptune.storage.heuristics.evidence import Evidence
+from warptune.storage.heuristics.evidence import TimeMatrix
 from warptune.tasks.records import Entry
 from warptune.tasks.values import as_key
 
 _SWAP_PASSES = 4
 
 
-def best_few(evidence: Evidence, most: int) -> list[int]:
-    """Greedily, and then by swaps. A config earns nothing on a geometry where it was not measured."""
-    rows, columns, fractions = evidence.rows, evidence.columns, evidence.fractions()
+def best_few(times: TimeMatrix, most: int) -> list[int]:
+    """Picks `most` configs by greedy maximum coverage and then swaps. A config earns nothing where unmeasured."""
+    rows, columns, fractions = times.rows, times.columns, times.fractions()
 
     def best_beside(others: list[int]) -> tuple[int, np.ndarray]:
-        reached, held = np.zeros(len(evidence.entries)), np.isin(columns, others)
+        reached, held = np.zeros(len(times.entries)), np.isin(columns, others)
         np.maximum.at(reached, rows[held], fractions[held])
-        gains = np.bincount(columns, np.maximum(fractions - reached[rows], 0), len(evidence.names))
+        gains = np.bincount(columns, np.maximum(fractions - reached[rows], 0), len(times.names))
         return int(np.argmax(gains)), gains
 
     chosen: list[int] = []
-    while len(chosen) < min(most, len(evidence.names)):
+    while len(chosen) < min(most, len(times.names)):
         column, gains = best_beside(chosen)
         if gains[column] <= 0:
             break
@@ -38,27 +38,27 @@ def best_few(evidence: Evidence, most: int) -> list[int]:
     return sorted(chosen)
 
 
-def limited(evidence: Evidence, most: int) -> tuple[Evidence, list[Entry]]:
-    """The evidence on `most` configs, and an entry for each geometry on which one of them is known to work."""
-    winners = {(entry.solver, as_key(entry.config)) for entry in evidence.entries}
+def limited(times: TimeMatrix, most: int) -> tuple[TimeMatrix, list[Entry]]:
+    """The times of the best `most` configs, and an entry for each geometry on which one is known to work."""
+    winners = {(entry.solver, as_key(entry.config)) for entry in times.entries}
     is_within = len(winners) <= most
-    few = [n for n, name in enumerate(evidence.names) if name in winners] if is_within else best_few(evidence, most)
-    kept = evidence.only(np.isin(evidence.columns, few))
+    few = [n for n, name in enumerate(times.names) if name in winners] if is_within else best_few(times, most)
+    kept = times.only(np.isin(times.columns, few))
     if is_within:
-        return kept, list(evidence.entries)
-    names = {evidence.names[column] for column in few}
-    entries = {row: one for row, one in enumerate(evidence.entries) if (one.solver, as_key(one.config)) in names}
+        return kept, list(times.entries)
+    names = {times.names[column] for column in few}
+    entries = {row: one for row, one in enumerate(times.entries) if (one.solver, as_key(one.config)) in names}
     for cell in np.argsort(kept.scores, kind="stable").tolist():
         row, time_us = int(kept.rows[cell]), float(kept.times_us[cell])
         if row not in entries and time_us < np.inf:
-            solver, build, config = evidence.choice(kept.columns[cell])
+            solver, build, config = times.choice(kept.columns[cell])
             entries[row] = replace(
-                evidence.entries[row],
+                times.entries[row],
                 solver=solver,
                 build=build,
                 config=config,
                 time_us=time_us,
-                energy_uj=evidence.entries[row].energy_uj and float(kept.scores[cell]),
+                energy_uj=times.entries[row].energy_uj and float(kept.scores[cell]),
                 confirmed=False,
                 speedup_interval=None,
                 ties=0,

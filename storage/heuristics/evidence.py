@@ -9,7 +9,7 @@ import pyarrow as pa
 from warptune.storage.heuristics.rule import Choice
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.scanning import batches
-from warptune.storage.selection import Selection
+from warptune.storage.selection import Contest, Selection
 from warptune.storage.spans import Span, Spans
 from warptune.storage.tables import TRIALS, to_numbers
 from warptune.tasks.records import Entry, Objective, OperationRecord, Status
@@ -19,8 +19,8 @@ _CODED = ("operation", "device", "cache", "objective", "geometry", "solver", "bu
 Name = tuple[str, str]  # solver, config
 
 
-class Evidence(NamedTuple):
-    """Of one operation on one device. A cell is one config on one geometry."""
+class TimeMatrix(NamedTuple):
+    """A sparse matrix of one operation's times on one device: a row per geometry, and a column per config."""
 
     record: OperationRecord
     entries: Sequence[Entry]
@@ -31,7 +31,7 @@ class Evidence(NamedTuple):
     scores: np.ndarray  # by the entries' objective: the same, or energies
     barred: frozenset[Name]  # wrong, or crashed, on some geometry, so not to be trusted on an untuned one
 
-    def only(self, is_kept: np.ndarray) -> "Evidence":
+    def only(self, is_kept: np.ndarray) -> "TimeMatrix":
         return self._replace(
             **{name: getattr(self, name)[is_kept] for name in ("rows", "columns", "times_us", "scores")}
         )
@@ -45,15 +45,15 @@ class Evidence(NamedTuple):
         return np.minimum(np.array([entry.score for entry in self.entries])[self.rows] / self.scores, 1)  # type: ignore[no-any-return]
 
 
-def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_trials: int) -> Evidence:
-    """`entries` share an operation and a device."""
+def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_trials: int) -> TimeMatrix:
+    """Builds the matrix of times for `entries`, which share an operation and a device."""
     record = selection.operations[entries[0].operation, entries[0].device]
     places = {(as_key(entry.geometry), entry.cache, entry.objective): row for row, entry in enumerate(entries)}
     numbers: dict[Name, int] = {}
     finals = [
-        (row, numbers.setdefault((rival.solver, rival.config), len(numbers)), rival.time_us, rival.score)
+        (row, numbers.setdefault((one.solver, one.config), len(numbers)), one.time_us, one.score)
         for place, row in places.items()
-        for rival in selection.verdicts((record.name, record.device, *place))[0].eligible
+        for one in selection.verdicts(Contest(record.name, record.device, *place))[0].eligible
     ]
     rows = {place[0]: row for place, row in places.items()}
     wrong = [
@@ -75,11 +75,13 @@ def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_tria
     cell = row * len(names) + column
     order = np.lexsort((score, 3 * cell + source))
     order = order[np.diff(cell[order], prepend=-1) != 0]
-    return Evidence(record, entries, names, row[order], column[order], time_us[order], score[order], frozenset(barred))
+    return TimeMatrix(
+        record, entries, names, row[order], column[order], time_us[order], score[order], frozenset(barred)
+    )
 
 
 def _newest(db: PerfDb, record: OperationRecord, most: int) -> Iterator[pa.Table]:
-    """Chosen by id, so that how rows lie in files changes nothing. A run's last trials are the winners crossed."""
+    """Yields the newest trials, by id and not by file. A run's last ones try each winner on other geometries."""
     files, held = db.listing(TRIALS)
     started = {
         run.run: run.at_us

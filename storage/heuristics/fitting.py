@@ -24,8 +24,8 @@ _LOST_PARTS = 1000
 _SLOPE_PARTS = 1 << 20
 
 
-class Sample(NamedTuple):
-    """A row for each geometry, and a column for each of `choices`."""
+class TrainingSet(NamedTuple):
+    """One category's slowdowns: a row for each geometry, and a column for each of `choices`."""
 
     blank: Rule  # says what the rules are for
     geometries: Sequence[Mapping[str, Scalar]]
@@ -34,7 +34,7 @@ class Sample(NamedTuple):
     solvers: np.ndarray  # a number for the solver of each choice
     slowdowns: np.ndarray
 
-    def only(self, rows: np.ndarray) -> "Sample":
+    def only(self, rows: np.ndarray) -> "TrainingSet":
         return self._replace(geometries=[self.geometries[row] for row in rows], slowdowns=self.slowdowns[rows])
 
 
@@ -47,7 +47,9 @@ class HeldOut(NamedTuple):
 
 
 class Fit:
-    def __init__(self, sample: Sample) -> None:
+    """Imputes unmeasured slowdowns by inverse-distance weighting, shortlists configs, and fits rules to them."""
+
+    def __init__(self, sample: TrainingSet) -> None:
         self._sample = sample
         self._levels = np.array([[level(one[name]) for name in sample.axes] for one in sample.geometries])  # type: ignore[arg-type]
         self._gaps = np.sqrt(sum((axis[:, None] - axis) ** 2 for axis in self._levels.T))
@@ -86,8 +88,8 @@ class Fit:
         return np.rint(slopes * _SLOPE_PARTS).astype(np.int64)  # type: ignore[no-any-return]
 
 
-def hold_out(sample: Sample, rows: np.ndarray) -> Iterator[HeldOut]:
-    """Every step of fitting, the shortlist too, is done without `rows`."""
+def hold_out(sample: TrainingSet, rows: np.ndarray) -> Iterator[HeldOut]:
+    """One fold of cross-validation: fits every rule, shortlist included, without `rows`, and scores it on them."""
     fit = Fit(sample.only(np.delete(np.arange(len(sample.geometries)), rows)))
     rules = [fit.rule(method) for method in METHODS]
     for row in rows:
@@ -103,7 +105,7 @@ def hold_out(sample: Sample, rows: np.ndarray) -> Iterator[HeldOut]:
 
 
 def _medians(slowdowns: np.ndarray) -> np.ndarray:
-    """Of each row's measured cells."""
+    """The median of each row's measured cells."""
     if not slowdowns.size:
         return np.full(len(slowdowns), WORST_SLOWDOWN)
     middle = np.count_nonzero(~np.isnan(slowdowns), axis=1) // 2

@@ -9,8 +9,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from warptune.storage.heuristics.covering import limited
-from warptune.storage.heuristics.evidence import Evidence, gather
-from warptune.storage.heuristics.fitting import WORST_SLOWDOWN, Fit, HeldOut, Sample, hold_out
+from warptune.storage.heuristics.evidence import TimeMatrix, gather
+from warptune.storage.heuristics.fitting import WORST_SLOWDOWN, Fit, HeldOut, TrainingSet, hold_out
 from warptune.storage.heuristics.rule import METHODS, Choice, Rule, category, is_categorical
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Selection
@@ -25,7 +25,7 @@ MOST_GEOMETRIES = 192
 _MOST_LEFT_OUT_SINGLY, _FOLDS = 32, 4
 
 
-class Report(NamedTuple):
+class RuleScore(NamedTuple):
     """How well one operation's rules on one device predict."""
 
     operation: str
@@ -36,7 +36,7 @@ class Report(NamedTuple):
     measured: float  # the share of `method`'s predictions whose time is known, not estimated
 
 
-class Limit(NamedTuple):
+class MaxConfigsCost(NamedTuple):
     """What `--max-configs` cost one operation on one device."""
 
     operation: str
@@ -47,29 +47,31 @@ class Limit(NamedTuple):
 
 
 class Learnt(NamedTuple):
+    """The entries to publish, the rules fitted to them, and how well those do."""
+
     entries: list[Entry]
     rules: list[Rule]
-    reports: list[Report]
-    limits: list[Limit]
+    reports: list[RuleScore]
+    limits: list[MaxConfigsCost]
 
 
 def learn(
     db: PerfDb, selection: Selection, entries: Sequence[Entry], max_configs: int | None, method: str | None
 ) -> Learnt:
-    """Another tool's entries pass through: nothing checked their outputs, so they vouch for no other geometry."""
+    """Fits rules for each operation and device. Another tool's unchecked entries pass through, and teach nothing."""
     learnt = Learnt([entry for entry in entries if not entry.checked], [], [], [])
     subjects = defaultdict(list)
     for entry in entries:
         if entry.checked:
             subjects[entry.operation, entry.device].append(entry)
     for subject, own in subjects.items():
-        evidence = gather(db, selection, own, MOST_TRIALS // len(subjects))
+        times = gather(db, selection, own, MOST_TRIALS // len(subjects))
         if max_configs is not None:
-            evidence, kept = limited(evidence, max_configs)
+            times, kept = limited(times, max_configs)
             learnt.limits.append(_limit(subject, own, kept))
             own = kept
         learnt.entries.extend(own)
-        if samples := list(_samples(evidence)):
+        if samples := list(_samples(times)):
             with threadpool_limits(1):  # the matrices are small, and the number of threads must not change a sum
                 rules, report = fit_best(samples, method, max(_MOST_HELD_OUT // len(subjects), 16))
             learnt.rules.extend(rules)
@@ -78,8 +80,8 @@ def learn(
 
 
 def fit_best(
-    samples: Sequence[Sample], method: str | None = None, most_held_out: int = _MOST_HELD_OUT
-) -> tuple[list[Rule], Report]:
+    samples: Sequence[TrainingSet], method: str | None = None, most_held_out: int = _MOST_HELD_OUT
+) -> tuple[list[Rule], RuleScore]:
     """A rule for each sample, by `method` or else by the one that loses least on held-out geometries."""
     outcomes: dict[str, list[HeldOut]] = {name: [] for name in METHODS}
     for sample, rows in _folds(samples, most_held_out):
@@ -89,12 +91,12 @@ def fit_best(
     method = method or min(losses, key=losses.__getitem__)
     own, blank = outcomes[method], samples[0].blank
     measured = round(sum(one.is_measured for one in own) / len(own), 4)
-    report = Report(blank.operation, blank.device, method, len(own), losses, measured)
+    report = RuleScore(blank.operation, blank.device, method, len(own), losses, measured)
     return [Fit(sample).rule(method) for sample in samples], report
 
 
-def _folds(samples: Sequence[Sample], most: int) -> Iterator[tuple[Sample, np.ndarray]]:
-    """The largest categories first, until `most` geometries have been held out."""
+def _folds(samples: Sequence[TrainingSet], most: int) -> Iterator[tuple[TrainingSet, np.ndarray]]:
+    """Yields folds of cross-validation, the largest categories first, until `most` geometries are held out."""
     for sample in sorted(samples, key=lambda sample: -len(sample.geometries)):
         size = len(sample.geometries)
         folds = size if size <= _MOST_LEFT_OUT_SINGLY else _FOLDS
@@ -106,10 +108,10 @@ def _folds(samples: Sequence[Sample], most: int) -> Iterator[tuple[Sample, np.nd
 
 
 class _Choices(Sequence[Choice]):
-    """Decodes only the few configs that a rule keeps."""
+    """A lazy list of choices, which decodes only the few configs that a rule keeps."""
 
-    def __init__(self, evidence: Evidence, columns: np.ndarray) -> None:
-        self._evidence, self._columns = evidence, columns
+    def __init__(self, times: TimeMatrix, columns: np.ndarray) -> None:
+        self._evidence, self._columns = times, columns
 
     def __getitem__(self, position: Any) -> Any:
         return self._evidence.choice(self._columns[position])
@@ -118,17 +120,17 @@ class _Choices(Sequence[Choice]):
         return len(self._columns)
 
 
-def _samples(evidence: Evidence) -> Iterator[Sample]:
-    """One for each category with two geometries or more: a lone one says nothing of what size changes."""
-    evidence = evidence.only(np.array([name not in evidence.barred for name in evidence.names])[evidence.columns])
-    record, geometries = evidence.record, [entry.geometry for entry in evidence.entries]
+def _samples(times: TimeMatrix) -> Iterator[TrainingSet]:
+    """Yields a training set for each category with two geometries or more: one says nothing about size."""
+    times = times.only(np.array([name not in times.barred for name in times.names])[times.columns])
+    record, geometries = times.record, [entry.geometry for entry in times.entries]
     categorical = [name for name, field in record.fields.items() if is_categorical(field)]
     categories = defaultdict(list)
     for row, geometry in enumerate(geometries):
         categories[tuple([geometry[name] for name in categorical])].append(row)
-    slowdowns = -np.log2(np.maximum(evidence.fractions(), 2**-WORST_SLOWDOWN))
-    starts = np.searchsorted(evidence.rows, np.arange(len(geometries) + 1))
-    solvers = np.array([record.solvers.index(solver) for solver, _ in evidence.names])
+    slowdowns = -np.log2(np.maximum(times.fractions(), 2**-WORST_SLOWDOWN))
+    starts = np.searchsorted(times.rows, np.arange(len(geometries) + 1))
+    solvers = np.array([record.solvers.index(solver) for solver, _ in times.names])
     for rows in categories.values():
         rows = [row for row in rows if starts[row] < starts[row + 1]]
         # By hash, so that the sample and the folds are spread evenly, and change little when geometries are added.
@@ -136,9 +138,9 @@ def _samples(evidence: Evidence) -> Iterator[Sample]:
         if len(rows) < 2:
             continue
         cells = np.concatenate([np.arange(starts[row], starts[row + 1]) for row in rows])
-        if not np.isfinite(evidence.times_us[cells]).any():
+        if not np.isfinite(times.times_us[cells]).any():
             continue
-        columns, places = np.unique(evidence.columns[cells], return_inverse=True)
+        columns, places = np.unique(times.columns[cells], return_inverse=True)
         matrix = np.full((len(rows), len(columns)), np.nan)
         matrix[np.repeat(np.arange(len(rows)), np.diff(starts)[rows]), places] = slowdowns[cells]
         own = [geometries[row] for row in rows]
@@ -150,7 +152,7 @@ def _samples(evidence: Evidence) -> Iterator[Sample]:
             if name in record.conditional
         }
         blank = blank._replace(ranges={name: ends for name, some in ran.items() if (ends := _ranges(some, own, axes))})
-        yield Sample(blank, own, axes, _Choices(evidence, columns), solvers[columns], matrix)
+        yield TrainingSet(blank, own, axes, _Choices(times, columns), solvers[columns], matrix)
 
 
 def _ranges(some: Sequence[Any], every: Sequence[Any], axes: Sequence[str]) -> dict[str, list[Any]]:
@@ -164,8 +166,8 @@ def _ranges(some: Sequence[Any], every: Sequence[Any], axes: Sequence[str]) -> d
     return ranges
 
 
-def _limit(subject: tuple[str, str], before: Sequence[Entry], after: Sequence[Entry]) -> Limit:
+def _limit(subject: tuple[str, str], before: Sequence[Entry], after: Sequence[Entry]) -> MaxConfigsCost:
     best = {as_key(entry.geometry): entry.score for entry in before}
     lost = sum(max(0, 1 - best[as_key(entry.geometry)] / entry.score) for entry in after)
     configs = len({(entry.solver, as_key(entry.config)) for entry in after})
-    return Limit(*subject, configs, round(lost / max(len(after), 1), 4), len(before) - len(after))
+    return MaxConfigsCost(*subject, configs, round(lost / max(len(after), 1), 4), len(before) - len(after))

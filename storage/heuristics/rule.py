@@ -18,26 +18,28 @@ METHODS = {
 
 # {"ranking": [config]}, or a test with "then" and "else". The tests:
 # {"field": name, "multiple_of": n} and {"powers": {name: 1 or -1}, "below": the level of their product}
-Node = dict[str, Any]
+TreeNode = dict[str, Any]
 
 _LARGEST = 2**40
 
 
 class Choice(NamedTuple):
+    """A config that a look-up may give, with its solver and build."""
+
     solver: str
     build: str
     config: dict[str, Scalar]
 
 
 class Rule(NamedTuple):
-    """For one operation, device and value of each categorical field. It has a tree, or else points and costs."""
+    """Ranks configs for one operation, device and category, by a tree, or else by points and costs."""
 
     operation: str
     device: str
     where: dict[str, Scalar]
     method: str
     choices: list[Choice]
-    tree: Node | None = None
+    tree: TreeNode | None = None
     axes: Sequence[str] = ()
     points: Sequence[Sequence[int]] = ()  # the tuned geometries' levels on `axes`
     costs: Sequence[Sequence[int]] = ()  # see `cheapest_first`
@@ -45,7 +47,7 @@ class Rule(NamedTuple):
     ranges: Mapping[str, Mapping[str, Sequence[Any]]] = {}
 
     def rank(self, geometry: Mapping[str, Any]) -> list[int]:
-        """Positions in `choices`, best first."""
+        """Ranks the choices for a geometry, as positions in `choices`, best first."""
         node = self.tree
         if node is None:
             levels = [level(geometry[name]) for name in self.axes]
@@ -78,7 +80,7 @@ def category(fields: Mapping[str, Field], geometry: Mapping[str, Scalar]) -> dic
 
 
 def read_rule(document: Mapping[str, Any], fields: Mapping[str, Field]) -> Rule:
-    """Raises ValueError unless the rule can rank every geometry."""
+    """Reads a published rule. Raises ValueError unless it can rank every geometry."""
     try:
         rule = Rule(**{name: document[name] for name in Rule._fields if name in document})
         rule = rule._replace(
@@ -92,7 +94,7 @@ def read_rule(document: Mapping[str, Any], fields: Mapping[str, Field]) -> Rule:
     raise ValueError("its rule is damaged, or is from a newer warptune")
 
 
-def _passes(node: Node, geometry: Mapping[str, Any]) -> bool:
+def _passes(node: TreeNode, geometry: Mapping[str, Any]) -> bool:
     if "multiple_of" in node:
         return bool(geometry[node["field"]] % node["multiple_of"] == 0)
     return bool(sum(power * level(geometry[name]) for name, power in node["powers"].items()) < node["below"])
@@ -121,7 +123,7 @@ def _is_range(ends: Sequence[Any]) -> bool:
     return isinstance(ends, list) and len(ends) == 2 and all(end is None or type(end) in (int, float) for end in ends)
 
 
-def _is_tree(node: Node, numeric: Mapping[str, type], choices: int) -> bool:
+def _is_tree(node: TreeNode, numeric: Mapping[str, type], choices: int) -> bool:
     if "ranking" in node:
         return _are_whole(node["ranking"]) and all(0 <= position < choices for position in node["ranking"])
     if "multiple_of" in node:

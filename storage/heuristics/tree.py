@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from warptune.storage.heuristics.rule import Node
+from warptune.storage.heuristics.rule import TreeNode
 
 _DEPTH = 4
 _SMALLEST_LEAF = 2
@@ -16,27 +16,27 @@ _PAIRED_AXES = 6
 _DIVISORS = (2, 4, 8, 16, 32, 64, 128)
 
 
-def leaf(lost: np.ndarray) -> Node:
+def leaf(lost: np.ndarray) -> TreeNode:
     return {"ranking": np.argsort(lost.sum(axis=0), kind="stable").tolist()}
 
 
 def grow(
     geometries: Sequence[Mapping[str, Any]], axes: Sequence[str], levels: np.ndarray, lost: np.ndarray, whole: int
-) -> Node:
-    """`lost` has a row for each geometry and a column for each config, in parts of `whole`."""
+) -> TreeNode:
+    """Grows a tree greedily, as CART does. `lost` is geometries by configs, in parts of `whole`."""
     tests, values = zip(*_features(geometries, axes, levels), strict=True)
     features = np.array(values)
     handicaps = np.array([1 if len(test.get("powers", ())) == 1 else _DERIVED_HANDICAP for test in tests])
     least_gain = _LEAST_GAIN * whole * len(lost)
 
-    def node(rows: np.ndarray, depth: int) -> Node:
+    def node(rows: np.ndarray, depth: int) -> TreeNode:
         if depth == _DEPTH or len(rows) < 2 * _SMALLEST_LEAF:
             return leaf(lost[rows])
         gain, feature, below = _best_split(features[:, rows], lost[rows], handicaps)
         if gain < least_gain:
             return leaf(lost[rows])
         passes = features[feature, rows] < below
-        test: Node = tests[feature] | ({"below": below} if "powers" in tests[feature] else {})
+        test: TreeNode = tests[feature] | ({"below": below} if "powers" in tests[feature] else {})
         return test | {"then": node(rows[passes], depth + 1), "else": node(rows[~passes], depth + 1)}
 
     return node(np.arange(len(lost)), 0)
@@ -44,13 +44,13 @@ def grow(
 
 def _features(
     geometries: Sequence[Mapping[str, Any]], axes: Sequence[str], levels: np.ndarray
-) -> list[tuple[Node, np.ndarray]]:
+) -> list[tuple[TreeNode, np.ndarray]]:
     """Each test, and every geometry's value: low ones pass."""
     widest = sorted(np.argsort(-np.ptp(levels, axis=0), kind="stable")[:_PAIRED_AXES].tolist())
     products = [{axis: 1} for axis in range(len(axes))]
     products += [{first: 1, second: power} for first, second in combinations(widest, 2) for power in (1, -1)]
     products += [dict.fromkeys(range(len(axes)), 1)] if len(axes) > 2 else []
-    features: list[tuple[Node, np.ndarray]] = [
+    features: list[tuple[TreeNode, np.ndarray]] = [
         ({"powers": {axes[axis]: power for axis, power in one.items()}}, levels[:, list(one)] @ list(one.values()))
         for one in products
     ]

@@ -1,13 +1,11 @@
 """Reads the command lines that rocBLAS and hipBLASLt log. Both describe column-major products, as `gemm` does."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from warptune.storage.shapes.logs import DASH, GEMM, Call, Skip, flags_of, has_line, read_log, whole
+from warptune.storage.shapes.logs import DASH, GEMM, Call, Flags, SkippedLine, flags_of, has_line, read_log, whole
 from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import Source
-
-Flags = Mapping[str, str | None]
+from warptune.storage.shapes.source import ShapeFile
 
 _PROGRAM = re.compile(r"(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?(?=\s)", re.IGNORECASE)
 _COMMAND = re.compile(
@@ -39,36 +37,36 @@ def is_bench_log(text: str) -> bool:
     return bool(_PROGRAM.search(text)) and has_line(_COMMAND, text)
 
 
-def read_bench_log(source: Source) -> Iterator[Shape]:
+def read_bench_log(source: ShapeFile) -> Iterator[Shape]:
     return read_log(source, "a rocBLAS or hipBLASLt log of matrix products", GEMM, _line)
 
 
 def _line(text: str) -> list[Call]:
     _, *parts = _PROGRAM.split(text)
     if not parts:
-        raise Skip("not a rocblas-bench or hipblaslt-bench command")
+        raise SkippedLine("not a rocblas-bench or hipblaslt-bench command")
     if len(parts) > 2:
-        raise Skip("several commands, which may have run into each other")
+        raise SkippedLine("several commands, which may have run into each other")
     pairs = [(_SHORT.get(name, name), value) for name, value in flags_of(parts[1])]
     flags, is_lt = dict(pairs), parts[0].lower() == "hipblaslt"
     function = _FUNCTION.fullmatch(flags.get("f") or ("matmul" if is_lt else ""))
     if not function:
-        raise Skip("another function than gemm")
+        raise SkippedLine("another function than gemm")
     if not flags.keys() & {"m", "n", "k"}:
-        raise Skip("no sizes")
+        raise SkippedLine("no sizes")
     batched = bool(function[1] or function[3])
     members = _members(pairs) if "grouped_gemm" in flags else [flags]
     return [_call(member, "f16_r" if is_lt else "f32_r", batched=batched) for member in members]
 
 
 def _members(pairs: list[tuple[str, str | None]]) -> list[Flags]:
-    """A grouped product repeats its flags once per member. One that is given once holds for all."""
+    """Splits a grouped product, which repeats its flags for each member. A flag given once holds for all."""
     lists: dict[str, list[str | None]] = {}
     for name, value in pairs:
         lists.setdefault(name, []).append(value)
     count = max(len(lists.get(name, ())) for name in "mnk")
     if any(len(lists[name]) not in (1, count) for name in ("m", "n", "k", "batch_count") if name in lists):
-        raise Skip("a group whose members do not all have sizes")
+        raise SkippedLine("a group whose members do not all have sizes")
     return [{name: values[min(index, len(values) - 1)] for name, values in lists.items()} for index in range(count)]
 
 
@@ -76,7 +74,7 @@ def _call(flags: Flags, default_type: str, *, batched: bool) -> Call:
     types = [flags.get(f"{matrix}_type", flags.get("r", default_type)) for matrix in "abcd"]
     dtype, *others = (_TYPES.get((name or "").lower()) for name in types)
     if dtype is None:
-        raise Skip(f"unknown type {(types[0] or '')[:20]!r}")
+        raise SkippedLine(f"unknown type {(types[0] or '')[:20]!r}")
     remarks = [MIXED_TYPES] if any(other != dtype for other in others) else []
     if dtype == "float32" and (flags.get("compute_type") == "xf32_r" or flags.get("math_mode") == "1"):
         dtype = "tfloat32"
@@ -93,5 +91,5 @@ def _call(flags: Flags, default_type: str, *, batched: bool) -> Call:
 
 def _is_transposed(letter: str | None) -> bool:
     if letter is None or letter.upper() not in ("N", "T", "C"):
-        raise Skip("a transpose that is not N, T or C")
+        raise SkippedLine("a transpose that is not N, T or C")
     return letter.upper() != "N"

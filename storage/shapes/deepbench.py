@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from warptune.storage.shapes.logs import CONV, GEMM, Call, Skip, has_line, read_log
+from warptune.storage.shapes.logs import CONV, GEMM, Call, SkippedLine, has_line, read_log
 from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import Source
+from warptune.storage.shapes.source import ShapeFile
 
 _TUPLE = re.compile(r"make_tuple\s*\(([^()\n]{0,400})\)")
 _VALUE = re.compile(r"[0-9]{1,18}|true|false")
@@ -17,19 +17,19 @@ def is_deepbench_header(text: str) -> bool:
     return has_line(_TUPLE, text)
 
 
-def read_deepbench_header(source: Source) -> Iterator[Shape]:
+def read_deepbench_header(source: ShapeFile) -> Iterator[Shape]:
     lengths = [values.count(",") + 1 for values in _TUPLE.findall(source.text)]
     is_conv = lengths.count(len(_CONV_ORDER)) > lengths.count(len(_GEMM_ORDER))
-    subject, order = (CONV, _CONV_ORDER) if is_conv else (GEMM, _GEMM_ORDER)
-    return read_log(source, f"a DeepBench list for {subject.name}", subject, lambda text: _line(text, order))
+    schema, order = (CONV, _CONV_ORDER) if is_conv else (GEMM, _GEMM_ORDER)
+    return read_log(source, f"a DeepBench list for {schema.name}", schema, lambda text: _line(text, order))
 
 
 def _line(text: str, order: tuple[str, ...]) -> list[Call]:
     tuples = [[value.strip() for value in values.split(",")] for values in _TUPLE.findall(text.partition("//")[0])]
     if not tuples:
-        raise Skip("no make_tuple(...)")
+        raise SkippedLine("no make_tuple(...)")
     if any(len(values) != len(order) or not all(map(_VALUE.fullmatch, values)) for values in tuples):
-        raise Skip(f"not the values {', '.join(order)}")
+        raise SkippedLine(f"not the values {', '.join(order)}")
     return [Call(dict(zip(order, map(_typed, values), strict=True))) for values in tuples]
 
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import Source
+from warptune.storage.shapes.source import ShapeFile
 from warptune.tasks.errors import ShapesError
 from warptune.tasks.fields import make_geometry
 from warptune.tasks.values import Scalar
+
+Flags = Mapping[str, str | None]  # a command's, without their dashes
 
 _MAX_LINE = 10_000
 DASH = "[-\u2010-\u2015\u2212]"  # word processors change them
@@ -21,18 +23,20 @@ _SHELL = re.compile(r"[0-9]?[<>]|[|&;#]")
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
 
-class Skip(Exception):
-    """Why a line gives no geometry. The text is the same for every line with that fault."""
+class SkippedLine(Exception):
+    """A log's line gives no geometry. The message is the same for every line with that fault."""
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """One call of a library that a log records."""
+
     values: Mapping[str, Scalar]  # in the field names of the built-in
     remarks: Sequence[str] = ()  # on what the geometry leaves out or assumes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Subject:
+class LogSchema:
     """The built-in whose field names a log's reader uses."""
 
     name: str
@@ -40,8 +44,8 @@ class Subject:
     plain: Mapping[str, Scalar]  # the other fields, as an operation that lacks them is taken to have them
 
 
-GEMM = Subject(name="gemm", sizes=("m", "n", "k"), plain={"a_t": False, "b_t": False, "batch": 1, "dtype": "float32"})
-CONV = Subject(
+GEMM = LogSchema(name="gemm", sizes=("m", "n", "k"), plain={"a_t": False, "b_t": False, "batch": 1, "dtype": "float32"})
+CONV = LogSchema(
     name="conv",
     sizes=("n", "c", "h", "w", "k", "filter_h", "filter_w"),
     plain=dict.fromkeys(("pad_h", "pad_w"), 0)
@@ -50,19 +54,19 @@ CONV = Subject(
 )
 
 
-def read_log(source: Source, kind: str, subject: Subject, parse: Callable[[str], list[Call]]) -> Iterator[Shape]:
-    """`parse` gives a line's calls, or raises `Skip`."""
-    if missing := [name for name in subject.sizes if name not in source.fields]:
+def read_log(source: ShapeFile, kind: str, schema: LogSchema, parse: Callable[[str], list[Call]]) -> Iterator[Shape]:
+    """Yields a log's shapes. `parse` gives a line's calls, or raises `SkippedLine`."""
+    if missing := [name for name in schema.sizes if name not in source.fields]:
         raise ShapesError(
             f"{source.name} is {kind}, but {source.operation} has no field {', '.join(missing)}. "
-            f"Use it with `{subject.name}`, or with a spec that has the same fields."
+            f"Use it with `{schema.name}`, or with a spec that has the same fields."
         )
 
     @lru_cache(maxsize=4096)  # a log is mostly repeats
     def outcome(text: str) -> str | list[tuple[dict[str, Scalar], Sequence[str]]]:
         try:
-            return [(_geometry(source, subject, call.values), call.remarks) for call in parse(text)]
-        except Skip as skip:
+            return [(_geometry(source, schema, call.values), call.remarks) for call in parse(text)]
+        except SkippedLine as skip:
             return str(skip)
 
     for number, weight, text in _lines(source):
@@ -76,7 +80,7 @@ def read_log(source: Source, kind: str, subject: Subject, parse: Callable[[str],
 
 
 def has_line(pattern: re.Pattern[str], text: str) -> bool:
-    """Whether it occurs outside comments, which may say where a table came from."""
+    """Whether `pattern` occurs outside comments, which may say where a table came from."""
     for match in pattern.finditer(text):
         if not text[max(match.start() - 300, 0) : match.start()].rpartition("\n")[2].lstrip().startswith(("#", "//")):
             return True
@@ -84,7 +88,7 @@ def has_line(pattern: re.Pattern[str], text: str) -> bool:
 
 
 def flags_of(command: str) -> list[tuple[str, str | None]]:
-    """Names without their dashes, and values. The command ends where the shell would end it."""
+    """Splits a command into flags' names, without dashes, and values. It ends where the shell would end it."""
     flags: list[tuple[str, str | None]] = []
     for word in command.split():
         if _SHELL.match(word):
@@ -95,7 +99,7 @@ def flags_of(command: str) -> list[tuple[str, str | None]]:
         elif flags and flags[-1][1] is None:
             flags[-1] = flags[-1][0], token
         elif token:
-            raise Skip("a word that follows no flag")
+            raise SkippedLine("a word that follows no flag")
         if word.endswith(";"):
             break
     return flags
@@ -104,11 +108,11 @@ def flags_of(command: str) -> list[tuple[str, str | None]]:
 def whole(flags: Mapping[str, str | None], name: str, default: int) -> int:
     text = flags.get(name, str(default))
     if text is None or not re.fullmatch(r"[0-9]{1,18}", text):
-        raise Skip(f"{'-' if len(name) == 1 else '--'}{name} is not a whole number, zero or more")
+        raise SkippedLine(f"{'-' if len(name) == 1 else '--'}{name} is not a whole number, zero or more")
     return int(text)
 
 
-def _lines(source: Source) -> Iterator[tuple[int, int, str]]:
+def _lines(source: ShapeFile) -> Iterator[tuple[int, int, str]]:
     """The number, count and text of each line that may hold a call. A backslash continues one."""
     lines = _COLOUR.sub("", source.text).split("\n")
     held: list[str] = []
@@ -137,15 +141,15 @@ def _is_start_of(text: str, other: str) -> bool:
     return long.startswith(short) and len(short) < len(long)
 
 
-def _geometry(source: Source, subject: Subject, values: Mapping[str, Scalar]) -> dict[str, Scalar]:
+def _geometry(source: ShapeFile, schema: LogSchema, values: Mapping[str, Scalar]) -> dict[str, Scalar]:
     for name, value in values.items():
         field = source.fields.get(name)
-        if field is None and value != subject.plain[name]:
-            raise Skip(f"{name} is not {subject.plain[name]}, and {source.operation} has no such field")
+        if field is None and value != schema.plain[name]:
+            raise SkippedLine(f"{name} is not {schema.plain[name]}, and {source.operation} has no such field")
         if field is not None:
             try:
                 field.convert(value)
             except ValueError as error:
-                raise Skip(f"{name} {error}") from None
+                raise SkippedLine(f"{name} {error}") from None
     given = {name: value for name, value in values.items() if name in source.fields}
     return make_geometry(source.fields, given, source.name)

@@ -3,11 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from warptune.storage.shapes.logs import CONV, DASH, Call, Skip, flags_of, has_line, read_log, whole
+from warptune.storage.shapes.logs import CONV, DASH, Call, Flags, SkippedLine, flags_of, has_line, read_log, whole
 from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import Source
-
-Flags = Mapping[str, str | None]
+from warptune.storage.shapes.source import ShapeFile
 
 _PROGRAM = re.compile(r"MIOpenDriver(?:\.exe)?[\"']?(?=\s)", re.IGNORECASE)
 _SIZE_FLAG = rf"{DASH}+(?:[nHW]|batchsize|in_[hw])\s+[0-9$]"
@@ -59,7 +57,7 @@ def is_driver_log(text: str) -> bool:
     return has_line(_COMMAND, text)
 
 
-def read_driver_log(source: Source) -> Iterator[Shape]:
+def read_driver_log(source: ShapeFile) -> Iterator[Shape]:
     return read_log(source, "a list of MIOpenDriver commands", CONV, _line)
 
 
@@ -69,12 +67,12 @@ def _line(text: str) -> list[Call]:
     _require_plain(flags, sizes)
     mode, passes = flags.get("mode", "conv"), whole(flags, "forw", 0)
     if mode not in ("conv", "trans") or passes > 7:
-        raise Skip("an unknown --mode or --forw")
+        raise SkippedLine("an unknown --mode or --forw")
     sizes = _untransposed(flags, sizes) if mode == "trans" else _padded(flags, sizes)
     if sizes["c"] % sizes["groups"] or sizes["k"] % sizes["groups"]:
-        raise Skip("the groups do not divide the channels")
+        raise SkippedLine("the groups do not divide the channels")
     if any(sizes[axis] + 2 * sizes[f"pad_{axis}"] < _reach(sizes, axis) for axis in "hw"):
-        raise Skip("the filter is larger than the padded image")
+        raise SkippedLine("the filter is larger than the padded image")
     remarks = [f"ignored the unknown flag {name[:40]!r}" for name in flags if name not in _KNOWN]
     if not passes:
         remarks.append("no single direction (-F), so all three, as in the driver")
@@ -89,31 +87,31 @@ def _line(text: str) -> list[Call]:
 
 
 def _command(text: str) -> tuple[str, Flags]:
-    """Some lists start at the verb, and some at the flags."""
+    """Parses a command into its dtype and flags. Some lists start at the verb, and some at the flags."""
     parts = _PROGRAM.split(text)
     if len(parts) > 2:
-        raise Skip("several commands, which may have run into each other")
+        raise SkippedLine("several commands, which may have run into each other")
     command = _VERB.fullmatch(parts[-1])
     if not command or not (len(parts) == 2 or re.search(_SIZE_FLAG, text)):
-        raise Skip("not a MIOpenDriver command")
+        raise SkippedLine("not a MIOpenDriver command")
     verb = command[1] or "conv"
     if verb not in _TYPES:
-        raise Skip(f"{verb[:20]}, not a convolution")
+        raise SkippedLine(f"{verb[:20]}, not a convolution")
     flags = {_LONG.get(name, name): value for name, value in flags_of(command[2])}
     if None in flags.values():
-        raise Skip("a flag with no value")
+        raise SkippedLine("a flag with no value")
     return _TYPES[verb], flags
 
 
 def _require_plain(flags: Flags, sizes: Mapping[str, int]) -> None:
     if whole(flags, "spatial_dim", 2) != 2:
-        raise Skip("not 2-D")
+        raise SkippedLine("not 2-D")
     if whole(flags, "tensor_vect", 0) and "c" not in _layout(flags):
-        raise Skip("vectorised tensors without their layout")
+        raise SkippedLine("vectorised tensors without their layout")
     if any(flags.get(f"{tensor}_cast_type", "-1") != "-1" for tensor in ("in", "wei", "out")):
-        raise Skip("cast types")
+        raise SkippedLine("cast types")
     if not all(size for name, size in sizes.items() if not name.startswith("pad")):
-        raise Skip("a size of zero")
+        raise SkippedLine("a size of zero")
 
 
 def _layout(flags: Flags) -> str:
@@ -128,7 +126,7 @@ def _reach(sizes: Mapping[str, int], axis: str) -> int:
 def _padded(flags: Flags, sizes: dict[str, int]) -> dict[str, int]:
     mode = flags.get("pad_mode", "default")
     if mode not in ("default", "same", "valid"):
-        raise Skip("an unknown --pad_mode")
+        raise SkippedLine("an unknown --pad_mode")
     if mode == "default" or not any(sizes[f"{name}_h"] == sizes[f"{name}_w"] == 1 for name in ("dilation", "filter")):
         return sizes
     pads = {}
@@ -141,11 +139,11 @@ def _padded(flags: Flags, sizes: dict[str, int]) -> dict[str, int]:
 def _untransposed(flags: Flags, sizes: dict[str, int]) -> dict[str, int]:
     """The convolution whose input is the transposed one's output."""
     if sizes["groups"] > 1:
-        raise Skip("transposed with groups, where MIOpen's logger and driver disagree on -k")
+        raise SkippedLine("transposed with groups, where MIOpen's logger and driver disagree on -k")
     ordinary = sizes | {"c": sizes["k"], "k": sizes["c"]}
     for axis in "hw":
         stride, extra = sizes[f"stride_{axis}"], whole(flags, f"trans_output_pad_{axis}", 0)
         if extra >= stride:
-            raise Skip("an output padding as large as the stride")
+            raise SkippedLine("an output padding as large as the stride")
         ordinary[axis] = (sizes[axis] - 1) * stride - 2 * sizes[f"pad_{axis}"] + _reach(sizes, axis) + extra
     return ordinary

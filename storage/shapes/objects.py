@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import WEIGHT, Source, as_weight
+from warptune.storage.shapes.source import WEIGHT, ShapeFile, as_weight
 from warptune.tasks.errors import ShapesError
 
 _START = re.compile(r'(?:[^\S\n]*+(?:(?:#|//).*+)?+\n)*+\s*+(?:\{|\[\s*+(?:[\[\]{"0-9/]|\Z))')
@@ -24,7 +24,7 @@ def is_json(text: str) -> bool:
     return bool(_START.match(text))
 
 
-def read_objects(source: Source) -> Iterator[Shape]:
+def read_objects(source: ShapeFile) -> Iterator[Shape]:
     for line, document in _documents(source):
         if isinstance(document, _Pairs) and len(document) == 1 and isinstance(document[0][1], list):
             name, items = document[0]
@@ -37,7 +37,7 @@ def read_objects(source: Source) -> Iterator[Shape]:
             yield _shape(source, document, source.at(line))
 
 
-def _documents(source: Source) -> Iterator[tuple[int, object]]:
+def _documents(source: ShapeFile) -> Iterator[tuple[int, object]]:
     """Each top-level value, with the line that it starts on."""
     for number, content in enumerate(source.text.split("\n"), 1):
         if _COMMENT.match(content):
@@ -66,7 +66,7 @@ def _explain(error: json.JSONDecodeError) -> str:
     return f"not valid JSON at {after.splitlines()[0][:30]!r}: {error.msg.removesuffix(' at')}."
 
 
-def _shape(source: Source, item: object, where: str) -> Shape:
+def _shape(source: ShapeFile, item: object, where: str) -> Shape:
     if not isinstance(item, _Pairs):
         example = json.dumps(dict.fromkeys(list(source.fields)[:3], 64))
         raise ShapesError(f"{where}: expected an object that names its fields, such as {example}.")
@@ -80,6 +80,6 @@ def _shape(source: Source, item: object, where: str) -> Shape:
     return Shape(shape.geometry, as_weight(rest[WEIGHT], where)) if rest else shape
 
 
-def _values(source: Source, pairs: _Pairs, where: str) -> dict[str, object]:
+def _values(source: ShapeFile, pairs: _Pairs, where: str) -> dict[str, object]:
     names = source.known_names((name for name, _ in pairs), where, "key")
     return {name: value for name, (_, value) in zip(names, pairs, strict=True)}

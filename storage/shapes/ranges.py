@@ -15,7 +15,7 @@ _RANGE = re.compile(r"(-?[0-9]{1,19})\s*\.\.\s*(-?[0-9]{1,19})\s*(?:([*+])\s*([0
 
 
 def parse_shape(text: str, fields: Mapping[str, Field]) -> list[Shape]:
-    """Every combination of the values, with the last one written changing fastest."""
+    """Expands `--shape` into every combination of its values, with the last one written changing fastest."""
     where = f"--shape {text if len(text) <= 80 else text[:77] + '...'}"
     axes = {
         name: _range(value, f"{where}: {name}") if ".." in value and _is_number(fields.get(name)) else [value]

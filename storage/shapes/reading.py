@@ -9,7 +9,7 @@ from warptune.storage.shapes.deepbench import is_deepbench_header, read_deepbenc
 from warptune.storage.shapes.miopen_driver import is_driver_log, read_driver_log
 from warptune.storage.shapes.objects import is_json, read_objects
 from warptune.storage.shapes.shape import Shape, ShapeList, combine
-from warptune.storage.shapes.source import Source
+from warptune.storage.shapes.source import ShapeFile
 from warptune.storage.shapes.table import read_table
 from warptune.storage.shapes.tunableop import is_tunableop, read_tunableop
 from warptune.tasks.errors import ShapesError
@@ -20,7 +20,7 @@ MAX_FILE_BYTES = 64 * 2**20
 _CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # around text pasted from Markdown
 
 # A format is a test of the file's text and a reader. Text that none recognises is read as a table.
-_FORMATS: list[tuple[Callable[[str], bool], Callable[[Source], Iterator[Shape]]]] = [
+_FORMATS: list[tuple[Callable[[str], bool], Callable[[ShapeFile], Iterator[Shape]]]] = [
     (is_bench_log, read_bench_log),
     (is_driver_log, read_driver_log),
     (is_tunableop, read_tunableop),
@@ -31,7 +31,7 @@ _FORMATS: list[tuple[Callable[[str], bool], Callable[[Source], Iterator[Shape]]]
 
 def read_shapes(path: str | Path, operation_name: str, fields: Mapping[str, Field]) -> ShapeList:
     """The geometries in a file, with repeats counted as weights."""
-    source = Source(str(path), _read(path), operation_name, fields)
+    source = ShapeFile(str(path), _read(path), operation_name, fields)
     read = next((read for recognises, read in _FORMATS if recognises(source.text)), read_table)
     shapes = combine([read(source)]) if source.text.strip() else []
     if not shapes:

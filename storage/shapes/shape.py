@@ -9,6 +9,8 @@ from warptune.tasks.values import Scalar
 
 @dataclass(frozen=True, slots=True)
 class Shape:
+    """A geometry, and its weight in the workload."""
+
     geometry: dict[str, Scalar]
     weight: int | float = 1  # how often it occurs
 
@@ -18,6 +20,8 @@ class Shape:
 
 @dataclass(frozen=True, slots=True)
 class ShapeList:
+    """The shapes that a file yields, and notes on its other lines."""
+
     shapes: list[Shape]  # in the order first seen
     notes: list[str]  # what was skipped, and why
 

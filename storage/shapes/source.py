@@ -1,11 +1,10 @@
-"""What every reader of a shape file is given, and the rules that they share."""
+"""What every reader of a shape file is given, and the rules that they share for names, numbers and weights."""
 
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from warptune.storage.shapes.numbers import plain_number
 from warptune.storage.shapes.shape import Shape
 from warptune.tasks.errors import ShapesError, suggest
 from warptune.tasks.fields import Field, make_geometry
@@ -14,17 +13,23 @@ WEIGHT = "weight"
 _MAX_WEIGHT = 1e18
 _LINES_LISTED = 5
 _REASONS_LISTED = 20
+_ONE_GROUP = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])([0-9]{3})")
+_GROUPED = re.compile(r"([+-]?[1-9][0-9]{0,2}([.,'\u2019_\s])[0-9]{3}(?:\2[0-9]{3})*)(?:(?!\2)[.,]([0-9]+))?")
+_DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?")
+_ROUNDED = re.compile(r"[+-]?[1-9][.,]([0-9]+)E\+([0-9]{2})")
 
 
 @dataclass(slots=True)
-class Source:
+class ShapeFile:
+    """A shape file's text, the fields that it is read for, and notes on what was skipped."""
+
     name: str  # of the file, for messages
     text: str  # every line ends in "\n" alone
     operation: str
     fields: Mapping[str, Field]
     notes: list[str] = field(default_factory=list)
     skipped: dict[str, list[int]] = field(default_factory=dict)  # line numbers, by reason
-    remarks: dict[str, list[int]] = field(default_factory=dict)  # likewise, for lines that were read
+    remarks: dict[str, list[int]] = field(default_factory=dict)  # of lines that were read, by remark
 
     def at(self, line: int) -> str:
         return f"{self.name}, line {line}"
@@ -46,7 +51,7 @@ class Source:
         return alike[0] if len(alike) == 1 else None
 
     def known_names(self, written: Iterable[str], where: str, noun: str) -> list[str]:
-        """`known_name` of each. An unknown or repeated one is an error."""
+        """The `known_name` of each column or key. An unknown or repeated one is an error."""
         names: list[str] = []
         for text in written:
             name = self.known_name(text)
@@ -59,7 +64,7 @@ class Source:
         return names
 
     def shape(self, values: Mapping[str, object], where: str, delimiter: str = "") -> Shape:
-        """From values by known name. A blank one takes its field's default."""
+        """Makes a shape from values by known name. A blank one takes its field's default."""
         given: dict[str, object] = {}
         for name, value in values.items():
             if isinstance(value, str) and (value := value.strip()):
@@ -68,7 +73,7 @@ class Source:
                 kind = self.fields[name].type if name in self.fields else float
                 if kind in (int, float):
                     whole = kind is int or (name not in self.fields and delimiter == ",")  # weights are mostly counts
-                    value = plain_number(value, f"{where}: {name}", whole=whole, delimiter=delimiter)
+                    value = _plain_number(value, f"{where}: {name}", whole=whole, delimiter=delimiter)
                 elif kind is bool and value in ("0.0", "1.0"):  # as pandas writes a column that has gaps
                     value = value[0]
             if value is not None and value != "":
@@ -102,3 +107,33 @@ def as_weight(value: object, where: str) -> int | float:
     if not 0 < weight <= _MAX_WEIGHT:
         raise ShapesError(f"{where}: {WEIGHT} must be more than 0 and at most {_MAX_WEIGHT:g}, not {weight:g}.")
     return int(weight) if weight.is_integer() else weight
+
+
+def _plain_number(text: str, what: str, *, whole: bool, delimiter: str) -> str:
+    """`text` as Python would write it. Text that is no number comes back for the field to refuse.
+
+    `whole` says that a whole number is expected, and `delimiter` is the table's, which hints at its locale.
+    """
+    if text.isdigit():
+        return text
+    text = text.replace("\N{MINUS SIGN}", "-")
+    if whole and (rounded := _ROUNDED.fullmatch(text)) and len(rounded[1]) < int(rounded[2]):
+        raise ShapesError(f"{what} is {text!r}, which a spreadsheet may have rounded. Write all of its digits.")
+    if one := _ONE_GROUP.fullmatch(text):
+        return _thousands_or_decimal(text, what, one[1], whole, delimiter)
+    if grouped := _GROUPED.fullmatch(text):
+        return grouped[1].replace(grouped[2], "") + (f".{grouped[3]}" if grouped[3] else "")
+    return text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
+
+
+def _thousands_or_decimal(text: str, what: str, mark: str, whole: bool, delimiter: str) -> str:
+    thousands, decimal = text.replace(mark, ""), text.replace(mark, ".")
+    both_whole = whole and text.endswith("000")
+    if mark == "," and whole and (delimiter == "," or not both_whole):
+        return thousands
+    if mark == "." and delimiter != ";" and not both_whole:
+        return decimal
+    if mark == "." and whole and not both_whole:
+        return thousands
+    other = f"{float(decimal):g}" if decimal.endswith("0") else f"{decimal}0"
+    raise ShapesError(f"{what} is {text!r}, which is ambiguous. Write {thousands} or {other}.")

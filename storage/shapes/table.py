@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import Source
+from warptune.storage.shapes.source import ShapeFile
 from warptune.tasks.errors import ShapesError
 
 _DELIMITERS = ",\t;| "
@@ -15,7 +15,7 @@ _INDEX_NAMES = ("", "Unnamed: 0")  # what pandas and R call their row numbers
 _COMMENT = re.compile(r'[\s"]*#(?![A-Z/0]+[!?]|N/A|NV\b|##+\s*[,;\t|]\s*\w)')  # but not a spreadsheet's error
 
 
-def read_table(source: Source) -> Iterator[Shape]:
+def read_table(source: ShapeFile) -> Iterator[Shape]:
     lines = source.text.split("\n")
     start, delimiter = _find_header(source, lines)
     _skip_titles(source, lines[:start], delimiter)
@@ -50,11 +50,11 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _uncommented(header: str) -> str:
-    """numpy.savetxt writes its header as a comment."""
+    """Removes a header's `#`: numpy.savetxt writes it as a comment."""
     return header.lstrip(" ").removeprefix("#")
 
 
-def _find_header(source: Source, lines: list[str]) -> tuple[int, str]:
+def _find_header(source: ShapeFile, lines: list[str]) -> tuple[int, str]:
     """The index and delimiter of the first line that is a whole header, or else of the one most like it."""
     best, best_score = (0, ""), (False, False, 0)
     required = {name for name, field in source.fields.items() if field.default is None}
@@ -80,7 +80,7 @@ def _find_header(source: Source, lines: list[str]) -> tuple[int, str]:
     return best
 
 
-def _skip_titles(source: Source, lines: list[str], delimiter: str) -> None:
+def _skip_titles(source: ShapeFile, lines: list[str], delimiter: str) -> None:
     required = sum(field.default is None for field in source.fields.values())
     for number, line in enumerate(lines, 1):
         cells = [cell.strip(' "') for cell in line.split(delimiter)]
@@ -93,12 +93,12 @@ def _skip_titles(source: Source, lines: list[str], delimiter: str) -> None:
             source.skip(number, "above the header")
 
 
-def _is_header(source: Source, cells: list[str]) -> bool:
+def _is_header(source: ShapeFile, cells: list[str]) -> bool:
     names = (cell for cell in cells if cell not in _INDEX_NAMES)
     return all(not cell[0].isdigit() and source.known_name(cell) for cell in names)
 
 
-def _columns(source: Source, cells: list[str], line: int) -> list[str]:
+def _columns(source: ShapeFile, cells: list[str], line: int) -> list[str]:
     """A known name for each column, or "" where it has none."""
     cells = ["" if cell in _INDEX_NAMES else cell for cell in cells]
     names = iter(source.known_names(filter(None, cells), source.at(line), "column"))
@@ -109,7 +109,7 @@ def _columns(source: Source, cells: list[str], line: int) -> list[str]:
     return columns
 
 
-def _row(source: Source, columns: list[str], cells: list[str], line: int, delimiter: str) -> Shape:
+def _row(source: ShapeFile, columns: list[str], cells: list[str], line: int, delimiter: str) -> Shape:
     where = source.at(line)
     if any(columns[len(cells) :]):
         raise ShapesError(

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from warptune.storage.shapes.blas import MIXED_TYPES
-from warptune.storage.shapes.logs import GEMM, Call, Skip, has_line, read_log
+from warptune.storage.shapes.logs import GEMM, Call, SkippedLine, has_line, read_log
 from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import Source
+from warptune.storage.shapes.source import ShapeFile
 
 _TYPES = {
     "float": "float32",
@@ -32,22 +32,22 @@ def is_tunableop(text: str) -> bool:
     return has_line(_SIGN, text)
 
 
-def read_tunableop(source: Source) -> Iterator[Shape]:
+def read_tunableop(source: ShapeFile) -> Iterator[Shape]:
     return read_log(source, "a TunableOp file of matrix products", GEMM, _line)
 
 
 def _line(text: str) -> list[Call]:
     row = _ROW.search(text)
     if not row:
-        raise Skip("a validator" if "Validator" in text else "not the signatures of a matrix product")
+        raise SkippedLine("a validator" if "Validator" in text else "not the signatures of a matrix product")
     if text.count("TunableOp_") > 1:
-        raise Skip("several rows that have run into each other")
+        raise SkippedLine("several rows that have run into each other")
     types, transposes, again, m, n, k, batch = row.groups()
     if transposes.lower() != again or ("StridedBatched" in row[0]) != (batch is not None):
-        raise Skip("signatures that contradict each other")
+        raise SkippedLine("signatures that contradict each other")
     first = _A_TYPE.fullmatch(types)
     if not first:
-        raise Skip(f"unknown type {types!r}")
+        raise SkippedLine(f"unknown type {types!r}")
     sizes = {"m": int(m), "n": int(n), "k": int(k), "batch": int(batch or 1)}
     values = {**sizes, "a_t": again[0] == "t", "b_t": again[1] == "t"}
     mixed = first[2] not in (None, f"{first[1]}_{first[1]}")

@@ -117,7 +117,7 @@ VALUES = st.one_of(st.integers(-9, 9), st.booleans(), st.sampled_from([2.0, 0.5,
 @given(st.lists(st.dictionaries(st.sampled_from("mnk"), VALUES), min_size=1, max_size=6))
 def test_geometries_of_any_fields_are_known_again_after_a_merge(tmp_path_factory, geometries):
     path = tmp_path_factory.mktemp("saved") / "learnt.json"
-    dispatched.save(path, [dispatched.Result("op", "cpu", one, {"a": (1.0,)}, "a") for one in geometries])
+    dispatched.save(path, [dispatched.DispatchResult("op", "cpu", one, {"a": (1.0,)}, "a") for one in geometries])
     run, *records = read_foreign(path).records
     stored = [from_key(one.geometry) for one in records if isinstance(one, Final)]
     types = {name: field.type for name, field in run.operations[0].fields.items()}

@@ -6,7 +6,7 @@ import pytest
 
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, write_run
 from warptune.cli import rates
-from warptune.cli.sides import read_db, rivals
+from warptune.cli.diff import read_db, rivals
 from warptune.tasks.errors import OptionError
 from warptune.tasks.values import as_key
 

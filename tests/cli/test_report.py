@@ -8,7 +8,7 @@ import pytest
 
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run, wrong
 from warptune.cli.report import results
-from warptune.cli.report.facts import Request, gather
+from warptune.cli.report.facts import ReportRequest, gather
 from warptune.cli.report.page import page
 from warptune.storage.merging import merge
 from warptune.storage.perfdb import PerfDb
@@ -23,7 +23,7 @@ BOTH = operation(solvers=("tiled", "library"), builds={"tiled": "b1", "library":
 
 
 def facts_of(db, **request):
-    return gather(PerfDb.open(db), Request(db="db", **request))
+    return gather(PerfDb.open(db), ReportRequest(db="db", **request))
 
 
 def text_of(markup):

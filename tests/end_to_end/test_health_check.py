@@ -26,7 +26,8 @@ def test_bench_gives_bandwidths_beside_those_of_another_machine(project):
 
     db = PerfDb.open(project.folder / "perfdb")
     operations = [dataclasses.replace(record, device=OTHER) for record in current_operations(db).values()]
-    write_run(project.folder / "other", start(*operations), *map(on_other_machine, last_finals(db).values()))
+    finals = [final.record() for final in last_finals(db).values()]
+    write_run(project.folder / "other", start(*operations), *map(on_other_machine, finals))
     report = project.json("bench", "memory", "--against", "other", "--across-devices", "--device", "cpu")
 
     mean = report["mean_rates"][-1]

@@ -70,7 +70,7 @@ def test_a_live_writer_and_a_reader_do_not_notice(path):
     writer.add(trial(9))
     writer.close()
 
-    assert (len({first, *trials}), len(list(reader.trials())), reader.problems) == (13, 14, [])
+    assert (len({first, *trials}), len(list(reader.trials())), reader.damage) == (13, 14, [])
     assert compact(PerfDb.open(path)).repeated_rows == 0
 
 
@@ -81,7 +81,7 @@ def test_a_damaged_file_stays_and_is_named(path):
 
     compact(db)
 
-    assert damaged.exists() and str(damaged) in db.problems[0]
+    assert damaged.exists() and str(damaged) in db.damage[0]
     assert len(list(PerfDb.open(path).trials())) == 7
 
 

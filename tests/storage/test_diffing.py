@@ -5,10 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.perfdb_records import CPU, GPU
-from warptune.storage.diffing import Kind, diff
+from warptune.storage.diffing import ChangeKind, diff
 from warptune.tasks.records import Entry
 
-MIRRORED = {Kind.SLOWER: Kind.FASTER, Kind.FASTER: Kind.SLOWER, Kind.ADDED: Kind.REMOVED, Kind.REMOVED: Kind.ADDED}
+MIRRORED = {
+    ChangeKind.SLOWER: ChangeKind.FASTER,
+    ChangeKind.FASTER: ChangeKind.SLOWER,
+    ChangeKind.ADDED: ChangeKind.REMOVED,
+    ChangeKind.REMOVED: ChangeKind.ADDED,
+}
 
 
 def entry(n=1, time_us=100.0, noise=0.0, **changes):

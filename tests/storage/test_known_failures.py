@@ -149,7 +149,7 @@ def test_a_crash_that_cuts_the_last_write_keeps_the_trials_before_it(tmp_path):
     writer.close()
 
     db = PerfDb.open(crashed)
-    assert (len(History(db, "scale", GPU, "warm").past(geometry())), db.problems) == (5, [])
+    assert (len(History(db, "scale", GPU, "warm").past(geometry())), db.damage) == (5, [])
 
 
 def test_a_compiler_upgrade_makes_only_its_own_results_stale_and_not_missing(tmp_path):
@@ -165,7 +165,8 @@ def test_a_compiler_upgrade_makes_only_its_own_results_stale_and_not_missing(tmp
     report = merge([tmp_path / "new"], tmp_path / "old")
 
     assert (report.stale_trials, report.stale_finals, picks(tmp_path / "old")) == (2, 1, [(7, True)])
-    old_winner = last_finals(PerfDb.open(tmp_path / "old"))["scale", GPU, geometry(), "warm", "time"].contestants[0]
+    old_final = last_finals(PerfDb.open(tmp_path / "old"))["scale", GPU, geometry(), "warm", "time"]
+    old_winner = old_final.record().contestants[0]
     assert old_winner.config == as_key({"tile": 3})
 
 

@@ -24,8 +24,8 @@ def test_a_selection_that_it_changes_says_so(path, pattern):
 
     db = PerfDb.open(path)
 
-    assert select(db) != expected and not whole.problems
-    assert [f"{pattern.partition('/')[0]} lacks rows of run" in problem for problem in db.problems] == [True]
+    assert select(db) != expected and not whole.damage
+    assert [f"{pattern.partition('/')[0]} lacks rows of run" in problem for problem in db.damage] == [True]
 
 
 def test_a_merge_names_the_source_that_lacks_it(path, tmp_path):

@@ -36,7 +36,7 @@ def sources(tmp_path_factory):
 
 def state(path):
     db = PerfDb.open(path)
-    return everything(db), select(db), db.problems
+    return everything(db), select(db), db.damage
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=15)

@@ -39,7 +39,7 @@ def test_records_come_back_equal_and_numbered_across_tables(tmp_path):
     assert unnumbered(db) == one_of_each()
     assert [trial.seq for trial in db.trials()] == [2, 3, 4]
     assert db.finals()[0].id == ids[4]
-    assert db.problems == []
+    assert db.damage == []
 
 
 def test_missing_columns_take_defaults_and_unknown_ones_are_ignored(tmp_path):
@@ -83,7 +83,7 @@ def test_a_snapshot_names_a_run_whose_file_was_deleted(tmp_path):
     db = PerfDb.open(f"{tmp_path}@{run}")
 
     assert list(db.trials()) == []
-    assert f"lacks rows of run {run}" in db.problems[0]
+    assert f"lacks rows of run {run}" in db.damage[0]
 
 
 def test_files_of_many_runs_leave_the_answers_as_they_were(tmp_path):
@@ -116,7 +116,7 @@ def test_a_reader_survives_files_being_joined_under_it(tmp_path):
 
     assert len(list(tmp_path.glob("trials/*"))) == 1
     assert [trial.seq for trial in (first, *trials)] == list(range(1, 11))
-    assert db.problems == []
+    assert db.damage == []
 
 
 def test_an_open_db_sees_later_runs_once(tmp_path):
@@ -144,7 +144,7 @@ def test_flipped_bits_and_truncations_are_named_and_spare_the_rest(tmp_path):
         read = [record for table in everything(db) for record in table]
 
         assert read == [record for record in whole if not (record.run in path.name and record.seq in held)]
-        assert len(db.problems) == 1 and str(path) in db.problems[0]
+        assert len(db.damage) == 1 and str(path) in db.damage[0]
         path.write_bytes(data)
 
 
@@ -165,7 +165,7 @@ def test_foreign_files_are_named_and_hidden_ones_ignored(tmp_path):
     db = PerfDb.open(tmp_path)
 
     assert (len(list(db.trials())), db.finals()) == (1, [])
-    assert [Path(problem.split()[0]).name[:11] for problem in db.problems] == ["mine.parque", "trials.link"]
+    assert [Path(problem.split()[0]).name[:11] for problem in db.damage] == ["mine.parque", "trials.link"]
 
 
 @pytest.mark.parametrize("name", ["me@home", "sp ace %20 #é", os.fsdecode(b"latin\xe9"), "s3:"])

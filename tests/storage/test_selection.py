@@ -19,7 +19,7 @@ from support.projects import Project
 from warptune.storage.merging import merge
 from warptune.storage.outcomes import outcomes
 from warptune.storage.perfdb import PerfDb
-from warptune.storage.selection import Selection, current_operations, select
+from warptune.storage.selection import Contest, Selection, current_operations, select
 from warptune.tasks.fields import Field
 from warptune.tasks.records import Entry
 
@@ -29,7 +29,7 @@ def picks(path):
 
 
 def standing(path, *newest, n=64):
-    verdicts = Selection(PerfDb.open(path), newest).verdicts(("scale", GPU, geometry(n), "warm", "time"))
+    verdicts = Selection(PerfDb.open(path), newest).verdicts(Contest("scale", GPU, geometry(n), "warm", "time"))
     return [verdict.final.record() for verdict in verdicts]
 
 
@@ -200,4 +200,4 @@ def test_selection_reads_no_ordinary_trials(tmp_path):
     next(tmp_path.glob("trials/*")).write_bytes(b"")
     db = PerfDb.open(tmp_path)
 
-    assert (len(select(db)), db.problems) == (1, [])
+    assert (len(select(db)), db.damage) == (1, [])

@@ -105,7 +105,7 @@ def test_joining_keeps_a_damaged_file_and_the_rows_around_it(tmp_path):
 
     db = PerfDb.open(tmp_path)
     assert [trial.seq for trial in db.trials()] == [1, 3]
-    assert str(damaged) in db.problems[0]
+    assert str(damaged) in db.damage[0]
 
 
 def test_tables_appear_after_those_that_they_rest_on(tmp_path, monkeypatch):
@@ -149,7 +149,7 @@ print(added)
     assert from_add == from_close
     assert from_add.startswith(f"cannot write to {tmp_path / 'trials'}: file too large")
     db = PerfDb.open(tmp_path)
-    assert (len(list(db.trials())), db.problems) == (int(added), [])
+    assert (len(list(db.trials())), db.damage) == (int(added), [])
     assert list(tmp_path.glob("*/*.tmp")) == []
 
 
@@ -179,7 +179,7 @@ while True:
     assert set(acknowledged) <= {final.id for final in db.finals()}
     assert {(final.run, final.seq - 1) for final in db.finals()} <= set(trials)
     assert len(trials) == len(set(trials))
-    assert (len(db.runs()), db.problems) == (4, [])
+    assert (len(db.runs()), db.damage) == (4, [])
 
 
 def test_readers_see_every_saved_row_once_among_busy_writers(tmp_path, monkeypatch):
@@ -203,6 +203,6 @@ def test_readers_see_every_saved_row_once_among_busy_writers(tmp_path, monkeypat
             done, expected, db = all(writer.done() for writer in writers), set(saved), PerfDb.open(tmp_path)
             seen = [f"{trial.run}:{trial.seq}" for trial in db.trials()]
             assert expected <= set(seen)
-            assert (len(seen), db.problems) == (len(set(seen)), [])
+            assert (len(seen), db.damage) == (len(set(seen)), [])
     assert [writer.result() for writer in writers] == [None] * 8
     assert len(seen) == 160

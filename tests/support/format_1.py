@@ -1,6 +1,6 @@
 """What tests/storage/format-1/ holds. The first release wrote those files, so neither they nor these values change."""
 
-from warptune.storage.dispatched import Result
+from warptune.storage.dispatched import DispatchResult
 from warptune.tasks.fields import Field
 from warptune.tasks.records import Contestant, Final, OperationRecord, RankSummary, Run, Section, Trial
 
@@ -118,6 +118,6 @@ def imported():
 
 RUNS = [list(run()) for run in (for_time, for_energy, imported)]
 DISPATCHED = [
-    Result("blur", CPU, {"n": 8, "mode": "é"}, {"loop": (1.0, 1.5), "fft": (4.0,)}, "fft"),
-    Result("blur", GPU, {"n": 4096, "scale": 0.5, "wrap": True}, {"fft": (20.0,)}, "fft"),
+    DispatchResult("blur", CPU, {"n": 8, "mode": "é"}, {"loop": (1.0, 1.5), "fft": (4.0,)}, "fft"),
+    DispatchResult("blur", GPU, {"n": 4096, "scale": 0.5, "wrap": True}, {"fft": (20.0,)}, "fft"),
 ]
