@@ -158,6 +158,11 @@ def test_the_harness_runs_all_of_a_solver_and_survives_its_faults(tmp_path):
     )
     assert builtins.check(operation, "cuda", [{"n": 1}, {"n": 37}, {"n": 100}]) == 2
     assert len(builtins.compile_for_gpus(operation, "cuda", {"n": 1})) == 2
-    for n, message in {2: "out differs", 3: "past the end of its", 4: "n=4.*Segmentation", 100: "refuses"}.items():
+    for n, message in {
+        2: "out differs",
+        3: "past the end of its",
+        4: "(?s)n=4.*illegal address",
+        100: "refuses",
+    }.items():
         with pytest.raises(AssertionError, match=message):
             builtins.check(operation, "cuda", [{"n": n}])

@@ -446,3 +446,8 @@ def test_a_rank_and_a_program_launch_it_as_the_compiler_asks(workshop, monkeypat
     for by, message in [(5, "by must be a multiple of 16"), (2**40, "cannot hold")]:
         with pytest.raises(wt.WarptuneError, match=message):
             kernel(out, x, by, 100)
+
+    gpu.calls.clear()
+    nowhere = shifting(params={"BLOCK": [64], "num_warps": [8]}, grid=lambda g, c: 0)
+    bind(nowhere, "triton", {"BLOCK": 64, "num_warps": 8}, N, stub_gpu.device())(out, x, 32, 100)
+    assert not gpu.calls["launch"]

@@ -29,6 +29,7 @@ struct Narrow {
   Narrow& operator+=(Narrow other) { return *this = *this + other; }
   Narrow& operator-=(Narrow other) { return *this = *this - other; }
   Narrow& operator*=(Narrow other) { return *this = *this * other; }
+  Narrow& operator/=(Narrow other) { return *this = *this / other; }
   friend Narrow operator+(Narrow a, Narrow b) { return double(a) + double(b); }
   friend Narrow operator-(Narrow a, Narrow b) { return double(a) - double(b); }
   friend Narrow operator*(Narrow a, Narrow b) { return double(a) * double(b); }

@@ -35,7 +35,8 @@ def has_real_driver():
 @functools.cache
 def install():
     watch_nvrtc()
-    _patch({"cupy_backends.cuda.api.runtime": _redirect_runtime, "cupy.cuda.thrust": thrust.replace})
+    _patch({"cupy_backends.cuda.api.runtime": _redirect_runtime, "cuda.bindings.cyruntime": _redirect_bindings})
+    _patch({"cupy.cuda.thrust": thrust.replace})
 
 
 @functools.cache
@@ -139,7 +140,7 @@ def _address(function):
 
 
 def _redirect_runtime(module):
-    """CuPy links the CUDA runtime statically, so each of its functions is made to start with a jump."""
+    """CuPy 14.2 links the CUDA runtime statically, so each of its functions is made to start with a jump."""
     driver, found = connect()
     offsets = json.loads((found / "runtime.json").read_text())
     base = _address(ctypes.CDLL(module.__file__).PyInit_runtime) - offsets.pop("PyInit_runtime")
@@ -147,3 +148,11 @@ def _redirect_runtime(module):
         if function := getattr(driver, name, None):
             ctypes.CDLL(None).mprotect(ctypes.c_void_p((base + offset) & ~4095), 8192, 7)
             ctypes.memmove(base + offset, b"\x48\xb8" + struct.pack("Q", _address(function)) + b"\xff\xe0", 12)
+
+
+def _redirect_bindings(module):
+    """Later versions call it through cuda.bindings, and take the addresses from its capsules."""
+    driver, _ = connect()
+    for name, capsule in module.__pyx_capi__.items():
+        if function := getattr(driver, name, None):
+            ctypes.pythonapi.PyCapsule_SetPointer(ctypes.py_object(capsule), function)

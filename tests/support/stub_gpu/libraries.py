@@ -44,17 +44,19 @@ def build():
     """Gives their folder. Its runtime.json says where each function lies in CuPy's copy of the CUDA runtime."""
     backends = Path(importlib.util.find_spec("cupy_backends").origin).parent
     runtime, cublas = (next(backends.glob(f"cuda/{name}.*.so")) for name in ("api/runtime", "libs/cublas"))
-    driver, nvml = (_functions(name) for name in ("cuda_api.py", "nvml_api.py"))
-    key = repr([driver, nvml, Path(__file__).read_text(), runtime.name, runtime.stat().st_size, cublas.stat().st_size])
+    driver, nvml, blas = (_functions(f"{name}_api.py") for name in ("cuda", "nvml", "cublas"))
+    wheel = next(backends.parent.glob("cupy_cuda*.dist-info")).name
+    key = repr([driver, nvml, blas, Path(__file__).read_text(), runtime.name, wheel])
     folder = CACHE / f"libraries-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     if not folder.exists():
         CACHE.mkdir(exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=CACHE))
         _link(scratch, "libcuda.so.1", driver, _DRIVER)
         _link(scratch, "libnvidia-ml.so.1", nvml)
-        wanted = re.findall(r" (cublas\w+)@+(\S+)", _symbols(cublas, "--dynamic", "--undefined-only"))
-        _link(scratch, wanted[0][1], [name for name, _ in wanted])
-        _link(scratch, wanted[0][1].replace("cublas", "cublasLt"), [])
+        wanted = re.findall(r" (cublas\w+)@", _symbols(cublas, "--dynamic", "--undefined-only"))
+        major = re.match(r"cupy_cuda(\d+)", wheel)[1]
+        _link(scratch, f"libcublas.so.{major}", {*blas, *wanted})
+        _link(scratch, f"libcublasLt.so.{major}", [])
         offsets = re.findall(r"^(\w+) [tT] (cuda[A-Z]\w+|PyInit_runtime)$", _symbols(runtime), re.MULTILINE)
         (scratch / "runtime.json").write_text(json.dumps({name: int(offset, 16) for offset, name in offsets}))
         try:
@@ -65,7 +67,7 @@ def build():
 
 
 def _functions(file):
-    return sorted(set(re.findall(r"(?:^def |^|(?<== ))((?:cu|nvml)[a-z]*[A-Z]\w+)", (HERE / file).read_text(), re.M)))
+    return sorted(set(re.findall(r"\b((?:cu|nvml)[a-z]*[A-Z]\w+)(?=[(,]| =)", (HERE / file).read_text())))
 
 
 def _symbols(library, *options):
