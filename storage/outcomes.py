@@ -11,7 +11,7 @@ from warptune.storage.scanning import batches
 from warptune.storage.selection import Selection, Wanted, is_stale
 from warptune.storage.tables import TRIALS, WRONG, to_values
 from warptune.tasks.causes import cause_of, without_numbers
-from warptune.tasks.records import Status
+from warptune.tasks.records import HOST_BOUND, Status
 
 NO_FAILURES = frozenset({Status.OK, Status.TOO_SLOW, UNTIMED})
 _KEY = ("operation", "device", "geometry", "solver", "build", "status", "objective")
@@ -43,6 +43,8 @@ class Outcomes:
     tried: set[tuple[str, str, str]] = field(default_factory=set)
     """The operations, devices and geometries that have a trial for the selected objective."""
     causes: list[Cause] = field(default_factory=list)  # most common first. Past a limit, new ones are not kept
+    host_bound: set[tuple[str, str]] = field(default_factory=set)
+    """The operations and solvers of which some times include the host's."""
     stale: int = 0
 
     @property
@@ -68,6 +70,8 @@ def outcomes(db: PerfDb, selection: Selection, wanted: Wanted) -> Outcomes:
             checked = to_values(table["checked"]) if "checked" in table.schema.names else [True] * len(table)
             keys = list(zip(*(to_values(table[name]) for name in _KEY), checked, strict=True))
             failing = set()
+            details = to_values(table["detail"])
+            host_bound = {key for key, detail in zip(keys, details, strict=True) if detail == HOST_BOUND}
             for key, count in Counter(keys).items():
                 operation, device, geometry, solver, build, status, objective, is_checked = key
                 if not wanted(operation, device, geometry):
@@ -78,6 +82,8 @@ def outcomes(db: PerfDb, selection: Selection, wanted: Wanted) -> Outcomes:
                 found.statuses[operation, solver][status] += count
                 if status != UNTIMED and objective == selection.objective(operation, device):
                     found.tried.add((operation, device, geometry))
+                if key in host_bound:
+                    found.host_bound.add((operation, solver))
                 if status not in NO_FAILURES:
                     failing.add(key)
             if failing:

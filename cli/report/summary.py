@@ -106,6 +106,8 @@ def _remarks(facts: ReportData) -> Iterator[str]:
     if frugal := sum(entry.objective == Objective.ENERGY for entry in entries):
         amount = count(frugal, "geometry")
         yield f"Selected for least energy, so perhaps not the fastest: {amount}. Speed-ups are of time."
+    if solvers := [f"{solver} of {operation}" for operation, solver in sorted(facts.outcomes.host_bound)]:
+        yield f"Host-bound, so some speed-ups over them include Python's own time: {legible(', '.join(solvers), 300)}."
     if facts.outcomes.stale:
         yield f"Left out: {count(facts.outcomes.stale, 'trial')} of solvers that have changed since."
 

@@ -15,6 +15,7 @@ from warptune.storage.perfdb import PerfDb
 from warptune.storage.standings import PeakSource
 from warptune.tasks.errors import OptionError
 from warptune.tasks.fields import Field
+from warptune.tasks.records import HOST_BOUND
 from warptune.tasks.values import as_key
 
 GIB = 2.0**30
@@ -39,6 +40,16 @@ def test_a_db_tuned_for_energy_is_judged_by_energy(tmp_path):
 
     assert "Selected configs use 75% of the defaults' energy, over 1 geometry" in text
     assert "Over the default 0.80x" in text and "Speed-ups are of time" in text
+
+
+@pytest.mark.parametrize(("build", "is_named"), [("b1", True), ("older", False)])
+def test_a_solver_whose_current_times_are_host_bound_is_named(tmp_path, build, is_named):
+    marked = replace(trial(), solver="library", build=build, detail=HOST_BOUND)
+    write_run(tmp_path, start(BOTH), trial(), marked)
+
+    text = text_of(page(facts_of(tmp_path)))
+
+    assert (f"Python's own time: library of {marked.operation}." in text, "Host-bound" in text) == (is_named, is_named)
 
 
 def library(time_us):
