@@ -8,12 +8,12 @@ On a GPU, picks are timed again against the leaders, and `sgemm` is also tuned b
 """
 
 import argparse
+import contextlib
 import importlib
 import json
 import math
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -24,6 +24,7 @@ from pathlib import Path
 import numpy as np
 import retiming
 import targets
+from cold_runs import timed_run
 
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.builds import Build
@@ -37,39 +38,29 @@ LEADERS = 12  # of warptune's exhaustive search: the true best is taken to be am
 COMPILES_SAMPLED = 20
 
 
-def timed_run(name, folder, *command):
-    """Gives its stdout and its wall time."""
-    with tempfile.TemporaryDirectory() as caches:
-        cold = dict.fromkeys(("WARPTUNE_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"), caches)
-        environment, started = os.environ | cold | {"WORKLOAD": name}, time.perf_counter()
-        done = subprocess.run([sys.executable, *map(str, command)], cwd=folder, env=environment, capture_output=True)
-    if done.returncode:
-        sys.exit(done.stderr.decode(errors="replace"))
-    return done.stdout, time.perf_counter() - started
-
-
 def run_warptune(name, folder, db, *options):
-    out, wall_s = timed_run(
-        name, folder, "-m", "warptune.cli", "tune", WORKLOADS / "specs.py", "--json", "--db", db, *options
-    )
+    os.environ["WORKLOAD"] = name
+    tune = ("-m", "warptune.cli", "tune", WORKLOADS / "specs.py", "--json", "--db", folder / db)
+    out, wall_s = timed_run(tempfile.mkdtemp(dir=folder), *tune, *options)
     return json.loads(out), wall_s
 
 
-def run_kernel_tuner(name, folder, script, *options):
+def run_kernel_tuner(folder, script, *options):
     """Gives a line for each geometry, and the seconds that went on starting up."""
-    out, wall_s = timed_run(name, folder, WORKLOADS / script, *options)
-    lines = [json.loads(line) for line in out.splitlines() if line.startswith(b"{")]
+    with contextlib.chdir(folder):  # where its C back end leaves files
+        out, wall_s = timed_run(tempfile.mkdtemp(dir=folder), WORKLOADS / script, *options)
+    lines = [json.loads(line) for line in out.splitlines() if line.startswith("{")]
     return lines, wall_s - sum(line["wall_s"] for line in lines)
 
 
 def compare_speed(name, folder):
     ours, our_s = run_warptune(name, folder, "exhaustive", "--strategy", "exhaustive")
     if name == "cpu_gemm":
-        lines, start_s = run_kernel_tuner(name, folder, "kernel_tuner_c_baseline.py", 8, 30)
+        lines, start_s = run_kernel_tuner(folder, "kernel_tuner_c_baseline.py", 8, 30)
     else:
         # All of one geometry of transpose, so that its pick can be judged.
         sample = ["--geometries", 1, *([] if name == "transpose" else ["--strategy", "random_sample", "--evals", 100])]
-        lines, start_s = run_kernel_tuner(name, folder, "kernel_tuner_baseline.py", name, *sample)
+        lines, start_s = run_kernel_tuner(folder, "kernel_tuner_baseline.py", name, *sample)
     trials, sampled = ours["measured"] + ours["reused"], sum(line["trials"] for line in lines)
     their_s = start_s + trials * sum(line["wall_s"] for line in lines) / sampled
     print(f"{name}: {trials:,} trials ({ours['reused']:,} of them identical binaries), {ours['compiled']:,} compiles")
@@ -105,20 +96,25 @@ def launcher(workload, geometry, config, arguments):
     return partial(kernel, grid, (config["block_size_x"], config["block_size_y"]), arguments)
 
 
-def true_times_us(workload, geometry, configs):
-    clock, given = retiming.GpuGraphs(), workload.arguments(geometry, np.random.default_rng(0))
-    arguments = tuple(clock.place(value) if value.ndim else value for value in given)
-    return clock.times_us([launcher(workload, geometry, config, arguments) for config in configs])
+def true_times_us(name, cases):
+    """For each pair of a geometry and some configs, their times."""
+    workload, clock, times = importlib.import_module("sizes").load(name), retiming.GpuGraphs(), []
+    if os.environ.get("SMALL_WORKLOADS"):
+        clock.rounds = clock.most_calls = 2
+    for geometry, configs in cases:
+        given = workload.arguments(geometry, np.random.default_rng(0))
+        arguments = tuple(clock.place_all(given))
+        times.append(clock.times_us([launcher(workload, geometry, config, arguments) for config in configs]))
+    return times
 
 
 def losses(name, trials, picks):
     """How much slower than the true best each pick is. `picks` are pairs of a geometry and a config."""
-    workload = importlib.import_module("sizes").load(name)
     ranked = defaultdict(list)
     for trial in sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us):
         ranked[trial.geometry].append(from_key(trial.config))
-    times = (true_times_us(workload, g, [config, *ranked[as_key(g)][:LEADERS]]) for g, config in picks)
-    return [own[0] / min(own) - 1 for own in times]
+    cases = [(geometry, [config, *ranked[as_key(geometry)][:LEADERS]]) for geometry, config in picks]
+    return [own[0] / min(own) - 1 for own in retiming.apart(true_times_us, name, cases)]
 
 
 def picks_of(entries):
@@ -146,7 +142,7 @@ def compare_search(name, folder, trials, their_budgets):
     targets.report(quality >= 0.99 and our_s <= 30, figure, "0.99 in 30 s")
     for evals in their_budgets:
         sample = ["--geometries", 1, "--strategy", "genetic_algorithm", "--evals", evals]
-        lines, start_s = run_kernel_tuner(name, folder, "kernel_tuner_baseline.py", name, *sample)
+        lines, start_s = run_kernel_tuner(folder, "kernel_tuner_baseline.py", name, *sample)
         theirs, their_s = (
             1 / (1 + losses(name, trials, picks_of(lines))[0]),
             start_s + len(ours["selected"]) * lines[0]["wall_s"],

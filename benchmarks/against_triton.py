@@ -13,7 +13,6 @@ import importlib.util
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,23 +20,12 @@ from functools import partial
 from pathlib import Path
 
 import targets
+from cold_runs import timed_run
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "triton_matmul"
 sys.path.insert(0, str(EXAMPLE))
 ROUNDS, ROUND_MS = 5, 10
 NOISE = 0.01  # between two timings of one config
-
-
-def timed_run(caches, *command, given=None):
-    """Gives its JSON and its wall time. `caches` is a new folder."""
-    names = ("WARPTUNE_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
-    environment, started = os.environ | dict.fromkeys(names, str(caches)), time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, *map(str, command)], input=json.dumps(given), env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout), time.perf_counter() - started
 
 
 def matrices(shape):
@@ -122,7 +110,9 @@ def compare(device, sample, folder):
     sampled = [shapes[5 * n % len(shapes)] for n in range(sample)]
     tune = ["tune", EXAMPLE / "spec.py", "--strategy", "exhaustive", "--ranks", 1, "--db", folder / "db", "--json"]
     ours, our_s = timed_run(folder / "ours", "-m", "warptune.cli", *tune)
-    theirs, spent_s = timed_run(folder / "theirs", __file__, "--peer", given={"shapes": sampled, "configs": configs})
+    given = json.dumps({"shapes": sampled, "configs": configs})
+    theirs, spent_s = timed_run(folder / "theirs", __file__, "--peer", given=given)
+    ours, theirs = json.loads(ours), json.loads(theirs)
     their_s = spent_s + (len(shapes) - sample) * statistics.fmean(result["seconds"] for result in theirs[1:])
 
     print(f"{len(shapes)} shapes, {len(configs)} configs, on one {device.name} and {len(os.sched_getaffinity(0))} CPUs")

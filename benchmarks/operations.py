@@ -14,15 +14,14 @@ import json
 import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 import retiming
 import targets
+from cold_runs import timed_run
 
 import warptune as wt
 from warptune.kernels import bind
@@ -95,29 +94,21 @@ def times_by_role(clock, operation, geometry, picks, values):
     return {role: times[distinct.index(pick)] for role, pick in picks.items()}
 
 
-def warptune(*arguments):
-    """Gives the command's JSON. Its progress and its errors pass through."""
-    command = [sys.executable, "-m", "warptune.cli", *map(str, arguments), "--json"]
-    # Not subprocess.run, which on Ctrl-C would kill the command while it saves.
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        document = json.loads(process.stdout.read() or "{}")
-    if process.returncode and not document.get("selected"):
-        sys.exit(f"warptune {arguments[0]} ended with status {process.returncode}: {document}")
-    return document
-
-
 def tune(built_in, operation, geometries, options, folder):
     """Gives the JSON of the run, and its seconds."""
     (folder / "shapes.json").write_text(json.dumps(geometries))
-    os.environ["WARPTUNE_CACHE_DIR"], started = str(folder / "cache"), time.perf_counter()
-    result = warptune(
-        *("tune", built_in, "--operation", operation.name, "--shapes", folder / "shapes.json", "--db", folder / "db"),
-        *("--device", options.device, "--ranks", 1, *(("--budget", options.budget) if options.budget else ())),
+    out, tuning_s = timed_run(
+        folder / "cache",
+        *("-m", "warptune.cli", "tune", built_in, "--operation", operation.name, "--shapes", folder / "shapes.json"),
+        *("--db", folder / "db", "--device", options.device, "--ranks", 1, "--json"),
+        *(("--budget", options.budget) if options.budget else ()),
+        allowed=(0, 1),  # 1 if a shape has no working config; the others are still worth measuring
     )
+    result = json.loads(out)
     warn(f"{operation.name}: " + ", ".join(f"{phase} {s:.1f} s" for phase, s in result["profile"].items()))
     for group in result["failures"]:
         warn(operation.name + ", {solver}: {count} {status}: {cause} ({example})".format_map(group))
-    return result, time.perf_counter() - started
+    return result, tuning_s
 
 
 def measure(built_in, operation, geometries, options, folder):
@@ -136,7 +127,8 @@ def measure(built_in, operation, geometries, options, folder):
     if not cases:
         return False
     if published:
-        warptune("publish", folder / "db", "-o", published)
+        timed_run(folder / "cache", "-m", "warptune.cli", "publish", folder / "db", "-o", published)
+    os.environ["WARPTUNE_CACHE_DIR"] = str(folder / "cache")
     rank = result["ranks"][0]
     times, faults = zip(*retiming.apart(retime, built_in, operation.name, rank, cases, published), strict=True)
     results = [(*case, some) for case, some in zip(cases, times, strict=True)]

@@ -6,6 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from warptune.tasks.builtins.gemm import gemm
+from warptune.tasks.fields import make_geometry
+
 checks = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "gpu-checks")))
 REPORT = "import sys; sys.path.append('benchmarks'); import targets; targets.report({}, '2 times', '3')"
 
@@ -63,3 +66,20 @@ def test_every_file_of_tests_that_need_a_gpu_is_in_one_part():
     expected = {str(path.relative_to(checks.ROOT)) for path in checks.ROOT.glob("tests/gpu/test_*.py")}
     assert len(named) == len(set(named)) and expected <= set(named)
     assert all((checks.ROOT / name).exists() for name in named)
+
+
+@pytest.mark.parametrize(("scale", "is_right"), [(1, True), (1.01, False), (None, False)])
+def test_a_published_kernel_is_judged_by_what_it_writes(monkeypatch, scale, is_right):
+    monkeypatch.syspath_prepend(checks.ROOT / "benchmarks")
+    import operations
+    import retiming
+
+    def kernel(out, a, b, **sizes):
+        if scale:
+            out[...] = scale * (b @ a)
+
+    answer = SimpleNamespace(match="exact", solver="test", config={})
+    table = SimpleNamespace(select=lambda _, **geometry: answer, kernel=lambda _, **geometry: kernel)
+    geometry = make_geometry(gemm.fields, {"m": 5, "n": 3, "k": 7}, "gemm")
+    _, fault = operations.call_published(retiming.Cpu(), table, gemm, geometry)
+    assert (not fault) == is_right, fault

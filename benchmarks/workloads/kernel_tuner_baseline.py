@@ -17,6 +17,12 @@ import numpy as np
 import sizes
 
 
+def with_whole_uuid(ordinal, properties_of=cupy.cuda.runtime.getDeviceProperties):
+    """CuPy ends a GPU's UUID at its first zero byte, and Kernel Tuner 1.5.0 refuses one that is not 16 bytes long."""
+    properties = properties_of(ordinal)
+    return properties | {"uuid": properties["uuid"].ljust(16, b"\0")[:16]}
+
+
 def tune(workload, geometry, strategy, evals):
     arguments = workload.arguments(geometry, np.random.default_rng(0))
     on_gpu = [cupy.asarray(a) if a.ndim else a for a in arguments]
@@ -62,6 +68,7 @@ if __name__ == "__main__":
     parser.add_argument("--evals", type=int)
     parser.add_argument("--geometries", type=int)
     options = parser.parse_args()
+    cupy.cuda.runtime.getDeviceProperties = with_whole_uuid
     module = sizes.load(options.workload)
     for g in module.GEOMETRIES[: options.geometries]:
         print(json.dumps(tune(module, g, options.strategy, options.evals)), flush=True)

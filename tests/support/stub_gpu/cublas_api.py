@@ -25,6 +25,10 @@ def cublasDestroy_v2(m):
     pass
 
 
+def cublasGetVersion_v2(m, handle, out):
+    put(out, 130_000, c_int)
+
+
 def cublasSetStream_v2(m, handle, stream):
     find(handle).stream = stream
 

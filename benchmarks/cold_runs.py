@@ -1,0 +1,23 @@
+"""Runs a tuner as a user's first run would be: in a new process, with empty caches."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+
+CACHES = ("WARPTUNE_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
+
+
+def timed_run(caches, *arguments, given="", allowed=(0,)):
+    """Gives Python's stdout and its wall time. `caches` is a new folder. Progress and errors pass through."""
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | dict.fromkeys(CACHES, str(caches))
+    started = time.perf_counter()
+    # Not subprocess.run, which on Ctrl-C would kill the tuner while it saves.
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
+    ) as process:
+        out = process.communicate(given)[0]
+    if process.returncode not in allowed or not out:
+        sys.exit(f"{out}\n{shlex.join(command)} ended with status {process.returncode}")
+    return out, time.perf_counter() - started
