@@ -1,4 +1,7 @@
-"""cuBLAS's real matrix products and axpy, in NumPy. Each takes the same time, unless `cublas` is taught another."""
+"""cuBLAS's real matrix products and axpy, in NumPy.
+
+Each takes the same time, unless `cublas` is taught: a function of the math mode, compute type and algorithm.
+"""
 
 import ctypes
 from ctypes import c_int
@@ -61,14 +64,13 @@ def _matrix(address, kind, pitch, rows, columns):
     return np.ndarray((rows, columns), dtype, data, strides=(dtype.itemsize, dtype.itemsize * pitch))
 
 
-def _queue(m, handle, action):
+def _queue(m, handle, action, sums=None, algorithm=None):
+    state, duration_us = find(handle), m.taught.get("cublas", lambda *_: CUBLAS_US)
     m.call("cublas")
-    m.queue(
-        stream_of(m, find(handle).stream), "cublas", lambda: action() or m.taught.get("cublas", lambda: CUBLAS_US)()
-    )
+    m.queue(stream_of(m, state.stream), "cublas", lambda: action() or duration_us(state.math, sums, algorithm))
 
 
-def _multiply(machine, handle, a_t, b_t, m, n, k, alpha, beta, sums, a, b, c):
+def _multiply(machine, handle, a_t, b_t, m, n, k, alpha, beta, sums, a, b, c, algorithm=None):
     """Each operand is its matrices' addresses, its type and its pitch."""
     a_t, b_t, m, n, k, sums = (word % 2**32 for word in (a_t, b_t, m, n, k, sums))
     a, b, c = ((addresses, kind % 2**32, pitch % 2**32) for addresses, kind, pitch in (a, b, c))
@@ -86,26 +88,27 @@ def _multiply(machine, handle, a_t, b_t, m, n, k, alpha, beta, sums, a, b, c):
             product = (left.T if a_t else left).astype(alpha.dtype) @ (right.T if b_t else right).astype(alpha.dtype)
             out[...] = alpha * product + (beta * out.astype(alpha.dtype) if beta else 0)
 
-    return _queue(machine, handle, multiply)
+    return _queue(machine, handle, multiply, sums, algorithm)
 
 
 def cublasGemmStridedBatchedEx(
     machine, handle, a_t, b_t, m, n, k, alpha, a, a_kind, a_pitch, a_step, b, b_kind, b_pitch, b_step,
-    beta, c, c_kind, c_pitch, c_step, count: c_int, sums,
+    beta, c, c_kind, c_pitch, c_step, count: c_int, sums, algorithm: c_int,
 ):  # fmt: skip
     operands = [(a, a_kind, a_pitch, a_step), (b, b_kind, b_pitch, b_step), (c, c_kind, c_pitch, c_step)]
     operands = [
         ([start + i * step * _DTYPES[kind % 2**32].itemsize for i in range(count)], kind, pitch)
         for start, kind, pitch, step in operands
     ]
-    return _multiply(machine, handle, a_t, b_t, m, n, k, alpha, beta, sums, *operands)
+    return _multiply(machine, handle, a_t, b_t, m, n, k, alpha, beta, sums, *operands, algorithm)
 
 
 def cublasGemmEx(
-    machine, handle, a_t, b_t, m, n, k, alpha, a, a_kind, a_pitch, b, b_kind, b_pitch, beta, c, c_kind, c_pitch, sums
-):
+    machine, handle, a_t, b_t, m, n, k, alpha, a, a_kind, a_pitch, b, b_kind, b_pitch, beta, c, c_kind, c_pitch,
+    sums, algorithm: c_int,
+):  # fmt: skip
     operands = ([a], a_kind, a_pitch), ([b], b_kind, b_pitch), ([c], c_kind, c_pitch)
-    return _multiply(machine, handle, a_t, b_t, m, n, k, alpha, beta, sums, *operands)
+    return _multiply(machine, handle, a_t, b_t, m, n, k, alpha, beta, sums, *operands, algorithm)
 
 
 def cublasSgemmEx(

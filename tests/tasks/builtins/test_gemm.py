@@ -1,17 +1,16 @@
 import ctypes
 import functools
 import math
-import sys
 import tracemalloc
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import warptune as wt
-from support import builtins, host_builds
+from support import builtins, host_builds, stub_gpu
 from support.gemm_cases import CUDA_CASES, NN, NT, ODD, TN, TT, config_of, emulated, shapes_of
+from support.gpus import to_device
 from warptune.tasks.builtins.gemm import blocked, gemm, library, problem, tensor_cores
 from warptune.tasks.checking import mismatched
 from warptune.tasks.dataset import make_dataset
@@ -51,37 +50,6 @@ def test_reference_and_library_copy_no_whole_operand(transposes, monkeypatch):
     assert peak < arguments["b"].nbytes / 2
 
 
-class StandInCublas:
-    """The BLAS on host memory, with the constants and the order of parameters of CuPy 14's `cupy.cuda.cublas`."""
-
-    CUBLAS_OP_N, CUBLAS_OP_T, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT = 0, 1, 68, -1
-    mode = 3  # the program allows TF32
-
-    def getMathMode(self, handle):
-        return self.mode
-
-    def setMathMode(self, handle, mode):
-        self.mode = mode
-
-    def gemmEx(self, *given):
-        self.gemmStridedBatchedEx(*given[:10], 0, *given[10:13], 0, *given[13:17], 0, 1, *given[17:])
-
-    def gemmStridedBatchedEx(self, handle, a_t, b_t, m, n, k, alpha, *rest):
-        a, b, beta, c, (batch, compute, algorithm) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
-        assert (self.mode, compute, algorithm) == (16, 68, -1)
-        assert [ctypes.c_float.from_address(scalar).value for scalar in (alpha, beta)] == [1, 0]
-
-        def matrices(address, kind, pitch, stride, rows, columns, transposed):
-            if transposed:
-                return matrices(address, kind, pitch, stride, columns, rows, False).swapaxes(1, 2)
-            assert pitch >= rows
-            dtype = np.dtype({0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}[kind])
-            memory = (ctypes.c_char * (batch * pitch * columns * dtype.itemsize)).from_address(address)
-            return np.ndarray((batch, rows, columns), dtype, memory, 0, np.multiply((stride, 1, pitch), dtype.itemsize))
-
-        matrices(*c, m, n, False)[...] = matrices(*a, m, k, a_t).astype(float) @ matrices(*b, k, n, b_t).astype(float)
-
-
 def passes(dataset, out):
     expected, tolerance = dataset.expected["out"], dataset.tolerances["out"]
     return not mismatched(out.astype(expected.dtype), expected, tolerance.rtol, tolerance.atol).any()
@@ -89,15 +57,21 @@ def passes(dataset, out):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_cublas_is_asked_for_the_right_product_and_left_as_it_was(dtype, monkeypatch):
-    cublas, device = StandInCublas(), SimpleNamespace(get_cublas_handle=int)
-    monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(cublas=cublas, device=device))
+    gpu = stub_gpu.install(monkeypatch)
+    from cupy.cuda import cublas, device
+
+    cublas.setMathMode(programs := device.get_cublas_handle(), 3)  # the program allows TF32
+    methods = set()
+    gpu.teach(cublas=lambda *method: methods.add(method) or 1)
     for shape in (shape for transposes in TRANSPOSES for shape in shapes_of(ODD, transposes | {"dtype": dtype})):
         g = builtins.geometry(gemm, shape)
         dataset = make_dataset(gemm, g, 0)
-        arrays = {name: dataset.initial(name) for name in ("out", "a", "b")}
-        on_gpu = {name: SimpleNamespace(data=SimpleNamespace(ptr=array.ctypes.data)) for name, array in arrays.items()}
-        library.product(g, wt.Values({}), **dataset.arguments | on_gpu)
-        assert passes(dataset, arrays["out"]) and cublas.mode == 3, g
+        arrays = {name: to_device(dataset.initial(name)) for name in ("out", "a", "b")}
+        library.cublas_product(g, wt.Values({}), **dataset.arguments | arrays)
+        assert passes(dataset, arrays["out"].get()), g
+    assert methods == {(16, cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT % 2**32)}
+    assert cublas.getMathMode(programs) == 3
+    cublas.setMathMode(programs, 0)
 
 
 def truncated(values):
