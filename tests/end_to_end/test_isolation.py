@@ -81,7 +81,7 @@ def test_embedded_ray_is_on_loopback_with_a_token_and_leaves_the_home_folder_alo
     project.wait_for_trials(1, process)
     family = [psutil.Process(process.pid), *descendants(process)]
     commands = [" ".join(member.cmdline()) for member in family]
-    sockets = [connection for member in family for connection in member.net_connections("inet")]
+    sockets = [one for one in psutil.net_connections("inet") if one.pid in {member.pid for member in family}]
     (server,) = [member for member in family if member.name() == "gcs_server"]
     environment = server.environ()
     finish(process)
