@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from warptune.orchestrator.lookout import Lookout, forget
+from warptune.orchestrator.lookout import LivenessTracker, forget
 from warptune.orchestrator.progress import Progress
 from warptune.orchestrator.status import FOLDER, STATUS, STOP, LiveStatus, birth_of, encode, this_machine
 from warptune.tasks.errors import describe_exception
@@ -21,12 +21,12 @@ _MOST_NOTES = 200
 
 
 class Heartbeat:
-    """An observer. It writes from a thread, so that a busy driver still looks alive, and it never fails a run."""
+    """Writes the status file from a thread, so that a busy driver looks alive. It never fails a run."""
 
     def __init__(self, db: Path, operations: Sequence[str], stop: threading.Event, started: float) -> None:
-        """`stop` is set on request. `started` is by `time.monotonic`."""
+        """Sets `stop` on request. `started` is by `time.monotonic`."""
         self._path = db.absolute() / FOLDER / f"{os.urandom(8).hex()}{STATUS}"
-        self._lookout = Lookout(db.absolute())
+        self._tracker = LivenessTracker(db.absolute())
         self._stop, self._started = stop, started
         self._progress = Progress(phase="starting", elapsed_s=0.0)
         self._notes: list[str] = []
@@ -49,7 +49,7 @@ class Heartbeat:
         self._progress = progress
 
     def name_run(self, run: str) -> None:
-        """Call before the run's first record is stored, or that would look like a dead run's."""
+        """Gives the status its run's id. A record that is stored earlier would look like a dead run's."""
         with self._writing:
             self._status = replace(self._status, run=run)
         self._write()
@@ -100,6 +100,6 @@ class Heartbeat:
 
     def _sweep(self, ended_too: bool = True) -> None:
         """Removes what earlier runs left. One that is alive after all writes its file again."""
-        for sighting in self._lookout.look():
-            if not sighting.may_be_running and (ended_too or not sighting.status.ending):
-                forget(sighting.path)
+        for liveness in self._tracker.look():
+            if not liveness.may_be_running and (ended_too or not liveness.status.ending):
+                forget(liveness.path)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from warptune.orchestrator.lookout import DEAD, Sighting
+from warptune.orchestrator.lookout import DEAD, RunLiveness
 from warptune.orchestrator.results import line_to_json
 from warptune.orchestrator.status import LiveStatus
 from warptune.orchestrator.summing_up import rank_line
@@ -19,6 +19,8 @@ _COUNTS = ("measured", "reused", "compiled")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunReport:
+    """One run, as `warptune runs` lists it."""
+
     run: str | None  # None if it has not written to the perf-db
     state: str
     started_us: int
@@ -67,27 +69,27 @@ class RunReport:
         return figure if isinstance(figure, int | float) and 0 <= figure < 1e18 else None
 
 
-def census(db: PerfDb, sightings: Sequence[Sighting]) -> list[RunReport]:
-    """Oldest first. Take `sightings` beforehand: a run stores its end before it removes its status file."""
+def list_runs(db: PerfDb, live_runs: Sequence[RunLiveness]) -> list[RunReport]:
+    """Every run, oldest first. Take `live_runs` beforehand: a run stores its end before it removes its status file."""
     records = defaultdict(list)
     for record in db.runs():
         records[record.run].append(record)
     snapshots = set(db.snapshots())
     reports = {run: _stored(its, run in snapshots, db.snapshot is not None) for run, its in records.items()}
-    for sighting in sightings:
-        status = sighting.status
-        key = status.run or sighting.path.name
+    for liveness in live_runs:
+        status = liveness.status
+        key = status.run or liveness.path.name
         if key not in reports:
             reports[key] = RunReport(
                 run=status.run, state=DEAD, started_us=status.started_us, host=status.host, operations=status.operations
             )
         report = reports[key]
-        reports[key] = replace(report, state=sighting.state if report.state == DEAD else report.state, live=status)
+        reports[key] = replace(report, state=liveness.state if report.state == DEAD else report.state, live=status)
     return sorted(reports.values(), key=lambda report: report.started_us)
 
 
 def rank_lines(db: PerfDb) -> Mapping[str, list[dict[str, Any]]]:
-    """By run, as `tune --json` gave them."""
+    """The ranks' lines by run, as `tune --json` gave them."""
     sections: defaultdict[tuple[str, int], dict[str, float]] = defaultdict(dict)
     for section in timelines.totals(db):
         if not section.trial:
@@ -99,7 +101,7 @@ def rank_lines(db: PerfDb) -> Mapping[str, list[dict[str, Any]]]:
 
 
 def _stored(records: Sequence[Run], has_snapshot: bool, is_past: bool) -> RunReport:
-    """A run starts once for each kind of device. In a snapshot, one with no end may only have been running then."""
+    """A run's report from its records. In a snapshot, one with no end may only have been running then."""
     first, last = records[0], records[-1]
     operations = [operation for record in records for operation in record.operations]
     return RunReport(

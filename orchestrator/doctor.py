@@ -32,9 +32,9 @@ def diagnose(db: str, address: str | None) -> list[Machine]:
 
     def try_ray() -> str:
         session.started.result()
-        from warptune.orchestrator.cluster.visiting import visit_nodes  # only now may Ray be imported
+        from warptune.orchestrator.cluster.visiting import broadcast  # only now may Ray be imported
 
-        visits = visit_nodes(partial(_check_node, Path(db).absolute()) if address else list)
+        visits = broadcast(partial(_check_node, Path(db).absolute()) if address else list)
         if address is None:
             if visits[0].failure:
                 raise SetupError(f"Ray starts, but runs no worker: {visits[0].failure}")

@@ -86,19 +86,18 @@ class Recorder:
         scheduler, ledger, now = self._scheduler, self._scheduler.ledger, time.monotonic()
         if state == RunState.FINISHED and any(one.cut_short for one in scheduler.states.values()):
             state = RunState.PARTIAL
-        accounts = [rank for _, rank in sorted(scheduler.ranks.items())]
         ended = self.tuning_ended or now
-        ranks = [account.summary(ended) for account in accounts]
-        ready = min((account.joined_at for account in accounts), default=ended)
+        summaries = {rank: rank.summary(ended) for _, rank in sorted(scheduler.ranks.items())}
+        ranks, ready = list(summaries.values()), min((rank.joined_at for rank in summaries), default=ended)
         totals = summing_up.global_line(ranks, ledger.measured, now - self._started, ready - self._started)
         snapshot = None
         if self._writer:
             for span in self._timeline.spans(ended, last=True):
                 self.add(span)
-            for account, rank in zip(accounts, ranks, strict=True):
-                self.add(rank)
-                for name, seconds in account.sections.items():
-                    self.add(Section(rank=rank.rank, name=name, seconds=seconds))
+            for rank, summary in summaries.items():
+                self.add(summary)
+                for name, seconds in rank.sections.items():
+                    self.add(Section(rank=rank.number, name=name, seconds=seconds))
             counts = {"measured": ledger.measured, "reused": ledger.reused, "compiled": self.compiled}
             self.add(Run(state=state, host=socket.gethostname(), totals=line_to_json(totals) | counts))
             snapshot = self._writer.close()
@@ -126,14 +125,14 @@ class Recorder:
             programs=programs,
             unsolved=tuple(summing_up.unsolved(scheduler.states.values(), winners)),
             failures=ledger.failure_groups(),
-            ranks=tuple(summing_up.rank_line(rank, dict(a.sections)) for a, rank in zip(accounts, ranks, strict=True)),
+            ranks=tuple(summing_up.rank_line(summary, dict(rank.sections)) for rank, summary in summaries.items()),
             totals=summing_up.global_line(ranks, ledger.measured, saved - self._started, totals.setup_s),
             profile=profile,
             notes=tuple(ledger.notes),
         )
 
     def _tuning_profile(self, tuning_s: float) -> dict[str, float]:
-        """The mean rank's time. Compiling counts only where a rank waited for it."""
+        """The mean rank's seconds by phase. Compiling counts only where a rank waited for it."""
         ranks = self._scheduler.ranks.values()
         totals: Counter[str] = Counter()
         for rank in ranks:

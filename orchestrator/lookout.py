@@ -18,7 +18,9 @@ POLL_S = 0.25
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class RunLiveness:
+    """A run's latest status, and whether it is alive."""
+
     path: Path
     status: LiveStatus
     state: str  # one of the above, or the RunState that it ended in
@@ -29,35 +31,35 @@ class Sighting:
         return self.state in (RUNNING, UNSURE)
 
 
-class Lookout:
-    """Goes by whether a file changes while it looks, and never by its time, which is another machine's."""
+class LivenessTracker:
+    """Judges runs by whether their status files change, and never by a file's time, which is another machine's."""
 
     def __init__(self, db: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self._folder, self._clock, self._machine = db / FOLDER, clock, this_machine()
         self._seen: dict[Path, tuple[LiveStatus, float, bool]] = {}  # the status, since when, and if it ever changed
         self.damaged: dict[Path, str] = {}  # at the last look
 
-    def look(self) -> list[Sighting]:
-        """Oldest run first."""
+    def look(self) -> list[RunLiveness]:
+        """Reads and judges every status file, oldest run first."""
         self.damaged = {}
         paths = self._paths()
         for path in paths:
             self._read(path)
         self._seen = {path: self._seen[path] for path in paths if path in self._seen}
-        return sorted(map(self._judge, self._seen), key=lambda sighting: sighting.status.started_us)
+        return sorted(map(self._judge, self._seen), key=lambda liveness: liveness.status.started_us)
 
-    def settle(self, on_wait: Callable[[Sighting], None]) -> list[Sighting]:
+    def settle(self, on_wait: Callable[[RunLiveness], None]) -> list[RunLiveness]:
         """Looks until it is sure of every run. `on_wait` hears once of each that keeps it waiting."""
         told: set[Path] = set()
         while True:
-            sightings = self.look()
-            unsure = [sighting for sighting in sightings if sighting.state == UNSURE]
+            live_runs = self.look()
+            unsure = [liveness for liveness in live_runs if liveness.state == UNSURE]
             if not unsure:
-                return sightings
-            for sighting in unsure:
-                if sighting.silent_s > DEAD_AFTER_S / 10 and sighting.path not in told:
-                    told.add(sighting.path)
-                    on_wait(sighting)
+                return live_runs
+            for liveness in unsure:
+                if liveness.silent_s > DEAD_AFTER_S / 10 and liveness.path not in told:
+                    told.add(liveness.path)
+                    on_wait(liveness)
             time.sleep(POLL_S)
 
     def _paths(self) -> list[Path]:
@@ -71,7 +73,7 @@ class Lookout:
         return [self._folder / name for name in names if name.endswith(STATUS) and not name.startswith(".")]
 
     def _read(self, path: Path) -> None:
-        """A file that cannot be read counts as unchanged."""
+        """Reads one status file. One that cannot be read counts as unchanged."""
         try:
             status = read_status(path)
         except StorageError as error:
@@ -81,7 +83,7 @@ class Lookout:
         if path not in self._seen or self._seen[path][0].beat != status.beat:
             self._seen[path] = status, self._clock(), path in self._seen
 
-    def _judge(self, path: Path) -> Sighting:
+    def _judge(self, path: Path) -> RunLiveness:
         status, since, has_changed = self._seen[path]
         silent_s = self._clock() - since
         if status.ending:
@@ -90,11 +92,11 @@ class Lookout:
             state = RUNNING if birth_of(status.pid) == status.born else DEAD
         else:
             state = DEAD if silent_s > DEAD_AFTER_S else RUNNING if has_changed else UNSURE
-        return Sighting(path, status, state, silent_s)
+        return RunLiveness(path, status, state, silent_s)
 
 
-def request_stop(sighting: Sighting) -> None:
-    request, status = sighting.path.with_suffix(STOP), sighting.status
+def request_stop(liveness: RunLiveness) -> None:
+    request, status = liveness.path.with_suffix(STOP), liveness.status
     try:
         request.open("x").close()  # empty, so that it fits on a full disk
     except FileExistsError:

@@ -107,7 +107,7 @@ class Options:
     @classmethod
     def parse(cls, keywords: BenchKeywords | SearchKeywords) -> Self:
         """Converts keywords as users give them: durations as text, a strategy as a file, one value for several."""
-        from warptune.orchestrator.search.loading import load_strategy  # too slow an import for --help
+        from warptune.orchestrator.search.choice import load_strategy  # too slow an import for --help
 
         values: dict[str, Any] = {}
         given: Mapping[str, Any] = keywords

@@ -7,6 +7,8 @@ from typing import Protocol
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RankProgress:
+    """What one rank is doing."""
+
     rank: int
     host: str
     device: str
@@ -17,6 +19,8 @@ class RankProgress:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GeometryProgress:
+    """How far one geometry's search has come."""
+
     operation: str
     device: str
     geometry: str  # as text, without the fields that have their default
@@ -31,6 +35,8 @@ class GeometryProgress:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Progress:
+    """A run at one moment."""
+
     phase: str  # "starting", "tuning", "compiling" (--compile-only) or "saving"
     elapsed_s: float
     left_s: float | None = None
@@ -51,16 +57,18 @@ class Progress:
 
 
 class Observer(Protocol):
-    """Called on the thread that called `tune`."""
+    """Hears of a run's progress, on the thread that called `tune`."""
 
     def note(self, text: str) -> None:
-        """Something that the user should know, such as a skipped solver. Each text comes once."""
+        """Takes something that the user should know, such as a skipped solver. Each text comes once."""
 
     def progress(self, progress: Progress) -> None:
-        """Called up to four times a second."""
+        """Takes a report, up to four times a second."""
 
 
 class Silent:
+    """An observer that does nothing."""
+
     def note(self, text: str) -> None:
         pass
 

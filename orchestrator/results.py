@@ -30,6 +30,8 @@ class Rates:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RankLine:
+    """One rank's totals."""
+
     rank: int
     host: str
     device: str
@@ -45,6 +47,8 @@ class RankLine:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GlobalLine:
+    """A run's totals."""
+
     wall_s: float = 0.0
     setup_s: float = 0.0  # before the first rank was ready
     trials_per_s: float = 0.0
@@ -66,6 +70,8 @@ class Winner:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProgramRank:
+    """One rank of an outside program, in one trial."""
+
     rank: int  # the program's own
     host: str
     seconds: float
@@ -76,6 +82,8 @@ class ProgramRank:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProgramSection:
+    """One timed section of an outside program, over all of its ranks."""
+
     name: str
     seconds: float  # of its slowest rank
     slowest_rank: int
@@ -163,6 +171,8 @@ class PlanLine:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TuneResult:
+    """What `tune` and `bench` return."""
+
     state: str = RunState.FINISHED
     db: str = ""
     snapshot: str | None = None

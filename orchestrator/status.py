@@ -21,6 +21,8 @@ _REMEDY = "A run that is alive writes it afresh; otherwise delete it."
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LiveStatus:
+    """The content of a status file."""
+
     run: str | None = None  # None until it has written to the perf-db
     host: str
     pid: int
@@ -50,7 +52,7 @@ def read_status(path: Path) -> LiveStatus:
 
 
 def _decode(value: Any, kind: Any, place: str) -> Any:
-    """Unknown keys are passed over, so that a newer warptune's run can be watched."""
+    """Decodes JSON by type annotations. Unknown keys are passed over, so that a newer version's run can be watched."""
     origin, inner = get_origin(kind), get_args(kind)
     if origin is UnionType:
         return None if value is None else _decode(value, inner[0], place)
@@ -72,7 +74,7 @@ def _decode(value: Any, kind: Any, place: str) -> Any:
 
 
 def this_machine() -> str:
-    """The same for processes that can see each other by pid, which a host name does not promise. Empty if unknown."""
+    """An id shared by processes that can see each other by pid, as a host name need not be. Empty if unknown."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
@@ -81,7 +83,7 @@ def this_machine() -> str:
 
 
 def birth_of(pid: int) -> str:
-    """Tells a process from a later one with its pid. Empty if it has ended."""
+    """A process's start time, which tells it from a later one with its pid. Empty if it has ended."""
     try:
         state, *rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (OSError, ValueError):

@@ -200,10 +200,8 @@ class Driver:
             self._note(
                 f"{cpu_ranks} ranks share the {len(node.cores)} cores of {node.host}, so their timings are noisy."
             )
-        layout, context = (
-            place_ranks(node.cores, gpus, cpu_ranks, assignment.needs),
-            NodeContext(assignment.bundle, node.scratch),
-        )
+        layout = place_ranks(node.cores, gpus, cpu_ranks, assignment.needs)
+        context = NodeContext(assignment.bundle, node.scratch)
         if self._is_embedded:
             from warptune.orchestrator.cluster.embedded import confine_new_workers  # joining needs none of it
 
@@ -224,9 +222,8 @@ class Driver:
             raise SetupError(f"no rank is left to measure on. {self._rank_pool.last_loss or self._nothing_free()}")
         for device, window in self._scheduler.windows.items():
             if self._is_stuck(device, bool(window) and not window.ranks and bool(self._rank_pool)):
-                self._scheduler.give_up(
-                    device, f"no rank with this device is left. {self._rank_pool.last_loss}".strip()
-                )
+                reason = f"no rank with this device is left. {self._rank_pool.last_loss}"
+                self._scheduler.give_up(device, reason.strip())
 
     def _is_stuck(self, what: str, lacking: bool) -> bool:
         if not lacking or self._is_gathering:

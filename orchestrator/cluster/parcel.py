@@ -18,6 +18,8 @@ from warptune.tasks.spec import Operation
 
 @dataclass(frozen=True, slots=True)
 class SpecBundle:
+    """A spec's operations and the user's modules, in a form that can be sent."""
+
     pickled: bytes | None  # None if they cannot be pickled: the spec is then run again
     spec: tuple[str, bytes] | None  # its path and text
     modules: tuple[tuple[str, bytes], ...]  # the user's own, by path from the import root
@@ -37,7 +39,7 @@ class SpecBundle:
 
 
 def pack(operations: Sequence[Operation], spec: Path | None) -> SpecBundle:
-    """Needs Ray, for its pickler. `spec` is the file that the operations came from, if any."""
+    """Bundles operations with Ray's pickler. `spec` is the file that they came from, if any."""
     from ray import cloudpickle
 
     functions = [(op.arguments, op.reference, op.gpu_reference, op.check) for op in operations]

@@ -24,6 +24,8 @@ class Placement:
 
 @dataclass(frozen=True, slots=True)
 class NodeLayout:
+    """Where one node's ranks and compilers run."""
+
     placements: tuple[Placement, ...]
     compilers: int
     compiler_cpus: tuple[int, ...]
@@ -40,7 +42,7 @@ class CpuNeeds:
 
 
 def place_ranks(cores: Cores, gpus: tuple[str, ...], cpu_ranks: int, needs: CpuNeeds) -> NodeLayout:
-    """CPU ranks take the last cores, since interrupts favour the first. Their other hardware threads stay idle."""
+    """Lays out a node. CPU ranks take one thread each of the last cores, since interrupts favour the first."""
     each = needs.cores or max(1, _wanted_cores(len(cores), needs) // max(1, cpu_ranks))
     each = min(each, len(cores))
     spare = cores[: max(0, len(cores) - each * cpu_ranks)]
@@ -56,7 +58,7 @@ def place_ranks(cores: Cores, gpus: tuple[str, ...], cpu_ranks: int, needs: CpuN
 
 
 def cpu_ranks_for(needs: CpuNeeds, cores: int, placed: int, nodes_left: int) -> int:
-    """On one node, without --ranks: a whole gang if it fits, and at least this node's share of one."""
+    """A node's CPU ranks without --ranks: a whole gang if it fits, and at least this node's share of one."""
     return max(min(needs.widest, cores), -(-(needs.widest - placed) // max(1, nodes_left)))
 
 

@@ -15,11 +15,13 @@ OnError = Callable[[Exception], None]
 
 
 class PendingCalls:
+    """Ray calls that have no answer yet, each with its callbacks."""
+
     def __init__(self) -> None:
         self._calls: dict[Any, tuple[OnValue, OnError]] = {}
 
     def expect(self, call: Any, on_value: OnValue, on_error: OnError) -> None:
-        """`call` is an object reference, or a generator, of which this awaits the next item."""
+        """Awaits an object reference, or the next item of a generator."""
         self._calls[call] = on_value, on_error
 
     def forget(self, call: Any) -> None:
@@ -45,7 +47,7 @@ class PendingCalls:
 
 
 def start_actor(kind: Any, node: str, **resources: float) -> Any:
-    """Pinned, so that an actor whose node is gone fails at once and does not wait for another."""
+    """Starts an actor pinned to a node, so that it fails at once if that is gone, and does not wait for another."""
     strategy = NodeAffinitySchedulingStrategy(node, soft=False)
     return kind.options(scheduling_strategy=strategy, **{"num_cpus": 0} | resources).remote()
 

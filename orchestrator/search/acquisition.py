@@ -1,4 +1,4 @@
-"""From a model's beliefs to an ordered list of configs to try."""
+"""Acquisition: expected improvement, in batches by the kriging believer."""
 
 from dataclasses import dataclass
 
@@ -9,16 +9,16 @@ from warptune.orchestrator.search.features import Floats
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Ranking:
-    """What a job returns."""
+    """A model job's result: the configs to try next on one geometry."""
 
     problem: int
     solver: int
     configs: list[tuple[int, float]]  # in order, each with the share of the best time that it is expected to save
-    settings: Floats | None = None  # the Gaussian process's, if the job fitted them
+    log_params: Floats | None = None  # the Gaussian process's, if the job fitted them
 
 
-def improvement(lead: Floats, variance: Floats) -> Floats:
-    """The expected amount by which a normal variable with the mean `lead` passes zero."""
+def expected_improvement(lead: Floats, variance: Floats) -> Floats:
+    """Expected improvement: the mean amount by which a normal variable with the mean `lead` passes zero."""
     spread = np.sqrt(np.maximum(variance, 1e-9))
     z = np.minimum(np.abs(lead) / spread, 30)
     # The normal tail by Borjesson and Sundberg's fraction, since NumPy has no erf.
@@ -26,8 +26,10 @@ def improvement(lead: Floats, variance: Floats) -> Floats:
     return np.asarray(np.maximum(lead, 0) + spread * tail * np.exp(-0.5 * z * z) / np.sqrt(2 * np.pi))
 
 
-def choose(lead: Floats, covariance: Floats, noise: float, pending: int, count: int) -> list[tuple[int, float]]:
-    """Picks one by one, as if each earlier pick had come out as predicted, so that a batch is not all alike.
+def kriging_believer(
+    lead: Floats, covariance: Floats, noise: float, pending: int, count: int
+) -> list[tuple[int, float]]:
+    """Picks a varied batch by the kriging believer: one by one, as if each earlier pick had come out as predicted.
 
     The first `pending` rows are picked already. Returns positions among the others, with their expected improvements.
     """
@@ -37,9 +39,9 @@ def choose(lead: Floats, covariance: Floats, noise: float, pending: int, count: 
     for step in range(total):
         pick = step
         if step >= pending:
-            merit = improvement(lead, variance)
-            pick = int(np.where(free, merit, -1).argmax())
-            chosen.append((pick - pending, float(merit[pick])))
+            gain = expected_improvement(lead, variance)
+            pick = int(np.where(free, gain, -1).argmax())
+            chosen.append((pick - pending, float(gain[pick])))
         free[pick] = False
         lead = lead - max(lead[pick], 0)
         factors[step] = covariance[pick] - factors[:step, pick] @ factors[:step]

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from functools import partial
 from itertools import islice
 from operator import index
+from pathlib import Path
+from typing import cast
 
 from warptune.orchestrator.search.blind import Exhaustive, Random
 from warptune.orchestrator.search.guided import Guided
@@ -18,13 +20,14 @@ from warptune.orchestrator.search.protocol import (
 )
 from warptune.orchestrator.search.sampling import can_list
 from warptune.tasks.calling import call_spec
-from warptune.tasks.errors import SpecError
+from warptune.tasks.errors import OptionError, SpecError, suggest
+from warptune.tasks.loading import run_file
 
 CHEAP_CONFIGS = 200  # valid ones per geometry: a model would need a good part of them anyway
 
 
 def make_strategy(choice: str | StrategyFactory, search: Search, most_valid: int) -> Strategy:
-    """`most_valid`: about how many valid configs the geometry with the most has."""
+    """Makes the chosen strategy. `most_valid` is about how many valid configs the geometry with the most has."""
     if not isinstance(choice, str):
         return _Supervised(choice, search)
     is_cheap = most_valid <= (search.budget or CHEAP_CONFIGS) and all(map(can_list, search.spaces))
@@ -75,3 +78,21 @@ def _as_gain(strategy: Forecasting, problem: SearchProblem) -> float:
 
 def _as_candidates(answer: Iterable[Candidate], limit: int) -> list[Candidate]:
     return list(dict.fromkeys(Candidate(index(solver), index(config)) for solver, config in islice(answer, limit)))
+
+
+def load_strategy(choice: str | StrategyFactory) -> str | StrategyFactory:
+    """Loads a user's strategy from FILE.py:NAME. Any other choice is returned as it is, for `Options` to judge."""
+    if not isinstance(choice, str) or not (":" in choice or choice.endswith(".py")):
+        return choice
+    file, _, name = choice.rpartition(":")
+    if not file or not name.isidentifier():
+        raise OptionError(f"--strategy: write {choice!r} as FILE.py:NAME, with the name of a class in that file.")
+    try:
+        text = Path(file).read_bytes()
+    except OSError as error:
+        raise OptionError(f"--strategy: cannot read {file}: {error.strerror}. Check the path.") from None
+    module = run_file(str(Path(file).resolve()), text)
+    if not callable(factory := vars(module).get(name)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise OptionError(f"--strategy: {file} has no class or function {name!r}. {suggest(name, own)}")
+    return cast(StrategyFactory, factory)

@@ -16,8 +16,8 @@ _MOST_OWN = 192
 _LEADERS = 10
 
 
-class Results:
-    """One solver's on one geometry. A failure takes infinitely long."""
+class GeometryTimes:
+    """One solver's times on one geometry. A failure takes infinitely long."""
 
     def __init__(self) -> None:
         self.times: dict[int, float] = {}
@@ -33,14 +33,14 @@ class Results:
         return self.ranked[0][0] if self.ranked else math.inf
 
     def speed(self, config: int) -> float:
-        """1 for the best, 0 for a failure."""
+        """A config's relative speed: 1 for the best, 0 for a failure."""
         time_us = self.times[config]
         return self.ranked[0][0] / time_us if time_us < math.inf else 0.0
 
     def leaders(self, count: int) -> list[int]:
         return [config for time_us, config in self.ranked[:count] if time_us < math.inf]
 
-    def digest(self, count: int, wanted: Iterable[int] = ()) -> list[int]:
+    def subset(self, count: int, wanted: Iterable[int] = ()) -> list[int]:
         """Up to `count` configs: in turn a leader, one that is `wanted`, and one from an even spread of the rest."""
         if len(self.ranked) <= count:
             return list(self.times)
@@ -50,12 +50,12 @@ class Results:
         return list(dict.fromkeys(chain(leaders[: max(1, count // 4)], known, spread, leaders)))[:count]
 
 
-class Evidence:
-    """Geometries are numbered by their rows in `features`: first the run's own, then those of hints."""
+class TrainingData:
+    """One solver's times, by geometry's row in `features`: first the run's own, then those of hints."""
 
     def __init__(self, features: Floats) -> None:
         self.features = features
-        self.results: defaultdict[int, Results] = defaultdict(Results)
+        self.results: defaultdict[int, GeometryTimes] = defaultdict(GeometryTimes)
         self._counts = np.zeros(len(features), dtype=np.int64)
         self.size = 0  # results that compare with another
 
@@ -71,20 +71,20 @@ class Evidence:
         distances = (self.features[others] - self.features[geometry]) ** 2 @ weights
         return [int(other) for other in others[np.argsort(distances, kind="stable")[:_NEIGHBOURS]]]
 
-    def favourites(self, neighbours: Sequence[int], count: int = _LEADERS) -> list[int]:
+    def best_configs(self, neighbours: Sequence[int], count: int = _LEADERS) -> list[int]:
         """The neighbours' leading configs: all the winners, then all the runners-up, and so on."""
         leaders = [self.results[other].leaders(count) for other in neighbours]
         return list(dict.fromkeys(each[n] for n in range(count) for each in leaders if n < len(each)))
 
     def relevant(self, geometry: int, neighbours: Sequence[int]) -> list[tuple[int, int, float]]:
-        """(owner, config, speed), where owner 0 is `geometry` and 1 its nearest neighbour. Nearer ones give more."""
+        """Training rows (owner, config, speed). Owner 0 is `geometry`, then its neighbours. Nearer ones give more."""
         own = self.results[geometry]
-        rows = [(0, config, own.speed(config)) for config in own.digest(_MOST_OWN, reversed(own.times))]
-        wanted = own.leaders(_LEADERS // 2) + self.favourites(neighbours)[: 2 * _NEIGHBOURS]
+        rows = [(0, config, own.speed(config)) for config in own.subset(_MOST_OWN, reversed(own.times))]
+        wanted = own.leaders(_LEADERS // 2) + self.best_configs(neighbours)[: 2 * _NEIGHBOURS]
         shares = [1 / (n + 2) for n in range(len(neighbours))]
         for n, other in enumerate(neighbours):
             count = round((_MOST_RESULTS - len(rows)) * shares[n] / sum(shares[n:]))
             if count > 1:
                 results = self.results[other]
-                rows += [(n + 1, config, results.speed(config)) for config in results.digest(count, wanted)]
+                rows += [(n + 1, config, results.speed(config)) for config in results.subset(count, wanted)]
         return rows

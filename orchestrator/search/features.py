@@ -16,8 +16,8 @@ _MOST_FACTORS = 8
 _PRODUCT_RANGE = 1.5
 
 
-class Coding:
-    """Describes configs, given as rows of positions in the parameters' value lists.
+class ConfigEncoder:
+    """Makes features of configs, given as rows of positions in the parameters' value lists.
 
     Products of two parameters are features too: what counts is often a block's or a tile's size, whatever its shape.
     """
@@ -43,7 +43,7 @@ class Coding:
         self.width = sum(table.shape[1] for table in self._tables) + len(self._products)
 
     def features(self, positions: Ints) -> Floats:
-        """Each runs from 0 to about 1."""
+        """A row of features for each config, each from 0 to about 1."""
         columns = [table[positions[:, n]] for n, table in enumerate(self._tables)]
         for (one, logs), (other, other_logs) in self._products:
             product = logs[positions[:, [one]]] + other_logs[positions[:, [other]]]

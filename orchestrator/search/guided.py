@@ -8,7 +8,7 @@ from typing import cast
 from warptune.orchestrator.search.acquisition import Ranking
 from warptune.orchestrator.search.features import geometry_features
 from warptune.orchestrator.search.lane import SolverSearch
-from warptune.orchestrator.search.learner import Job, Learner
+from warptune.orchestrator.search.learner import Learner, ModelJob
 from warptune.orchestrator.search.protocol import Candidate, Search, SearchProblem
 
 _NOISE = 0.01  # a smaller improvement is no reason to go on
@@ -28,6 +28,8 @@ class _Progress:
 
 
 class Guided:
+    """Bayesian optimisation, with one Gaussian process for each solver over all geometries."""
+
     def __init__(self, search: Search) -> None:
         self._search = search
         self._learners: list[Learner] = []  # made on the first `ask`: a run with nothing to do needs none
@@ -50,15 +52,11 @@ class Guided:
             }
         if self._has_converged(problem):
             return None
-        searches = [
-            solver_search for solver_search in self._searches[problem.number].values() if not solver_search.exhausted
-        ]
+        searches = [one for one in self._searches[problem.number].values() if not one.exhausted]
         self._asked.update(dict.fromkeys(searches))
         best_us, proposed = self._progress[problem.number].best_us, list[Candidate]()
         while searches and len(proposed) < limit:
-            solver_search = max(
-                searches, key=lambda solver_search: _promise(solver_search, best_us) / (1 + solver_search.trials)
-            )
+            solver_search = max(searches, key=lambda one: _promise(one, best_us) / (1 + one.trials))
             if (config := solver_search.take()) is not None:
                 proposed.append(Candidate(solver_search.solver, config))
             elif solver_search.exhausted:
@@ -71,7 +69,7 @@ class Guided:
         if not self._learners:
             return self._told_early.append((problem, candidate, time_us))
         learner, progress = self._learners[candidate.solver], self._progress[problem.number]
-        learner.evidence.add(problem.number, candidate.config, time_us)
+        learner.data.add(problem.number, candidate.config, time_us)
         learner.told += 1
         if solver_search := self._searches.get(problem.number, {}).get(candidate.solver):
             solver_search.settle(candidate.config)
@@ -80,7 +78,7 @@ class Guided:
         if progress.best_us < progress.marked_us * (1 - _NOISE):
             progress.marked_us, progress.marked_at = progress.best_us, progress.results
 
-    def next_job(self) -> Job | None:
+    def next_job(self) -> ModelJob | None:
         while self._asked:
             solver_search = next(iter(self._asked))
             del self._asked[solver_search]
@@ -90,8 +88,8 @@ class Guided:
 
     def job_done(self, result: object) -> None:
         ranking = cast(Ranking, result)
-        if ranking.settings is not None:
-            self._learners[ranking.solver].settings = ranking.settings
+        if ranking.log_params is not None:
+            self._learners[ranking.solver].log_params = ranking.log_params
         self._searches[ranking.problem][ranking.solver].accept(ranking)
 
     def expected_gain(self, problem: SearchProblem) -> float:
@@ -99,9 +97,7 @@ class Guided:
         if problem.number not in self._searches:
             return 1 / (1 + progress.results)
         searches = self._searches[problem.number].values()
-        return max(
-            (solver_search.gain * _promise(solver_search, progress.best_us) for solver_search in searches), default=0.0
-        )
+        return max((one.gain * _promise(one, progress.best_us) for one in searches), default=0.0)
 
     def _has_converged(self, problem: SearchProblem) -> bool:
         search, progress = self._search, self._progress[problem.number]
@@ -115,13 +111,13 @@ class Guided:
 
 
 def _promise(solver_search: SolverSearch, best_us: float) -> float:
-    """1 for the leading solver. Less for another, the further behind it is and the longer it has had to catch up."""
+    """A solver's weight: 1 for the leader, less the further behind it is and the longer it has had to catch up."""
     closeness = best_us / solver_search.results.best_us if solver_search.results.best_us < math.inf else 0.25
     return math.pow(closeness, math.sqrt(max(len(solver_search.results.times) - _FAIR_TRIALS, 0)) / 2)
 
 
 def _learners(search: Search) -> list[Learner]:
-    """One for each solver, which knows the hints. Their geometries are numbered after the run's own, by origin."""
+    """A learner for each solver, told the hints. Their geometries are numbered after the run's own, by origin."""
     geometries, origins = [problem.geometry for problem in search.problems], [""] * len(search.problems)
     numbers: dict[object, int] = {}
     owners, hints = [], search.hints()
@@ -140,5 +136,5 @@ def _learners(search: Search) -> list[Learner]:
         for solver, space in enumerate(search.spaces)
     ]
     for owner, hint in zip(owners, hints, strict=True):
-        learners[hint.candidate.solver].evidence.add(owner, hint.candidate.config, hint.time_us)
+        learners[hint.candidate.solver].data.add(owner, hint.candidate.config, hint.time_us)
     return learners

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from warptune.orchestrator.search.acquisition import Ranking
-from warptune.orchestrator.search.learner import Job, Learner, Request
+from warptune.orchestrator.search.learner import Learner, ModelJob, RankingRequest
 from warptune.orchestrator.search.protocol import Candidate, SearchProblem
 from warptune.orchestrator.search.sampling import Sampler
 
@@ -14,9 +14,11 @@ _MOST_RANKED = 128
 
 
 class SolverSearch:
+    """Proposes from the latest ranking, or at random until there is a model."""
+
     def __init__(self, problem: SearchProblem, learner: Learner, seed: int) -> None:
         self._problem, self._learner, self.solver = problem, learner, learner.solver
-        self.results = learner.evidence.results[problem.number]
+        self.results = learner.data.results[problem.number]
         pool = learner.pool
         self._sampler = Sampler(pool.space, self._allows, f"{seed}/{self.solver}/{problem.number}", pool.anchors)
         self._closed: set[int] = set()  # tried or invalid
@@ -24,7 +26,7 @@ class SolverSearch:
         self._ranked: list[tuple[int, float]] = []
         self._ranked_at: int | None = None  # the number of results that the latest job had
         self._job_out = False
-        self._barren = False  # the latest job had nothing to offer
+        self._found_nothing = False  # the latest job had nothing to offer
         self._gain: float | None = None
         self.exhausted = False
 
@@ -40,7 +42,7 @@ class SolverSearch:
         return 1 / (1 + self.trials) if self._gain is None else min(self._gain, 1.0)
 
     def take(self) -> int | None:
-        """None if it is `exhausted`, or waits for a job."""
+        """The next config to try. None if the search is `exhausted`, or waits for a job."""
         config = next(filter(self._is_open, self._offers()), None)
         if config is not None:
             self._closed.add(config)
@@ -50,13 +52,13 @@ class SolverSearch:
     def settle(self, config: int) -> None:
         self._pending.pop(config, None)
 
-    def job(self) -> Job | None:
-        """None unless one is due."""
+    def job(self) -> ModelJob | None:
+        """A job that ranks anew, if one is due."""
         if self._job_out or self.exhausted or not self._learner.can_model or not self._is_stale():
             return None
         self._closed.update(self.results.times)
         self._job_out, self._ranked_at = True, len(self.results.times)
-        request = Request(
+        request = RankingRequest(
             problem=self._problem.number,
             allows=self._allows,
             closed=self._closed,
@@ -68,11 +70,11 @@ class SolverSearch:
 
     def accept(self, ranking: Ranking) -> None:
         self._ranked = [entry for entry in ranking.configs if self._is_open(entry[0])]
-        self._job_out, self._barren = False, not self._ranked
+        self._job_out, self._found_nothing = False, not self._ranked
         self._gain = max((gain for _, gain in self._ranked), default=0.0)
 
     def _is_stale(self) -> bool:
-        if self._ranked_at is None or (len(self._ranked) <= len(self._pending) // 2 and not self._barren):
+        if self._ranked_at is None or (len(self._ranked) <= len(self._pending) // 2 and not self._found_nothing):
             return True
         known = len(self.results.times)
         return known - self._ranked_at >= max(_RERANK_AFTER, int(known * _RERANK_SHARE))
@@ -91,7 +93,7 @@ class SolverSearch:
             yield self._ranked.pop(self._best_value())[0]
         if not self._learner.can_model:
             yield from self._learner.starts(self._allows)
-        elif not self._barren:
+        elif not self._found_nothing:
             return
         while drawn := self._sampler.draw(1):
             self._learner.pool.anchors.extend(drawn)

@@ -14,8 +14,8 @@ _CHECKS = 512  # calls of `valid` that one sample may spend on growing the pool
 _MOST_MOVES = 32  # for one parameter
 
 
-class Pool:
-    """Each member is valid for the geometry that was asking when it was drawn, though maybe not for others."""
+class CandidatePool:
+    """A random sample of a space. Each member is valid for the geometry that drew it, though maybe not for others."""
 
     def __init__(self, space: Space, default: Sequence[int], seed: str) -> None:
         self.space, self._axes = space, strides(space)
@@ -43,7 +43,7 @@ class Pool:
         return moves
 
     def positions(self, configs: Sequence[int]) -> Ints:
-        """`Space.positions` for many at once."""
+        """The positions of many configs' values in their lists, as `Space.positions` gives for one."""
         kind = np.int64 if self.space.size < 2**63 else object
         axes = np.array(self._axes, dtype=kind).reshape(-1, 2)
         return np.asarray(np.array(configs, dtype=kind)[:, None] // axes[:, 0] % axes[:, 1], dtype=np.int64)

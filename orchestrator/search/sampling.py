@@ -53,7 +53,7 @@ class Sampler:
         self.finished = False
 
     def draw(self, count: int, checks: int | None = None) -> list[int]:
-        """Fewer than `count` if it has `finished`, or has used up this call's `checks`."""
+        """Draws `count` valid configs: fewer if it has `finished`, or has used up this call's `checks`."""
         drawn: list[int] = []
         start = self.checked
         while len(drawn) < count and not self.finished and (checks is None or self.checked - start < checks):
@@ -69,7 +69,7 @@ class Sampler:
         return drawn
 
     def why_empty(self) -> str | None:
-        """For an error message, once it has finished without finding any."""
+        """Why no valid config was found, once it has finished without any."""
         if self._found or not self.finished:
             return None
         if self._lists_all:
@@ -140,7 +140,7 @@ class Sampler:
                 yield config
 
     def _walk(self, walkers: list[int]) -> Iterator[int | None]:
-        """Each step redraws one parameter or a few, since an equality holds only if both of its sides move."""
+        """Random walks whose steps redraw one parameter or a few, since an equality holds only if both sides move."""
         rng, axes = self._rng, [(stride, size) for stride, size in strides(self._space) if size > 1]
         while True:
             for n, config in enumerate(walkers):
@@ -156,7 +156,7 @@ class Sampler:
 
 
 def valid_near(space: Space, config: int, allows: Callable[[int], bool]) -> int | None:
-    """The fewest steps away along the parameters' lists; failing that, any. None if a short look finds none."""
+    """The nearest valid config by breadth-first search; failing that, any. None if a short look finds none."""
     axes, seen, waiting = strides(space), {config}, deque([config])
     while waiting and len(seen) < _NEAR_CHECKS:
         here = waiting.popleft()

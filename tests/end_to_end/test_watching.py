@@ -13,7 +13,7 @@ import pyte
 import pytest
 
 from support.projects import COMMAND, alive, descendants, finish, identities, wait_until
-from warptune.orchestrator.lookout import Lookout, forget
+from warptune.orchestrator.lookout import LivenessTracker, forget
 
 LONG = ("tune", "spec.py", "--strategy", "exhaustive")
 
@@ -92,9 +92,9 @@ def test_of_two_runs_the_killed_one_is_dead_and_the_other_can_be_stopped(project
         victim.send_signal(signal.SIGKILL)
         victim.communicate()
         assert sorted(states(project)) == ["dead", "running"]
-        for sighting in Lookout(project.folder / "perfdb").look():
-            if sighting.status.pid == victim.pid:
-                forget(sighting.path)  # as the other run does every few seconds
+        for liveness in LivenessTracker(project.folder / "perfdb").look():
+            if liveness.status.pid == victim.pid:
+                forget(liveness.path)  # as the other run does every few seconds
 
         assert [run["state"] for run in project.json("stop")["runs"]] == ["interrupted"]
         out, _ = finish(watcher, 1)

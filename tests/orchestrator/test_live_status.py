@@ -13,8 +13,8 @@ from support.projects import ROOT, Project, wait_until
 from warptune.cli import watch
 from warptune.cli.layout import width_of
 from warptune.orchestrator.beacon import Heartbeat
-from warptune.orchestrator.census import census
-from warptune.orchestrator.lookout import DEAD_AFTER_S, RUNNING, Lookout, Sighting, request_stop
+from warptune.orchestrator.census import list_runs
+from warptune.orchestrator.lookout import DEAD_AFTER_S, RUNNING, LivenessTracker, RunLiveness, request_stop
 from warptune.orchestrator.monitoring import Counts, RateEstimator
 from warptune.orchestrator.status import LiveStatus, birth_of, encode, read_status, this_machine
 from warptune.storage.perfdb import PerfDb
@@ -32,8 +32,8 @@ def leave(db, status, name="a"):
     return db / "live" / f"{name}.json"
 
 
-def states(lookout):
-    return [sighting.state for sighting in lookout.look()]
+def states(tracker):
+    return [liveness.state for liveness in tracker.look()]
 
 
 def test_a_status_reads_back_as_written(tmp_path):
@@ -43,37 +43,37 @@ def test_a_status_reads_back_as_written(tmp_path):
 @pytest.mark.parametrize("started_us", [0, 10**16])
 def test_another_machines_run_lives_while_its_file_changes_whatever_its_clock_says(tmp_path, started_us):
     now, status = 0, replace(ELSEWHERE, started_us=started_us)
-    lookout = Lookout(tmp_path, lambda: now)
+    tracker = LivenessTracker(tmp_path, lambda: now)
     path = leave(tmp_path, status)
-    assert states(lookout) == ["unsure"]
+    assert states(tracker) == ["unsure"]
     now += 5 * DEAD_AFTER_S
     leave(tmp_path, replace(status, beat=1))
-    assert states(lookout) == ["running"]
+    assert states(tracker) == ["running"]
     path.write_text("{")
     now += DEAD_AFTER_S - 1
-    assert states(lookout) == ["running"]
+    assert states(tracker) == ["running"]
     now += 2
-    assert states(lookout) == ["dead"]
+    assert states(tracker) == ["dead"]
 
 
 def test_a_local_run_whose_pid_was_reused_is_dead_and_a_later_run_clears_it_away(tmp_path):
     assert birth_of(1)
     gone = leave(tmp_path, replace(ELSEWHERE, machine=this_machine(), born=birth_of(1) + "0"))
     far = leave(tmp_path, replace(ELSEWHERE, started_us=2), "b")
-    assert states(Lookout(tmp_path)) == ["dead", "unsure"]
+    assert states(LivenessTracker(tmp_path)) == ["dead", "unsure"]
     with Heartbeat(tmp_path, [], threading.Event(), time.monotonic()):
         assert (gone.exists(), far.exists()) == (False, True)
 
 
 def test_a_busy_run_keeps_beating_hears_a_stop_and_leaves_why_it_failed(tmp_path):
-    stop, lookout = threading.Event(), Lookout(tmp_path)
+    stop, tracker = threading.Event(), LivenessTracker(tmp_path)
     with pytest.raises(StorageError), Heartbeat(tmp_path, ["op"], stop, time.monotonic()):
-        (first,) = lookout.look()
+        (first,) = tracker.look()
         request_stop(first)
         assert stop.wait(30)
-        wait_until(lambda: lookout.look()[0].status.progress.elapsed_s >= 1)
+        wait_until(lambda: tracker.look()[0].status.progress.elapsed_s >= 1)
         raise StorageError("no space")
-    (last,) = lookout.look()
+    (last,) = tracker.look()
     assert (first.state, last.state, last.status.error) == ("running", "failed", "no space")
 
 
@@ -94,11 +94,11 @@ def test_a_run_with_two_kinds_of_device_is_listed_once(tmp_path):
         )
         writer.add(Run(state="started", operations=(operation,)))
     writer.flush()
-    (report,) = census(db, [])
+    (report,) = list_runs(db, [])
     assert (report.state, report.operations, report.devices) == ("dead", ("op",), ("cpu", "gpu"))
-    assert [r.state for r in census(db, [Sighting(tmp_path, replace(ELSEWHERE, run=report.run), RUNNING, 0)])] == [
-        RUNNING
-    ]
+    assert [
+        r.state for r in list_runs(db, [RunLiveness(tmp_path, replace(ELSEWHERE, run=report.run), RUNNING, 0)])
+    ] == [RUNNING]
     assert Project(tmp_path).json("watch", ".", status=1)["runs"][0]["state"] == "dead"
     writer.close()
 
@@ -136,7 +136,7 @@ def test_any_value_in_a_status_is_refused_or_drawn_safely(tmp_path_factory, plac
     except StorageError as error:
         assert str(path) in str(error)
         return
-    lines = watch.screen([Sighting(path, status, RUNNING, 9.0)] * runs, width, height)
+    lines = watch.screen([RunLiveness(path, status, RUNNING, 9.0)] * runs, width, height)
     assert len(lines) <= height
     assert all(line.isprintable() and width_of(line) <= width for line in lines)
 

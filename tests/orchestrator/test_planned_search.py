@@ -12,7 +12,7 @@ from support.recordings import PARAMS, bowl_rows, bowl_us, write_space
 from warptune.orchestrator.options import Options
 from warptune.orchestrator.replay import replay
 from warptune.orchestrator.search.blind import Exhaustive
-from warptune.orchestrator.search.loading import load_strategy
+from warptune.orchestrator.search.choice import load_strategy
 from warptune.storage.recorded import read_recording
 from warptune.tasks.values import from_key
 
