@@ -11,8 +11,16 @@ from warptune.cli.layout import Row, crop, styled, table
 from warptune.cli.observers import LiveDashboard, PlainLines, observe
 from warptune.cli.output import Exit, Output, PipeClosed, warn, warn_of
 from warptune.cli.text import MISSING, clock, count
-from warptune.orchestrator.census import RunReport, census, rank_lines
-from warptune.orchestrator.lookout import DEAD, DEAD_AFTER_S, POLL_S, RUNNING, Lookout, Sighting, request_stop
+from warptune.orchestrator.census import RunReport, list_runs, rank_lines
+from warptune.orchestrator.lookout import (
+    DEAD,
+    DEAD_AFTER_S,
+    POLL_S,
+    RUNNING,
+    LivenessTracker,
+    RunLiveness,
+    request_stop,
+)
 from warptune.storage.perfdb import PerfDb
 from warptune.tasks.errors import OptionError
 from warptune.tasks.records import RunState
@@ -36,32 +44,32 @@ def watch(name: str, *, as_json: bool) -> Exit:
     if not as_json:
         _await_start(name)
     db = _open(name)
-    lookout = Lookout(db.path)
+    tracker = LivenessTracker(db.path)
     if as_json:
-        reports = census(db, lookout.settle(_say_waiting))
+        reports = list_runs(db, tracker.settle(_say_waiting))
         reports = [report for report in reports if report.state == RUNNING] or reports[-1:]
     else:
-        followed = _follow(lookout)
-        everything = census(db, lookout.look())
+        followed = _follow(tracker)
+        everything = list_runs(db, tracker.look())
         reports = _among(everything, followed) or everything[-1:]
-    warn_of([*lookout.damaged.values(), *db.damage])
+    warn_of([*tracker.damaged.values(), *db.damage])
     _tell(output, db, reports, as_json, f"Nothing is running in {name}, and it has no runs.")
     return Exit.FAILED if any(report.state in (DEAD, RunState.FAILED) for report in reports) else Exit.DONE
 
 
 def stop(name: str, *, as_json: bool) -> Exit:
     output, db = Output(), _open(name)
-    lookout = Lookout(db.path)
-    asked = {sighting.path: sighting for sighting in lookout.look() if sighting.may_be_running}
-    for sighting in asked.values():
-        request_stop(sighting)
+    tracker = LivenessTracker(db.path)
+    asked = {liveness.path: liveness for liveness in tracker.look() if liveness.may_be_running}
+    for liveness in asked.values():
+        request_stop(liveness)
     if asked:
         warn(f"Asked {count(len(asked), 'run')} to save and stop. Waiting.")
-    while waiting := [s for s in lookout.look() if s.path in asked and s.may_be_running and s.silent_s <= DEAD_AFTER_S]:
-        asked |= {sighting.path: sighting for sighting in waiting}
+    while waiting := [s for s in tracker.look() if s.path in asked and s.may_be_running and s.silent_s <= DEAD_AFTER_S]:
+        asked |= {liveness.path: liveness for liveness in waiting}
         time.sleep(POLL_S)
-    reports = _among(census(db, lookout.look()), list(asked.values()))
-    warn_of([*lookout.damaged.values(), *db.damage])
+    reports = _among(list_runs(db, tracker.look()), list(asked.values()))
+    warn_of([*tracker.damaged.values(), *db.damage])
     _tell(output, db, reports, as_json, f"Nothing is running in {name}.")
     if any(report.state == RUNNING for report in reports):
         warn("note: the request stays, so a run that is only suspended will stop when it goes on.")
@@ -77,78 +85,78 @@ def _open(name: str) -> PerfDb:
 
 def _await_start(name: str) -> None:
     """Waits briefly for a run, so that `tune ... & watch DB` works even before the folder is there."""
-    lookout, deadline = Lookout(Path(name)), time.monotonic() + _START_WAIT_S
+    tracker, deadline = LivenessTracker(Path(name)), time.monotonic() + _START_WAIT_S
     is_first = True
-    while not any(sighting.may_be_running for sighting in lookout.look()) and time.monotonic() < deadline:
+    while not any(liveness.may_be_running for liveness in tracker.look()) and time.monotonic() < deadline:
         if is_first:
             warn(f"Nothing is running in {name}. Waiting {_START_WAIT_S:g} s for a run to start.")
         is_first = False
         time.sleep(POLL_S)
 
 
-def _follow(lookout: Lookout) -> list[Sighting]:
+def _follow(tracker: LivenessTracker) -> list[RunLiveness]:
     """Shows the runs until none is left, and gives the last sighting of each that was alive."""
-    followed: dict[Path, Sighting] = {}
+    followed: dict[Path, RunLiveness] = {}
     plain: dict[Path, PlainLines] = {}
     noted: set[str] = set()
     with observe() as view:
-        while sightings := [sighting for sighting in lookout.look() if sighting.may_be_running]:
-            followed |= {sighting.path: sighting for sighting in sightings if sighting.state == RUNNING}
-            for note in (note for sighting in sightings for note in sighting.status.notes if note not in noted):
+        while live_runs := [liveness for liveness in tracker.look() if liveness.may_be_running]:
+            followed |= {liveness.path: liveness for liveness in live_runs if liveness.state == RUNNING}
+            for note in (note for liveness in live_runs for note in liveness.status.notes if note not in noted):
                 noted.add(note)
                 view.note(note)
             if isinstance(view, LiveDashboard):
-                view.draw(screen(sightings, *view.size))
+                view.draw(screen(live_runs, *view.size))
             else:
-                for sighting in sightings:
+                for liveness in live_runs:
                     lines = plain.setdefault(
-                        sighting.path, PlainLines(f"{sighting.status.host}:{sighting.status.pid} ")
+                        liveness.path, PlainLines(f"{liveness.status.host}:{liveness.status.pid} ")
                     )
-                    lines.progress(sighting.status.progress)
+                    lines.progress(liveness.status.progress)
             time.sleep(POLL_S)
     return list(followed.values())
 
 
-def screen(sightings: Sequence[Sighting], width: int, height: int) -> list[str]:
+def screen(live_runs: Sequence[RunLiveness], width: int, height: int) -> list[str]:
     """Draws the runs' dashboards, sharing the height. Where there are too many, each gets one line."""
-    each, lines = (height + 1) // len(sightings), list[str]()
+    each, lines = (height + 1) // len(live_runs), list[str]()
     if each > _LEAST_LINES:
-        for sighting in sightings:
-            lines += [_title(sighting, width), *dashboard.screen(sighting.status.progress, width, each - 2), ""]
+        for liveness in live_runs:
+            lines += [_title(liveness, width), *dashboard.screen(liveness.status.progress, width, each - 2), ""]
         return lines[:-1]
-    shown = sightings if len(sightings) <= height else sightings[: max(0, height - 1)]
+    shown = live_runs if len(live_runs) <= height else live_runs[: max(0, height - 1)]
     lines = [f"{one.status.host}{_silence(one)} {dashboard.one_line(one.status.progress)}" for one in shown]
-    lines += [f"and {count(len(sightings) - len(shown), 'more run')}"] if len(shown) < len(sightings) else []
+    lines += [f"and {count(len(live_runs) - len(shown), 'more run')}"] if len(shown) < len(live_runs) else []
     return [crop(line, width) for line in lines[:height]]
 
 
-def _title(sighting: Sighting, width: int) -> str:
-    status, silence = sighting.status, _silence(sighting)
+def _title(liveness: RunLiveness, width: int) -> str:
+    status, silence = liveness.status, _silence(liveness)
     title = crop(f"{', '.join(status.operations)} on {status.host}, process {status.pid}", max(1, width - len(silence)))
     return styled(crop(title + silence, width), "red" if silence else "cyan")
 
 
-def _silence(sighting: Sighting) -> str:
-    return f" (silent for {clock(sighting.silent_s)})" if sighting.silent_s > _NOTABLE_SILENCE_S else ""
+def _silence(liveness: RunLiveness) -> str:
+    return f" (silent for {clock(liveness.silent_s)})" if liveness.silent_s > _NOTABLE_SILENCE_S else ""
 
 
-def _among(reports: Sequence[RunReport], sightings: Sequence[Sighting]) -> list[RunReport]:
+def _among(reports: Sequence[RunReport], live_runs: Sequence[RunLiveness]) -> list[RunReport]:
     """The reports of the sighted runs. One seen before it had an id is one that its host began afterwards."""
 
-    def is_of(report: RunReport, sighting: Sighting) -> bool:
-        status = sighting.status
+    def is_of(report: RunReport, liveness: RunLiveness) -> bool:
+        status = liveness.status
         if status.run is not None:
             return report.run == status.run
         if report.live:
             return (report.live.pid, report.live.started_us) == (status.pid, status.started_us)
         return report.host == status.host and report.started_us >= status.started_us
 
-    def with_last_sight(report: RunReport, sighting: Sighting) -> RunReport:
+    def with_last_sight(report: RunReport, liveness: RunLiveness) -> RunReport:
         """Another run may have swept a dead one's status file away."""
-        return replace(report, live=sighting.status) if report.state == DEAD and not report.live else report
+        return replace(report, live=liveness.status) if report.state == DEAD and not report.live else report
 
-    seen = ((report, next((one for one in sightings if is_of(report, one)), None)) for report in reports)
-    return [with_last_sight(report, sighting) for report, sighting in seen if sighting]
+    seen = ((report, next((one for one in live_runs if is_of(report, one)), None)) for report in reports)
+    return [with_last_sight(report, liveness) for report, liveness in seen if liveness]
 
 
 def _tell(output: Output, db: PerfDb, reports: Sequence[RunReport], as_json: bool, nothing: str) -> None:
@@ -175,8 +183,8 @@ def _ending(report: RunReport, db: PerfDb) -> Iterator[str]:
 
 def show_runs(name: str, *, as_json: bool) -> None:
     output, db = Output(), PerfDb.open(name)
-    lookout = Lookout(db.path)
-    reports = census(db, [] if db.snapshot else lookout.settle(_say_waiting))
+    tracker = LivenessTracker(db.path)
+    reports = list_runs(db, [] if db.snapshot else tracker.settle(_say_waiting))
     if as_json:
         ranks = rank_lines(db)
         output.array(report.to_json() | {"ranks": ranks.get(report.run or "", [])} for report in reports)
@@ -184,7 +192,7 @@ def show_runs(name: str, *, as_json: bool) -> None:
         output.lines(_run_lines(reports, output.width))
     else:
         warn(f"note: {name} has no runs.")
-    warn_of([*lookout.damaged.values(), *db.damage])
+    warn_of([*tracker.damaged.values(), *db.damage])
 
 
 def _run_lines(reports: Sequence[RunReport], width: int) -> Iterator[str]:
@@ -192,8 +200,8 @@ def _run_lines(reports: Sequence[RunReport], width: int) -> Iterator[str]:
     return table(headers, list(map(_row, reports)), width)
 
 
-def _say_waiting(sighting: Sighting) -> None:
-    warn(f"note: the run on {sighting.status.host} is silent. Waiting up to {DEAD_AFTER_S:g} s for a sign of life.")
+def _say_waiting(liveness: RunLiveness) -> None:
+    warn(f"note: the run on {liveness.status.host} is silent. Waiting up to {DEAD_AFTER_S:g} s for a sign of life.")
 
 
 def _row(report: RunReport) -> Row:

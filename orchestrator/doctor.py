@@ -21,6 +21,8 @@ _MUST_AGREE = ("warptune", "C compiler", "NVRTC", "Triton")
 
 @dataclass(frozen=True, slots=True)
 class Machine:
+    """One machine's health checks."""
+
     host: str
     node: str | None  # Ray's id for it; None for the machine that `doctor` runs on
     findings: list[Finding]

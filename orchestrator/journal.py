@@ -33,9 +33,6 @@ class Recorder:
         self.db, self._options, self._scheduler, self._started = db, options, scheduler, started
         self._writer: RunWriter | None = None
         self._timeline = Timeline(scheduler.ranks, started)
-        self.compiled = self.cached = 0
-        self.compile_wait_s = 0.0  # that the mean rank was idle while compilers were busy
-        self.cache_s = 0.0
         self.tuning_ended: float | None = None
 
     def begin(self, device_ops: Sequence[DeviceOperation]) -> None:
@@ -98,7 +95,7 @@ class Recorder:
                 self.add(summary)
                 for name, seconds in rank.sections.items():
                     self.add(Section(rank=rank.number, name=name, seconds=seconds))
-            counts = {"measured": ledger.measured, "reused": ledger.reused, "compiled": self.compiled}
+            counts = {"measured": ledger.measured, "reused": ledger.reused, "compiled": ledger.compiled}
             self.add(Run(state=state, host=socket.gethostname(), totals=line_to_json(totals) | counts))
             snapshot = self._writer.close()
         winners = tuple(summing_up.winners(self.db, scheduler.states))
@@ -119,8 +116,8 @@ class Recorder:
             snapshot=snapshot,
             measured=ledger.measured,
             reused=ledger.reused,
-            compiled=self.compiled,
-            cached=self.cached,
+            compiled=ledger.compiled,
+            cached=ledger.cached,
             winners=winners,
             programs=programs,
             unsolved=tuple(summing_up.unsolved(scheduler.states.values(), winners)),
@@ -133,7 +130,7 @@ class Recorder:
 
     def _tuning_profile(self, tuning_s: float) -> dict[str, float]:
         """The mean rank's seconds by phase. Compiling counts only where a rank waited for it."""
-        ranks = self._scheduler.ranks.values()
+        ranks, ledger = self._scheduler.ranks.values(), self._scheduler.ledger
         totals: Counter[str] = Counter()
         for rank in ranks:
             totals.update(rank.sections)
@@ -143,8 +140,8 @@ class Recorder:
             if totals[name] or name != "cooldown"
         }
         idle_s = max(0.0, tuning_s - sum(busy.values()))
-        cached_s = min(idle_s, self.cache_s)
-        built_s = min(idle_s - cached_s, self.compile_wait_s)
+        cached_s = min(idle_s, ledger.cache_s)
+        built_s = min(idle_s - cached_s, ledger.compile_wait_s)
         return {"compile (built)": built_s, "compile (cached)": cached_s, **busy, "idle": idle_s - built_s - cached_s}
 
 

@@ -36,9 +36,7 @@ class ProgressMonitor:
                 observer.note(note)
         self._notes_shown = len(notes)
 
-    def report(
-        self, phase: str, compiled: int = 0, cached: int = 0, binaries: int | None = None, force: bool = False
-    ) -> None:
+    def report(self, phase: str, binaries: int | None = None, force: bool = False) -> None:
         """Reports progress if that is due. `binaries` is how many a --compile-only run has to get."""
         now, scheduler, ledger = time.monotonic(), self._scheduler, self._scheduler.ledger
         if now - self._reported_at < _EVERY_S and not force:
@@ -46,10 +44,10 @@ class ProgressMonitor:
         self._reported_at = now
         self.show_notes()
         states = scheduler.states.values()
-        done = sum(state.spent for state in states) if binaries is None else compiled + cached
+        done = sum(state.spent for state in states) if binaries is None else ledger.compiled + ledger.cached
         planned = sum(max(state.planned, state.spent) for state in states) if binaries is None else binaries
         if phase != "starting":
-            self._rates.add(Counts(now, done, ledger.measured, compiled))
+            self._rates.add(Counts(now, done, ledger.measured, ledger.compiled))
         progress = Progress(
             phase=phase,
             elapsed_s=now - self._started,
@@ -58,8 +56,8 @@ class ProgressMonitor:
             done=done,
             measured=ledger.measured,
             reused=ledger.reused,
-            compiled=compiled,
-            cached=cached,
+            compiled=ledger.compiled,
+            cached=ledger.cached,
             compilers=scheduler.compilers,
             compiles_per_s=self._rates.rate("compiled", events=0),
             trials_per_s=self._rates.rate("measured"),

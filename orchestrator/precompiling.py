@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,7 +11,7 @@ from warptune.orchestrator.monitoring import ProgressMonitor
 from warptune.orchestrator.problem import Problem
 from warptune.orchestrator.results import BinaryLine, FailureGroup, Unsolved
 from warptune.orchestrator.scheduling.commands import Compile
-from warptune.orchestrator.scheduling.state import SearchState
+from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.builds import Build
 from warptune.tasks.causes import cause_of, without_numbers
 from warptune.tasks.compilers.cache import BinaryCache
@@ -34,16 +34,16 @@ class _Finding(NamedTuple):
 class Precompiler:
     """Every step ends early once `stop` is set, and the report then covers the binaries that it had."""
 
-    def __init__(self, states: Iterable[SearchState], monitor: ProgressMonitor, stop: threading.Event) -> None:
-        self._monitor, self._stop = monitor, stop
+    def __init__(self, scheduler: Scheduler, monitor: ProgressMonitor, stop: threading.Event) -> None:
+        self._ledger, self._monitor, self._stop = scheduler.ledger, monitor, stop
         self._users: defaultdict[Compile, list[Problem]] = defaultdict(list)
-        for state in states:
+        for state in scheduler.states.values():
             for request in () if stop.is_set() else previews.compile_requests(state):
                 self._users[request].append(state.problem)
         self._is_listed = not stop.is_set()
         self._findings: dict[Compile, dict[_Finding, list[Problem]]] = {}
         self.missing: list[tuple[Compile, CompileJob]] = []
-        self._binaries = self.compiled = self.cached = 0
+        self._binaries = 0
 
     @property
     def is_finished(self) -> bool:
@@ -62,15 +62,14 @@ class Precompiler:
             else:
                 self.missing.append((request, job))
             is_cached[key] = request in self._findings
-        self._binaries, self.cached = len(is_cached), sum(is_cached.values())
+        self._binaries, self._ledger.cached = len(is_cached), sum(is_cached.values())
 
     def compile_missing(self, driver: "Driver") -> None:
         for request, job in self.missing:
             driver.binaries.request(job, partial(self._on_compiled, request))
         while driver.binaries.is_busy and not self._stop.is_set():
             driver.serve()
-            self._monitor.report("compiling", driver.binaries.compiled, self.cached, binaries=self._binaries)
-        self.compiled, self.cached = driver.binaries.compiled, self.cached + driver.binaries.cached
+            self._monitor.report("compiling", binaries=self._binaries)
 
     def lines(self) -> Iterator[BinaryLine]:
         for request, finding, problems in self._found():

@@ -120,14 +120,11 @@ class TuningRun:
                 while not driver.is_finished and not self._stop.is_set():
                     driver.turn()
                     recorder.tick()
-                    phase = "tuning" if self._scheduler.ranks else "starting"
-                    self._monitor.report(phase, driver.binaries.compiled, driver.binaries.cached)
+                    self._monitor.report("tuning" if self._scheduler.ranks else "starting")
             finally:
                 recorder.tuning_ended = time.monotonic()
-                recorder.compiled, recorder.cached = driver.binaries.compiled, driver.binaries.cached
-                recorder.compile_wait_s, recorder.cache_s = driver.compile_wait_s, driver.binaries.cache_s
                 driver.save_results()
-            self._monitor.report("saving", recorder.compiled, recorder.cached, force=True)
+            self._monitor.report("saving", force=True)
 
     def _dry_run(self) -> TuneResult:
         self._preview(PerfDb.open(self._options.db) if PerfDb.exists(self._options.db) else None)
@@ -142,7 +139,7 @@ class TuningRun:
     def _compile_only(self) -> TuneResult:
         device_ops = self._preview(None)
         with stop_requests(self._stop), stop_at(self._scheduler.deadline, self._stop) as out_of_time:
-            work = Precompiler(self._scheduler.states.values(), self._monitor, self._stop)
+            work = Precompiler(self._scheduler, self._monitor, self._stop)
             work.read_cache(self._cache, retry_refusals=self._options.retune)
             if work.missing and not self._stop.is_set():
                 with self._ray(device_ops, iter(())) as session:
@@ -152,8 +149,8 @@ class TuningRun:
         stopped = RunState.PARTIAL if out_of_time.is_set() else RunState.INTERRUPTED
         return TuneResult(
             state=RunState.FINISHED if work.is_finished else stopped,
-            compiled=work.compiled,
-            cached=work.cached,
+            compiled=self._scheduler.ledger.compiled,
+            cached=self._scheduler.ledger.cached,
             binaries=tuple(work.lines()),
             failures=tuple(work.failures()),
             unsolved=(*summing_up.unsolved(self._scheduler.states.values(), ()), *work.unsolved()),

@@ -8,8 +8,8 @@ from itertools import islice
 
 from warptune.cli.filters import Filter
 from warptune.cli.text import shell_command, short_geometry
-from warptune.orchestrator.census import RunReport, census
-from warptune.orchestrator.lookout import Lookout
+from warptune.orchestrator.census import RunReport, list_runs
+from warptune.orchestrator.lookout import LivenessTracker
 from warptune.storage.outcomes import Outcomes, outcomes
 from warptune.storage.perfdb import PerfDb
 from warptune.storage.selection import Operations, Selection
@@ -84,13 +84,13 @@ class ReportData:
 
 
 def gather(db: PerfDb, request: ReportRequest) -> ReportData:
-    sightings = [] if db.snapshot else Lookout(db.path).look()
+    live_runs = [] if db.snapshot else LivenessTracker(db.path).look()
     selection = Selection(db)
     wanted = Filter(db, request.operation, request.device, request.where)
     library = _library(db, selection.operations, request.library)
     everything = standings(selection)
     kept = [one for one in everything if wanted.keeps(one.entry.operation, one.entry.device, one.key)]
-    runs = [run for run in reversed(census(db, sightings)) if _concerns(run, wanted)]
+    runs = [run for run in reversed(list_runs(db, live_runs)) if _concerns(run, wanted)]
     return ReportData(
         request=request,
         library=library,

@@ -73,7 +73,7 @@ class Driver:
         self._calls = PendingCalls()
         self.pool = WorkerPool(self._calls, self._note)
         patience = max(1.0, options.timeout_s / DEFAULT_TIMEOUT_S)
-        self.binaries = Binaries(self.pool, assignment.cache, patience, retry_refusals=options.retune)
+        self.binaries = Binaries(self.pool, assignment.cache, self._scheduler.ledger, patience, options.retune)
         self._datasets = Datasets(self.pool, self._scheduler, assignment.datasets, patience)
         settings = BenchSettings(
             timeout_s=options.timeout_s,
@@ -89,13 +89,11 @@ class Driver:
             self._datasets,
             lambda info: assignment.on_device(info.device),
         )
-        self.compile_wait_s = 0.0  # that the mean rank was idle while compilers were busy
         self._model_jobs = ModelJobs(self.pool, self._scheduler)
         self._host_bytes = 0
         self._node_wait_s = parse_duration(os.environ.get("WARPTUNE_NODE_WAIT") or _NODE_WAIT, "WARPTUNE_NODE_WAIT")
         self._stuck_since: dict[str, float] = {}
         self._watcher: NodeWatcher | None = None
-        self._is_embedded = embedded is not None
         compilers, wants_gpus = list(assignment.toolchains), "cuda" in assignment.kinds
         if embedded:
             self._node_count = 1
@@ -120,7 +118,7 @@ class Driver:
         ranks, started = self._scheduler.ranks.values(), time.monotonic()
         starved = sum(not rank.batches for rank in ranks) / len(ranks) if ranks and self.binaries.is_busy else 0
         self.serve()
-        self.compile_wait_s += starved * (time.monotonic() - started)
+        self._scheduler.ledger.compile_wait_s += starved * (time.monotonic() - started)
 
     def serve(self) -> None:
         if self._watcher:
@@ -202,7 +200,7 @@ class Driver:
             )
         layout = place_ranks(node.cores, gpus, cpu_ranks, assignment.needs)
         context = NodeContext(assignment.bundle, node.scratch)
-        if self._is_embedded:
+        if not self._watcher:
             from warptune.orchestrator.cluster.embedded import confine_new_workers  # joining needs none of it
 
             confine_new_workers(layout.compiler_cpus)

@@ -49,6 +49,8 @@ class _Member:
 
 
 class RankPool:
+    """Starts the ranks' actors, sends them batches, and replaces those that die."""
+
     def __init__(
         self,
         calls: PendingCalls,

@@ -26,6 +26,8 @@ _PLACING_LIMIT_S = 60
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Node:
+    """What one node of the cluster offers."""
+
     id: str
     host: str
     version: str

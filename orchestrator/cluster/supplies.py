@@ -12,6 +12,7 @@ import ray
 from warptune.orchestrator.cluster.workers import PREPARING, PoolJob, Worker, WorkerPool
 from warptune.orchestrator.preflight import needs_host_reference
 from warptune.orchestrator.problem import Problem
+from warptune.orchestrator.scheduling.ledger import Ledger
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
@@ -33,13 +34,14 @@ def compile_capability(kind: str, target: str) -> str:
 class Binaries:
     """This run's binaries are also kept in a file of its own: the cache may drop them, and memory is for results."""
 
-    def __init__(self, pool: WorkerPool, cache: BinaryCache, patience: float, retry_refusals: bool) -> None:
+    def __init__(
+        self, pool: WorkerPool, cache: BinaryCache, ledger: Ledger, patience: float, retry_refusals: bool
+    ) -> None:
         self._pool, self.cache, self._patience, self._retry_refusals = pool, cache, patience, retry_refusals
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self._places: dict[str, tuple[int, int]] = {}  # length and offset, by digest
         self._waiting: dict[str, list[OnBinary]] = {}
-        self.compiled = self.cached = 0
-        self.cache_s = 0.0
+        self._ledger = ledger
 
     @property
     def is_busy(self) -> bool:
@@ -52,9 +54,9 @@ class Binaries:
         self._waiting[key] = [on_binary]
         started = time.perf_counter()
         hit = self.cache.get(key)
-        self.cache_s += time.perf_counter() - started
+        self._ledger.cache_s += time.perf_counter() - started
         if hit and not (hit.binary is None and self._retry_refusals):
-            self.cached += 1
+            self._ledger.cached += 1
             return self._deliver(job, key, hit, 0.0)
         self._pool.submit(
             PoolJob(
@@ -76,7 +78,7 @@ class Binaries:
         self._spool.close()
 
     def _built(self, job: CompileJob, key: str, compiled: Compiled, seconds: float = 0.0) -> None:
-        self.compiled += 1
+        self._ledger.compiled += 1
         if compiled.repeatable:
             self.cache.put(key, compiled)
         self._deliver(job, key, compiled, seconds)

@@ -25,6 +25,8 @@ _NO_FILES = SourceTree("", ())
 
 @dataclass(eq=False, kw_only=True)
 class PoolJob:
+    """One call, for any worker that has its capability."""
+
     capability: str
     call: Callable[["Worker"], Any]  # makes the call, and returns the reference to wait for
     on_value: Callable[[Any], None]
@@ -36,6 +38,8 @@ class PoolJob:
 
 @dataclass(eq=False)
 class Worker:
+    """One actor of the pool, and the calls that it has."""
+
     node: str
     host: str
     capabilities: frozenset[str]
@@ -50,6 +54,8 @@ class Worker:
 
 
 class WorkerPool:
+    """The actors that compile, make datasets and fit models."""
+
     def __init__(self, calls: PendingCalls, note: Callable[[str], None]) -> None:
         self._calls, self._note = calls, note
         self._actor = ray.remote(WorkerActor)

@@ -51,7 +51,7 @@ class BatchDispatcher:
     def send(self, rank: Rank, batch: InFlightBatch, now: float) -> None:
         state, problem, is_canary = batch.state, batch.state.problem, batch.purpose == Purpose.CANARY
         rank.batches.append(batch)
-        state.residency.dispatched_at = now
+        state.residency.on_dispatched(now)
         if not is_canary:
             state.residency.holders.add(rank.number)
         batch_s = _batch_seconds(len(self._stages.window_of(state).ranks), None)

@@ -11,11 +11,13 @@ _MOST_CAUSES = 200
 
 
 class Ledger:
-    """What the scheduler has counted so far."""
+    """What the scheduler and its shell have counted so far."""
 
     def __init__(self) -> None:
-        self.measured = 0
-        self.reused = 0
+        self.measured = self.reused = 0  # trials
+        self.compiled = self.cached = 0  # binaries
+        self.compile_wait_s = 0.0  # that the mean rank was idle while compilers were busy
+        self.cache_s = 0.0  # spent reading the binary cache
         self.by_status: Counter[str] = Counter()
         self.notes: list[str] = []
         self._groups: dict[tuple[str, ...], FailureGroup] = {}

@@ -100,10 +100,8 @@ class Scheduler:
             self._stages.wake(state)
 
     def on_prepared(self, problem: Problem, seed: int, footprint: int) -> None:
-        residency, window = self.states[problem].residency, self._stages.window_of(self.states[problem])
-        if not residency.footprint:
-            residency.preparing_s = self._now - residency.opened_at
-        residency.datasets[seed], residency.footprint = True, max(1, footprint)
+        self.states[problem].residency.on_prepared(seed, footprint, self._now)
+        window = self.windows[problem.device_op.record.device]
         window.largest_footprint = max(window.largest_footprint, footprint)
 
     def on_model_fitted(self, plan: SearchPlan, result: object) -> None:
@@ -226,7 +224,8 @@ class Scheduler:
             return self._judge_canary(rank, batch, outcomes[0], seconds)
         if state.has_ended:
             return
-        rank.strikes = state.residency.losses = 0
+        rank.strikes = 0
+        state.residency.on_outcomes()
         self._faults.clear_strikes(state, None)
         if batch.purpose == Purpose.PROBE:
             if any(other.purpose == Purpose.PROBE for other in rank.batches):
@@ -249,15 +248,13 @@ class Scheduler:
             self._faults.clear_strikes(state, task.candidate)
             self._pipeline.record(task, rank.sign(outcome))
         rank.trials += len(passes)
-        trial_s = seconds / (len(passes) + len(failures))
-        state.residency.trial_s = (trial_s + (state.residency.trial_s or trial_s)) / 2
+        state.residency.on_timed(seconds / (len(passes) + len(failures)))
         self._stages.wake(state)
 
     def _replace_dataset(self, state: SearchState, seed: int) -> None:
         residency = state.residency
         if residency.datasets.get(seed) and (not state.has_ended or self._stages.window_of(state).canary.uses(state)):
-            del residency.datasets[seed]
-            residency.losses += 1
+            residency.on_lost(seed)
             if residency.losses < _MOST_LOST_DATASETS:
                 return self._stages.prepare(state, seed)
             failure = GeometryFailure("ranks cannot fetch its inputs from Ray's object store")

@@ -69,7 +69,7 @@ class Stages:
 
     def prepare(self, state: SearchState, seed: int) -> None:
         if seed not in state.residency.datasets:
-            state.residency.datasets[seed] = False
+            state.residency.on_requested(seed)
             self._outbox.append(Prepare(state.problem, seed))
 
     def wake(self, state: SearchState) -> None:

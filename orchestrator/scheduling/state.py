@@ -1,4 +1,4 @@
-"""How far the tuning of each problem has come. Other modules read these attributes, and change them only by methods."""
+"""How far the tuning of each problem has come. Other modules read these attributes, and never assign them."""
 
 import math
 from collections import deque
@@ -95,6 +95,30 @@ class Residency:
     losses: int = 0  # of datasets, in a row
     trial_s: float | None = None  # a moving average
     holders: set[int] = field(default_factory=set)  # ranks that have its arrays
+
+    def on_opened(self, now: float) -> None:
+        self.opened_at = now
+
+    def on_requested(self, seed: int) -> None:
+        self.datasets[seed] = False
+
+    def on_prepared(self, seed: int, footprint: int, now: float) -> None:
+        if not self.footprint:
+            self.preparing_s = now - self.opened_at
+        self.datasets[seed], self.footprint = True, max(1, footprint)
+
+    def on_lost(self, seed: int) -> None:
+        del self.datasets[seed]
+        self.losses += 1
+
+    def on_dispatched(self, now: float) -> None:
+        self.dispatched_at = now
+
+    def on_outcomes(self) -> None:
+        self.losses = 0
+
+    def on_timed(self, trial_s: float) -> None:
+        self.trial_s = (trial_s + (self.trial_s or trial_s)) / 2
 
 
 class SearchPlan:

@@ -57,7 +57,7 @@ class Window:
 
     def open_next(self, now: float) -> SearchState:
         _, _, state = heapq.heappop(self._waiting)
-        state.residency.opened_at = now
+        state.residency.on_opened(now)
         self.open[state] = None
         return state
 

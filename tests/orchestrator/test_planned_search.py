@@ -101,6 +101,19 @@ def test_the_documented_strategy_tunes(tmp_path):
     assert {from_key(trial.config)["step"] for trial in project.trials()} == {1, 7, 8}
 
 
+def test_a_strategy_gets_hints_as_it_is_made_and_only_the_documented_view_of_a_problem(tmp_path):
+    seen = {}
+
+    def factory(search):
+        seen.update(hints=search.hints(), names={name for name in dir(search.problems[0]) if name[0] != "_"})
+        return Exhaustive(search)
+
+    Tuning([solver()], (9,), tmp_path, budget=5)
+    Tuning([solver()], (11,), tmp_path, strategy=factory, budget=2)
+    assert [hint.geometry for hint in seen["hints"]] == [{"n": 9}] * 5
+    assert seen["names"] == {"number", "geometry", "weight", "solvers", "is_valid", "is_tried", "cost_s"}
+
+
 def test_a_strategy_may_wait_for_its_own_jobs():
     class Thinker:
         def __init__(self, search):

@@ -1,5 +1,6 @@
 """The scheduler's guarantees, in a simulated cluster."""
 
+import contextlib
 import random
 from collections import Counter
 from unittest import mock
@@ -9,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.simulated import FAST, SLOW, Cluster, Toy, troubled
+from warptune.orchestrator.cluster.thoughts import ModelJobs
 from warptune.orchestrator.scheduling import crossing
 from warptune.storage.shapes import Shape
 from warptune.tasks.messages import Report
+from warptune.tasks.records import Section
 from warptune.tasks.values import from_key
 
 
@@ -206,3 +209,35 @@ def test_a_broken_rank_blames_no_config_even_while_the_others_meet_real_failures
         world.broken_ranks = {rng.choice([cluster.add_rank(FAST) for _ in range(rng.randint(2, 4))])}
         cluster.run()
         assert_exact(cluster)
+
+
+def test_a_simulation_stores_trials_that_have_sections():
+    class Program(Toy):
+        def trial(self, problem, job, rank):
+            outcome, seconds = super().trial(problem, job, rank)
+            return outcome._replace(sections=(Section(rank=0, name="halo", seconds=1.0),)), seconds
+
+    cluster = Cluster(Program(5), [1, 2])
+    cluster.add_rank(FAST)
+    cluster.run()
+    assert_exact(cluster)
+
+
+def test_a_problem_refuses_a_transition_that_its_phase_does_not_have():
+    (state,) = Cluster(Toy(3), [1]).scheduler.states.values()
+    with pytest.raises(AssertionError, match="from searching to draining"):
+        state.cancel_final()
+    state.end()
+    with pytest.raises(AssertionError, match="from done to parked"):
+        state.park()
+
+
+def test_model_workers_start_only_once_a_strategy_has_a_job():
+    pool, started = mock.Mock(workers=[], count=lambda _: 0), []
+    with contextlib.closing(ModelJobs(pool, mock.Mock())) as jobs:
+        jobs.allow_workers(1, lambda: started.append("a"))
+        jobs.allow_workers(3, lambda: started.append("b"))
+        assert started == []
+        jobs.start(None, int)
+        jobs.start(None, int)
+    assert sorted(started) == ["a", "b", "b"]
