@@ -1,5 +1,6 @@
 """Checks this machine, its perf-db and Ray, and with an address every node of a cluster."""
 
+import os
 import platform
 import shutil
 import socket
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+
+import psutil
 
 from warptune.orchestrator.cluster.session import Session
 from warptune.storage.atomic import reason
@@ -80,11 +83,19 @@ def _db(path: str) -> str:
 
 def _check_node(db: Path) -> list[Finding]:
     """Only the driver writes the perf-db, so a node need not see it."""
+    _reveal_gpus()
     if PerfDb.exists(db):
         shared = Finding("perf-db", State.OK, f"{db} is here too")
     else:
         shared = Finding("perf-db", State.ABSENT, f"{db} is not here. Tuning needs no shared folder; `watch` does.")
     return [_versions(), *check_machine(), shared]
+
+
+def _reveal_gpus() -> None:
+    """Older versions of Ray hide them from an actor that reserves none. The raylet has the node's own setting."""
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    if (visible := psutil.Process(os.getppid()).environ().get("CUDA_VISIBLE_DEVICES")) is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
 
 
 def _compared(finding: Finding, driver: Machine) -> Finding:

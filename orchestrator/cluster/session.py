@@ -18,6 +18,7 @@ from warptune.tasks.versions import RAY
 _ALWAYS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, each worker builds its own environment
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # or Ray 2.55 hides the GPUs from actors that reserve none, and warns
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would take SIGTERM over, and dump a stack for it
 }
 _JOINED = {  # Ray prints these on the driver's stdout, whatever its logging settings, and the run reports them itself

@@ -136,7 +136,7 @@ def test_joining_needs_none_of_rays_private_parts(project, cluster):
 
 
 def test_doctor_checks_every_node(project, cluster):
-    cluster.add_node(CC="cc -DOTHER")
+    cluster.add_node(CC="cc -DOTHER", CUDA_VISIBLE_DEVICES="97")
 
     here, *nodes = project.json("doctor", "--address", cluster.address, status=2)
 
@@ -146,3 +146,4 @@ def test_doctor_checks_every_node(project, cluster):
     assert faults(here) == []
     none, (other,) = sorted(map(faults, nodes))
     assert none == [] and "-DOTHER, but this machine has" in other
+    assert sum("CUDA_VISIBLE_DEVICES='97'" in finding["detail"] for node in nodes for finding in node["findings"]) == 1
