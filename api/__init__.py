@@ -9,57 +9,57 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from warptune import kernels as kernels
     from warptune.dispatch import perf_dispatch as perf_dispatch
-    from warptune.orchestrator.results import TuneResult as TuneResult
+    from warptune.orchestrator.model.results import TuneResult as TuneResult
     from warptune.orchestrator.search.protocol import Candidate as Candidate
-    from warptune.storage.lookup import Answer as Answer
+    from warptune.storage.lookup.resolver import Answer as Answer
     from warptune.table import Table as Table
     from warptune.table import TableWarning as TableWarning
     from warptune.table import load as load
-    from warptune.tasks.array_files import read_array as read_array
-    from warptune.tasks.devices import Device as Device
-    from warptune.tasks.errors import WarptuneError as WarptuneError
-    from warptune.tasks.fields import Field as Field
-    from warptune.tasks.programs.command import Command as Command
-    from warptune.tasks.records import Entry as Entry
-    from warptune.tasks.solvers import C as C
-    from warptune.tasks.solvers import Cuda as Cuda
-    from warptune.tasks.solvers import Launch as Launch
-    from warptune.tasks.solvers import Python as Python
-    from warptune.tasks.solvers import Skip as Skip
-    from warptune.tasks.spec import Operation as Operation
-    from warptune.tasks.spec import Out as Out
-    from warptune.tasks.spec import Work as Work
+    from warptune.tasks.core.devices import Device as Device
+    from warptune.tasks.core.errors import WarptuneError as WarptuneError
+    from warptune.tasks.core.fields import Field as Field
+    from warptune.tasks.core.records import Entry as Entry
+    from warptune.tasks.core.values import Values as Values
+    from warptune.tasks.spec.array_files import read_array as read_array
+    from warptune.tasks.spec.command import Command as Command
+    from warptune.tasks.spec.operation import Operation as Operation
+    from warptune.tasks.spec.operation import Out as Out
+    from warptune.tasks.spec.operation import Work as Work
+    from warptune.tasks.spec.solvers import C as C
+    from warptune.tasks.spec.solvers import Cuda as Cuda
+    from warptune.tasks.spec.solvers import Launch as Launch
+    from warptune.tasks.spec.solvers import Python as Python
+    from warptune.tasks.spec.solvers import Skip as Skip
     from warptune.tasks.triton.solver import Triton as Triton
-    from warptune.tasks.values import Values as Values
     from warptune.triton_decorator import tuned as tuned
     from warptune.tuning import bench as bench
     from warptune.tuning import tune as tune
 
 _HOMES = {
-    "Answer": "storage.lookup",
-    "C": "tasks.solvers",
+    "Answer": "storage.lookup.resolver",
+    "C": "tasks.spec.solvers",
     "Candidate": "orchestrator.search.protocol",
-    "Command": "tasks.programs.command",
-    "Cuda": "tasks.solvers",
-    "Device": "tasks.devices",
-    "Entry": "tasks.records",
-    "Field": "tasks.fields",
-    "Launch": "tasks.solvers",
-    "Operation": "tasks.spec",
-    "Out": "tasks.spec",
-    "Python": "tasks.solvers",
-    "Skip": "tasks.solvers",
+    "Command": "tasks.spec.command",
+    "Cuda": "tasks.spec.solvers",
+    "Device": "tasks.core.devices",
+    "Entry": "tasks.core.records",
+    "Field": "tasks.core.fields",
+    "Launch": "tasks.spec.solvers",
+    "Operation": "tasks.spec.operation",
+    "Out": "tasks.spec.operation",
+    "Python": "tasks.spec.solvers",
+    "Skip": "tasks.spec.solvers",
     "Table": "table",
     "TableWarning": "table",
     "Triton": "tasks.triton.solver",
-    "TuneResult": "orchestrator.results",
-    "Values": "tasks.values",
-    "WarptuneError": "tasks.errors",
-    "Work": "tasks.spec",
+    "TuneResult": "orchestrator.model.results",
+    "Values": "tasks.core.values",
+    "WarptuneError": "tasks.core.errors",
+    "Work": "tasks.spec.operation",
     "load": "table",
     "bench": "tuning",
     "perf_dispatch": "dispatch",
-    "read_array": "tasks.array_files",
+    "read_array": "tasks.spec.array_files",
     "tune": "tuning",
     "tuned": "triton_decorator",
 }

@@ -16,20 +16,20 @@ from warptune.binding.parameters import (
     parameters_of,
     written_by,
 )
-from warptune.tasks.builds import Build
+from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.compile import compile_apart, compile_once
+from warptune.tasks.builder.signature import require_fit
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob
-from warptune.tasks.compilers.workshop import compile_apart, compile_once
-from warptune.tasks.devices import Device
-from warptune.tasks.errors import OptionError, suggest
-from warptune.tasks.fields import make_geometry
-from warptune.tasks.signature import require_fit
-from warptune.tasks.solvers import C, Cuda, Python, Solver
-from warptune.tasks.space import Space
-from warptune.tasks.spec import Operation
+from warptune.tasks.core.devices import Device
+from warptune.tasks.core.errors import OptionError, suggest
+from warptune.tasks.core.fields import make_geometry
+from warptune.tasks.core.values import Scalar, Values, as_text
+from warptune.tasks.runner.workspace import UNTYPED
+from warptune.tasks.spec.operation import Operation
+from warptune.tasks.spec.solvers import C, Cuda, Python, Solver
+from warptune.tasks.spec.space import Space
 from warptune.tasks.triton.solver import Triton
-from warptune.tasks.values import Scalar, Values, as_text
-from warptune.tasks.workspace import UNTYPED
 
 __all__ = ["ArgumentError", "Kernel", "bind"]
 

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from warptune.storage.atomic import reason, replace_file
-from warptune.tasks.errors import OptionError, StorageError
-from warptune.tasks.values import Scalar
+from warptune.storage.fileio import reason, replace_file
+from warptune.tasks.core.errors import OptionError, StorageError
+from warptune.tasks.core.values import Scalar
 
 MAX_BYTES = 1 << 20  # past this, repeats are added up, and the rarest geometries dropped until half is free
 

@@ -6,15 +6,15 @@ import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from warptune.storage.lookup import Answer, Legal, Published
-from warptune.storage.published import read_published
-from warptune.tasks.errors import OptionError, suggest
-from warptune.tasks.values import as_text
+from warptune.storage.lookup.published import read_published
+from warptune.storage.lookup.resolver import Answer, Legal, Published
+from warptune.tasks.core.errors import OptionError, suggest
+from warptune.tasks.core.values import as_text
 
 if TYPE_CHECKING:
     from warptune.kernels import Kernel
     from warptune.misses import MissLog
-    from warptune.tasks.spec import Operation
+    from warptune.tasks.spec.operation import Operation
     from warptune.validation import CurrentSpec, SpecSource
 
 _REMEMBERED_ANSWERS = 16_384

@@ -8,13 +8,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warptune.storage.lookup import Answer, Legal
-from warptune.storage.published import read_published
+from warptune.storage.lookup.published import read_published
+from warptune.storage.lookup.resolver import Answer, Legal
 from warptune.table import Table, TableWarning
-from warptune.tasks.devices import cuda_devices
-from warptune.tasks.errors import OptionError, StorageError, suggest
+from warptune.tasks.core.devices import cuda_devices
+from warptune.tasks.core.errors import OptionError, StorageError, suggest
+from warptune.tasks.core.values import Scalar
 from warptune.tasks.triton import compat
-from warptune.tasks.values import Scalar
 
 if TYPE_CHECKING:
     from warptune.validation import SpecSource

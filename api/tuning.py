@@ -9,16 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ParamSpec, Unpack, get_args
 
-from warptune.orchestrator.options import FIELDS, BenchKeywords, Options, TuneKeywords, as_tuple
-from warptune.orchestrator.progress import Observer, Silent
-from warptune.orchestrator.results import TuneResult
+from warptune.orchestrator.model.options import FIELDS, BenchKeywords, Options, TuneKeywords, as_tuple
+from warptune.orchestrator.model.results import TuneResult
+from warptune.orchestrator.monitoring.progress import Observer, Silent
+from warptune.orchestrator.planning.workload import ShapeSource, make_workload, tuned_workload
 from warptune.orchestrator.run import TuningRun
-from warptune.orchestrator.workload import ShapeSource, make_workload, tuned_workload
-from warptune.storage.perfdb import PerfDb
-from warptune.tasks.errors import SpecError, StorageError
-from warptune.tasks.loading import load_spec, named, require_distinct_names, spec_file
-from warptune.tasks.records import RunState
-from warptune.tasks.spec import Operation
+from warptune.storage.db.perfdb import PerfDb
+from warptune.tasks.core.errors import SpecError, StorageError
+from warptune.tasks.core.records import RunState
+from warptune.tasks.spec.loading import load_spec, named, require_distinct_names, spec_file
+from warptune.tasks.spec.operation import Operation
 
 P = ParamSpec("P")
 SpecArgument = str | os.PathLike[str] | Operation | Sequence[Operation]

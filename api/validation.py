@@ -9,16 +9,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from warptune.storage.heuristics.rule import Choice
-from warptune.storage.lookup import Published, ReadOnly, choice_of, have_same_types, is_gpu
-from warptune.tasks.builds import Build
-from warptune.tasks.devices import Device, Kind, cpu_device, device_of, local_devices, typical_gpu
-from warptune.tasks.errors import OptionError, SetupError, SpecError, StorageError
-from warptune.tasks.loading import load_spec, require_distinct_names
-from warptune.tasks.solvers import Solver
-from warptune.tasks.space import Space
-from warptune.tasks.spec import Operation
-from warptune.tasks.values import Scalar, Values
+from warptune.storage.lookup.resolver import Published, ReadOnly, choice_of, have_same_types, is_gpu
+from warptune.storage.lookup.rules import Choice
+from warptune.tasks.builder.builds import Build
+from warptune.tasks.core.devices import Device, Kind, cpu_device, device_of, local_devices, typical_gpu
+from warptune.tasks.core.errors import OptionError, SetupError, SpecError, StorageError
+from warptune.tasks.core.values import Scalar, Values
+from warptune.tasks.spec.loading import load_spec, require_distinct_names
+from warptune.tasks.spec.operation import Operation
+from warptune.tasks.spec.solvers import Solver
+from warptune.tasks.spec.space import Space
 
 SpecSource = str | os.PathLike[str] | Operation | Sequence[Operation]
 

@@ -21,7 +21,7 @@ import numpy as np
 import retiming
 
 import warptune as wt
-from warptune.tasks.machine import physical_cores
+from warptune.tasks.core.host import physical_cores
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "devito"
 sys.path.insert(0, str(EXAMPLE))

@@ -26,11 +26,11 @@ import retiming
 import targets
 from cold_runs import timed_run
 
-from warptune.storage.perfdb import PerfDb
-from warptune.tasks.builds import Build
-from warptune.tasks.compilers.workshop import Workshop
-from warptune.tasks.devices import cuda_devices
-from warptune.tasks.values import Values, as_key, from_key
+from warptune.storage.db.perfdb import PerfDb
+from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.compile import Workshop
+from warptune.tasks.core.devices import cuda_devices
+from warptune.tasks.core.values import Values, as_key, from_key
 
 WORKLOADS = Path(__file__).resolve().with_name("workloads")
 sys.path.insert(0, str(WORKLOADS))

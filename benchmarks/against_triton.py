@@ -94,8 +94,8 @@ def compare_winners(shapes, ours, theirs):
 
 def workload(device):
     import warptune as wt
-    from warptune.tasks.loading import load_spec
-    from warptune.tasks.space import Space
+    from warptune.tasks.spec.loading import load_spec
+    from warptune.tasks.spec.space import Space
 
     (operation,) = load_spec(EXAMPLE / "spec.py")
     solver, g = operation.solvers[0], wt.Values(operation.shapes[0])
@@ -131,7 +131,7 @@ def main():
     options = parser.parse_args()
     if options.peer:
         return json.dump(autotune(**json.load(sys.stdin)), sys.stdout)
-    from warptune.tasks.devices import cuda_devices
+    from warptune.tasks.core.devices import cuda_devices
 
     if not cuda_devices() or not all(map(importlib.util.find_spec, ("torch", "triton"))):
         sys.exit("This needs an NVIDIA GPU, Triton, and PyTorch for CUDA, with which Triton's autotuner times.")

@@ -23,7 +23,7 @@ import warptune as wt
 from warptune.kernels import bind
 from warptune.tasks.builtins import memory
 from warptune.tasks.builtins.stencil import stencil
-from warptune.tasks.values import as_text
+from warptune.tasks.core.values import as_text
 
 TARGETS = {"memory": 0.95, "stencil": 0.70}
 OPERATIONS = {operation.name: operation for operation in (memory.fill, memory.saxpy, memory.reduce, stencil)}

@@ -3,7 +3,7 @@
     python benchmarks/calibration.py [--small]     # on a GPU
 
 The host's figures are taken twice: idle, and with all cores but one busy, as compilers keep them during a run.
-The worse of the two is judged. The constants are in tasks/backends/cuda_timer.py, cuda.py and cuda_energy.py.
+The worse of the two is judged. The constants are in tasks/platforms/cuda/timer.py, cuda.py and cuda_energy.py.
 """
 
 import argparse
@@ -20,12 +20,12 @@ import numpy as np
 import targets
 
 import warptune as wt
-from warptune.tasks.backends import cuda, cuda_energy
-from warptune.tasks.backends import cuda_timer as assumed
-from warptune.tasks.backends.cuda_compare import THREADS
 from warptune.tasks.builtins.gemm import gemm
-from warptune.tasks.dataset import make_dataset, reference_arguments
-from warptune.tasks.fields import make_geometry
+from warptune.tasks.core.fields import make_geometry
+from warptune.tasks.platforms.cuda import backend, energy
+from warptune.tasks.platforms.cuda import timer as assumed
+from warptune.tasks.platforms.cuda.compare import THREADS
+from warptune.tasks.spec.dataset import make_dataset, reference_arguments
 
 LONG_GATE_US = 2000.0  # so that no figure depends on GATE_US being right
 LAUNCHES = 8
@@ -35,7 +35,7 @@ class Gpu:
     """The back end's own timer, on its own kernels: `gate` spins, and `evict` reads."""
 
     def __init__(self, is_small):
-        self.backend = cuda.CudaBackend()
+        self.backend = backend.CudaBackend()
         self.context, self.timer, self.monitor = self.backend._context, self.backend._timer, self.backend._monitor
         self.is_small, self.count = is_small, 3 if is_small else 200
         self.l2_bytes = self.context.cupy.cuda.Device(0).attributes["L2CacheSize"]
@@ -169,10 +169,8 @@ def check_energy(gpu):
     while (asked := time.perf_counter()) < end:
         polls.append((gpu.monitor.energy_j(), asked, time.perf_counter() - asked))
     steps = [next(same)[1] for _, same in itertools.groupby(polls, lambda poll: poll[0])]
-    at_most(
-        "_SETTLE_S", "s for which the energy counter stands still", cuda_energy._SETTLE_S, max(np.diff([*steps, end]))
-    )
-    at_most("_QUEUED_US", "us of NVML's slowest answer", cuda_energy._QUEUED_US, 1e6 * max(poll[2] for poll in polls))
+    at_most("_SETTLE_S", "s for which the energy counter stands still", energy._SETTLE_S, max(np.diff([*steps, end])))
+    at_most("_QUEUED_US", "us of NVML's slowest answer", energy._QUEUED_US, 1e6 * max(poll[2] for poll in polls))
 
 
 def main():

@@ -13,8 +13,8 @@ from pathlib import Path
 from unittest import mock
 
 import warptune as wt
-from warptune.orchestrator.cluster.session import Session
-from warptune.tasks.messages import Outcome, Report
+from warptune.orchestrator.cluster.session.connect import Session
+from warptune.tasks.runner.messages import Outcome, Report
 
 RANKS, CONFIGS, BATCH = 2, 2000, 512
 SAMPLES = (5.0, 5.1, 5.2)
@@ -39,11 +39,11 @@ def invent_results(self, batch, *_):
 
 def through_warptune(spec, db, trials, batch=BATCH):
     """Gives trials a second, start-up and saving included, and the driver's CPU seconds for each."""
-    from warptune.orchestrator.cluster import actors, fleet
-    from warptune.orchestrator.scheduling import dispatcher
+    from warptune.orchestrator.cluster import actors, rank_pool
+    from warptune.orchestrator.scheduling import dispatch
 
     free_rank = type("FreeRank", (actors.RankActor,), {"run": invent_results, "__module__": "__main__"})
-    with mock.patch.object(fleet, "RankActor", free_rank), mock.patch.object(dispatcher, "_LARGEST_BATCH", batch):
+    with mock.patch.object(rank_pool, "RankActor", free_rank), mock.patch.object(dispatch, "_LARGEST_BATCH", batch):
         cpu_s = time.process_time()
         result = wt.tune(
             spec, shapes=f"n=1..{trials // CONFIGS}+1", db=db, strategy="exhaustive", ranks=RANKS, device="cpu"

@@ -21,21 +21,21 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from warptune.storage import compacting
-from warptune.storage import writer as writing
-from warptune.storage.compacting import compact
-from warptune.storage.merging import merge
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.publishing import prepare
-from warptune.storage.selection import select
-from warptune.storage.verifying import verify
-from warptune.tasks.errors import StorageError
-from warptune.tasks.fields import Field
-from warptune.tasks.records import Contestant, Final, OperationRecord, RankSummary, Run, Section, Trial
-from warptune.tasks.values import as_key
+from warptune.storage.db import compaction
+from warptune.storage.db import writer as writing
+from warptune.storage.db.compaction import compact
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.verify import verify
+from warptune.storage.merge import merge
+from warptune.storage.publish.gate import prepare
+from warptune.storage.queries.selection import select
+from warptune.tasks.core.errors import StorageError
+from warptune.tasks.core.fields import Field
+from warptune.tasks.core.records import Contestant, Final, OperationRecord, RankSummary, Run, Section, Trial
+from warptune.tasks.core.values import as_key
 
 # Joins that would take hours to come due happen all the time.
-compacting.FAN_IN, writing.FLUSH_EVERY_S = 4, 0.01
+compaction.FAN_IN, writing.FLUSH_EVERY_S = 4, 0.01
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([f"warptune.storage.{name}" for name in ("merging", "writer")] + ["pyarrow.compute"])

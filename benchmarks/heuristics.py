@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from warptune.storage.heuristics.arithmetic import level
-from warptune.storage.heuristics.fitting import WORST_SLOWDOWN, Fit, TrainingSet
-from warptune.storage.heuristics.learning import fit_best
-from warptune.storage.heuristics.rule import METHODS, Choice, Rule
+from warptune.storage.lookup.arithmetic import level
+from warptune.storage.lookup.rules import METHODS, Choice, Rule
+from warptune.storage.publish.heuristics.fitting import WORST_SLOWDOWN, Fit, TrainingSet
+from warptune.storage.publish.heuristics.learning import fit_best
 
 TARGET = 0.91
 SEARCHED, CROSSED = 60, 8

@@ -58,14 +58,14 @@ def make_source(path, index, geometries):
     """One run's files, as its writer would leave them, but built by column: records would take minutes."""
     import numpy as np
 
-    from warptune.storage.compacting import write_files
-    from warptune.storage.files import Piece
-    from warptune.storage.perfdb import PerfDb
-    from warptune.storage.spans import Span
-    from warptune.storage.tables import FINALS, RUNS, TRIALS, WRONG, to_row, to_table
-    from warptune.tasks.fields import Field
-    from warptune.tasks.records import OperationRecord, Run
-    from warptune.tasks.values import as_key
+    from warptune.storage.db.compaction import write_files
+    from warptune.storage.db.files import Piece
+    from warptune.storage.db.perfdb import PerfDb
+    from warptune.storage.db.schema import FINALS, RUNS, TRIALS, WRONG, to_row, to_table
+    from warptune.storage.db.spans import Span
+    from warptune.tasks.core.fields import Field
+    from warptune.tasks.core.records import OperationRecord, Run
+    from warptune.tasks.core.values import as_key
 
     rng, run, db = np.random.default_rng(index), f"20260101-000000-{index:06}-0badcafe", PerfDb.create(path)
     first = index * round(geometries * (1 - SHARED))
@@ -107,8 +107,8 @@ def make_trials(rng, run, keys, configs):
     import numpy as np
     import pyarrow as pa
 
-    from warptune.storage.tables import TRIALS
-    from warptune.tasks.records import Trial
+    from warptune.storage.db.schema import TRIALS
+    from warptune.tasks.core.records import Trial
 
     rows = len(keys) * CONFIGS
     order = np.concatenate(
@@ -147,7 +147,7 @@ def make_trials(rng, run, keys, configs):
 
 
 def make_final(rng, key, configs):
-    from warptune.tasks.records import Contestant, Final
+    from warptune.tasks.core.records import Contestant, Final
 
     times = sorted(rng.lognormal(2, 0.1, CONTESTANTS).tolist())
     contestants = tuple(

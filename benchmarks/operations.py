@@ -25,14 +25,14 @@ from cold_runs import timed_run
 
 import warptune as wt
 from warptune.kernels import bind
-from warptune.orchestrator.workload import make_workload
-from warptune.storage.perfdb import PerfDb
+from warptune.orchestrator.planning.workload import make_workload
+from warptune.storage.db.perfdb import PerfDb
 from warptune.tasks.builtins import NAMES
-from warptune.tasks.checking import describe_mismatch
-from warptune.tasks.dataset import custom_verdict, make_dataset
-from warptune.tasks.devices import local_devices
-from warptune.tasks.loading import load_spec
-from warptune.tasks.values import as_key, as_text, from_key
+from warptune.tasks.core.devices import local_devices
+from warptune.tasks.core.values import as_key, as_text, from_key
+from warptune.tasks.spec.dataset import custom_verdict, make_dataset
+from warptune.tasks.spec.loading import load_spec
+from warptune.tasks.spec.tolerance import describe_mismatch
 
 HEADERS = ("Operation", "Device", "Shapes", "Tuning time", "Over the default", "Over the library", "Typical rate")
 UNSEEN_SEED = 2  # tuning draws its inputs with 0 and 1

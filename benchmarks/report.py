@@ -45,8 +45,8 @@ CASES = {
 
 
 def make_db(path, case, trials):
-    from warptune.storage.perfdb import PerfDb
-    from warptune.storage.writer import RunWriter
+    from warptune.storage.db.perfdb import PerfDb
+    from warptune.storage.db.writer import RunWriter
 
     db, rng = PerfDb.create(path), random.Random(0)
     for run in range(case.runs):
@@ -57,9 +57,9 @@ def make_db(path, case, trials):
 
 
 def make_run(rng, operation, device, case, trials):
-    from warptune.tasks.fields import Field
-    from warptune.tasks.records import OperationRecord, Run, Section
-    from warptune.tasks.values import as_key
+    from warptune.tasks.core.fields import Field
+    from warptune.tasks.core.records import OperationRecord, Run, Section
+    from warptune.tasks.core.values import as_key
 
     record = OperationRecord(
         name=operation,
@@ -90,7 +90,7 @@ def make_run(rng, operation, device, case, trials):
 
 
 def make_trial(rng, where, config, failing):
-    from warptune.tasks.records import Trial
+    from warptune.tasks.core.records import Trial
 
     if rng.random() >= failing:
         outcome = {"status": "ok", "time_us": (time_us := rng.uniform(5, 50)), "samples_us": (time_us,) * 7}
@@ -103,7 +103,7 @@ def make_trial(rng, where, config, failing):
 
 
 def make_final(rng, where, geometry, configs):
-    from warptune.tasks.records import Contestant, Final
+    from warptune.tasks.core.records import Contestant, Final
 
     m, n, k, size = geometry["m"], geometry["n"], geometry["k"], 2 if geometry["dtype"] == "float16" else 4
     flops, moved = 2.0 * m * n * k, float(size * (m * k + k * n + m * n))

@@ -13,9 +13,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import warptune as wt
-from warptune.tasks.dataset import make_dataset, reference_arguments
-from warptune.tasks.devices import cpu_device, cuda_devices
-from warptune.tasks.machine import pin_process
+from warptune.tasks.core.devices import cpu_device, cuda_devices
+from warptune.tasks.core.host import pin_process
+from warptune.tasks.spec.dataset import make_dataset, reference_arguments
 
 SAMPLE_US = 2000
 PAGE = 4096

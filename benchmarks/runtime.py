@@ -14,12 +14,12 @@ import timeit
 from pathlib import Path
 
 import warptune as wt
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.publishing import prepare
-from warptune.storage.writer import RunWriter
-from warptune.tasks.devices import cpu_device
-from warptune.tasks.records import Contestant, Final, OperationRecord, Run
-from warptune.tasks.values import as_key
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.writer import RunWriter
+from warptune.storage.publish.gate import prepare
+from warptune.tasks.core.devices import cpu_device
+from warptune.tasks.core.records import Contestant, Final, OperationRecord, Run
+from warptune.tasks.core.values import as_key
 
 PROCESSES = 9
 TIMED = "import sys, time; started = time.perf_counter(); {}; print(time.perf_counter() - started)"

@@ -13,13 +13,13 @@ import time
 import pyarrow.parquet as pq
 
 import warptune as wt
-from warptune.orchestrator.options import Options
-from warptune.orchestrator.planning import Planner
+from warptune.orchestrator.model.options import Options
+from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.scheduling.scheduler import Scheduler
-from warptune.orchestrator.simulation import Costs, Simulation
+from warptune.orchestrator.simulation.simulator import Costs, Simulation
 from warptune.storage.shapes import Shape
-from warptune.tasks.devices import Device
-from warptune.tasks.messages import Outcome
+from warptune.tasks.core.devices import Device
+from warptune.tasks.runner.messages import Outcome
 
 TRIAL_S, RUN_S, CONFIGS, COMPILE_S = 0.05, 90, 2000, 0.2
 DEVICE = Device("cuda", "Simulated", "sm_90", 132)

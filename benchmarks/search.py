@@ -19,12 +19,12 @@ import numpy as np
 from searching.peer import STRATEGIES, Peer
 from threadpoolctl import threadpool_limits
 
-from warptune.orchestrator.options import Options
-from warptune.orchestrator.replay import SimulatedMachine, replay, trial_s
+from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.search.protocol import Candidate, Hint
-from warptune.orchestrator.simulation import Costs
-from warptune.storage.recorded import read_recording
-from warptune.tasks.values import as_key
+from warptune.orchestrator.simulation.replay import SimulatedMachine, replay, trial_s
+from warptune.orchestrator.simulation.simulator import Costs
+from warptune.storage.replay_spaces import read_recording
+from warptune.tasks.core.values import as_key
 
 LONE_BUDGET, SHARED_BUDGET, HELD_OUT_BUDGET, SCALING_BUDGET = 100, 30, 10, 15
 GPU_HOST = SimulatedMachine(compilers=15, costs=Costs(call_s=0.001, latency_s=0.001, setup_s=0.05, model_job_s=0.008))

@@ -24,10 +24,10 @@ import targets
 
 import warptune as wt
 from warptune.kernels import bind
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.publishing import prepare
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.publish.gate import prepare
 from warptune.tasks.builtins.topk import topk
-from warptune.tasks.values import as_key, from_key
+from warptune.tasks.core.values import as_key, from_key
 
 TARGET = 2.0
 FITTED = [

@@ -4,8 +4,8 @@ import sys
 import warnings
 from typing import Any
 
-from warptune.cli.output import Exit, PipeClosed, warn
-from warptune.tasks.errors import VersionWarning, WarptuneError
+from warptune.cli.terminal.output import Exit, PipeClosed, warn
+from warptune.tasks.core.errors import VersionWarning, WarptuneError
 
 _usual_warning = warnings.formatwarning
 

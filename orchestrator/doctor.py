@@ -11,12 +11,12 @@ from pathlib import Path
 
 import psutil
 
-from warptune.orchestrator.cluster.session import Session
-from warptune.storage.atomic import reason
-from warptune.storage.perfdb import PerfDb
-from warptune.tasks.checkup import Finding, State, check_machine, examine, require_writable, with_remark
-from warptune.tasks.errors import SetupError, StorageError
-from warptune.tasks.versions import RAY
+from warptune.orchestrator.cluster.session.connect import Session
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.fileio import reason
+from warptune.tasks.core.errors import SetupError, StorageError
+from warptune.tasks.core.versions import RAY
+from warptune.tasks.doctor import Finding, State, check_machine, examine, require_writable, with_remark
 
 _LEAST_FREE_BYTES = 50_000_000  # about two million trials
 _MUST_AGREE = ("warptune", "C compiler", "NVRTC", "Triton")
@@ -37,7 +37,7 @@ def diagnose(db: str, address: str | None) -> list[Machine]:
 
     def try_ray() -> str:
         session.started.result()
-        from warptune.orchestrator.cluster.visiting import broadcast  # only now may Ray be imported
+        from warptune.orchestrator.cluster.broadcast import broadcast  # only now may Ray be imported
 
         visits = broadcast(partial(_check_node, Path(db).absolute()) if address else list)
         if address is None:

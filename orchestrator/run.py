@@ -9,29 +9,30 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warptune.orchestrator import hardware, previews, summing_up
-from warptune.orchestrator.beacon import Heartbeat
-from warptune.orchestrator.cluster.parcel import pack
-from warptune.orchestrator.cluster.seating import CpuNeeds, place_ranks
-from warptune.orchestrator.cluster.session import Session, is_ray_running
-from warptune.orchestrator.journal import Recorder
-from warptune.orchestrator.monitoring import ProgressMonitor
-from warptune.orchestrator.options import Options
-from warptune.orchestrator.planning import Planner
-from warptune.orchestrator.precompiling import Precompiler
-from warptune.orchestrator.preflight import preflight
-from warptune.orchestrator.problem import DeviceOperation, Problem
-from warptune.orchestrator.progress import Observer
-from warptune.orchestrator.results import GlobalLine, TuneResult
+from warptune.orchestrator.cluster.placement import CpuNeeds, place_ranks
+from warptune.orchestrator.cluster.session.connect import Session, is_ray_running
+from warptune.orchestrator.cluster.spec_bundle import pack
+from warptune.orchestrator.compile_only import Precompiler
+from warptune.orchestrator.model.options import Options
+from warptune.orchestrator.model.problem import DeviceOperation, Problem
+from warptune.orchestrator.model.results import GlobalLine, TuneResult
+from warptune.orchestrator.monitoring.heartbeat import Heartbeat
+from warptune.orchestrator.monitoring.monitor import ProgressMonitor
+from warptune.orchestrator.monitoring.progress import Observer
+from warptune.orchestrator.planning import dry_run, hardware
+from warptune.orchestrator.planning.planner import Planner
+from warptune.orchestrator.planning.preflight import preflight
+from warptune.orchestrator.recording import summary
+from warptune.orchestrator.recording.recorder import Recorder
 from warptune.orchestrator.scheduling.scheduler import Scheduler
-from warptune.storage.perfdb import PerfDb
+from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.shapes import Shape
 from warptune.tasks.compilers.cache import BinaryCache
-from warptune.tasks.dataset import Dataset
-from warptune.tasks.devices import Device, Kind, visible_gpus
-from warptune.tasks.machine import physical_cores
-from warptune.tasks.records import Record, RunState
-from warptune.tasks.spec import Operation
+from warptune.tasks.core.devices import Device, Kind, visible_gpus
+from warptune.tasks.core.host import physical_cores
+from warptune.tasks.core.records import Record, RunState
+from warptune.tasks.spec.dataset import Dataset
+from warptune.tasks.spec.operation import Operation
 
 if TYPE_CHECKING:
     from warptune.orchestrator.cluster.driver import Driver
@@ -129,9 +130,9 @@ class TuningRun:
     def _dry_run(self) -> TuneResult:
         self._preview(PerfDb.open(self._options.db) if PerfDb.exists(self._options.db) else None)
         reused = self._scheduler.ledger.reused
-        plan = tuple(previews.plan_lines(self._scheduler.plans))
+        plan = tuple(dry_run.plan_lines(self._scheduler.plans))
         unsolved, notes = (
-            tuple(summing_up.unsolved(self._scheduler.states.values(), ())),
+            tuple(summary.unsolved(self._scheduler.states.values(), ())),
             tuple(self._scheduler.ledger.notes),
         )
         return TuneResult(db=str(self._options.db), reused=reused, plan=plan, unsolved=unsolved, notes=notes)
@@ -153,7 +154,7 @@ class TuningRun:
             cached=self._scheduler.ledger.cached,
             binaries=tuple(work.lines()),
             failures=tuple(work.failures()),
-            unsolved=(*summing_up.unsolved(self._scheduler.states.values(), ()), *work.unsolved()),
+            unsolved=(*summary.unsolved(self._scheduler.states.values(), ()), *work.unsolved()),
             totals=GlobalLine(wall_s=time.monotonic() - self._started),
             notes=tuple(self._scheduler.ledger.notes),
         )

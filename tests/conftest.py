@@ -9,11 +9,11 @@ MEASURING = (
     "tests/docs/",
     "tests/gpu/",
     "tests/api/test_dispatch",
-    "tests/orchestrator/test_live_status.py",
-    "tests/storage/test_writer.py",
-    "tests/tasks/test_bench.py",
-    "tests/tasks/test_blackbox.py",
-    "tests/tasks/test_programs.py",
+    "tests/orchestrator/monitoring/test_live_status.py",
+    "tests/storage/db/test_writer.py",
+    "tests/tasks/runner/test_runner.py",
+    "tests/tasks/runner/test_watchdog.py",
+    "tests/tasks/programs/test_programs.py",
 )
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from warptune.tasks.builtins.gemm import gemm
-from warptune.tasks.fields import make_geometry
+from warptune.tasks.core.fields import make_geometry
 
 checks = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "gpu-checks")))
 REPORT = "import sys; sys.path.append('benchmarks'); import targets; targets.report({}, '2 times', '3')"

@@ -8,14 +8,14 @@ from functools import cache, partial
 from typing import Any
 
 from warptune.binding.parameters import ArgumentError, ArrayParameter, Parameter, describe
-from warptune.tasks import cuda_driver
-from warptune.tasks.backends.base import LaunchError
-from warptune.tasks.backends.cuda import fitting_extra
-from warptune.tasks.backends.cuda_context import Module
-from warptune.tasks.backends.cuda_steps import Step
-from warptune.tasks.errors import SetupError, SpecError
-from warptune.tasks.extras import install_hint
-from warptune.tasks.solvers import Launch
+from warptune.tasks.core import cuda_driver
+from warptune.tasks.core.errors import SetupError, SpecError
+from warptune.tasks.core.extras import install_hint
+from warptune.tasks.platforms.cuda.backend import fitting_extra
+from warptune.tasks.platforms.cuda.context import Module
+from warptune.tasks.platforms.cuda.steps import Step
+from warptune.tasks.runner.backend import LaunchError
+from warptune.tasks.spec.solvers import Launch
 
 _DLPACK_GPU = (2, 13)  # device and managed memory
 _RELAXED_CAPTURE = 2  # CUstreamCaptureMode

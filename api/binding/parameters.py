@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from warptune.tasks.dataset import make_dataset
-from warptune.tasks.dtypes import kind_of
-from warptune.tasks.errors import WarptuneError
-from warptune.tasks.hollow import Outline, outlined, outlined_without_values
-from warptune.tasks.spec import Operation
-from warptune.tasks.values import Values
+from warptune.tasks.core.dtypes import kind_of
+from warptune.tasks.core.errors import WarptuneError
+from warptune.tasks.core.values import Values
+from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.operation import Operation
+from warptune.tasks.spec.shape_inference import Outline, outlined, outlined_without_values
 
 _MOST_SEEDS = 8
 _SEEDS_BYTES = 16 << 20  # past this, two seeds must do

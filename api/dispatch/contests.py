@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from warptune.dispatch.stopwatches import CallTimer
-from warptune.tasks.values import Scalar
+from warptune.tasks.core.values import Scalar
 
 _MARGIN = 1.02  # a challenger must beat the winner by this, so that equals do not take turns
 _SHORTEST_US = 1e-3  # for a call that the clock could not see

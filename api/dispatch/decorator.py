@@ -18,7 +18,7 @@ from warptune.dispatch.signatures import (
     signature_of,
 )
 from warptune.dispatch.stopwatches import Clock
-from warptune.storage import dispatched
+from warptune.storage.lookup import dispatch_file
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -40,7 +40,7 @@ class Dispatched(Protocol, Generic[P, R]):
     def freeze(self, frozen: bool = True) -> None:
         """Stops all timing and exploring, or starts them again."""
 
-    def results(self) -> list[dispatched.DispatchResult]:
+    def results(self) -> list[dispatch_file.DispatchResult]:
         """What its own timing has decided, for each geometry."""
 
     def save(self, path: FilePath) -> None:
@@ -85,8 +85,8 @@ def perf_dispatch(
             register=functools.partial(_register, dispatcher, signature),
             freeze=dispatcher.freeze,
             results=dispatcher.results,
-            save=lambda path: dispatched.save(path, dispatcher.results()),
-            load=lambda path: dispatcher.take_hints(dispatched.read_winners(path, dispatcher.name)),
+            save=lambda path: dispatch_file.save(path, dispatcher.results()),
+            load=lambda path: dispatcher.take_hints(dispatch_file.read_winners(path, dispatcher.name)),
         )
         return cast(Dispatched[P, R], front)
 

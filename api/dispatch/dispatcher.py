@@ -14,9 +14,9 @@ from warptune.dispatch.geometries import as_geometry
 from warptune.dispatch.settings import DispatchSettings, forced_by_environment, frozen_by_environment
 from warptune.dispatch.signatures import DispatchError, Function
 from warptune.dispatch.stopwatches import CallTimer, device_id, gpu_ids, timer_for
-from warptune.storage.dispatched import DispatchResult, GeometryKey, geometry_key
-from warptune.storage.lookup import is_gpu
-from warptune.tasks.values import Scalar, as_text
+from warptune.storage.lookup.dispatch_file import DispatchResult, GeometryKey, geometry_key
+from warptune.storage.lookup.resolver import is_gpu
+from warptune.tasks.core.values import Scalar, as_text
 
 PlanStep = tuple[Function | None, Function | None]  # compatible, and the implementation
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from warptune.tasks.text import escape_surrogates
-from warptune.tasks.values import Scalar
+from warptune.tasks.core.text import escape_surrogates
+from warptune.tasks.core.values import Scalar
 
 _DEEPEST = 8
 _LONGEST = 2000

@@ -10,7 +10,7 @@ from functools import partial
 
 from warptune.dispatch.signatures import DispatchError
 from warptune.dispatch.stopwatches import TIMERS, Clock
-from warptune.tasks.errors import suggest
+from warptune.tasks.core.errors import suggest
 
 _LEAST = {"samples": 1, "warmup": 0, "max_geometries": 1, "explore_every": 1}
 _NEVER = 2**62

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any
 
-from warptune.tasks.errors import WarptuneError
+from warptune.tasks.core.errors import WarptuneError
 
 Function = Callable[..., Any]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, Protocol
 
-from warptune.tasks.devices import cpu_device, cuda_devices
+from warptune.tasks.core.devices import cpu_device, cuda_devices
 
 Clock = Callable[[], float]  # in seconds
 TIMERS = ("auto", "cpu", "cupy", "torch")

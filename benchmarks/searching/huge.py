@@ -5,13 +5,13 @@ import sys
 import time
 
 import warptune as wt
-from warptune.orchestrator.options import Options
-from warptune.orchestrator.planning import Planner
+from warptune.orchestrator.model.options import Options
+from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.scheduling.commands import Prepare
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.shapes import Shape
-from warptune.tasks.devices import Device
-from warptune.tasks.messages import RankInfo
+from warptune.tasks.core.devices import Device
+from warptune.tasks.runner.messages import RankInfo
 
 PARAMS = {f"p{n}": range(10, 0, -1) for n in range(12)}
 RULES = {

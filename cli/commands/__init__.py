@@ -2,6 +2,6 @@
 
 # isort: off
 from warptune.cli.commands.app import app
-from warptune.cli.commands import starting, running, database, asking  # as --help lists them
+from warptune.cli.commands import specs, measuring, database, inspecting  # as --help lists them
 
-__all__ = ["app", "asking", "database", "running", "starting"]
+__all__ = ["app", "database", "inspecting", "measuring", "specs"]

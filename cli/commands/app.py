@@ -7,9 +7,9 @@ from typing import Annotated, Any, TypeVar, get_args
 import typer
 
 from warptune.cli.commands.completion import completer
-from warptune.cli.output import Output
-from warptune.orchestrator.options import FIELDS
-from warptune.tasks.errors import OptionError, suggest
+from warptune.cli.terminal.output import Output
+from warptune.orchestrator.model.options import FIELDS
+from warptune.tasks.core.errors import OptionError, suggest
 
 LISTINGS = ("table", "csv", "json")
 COMPARISONS = ("table", "markdown", "json")

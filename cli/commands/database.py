@@ -21,10 +21,10 @@ from warptune.cli.commands.app import (
     option,
     output_format,
 )
-from warptune.orchestrator.options import DEFAULT_DB
-from warptune.storage.foreign.formats import PUBLISHABLE
-from warptune.storage.heuristics.rule import METHODS
-from warptune.tasks.errors import OptionError
+from warptune.orchestrator.model.options import DEFAULT_DB
+from warptune.storage.formats.registry import PUBLISHABLE
+from warptune.storage.lookup.rules import METHODS
+from warptune.tasks.core.errors import OptionError
 
 _SIDE = "A perf-db, DB@SNAPSHOT or a published file."
 
@@ -44,7 +44,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """List the selected configs, or every trial."""
-    from warptune.cli.database import Query, show_sections, show_selected, show_trials
+    from warptune.cli.handlers.database.show import Query, show_sections, show_selected, show_trials
 
     format = output_format(format, as_json, LISTINGS)
     if sections and (trials or runs or format == "csv"):
@@ -52,7 +52,7 @@ def show(
     if runs:
         if trials or operation or device or where or format == "csv":
             raise OptionError("--runs lists every run, and goes only with --json. Leave out the other flags.")
-        from warptune.cli.watch import show_runs  # it imports the scheduler
+        from warptune.cli.handlers.measuring.watch import show_runs  # it imports the scheduler
 
         return show_runs(db, as_json=format == "json")
     query = Query(operation=operation, device=device, where=where or [], format=format)
@@ -66,7 +66,7 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Join perf-dbs and other tools' results into one."""
-    from warptune.cli.upkeep import merge
+    from warptune.cli.handlers.database.upkeep import merge
 
     merge(sources, target, as_json=as_json)
 
@@ -83,7 +83,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Compare two sets of selected configs."""
-    from warptune.cli.diff import run
+    from warptune.cli.handlers.database.diff import run
 
     raise typer.Exit(run(old, new, output_format(format, as_json, COMPARISONS), fail_slower, across_devices))
 
@@ -118,7 +118,7 @@ def publish(
     as_json: Json = False,
 ) -> None:
     """Write the selected configs to a file for programs to use."""
-    from warptune.cli.publish import run
+    from warptune.cli.handlers.database.publish import run
     from warptune.storage.shapes import parse_assignments
 
     geometry = parse_assignments(",".join(where), "--where") if where else None
@@ -142,7 +142,7 @@ WholeDb = Annotated[str, argument("DB", "A perf-db's folder.")]
 @upkeep.command(epilog=examples("db snapshots perfdb"))
 def snapshots(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
     """List the snapshots and tags, oldest first."""
-    from warptune.cli.upkeep import snapshots
+    from warptune.cli.handlers.database.upkeep import snapshots
 
     snapshots(db, as_json=as_json)
 
@@ -150,7 +150,7 @@ def snapshots(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
 @upkeep.command(epilog=examples("db tag perfdb v1", "db tag perfdb@merge-5d41402abc4b2a76 v2"))
 def tag(db: Db, name: Annotated[str, argument("NAME", "To use later as DB@NAME.")], as_json: Json = False) -> None:
     """Give the present state, or a snapshot, a lasting name."""
-    from warptune.cli.upkeep import tag
+    from warptune.cli.handlers.database.upkeep import tag
 
     tag(db, name, as_json=as_json)
 
@@ -158,7 +158,7 @@ def tag(db: Db, name: Annotated[str, argument("NAME", "To use later as DB@NAME."
 @upkeep.command(epilog=examples("db verify perfdb"))
 def verify(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
     """Read every file. Status 1 if any is damaged or missing."""
-    from warptune.cli.upkeep import verify
+    from warptune.cli.handlers.database.upkeep import verify
 
     raise typer.Exit(verify(db, as_json=as_json))
 
@@ -166,6 +166,6 @@ def verify(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
 @upkeep.command(epilog=examples("db compact perfdb"))
 def compact(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
     """Join small files. Safe while the perf-db is in use."""
-    from warptune.cli.upkeep import compact
+    from warptune.cli.handlers.database.upkeep import compact
 
     compact(db, as_json=as_json)

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from warptune.cli.filters import Filter
-from warptune.cli.text import shell_command, short_geometry
-from warptune.orchestrator.census import RunReport, list_runs
-from warptune.orchestrator.lookout import LivenessTracker
-from warptune.storage.outcomes import Outcomes, outcomes
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.selection import Operations, Selection
-from warptune.storage.standings import Peaks, Standing, peaks, standings
-from warptune.storage.timelines import RunTimeline, timelines
-from warptune.tasks.errors import OptionError, suggest
-from warptune.tasks.fields import Field
-from warptune.tasks.values import Scalar, as_text
+from warptune.cli.terminal.text import shell_command, short_geometry
+from warptune.cli.views.filters import Filter
+from warptune.orchestrator.monitoring.liveness import LivenessTracker
+from warptune.orchestrator.monitoring.run_list import RunReport, list_runs
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.queries.failure_counts import Outcomes, outcomes
+from warptune.storage.queries.selection import Operations, Selection
+from warptune.storage.queries.standings import Peaks, Standing, peaks, standings
+from warptune.storage.queries.timelines import RunTimeline, timelines
+from warptune.tasks.core.errors import OptionError, suggest
+from warptune.tasks.core.fields import Field
+from warptune.tasks.core.values import Scalar, as_text
 
 MOST_TIMELINES = 4
 _LIBRARY = "library"

@@ -20,10 +20,10 @@ from warptune.cli.report.plotting import (
     labelled_rows,
     svg,
 )
-from warptune.cli.text import choice, count
-from warptune.storage.outcomes import NO_FAILURES, Cause, Outcomes, failures_in
-from warptune.tasks.records import Status
-from warptune.tasks.values import from_key
+from warptune.cli.terminal.text import choice, count
+from warptune.storage.queries.failure_counts import NO_FAILURES, Cause, Outcomes, failures_in
+from warptune.tasks.core.records import Status
+from warptune.tasks.core.values import from_key
 
 _COLOURS: dict[str, str] = {
     Status.COMPILE_ERROR: SKY,

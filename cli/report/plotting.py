@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
 from warptune.cli.report.markup import Html, legible, tag
-from warptune.tasks.values import digest
+from warptune.tasks.core.values import digest
 
 # Okabe and Ito's, which people with any common colour blindness can tell apart. Shapes say the same again.
 BLUE, ORANGE, GREEN, PINK, RED, SKY = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9"

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from warptune.cli.entries import remarks
 from warptune.cli.report.facts import ReportData, Subject
 from warptune.cli.report.markup import MISSING, Html, folded, left_out, legible, note, row, table, tag, times
 from warptune.cli.report.speedups import speedup_chart
 from warptune.cli.report.winners import winner_chart
-from warptune.cli.text import choice, count, microseconds, number
-from warptune.storage.standings import Standing
-from warptune.tasks.records import CacheMode
+from warptune.cli.terminal.text import choice, count, microseconds, number
+from warptune.cli.views.entries import remarks
+from warptune.storage.queries.standings import Standing
+from warptune.tasks.core.records import CacheMode
 
 MOST_CARDS = 16
 

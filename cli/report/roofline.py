@@ -19,8 +19,16 @@ from warptune.cli.report.plotting import (
     plot_marks,
     svg,
 )
-from warptune.cli.text import count, number
-from warptune.storage.standings import LARGE_BYTES, Peak, Peaks, PeakSource, Standing, dtype_of, may_fit_in_cache
+from warptune.cli.terminal.text import count, number
+from warptune.storage.queries.standings import (
+    LARGE_BYTES,
+    Peak,
+    Peaks,
+    PeakSource,
+    Standing,
+    dtype_of,
+    may_fit_in_cache,
+)
 
 _MOST_DEVICES = 6
 _MOST_PEAKS = 12

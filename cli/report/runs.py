@@ -10,10 +10,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from warptune.cli.report.facts import MOST_TIMELINES, ReportData
 from warptune.cli.report.markup import MISSING, Html, folded, join, left_out, legible, note, percent, row, table, tag
 from warptune.cli.report.plotting import BLUE, FAINT, GREY, INK, ORANGE, SKY, WIDTH, Mark, chart, new_axes, svg
-from warptune.cli.text import clock, count
-from warptune.orchestrator.census import RunReport
-from warptune.orchestrator.lookout import DEAD, UNSURE
-from warptune.storage.timelines import ActivitySpan, RunTimeline
+from warptune.cli.terminal.text import clock, count
+from warptune.orchestrator.monitoring.liveness import DEAD, UNSURE
+from warptune.orchestrator.monitoring.run_list import RunReport
+from warptune.storage.queries.timelines import ActivitySpan, RunTimeline
 
 _COLOURS = {"load": SKY, "search": BLUE, "final": ORANGE, "restart": INK}
 _MEANINGS = {"load": "loading inputs", "final": "finals", "restart": "crash or hang, and restart"}

@@ -22,7 +22,7 @@ from warptune.cli.report.plotting import (
     plot_marks,
     svg,
 )
-from warptune.cli.text import count
+from warptune.cli.terminal.text import count
 
 _MOST_ROWS = 16
 

@@ -9,11 +9,11 @@ from warptune.cli.report.failures import unsolved
 from warptune.cli.report.markup import MISSING, Html, left_out, legible, percent, row, table, tag, times
 from warptune.cli.report.results import MOST_CARDS, anchor
 from warptune.cli.report.speedups import mean
-from warptune.cli.text import count
-from warptune.orchestrator.lookout import RUNNING, UNSURE
-from warptune.storage.perfdb import UNTIMED
-from warptune.storage.standings import Standing
-from warptune.tasks.records import Objective
+from warptune.cli.terminal.text import count
+from warptune.orchestrator.monitoring.liveness import RUNNING, UNSURE
+from warptune.storage.db.perfdb import UNTIMED
+from warptune.storage.queries.standings import Standing
+from warptune.tasks.core.records import Objective
 
 _MOST_ROWS = 200
 _ROWS_IN_VIEW = 16

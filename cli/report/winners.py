@@ -12,8 +12,8 @@ from matplotlib.axis import Axis
 from warptune.cli.report.facts import Subject
 from warptune.cli.report.markup import Html, legible, note
 from warptune.cli.report.plotting import MARKS, OTHER, brief, chart, new_axes, plot_marks, svg
-from warptune.cli.text import choice, count
-from warptune.tasks.values import Scalar
+from warptune.cli.terminal.text import choice, count
+from warptune.tasks.core.values import Scalar
 
 _MOST_FIELDS = 24  # whose pairs are tried
 _BINS = 6

@@ -15,19 +15,19 @@ import ray
 from ray.exceptions import RayError
 from threadpoolctl import threadpool_limits
 
-from warptune.orchestrator.cluster.parcel import SpecBundle
-from warptune.orchestrator.cluster.seating import Placement
-from warptune.tasks.backends.base import Backend
-from warptune.tasks.backends.cpu import CpuBackend
-from warptune.tasks.bench import Bench, DatasetLostError
-from warptune.tasks.blackbox import BlackBox, read_post_mortem, wait_for_end
+from warptune.orchestrator.cluster.placement import Placement
+from warptune.orchestrator.cluster.spec_bundle import SpecBundle
+from warptune.tasks.builder.compile import Workshop
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
-from warptune.tasks.compilers.workshop import Workshop
-from warptune.tasks.dataset import Dataset, make_dataset, room_for_footprint
-from warptune.tasks.errors import SpecError
-from warptune.tasks.machine import pin_process
-from warptune.tasks.messages import Batch, BenchSettings, GeometryFailure, PostMortem, RankInfo, Report
-from warptune.tasks.values import Scalar, Values
+from warptune.tasks.core.errors import SpecError
+from warptune.tasks.core.host import pin_process
+from warptune.tasks.core.values import Scalar, Values
+from warptune.tasks.platforms.cpu.backend import CpuBackend
+from warptune.tasks.runner.backend import Backend
+from warptune.tasks.runner.messages import Batch, BenchSettings, GeometryFailure, PostMortem, RankInfo, Report
+from warptune.tasks.runner.runner import Bench, DatasetLostError
+from warptune.tasks.runner.watchdog import BlackBox, read_post_mortem, wait_for_end
+from warptune.tasks.spec.dataset import Dataset, make_dataset, room_for_footprint
 
 _PR_SET_PDEATHSIG = 1
 _BEHIND_RANKS = 10  # niceness
@@ -125,7 +125,7 @@ class RankActor:
 
     def _backend(self, former_bytes: int) -> Backend:
         if self._placement.kind == "cuda":
-            from warptune.tasks.backends.cuda_programs import gpu_backend
+            from warptune.tasks.platforms.cuda.programs import gpu_backend
 
             operations, neighbours = self._operations.values(), self._placement.neighbours
             return gpu_backend(operations, self._settings.solvers, self._folder, neighbours, former_bytes)

@@ -11,16 +11,16 @@ from typing import assert_never
 import ray
 
 from warptune.orchestrator.cluster.actors import NodeContext
-from warptune.orchestrator.cluster.fleet import RankPool
+from warptune.orchestrator.cluster.model_jobs import ModelJobs
 from warptune.orchestrator.cluster.nodes import Node, NodeWatcher, describe_node
-from warptune.orchestrator.cluster.parcel import SpecBundle
-from warptune.orchestrator.cluster.seating import CpuNeeds, cpu_ranks_for, place_ranks
+from warptune.orchestrator.cluster.pending_calls import PendingCalls
+from warptune.orchestrator.cluster.placement import CpuNeeds, cpu_ranks_for, place_ranks
+from warptune.orchestrator.cluster.rank_pool import RankPool
+from warptune.orchestrator.cluster.spec_bundle import SpecBundle
 from warptune.orchestrator.cluster.supplies import Binaries, Datasets, compile_capability
-from warptune.orchestrator.cluster.switchboard import PendingCalls
-from warptune.orchestrator.cluster.thoughts import ModelJobs
-from warptune.orchestrator.cluster.workers import PREPARING, WorkerPool
-from warptune.orchestrator.options import DEFAULT_TIMEOUT_S, Options, parse_duration
-from warptune.orchestrator.problem import Problem
+from warptune.orchestrator.cluster.worker_pool import PREPARING, WorkerPool
+from warptune.orchestrator.model.options import DEFAULT_TIMEOUT_S, Options, parse_duration
+from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.scheduling.commands import (
     Compile,
     CopyTrial,
@@ -33,13 +33,13 @@ from warptune.orchestrator.scheduling.commands import (
     SchedulerCommand,
 )
 from warptune.orchestrator.scheduling.scheduler import Scheduler
-from warptune.tasks.builds import compile_target
+from warptune.tasks.builder.builds import compile_target
 from warptune.tasks.compilers.cache import BinaryCache
-from warptune.tasks.dataset import Dataset
-from warptune.tasks.devices import Device, Kind
-from warptune.tasks.errors import SetupError
-from warptune.tasks.messages import BenchSettings
-from warptune.tasks.records import Final, Record, Trial
+from warptune.tasks.core.devices import Device, Kind
+from warptune.tasks.core.errors import SetupError
+from warptune.tasks.core.records import Final, Record, Trial
+from warptune.tasks.runner.messages import BenchSettings
+from warptune.tasks.spec.dataset import Dataset
 
 _TICK_S = 0.1
 _MODELLING_TICK_S = 0.003  # a thread cannot wake Ray's wait
@@ -201,7 +201,7 @@ class Driver:
         layout = place_ranks(node.cores, gpus, cpu_ranks, assignment.needs)
         context = NodeContext(assignment.bundle, node.scratch)
         if not self._watcher:
-            from warptune.orchestrator.cluster.embedded import confine_new_workers  # joining needs none of it
+            from warptune.orchestrator.cluster.session.embedded import confine_new_workers  # joining needs none of it
 
             confine_new_workers(layout.compiler_cpus)
         for place in layout.placements:

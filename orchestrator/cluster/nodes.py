@@ -11,14 +11,14 @@ from typing import Any
 
 import ray
 
-from warptune.orchestrator.cluster.joining import free_resources
-from warptune.orchestrator.cluster.seating import Cores
-from warptune.orchestrator.cluster.switchboard import PendingCalls, explain, start_actor
-from warptune.tasks.compilers.workshop import toolchain_of
-from warptune.tasks.devices import Device, cpu_device, visible_gpus
-from warptune.tasks.errors import SetupError
-from warptune.tasks.machine import physical_cores
-from warptune.tasks.scratch import scratch_folder
+from warptune.orchestrator.cluster.pending_calls import PendingCalls, explain, start_actor
+from warptune.orchestrator.cluster.placement import Cores
+from warptune.orchestrator.cluster.session.joining import free_resources
+from warptune.tasks.builder.compile import toolchain_of
+from warptune.tasks.core.devices import Device, cpu_device, visible_gpus
+from warptune.tasks.core.errors import SetupError
+from warptune.tasks.core.host import physical_cores
+from warptune.tasks.core.scratch import scratch_folder
 
 _POLL_S = 1.0
 _PLACING_LIMIT_S = 60

@@ -9,17 +9,17 @@ from typing import Any
 
 import ray
 
-from warptune.orchestrator.cluster.workers import PREPARING, PoolJob, Worker, WorkerPool
-from warptune.orchestrator.preflight import needs_host_reference
-from warptune.orchestrator.problem import Problem
+from warptune.orchestrator.cluster.worker_pool import PREPARING, PoolJob, Worker, WorkerPool
+from warptune.orchestrator.model.problem import Problem
+from warptune.orchestrator.planning.preflight import needs_host_reference
 from warptune.orchestrator.scheduling.ledger import Ledger
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.compilers.resources import Kernels, kernels_in
-from warptune.tasks.dataset import SEARCH_SEED, Dataset
-from warptune.tasks.messages import GeometryFailure
-from warptune.tasks.values import digest
+from warptune.tasks.core.values import digest
+from warptune.tasks.runner.messages import GeometryFailure
+from warptune.tasks.spec.dataset import SEARCH_SEED, Dataset
 
 # Its digest, empty if there is none; the log; the seconds that it took; and its kernels.
 OnBinary = Callable[[str, str, float, Kernels], None]

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from warptune.orchestrator.problem import Problem
+from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.scheduling.state import SearchPlan
-from warptune.storage.history import History
-from warptune.tasks.builds import Build, Macros
-from warptune.tasks.messages import Batch
-from warptune.tasks.records import Final, Section, Trial
+from warptune.storage.queries.history import History
+from warptune.tasks.builder.builds import Build, Macros
+from warptune.tasks.core.records import Final, Section, Trial
+from warptune.tasks.runner.messages import Batch
 
 
 class Compile(NamedTuple):

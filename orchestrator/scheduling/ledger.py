@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import replace
 
-from warptune.orchestrator.results import FailureGroup
+from warptune.orchestrator.model.results import FailureGroup
 from warptune.orchestrator.scheduling.state import Task
-from warptune.tasks.causes import cause_of, without_numbers
+from warptune.tasks.core.causes import cause_of, without_numbers
 
 _MOST_CAUSES = 200
 

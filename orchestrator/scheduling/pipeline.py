@@ -8,12 +8,12 @@ from warptune.orchestrator.scheduling.commands import Compile, CopyTrial, Progra
 from warptune.orchestrator.scheduling.ledger import Ledger
 from warptune.orchestrator.scheduling.state import Phase, SearchState, Task
 from warptune.orchestrator.search.protocol import Candidate
-from warptune.storage.history import PastTrial
-from warptune.tasks.builds import Build
+from warptune.storage.queries.history import PastTrial
+from warptune.tasks.builder.builds import Build
 from warptune.tasks.compilers.resources import Kernels, launch_refusal, resources_of
-from warptune.tasks.errors import SpecError
-from warptune.tasks.messages import Outcome
-from warptune.tasks.records import Status, Trial
+from warptune.tasks.core.errors import SpecError
+from warptune.tasks.core.records import Status, Trial
+from warptune.tasks.runner.messages import Outcome
 
 
 class _Binary(NamedTuple):

@@ -7,9 +7,9 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from warptune.orchestrator.scheduling.state import SearchState, Task
-from warptune.tasks.messages import Outcome, RankInfo, Report
-from warptune.tasks.records import RankSummary
-from warptune.tasks.spec import Work
+from warptune.tasks.core.records import RankSummary
+from warptune.tasks.runner.messages import Outcome, RankInfo, Report
+from warptune.tasks.spec.operation import Work
 
 
 class Purpose(Enum):

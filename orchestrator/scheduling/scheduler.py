@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from warptune.orchestrator.problem import Problem
-from warptune.orchestrator.results import OUT_OF_TIME
-from warptune.orchestrator.scheduling.blame import MOST_STRIKES, FaultAttribution
+from warptune.orchestrator.model.problem import Problem
+from warptune.orchestrator.model.results import OUT_OF_TIME
 from warptune.orchestrator.scheduling.commands import Compile, Retire, SchedulerCommand
-from warptune.orchestrator.scheduling.dispatcher import BatchDispatcher
+from warptune.orchestrator.scheduling.dispatch import BatchDispatcher
+from warptune.orchestrator.scheduling.faults import MOST_STRIKES, FaultAttribution
 from warptune.orchestrator.scheduling.ledger import Ledger
 from warptune.orchestrator.scheduling.pipeline import Pipeline
 from warptune.orchestrator.scheduling.ranks import InFlightBatch, Purpose, Rank
@@ -16,7 +16,7 @@ from warptune.orchestrator.scheduling.time_budget import TimeBudget
 from warptune.orchestrator.scheduling.window import Window
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.compilers.resources import Kernels
-from warptune.tasks.messages import GeometryFailure, Outcome, PostMortem, RankInfo, Report
+from warptune.tasks.runner.messages import GeometryFailure, Outcome, PostMortem, RankInfo, Report
 
 _MOST_LOST_DATASETS = 8
 _LEAST_COST_S = 1e-3

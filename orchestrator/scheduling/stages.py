@@ -5,15 +5,15 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warptune.orchestrator.scheduling import contest, crossing
+from warptune.orchestrator.scheduling import finals, transfer
 from warptune.orchestrator.scheduling.commands import FitModel, Forget, Prepare, SchedulerCommand
 from warptune.orchestrator.scheduling.pipeline import Pipeline
 from warptune.orchestrator.scheduling.ranks import InFlightBatch, Rank
 from warptune.orchestrator.scheduling.state import Phase, SearchState, Task
 from warptune.orchestrator.scheduling.window import Window
-from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED
-from warptune.tasks.errors import SpecError
-from warptune.tasks.messages import GeometryFailure, Outcome
+from warptune.tasks.core.errors import SpecError
+from warptune.tasks.runner.messages import GeometryFailure, Outcome
+from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED
 
 _UNGUIDED_LOOKAHEAD = 1024  # candidates on their way, per problem and rank that it may have
 _GUIDED_LOOKAHEAD = 4  # each further one is proposed knowing less
@@ -42,10 +42,10 @@ class Stages:
         elif not state.pending and (state.plan.ignores_results or state.spent >= (problem.budget or math.inf)):
             state.ask(1)
         if state.phase == Phase.SEARCHING:
-            state.reserve(crossing.reserve_for(state))
+            state.reserve(transfer.reserve_for(state))
         elif not state.pending:
-            wanted = contest.finalists(state)
-            if contest.is_settled(state, wanted) if wanted else not contest.withdrawal(state):
+            wanted = finals.finalists(state)
+            if finals.is_settled(state, wanted) if wanted else not finals.withdrawal(state):
                 return state.end(None if wanted else nothing_works(state))
         self.window_of(state).add(state)
 
@@ -63,7 +63,7 @@ class Stages:
         elif any(state.reserved and state.phase != Phase.PARKED for state in window.open):
             parked = []
         for state in parked:
-            state.unpark(crossing.others_winners(state))
+            state.unpark(transfer.others_winners(state))
             self.wake(state)
         return bool(parked)
 
@@ -98,7 +98,7 @@ class Stages:
 
     def conclude(self, rank: Rank, batch: InFlightBatch, outcomes: Sequence[Outcome]) -> None:
         """Stores a final's verdict, and ends its problem."""
-        final = contest.decide(batch.state, {batch.tasks[one.job].candidate: one for one in outcomes})
+        final = finals.decide(batch.state, {batch.tasks[one.job].candidate: one for one in outcomes})
         self._outbox.append(replace(final, rank=rank.number, host=rank.info.host))
         rank.finals += 1
         batch.state.accept_final(final)
@@ -129,13 +129,13 @@ class Stages:
             return
         if state.reserved:
             return state.park()
-        wanted = contest.finalists(state, self.window_of(state).time.is_pressed(state))
+        wanted = finals.finalists(state, self.window_of(state).time.is_pressed(state))
         if not wanted:
-            self._outbox += filter(None, [contest.withdrawal(state)])
+            self._outbox += filter(None, [finals.withdrawal(state)])
             self.close(state, nothing_works(state))
-        elif contest.is_settled(state, wanted):
+        elif finals.is_settled(state, wanted):
             self.close(state)
-        elif final := contest.carried_over(state, wanted):
+        elif final := finals.carried_over(state, wanted):
             self._outbox.append(final)
             self.close(state)
         else:

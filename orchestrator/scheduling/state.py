@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property, partial
 
-from warptune.orchestrator.options import Options
-from warptune.orchestrator.problem import DeviceOperation, Problem
-from warptune.orchestrator.search.blind import Exhaustive
-from warptune.orchestrator.search.choice import make_strategy
+from warptune.orchestrator.model.options import Options
+from warptune.orchestrator.model.problem import DeviceOperation, Problem
+from warptune.orchestrator.search.baselines import Exhaustive
 from warptune.orchestrator.search.protocol import Candidate, Forecasting, Hint, Modelling, Search, SearchProblem
-from warptune.storage.history import History, PastTrial
-from warptune.tasks.builds import Build
+from warptune.orchestrator.search.registry import make_strategy
+from warptune.storage.queries.history import History, PastTrial
+from warptune.tasks.builder.builds import Build
 from warptune.tasks.compilers.resources import Resources
-from warptune.tasks.messages import GeometryFailure, Outcome
-from warptune.tasks.records import Final, Status, Trial, score
-from warptune.tasks.solvers import Launch
+from warptune.tasks.core.records import Final, Status, Trial, score
+from warptune.tasks.runner.messages import GeometryFailure, Outcome
+from warptune.tasks.spec.solvers import Launch
 
 _TYPICAL_SEARCH = 60  # trials before the model-guided search stops by itself, for the progress bar
 

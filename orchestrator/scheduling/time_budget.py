@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from warptune.orchestrator.scheduling.ranks import Rank
 from warptune.orchestrator.scheduling.state import Phase, SearchState
-from warptune.tasks.dataset import RECHECK_SEED
+from warptune.tasks.spec.dataset import RECHECK_SEED
 
 _LEAST_GAIN = 0.05  # that is expected of a first trial, however sure a model is that there is none
 _CLOSING_SLACK = 1.3  # on the time of a final alone

@@ -2,7 +2,7 @@
 
 import heapq
 
-from warptune.orchestrator.scheduling.control import Canary
+from warptune.orchestrator.scheduling.canary import Canary
 from warptune.orchestrator.scheduling.ranks import InFlightBatch, Rank
 from warptune.orchestrator.scheduling.state import SearchState
 from warptune.orchestrator.scheduling.time_budget import NoTimeBudget, TimeBudget

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from warptune.tasks.space import Space
-from warptune.tasks.values import Scalar
+from warptune.tasks.core.values import Scalar
+from warptune.tasks.spec.space import Space
 
 
 class Candidate(NamedTuple):

@@ -5,8 +5,8 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from warptune.tasks.space import Space
-from warptune.tasks.values import Scalar
+from warptune.tasks.core.values import Scalar
+from warptune.tasks.spec.space import Space
 
 _LISTED = 1 << 17  # a space up to this size is shuffled, so that every valid config comes up
 _MOST_MISSES = 60_000  # in a row, before a larger one is given up

@@ -7,9 +7,9 @@ from functools import lru_cache
 
 from warptune.storage.shapes.shape import Shape
 from warptune.storage.shapes.source import ShapeFile
-from warptune.tasks.errors import ShapesError
-from warptune.tasks.fields import make_geometry
-from warptune.tasks.values import Scalar
+from warptune.tasks.core.errors import ShapesError
+from warptune.tasks.core.fields import make_geometry
+from warptune.tasks.core.values import Scalar
 
 Flags = Mapping[str, str | None]  # a command's, without their dashes
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from warptune.storage.shapes.shape import Shape
 from warptune.storage.shapes.source import WEIGHT, ShapeFile, as_weight
-from warptune.tasks.errors import ShapesError
+from warptune.tasks.core.errors import ShapesError
 
 _START = re.compile(r'(?:[^\S\n]*+(?:(?:#|//).*+)?+\n)*+\s*+(?:\{|\[\s*+(?:[\[\]{"0-9/]|\Z))')
 _GAP = re.compile(r"\s*")

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from warptune.storage.shapes.shape import Shape
-from warptune.tasks.errors import ShapesError
-from warptune.tasks.fields import Field, make_geometry
+from warptune.tasks.core.errors import ShapesError
+from warptune.tasks.core.fields import Field, make_geometry
 
 MAX_SHAPES = 100_000
 

@@ -12,9 +12,9 @@ from warptune.storage.shapes.shape import Shape, ShapeList, combine
 from warptune.storage.shapes.source import ShapeFile
 from warptune.storage.shapes.table import read_table
 from warptune.storage.shapes.tunableop import is_tunableop, read_tunableop
-from warptune.tasks.errors import ShapesError
-from warptune.tasks.fields import Field
-from warptune.tasks.text import read_text
+from warptune.tasks.core.errors import ShapesError
+from warptune.tasks.core.fields import Field
+from warptune.tasks.core.text import read_text
 
 MAX_FILE_BYTES = 64 * 2**20
 _CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # around text pasted from Markdown

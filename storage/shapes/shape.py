@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from warptune.tasks.values import Scalar
+from warptune.tasks.core.values import Scalar
 
 
 @dataclass(frozen=True, slots=True)

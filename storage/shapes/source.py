@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from warptune.storage.shapes.shape import Shape
-from warptune.tasks.errors import ShapesError, suggest
-from warptune.tasks.fields import Field, make_geometry
+from warptune.tasks.core.errors import ShapesError, suggest
+from warptune.tasks.core.fields import Field, make_geometry
 
 WEIGHT = "weight"
 _MAX_WEIGHT = 1e18

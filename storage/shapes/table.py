@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from warptune.storage.shapes.shape import Shape
 from warptune.storage.shapes.source import ShapeFile
-from warptune.tasks.errors import ShapesError
+from warptune.tasks.core.errors import ShapesError
 
 _DELIMITERS = ",\t;| "
 _HEADER_WITHIN_LINES = 100

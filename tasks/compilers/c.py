@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
-from warptune.tasks.errors import SetupError
+from warptune.tasks.core.errors import SetupError
 
 # A solver's own flags come later and so override these.
 _FLAGS = ("-O3", "-march=native", "-fPIC", "-pipe", "-fdiagnostics-color=never")

@@ -7,8 +7,8 @@ import secrets
 from pathlib import Path
 
 from warptune.tasks.compilers.jobs import Compiled
-from warptune.tasks.errors import OptionError
-from warptune.tasks.values import digest
+from warptune.tasks.core.errors import OptionError
+from warptune.tasks.core.values import digest
 
 DEFAULT_CAP_BYTES = 2_000_000_000
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from warptune.tasks.devices import Kind
-from warptune.tasks.values import digest
+from warptune.tasks.core.devices import Kind
+from warptune.tasks.core.values import digest
 
 MAX_LOG_CHARACTERS = 4000
 

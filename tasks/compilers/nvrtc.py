@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
-from warptune.tasks.devices import Device
-from warptune.tasks.errors import SetupError
-from warptune.tasks.extras import install_hint
-from warptune.tasks.versions import NVRTC
+from warptune.tasks.core.devices import Device
+from warptune.tasks.core.errors import SetupError
+from warptune.tasks.core.extras import install_hint
+from warptune.tasks.core.versions import NVRTC
 
 INSTALL_HINT = install_hint("cuda")
 
@@ -42,7 +42,7 @@ def toolchain() -> str:
 
 def self_test() -> None:
     """Raises SetupError unless a small kernel compiles, and to the same binary in two processes."""
-    from warptune.tasks.compilers.workshop import compile_apart
+    from warptune.tasks.builder.compile import compile_apart
 
     tree = SourceTree("probe.cu", (("probe.cu", _PROBE),))
     job = CompileJob(kind="cuda", target="sm_90", toolchain="", tree=tree, entries=("probe<2>",))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from warptune.tasks.compilers import elf, nvrtc
 from warptune.tasks.compilers.jobs import CompileJob
-from warptune.tasks.devices import Device, typical_gpu
-from warptune.tasks.solvers import Launch
+from warptune.tasks.core.devices import Device, typical_gpu
+from warptune.tasks.spec.solvers import Launch
 
 # The compute capabilities whose limits the CUDA programming guide gives. They differ only in shared memory.
 _KNOWN = frozenset({70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121})

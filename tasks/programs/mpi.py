@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from warptune.tasks.errors import SetupError
+from warptune.tasks.core.errors import SetupError
 from warptune.tasks.programs.processes import search_path
 
 _FORKER = "mpiexec.gforker"

@@ -39,7 +39,7 @@ def search_path() -> str:
 
 def keeper_words(role: str, notes: Path) -> list[str]:
     """The script is copied among the notes, where every node that takes part can read it."""
-    script = notes / "keeper.py"
+    script = notes / "supervisor.py"
     shutil.copyfile(Path(__file__).with_name(script.name), script)
     return [sys.executable, "-I", "-S", str(script), role, str(notes)]
 

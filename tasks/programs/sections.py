@@ -4,8 +4,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from warptune.tasks.errors import suggest
-from warptune.tasks.records import Section
+from warptune.tasks.core.errors import suggest
+from warptune.tasks.core.records import Section
 
 MAX_BYTES = 16 << 20
 MAX_NAMES = 256

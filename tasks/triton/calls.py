@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from warptune.tasks.calling import call_spec
 from warptune.tasks.compilers.jobs import Macros
-from warptune.tasks.dataset import RECHECK_SEED, SEARCH_SEED, make_dataset
-from warptune.tasks.errors import SpecError, describe_exception
-from warptune.tasks.hollow import Outline, outlined, outlined_without_values
-from warptune.tasks.solvers import defines_of
-from warptune.tasks.spec import Operation
+from warptune.tasks.core.calling import call_spec
+from warptune.tasks.core.errors import SpecError, describe_exception
+from warptune.tasks.core.values import Values, as_key, from_key
+from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, make_dataset
+from warptune.tasks.spec.operation import Operation
+from warptune.tasks.spec.shape_inference import Outline, outlined, outlined_without_values
+from warptune.tasks.spec.solvers import defines_of
 from warptune.tasks.triton import compat, packing
 from warptune.tasks.triton.launch import Slot, TritonLaunch
 from warptune.tasks.triton.solver import Triton
-from warptune.tasks.values import Values, as_key, from_key
 
 _WHOLE_GEOMETRY = ""  # a macro's name
 _REMEMBERED = 4096

@@ -1,4 +1,4 @@
-"""All that warptune uses of Triton's private parts, and assumes of its launcher. `self_test.py` checks it.
+"""All that warptune uses of Triton's private parts, and assumes of its launcher. A self-test checks it.
 
 Importing this does not import Triton.
 """

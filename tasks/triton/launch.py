@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warptune.tasks.solvers import Launch
+from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.triton.compat import DIVISOR, hidden_arguments
 
 

@@ -17,8 +17,8 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from warptune.tasks.core.values import digest
 from warptune.tasks.triton import compat
-from warptune.tasks.values import digest
 
 _EVERYWHERE = {"triton", "numpy", *sys.stdlib_module_names}  # packages that are named, not carried
 _Definition = ast.FunctionDef | ast.ClassDef

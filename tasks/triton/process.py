@@ -11,7 +11,7 @@ import warnings
 from functools import cache
 
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
-from warptune.tasks.errors import describe_exception
+from warptune.tasks.core.errors import describe_exception
 from warptune.tasks.triton import compat, packing
 
 _PR_SET_PDEATHSIG = 1

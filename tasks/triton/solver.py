@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from warptune.tasks.devices import Kind
-from warptune.tasks.errors import suggest
-from warptune.tasks.solvers import Solver
+from warptune.tasks.core.devices import Kind
+from warptune.tasks.core.errors import suggest
+from warptune.tasks.core.values import Values
+from warptune.tasks.spec.solvers import Solver
 from warptune.tasks.triton import compat, compiler, packing
-from warptune.tasks.values import Values
 
 
 @dataclass(kw_only=True, eq=False)

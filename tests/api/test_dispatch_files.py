@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 import warptune as wt
 from support.dispatching import Race
 from support.projects import COMMAND
-from warptune.storage import dispatched
-from warptune.storage.foreign.formats import read_foreign
-from warptune.storage.merging import merge
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.selection import select
-from warptune.tasks.records import Final
-from warptune.tasks.values import from_key
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.formats.registry import read_foreign
+from warptune.storage.lookup import dispatch_file
+from warptune.storage.merge import merge
+from warptune.storage.queries.selection import select
+from warptune.tasks.core.records import Final
+from warptune.tasks.core.values import from_key
 
 COSTS = {"small": lambda n: n, "large": lambda n: 50 + n / 10}
 
@@ -72,7 +72,7 @@ def test_saving_or_merging_again_adds_nothing(tmp_path):
 def test_writers_at_once_lose_nothing(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: saved(tmp_path / "learnt.json", sizes=[n + 1], name=f"race{n % 2}"), range(8)))
-    assert [len(dispatched.read_winners(tmp_path / "learnt.json", name)) for name in ("race0", "race1")] == [4, 4]
+    assert [len(dispatch_file.read_winners(tmp_path / "learnt.json", name)) for name in ("race0", "race1")] == [4, 4]
 
 
 def test_warm_start_is_no_reason_to_call_what_is_incompatible_or_gone(tmp_path):
@@ -117,12 +117,12 @@ VALUES = st.one_of(st.integers(-9, 9), st.booleans(), st.sampled_from([2.0, 0.5,
 @given(st.lists(st.dictionaries(st.sampled_from("mnk"), VALUES), min_size=1, max_size=6))
 def test_geometries_of_any_fields_are_known_again_after_a_merge(tmp_path_factory, geometries):
     path = tmp_path_factory.mktemp("saved") / "learnt.json"
-    dispatched.save(path, [dispatched.DispatchResult("op", "cpu", one, {"a": (1.0,)}, "a") for one in geometries])
+    dispatch_file.save(path, [dispatch_file.DispatchResult("op", "cpu", one, {"a": (1.0,)}, "a") for one in geometries])
     run, *records = read_foreign(path).records
     stored = [from_key(one.geometry) for one in records if isinstance(one, Final)]
     types = {name: field.type for name, field in run.operations[0].fields.items()}
     assert all({name: type(value) for name, value in one.items()} == types for one in stored)
-    assert set(map(dispatched.geometry_key, stored)) == set(map(dispatched.geometry_key, geometries))
+    assert set(map(dispatch_file.geometry_key, stored)) == set(map(dispatch_file.geometry_key, geometries))
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ heavy = {"ray", "pyarrow", "typer", "rich", "cupy", "torch"}
 assert not (heavy | {"numpy"}) & sys.modules.keys()
 from warptune.kernels import bind
 from warptune.tasks.builtins.gemm import gemm
-from warptune.tasks.devices import cpu_device
+from warptune.tasks.core.devices import cpu_device
 bind(gemm, "blocked", gemm.solvers[1].default, {"m": 4, "n": 4, "k": 4}, cpu_device())
 assert not heavy & sys.modules.keys()
 """

@@ -8,11 +8,11 @@ import warptune as wt
 from support.projects import Project
 from warptune.binding.parameters import parameters_of
 from warptune.kernels import bind
+from warptune.tasks.builder.compile import Workshop
 from warptune.tasks.builtins.gemm import gemm
-from warptune.tasks.compilers.workshop import Workshop
-from warptune.tasks.dataset import make_dataset
-from warptune.tasks.devices import cpu_device
-from warptune.tasks.programs.command import Command
+from warptune.tasks.core.devices import cpu_device
+from warptune.tasks.spec.command import Command
+from warptune.tasks.spec.dataset import make_dataset
 
 SOURCE = """
 void axpy(float* y, const float* x, float alpha, int count, int shift) {

@@ -14,7 +14,7 @@ from support.tuned import publish, tuned
 PRELUDE = """
 import json, os, sys
 import warptune as wt
-from warptune.tasks.devices import cuda_devices
+from warptune.tasks.core.devices import cuda_devices
 select = lambda **options: wt.load("tuned.json", **options).select("op", n=1)
 """
 SPEC = """
@@ -64,7 +64,7 @@ answer = [first.config["arch"], select().config["arch"], [one.arch for one in cu
 
 def test_child_names_gpus_as_tuning_does(run):
     program = """
-from warptune.tasks.devices import local_devices
+from warptune.tasks.core.devices import local_devices
 answer = [[one.id for one in devices] for devices in (local_devices()[:-1], cuda_devices())]"""
     (child, own), _ = run(program, CUDA_VISIBLE_DEVICES="1,0", WARPTUNE_DEVICE_LABEL="capped")
     assert child == own == [one.id.replace(" (", " capped (") for one in (OLD, NEW)]

@@ -15,12 +15,12 @@ from support.perfdb_records import GPU
 from support.projects import SCALE_C, SCALE_SPEC
 from support.tuned import publish, tuned
 from warptune import misses, table
-from warptune.storage.published import read_published
+from warptune.storage.lookup.published import read_published
 from warptune.storage.shapes import read_shapes
-from warptune.tasks.builds import Build
-from warptune.tasks.devices import cpu_device
-from warptune.tasks.errors import OptionError, ShapesError, StorageError
-from warptune.tasks.loading import load_spec
+from warptune.tasks.builder.builds import Build
+from warptune.tasks.core.devices import cpu_device
+from warptune.tasks.core.errors import OptionError, ShapesError, StorageError
+from warptune.tasks.spec.loading import load_spec
 
 FIELDS = {"n": wt.Field(int)}
 CONFIGS = [("loop", {"waste": waste}) for waste in (9, 4, 0)]

@@ -12,9 +12,9 @@ import warptune as wt
 from support.manual import PAGES, blocks, prose
 from support.projects import ROOT
 from warptune.cli.commands import app
-from warptune.storage.tables import FINALS, RANKS, RUNS, SECTIONS, TRIALS
+from warptune.storage.db.schema import FINALS, RANKS, RUNS, SECTIONS, TRIALS
 from warptune.tasks import builtins
-from warptune.tasks.loading import load_spec
+from warptune.tasks.spec.loading import load_spec
 
 MANUAL = [page for page in PAGES if page.name != "performance.md"]  # whose flags are the benchmarks' own
 FOLDERS = ("api", "cli", "orchestrator", "storage", "tasks")

@@ -125,9 +125,8 @@ def test_a_cluster_that_cannot_be_used_gives_a_message_and_no_hang(project, clus
 def test_joining_needs_none_of_rays_private_parts(project, cluster):
     cluster.add_node()
     program = "import sys, ray._private.state as state; del state.available_resources_per_node;"
-    program += (
-        "sys.modules['warptune.orchestrator.cluster.embedded'] = None; from warptune.cli.main import main; main()"
-    )
+    program += "sys.modules['warptune.orchestrator.cluster.session.embedded'] = None;"
+    program += "from warptune.cli.main import main; main()"
     arguments = ["tune", "spec.py", "--address", cluster.address, "--strategy", "exhaustive"]
 
     project.with_naps(geometries=1, steps=3).run(*arguments, command=[sys.executable, "-c", program])

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 from support.projects import ROOT
-from warptune.tasks.values import as_key
+from warptune.tasks.core.values import as_key
 
 EXAMPLE = ROOT / "examples" / "from_kernel_tuner"
 PAGE = (ROOT / "docs" / "from-kernel-tuner.md").read_text()

@@ -6,8 +6,8 @@ import statistics
 import pytest
 
 from support.perfdb_records import start, write_run
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.selection import current_operations, last_finals
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.queries.selection import current_operations, last_finals
 
 OTHER = "Slow CPU (x86_64, 1 cores)"
 

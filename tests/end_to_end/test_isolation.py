@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from support.projects import COMMAND, descendants, finish, identities
-from warptune.tasks.machine import physical_cores
+from warptune.tasks.core.host import physical_cores
 
 
 def statuses(project):

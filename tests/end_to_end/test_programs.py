@@ -7,7 +7,7 @@ import pytest
 
 from support.mpi import needs_mpi
 from support.projects import ROOT, alive, descendants, finish, wait_until
-from warptune.storage.perfdb import PerfDb
+from warptune.storage.db.perfdb import PerfDb
 
 pytestmark = needs_mpi
 

@@ -5,7 +5,7 @@ import os
 import signal
 
 from support.projects import alive, descendants, finish, identities, wait_until
-from warptune.storage.perfdb import PerfDb
+from warptune.storage.db.perfdb import PerfDb
 
 
 def counts(result):

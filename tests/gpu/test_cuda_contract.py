@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from support.gpus import compile_cuda
-from warptune.tasks.backends.base import Comparison, LaunchError
-from warptune.tasks.backends.cuda import CudaBackend
-from warptune.tasks.checking import mismatched
-from warptune.tasks.solvers import Launch
+from warptune.tasks.platforms.cuda.backend import CudaBackend
+from warptune.tasks.runner.backend import Comparison, LaunchError
+from warptune.tasks.spec.solvers import Launch
+from warptune.tasks.spec.tolerance import mismatched
 
 SOURCE = """
 __global__ void spin(int* calls, long long cycles) {

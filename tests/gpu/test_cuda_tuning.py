@@ -5,7 +5,7 @@ from pathlib import Path
 
 import warptune as wt
 from support.gpus import NEEDS_GPU, documented_statuses
-from warptune.storage.perfdb import PerfDb
+from warptune.storage.db.perfdb import PerfDb
 
 pytestmark = NEEDS_GPU
 EXAMPLES = Path(__file__).parents[2] / "examples"

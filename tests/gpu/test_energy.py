@@ -4,7 +4,7 @@ import numpy as np
 
 import warptune as wt
 from support.gpus import NEEDS_GPU
-from warptune.storage.perfdb import PerfDb
+from warptune.storage.db.perfdb import PerfDb
 
 pytestmark = NEEDS_GPU
 

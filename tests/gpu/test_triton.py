@@ -9,9 +9,9 @@ import warptune as wt
 from support.gpus import NEEDS_GPU
 from support.triton_kernels import EXAMPLE, Tensor, shift, shifting
 from warptune.kernels import bind
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.publishing import prepare
-from warptune.tasks.devices import cuda_devices
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.publish.gate import prepare
+from warptune.tasks.core.devices import cuda_devices
 
 pytestmark = NEEDS_GPU
 

@@ -11,18 +11,18 @@ import pytest
 import warptune as wt
 from support.format_1 import CPU, DISPATCHED, FIELDS, GPU, RUNS, TIMES_US, WRONG, geometry
 from support.perfdb_records import everything, start, write_run
-from warptune.storage import dispatched
-from warptune.storage.compacting import compact
-from warptune.storage.foreign.formats import read_foreign
-from warptune.storage.history import History
-from warptune.storage.merging import merge
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.published import read_published
-from warptune.storage.publishing import prepare
-from warptune.storage.selection import select
-from warptune.storage.timelines import timelines
-from warptune.storage.verifying import verify
-from warptune.tasks.records import Run
+from warptune.storage.db.compaction import compact
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.verify import verify
+from warptune.storage.formats.registry import read_foreign
+from warptune.storage.lookup import dispatch_file
+from warptune.storage.lookup.published import read_published
+from warptune.storage.merge import merge
+from warptune.storage.publish.gate import prepare
+from warptune.storage.queries.history import History
+from warptune.storage.queries.selection import select
+from warptune.storage.queries.timelines import timelines
+from warptune.tasks.core.records import Run
 
 FOLDER = Path(__file__).with_name("format-1")
 DB = FOLDER / "perfdb"
@@ -156,6 +156,6 @@ def test_every_value_of_a_dispatch_file_comes_back(tmp_path):
         assert [(one.solver, one.samples_us) for one in final.contestants] == list(result.samples_us.items())
         assert final.contestants[final.default].solver == result.default
         assert final.supersedes == (f"dispatch-05f424ecf77e26cbcc8d9666:{final.seq}",)
-    assert list(dispatched.read_winners(file, "blur").values()) == [{CPU: "loop"}, {GPU: "fft"}]
-    dispatched.save(file, DISPATCHED)
+    assert list(dispatch_file.read_winners(file, "blur").values()) == [{CPU: "loop"}, {GPU: "fft"}]
+    dispatch_file.save(file, DISPATCHED)
     assert file.read_bytes() == (FOLDER / "dispatch.json").read_bytes()

@@ -27,16 +27,16 @@ from pathlib import Path
 
 import warptune as wt
 from support import host_builds
-from warptune.tasks.arena import Arena
-from warptune.tasks.backends.cpu import CpuBackend
-from warptune.tasks.builds import Build
-from warptune.tasks.compilers.workshop import compile_once
-from warptune.tasks.dataset import SEARCH_SEED, make_dataset, require_working_check
-from warptune.tasks.devices import cpu_device
-from warptune.tasks.fields import make_geometry
-from warptune.tasks.residents import Residents
-from warptune.tasks.space import Space
-from warptune.tasks.workspace import FIRST_POISON, SECOND_POISON
+from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.compile import compile_once
+from warptune.tasks.core.devices import cpu_device
+from warptune.tasks.core.fields import make_geometry
+from warptune.tasks.platforms.cpu.backend import CpuBackend
+from warptune.tasks.runner.arena import Arena
+from warptune.tasks.runner.arena_cache import Residents
+from warptune.tasks.runner.workspace import FIRST_POISON, SECOND_POISON
+from warptune.tasks.spec.dataset import SEARCH_SEED, make_dataset, require_working_check
+from warptune.tasks.spec.space import Space
 
 H100 = wt.Device("cuda", "NVIDIA H100", "sm_90", 132)
 A100 = wt.Device("cuda", "NVIDIA A100", "sm_80", 108)
@@ -173,7 +173,7 @@ _cuda_module = functools.cache(host_builds.CudaModule)
 
 
 def _gpu():
-    from warptune.tasks.backends.cuda import CudaBackend
+    from warptune.tasks.platforms.cuda.backend import CudaBackend
 
     return CudaBackend()
 

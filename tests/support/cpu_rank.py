@@ -5,13 +5,13 @@ from functools import partial
 import numpy as np
 
 import warptune as wt
-from warptune.tasks.backends.cpu import CpuBackend
-from warptune.tasks.bench import Bench
-from warptune.tasks.blackbox import BlackBox
-from warptune.tasks.builds import Build
-from warptune.tasks.compilers.workshop import Workshop
-from warptune.tasks.dataset import make_dataset
-from warptune.tasks.messages import Batch, BenchSettings, Job
+from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.compile import Workshop
+from warptune.tasks.platforms.cpu.backend import CpuBackend
+from warptune.tasks.runner.messages import Batch, BenchSettings, Job
+from warptune.tasks.runner.runner import Bench
+from warptune.tasks.runner.watchdog import BlackBox
+from warptune.tasks.spec.dataset import make_dataset
 
 
 class AbandonedError(Exception):

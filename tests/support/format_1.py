@@ -1,8 +1,8 @@
 """What tests/storage/format-1/ holds. The first release wrote those files, so neither they nor these values change."""
 
-from warptune.storage.dispatched import DispatchResult
-from warptune.tasks.fields import Field
-from warptune.tasks.records import Contestant, Final, OperationRecord, RankSummary, Run, Section, Trial
+from warptune.storage.lookup.dispatch_file import DispatchResult
+from warptune.tasks.core.fields import Field
+from warptune.tasks.core.records import Contestant, Final, OperationRecord, RankSummary, Run, Section, Trial
 
 GPU = "Some GPU (sm_90, 132 SMs)"
 CPU = "Some CPU (x86_64, 8 cores)"

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from support.stub_gpu import hooks
-from warptune.tasks.backends.cuda import require_cuda
+from warptune.tasks.builder.compile import Workshop
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
-from warptune.tasks.compilers.workshop import Workshop
-from warptune.tasks.errors import SetupError
+from warptune.tasks.core.errors import SetupError
+from warptune.tasks.platforms.cuda.backend import require_cuda
 
 
 def _why_not():

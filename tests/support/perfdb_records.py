@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.writer import RunWriter
-from warptune.tasks.fields import Field
-from warptune.tasks.records import Contestant, Final, OperationRecord, RankSummary, Run, Section, Trial
-from warptune.tasks.values import as_key
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.writer import RunWriter
+from warptune.tasks.core.fields import Field
+from warptune.tasks.core.records import Contestant, Final, OperationRecord, RankSummary, Run, Section, Trial
+from warptune.tasks.core.values import as_key
 
 GPU = "NVIDIA H100 (sm_90, 132 SMs)"
 CPU = "Some Xeon (x86_64, 8 cores)"

@@ -2,16 +2,16 @@
 
 import warptune as wt
 from support.recordings import PARAMS, bowl_us
-from warptune.orchestrator.options import Options
-from warptune.orchestrator.planning import Planner
+from warptune.orchestrator.model.options import Options
+from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.scheduling.scheduler import Scheduler
-from warptune.orchestrator.simulation import Costs, Simulation
-from warptune.storage.perfdb import PerfDb
+from warptune.orchestrator.simulation.simulator import Costs, Simulation
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.writer import RunWriter
 from warptune.storage.shapes import Shape
-from warptune.storage.writer import RunWriter
-from warptune.tasks.devices import Device
-from warptune.tasks.messages import Outcome
-from warptune.tasks.records import Run, Trial
+from warptune.tasks.core.devices import Device
+from warptune.tasks.core.records import Run, Trial
+from warptune.tasks.runner.messages import Outcome
 
 CARD, OTHER_CARD = Device("cuda", "Card", "sm_90", 100), Device("cuda", "Other", "sm_80", 50)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from warptune.storage.perfdb import PerfDb
+from warptune.storage.db.perfdb import PerfDb
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "warptune.cli"]

@@ -7,11 +7,11 @@ import math
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.writer import RunWriter
-from warptune.tasks.fields import Field
-from warptune.tasks.records import OperationRecord, Run, Trial
-from warptune.tasks.values import as_key
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.writer import RunWriter
+from warptune.tasks.core.fields import Field
+from warptune.tasks.core.records import OperationRecord, Run, Trial
+from warptune.tasks.core.values import as_key
 
 PARAMS = {"x": range(1, 13), "y": range(1, 9), "mode": ["a", "b", "c"], "flag": [False, True], "f": [0.1, 0.5]}
 

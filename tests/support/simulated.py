@@ -4,15 +4,15 @@ import random
 import zlib
 
 import warptune as wt
-from warptune.orchestrator.options import Options
-from warptune.orchestrator.planning import Planner
+from warptune.orchestrator.model.options import Options
+from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.scheduling.scheduler import Scheduler
-from warptune.orchestrator.simulation import Costs, SimulatedProcess, Simulation
+from warptune.orchestrator.simulation.simulator import Costs, SimulatedProcess, Simulation
 from warptune.storage.shapes import Shape
-from warptune.tasks.devices import Device
-from warptune.tasks.messages import Outcome, PostMortem, Report
-from warptune.tasks.records import Final, Trial
-from warptune.tasks.values import from_key
+from warptune.tasks.core.devices import Device
+from warptune.tasks.core.records import Final, Trial
+from warptune.tasks.core.values import from_key
+from warptune.tasks.runner.messages import Outcome, PostMortem, Report
 
 FAST, SLOW = Device("cuda", "Fast", "sm_90", 100), Device("cuda", "Slow", "sm_80", 50)
 OPERATION_NAME = "toy"

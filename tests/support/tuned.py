@@ -1,10 +1,10 @@
 """Perf-dbs whose times follow a function, for tests of what is published from them."""
 
 from support.perfdb_records import GPU, write_run
-from warptune.storage.perfdb import PerfDb
-from warptune.storage.publishing import prepare
-from warptune.tasks.records import Contestant, Final, OperationRecord, Run, Trial
-from warptune.tasks.values import as_key
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.publish.gate import prepare
+from warptune.tasks.core.records import Contestant, Final, OperationRecord, Run, Trial
+from warptune.tasks.core.values import as_key
 
 
 def tuned(fields, geometries, configs, time_us, *, name="op", device=GPU, builds=None, checked=True, conditional=()):

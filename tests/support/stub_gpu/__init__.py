@@ -65,7 +65,7 @@ def initialised(folder):
 
 
 def device(arch="sm_90", sms=Settings.sms):
-    from warptune.tasks.devices import Device
+    from warptune.tasks.core.devices import Device
 
     return Device("cuda", name_of(arch), arch, sms)
 
@@ -84,8 +84,8 @@ def install(monkeypatch, **settings):
     from support.stub_gpu import hooks
     from support.stub_gpu.machine import Machine
     from warptune.binding import gpu
-    from warptune.tasks import devices
-    from warptune.tasks.backends import cuda_context
+    from warptune.tasks.core import devices
+    from warptune.tasks.platforms.cuda import context
 
     if not importlib.util.find_spec("cupy"):
         pytest.skip("CuPy is not installed")
@@ -104,7 +104,7 @@ def install(monkeypatch, **settings):
     hooks.machine = Machine(Settings(**settings), folder.name)
     for module, name in [(gpu, "_module"), (devices, "_gpus_of_a_child")]:
         monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
-    monkeypatch.setattr(cuda_context, "compile_helpers", _cached(cuda_context.compile_helpers))
+    monkeypatch.setattr(context, "compile_helpers", _cached(context.compile_helpers))
     hooks.simulate_time(monkeypatch.setattr)
     return hooks.machine
 

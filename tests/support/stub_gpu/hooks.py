@@ -103,8 +103,8 @@ def simulate_time(set_attribute=setattr):
         _sleep(seconds)
 
     clock = types.SimpleNamespace(**vars(time) | {"perf_counter": lambda: machine.now_us / 1e6, "sleep": pass_time})
-    for name in ("cuda_timer", "cuda_kernels", "cuda_energy"):
-        if hasattr(module := sys.modules.get(f"warptune.tasks.backends.{name}"), "time"):
+    for name in ("timer", "kernels", "energy"):
+        if hasattr(module := sys.modules.get(f"warptune.tasks.platforms.cuda.{name}"), "time"):
             set_attribute(module, "time", clock)
     set_attribute(time, "sleep", sleep)
 

@@ -15,21 +15,21 @@ import pytest
 import warptune as wt
 from support import stub_gpu
 from support.conv_cases import CUDA_CASES, name_of
-from warptune.tasks import torch_views
-from warptune.tasks.builds import Build
+from warptune.tasks.builder.builds import Build
 from warptune.tasks.builtins.conv import conv, cudnn
 from warptune.tasks.builtins.topk import solvers, topk
-from warptune.tasks.devices import cpu_device
-from warptune.tasks.fields import make_geometry
-from warptune.tasks.loading import load_spec
+from warptune.tasks.core import torch_views
+from warptune.tasks.core.devices import cpu_device
+from warptune.tasks.core.fields import make_geometry
+from warptune.tasks.spec.loading import load_spec
 
 # Of version 0.1.0, if every package has the version "1".
 RELEASED_IDS = {"gemm": "d2d1c7958e0164e1", "conv": "098d56490db93352", "topk": "ca2fa0385b26b215"}
 DESCRIBE = """
 import sys
-from warptune.tasks.builds import Build
-from warptune.tasks.devices import cpu_device, typical_gpu
-from warptune.tasks.loading import load_spec
+from warptune.tasks.builder.builds import Build
+from warptune.tasks.core.devices import cpu_device, typical_gpu
+from warptune.tasks.spec.loading import load_spec
 for (operation,) in map(load_spec, ("conv", "topk")):
     cpu, gpu = (Build(operation, operation.solvers[-1], device) for device in (cpu_device(), typical_gpu()))
     print(cpu.id, gpu.id, "torch 9.9" in gpu.toolchain)

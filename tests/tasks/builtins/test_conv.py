@@ -23,10 +23,10 @@ from support.conv_cases import (
     name_of,
 )
 from warptune.storage.shapes import read_shapes
+from warptune.tasks.builder.fingerprint import Fingerprint
 from warptune.tasks.builtins.conv import conv, library, problem
 from warptune.tasks.builtins.conv.geometry import COMPUTED, tensor_shapes
-from warptune.tasks.fingerprint import Fingerprint
-from warptune.tasks.values import Values
+from warptune.tasks.core.values import Values
 
 LISTS = Path(__file__).parents[3].parent / "shared" / "formats"
 CUDA_SOLVERS = [solver for solver in conv.solvers if not solver.runs_on("cpu")]

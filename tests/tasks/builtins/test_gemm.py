@@ -12,8 +12,8 @@ from support import builtins, host_builds, stub_gpu
 from support.gemm_cases import CUDA_CASES, NN, NT, ODD, TN, TT, config_of, emulated, shapes_of
 from support.gpus import to_device
 from warptune.tasks.builtins.gemm import blocked, gemm, library, problem, tensor_cores
-from warptune.tasks.checking import mismatched
-from warptune.tasks.dataset import make_dataset
+from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.tolerance import mismatched
 
 TRANSPOSES = [NN, NT, TN, TT]
 DTYPES = ["float32", "float16", "bfloat16"]

@@ -4,8 +4,8 @@ import pytest
 from support import builtins
 from warptune.tasks.builtins.memory import fill, reduce, saxpy
 from warptune.tasks.builtins.memory.operations import C_TYPES, PERIOD
-from warptune.tasks.dataset import make_dataset
-from warptune.tasks.loading import load_spec
+from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.loading import load_spec
 
 OPERATIONS = pytest.mark.parametrize("operation", [fill, saxpy, reduce], ids=lambda operation: operation.name)
 # Less than a pack, primes, a whole tile, and more tiles than a small GPU has blocks.

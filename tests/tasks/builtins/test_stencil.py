@@ -10,11 +10,11 @@ import pytest
 
 import warptune as wt
 from support import builtins
-from warptune.cli import dashboard
-from warptune.orchestrator.progress import GeometryProgress, Progress
+from warptune.cli.views import dashboard
+from warptune.orchestrator.monitoring.progress import GeometryProgress, Progress
 from warptune.tasks.builtins.stencil import operation, stencil
-from warptune.tasks.checking import mismatched
-from warptune.tasks.dataset import make_dataset
+from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.tolerance import mismatched
 
 ORDERS = (4, 8, 16)
 AWKWARD = [(1, 1, 1), (2, 1, 3), (37, 11, 19), (72, 17, 2), (134, 33, 1)]
@@ -145,7 +145,7 @@ def test_the_c_solver_never_starts_more_threads_than_the_rank_has():
 import dataclasses, os, numpy as np, warptune as wt
 from warptune.kernels import bind
 from warptune.tasks.builtins.stencil import stencil
-from warptune.tasks.devices import cpu_device
+from warptune.tasks.core.devices import cpu_device
 g = wt.Values({"nx": 9, "ny": 9, "nz": 70, "order": 4})
 arguments, before = stencil.arguments(g, np.random.default_rng(0)), len(os.listdir("/proc/self/task"))
 for most in (2, 64):

@@ -11,7 +11,7 @@ import warptune as wt
 from support import builtins
 from support.topk_rows import HARD, both_ways
 from warptune.tasks.builtins.topk import solvers, topk
-from warptune.tasks.devices import cpu_device
+from warptune.tasks.core.devices import cpu_device
 
 NAN, INF = math.nan, math.inf
 ROW = [3, NAN, -INF, 3, INF, -0.0, -NAN, 0.0, 3, 1e-40, INF]

@@ -1,0 +1,123 @@
+"""Commands that measure."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Unpack
+
+import typer
+
+from warptune.cli.commands.app import (
+    COMPARISONS,
+    AcrossDevices,
+    Json,
+    OnlyOperation,
+    Spec,
+    app,
+    argument,
+    examples,
+    flag,
+    format_option,
+    option,
+    output_format,
+    with_options,
+)
+from warptune.orchestrator.model.options import DEFAULT_DB, BenchKeywords, TuneKeywords
+from warptune.tasks.core.errors import OptionError
+
+LiveDb = Annotated[str, argument("DB", "The perf-db's folder, here or on a shared file system.")]
+
+
+@app.command(
+    epilog=examples(
+        "tune gemm --shapes shapes.csv --budget 40", "tune my_spec.py --shape 'm=128..4096*2,n=64' --time 10m"
+    )
+)
+@with_options()
+def tune(
+    spec: Spec,
+    shapes: Annotated[
+        list[str] | None, option("--shapes", "FILE", "A table, JSON or another tool's log of geometries. Repeatable.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        option(
+            "--shape", "K=V,...", "A geometry; a value may be a range such as 128..4096*2 or 64..256+64. Repeatable."
+        ),
+    ] = None,
+    operation: OnlyOperation = None,
+    *,
+    profile: Annotated[bool, flag("--profile", "Print where the time went.")] = False,
+    detach: Annotated[bool, flag("--detach", "Go on in the background, even after the terminal closes.")] = False,
+    as_json: Json = False,
+    **options: Unpack[TuneKeywords],
+) -> None:
+    """Tune a spec, resuming from the perf-db."""
+    from warptune.cli.handlers.measuring.detach import run as run_detached
+    from warptune.cli.handlers.measuring.tune import TuneRequest, run
+
+    request = TuneRequest(spec, [*map(Path, shapes or ()), *(shape or ())], operation, options)
+    raise typer.Exit((run_detached if detach else run)(request, as_json=as_json, profile=profile))
+
+
+@app.command(
+    epilog=examples(
+        "bench gemm --against release --fail-slower 5", "bench gemm --config columns=6,vectors=2 --shape m=64,n=64,k=64"
+    )
+)
+@with_options(db="The perf-db whose winners to re-time.")
+def bench(
+    spec: Spec,
+    operation: OnlyOperation = None,
+    against: Annotated[
+        str | None, option("--against", "OLD", "Compare with this snapshot, tag, perf-db or published file.")
+    ] = None,
+    fail_slower: Annotated[
+        float | None, option("--fail-slower", "PERCENT", "Status 1 if any is this much slower; 10 with --against.")
+    ] = None,
+    across_devices: AcrossDevices = False,
+    format: Annotated[str | None, format_option(COMPARISONS)] = None,
+    config: Annotated[
+        str | None, option("--config", "K=V,...", "Run only this config, or `default`, in the foreground.")
+    ] = None,
+    shape: Annotated[str | None, option("--shape", "K=V,...", "With --config: the geometry.")] = None,
+    solver: Annotated[str | None, option("--solver", "NAME", "With --config: the solver.")] = None,
+    *,
+    as_json: Json = False,
+    **options: Unpack[BenchKeywords],
+) -> None:
+    """Re-time the selected configs, or debug one trial."""
+    format = output_format(format, as_json, COMPARISONS)
+    if config is None:
+        _refuse({"shape": shape, "solver": solver}, "goes with --config. For the default config, add --config default.")
+        from warptune.cli.handlers.measuring.bench import run
+
+        raise typer.Exit(run(spec, operation, options, against, fail_slower, across_devices, format))
+    comparison = {"against": against, "fail-slower": fail_slower, "across-devices": across_devices or None}
+    markdown = {"format markdown": format == "markdown" or None}
+    placement = {name: options.get(name) for name in ("ranks", "cores", "address")}
+    _refuse(comparison | markdown | placement, "does not go with --config. Leave it out.")
+    from warptune.cli.handlers.measuring.debug_trial import run as run_one
+
+    raise typer.Exit(run_one(spec, config, shape, solver, operation, options, as_json=format == "json"))
+
+
+@app.command(epilog=examples("watch perfdb", "watch perfdb --json"))
+def watch(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
+    """Show the live dashboard of a perf-db's runs until they end."""
+    from warptune.cli.handlers.measuring.watch import watch
+
+    raise typer.Exit(watch(db, as_json=as_json))
+
+
+@app.command(epilog=examples("stop perfdb"))
+def stop(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
+    """End a perf-db's runs as Ctrl-C would."""
+    from warptune.cli.handlers.measuring.watch import stop
+
+    raise typer.Exit(stop(db, as_json=as_json))
+
+
+def _refuse(flags: Mapping[str, object], why: str) -> None:
+    for name, value in flags.items():
+        if value is not None:
+            raise OptionError(f"--{name} {why}")

@@ -1,0 +1,1 @@
+"""Handlers of the commands on perf-dbs and published files."""

@@ -1,0 +1,44 @@
+"""Runs `lookup`."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+
+from warptune.cli.terminal.output import Output, warn
+from warptune.cli.terminal.text import microseconds
+from warptune.cli.views.entries import against_default, remarks
+from warptune.storage.lookup.published import read_published
+from warptune.storage.lookup.resolver import Answer
+from warptune.storage.shapes import parse_assignments
+from warptune.table import Table, TableWarning
+from warptune.tasks.core.values import as_text
+
+
+def run(
+    path: str, operation: str, values: Sequence[str], device: str | None, spec: str | None, *, as_json: bool
+) -> None:
+    output = Output()
+    given = parse_assignments(",".join(values), operation)
+    table = Table(read_published(path), spec=spec, device=device)
+    with warnings.catch_warnings(action="ignore", category=TableWarning):  # its advice is for programs
+        answer = table.select(operation, **given)
+    if answer.doubt:
+        warn(f"warning: {answer.doubt} Give --spec.")
+    for problem in table.problems():
+        warn(f"warning: {problem}")
+    if as_json:
+        output.document(answer.to_json())
+    else:
+        output.lines(f"{label:12}{text}" for label, text in _facts(answer) if text)
+
+
+def _facts(answer: Answer) -> Iterator[tuple[str, str]]:
+    yield "match", answer.match
+    yield "why", answer.why
+    yield "operation", answer.operation
+    yield "device", answer.device
+    yield "geometry", as_text(answer.geometry)
+    yield "solver", answer.solver
+    yield "config", as_text(answer.config)
+    if answer.entry:
+        yield "time", "; ".join([microseconds(answer.entry.time_us), *remarks(answer.entry)])
+        yield "vs default", against_default(answer.entry)

@@ -1,0 +1,40 @@
+"""Runs `report`."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from warptune.cli.report.facts import ReportRequest, gather
+from warptune.cli.terminal.output import Output
+from warptune.cli.terminal.text import count
+from warptune.cli.views.filters import opened
+from warptune.storage.fileio import replace_file
+from warptune.tasks.core.errors import OptionError
+
+_DOCTYPE = b"<!doctype html>"
+
+
+def run(request: ReportRequest, path: str, *, as_json: bool) -> None:
+    output = Output()
+    _require_replaceable(path)
+    with opened(request.db) as db:
+        facts = gather(db, request)
+    os.environ.pop("MPLBACKEND", None)  # one that is not installed here, such as a notebook's, would fail the import
+    from warptune.cli.report.page import page
+    from warptune.cli.report.summary import figures
+
+    data = page(facts).encode()
+    replace_file(Path(path), data)
+    if as_json:
+        return output.document({"path": path, **figures(facts)})
+    selected, trials = count(len(facts.standings), "selected config"), count(facts.outcomes.trials, "trial")
+    output.lines([f"Wrote {path} ({len(data) / 1000:,.0f} kB): {selected}, {trials}."])
+
+
+def _require_replaceable(path: str) -> None:
+    """Refuses to replace a file that is no HTML page: a slip such as `-o tuned.json` must not cost it."""
+    if path.lower().endswith((".html", ".htm")) or not os.path.isfile(path):
+        return
+    with suppress(OSError), open(path, "rb") as file:
+        if file.read(len(_DOCTYPE)).lower() not in (b"", _DOCTYPE):
+            raise OptionError(f"{path} is not an HTML page, so it was left as it is. Give -o another name.")

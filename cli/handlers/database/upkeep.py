@@ -1,0 +1,111 @@
+"""Runs `merge`, `db snapshots`, `db tag`, `db verify` and `db compact`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from warptune.cli.terminal.layout import INDENT, columns
+from warptune.cli.terminal.output import Exit, Output, warn_of
+from warptune.cli.terminal.text import MISSING, choice, count, microjoules, microseconds
+from warptune.cli.views.filters import collect_rarely, opened
+from warptune.storage import merge as merging
+from warptune.storage.db import compaction
+from warptune.storage.db import verify as verifying
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.snapshots import describe_snapshots
+from warptune.storage.queries.conflicts import Conflict
+from warptune.tasks.core.errors import OptionError
+from warptune.tasks.core.values import as_text
+
+_CONFLICTS_LISTED = 20
+
+
+def merge(sources: Sequence[str], target: str, *, as_json: bool) -> None:
+    output = Output()
+    collect_rarely()
+    report = merging.merge(sources, target)
+    warn_of(report.notes, "note")
+    warn_of(report.problems)
+    if as_json:
+        output.document(report.to_json())
+    else:
+        output.lines([f"Merged {count(len(sources), 'source')} into {target}.", *_merge_lines(report, target)])
+
+
+def _merge_lines(report: merging.MergeReport, target: str) -> Iterator[str]:
+    yield f"  runs:   {report.new_runs:,} new, {report.duplicate_runs:,} already there"
+    yield f"  trials: {report.new_trials:,} new, {report.duplicate_trials:,} already there"
+    yield f"  finals: {report.new_finals:,} new, {report.duplicate_finals:,} already there"
+    yield f"Stale in {target}: {count(report.stale_trials, 'trial')} and {count(report.stale_finals, 'final')}."
+    listed = [*map(_conflict, report.conflicts), *([f"  {line}"] for line in report.import_conflicts)]
+    yield f"In conflict: {len(listed):,}."
+    for lines in listed[:_CONFLICTS_LISTED]:
+        yield from lines
+    if len(listed) > _CONFLICTS_LISTED:
+        yield f"  ... and {len(listed) - _CONFLICTS_LISTED:,} more, which --json lists"
+    yield f"Snapshot: {target}@{report.snapshot}"
+
+
+def _conflict(conflict: Conflict) -> list[str]:
+    selected = choice(conflict.solver, conflict.config or {}) if conflict.solver else "nothing"
+    lines = [f"  {conflict.operation} on {conflict.device}, {as_text(conflict.geometry)}: selected {selected}"]
+    for one in conflict.winners:
+        origin = f"run {one.run}" + (f" on {one.host}" if one.host else "")
+        wrong = ", but proved wrong" if one.wrong else ""
+        score = microjoules(one.energy_uj) if one.energy_uj else microseconds(one.time_us)
+        lines.append(f"{INDENT}{choice(one.solver, one.config)} won at {score} in {origin}{wrong}")
+    return lines
+
+
+def snapshots(name: str, *, as_json: bool) -> None:
+    output = Output()
+    with opened(name) as db:
+        found = [one for one in describe_snapshots(db.path, db.scanner) if db.snapshot in (None, one.name)]
+    if as_json:
+        output.array(one._asdict() for one in found)
+    else:
+        rows = [[one.name, one.taken_at, MISSING if one.runs is None else f"{one.runs:,}"] for one in found]
+        output.lines(columns(["snapshot", "taken", ">runs"], rows))
+
+
+def tag(name: str, label: str, *, as_json: bool) -> None:
+    output = Output()
+    with opened(name) as db:
+        db.tag(label)
+    if as_json:
+        output.document({"snapshot": label, "problems": db.damage})
+    else:
+        output.lines([f"Snapshot: {db.path}@{label}"])
+
+
+def verify(name: str, *, as_json: bool) -> Exit:
+    output = Output()
+    report = verifying.verify(_whole(PerfDb.open(name), "verify"))
+    if as_json:
+        output.document(asdict(report))
+    else:
+        rows = ", ".join(f"{amount:,} in {table}" for table, amount in report.rows.items())
+        lines = [f"Read {count(report.files, 'file')} and {count(report.snapshots, 'snapshot')}. Rows: {rows}."]
+        if report.unfinished_writes:
+            lines.append(f"Ignored {count(report.unfinished_writes, 'unfinished write')}.")
+        verdict = f"Found {count(len(report.problems), 'problem')}." if report.problems else "No damage found."
+        output.lines([*lines, *report.problems, verdict])
+    return Exit.FAILED if report.problems else Exit.DONE
+
+
+def compact(name: str, *, as_json: bool) -> None:
+    output = Output()
+    with opened(name) as db:
+        report = compaction.compact(_whole(db, "compact"))
+    if as_json:
+        output.document(asdict(report) | {"problems": db.damage})
+    else:
+        dropped = (
+            f"{count(report.repeated_rows, 'repeated row')} and {count(report.unfinished_writes, 'unfinished write')}"
+        )
+        output.lines([f"{count(report.files_before, 'file')} became {report.files_after:,}. Dropped {dropped}."])
+
+
+def _whole(db: PerfDb, command: str) -> PerfDb:
+    if db.snapshot is not None:
+        raise OptionError(f"`db {command}` works on a whole perf-db, not on a snapshot. Give {db.path}.")
+    return db

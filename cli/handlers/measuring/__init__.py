@@ -1,0 +1,1 @@
+"""Handlers of the commands that start, follow or replay a run."""

@@ -1,0 +1,1 @@
+"""Handlers of the commands that come before a run."""

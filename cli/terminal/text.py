@@ -1,0 +1,107 @@
+"""Values and suggested commands, as text that is safe in a terminal and can be pasted into a shell."""
+
+import math
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+
+from warptune.tasks.core.fields import Field
+from warptune.tasks.core.values import Scalar, as_text
+
+MISSING = "-"
+
+
+def printable(text: str) -> str:
+    """One line, with control characters and those that the locale lacks written as escapes."""
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    if text.isascii():
+        return text
+    encoding = (sys.__stderr__ and sys.__stderr__.encoding) or "ascii"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def count(amount: int, noun: str, plural: str = "") -> str:
+    plural = plural or (noun[:-1] + "ies" if noun.endswith("ry") else noun + "s")
+    return f"{amount:,} {noun if amount == 1 else plural}"
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, or all before the point."""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    if value and not 0.001 <= abs(value) < 1e9:
+        return f"{value:.2g}"
+    rounded = abs(float(f"{value:.3g}"))
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(rounded))) if value else 0}f}"
+
+
+def microseconds(time_us: float | None) -> str:
+    if time_us is None:
+        return MISSING
+    scale, unit = (1e6, "s") if time_us >= 999_500 else (1e3, "ms") if time_us >= 999.5 else (1, "us")
+    return f"{number(time_us / scale)} {unit}"
+
+
+def microjoules(energy_uj: float) -> str:
+    return microseconds(energy_uj).removesuffix("s") + "J"
+
+
+def clock(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}" if minutes >= 60 else f"{minutes}:{second:02}"
+
+
+def ratio(value: float | None) -> str:
+    return MISSING if value is None else f"{factor(value)}x"
+
+
+def factor(value: float) -> str:
+    return f"{value:.2f}" if 0.1 <= value < 10 else number(value)
+
+
+def speedup(slow_us: float | None, fast_us: float | None) -> float | None:
+    return slow_us / fast_us if slow_us and fast_us else None
+
+
+def choice(solver: str, config: Mapping[str, Scalar]) -> str:
+    return f"{solver} {as_text(config)}".rstrip()
+
+
+def short_geometry(geometry: Mapping[str, Scalar], fields: Mapping[str, Field]) -> str:
+    """In the fields' order, and without the values that are their field's default."""
+    ordered = {name: geometry[name] for name in fields if name in geometry} | dict(geometry)
+    given = {name: value for name, value in ordered.items() if name not in fields or value != fields[name].default}
+    return as_text(given or ordered)
+
+
+def shell_command(words: Iterable[str]) -> str:
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    if printable(word) == word:
+        return shlex.quote(word)
+    escaped = (chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\{byte:03o}" for byte in os.fsencode(word))
+    return f"$'{''.join(escaped)}'"
+
+
+def command(*words: str) -> str:
+    return shell_command([*_program(), *words])
+
+
+def as_argument(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
+
+
+def _program() -> list[str]:
+    """How to start warptune from the user's shell, whose PATH is not ours under `uv run`."""
+    script = sys.argv[0]
+    if script.endswith("__main__.py"):
+        return [sys.executable, "-m", "warptune.cli"]
+    if shutil.which("warptune") == script and "UV_RUN_RECURSION_DEPTH" not in os.environ:
+        return ["warptune"]
+    inside = os.path.join(os.getcwd(), "")
+    return [script.removeprefix(inside) if os.sep in script.removeprefix(inside) else script]

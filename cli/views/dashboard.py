@@ -1,0 +1,147 @@
+"""What a run's progress looks like: a screen of lines, or one line."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from warptune.cli.terminal.layout import columns, crop, styled
+from warptune.cli.terminal.text import clock, count, microseconds, number, printable, ratio, speedup
+from warptune.orchestrator.monitoring.progress import GeometryProgress, Progress, RankProgress
+
+_FULL, _EMPTY = "\N{FULL BLOCK}", "\N{LIGHT SHADE}"
+_MAX_BAR_WIDTH = 40
+
+
+def screen(progress: Progress, width: int, height: int) -> list[str]:
+    """Draws at most `height` lines of at most `width` cells, at a cost that does not grow with the run."""
+    lines = _head(progress, width)
+    room = height - len(lines)
+    # Each table also takes a blank line and a header. Ranks get a third of the room, or what geometries leave.
+    rank_room = min(len(progress.ranks) + 2, max(room // 3 + 1, room - len(progress.geometries) - 3))
+    if progress.ranks and rank_room >= 3:
+        lines += ["", *_ranks(progress.ranks, width, rank_room - 2)]
+    if progress.geometries and progress.phase != "starting" and height - len(lines) >= 4:
+        lines += ["", *_geometries(progress, width, height - len(lines) - 2)]
+    return [styled(crop(line, width), getattr(line, "style", "")) for line in lines[:height]]
+
+
+def one_line(progress: Progress) -> str:
+    if progress.phase == "starting":  # its plan is still growing
+        return f"[{clock(progress.elapsed_s)}] starting"
+    parts = [_done(progress)] if progress.planned else []
+    if progress.phase == "compiling":
+        parts.append(f"{number(progress.compiles_per_s)}/s")
+    elif progress.planned:
+        parts += [f"{number(progress.trials_per_s)}/s", _geometries_done(progress), f"{progress.compiled:,} compiled"]
+    if progress.failures:
+        parts.append(f"{sum(progress.failures.values()):,} failed")
+    if progress.left_s is not None:
+        parts.append(f"{clock(progress.left_s)} left")
+    return f"[{clock(progress.elapsed_s)}] {progress.phase}{': ' if parts else ''}{', '.join(parts)}"
+
+
+def _done(progress: Progress) -> str:
+    return f"{progress.done:,}/{progress.planned:,} {'binaries' if progress.phase == 'compiling' else 'trials'}"
+
+
+def _geometries_done(progress: Progress) -> str:
+    return f"{progress.geometries_done:,}/{progress.geometries_total:,} geometries"
+
+
+def _head(progress: Progress, width: int) -> list[str]:
+    times = clock(progress.elapsed_s) + ("" if progress.left_s is None else f", {clock(progress.left_s)} left")
+    if progress.phase == "starting" or not progress.planned:
+        return [styled(f"{progress.phase}  {times}", "bold")]
+    share = min(1.0, progress.done / progress.planned)
+    figures = f"{int(share * 100):3}%  {_done(progress)}  {times}"
+    bar = _bar(share, min(_MAX_BAR_WIDTH, width - len(figures) - len(progress.phase) - 3))
+    lines: list[str] = [styled(f"{progress.phase}  {bar} {figures}", "bold")]
+    if progress.phase != "compiling":
+        lines.append(
+            f"benchmark  {number(progress.trials_per_s)}/s on {count(len(progress.ranks), 'rank')}, "
+            f"{progress.measured:,} measured, {progress.reused:,} reused"
+        )
+    lines.append(
+        f"compile    {number(progress.compiles_per_s)}/s on {count(progress.compilers, 'compiler')}, "
+        f"{progress.compiled:,} built, {progress.cached:,} cached"
+    )
+    return lines + _failures(progress, width)
+
+
+def _bar(share: float, width: int) -> str:
+    full, empty = (_FULL, _EMPTY) if printable(_FULL + _EMPTY) == _FULL + _EMPTY else ("#", ".")
+    filled = int(share * max(0, width))
+    return full * filled + empty * (width - filled)
+
+
+def _failures(progress: Progress, width: int) -> list[str]:
+    lines = ["failures  "]
+    for status, amount in Counter(progress.failures).most_common():
+        part = f" {amount:,} {status},"
+        if len(lines[-1]) + len(part) > width:
+            lines.append(" " * len("failures  "))
+        lines[-1] += part
+    lines[-1] = lines[-1].removesuffix(",")
+    return [styled(line, "yellow") for line in lines] if progress.failures else ["failures   none"]
+
+
+def _ranks(ranks: Sequence[RankProgress], width: int, room: int) -> list[str]:
+    shown = ranks
+    if len(ranks) > room:  # those in trouble come first
+        shown = sorted(ranks, key=lambda rank: (rank.activity != "restarting", rank.rank))[: room - 1]
+    places = [name for name in ("host", "device") if len({getattr(rank, name) for rank in ranks}) > 1]
+    rows = [
+        [
+            str(rank.rank),
+            *(crop(getattr(rank, name), width // 6) for name in places),
+            f"{rank.trials:,}",
+            f"{rank.busy:.0%}",
+            crop(rank.activity, width),
+        ]
+        for rank in shown
+    ]
+    running = "running" if "device" in places else f"running on {ranks[0].device}"
+    header, *lines = columns([">rank", *places, ">trials", ">busy", running], rows)
+    return [styled(header, "dim"), *lines, *([_all_ranks(ranks)] if len(ranks) > room else [])]
+
+
+def _all_ranks(ranks: Sequence[RankProgress]) -> str:
+    states = Counter(rank.activity if rank.activity in ("idle", "restarting") else "working" for rank in ranks)
+    listed = ", ".join(f"{amount:,} {state}" for state, amount in states.most_common())
+    mean = sum(rank.busy for rank in ranks) / len(ranks)
+    return f"all {len(ranks):,}: {listed}; {mean:.0%} busy, least {min(rank.busy for rank in ranks):.0%}"
+
+
+def _geometries(progress: Progress, width: int, room: int) -> list[str]:
+    shown = progress.geometries
+    if len(shown) > room or len(shown) < progress.geometries_total:
+        shown = shown[: room - 1]
+    operations, devices = {line.operation for line in shown}, {line.device for line in shown}
+    has_points = any(line.points for line in shown)
+    rows = [
+        [
+            crop(f"{line.operation} {line.geometry}" if len(operations) > 1 else line.geometry, width * 2 // 5),
+            *([crop(line.device, width // 6)] if len(devices) > 1 else []),
+            _state(line),
+            microseconds(line.best_us),
+            *([_gigapoints_per_s(line)] if has_points else []),
+            ratio(speedup(line.default_us, line.best_us)),
+            crop(line.best, width),
+        ]
+        for line in shown
+    ]
+    headers = ["geometry", *(["device"] if len(devices) > 1 else []), ">trials", ">best"]
+    headers += [*([">GPts/s"] if has_points else []), ">speed-up", "config"]
+    header, *lines = columns(headers, rows)
+    colours = {"done": "green", "failed": "red"}
+    lines = [styled(text, colours.get(line.state, "")) for text, line in zip(lines, shown, strict=True)]
+    hidden = max(len(progress.geometries), progress.geometries_total) - len(shown)
+    more = [f"and {hidden:,} more; {_geometries_done(progress)} done"] if hidden else []
+    return [styled(header, "dim"), *lines, *more]
+
+
+def _gigapoints_per_s(line: GeometryProgress) -> str:
+    return number(line.points / line.best_us / 1e3 if line.points and line.best_us else None)
+
+
+def _state(line: GeometryProgress) -> str:
+    return f"{line.done:,}/{line.planned:,}" if line.state == "searching" else line.state

@@ -1,0 +1,1 @@
+"""Starts an embedded Ray, or joins a cluster."""

@@ -1,0 +1,123 @@
+"""Starts or joins Ray. Nothing else may import Ray first: it reads some of its settings on import."""
+
+import contextlib
+import os
+import secrets
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from importlib.metadata import version
+from pathlib import Path
+
+from warptune.tasks.core.errors import IsolationError, SetupError, describe_exception
+from warptune.tasks.core.scratch import scratch_folder
+from warptune.tasks.core.versions import RAY
+
+_ALWAYS = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, each worker builds its own environment
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # or Ray 2.55 hides the GPUs from actors that reserve none, and warns
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would take SIGTERM over, and dump a stack for it
+}
+_JOINED = {  # Ray prints these on the driver's stdout, whatever its logging settings, and the run reports them itself
+    "RAY_DEDUP_LOGS_SKIP_REGEX": "A worker died or was killed|has been marked dead|Raylet is terminated"
+}
+_EMBEDDED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on 127.0.0.1 only
+    "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",  # a container's /dev/shm is often tiny
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray writes one to the home folder. It keeps the first it reads
+}
+_LONGEST_FOLDER = 43  # Ray adds 64 bytes, and a socket's path may have 107
+
+
+class Session:
+    """Ray lives on a thread of its own, so that its start overlaps with planning and Ctrl-C cannot cut it in half.
+
+    The thread stays until `close`, since the kernel ends Ray's processes with the thread that started them.
+    """
+
+    def __init__(self, address: str | None, processes: int) -> None:
+        """`processes`: how many actors an embedded Ray should have processes ready for."""
+        self._address, self._processes = address, processes
+        self.folder: Path | None = None  # an embedded Ray's
+        self.started: Future[None] = Future()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._live, name="warptune-ray", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._address is None or self.started.done():  # a join that hangs has nothing to clean up
+            self._thread.join()
+
+    def _live(self) -> None:
+        try:
+            with self._connected():
+                self.started.set_result(None)
+                self._closing.wait()
+        except Exception as error:
+            if not self.started.done():
+                self.started.set_exception(self._explained(error))
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[None]:
+        RAY.refuse_older(version("ray"))
+        with contextlib.ExitStack() as stack:
+            # The caller's own session is used and left as it is.
+            is_ours = not is_ray_running()
+            if is_ours:
+                stack.enter_context(_environment(_ALWAYS | (_EMBEDDED if self._address is None else _JOINED)))
+            from warptune.orchestrator.cluster.session import joining
+
+            if is_ours:
+                stack.enter_context(self._embedded() if self._address is None else joining.joined(self._address))
+            RAY.require(version("ray"), joining.self_test)
+            yield
+
+    @contextlib.contextmanager
+    def _embedded(self) -> Iterator[None]:
+        short = len(os.fsencode(tempfile.gettempdir())) + len("/warptune-12345678") <= _LONGEST_FOLDER
+        with scratch_folder(None if short else "/tmp") as self.folder, contextlib.ExitStack() as stack:
+            try:
+                from warptune.orchestrator.cluster.session import embedded
+
+                stack.enter_context(embedded.started(self.folder, self._processes))
+                if RAY.is_newer(version("ray")):
+                    embedded.self_test()
+            except (ImportError, AttributeError, TypeError, IsolationError) as error:
+                cause = f"it cannot be started privately on this machine ({describe_exception(error)})"
+                refusal = RAY.refusal(version("ray"), cause)
+                raise SetupError(f"{refusal} Or start Ray yourself, and give --address.") from error
+            yield
+
+    def _explained(self, error: Exception) -> SetupError:
+        if isinstance(error, SetupError):
+            return error
+        cause = describe_exception(error).splitlines()[0]
+        if self._address is None:
+            return SetupError(f"Ray did not start: {cause}")
+        return SetupError(
+            f"cannot join the Ray cluster at {self._address}: {cause}\nCheck the address, that this machine runs the "
+            "cluster's Ray and Python versions, and that RAY_AUTH_MODE and RAY_AUTH_TOKEN are the cluster's."
+        )
+
+
+def is_ray_running() -> bool:
+    return sys.modules.get("ray") is not None and bool(sys.modules["ray"].is_initialized())
+
+
+@contextlib.contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

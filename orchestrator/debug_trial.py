@@ -1,0 +1,145 @@
+"""One trial in this very process, with no Ray, cache, deadline or perf-db: for a debugger or a profiler."""
+
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NoReturn
+
+from warptune.orchestrator.model.options import Options
+from warptune.orchestrator.model.problem import Problem
+from warptune.orchestrator.planning import hardware
+from warptune.orchestrator.planning.planner import Planner
+from warptune.orchestrator.planning.preflight import needs_host_reference, preflight
+from warptune.storage.shapes import Shape
+from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.compile import compile_once
+from warptune.tasks.compilers.jobs import Compiled
+from warptune.tasks.core.devices import Kind, visible_gpus
+from warptune.tasks.core.errors import OptionError, SetupError, SpecError, suggest
+from warptune.tasks.core.records import Status
+from warptune.tasks.core.scratch import scratch_folder
+from warptune.tasks.core.values import Scalar, value_text
+from warptune.tasks.platforms.cpu.backend import CpuBackend
+from warptune.tasks.platforms.cuda.programs import gpu_backend
+from warptune.tasks.runner.backend import CorruptedError
+from warptune.tasks.runner.messages import Batch, BenchSettings, Job, Outcome, Place
+from warptune.tasks.runner.runner import Bench
+from warptune.tasks.runner.watchdog import BlackBox
+from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.operation import Operation
+from warptune.tasks.spec.solvers import Solver
+
+
+@dataclass(frozen=True, slots=True)
+class ForegroundTrial:
+    """One config of one problem, to compile and measure here."""
+
+    problem: Problem
+    build: Build
+    config: int
+    options: Options
+
+    def compile(self) -> Compiled:
+        if not self.build.is_compiled:
+            return Compiled(b"")
+        job = self.build.compile_job(self.build.defines(self.problem.g), self.config)
+        return compile_once(replace(job, for_debugging=True))
+
+    def measure(self, binary: bytes) -> Outcome:
+        """Checks and times the config as a rank would."""
+        build, g, device_op = self.build, self.problem.g, self.problem.device_op
+        launches, workspace = build.launches(g, self.config), build.workspace_bytes(g, self.config)
+        job = Job(0, build.name, build.space.config(self.config), "binary", launches, True, workspace)
+        batch = Batch(problem=0, operation=device_op.operation.name, geometry=vars(g), jobs=(job,), gang=self._gang())
+        settings = BenchSettings(timeout_s=self.options.timeout_s, cold=self.options.cold)
+        fetch = partial(make_dataset, device_op.operation, g, with_reference=needs_host_reference(device_op))
+        with scratch_folder() as folder:
+            operations = {device_op.operation.name: device_op.operation}
+            is_gpu = device_op.device.kind == "cuda"
+            backend = gpu_backend(operations.values(), [build.name], folder) if is_gpu else CpuBackend(folder)
+            bench = Bench(backend, operations, settings, _NoDeadline(folder / "box"))
+            try:
+                reports = list(bench.run(batch, {job.binary: binary}, fetch))
+            except CorruptedError as error:
+                return Outcome(job.id, Status.CRASHED, detail=str(error))
+        if failure := reports[-1].failure:
+            raise (SpecError if failure.bad_spec else SetupError)(f"{self.problem.text}: {failure.reason}")
+        return next(outcome for report in reports for outcome in report.outcomes)
+
+    def _gang(self) -> tuple[Place, ...]:
+        width, host = self.build.width(self.problem.g, self.config), socket.gethostname()
+        if self.build.device.kind == "cpu":
+            return (Place(host),) * width
+        if width > len(gpus := visible_gpus()):
+            raise SetupError(f"this config takes {width} GPUs, and this machine has {len(gpus)}. Choose another.")
+        return tuple(Place(host, gpu) for gpu in gpus[:width])
+
+
+def choose(
+    workload: Mapping[Operation, Sequence[Shape]],
+    given: Mapping[str, str],
+    options: Options,
+    note: Callable[[str], None],
+) -> ForegroundTrial:
+    """The first geometry, and the first solver that has the `given` parameters. The others keep their defaults."""
+    planner = Planner(workload, options, _ignore)
+    kinds: tuple[Kind, ...] = ("cuda", "cpu")
+    candidates = [solver for operation in workload for kind in kinds for solver in planner.chosen(operation, kind)]
+    fitting = _having(given, candidates)
+    operations = [one for one in workload if any(solver in fitting for solver in one.solvers)]
+    if len(operations) > 1:
+        raise OptionError(f"say which operation with --operation: {', '.join(one.name for one in operations)}.")
+    operation, shapes = operations[0], workload[operations[0]]
+    if len(shapes) > 1:
+        note(f"this is the first of {len(shapes):,} geometries. --shape chooses one.")
+    options = replace(options, solvers=tuple(solver.name for solver in fitting if solver in operation.solvers))
+    planner = Planner({operation: shapes[:1]}, options, _ignore)
+    (device_op,) = planner.device_ops(hardware.local_devices(planner, options, note)[0])
+    (problem,) = device_op.problems
+    build = device_op.builds[problem.solvers[0] if problem.solvers else 0]
+    if len(problem.solvers) > 1:
+        note(f"this is the solver {build.name}. --solver chooses another.")
+    config = _config(build, given)
+    for c in (None, build.space.values(config)):
+        if reason := build.solver.refusal(device_op.device, problem.g, c):
+            raise build.solver.error(f"it refuses {problem.text}{f' with {c!r}' if c else ''}: {reason}.")
+    device_op.problems[0] = replace(problem, solvers=[device_op.builds.index(build)])  # to check no other solver
+    preflight(device_op)
+    return ForegroundTrial(problem, build, config, options)
+
+
+def _having(given: Mapping[str, str], solvers: Sequence[Solver]) -> list[Solver]:
+    if fitting := [solver for solver in solvers if given.keys() <= solver.params.keys()]:
+        return fitting
+    known = dict.fromkeys(name for solver in solvers for name in solver.params)
+    if unknown := [name for name in given if name not in known]:
+        raise OptionError(f"--config: there is no parameter {unknown[0]!r}. {suggest(unknown[0], known)}")
+    raise OptionError(f"--config: no one solver has all of {', '.join(given)}. `warptune list SPEC` shows them.")
+
+
+def _config(build: Build, given: Mapping[str, str]) -> int:
+    config: dict[str, Scalar] = dict(build.solver.default)
+    for name, text in given.items():
+        values = build.solver.params[name]
+        by_text = {str(value): value for value in values} | {value_text(value): value for value in values}
+        if text not in by_text:
+            raise OptionError(
+                f"--config: {name}={text} is outside the space. {suggest(text, map(value_text, values[:50]))}"
+            )
+        config[name] = by_text[text]
+    return build.space.index(config) or 0
+
+
+def _ignore(_: str) -> None:
+    pass
+
+
+class _NoDeadline(BlackBox):
+    """A watchdog that never fires, since a breakpoint or a profiler's replay may take any time."""
+
+    def arm(self, limit_s: float, is_timeout: bool, allowance_s: float = 0.0) -> None:
+        pass
+
+    def abandon(self, reason: str) -> NoReturn:
+        raise CorruptedError(reason)

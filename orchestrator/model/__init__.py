@@ -1,0 +1,1 @@
+"""A run's data: its options, its problems and its result."""

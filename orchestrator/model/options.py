@@ -1,0 +1,188 @@
+"""What a run may be asked to do.
+
+An option is a field of `Options`, which gives its flag and default, and a key of `TuneKeywords`, which gives the
+types that `wt.tune` accepts for it. The command line and `help(wt.tune)` are built from those two.
+"""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self, TypedDict
+
+from warptune.tasks.core.errors import OptionError, suggest
+
+if TYPE_CHECKING:
+    from warptune.orchestrator.search.protocol import StrategyFactory
+
+STRATEGIES = ("auto", "exhaustive", "random")
+DEVICES = ("auto", "cuda", "cpu", "all")
+OBJECTIVES = ("time", "energy")
+DEFAULT_DB = "perfdb"
+DEFAULT_TIMEOUT_S = 30.0
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_MAX_SECONDS = 365 * 86400
+
+
+class Flag(NamedTuple):
+    """How the command line spells an option. One with no metavar is a switch, and `N` stands for a whole number."""
+
+    name: str
+    metavar: str
+    help: str
+    choices: Sequence[str] = ()  # for the shell's completion
+
+
+class BenchKeywords(TypedDict, total=False):
+    """The options that `wt.bench` takes."""
+
+    db: str | os.PathLike[str]
+    timeout: str | float
+    device: str
+    ranks: int | None
+    cores: int | None
+    address: str | None
+    cold: bool
+
+
+class SearchKeywords(TypedDict, total=False):
+    """The options that `replay` takes."""
+
+    strategy: "str | StrategyFactory"
+    budget: int | None
+    seed: int
+
+
+class TuneKeywords(BenchKeywords, SearchKeywords, total=False):
+    """The options that `wt.tune` takes."""
+
+    solvers: str | Iterable[str]
+    objective: str
+    time: str | float | None
+    shard: str | None
+    retune: bool
+    cooldown: str | float
+    compile_only: bool
+    archs: str | Iterable[str]
+    dry_run: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """A run's options, parsed and checked. A field's keyword is its name without the unit `_s`."""
+
+    solvers: Annotated[tuple[str, ...], Flag("--solver", "NAME", "Tune only this solver. Repeatable.")] = ()
+    db: Annotated[Path, Flag("--db", "DIR", "The perf-db to resume from and add to.")] = Path(DEFAULT_DB)
+    strategy: Annotated[
+        "str | StrategyFactory", Flag("--strategy", "NAME", f"{', '.join(STRATEGIES)} or FILE.py:NAME.", STRATEGIES)
+    ] = "auto"
+    objective: Annotated[
+        str, Flag("--objective", "NAME", "What to minimise: time, or energy on a GPU.", OBJECTIVES)
+    ] = "time"
+    budget: Annotated[int | None, Flag("--budget", "N", "Trials per geometry, those in the perf-db included.")] = None
+    time_s: Annotated[
+        float | None, Flag("--time", "DURATION", "Limit for the whole run, such as 90s, 10m or 1h30m.")
+    ] = None
+    timeout_s: Annotated[float, Flag("--timeout", "SECONDS", "Limit for one run of a kernel.")] = DEFAULT_TIMEOUT_S
+    device: Annotated[str, Flag("--device", "KIND", f"One of: {', '.join(DEVICES)}.", DEVICES)] = "auto"
+    ranks: Annotated[int | None, Flag("--ranks", "N", "How many benchmark actors to use.")] = None
+    cores: Annotated[int | None, Flag("--cores", "N", "Cores for each CPU rank.")] = None
+    address: Annotated[str | None, Flag("--address", "HOST:PORT", "Join this Ray cluster.")] = None
+    shard: Annotated[str | None, Flag("--shard", "I/N", "Do part I of N of the job; merge joins the parts.")] = None
+    seed: Annotated[int, Flag("--seed", "N", "Seed of the search.")] = 0
+    retune: Annotated[bool, Flag("--retune", "", "Measure afresh what the perf-db already holds.")] = False
+    cold: Annotated[bool, Flag("--cold", "", "Time with cold hardware caches.")] = False
+    cooldown_s: Annotated[float, Flag("--cooldown", "SECONDS", "Rest after each trial.")] = 0.0
+    compile_only: Annotated[bool, Flag("--compile-only", "", "Fill the binary cache, and measure nothing.")] = False
+    archs: Annotated[
+        tuple[str, ...],
+        Flag("--arch", "sm_NN", "With --compile-only or --dry-run: a GPU that is not here. Repeatable."),
+    ] = ()
+    dry_run: Annotated[bool, Flag("--dry-run", "", "Print what would be measured, and stop.")] = False
+    bench: bool = False  # only re-time what the db has selected
+
+    @classmethod
+    def parse(cls, keywords: BenchKeywords | SearchKeywords) -> Self:
+        """Converts keywords as users give them: durations as text, a strategy as a file, one value for several."""
+        from warptune.orchestrator.search.registry import load_strategy  # too slow an import for --help
+
+        values: dict[str, Any] = {}
+        given: Mapping[str, Any] = keywords
+        for keyword, value in given.items():
+            field = FIELDS[keyword]
+            if field.name != keyword and value is not field.default:
+                value = parse_duration(value, f"--{keyword}")
+            elif field.default == ():
+                value = as_tuple(value)
+            elif keyword == "db":
+                value = Path(value)
+            elif keyword == "strategy":
+                value = load_strategy(value)
+            values[field.name] = value
+        return cls(**values)
+
+    def __post_init__(self) -> None:
+        for flag, choice, choices in (
+            ("strategy", self.strategy, STRATEGIES),
+            ("objective", self.objective, OBJECTIVES),
+            ("device", self.device, DEVICES),
+        ):
+            if choice not in choices and not (flag == "strategy" and callable(choice)):
+                raise OptionError(f"--{flag}: unknown value {choice!r}. {suggest(str(choice), choices)}")
+        for flag, count in (("budget", self.budget), ("ranks", self.ranks), ("cores", self.cores)):
+            if count is not None and (not isinstance(count, int) or count < 1):
+                raise OptionError(f"--{flag} must be a whole number, 1 or more, not {count!r}.")
+        for flag, seconds in (
+            ("time", self.time_s),
+            ("timeout", self.timeout_s),
+            ("cooldown", self.cooldown_s or None),
+        ):
+            if seconds is not None and not 0 < seconds <= _MAX_SECONDS:
+                raise OptionError(f"--{flag} must be more than 0 seconds and at most a year, not {seconds!r}.")
+        for arch in self.archs:
+            if not re.fullmatch(r"sm_[0-9]{2,3}", arch):
+                raise OptionError(f"--arch must look like sm_90, not {arch!r}.")
+        if self.objective == "energy" and self.device in ("cpu", "all"):
+            raise OptionError(f"--objective energy is for NVIDIA GPUs only. Leave out --device {self.device}.")
+        if self.objective == "energy" and self.cold:
+            raise OptionError(
+                "--objective energy cannot tell a kernel's energy from a cache flush's. Leave out --cold."
+            )
+        if self.archs and not (self.compile_only or self.dry_run):
+            raise OptionError(
+                "--arch goes with --compile-only or --dry-run: a run that measures takes it from the GPU."
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        strategy = getattr(self.strategy, "__name__", str(self.strategy))
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {
+            "db": str(self.db),
+            "strategy": strategy,
+        }
+
+
+FIELDS = {field.name.removesuffix("_s"): field for field in fields(Options)}  # by keyword
+
+
+def as_tuple(given: object) -> tuple[Any, ...]:
+    """The items of an argument that may be several values, one, or None."""
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        return () if given is None else (given,)
+    return tuple(given)
+
+
+def parse_duration(duration: str | float, name: str) -> float:
+    """Seconds, from a number or from text such as `90s`, `10m` or `1h30m`."""
+    text = str(duration).strip().lower()
+    if re.fullmatch(r"([0-9]+(\.[0-9]+)? ?[smhd] ?)+", text):
+        return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(r"([0-9.]+) ?([smhd])", text))
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if math.isnan(seconds):
+        raise OptionError(f"{name}: {duration!r} is not a duration. Write it like 90s, 10m or 1h30m.")
+    return seconds

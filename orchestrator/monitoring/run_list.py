@@ -1,0 +1,116 @@
+"""Every run of a perf-db: what it stored about itself, joined with what its status file says."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from warptune.orchestrator.model.results import line_to_json
+from warptune.orchestrator.monitoring.liveness import DEAD, RunLiveness
+from warptune.orchestrator.monitoring.status import LiveStatus
+from warptune.orchestrator.recording.summary import rank_line
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.queries import timelines
+from warptune.tasks.core.records import Run, RunState
+
+_COUNTS = ("measured", "reused", "compiled")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunReport:
+    """One run, as `warptune runs` lists it."""
+
+    run: str | None  # None if it has not written to the perf-db
+    state: str
+    started_us: int
+    host: str
+    operations: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    snapshot: str | None = None
+    totals: Mapping[str, Any] = field(default_factory=dict)  # as stored when it ended
+    live: LiveStatus | None = None
+
+    @property
+    def started(self) -> datetime | None:
+        try:
+            return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=self.started_us)
+        except OverflowError:
+            return None
+
+    @property
+    def seconds(self) -> float | None:
+        return self._figure("wall_s", "elapsed_s")
+
+    @property
+    def counts(self) -> dict[str, float | None]:
+        return {name: self._figure(name, name) for name in _COUNTS}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "run": self.run,
+            "state": self.state,
+            "started": self.started and self.started.isoformat(timespec="seconds"),
+            "seconds": self.seconds,
+            "host": self.host,
+            "pid": self.live and self.live.pid,
+            "operations": list(self.operations),
+            "devices": list(self.devices),
+            **self.counts,
+            "snapshot": self.snapshot,
+            "error": (self.live and self.live.error) or None,
+            "notes": list(self.live.notes if self.live else ()),
+            "progress": self.live and asdict(self.live.progress),
+            "global": {name: value for name, value in self.totals.items() if name not in _COUNTS} or None,
+        }
+
+    def _figure(self, stored: str, live: str) -> float | None:
+        figure = self.totals.get(stored, self.live and getattr(self.live.progress, live))
+        return figure if isinstance(figure, int | float) and 0 <= figure < 1e18 else None
+
+
+def list_runs(db: PerfDb, live_runs: Sequence[RunLiveness]) -> list[RunReport]:
+    """Every run, oldest first. Take `live_runs` beforehand: a run stores its end before it removes its status file."""
+    records = defaultdict(list)
+    for record in db.runs():
+        records[record.run].append(record)
+    snapshots = set(db.snapshots())
+    reports = {run: _stored(its, run in snapshots, db.snapshot is not None) for run, its in records.items()}
+    for liveness in live_runs:
+        status = liveness.status
+        key = status.run or liveness.path.name
+        if key not in reports:
+            reports[key] = RunReport(
+                run=status.run, state=DEAD, started_us=status.started_us, host=status.host, operations=status.operations
+            )
+        report = reports[key]
+        reports[key] = replace(report, state=liveness.state if report.state == DEAD else report.state, live=status)
+    return sorted(reports.values(), key=lambda report: report.started_us)
+
+
+def rank_lines(db: PerfDb) -> Mapping[str, list[dict[str, Any]]]:
+    """The ranks' lines by run, as `tune --json` gave them."""
+    sections: defaultdict[tuple[str, int], dict[str, float]] = defaultdict(dict)
+    for section in timelines.totals(db):
+        if not section.trial:
+            sections[section.run, section.rank][section.name] = section.seconds
+    lines = defaultdict(list)
+    for rank in db.ranks():
+        lines[rank.run].append(line_to_json(rank_line(rank, sections[rank.run, rank.rank])))
+    return lines
+
+
+def _stored(records: Sequence[Run], has_snapshot: bool, is_past: bool) -> RunReport:
+    """A run's report from its records. In a snapshot, one with no end may only have been running then."""
+    first, last = records[0], records[-1]
+    operations = [operation for record in records for operation in record.operations]
+    return RunReport(
+        run=first.run,
+        state=DEAD if last.state == RunState.STARTED and not is_past else last.state,
+        started_us=first.at_us,
+        host=first.host,
+        operations=tuple(dict.fromkeys(operation.name for operation in operations)),
+        devices=tuple(dict.fromkeys(operation.device for operation in operations)),
+        snapshot=first.run if has_snapshot else None,
+        totals=last.totals,
+    )

@@ -1,0 +1,1 @@
+"""From a spec, shapes and a perf-db to the problems that a run has to tune."""

@@ -1,0 +1,197 @@
+"""From operations, shapes and options to the problems of each device."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from warptune.orchestrator.model.options import Options
+from warptune.orchestrator.model.problem import DeviceOperation, Problem
+from warptune.orchestrator.model.sharding import parse_shard, share
+from warptune.orchestrator.planning import resume
+from warptune.orchestrator.planning.hints import hints_for
+from warptune.orchestrator.scheduling.scheduler import Scheduler
+from warptune.orchestrator.scheduling.state import SearchPlan, SearchState
+from warptune.orchestrator.search.protocol import Candidate, Hint
+from warptune.orchestrator.search.sampling import Sampler, population
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.queries.history import History
+from warptune.storage.queries.selection import Selection
+from warptune.storage.shapes import Shape
+from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.fingerprint import Fingerprint
+from warptune.tasks.core.devices import Device, Kind
+from warptune.tasks.core.errors import OptionError, SpecError, WarptuneError, suggest
+from warptune.tasks.core.records import CacheMode, Objective, OperationRecord
+from warptune.tasks.core.values import as_key, as_text, digest
+from warptune.tasks.spec.command import Command
+from warptune.tasks.spec.operation import Operation
+from warptune.tasks.spec.solvers import Solver
+
+_COUNTED_EXACTLY = 200_000  # calls of `valid` for a progress bar; past that, a sample
+_FEWEST_SAMPLED, _MOST_SAMPLED = 200, 10_000
+
+
+class Planner:
+    """Makes a workload's problems for each device, and gives them to a scheduler with what the db knows."""
+
+    def __init__(
+        self, workload: Mapping[Operation, Sequence[Shape]], options: Options, note: Callable[[str], None]
+    ) -> None:
+        self.workload, self._options, self._note = workload, options, note
+        self.needs_gpu = options.objective == Objective.ENERGY
+        self._ids = itertools.count()
+        self._parts = share(workload, parse_shard(options.shard))
+        known = [solver.name for operation in workload for solver in operation.solvers]
+        for name in options.solvers:
+            if name not in known:
+                raise OptionError(f"--solver: there is no solver {name!r}. {suggest(name, dict.fromkeys(known))}")
+
+    def chosen(self, operation: Operation, kind: Kind) -> list[Solver]:
+        names = self._options.solvers
+        return [solver for solver in operation.solvers if solver.runs_on(kind) and (not names or solver.name in names)]
+
+    def can_use(self, kind: Kind) -> bool:
+        return any(self.chosen(operation, kind) for operation in self.workload)
+
+    def note_skipped(self, kinds: Sequence[Kind]) -> None:
+        for operation in self.workload:
+            wanted = {solver for kind in ("cpu", "cuda") for solver in self.chosen(operation, kind)}
+            for solver in operation.solvers:
+                if solver in wanted and not any(map(solver.runs_on, kinds)):
+                    needs = "a GPU" if solver.runs_on("cuda") else "the CPU (--device cpu or all)"
+                    self._note(f"{operation.name}: skipped the solver {solver.name}, which needs {needs}.")
+
+    def device_ops(self, device: Device) -> list[DeviceOperation]:
+        """The operations that have a chosen solver for a device. Needs no db."""
+        return [self._device_op(op, device) for op in self.workload if self.chosen(op, device.kind)]
+
+    def admit(
+        self, device_op: DeviceOperation, scheduler: Scheduler, db: PerfDb | None = None, hints: Sequence[Hint] = ()
+    ) -> Iterator[SearchState]:
+        """Resumes the problems and gives them to the scheduler, one at each step. `hints` are added to the db's."""
+        options, record = self._options, device_op.record
+        only_runs = resume.unfinished_retunes(db.runs(), record.name) if db and options.retune else None
+        if only_runs:
+            self._note(f"{record.name}: the last --retune did not finish, so this one goes on from there.")
+        earlier = resume.EarlierFinals(db, record)
+        problems = [problem for problem in device_op.problems if not options.bench or earlier.has_any(problem)]
+        if options.bench and not problems:
+            self._note(f"{record.name}: the perf-db has no {record.cache}-cache result for {record.device} to re-time.")
+        for other in () if options.bench else earlier.other_objectives():
+            self._note(
+                f"{record.name}: `show` and `publish` will give this run's objective, {record.objective}. "
+                f"The perf-db keeps its results for {other}, and tuning with --objective {other} selects them again."
+            )
+        finals = [earlier.recall(problem, () if options.bench else only_runs) for problem in problems]
+        unclosed = {problem.key for problem, own in zip(problems, finals, strict=True) if own.closed_after is None}
+        history = History(db, record.name, record.device, record.cache, record.objective) if db and unclosed else None
+
+        def all_hints() -> list[Hint]:
+            return [*hints, *(hints_for(device_op, db, history, unclosed) if db else ())]
+
+        rows = zip(problems, finals, _count_valid(device_op, problems), strict=True)
+        scheduler.add_plan(plan := SearchPlan(device_op, options, rows, history, all_hints, scheduler.cost_s))
+        for state in plan.states:
+            if history and not state.has_ended:
+                state.resume(resume.recall_trials(state, history.past(state.problem.key), options.timeout_s, only_runs))
+            scheduler.admit(state)
+            yield state
+
+    def _device_op(self, operation: Operation, device: Device) -> DeviceOperation:
+        solvers = self.chosen(operation, device.kind)
+        builds = [Build(operation, solver, device) for solver in solvers]
+        for build in builds:
+            _require_valid_config(build)
+        builds += _other_builds(operation, device, solvers)
+        first = next(solver for solver in operation.solvers if solver.runs_on(device.kind))  # whatever --solver says
+        record = OperationRecord(
+            name=operation.name,
+            device=device.id,
+            cache=CacheMode.COLD if self._options.cold else CacheMode.WARM,
+            objective=self._objective(operation, device, solvers),
+            fields=operation.fields,
+            solvers=tuple(solver.name for solver in operation.solvers),
+            builds={build.name: build.id for build in builds},
+            parameters={solver.name: list(solver.params) for solver in solvers},
+            conditional=tuple(solver.name for solver in operation.solvers if solver.applies),
+            default_solver=first.name,
+            default_config=dict(first.default),
+        )
+        parts = (
+            (shape, self._parts.get((operation.name, as_key(shape.geometry)))) for shape in self.workload[operation]
+        )
+        return DeviceOperation(
+            operation=operation,
+            device=device,
+            builds=builds,
+            chosen=len(solvers),
+            record=record,
+            search_mark=_search_mark(builds[: len(solvers)], self._options),
+            is_retiming=self._options.bench,
+            budget=self._options.budget,
+            shapes=[(next(self._ids), shape, part) for shape, part in parts if part],
+        )
+
+    def _objective(self, operation: Operation, device: Device, solvers: Sequence[Solver]) -> str:
+        """The run's objective. `bench` re-measures what is selected, by the objective that selected it."""
+        if self._options.bench:
+            return Selection(PerfDb.open(self._options.db)).objective(operation.name, device.id)
+        for solver in solvers:
+            if isinstance(solver, Command) and self._options.objective == Objective.ENERGY:
+                raise OptionError(
+                    f"--objective energy cannot measure the outside program {solver.name!r}. "
+                    "Choose other solvers with --solver."
+                )
+        return self._options.objective
+
+
+def _count_valid(device_op: DeviceOperation, problems: Sequence[Problem]) -> list[int]:
+    """How many configs are valid for each problem's part: exactly if that is cheap, otherwise from a sample."""
+    counts = dict.fromkeys(problems, 0)
+    for solver, build in enumerate(device_op.builds[: device_op.chosen]):
+        users = [problem for problem in problems if solver in problem.solvers]
+        varies, valid = build.constraint.reads_geometry, build.space.size
+        sample: list[Candidate] = []
+        if users and (varies or build.solver.valid is not None):
+            size, calls = population(build.space), _COUNTED_EXACTLY // (len(problems) if varies else 10)
+            calls = max(_FEWEST_SAMPLED, calls if size <= calls else min(calls, _MOST_SAMPLED))
+            sample = [Candidate(solver, config) for config in itertools.islice(build.space.shuffled("count"), calls)]
+        for problem in users:
+            if sample and (varies or problem is users[0]):
+                # Too few may be valid to show in a sample, and such a space is never cheap to list.
+                valid = max(sum(map(problem.is_valid, sample)), size > len(sample)) * size // len(sample)
+            counts[problem] += valid
+    return [problem.part.of(count) for problem, count in counts.items()]
+
+
+def _search_mark(builds: Sequence[Build], options: Options) -> str:
+    """A hash of what decides which configs a search tries, a dot, and a hash of the builds."""
+    if options.time_s is not None or options.bench:
+        return ""
+    spaces = [(build.name, build.space.params, build.default) for build in builds]
+    filters = Fingerprint(*(rule for build in builds for rule in (build.solver.applies, build.solver.valid)))
+    settings = [options.to_json()[name] for name in ("strategy", "budget", "timeout_s")]
+    return f"{digest(repr(spaces), filters.digest, repr(settings))}.{digest(*(build.id for build in builds))}"
+
+
+def _require_valid_config(build: Build) -> None:
+    """Raises SpecError if a solver has no valid config, as far as that can be told without a geometry."""
+    if build.constraint.for_any_geometry(build.default) is not False:
+        return
+    if build.solver.default_given:
+        raise SpecError(
+            f"solver {build.name!r}: the default {as_text(build.solver.default)} is outside the space, "
+            "because `valid` rejects it. Choose a default that is valid."
+        )
+    sampler = Sampler(build.space, lambda config: build.constraint.for_any_geometry(config) is not False, "any")
+    if not sampler.draw(1):
+        raise SpecError(f"solver {build.name!r} has no valid config: {sampler.why_empty()}.")
+
+
+def _other_builds(operation: Operation, device: Device, chosen: Sequence[Solver]) -> Iterator[Build]:
+    """Solvers that --solver left out, so that one which holds a win can defend it."""
+    for solver in operation.solvers:
+        if solver not in chosen and solver.runs_on(device.kind):
+            try:
+                yield Build(operation, solver, device)
+            except WarptuneError:
+                continue  # perhaps it was left out for this very reason

@@ -1,0 +1,104 @@
+"""Tries a spec on its smallest geometry, so that its mistakes show before Ray starts."""
+
+import inspect
+import math
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from warptune.orchestrator.model.problem import DeviceOperation, Problem
+from warptune.orchestrator.search.protocol import Candidate
+from warptune.tasks.builder.compile import Workshop
+from warptune.tasks.builder.signature import require_fit
+from warptune.tasks.compilers import c
+from warptune.tasks.core.devices import Kind
+from warptune.tasks.programs import mpi
+from warptune.tasks.runner.program_runner import MANIFEST
+from warptune.tasks.runner.workspace import UNTYPED
+from warptune.tasks.spec.command import Command
+from warptune.tasks.spec.dataset import SEARCH_SEED, Dataset, make_dataset, require_working_check, room_for_footprint
+from warptune.tasks.spec.solvers import CompiledSolver, Python
+
+
+def needs_host_reference(device_op: DeviceOperation) -> bool:
+    return device_op.device.kind != "cuda" or device_op.operation.gpu_reference is None
+
+
+def preflight(device_op: DeviceOperation) -> dict[Problem, Dataset]:
+    """Raises SpecError. Returns the datasets that it made, so that they need not be made again."""
+    datasets: dict[Problem, Dataset] = {}
+    by_size = sorted(device_op.problems, key=_size)
+    for solver in range(device_op.chosen):
+        problem = next((problem for problem in by_size if solver in problem.solvers), None)
+        if problem is None:
+            continue
+        if problem not in datasets:
+            try:
+                datasets[problem] = make_dataset(
+                    device_op.operation, problem.g, SEARCH_SEED, needs_host_reference(device_op), room_for_footprint()
+                )
+            except MemoryError:
+                continue  # the run reports it, and goes on
+            if datasets[problem].expected:
+                require_working_check(device_op.operation, problem.g, datasets[problem])
+        _check_solver(problem, solver, datasets[problem])
+    return datasets
+
+
+def _size(problem: Problem) -> tuple[float, float]:
+    numbers = (max(1, abs(value)) for value in problem.geometry.values() if not isinstance(value, str))
+    return problem.work.flops + problem.work.bytes, math.prod(numbers)
+
+
+def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
+    build = problem.device_op.builds[position]
+    solver = build.solver
+    parameters = solver.parameters(dataset.arguments, np.empty(0, UNTYPED))
+    if problem.is_valid(Candidate(position, build.default)):
+        build.launches(problem.g, build.default)
+        build.workspace_bytes(problem.g, build.default)
+    if isinstance(solver, Python):
+        return _check_call(solver, build.device.kind, parameters)
+    if isinstance(solver, Command):
+        return _check_command(solver, problem, position, dataset)
+    if not isinstance(solver, CompiledSolver):
+        return  # a Triton kernel's arguments were matched when its problems were planned
+    job = build.compile_job(problem.defines[position], build.default)
+    with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
+        source = c.preprocess(job, Workshop(Path(folder)).root_of(job.tree)) if job.kind == "cpu" else None
+    if source is None:
+        macros = (f"#define {name} {text}" for name, text in job.macros)
+        source = "\n".join([*macros, *(content.decode(errors="replace") for _, content in job.tree.files), *job.flags])
+    for entry in solver.entries:
+        require_fit(f"solver {solver.name!r}: {solver.folder / solver.source}", source, entry, parameters)
+
+
+def _check_command(solver: Command, problem: Problem, position: int, dataset: Dataset) -> None:
+    build = problem.device_op.builds[position]
+    if problem.is_valid(Candidate(position, build.default)):
+        build.width(problem.g, build.default)
+        solver.run_words(problem.g, build.space.values(build.default))
+    if solver.ranks is not None and solver.launcher is None:
+        mpi.find_mpiexec()
+    for name in dataset.arguments:
+        if not re.fullmatch(r"\w{1,60}", name):
+            raise solver.error(f"the argument {name!r} becomes a file. Name it with letters, digits and underscores.")
+    taken = {MANIFEST, *(f"{name}.bin" for name in dataset.arguments)}
+    for source in solver.sources:
+        if Path(source).parts[0] in taken:
+            raise solver.error(f"the source {source} has the name of an argument's file. Rename it.")
+
+
+def _check_call(solver: Python, kind: Kind, parameters: Mapping[str, object]) -> None:
+    try:
+        inspect.signature(solver.call_on(kind)).bind("g", "c", **parameters)
+    except ValueError:
+        return  # a built-in with no signature
+    except TypeError as error:
+        raise solver.error(
+            f"the arguments do not fit call: {error}. It is called as call(g, c, {', '.join(parameters)}), "
+            "with those after g and c passed by name."
+        ) from None

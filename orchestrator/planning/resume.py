@@ -1,0 +1,146 @@
+"""Recalls what the db already knows of a problem."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from warptune.orchestrator.model.problem import DeviceOperation, Problem
+from warptune.orchestrator.scheduling.state import RecalledFinals, RecalledTrials, SearchState
+from warptune.orchestrator.search.protocol import Candidate
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.queries.history import PastTrial
+from warptune.storage.queries.selection import Contest, Selection, Verdict, last_finals
+from warptune.tasks.core.records import OperationRecord, Run, RunState, Status
+
+_RUNS_WITHOUT_MEMORY = 3  # in a row, after which a config is not tried again
+
+
+def unfinished_retunes(runs: Sequence[Run], operation: str) -> set[str]:
+    """The latest runs of `operation`, as far back as each was a --retune that did not finish."""
+    finished = {run.run for run in runs if run.state in (RunState.FINISHED, RunState.PARTIAL)}
+    chain = set()
+    for run in reversed(runs):
+        if any(record.name == operation for record in run.operations):
+            if run.run in finished or not run.options.get("retune"):
+                break
+            chain.add(run.run)
+    return chain
+
+
+def recall_trials(
+    state: SearchState, past: Sequence[PastTrial], timeout_s: float, only_runs: Collection[str] | None
+) -> RecalledTrials:
+    """Sorts out a problem's trials, given oldest first. Outside `only_runs`, only wrong results count."""
+    problem, device_op = state.problem, state.device_op
+    builds = {build.name: (position, build) for position, build in enumerate(device_op.builds)}
+    latest: dict[Candidate, PastTrial] = {}
+    stale: list[PastTrial] = []
+    barred = set()
+    short_runs: defaultdict[Candidate, set[str]] = defaultdict(set)  # in which it lacked memory, since it last had some
+    for trial in past:
+        position, build = builds.get(trial.solver, (0, None))
+        config = build.space.index_of_key(trial.config) if build and build.id == trial.build else None
+        if config is not None and trial.status == Status.WRONG_RESULT:
+            barred.add(Candidate(position, config))
+        if only_runs is not None and trial.run not in only_runs:
+            continue
+        if trial.status == Status.TIMEOUT and (trial.timeout_s or 0) < timeout_s:
+            continue
+        if config is not None:
+            latest[candidate := Candidate(position, config)] = trial
+            if trial.status == Status.OUT_OF_MEMORY:
+                short_runs[candidate].add(trial.run)
+            elif short_runs:
+                short_runs.pop(candidate, None)
+        elif trial.status != Status.OUT_OF_MEMORY:
+            stale.append(trial)
+
+    lacked_memory = {
+        candidate: len(runs)
+        for candidate, runs in short_runs.items()
+        if (candidate.solver < device_op.chosen or candidate in state.finals.incumbents) and problem.is_valid(candidate)
+    }
+    retries = [candidate for candidate, runs in lacked_memory.items() if runs < _RUNS_WITHOUT_MEMORY]
+    for candidate in retries:
+        del latest[candidate]
+    # A solver of which nothing compiled is tried again: what it lacked, such as a library, may be there now.
+    compiling = {trial.solver for trial in latest.values() if trial.status != Status.COMPILE_ERROR}
+    stale += [latest.pop(candidate) for candidate, trial in list(latest.items()) if trial.solver not in compiling]
+    wrong = [trial for trial in stale if trial.status == Status.WRONG_RESULT]  # last, so that they stick
+    return RecalledTrials(
+        results={candidate: _checked(trial) for candidate, trial in latest.items() if problem.is_valid(candidate)},
+        by_executable={trial.executable: trial for trial in (*stale, *latest.values(), *wrong) if trial.executable},
+        barred=barred,
+        refused={(trial.solver, trial.config) for trial in stale if trial.status == Status.COMPILE_ERROR},
+        before_edit=_tried_before_edit(state, stale),
+        retries=retries,
+        too_large=lacked_memory.keys() - retries,
+    )
+
+
+def _checked(trial: PastTrial) -> PastTrial:
+    is_usable = trial.status == Status.OK and trial.score is not None and 0 < trial.score < math.inf
+    return trial if is_usable else trial._replace(time_us=None)
+
+
+def _tried_before_edit(state: SearchState, stale: Sequence[PastTrial]) -> list[Candidate]:
+    problem, device_op, finals = state.problem, state.device_op, state.finals.usable
+    same_search = problem.search_mark.partition(".")[0] + "."
+    if state.plan.ignores_results or not (
+        problem.search_mark and any(f.search.startswith(same_search) for f in finals)
+    ):
+        return []
+    before = {one.solver: one.build for one in stale} | {one.solver: one.build for one in finals[-1].contestants}
+    candidates = (device_op.candidate(one.solver, one.config) for one in stale if one.build == before[one.solver])
+    return [c for c in candidates if c and c.solver < device_op.chosen and problem.is_valid(c)]
+
+
+class EarlierFinals:
+    """The db's finals of one operation on one device."""
+
+    def __init__(self, db: PerfDb | None, record: OperationRecord) -> None:
+        self._record = record
+        self._selection = Selection(db, [record]) if db else None
+        self._last = last_finals(db) if db else {}
+
+    def has_any(self, problem: Problem) -> bool:
+        return self._contest(problem) in self._last
+
+    def other_objectives(self) -> set[str]:
+        held = self._selection.objectives if self._selection else {}
+        return held.get((self._record.name, self._record.device), set()) - {self._record.objective}
+
+    def recall(self, problem: Problem, only_runs: Collection[str] | None) -> RecalledFinals:
+        """A problem's finals. If one closed this very search, its trials need not even be read."""
+        if self._selection is None or not self.has_any(problem):
+            return RecalledFinals()
+        device_op = problem.device_op
+        verdicts = [one for one in self._selection.verdicts(self._contest(problem)) if _can_meet(device_op, one)]
+        standing = [verdict.final.record() for verdict in verdicts]
+        finals = [*standing, self._last[self._contest(problem)].record()]
+        usable = [final for final in finals if only_runs is None or final.run in only_runs]
+        # A stale winner is an incumbent too: after an edit, its config is the first to try.
+        winners = [final.contestants[final.winner] for final in standing or finals]
+        holders = [(one.solver, one.config) for one in winners]
+        holders += [(one.choice.solver, one.choice.config) for one in verdicts if one.choice]  # where a winner fell
+        incumbents = [
+            candidate
+            for candidate in dict.fromkeys(itertools.starmap(device_op.candidate, holders))
+            if candidate and problem.is_valid(candidate) and (standing or candidate.solver < device_op.chosen)
+        ]
+        if len(standing) == 1 and verdicts[0].upheld and standing[0] in usable and incumbents:
+            mark, _, trials = standing[0].search.partition(":")
+            if mark and mark == problem.search_mark and trials.isdigit():
+                return RecalledFinals(standing, incumbents, usable, closed_after=int(trials))
+        return RecalledFinals(standing, incumbents, usable)
+
+    def _contest(self, problem: Problem) -> Contest:
+        return Contest(self._record.name, self._record.device, problem.key, self._record.cache, self._record.objective)
+
+
+def _can_meet(device_op: DeviceOperation, verdict: Verdict) -> bool:
+    """Whether a win can be defended here. If its solver cannot be built, it is neither superseded nor withdrawn."""
+    holder = (verdict.choice or verdict.winner).solver
+    is_offered = any(one.name == holder and one.runs_on(device_op.device.kind) for one in device_op.operation.solvers)
+    return verdict.final.checked and (holder in device_op.record.builds or not is_offered)

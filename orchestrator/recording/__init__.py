@@ -1,0 +1,1 @@
+"""What a run writes to the perf-db, and returns."""

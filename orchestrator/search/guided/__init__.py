@@ -1,0 +1,1 @@
+"""The model-guided strategy: Bayesian optimisation across geometries."""

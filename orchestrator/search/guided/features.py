@@ -1,0 +1,100 @@
+"""Parameter values and geometries as numbers, judged by their values alone: never by name or listed order."""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptune.tasks.core.values import Scalar
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+_MOST_LABELS = 16
+_MOST_FACTORS = 8
+_PRODUCT_RANGE = 1.5
+
+
+class ConfigEncoder:
+    """Makes features of configs, given as rows of positions in the parameters' value lists.
+
+    Products of two parameters are features too: what counts is often a block's or a tile's size, whatever its shape.
+    """
+
+    def __init__(self, lists: Sequence[Sequence[Scalar]]) -> None:
+        self._tables: list[Floats] = []
+        self._odd: list[Floats] = []
+        factors: list[tuple[int, Floats]] = []
+        for place, values in enumerate(lists):
+            numbers = _numbers(values)
+            if numbers is None:
+                self._tables.append(_labels(values))
+                self._odd.append(np.zeros(len(values)))
+            else:
+                ranks = np.unique(numbers, return_inverse=True)[1].astype(np.float64)
+                odd = _is_odd(numbers)
+                self._tables.append(_varying([ranks, odd]))
+                self._odd.append(odd - odd.min())
+                if ranks.max() > 1 and numbers.min() > 0:
+                    factors.append((place, np.log(numbers) - np.log(numbers.min())))
+        widest = sorted(factors, key=lambda factor: -factor[1].max())[:_MOST_FACTORS]
+        self._products = list(combinations(widest, 2))
+        self.width = sum(table.shape[1] for table in self._tables) + len(self._products)
+
+    def features(self, positions: Ints) -> Floats:
+        """A row of features for each config, each from 0 to about 1."""
+        columns = [table[positions[:, n]] for n, table in enumerate(self._tables)]
+        for (one, logs), (other, other_logs) in self._products:
+            product = logs[positions[:, [one]]] + other_logs[positions[:, [other]]]
+            columns.append(product * _PRODUCT_RANGE / (logs.max() + other_logs.max()))
+        return np.hstack([np.empty((len(positions), 0)), *columns])
+
+    def oddness(self, positions: Ints) -> Floats:
+        """How many of each config's values could have been a power of two, and are not."""
+        return sum((odd[positions[:, n]] for n, odd in enumerate(self._odd)), np.zeros(len(positions)))
+
+
+def identities(positions: Ints) -> Ints:
+    """A hash of each config, since its index may not fit in 64 bits."""
+    return np.asarray(positions @ np.random.default_rng(0).integers(2**63, size=positions.shape[1]), dtype=np.int64)
+
+
+def geometry_features(geometries: Sequence[Mapping[str, Scalar]], origins: Sequence[str]) -> Floats:
+    """A row in [0, 1] for each geometry, with the device and build that it was measured on."""
+    columns = [_labels(origins)]
+    for name in sorted({name for geometry in geometries for name in geometry}):
+        values = [geometry.get(name, "") for geometry in geometries]
+        numbers = _numbers(values)
+        if numbers is None:
+            columns.append(_labels(values))
+        else:
+            columns.append(_varying([np.log(numbers) if numbers.min() > 0 else np.arcsinh(numbers)]))
+    return np.hstack(columns)
+
+
+def _numbers(values: Sequence[Scalar]) -> Floats | None:
+    if any(isinstance(value, str) for value in values):
+        return None
+    return np.nan_to_num(np.array(values, dtype=np.float64))
+
+
+def _is_odd(numbers: Floats) -> Floats:
+    """Whether a whole number is neither a power of two, which hardware favours, nor zero, which tends to mean off."""
+    return np.asarray((np.frexp(numbers)[0] > 0.5) & (numbers % 1 == 0).all(), dtype=np.float64)
+
+
+def _labels(values: Sequence[Scalar]) -> Floats:
+    """A column for each label, or, for very many, for each bit of its number."""
+    codes = np.unique([repr(value) for value in values], return_inverse=True)[1]
+    count = int(codes.max(initial=0)) + 1
+    if 2 < count <= _MOST_LABELS:
+        return np.asarray(np.eye(count)[codes] * 0.5**0.5)  # any two are 1 apart
+    return np.asarray((codes[:, None] >> np.arange((count - 1).bit_length())) & 1, dtype=np.float64)
+
+
+def _varying(columns: Sequence[Floats]) -> Floats:
+    """The columns that are not constant, scaled to [0, 1]."""
+    table = np.column_stack(columns)
+    table = table[:, np.ptp(table, axis=0) > 0]
+    return np.asarray((table - table.min(axis=0)) / np.ptp(table, axis=0))

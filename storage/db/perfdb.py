@@ -1,0 +1,265 @@
+"""A perf-db: a folder of Parquet files that never change. docs/perf-db.md describes it."""
+
+import contextlib
+import heapq
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from warptune.storage.db.files import FORMAT, DataFile, FileDamaged, FileGone, Piece
+from warptune.storage.db.finals import Contest, FinalIndex, FinalSummary
+from warptune.storage.db.scanner import Scanner, batches, held_by, matching
+from warptune.storage.db.schema import (
+    FINALS,
+    RANKS,
+    RUNS,
+    SECTIONS,
+    STREAMS,
+    TRIALS,
+    WRONG,
+    Stream,
+    to_records,
+    to_values,
+)
+from warptune.storage.db.snapshots import (
+    FOLDER,
+    Contents,
+    ambiguity,
+    flatten,
+    list_snapshots,
+    read_snapshot,
+    write_snapshot,
+)
+from warptune.storage.db.spans import Spans
+from warptune.storage.fileio import reason, require_format, temporary_in
+from warptune.tasks.core.errors import StorageError, suggest
+from warptune.tasks.core.records import Final, RankSummary, Run, Section, Trial
+
+UNTIMED = "untimed"  # the status of an imported result with no time, or one that cannot be true
+
+# The version is in the name, so that there is nothing in the file to damage or to write twice.
+_MARKER = re.compile(r"warptune-format-([0-9]{1,9})")
+_TAG = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
+_RECORDS_AT_ONCE = 4096
+_SNAPSHOTS_SUGGESTED = 10
+_WRONG_COLUMNS = ("operation", "device", "geometry", "solver", "build", "config")
+_by_id = attrgetter("run", "seq")
+
+
+class PerfDb:
+    """A view of a perf-db. Each call sees what writers have saved by then, unless it is limited to a snapshot."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.snapshot: str | None = None
+        self.damage: list[str] = []  # a message for each fault that reading has met
+        self.notes: list[str] = []  # sound results that selection has left out
+        self.scanner = Scanner(path, self.damage)
+        self._limit: Contents | None = None
+        self._seen = dict.fromkeys(STREAMS, Spans())
+        self._loaded: dict[Stream, list[Any]] = {stream: [] for stream in STREAMS}
+        self._finals = FinalIndex()
+        self._wrong: defaultdict[tuple[str, ...], set[tuple[str, str, str]]] = defaultdict(set)
+
+    @staticmethod
+    def exists(path: str | os.PathLike[str]) -> bool:
+        return os.path.isdir(path) and _is_perf_db(Path(path))
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "PerfDb":
+        """Opens an existing perf-db, or as `DB@SNAPSHOT` a part of one. Writes nothing."""
+        folder, snapshot = _split(path)
+        if not os.path.lexists(folder):
+            raise StorageError(f"there is no perf-db at {folder}. Check the path, or make one with `warptune tune`.")
+        if not _is_perf_db(folder):
+            raise StorageError(
+                f"{folder} is not a perf-db: it has no warptune-format-{FORMAT} file. "
+                "Give the folder that `warptune tune --db` or `warptune merge -o` wrote."
+            )
+        db = cls(folder)
+        if snapshot is not None:
+            db._limit = db._read_snapshot(snapshot)
+            db.snapshot = snapshot
+        return db
+
+    @classmethod
+    def create(cls, path: str | os.PathLike[str]) -> "PerfDb":
+        """Opens the perf-db for writing, and makes it if there is none."""
+        folder, snapshot = _split(path)
+        if snapshot is not None:
+            raise StorageError(f"{path} names a snapshot, which cannot change. To add to the perf-db, give {folder}.")
+        known = os.path.lexists(folder) and _is_perf_db(folder)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not known:
+                (folder / f"warptune-format-{FORMAT}").touch()
+            for name in {FOLDER, *(stream.table for stream in STREAMS)}:
+                (folder / name).mkdir(exist_ok=True)
+                with temporary_in(folder / name) as probe:
+                    probe.write_bytes(b"probe")
+        except OSError as error:
+            raise StorageError(
+                f"cannot write a perf-db at {folder}: {reason(error)}. "
+                "Choose a folder that you can write to, on a disk with free space."
+            ) from None
+        return cls(folder)
+
+    def runs(self) -> list[Run]:
+        """The records that start and end runs, oldest first."""
+        return sorted(self._records(RUNS), key=attrgetter("at_us", "run", "seq"))
+
+    def finals(self) -> list[Final]:
+        """Decodes every final. `final_summaries` is several times quicker."""
+        self.final_summaries()
+        return self._finals.records()
+
+    def final_summaries(self) -> Mapping[Contest, Sequence[FinalSummary]]:
+        """The finals' summaries, by contest. Later calls add to the same mapping."""
+        for table in self._unseen(FINALS):
+            self._finals.add(table)
+        return self._finals.by_contest
+
+    def wrong_results(self) -> Mapping[tuple[str, ...], set[tuple[str, str, str]]]:
+        """The solvers, builds and configs that gave a wrong result, by operation, device and geometry."""
+        for table in self._unseen(WRONG, _WRONG_COLUMNS):
+            for row in zip(*(to_values(table[name]) for name in _WRONG_COLUMNS), strict=True):
+                self._wrong[row[:3]].add(row[3:])
+        return self._wrong
+
+    def ranks(self) -> list[RankSummary]:
+        return self._records(RANKS)
+
+    def sections(self) -> list[Section]:
+        return self._records(SECTIONS)
+
+    def trials(self, operation: str | None = None, device: str | None = None) -> Iterator[Trial]:
+        """Yields the trials in order of id, holding few in memory."""
+        return heapq.merge(*(self._trials(stream, operation, device) for stream in (TRIALS, WRONG)), key=_by_id)
+
+    def snapshots(self) -> list[str]:
+        """The snapshots' names, oldest first."""
+        return list(list_snapshots(self.path, self.scanner))
+
+    def tag(self, name: str) -> None:
+        """Gives the rows in view a name. A name never moves, so giving it again to other rows is refused."""
+        if not _TAG.fullmatch(name):
+            raise StorageError(
+                f"{name!r} cannot be a tag. Use up to 100 ASCII letters, digits, `_`, `.` and `-`, "
+                "and start with neither of the last two."
+            )
+        contents = self._limit or self.contents()
+        if name not in self.snapshots():
+            write_snapshot(self.path, name, contents)
+        elif flatten(self._read_snapshot(name)) != flatten(contents):
+            raise StorageError(f"{self.path}@{name} exists, holds other rows and cannot change. Choose another name.")
+
+    def report_lost(self, streams: Sequence[Stream]) -> None:
+        """Reports rows that the newest snapshot names and no file holds. `listing` checks a snapshot in view."""
+        if self._limit is not None:
+            return
+        paths = [path for named in list_snapshots(self.path, self.scanner).values() for path in named]
+        with contextlib.suppress(FileDamaged, FileGone):  # that changes no answer, and `db verify` names it
+            newest = read_snapshot(max(paths)) if paths else dict.fromkeys(streams, Spans())
+            for stream in streams:
+                lost = newest[stream] - self.listing(stream)[1]
+                if lost and not self.damage:
+                    self.scanner.report(
+                        f"{self.path / stream.table} lacks rows of run {min(lost.runs)} that its newest snapshot has: "
+                        "a file is missing. Merge a good copy into this perf-db."
+                    )
+
+    def contents(self) -> Contents:
+        """The ids in view, going by the files' footers."""
+        return {stream: self.listing(stream)[1] for stream in reversed(STREAMS)}
+
+    def listing(self, stream: Stream) -> tuple[list[DataFile], Spans]:
+        """A stream's files, and those of their ids that are in view."""
+        files = self.scanner.files(stream)
+        held = held_by(files)
+        if self._limit is None:
+            return files, held
+        for run in sorted((self._limit[stream] - held).runs):
+            self.scanner.report(
+                f"{self.path}@{self.snapshot} lacks rows of run {run}: a file in {self.path / stream.table} "
+                "is missing or damaged. Restore it from a copy."
+            )
+        return files, held & self._limit[stream]
+
+    def scan(
+        self,
+        stream: Stream,
+        columns: Sequence[str] | None = None,
+        coded: Sequence[str] = (),
+        operation: str | None = None,
+        device: str | None = None,
+    ) -> Iterator[Piece]:
+        """A stream's rows in order of id. Files that hold only other operations or devices are left out whole."""
+        files, wanted = self.listing(stream)
+        if operation is not None or device is not None:
+            files = [
+                file for file in files if any(operation in (None, o) and device in (None, d) for o, d in file.subjects)
+            ]
+            wanted &= held_by(files)
+        return self.scanner.scan(stream, files, wanted, columns, coded)
+
+    def _trials(self, stream: Stream, operation: str | None, device: str | None) -> Iterator[Trial]:
+        for _, table in self.scan(stream, operation=operation, device=device):
+            table = matching(table, operation=operation, device=device)
+            for start in range(0, len(table), _RECORDS_AT_ONCE):
+                yield from to_records(stream, table.slice(start, _RECORDS_AT_ONCE))
+
+    def _records(self, stream: Stream) -> list[Any]:
+        """All of a small table, in order of id."""
+        for table in self._unseen(stream):
+            self._loaded[stream] += to_records(stream, table.combine_chunks())
+        return sorted(self._loaded[stream], key=_by_id)
+
+    def _unseen(self, stream: Stream, coded: Sequence[str] = ()) -> Iterator[pa.Table]:
+        """The rows that no earlier call gave: their `coded` columns, or else all."""
+        files, wanted = self.listing(stream)
+        for pieces, table in batches(
+            self.scanner.scan(stream, files, wanted - self._seen[stream], coded or None, coded)
+        ):
+            yield table
+            self._seen[stream] |= Spans(span for span, _ in pieces)
+
+    def _read_snapshot(self, name: str) -> Contents:
+        files = list_snapshots(self.path, self.scanner)
+        if name not in files:
+            newest = list(files)[-_SNAPSHOTS_SUGGESTED:]
+            raise StorageError(f"{self.path} has no snapshot {name!r}. {suggest(name, newest)}")
+        try:
+            first, *others = map(read_snapshot, files[name])
+        except (FileDamaged, FileGone) as error:
+            raise StorageError(f"cannot open {self.path}@{name}: {str(error) or 'it was just deleted.'}") from None
+        if any(flatten(other) != flatten(first) for other in others):
+            raise StorageError(ambiguity(self.path, name, files[name]))
+        return first
+
+
+def _split(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """Splits `DB@SNAPSHOT`. A folder's name may hold an @, so only one after an existing perf-db counts."""
+    text = os.fspath(path)
+    if not text or "\0" in text:
+        raise StorageError(f"{text!r} cannot be the path of a perf-db. Give the name of a folder.")
+    folder, _, snapshot = text.rpartition("@")
+    if os.path.lexists(text) or os.sep in snapshot or not os.path.isdir(folder) or not _is_perf_db(Path(folder)):
+        return Path(text), None
+    return Path(folder), snapshot
+
+
+def _is_perf_db(folder: Path) -> bool:
+    try:
+        versions = [int(match[1]) for match in map(_MARKER.fullmatch, os.listdir(folder)) if match]
+    except NotADirectoryError:
+        raise StorageError(f"{folder} is a file, but a perf-db is a folder. Give the path of a folder.") from None
+    except OSError as error:
+        raise StorageError(f"cannot read {folder}: {reason(error)}. Check the path and its permissions.") from None
+    require_format(folder, max(versions, default=0), FORMAT)
+    return bool(versions)

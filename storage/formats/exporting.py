@@ -1,0 +1,89 @@
+"""Publishing in any format. For another tool's, the gate compares the files as that tool would read them."""
+
+import contextlib
+import math
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.fileio import replace_file
+from warptune.storage.formats.registry import PUBLISHABLE, read_foreign
+from warptune.storage.publish.gate import Release, read_present
+from warptune.storage.queries.diff import Change, ChangeKind, Diff, diff
+from warptune.tasks.core.errors import StorageError
+from warptune.tasks.core.records import Entry, Status, Trial
+from warptune.tasks.core.values import as_key, from_key
+
+
+def prepare_export(
+    db: PerfDb, name: str | os.PathLike[str], format: str, *, force: bool = False, **options: Any
+) -> Release:
+    """Prepares a release in any format of the table, and writes nothing.
+
+    For a format with no gate of its own, a slower winner passes if the new file holds the old one too.
+    """
+    prepare, write, path = PUBLISHABLE[format].prepare, PUBLISHABLE[format].write, Path(name)
+    if prepare:
+        return prepare(db, name, force=force, **options)
+    assert write
+    data = write(db, **options).encode()
+    new, old = _as_read(data, path), read_present(path, force, lambda _: _trials(path))
+    changes, objections = _compare(old, new)
+    is_rollback = False
+    if objections and db.snapshot is not None:  # it is one if all that would be lost is in the perf-db's later rows
+        with contextlib.suppress(StorageError):
+            is_rollback = not _compare(old, _as_read(write(PerfDb(db.path), **options).encode(), path))[1]
+    entries = sum(change.new is not None for change in changes.changes)
+    return Release(path=path, data=data, entries=entries, diff=changes, objections=objections, is_rollback=is_rollback)
+
+
+def _compare(old: list[Trial], new: list[Trial]) -> tuple[Diff, tuple[Change, ...]]:
+    """The changes between two files' trials, and those that the gate objects to."""
+    changes = diff(_winners(old), _winners(new))
+    kept = {(trial.geometry, trial.solver, trial.config) for trial in new}
+    return changes, tuple(
+        change
+        for change in changes.changes
+        if change.old
+        and change.kind in (ChangeKind.REMOVED, ChangeKind.SLOWER)
+        and (
+            change.new is None
+            or (as_key(change.old.geometry), change.old.solver, as_key(change.old.config)) not in kept
+        )
+    )
+
+
+def _as_read(data: bytes, path: Path) -> list[Trial]:
+    with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
+        draft = Path(folder, path.name if path.name not in ("", "..") else "draft")  # MIOpen's names give the device
+        replace_file(draft, data)
+        return _trials(draft)
+
+
+def _trials(path: Path) -> list[Trial]:
+    return [record for record in read_foreign(path).records if isinstance(record, Trial)]
+
+
+def _winners(trials: list[Trial]) -> list[Entry]:
+    """The fastest trial of each geometry. Where none has a time, as in MIOpen's perf-db, the time is NaN."""
+    best: dict[tuple[str, str, str], Trial] = {}
+    for trial in sorted(trials, key=lambda one: (one.status != Status.OK, one.time_us or 0, one.solver, one.config)):
+        best.setdefault((trial.operation, trial.device, trial.geometry), trial)
+    return [
+        Entry(
+            operation=trial.operation,
+            device=trial.device,
+            geometry=from_key(trial.geometry),
+            solver=trial.solver,
+            build=trial.build,
+            config=from_key(trial.config),
+            time_us=trial.time_us or math.nan,
+            default_time_us=None,
+            noise=0.0,
+            confirmed=False,
+            checked=False,
+        )
+        for trial in best.values()
+    ]

@@ -1,0 +1,61 @@
+"""Narrows a perf-db to what one file of another tool can hold."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypedDict
+
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.lookup.resolver import matching_devices
+from warptune.tasks.core.errors import StorageError
+from warptune.tasks.core.fields import Field
+from warptune.tasks.core.values import from_key
+
+_LISTED = 10
+
+
+class Filters(TypedDict, total=False):
+    """The options of `publish` that narrow a perf-db. `geometry` may give only some of the fields."""
+
+    operation: str
+    device: str
+    geometry: Mapping[str, object]
+    solver: str
+
+
+def only(db: PerfDb, noun: str, flag: str, fitting: Iterable[str], known: Iterable[str]) -> str:
+    """The single name in `fitting`, which are those of `known` that the user's `flag` leaves."""
+    names = sorted(set(fitting))
+    if not names:
+        raise StorageError(f"{db.path} has no {noun} to write that fits {flag}. Choose from: {_listed(known)}.")
+    if len(names) > 1:
+        raise StorageError(
+            f"a file of this format holds one {noun}, but {db.path} has {len(names)}. "
+            f"Choose with {flag}: {_listed(names)}."
+        )
+    return names[0]
+
+
+def one_device(db: PerfDb, devices: Iterable[str], wanted: str | None) -> str:
+    """The single device that fits `wanted`: its id, its name, or a part of the id in any case."""
+    known = set(devices)
+    named = [device for device in known if wanted in (device, device_name(device))]
+    return only(db, "device", "--device", named or matching_devices(wanted, known), known)
+
+
+def device_name(device: str) -> str:
+    return device.rpartition(" (")[0] if device.endswith((" SMs)", " CUs)", " cores)")) else device
+
+
+def has_values(geometry_key: str, wanted: Mapping[str, object] | None) -> bool:
+    if not wanted:
+        return True
+    geometry = from_key(geometry_key)
+    try:
+        return all(Field(type(geometry[name])).convert(str(value)) == geometry[name] for name, value in wanted.items())
+    except (KeyError, ValueError):
+        return False
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(set(names))
+    more = f"; and {len(ordered) - _LISTED} more" if len(ordered) > _LISTED else ""
+    return "; ".join(ordered[:_LISTED]) + more

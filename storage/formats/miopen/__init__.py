@@ -1,0 +1,1 @@
+"""MIOpen's perf-db and find-db."""

@@ -1,0 +1,1 @@
+"""From a perf-db to what programs use: the gate, fitted rules and generated code."""

@@ -1,0 +1,65 @@
+"""A published table and its rules as source code with no dependency. docs/run-time.md describes both formats."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.lookup.resolver import matching_devices
+from warptune.storage.publish.codegen.c_header import render_c_header
+from warptune.storage.publish.codegen.model import MARK, caution, operation_tables
+from warptune.storage.publish.codegen.python_module import render_python
+from warptune.storage.publish.gate import Release, present_contents, require_not_wrong_since, selected
+from warptune.storage.publish.heuristics.learning import Learnt, learn
+from warptune.storage.queries.diff import diff
+from warptune.storage.queries.selection import Selection
+from warptune.tasks.core.errors import OptionError, StorageError, suggest
+
+RENDERERS = {"c-header": render_c_header, "python": render_python}
+
+
+def prepare_code(
+    db: PerfDb,
+    path: str | os.PathLike[str],
+    format: str,
+    *,
+    force: bool = False,
+    max_configs: int | None = None,
+    rule: str | None = None,
+    operation: str | None = None,
+    device: str | None = None,
+) -> Release:
+    """Prepares a release as C or Python source. Code holds no times, so the gate compares nothing."""
+    if not force and (present := present_contents(Path(path))) and MARK.encode() not in present[:200]:
+        raise StorageError(f"{path} was not replaced, since `publish` did not write it as code. --force replaces it.")
+    selection = Selection(db)
+    # Learnt from everything, so that the rules are those of the JSON file.
+    learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
+    wanted = _subjects(list(selection.operations), operation, device)
+    parts: list[Any] = [*learnt]
+    learnt = Learnt(*([one for one in part if (one.operation, one.device) in wanted] for part in parts))
+    if not force:
+        require_not_wrong_since(db, learnt.entries, path)
+    written = operation_tables(map(selection.operations.__getitem__, wanted), learnt.entries, learnt.rules)
+    return Release(
+        path=Path(path),
+        data=RENDERERS[format](written).encode(),
+        entries=len(learnt.entries),
+        diff=diff([], learnt.entries),
+        objections=(),
+        is_compared=False,
+        warnings=[caution(table) for table in written if table.conditional],
+        reports=learnt.reports,
+        limits=learnt.limits,
+    )
+
+
+def _subjects(known: list[tuple[str, str]], operation: str | None, device: str | None) -> list[tuple[str, str]]:
+    named = [one for one in known if operation in (None, one[0])]
+    if not named:
+        raise OptionError(f"--operation: there is no {operation!r}. {suggest(str(operation), dict(known))}")
+    devices = matching_devices(device, {one[1] for one in named})
+    wanted = [one for one in named if one[1] in devices]
+    if not wanted:
+        raise OptionError(f"--device: there is no {device!r}. {suggest(str(device), {one[1]: 0 for one in named})}")
+    return wanted

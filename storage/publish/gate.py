@@ -1,0 +1,161 @@
+"""From a perf-db to the file that programs read, through a gate that keeps a release from getting worse."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.fileio import MAX_BYTES, reason, replace_file
+from warptune.storage.lookup.published import read_published, render
+from warptune.storage.publish.heuristics.learning import MaxConfigsCost, RuleScore, learn
+from warptune.storage.queries.diff import Change, ChangeKind, Diff, diff
+from warptune.storage.queries.selection import Contest, Selection
+from warptune.tasks.core.errors import StorageError
+from warptune.tasks.core.records import Entry
+from warptune.tasks.core.values import as_key, as_text
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Release:
+    """A file's next contents, and how they compare with what it holds now."""
+
+    path: Path
+    data: bytes
+    entries: int
+    diff: Diff
+    objections: tuple[Change, ...]  # of the gate: each is removed, slower, or of another objective
+    is_rollback: bool = False
+    is_compared: bool = True  # false for code, which holds no times
+    warnings: Sequence[str] = ()
+    reports: Sequence[RuleScore] = ()
+    limits: Sequence[MaxConfigsCost] = ()
+
+    @property
+    def passes(self) -> bool:
+        return self.is_rollback or not self.objections
+
+    def write(self) -> None:
+        replace_file(self.path, self.data)
+
+
+def prepare(
+    db: PerfDb,
+    path: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    max_configs: int | None = None,
+    rule: str | None = None,
+) -> Release:
+    """Prepares a JSON release, and writes nothing. With `force`, a file that cannot be read counts as empty."""
+    selection = Selection(db)
+    learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
+    entries = learnt.entries
+    if not force:
+        require_not_wrong_since(db, entries, path)
+    reports, rules = [report._asdict() for report in learnt.reports], [one.to_json() for one in learnt.rules]
+    data = render(selection.operations.values(), entries, reports, rules)
+    old = read_present(Path(path), force, lambda present: entries if present == data else read_published(path).entries)
+    changes = diff(old, entries, selection.fields)
+    objections = tuple(change for change in changes.changes if _is_objection(change, selection))
+    return Release(
+        path=Path(path),
+        data=data,
+        entries=len(entries),
+        diff=changes,
+        objections=objections,
+        is_rollback=is_rollback(db, changes, objections),
+        reports=learnt.reports,
+        limits=learnt.limits,
+    )
+
+
+def selected(db: PerfDb, selection: Selection, path: str | os.PathLike[str]) -> list[Entry]:
+    if entries := selection.entries():
+        return entries
+    raise StorageError(f"{db.path} has nothing to publish, so {path} was not written: {_why_empty(db)}")
+
+
+def is_rollback(db: PerfDb, changes: Diff, objections: Sequence[Change]) -> bool:
+    """Whether `db` is a snapshot that undoes its perf-db's later results, and the gate objects to nothing else."""
+    if db.snapshot is None:
+        return False
+    seen = {final.id for finals in db.final_summaries().values() for final in finals}
+    whole = PerfDb(db.path).final_summaries()
+
+    def undoes(change: Change) -> bool:
+        if (old := change.old) is None:
+            return False
+        finals = whole.get(Contest.of(old), ())
+        return any(
+            contestant.config == as_key(old.config) and (contestant.time_us == old.time_us or math.isnan(old.time_us))
+            for final in finals
+            if final.id not in seen
+            for contestant in final.contestants()
+        )
+
+    return all(map(undoes, objections)) if objections else any(map(undoes, changes.changes))
+
+
+def present_contents(path: Path) -> bytes:
+    """A file's bytes: none if it is missing or blank, and cut short if it is too large to be ours."""
+    try:
+        if not os.path.isfile(path):
+            return b""
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        return b"" if data.isspace() else data
+    except OSError as error:
+        raise StorageError(f"cannot read {path}: {reason(error)}.") from None
+
+
+def read_present(path: Path, force: bool, read: Callable[[bytes], list[T]]) -> list[T]:
+    """What `read` finds in the file that is to be replaced. With `force`, one that cannot be read counts as empty."""
+    try:
+        return read(present) if (present := present_contents(path)) else []
+    except StorageError as error:
+        if force:
+            return []
+        cause = str(error).partition(". Give ")[0].removesuffix(".")
+        raise StorageError(
+            f"{path} was not replaced, since what it holds cannot be compared: {cause}. --force replaces it."
+        ) from None
+
+
+def require_not_wrong_since(db: PerfDb, entries: Sequence[Entry], path: str | os.PathLike[str]) -> None:
+    """Refuses a snapshot's entries if one has given a wrong result since it was taken."""
+    if db.snapshot is not None and (wrong := list(filter(Selection(PerfDb(db.path)).is_wrong, entries))):
+        first = wrong[0]
+        raise StorageError(
+            f"{path} was not written: {len(wrong):,} of the configs in {db.snapshot} have since given a wrong "
+            f"result, such as {first.solver} {as_text(first.config)} for {as_text(first.geometry)}. "
+            "Publish a later snapshot, or give --force."
+        )
+
+
+def _is_objection(change: Change, selection: Selection) -> bool:
+    if change.kind == ChangeKind.SLOWER and change.old and change.is_new_winner:
+        return not selection.is_wrong(change.old) and not selection.has_beaten(change.entry, change.old)
+    return change.kind == ChangeKind.REMOVED or change.is_new_objective
+
+
+def _why_empty(db: PerfDb) -> str:
+    if db.damage:
+        return " ".join(db.damage)
+    if db.final_summaries():
+        return (
+            "every result is stale, since its solver or operation has changed, or proved wrong. "
+            "Run `warptune tune` again, or revert the change."
+        )
+    if db.runs() and all(operation.imported for run in db.runs() for operation in run.operations):
+        return "it holds only other tools' records without times. Give their --format, such as miopen-perfdb."
+    if db.runs():
+        return (
+            "no run got as far as a final, which needs a working config. "
+            "See `warptune show --trials`, then run `warptune tune` again."
+        )
+    return "it holds no runs. Run `warptune tune` first."

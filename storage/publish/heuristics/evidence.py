@@ -1,0 +1,140 @@
+"""The times that rules are fitted to: the standing finals, and a bounded number of the newest trials."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.scanner import batches
+from warptune.storage.db.schema import TRIALS, to_numbers
+from warptune.storage.db.spans import Span, Spans
+from warptune.storage.lookup.rules import Choice
+from warptune.storage.queries.selection import Contest, Selection
+from warptune.tasks.core.records import Entry, Objective, OperationRecord, Status
+from warptune.tasks.core.values import as_key, from_key
+
+_CODED = ("operation", "device", "cache", "objective", "geometry", "solver", "build", "config", "status")
+Name = tuple[str, str]  # solver, config
+
+
+class TimeMatrix(NamedTuple):
+    """A sparse matrix of one operation's times on one device: a row per geometry, and a column per config."""
+
+    record: OperationRecord
+    entries: Sequence[Entry]
+    names: Sequence[Name]  # sorted
+    rows: np.ndarray  # each cell's position in `entries`, rising
+    columns: np.ndarray  # and in `names`
+    times_us: np.ndarray  # infinite if it failed
+    scores: np.ndarray  # by the entries' objective: the same, or energies
+    barred: frozenset[Name]  # wrong, or crashed, on some geometry, so not to be trusted on an untuned one
+
+    def only(self, is_kept: np.ndarray) -> "TimeMatrix":
+        return self._replace(
+            **{name: getattr(self, name)[is_kept] for name in ("rows", "columns", "times_us", "scores")}
+        )
+
+    def choice(self, column: int) -> Choice:
+        solver, config = self.names[column]
+        return Choice(solver, self.record.builds[solver], from_key(config))
+
+    def fractions(self) -> np.ndarray:
+        """Each cell's speed or thrift, as a fraction of the selected config's."""
+        return np.minimum(np.array([entry.score for entry in self.entries])[self.rows] / self.scores, 1)  # type: ignore[no-any-return]
+
+
+def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_trials: int) -> TimeMatrix:
+    """Builds the matrix of times for `entries`, which share an operation and a device."""
+    record = selection.operations[entries[0].operation, entries[0].device]
+    places = {(as_key(entry.geometry), entry.cache, entry.objective): row for row, entry in enumerate(entries)}
+    numbers: dict[Name, int] = {}
+    finals = [
+        (row, numbers.setdefault((one.solver, one.config), len(numbers)), one.time_us, one.score)
+        for place, row in places.items()
+        for one in selection.verdicts(Contest(record.name, record.device, *place))[0].eligible
+    ]
+    rows = {place[0]: row for place, row in places.items()}
+    wrong = [
+        (rows.get(where[2], -1), (solver, config))
+        for where, candidates in db.wrong_results().items()
+        if where[:2] == (record.name, record.device)
+        for solver, build, config in candidates
+        if record.builds.get(solver) == build
+    ]
+    barred = {name for _, name in wrong}
+    trials = [_cells(table, record, places, numbers, barred) for table in _newest(db, record, most_trials)]
+    failures = [(row, numbers[name], np.inf, np.inf) for row, name in wrong if row >= 0 and name in numbers]
+    cells = np.concatenate([np.array([*failures, *finals], float).reshape(-1, 4), *trials])
+    names = sorted(numbers)
+    columns = np.argsort([numbers[name] for name in names])
+    row, column, (time_us, score) = cells[:, 0].astype(int), columns[cells[:, 1].astype(int)], cells[:, 2:].T
+    # A wrong result outranks a final's time, which outranks a trial's, and the fastest trial the others.
+    source = np.searchsorted([len(failures), len(failures) + len(finals)], np.arange(len(cells)), side="right")
+    cell = row * len(names) + column
+    order = np.lexsort((score, 3 * cell + source))
+    order = order[np.diff(cell[order], prepend=-1) != 0]
+    return TimeMatrix(
+        record, entries, names, row[order], column[order], time_us[order], score[order], frozenset(barred)
+    )
+
+
+def _newest(db: PerfDb, record: OperationRecord, most: int) -> Iterator[pa.Table]:
+    """Yields the newest trials, by id and not by file. A run's last ones try each winner on other geometries."""
+    files, held = db.listing(TRIALS)
+    started = {
+        run.run: run.at_us
+        for run in db.runs()
+        for one in run.operations
+        if (one.name, one.device) == (record.name, record.device)
+        and not one.imported
+        and one.builds.items() & record.builds.items()
+    }
+    wanted = []
+    for run, first, last in sorted(held, key=lambda span: (started.get(span.run, 0), span), reverse=True):
+        if run in started and most > 0:
+            wanted.append(Span(run, max(first, last - most + 1), last))
+            most -= last - first + 1
+    pieces = db.scanner.scan(TRIALS, files, Spans(wanted), [*_CODED, "time_us", "energy_uj", "checked"], _CODED)
+    return (table.combine_chunks() for _, table in batches(pieces))
+
+
+def _cells(
+    table: pa.Table,
+    record: OperationRecord,
+    places: Mapping[tuple[str, str, str], int],
+    numbers: dict[Name, int],
+    barred: set[Name],
+) -> np.ndarray:
+    """A row, a config's number, a time and a score for each current trial. Adds to `numbers` and `barred`."""
+
+    def code(operation: str, device: str, solver: str, build: str, config: str) -> int:
+        is_current = (operation, device, build) == (record.name, record.device, record.builds.get(solver))
+        return numbers.setdefault((solver, config), len(numbers)) if is_current else -1
+
+    row = _mapped(table, ("geometry", "cache", "objective"), lambda *place: places.get(place, -1))
+    number = _mapped(table, ("operation", "device", "solver", "build", "config"), code)
+    outcome = _mapped(table, ("status",), lambda status: {Status.OK: 0, Status.CRASHED: 2}.get(status, 1))
+    checked = table["checked"].chunk(0)
+    bits = np.unpackbits(np.frombuffer(checked.buffers()[1], np.uint8), bitorder="little")
+    counts = (number >= 0) & bits[checked.offset : checked.offset + len(table)].astype(bool)
+    if len(crashed := number[counts & (outcome == 2)]):
+        names = list(numbers)
+        barred.update(names[one] for one in crashed)
+    times = to_numbers(table["time_us"])  # an ok trial always has one
+    times = np.where((outcome == 0) & (times > 0), times, np.inf)
+    is_energy = _mapped(table, ("objective",), lambda objective: objective == Objective.ENERGY)
+    scores = np.where(is_energy & (times < np.inf), to_numbers(table["energy_uj"]), times)
+    return np.column_stack([row, number, times, scores])[counts & (row >= 0)]  # type: ignore[no-any-return]
+
+
+def _mapped(table: pa.Table, names: Sequence[str], function: Any) -> np.ndarray:
+    """`function` of each row's values in dictionary-encoded columns, called once for each combination."""
+    columns = [table[name].chunk(0) for name in names]
+    codes = [to_numbers(column.indices) for column in columns]
+    combined = np.ravel_multi_index(codes, [len(column.dictionary) for column in columns])
+    _, first, inverse = np.unique(combined, return_index=True, return_inverse=True)
+    words = [column.dictionary.to_pylist() for column in columns]
+    values = ([word[code] for code in some[first].tolist()] for word, some in zip(words, codes, strict=True))
+    return np.array(list(map(function, *values)))[inverse]

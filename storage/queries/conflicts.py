@@ -1,0 +1,111 @@
+"""Conflicts and staleness after a merge: results that are stale, and geometries on which finals disagree."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.scanner import batches
+from warptune.storage.db.schema import TRIALS, WRONG, to_values
+from warptune.storage.queries.selection import Operations, Selection, Verdict, is_confirmed, is_stale
+from warptune.tasks.core.values import Scalar, from_key
+
+_BUILD = ("operation", "device", "solver", "build")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StandingWinner:
+    """The winner of one standing final."""
+
+    solver: str
+    config: dict[str, Scalar]
+    time_us: float | None
+    energy_uj: float | None
+    wrong: bool  # it has given a wrong result, or its time is impossible
+    run: str
+    host: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conflict:
+    """Winners that never met in one final, or one that gave a wrong result elsewhere."""
+
+    operation: str
+    device: str
+    geometry: dict[str, Scalar]
+    cache: str
+    objective: str
+    solver: str | None  # what is selected, if anything is
+    config: dict[str, Scalar] | None
+    winners: tuple[StandingWinner, ...]
+
+
+def conflicts(selection: Selection) -> list[Conflict]:
+    """The conflicts among our own finals. `formats.list_conflicts` has those of other tools' files."""
+    found = []
+    for contest in sorted(key for key, finals in selection.finals.items() if any(one.checked for one in finals)):
+        ranked = selection.verdicts(contest)
+        if ranked and ranked[0].final.checked and not (is_confirmed(ranked) and all(one.upheld for one in ranked)):
+            choice = ranked[0].choice
+            found.append(
+                Conflict(
+                    operation=contest.operation,
+                    device=contest.device,
+                    geometry=from_key(contest.geometry),
+                    cache=contest.cache,
+                    objective=contest.objective,
+                    solver=choice.solver if choice else None,
+                    config=from_key(choice.config) if choice else None,
+                    winners=tuple(map(_standing_winner, ranked)),
+                )
+            )
+    return found
+
+
+def stale_finals(selection: Selection) -> int:
+    return sum(
+        is_stale(selection.operations, *contest.subject, *(final.winning_build() or ("", "")), final.checked)
+        for contest, finals in selection.finals.items()
+        for final in finals
+    )
+
+
+def stale_trials(db: PerfDb, operations: Operations) -> int:
+    counts = Counter[tuple[Any, ...]]()
+    for stream in (TRIALS, WRONG):
+        for _, table in batches(db.scan(stream, [*_BUILD, "checked"], _BUILD)):
+            ours = table.filter(table["checked"]) if "checked" in table.schema.names else table
+            counts.update(_tally(ours.select(_BUILD).combine_chunks()))
+    return sum(
+        count
+        for (name, device, solver, build), count in counts.items()
+        if is_stale(operations, name, device, solver, build, True)
+    )
+
+
+def _tally(table: pa.Table) -> dict[tuple[Any, ...], int]:
+    """How often each row of a dictionary-encoded table occurs."""
+    if not len(table):
+        return {}
+    codes = np.zeros(len(table), np.int64)
+    for column in table.columns:
+        codes = codes * len(column.chunk(0).dictionary) + column.chunk(0).indices.to_numpy()
+    _, first, counts = np.unique(codes, return_index=True, return_counts=True)
+    return dict(zip(zip(*map(to_values, table.take(first).columns), strict=True), counts.tolist(), strict=True))
+
+
+def _standing_winner(verdict: Verdict) -> StandingWinner:
+    winner = verdict.winner
+    return StandingWinner(
+        solver=winner.solver,
+        config=from_key(winner.config),
+        time_us=winner.time_us if math.isfinite(winner.time_us) else None,
+        energy_uj=winner.energy_uj if math.isfinite(winner.score) else None,
+        wrong=not verdict.upheld,
+        run=verdict.final.run,
+        host=verdict.final.host,
+    )

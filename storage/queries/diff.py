@@ -1,0 +1,135 @@
+"""How two sets of selected configs differ."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from warptune.storage.lookup.published import entry_order
+from warptune.tasks.core.fields import Field
+from warptune.tasks.core.records import Entry
+from warptune.tasks.core.values import Scalar
+
+Fields = Mapping[tuple[str, str], Mapping[str, Field]]  # by operation and device
+
+# Times from different days differ by this much, however steady the samples of each were.
+_LEAST_NOISE = 0.01
+
+
+class ChangeKind(StrEnum):
+    """How a geometry's selected config compares with the old one."""
+
+    SLOWER = "slower"
+    FASTER = "faster"
+    WITHIN_NOISE = "within_noise"
+    ADDED = "added"
+    REMOVED = "removed"
+    INCOMPARABLE = "incomparable"  # their cache modes or objectives differ, or one has no time
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """The old and the new entry of one geometry on one device."""
+
+    kind: ChangeKind
+    entry: Entry  # the new one, unless it was removed
+    old: Entry | None
+    new: Entry | None
+    ratio: float | None = None  # the new score over the old: under the energy objective, slower means more energy
+
+    @property
+    def time_ratio(self) -> float | None:
+        return self.new.time_us / self.old.time_us if self.ratio and self.old and self.new else None
+
+    @property
+    def is_new_objective(self) -> bool:
+        return self.old is not None and self.old.objective != self.entry.objective
+
+    @property
+    def is_new_winner(self) -> bool:
+        old, new = self.old or self.entry, self.entry
+        return (old.solver, old.build, old.config) != (new.solver, new.build, new.config)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "operation": self.entry.operation,
+            "device": self.entry.device,
+            "geometry": self.entry.geometry,
+            "change": self.kind,
+            "time_ratio": self.time_ratio,
+            "energy_ratio": self.ratio if self.entry.energy_uj else None,
+            "old": self.old and self.old.to_json(),
+            "new": self.new and self.new.to_json(),
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Diff:
+    """The changes between two sets of entries."""
+
+    changes: tuple[Change, ...]
+
+    @property
+    def counts(self) -> dict[ChangeKind, int]:
+        return dict.fromkeys(ChangeKind, 0) | Counter(change.kind for change in self.changes)
+
+    @property
+    def mean_ratio(self) -> float | None:
+        """The geometric mean of new time over old, where both are known."""
+        ratios = [ratio for change in self.changes if (ratio := change.time_ratio)]
+        return statistics.geometric_mean(ratios) if ratios else None
+
+    def slower_than(self, percent: float) -> list[Change]:
+        """The changes that are slower both by more than their noise and by more than `percent`."""
+        limit = (1 + percent / 100) * (1 + 1e-12)  # exactly `percent` slower must not fail by rounding
+        return [change for change in self.changes if change.kind == ChangeKind.SLOWER and (change.ratio or 0) > limit]
+
+    def totals_to_json(self) -> dict[str, Any]:
+        return {"counts": self.counts, "geometric_mean_time_ratio": self.mean_ratio}
+
+    def to_json(self) -> dict[str, Any]:
+        return self.totals_to_json() | {"changes": [change.to_json() for change in self.changes]}
+
+
+def diff(
+    old: Iterable[Entry], new: Iterable[Entry], fields: Fields | None = None, rivals: Mapping[str, str] | None = None
+) -> Diff:
+    """A change for every geometry and device in either, sorted as entries are.
+
+    `fields` are the new side's. An old geometry takes the default of one that it lacks, as it would in a look-up.
+    `rivals` gives, for an old device, the new one to compare it with in place of itself.
+    """
+    defaults = {
+        subject: {name: field.default for name, field in named.items() if field.default is not None}
+        for subject, named in (fields or {}).items()
+    }
+    before = {}
+    for entry in old:
+        device = rivals.get(entry.device, entry.device) if rivals else entry.device
+        before[_place(entry, device, defaults.get((entry.operation, device), {}))] = entry
+    changes = [_compare(before.pop(_place(entry, entry.device, {}), None), entry) for entry in new]
+    changes += [Change(ChangeKind.REMOVED, entry, entry, None) for entry in before.values()]
+    return Diff(tuple(sorted(changes, key=lambda change: entry_order(change.entry))))
+
+
+def _place(entry: Entry, device: str, defaults: Mapping[str, Scalar]) -> tuple[object, ...]:
+    return entry.operation, device, frozenset({**defaults, **entry.geometry}.items())
+
+
+def _conditions(entry: Entry) -> tuple[object, ...]:
+    """What two entries must share to be compared. One without its energy has a time for its score."""
+    return entry.cache, entry.objective, entry.energy_uj is None
+
+
+def _compare(old: Entry | None, new: Entry) -> Change:
+    if old is None:
+        return Change(ChangeKind.ADDED, new, None, new)
+    ratio = new.score / old.score
+    if _conditions(old) != _conditions(new) or not 0 < ratio < math.inf:
+        return Change(ChangeKind.INCOMPARABLE, new, old, new)
+    margin = 1 + max(_LEAST_NOISE, old.noise + new.noise)
+    kind = ChangeKind.SLOWER if ratio > margin else ChangeKind.FASTER if 1 / ratio > margin else ChangeKind.WITHIN_NOISE
+    return Change(kind, new, old, new, ratio)

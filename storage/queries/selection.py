@@ -1,0 +1,274 @@
+"""Which config is selected for each geometry. Needs no spec, and depends only on the set of rows in the db."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from warptune.storage.db.finals import Contest as Contest
+from warptune.storage.db.finals import ContestantSummary, FinalSummary
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.schema import FINALS, RUNS, WRONG
+from warptune.storage.lookup.published import entry_order, exact_geometry
+from warptune.tasks.core.fields import Field
+from warptune.tasks.core.records import Entry, Objective, OperationRecord
+from warptune.tasks.core.values import as_key, from_key
+
+Operations = dict[tuple[str, str], OperationRecord]  # by name and device
+Wanted = Callable[[str, str, str], bool]  # is given an operation, a device and a geometry's key
+_Candidate = tuple[str, str, str]  # solver, build, config
+
+
+class Verdict(NamedTuple):
+    """What a standing final says, given what is known now."""
+
+    final: FinalSummary
+    winner: ContestantSummary
+    default: ContestantSummary | None  # None unless it is eligible
+    eligible: list[ContestantSummary]
+    choice: ContestantSummary | None
+
+    @property
+    def upheld(self) -> bool:
+        return self.choice is self.winner
+
+
+class Selection:
+    """Selects a config for each contest of a perf-db. A contest is judged when it is first asked for."""
+
+    def __init__(self, db: PerfDb, newest: Iterable[OperationRecord] = ()) -> None:
+        """`newest` count as newer than any in the db."""
+        # Finals are read first: whatever a running writer saved before them is then seen too.
+        self.finals = db.final_summaries()
+        self._wrong = db.wrong_results()
+        self.operations = current_operations(db, newest)
+        db.report_lost((RUNS, WRONG, FINALS))
+        self._config = lru_cache(maxsize=None)(from_key)
+        self._notes = db.notes
+        self._judged: dict[Contest, list[Verdict]] = {}
+
+    def verdicts(self, contest: Contest) -> list[Verdict]:
+        """The verdicts of a contest's standing finals, best first."""
+        if contest not in self._judged:
+            self._judged[contest] = self._judge(contest)
+        return self._judged[contest]
+
+    def verdict_of(self, entry: Entry) -> Verdict:
+        """The verdict of the final that selected `entry`."""
+        return self.verdicts(Contest.of(entry))[0]
+
+    def _judge(self, contest: Contest) -> list[Verdict]:
+        operation = self.operations.get(contest.subject)
+        if operation is None:
+            return []
+        builds, wrong = operation.builds, self._wrong.get(contest.place, ())
+        verdicts = [_verdict(final, builds, wrong) for final in _standing(self.finals.get(contest, []), builds)]
+        return _best_first(verdicts) if len(verdicts) > 1 else verdicts
+
+    def objective(self, operation: str, device: str) -> str:
+        """The objective of an operation's entries on a device: the newest run's, unless that selects nothing."""
+        subject = operation, device
+        wanted = self.operations[subject].objective if subject in self.operations else Objective.TIME.value
+        held: Collection[str] = self._rival_objectives.get(subject, {}).keys() or self.objectives.get(subject, set())
+        return wanted if wanted in held or not held else min(held)
+
+    def entries(self, wanted: Wanted | None = None) -> list[Entry]:
+        """The selected entries. Those of another objective are left out, and named in the db's `notes`."""
+        entries: dict[tuple[str, str, str], Entry] = {}
+        for contest in sorted(self.finals):
+            is_wanted = (wanted is None or wanted(*contest.place)) and contest.objective == self.objective(
+                *contest.subject
+            )
+            if is_wanted and (entry := self.entry(contest)):
+                is_preferred = entry.cache == self.operations[contest.subject].cache
+                if is_preferred or contest.place not in entries:
+                    entries[contest.place] = entry
+        self._notes += [note for note in self.set_aside(wanted) if note not in self._notes]
+        return sorted(entries.values(), key=entry_order)
+
+    def set_aside(self, wanted: Wanted | None = None) -> Iterator[str]:
+        """Says where results for time are not selected, or a geometry has results only for another objective."""
+        for (operation, device), found in sorted(self._rival_objectives.items()):
+            chosen = self.objective(operation, device)
+            for other in sorted(found.keys() - {chosen}):
+                hidden = {key for key in found[other] if wanted is None or wanted(operation, device, key)}
+                lost = hidden - found[chosen]
+                if lost or (hidden and other == Objective.TIME):
+                    yield (
+                        f"{operation} on {device} is selected by {chosen}, as in its newest run. That leaves out "
+                        f"its results for {other}: {len(hidden):,} in all, {len(lost):,} with no other in their place. "
+                        f"`warptune tune --objective {other}` selects them again, without measuring them twice."
+                    )
+
+    def entry(self, contest: Contest) -> Entry | None:
+        ranked = self.verdicts(contest)
+        if not ranked or not (choice := ranked[0].choice):
+            return None
+        geometry = exact_geometry(self.operations[contest.subject].fields, from_key(contest.geometry))
+        if geometry is None:  # the fields have changed, so that no look-up could ask for it
+            return None
+        best, default = ranked[0], ranked[0].default
+        # Intervals and ties were worked out against the final's own winner, so they say nothing of a fallback.
+        interval = (default.speedup_low, default.speedup_high) if default and best.upheld else None
+        return Entry(
+            operation=contest.operation,
+            device=contest.device,
+            geometry=geometry,
+            solver=choice.solver,
+            build=choice.build,
+            config=dict(self._config(choice.config)),
+            time_us=choice.time_us,
+            default_time_us=default.time_us if default else None,
+            noise=best.final.noise if 0 < best.final.noise < math.inf else 0.0,
+            confirmed=is_confirmed(ranked),
+            cache=contest.cache,
+            speedup_interval=interval if interval and math.isfinite(sum(interval)) else None,
+            checked=best.final.checked,
+            ties=sum([contestant.tied for contestant in best.eligible]) if best.upheld else 0,
+            objective=contest.objective,
+            energy_uj=choice.energy_uj,
+            default_energy_uj=default.energy_uj if default else None,
+        )
+
+    def is_wrong(self, entry: Entry) -> bool:
+        return _candidate_of(entry) in self._wrong.get(Contest.of(entry).place, ())
+
+    def has_beaten(self, entry: Entry, other: Entry) -> bool:
+        """Whether `entry` won, or was the better, in any final that timed both."""
+        ours, theirs = _candidate_of(entry), _candidate_of(other)
+        for final in self.finals.get(Contest.of(entry), ()):
+            ranks = {one[:3]: (place != final.winner, one.score) for place, one in enumerate(final.contestants())}
+            if ours in ranks and theirs in ranks and ranks[ours] < ranks[theirs]:
+                return True
+        return False
+
+    @property
+    def fields(self) -> dict[tuple[str, str], Mapping[str, Field]]:
+        """The geometry fields, by operation and device."""
+        return {subject: record.fields for subject, record in self.operations.items()}
+
+    @cached_property
+    def objectives(self) -> Mapping[tuple[str, str], set[str]]:
+        """The objectives that have had a final, by operation and device."""
+        held = defaultdict(set)
+        for operation, device, _, _, objective in self.finals:
+            held[operation, device].add(objective)
+        return held
+
+    @cached_property
+    def _rival_objectives(self) -> Mapping[tuple[str, str], Mapping[str, set[str]]]:
+        """The geometries for which each objective selects something, where several have had finals."""
+        found: dict[tuple[str, str], dict[str, set[str]]] = {}
+        for contest in self.finals:
+            if len(self.objectives[contest.subject]) > 1 and self.entry(contest):
+                found.setdefault(contest.subject, {}).setdefault(contest.objective, set()).add(contest.geometry)
+        return found
+
+
+def is_stale(operations: Operations, operation: str, device: str, solver: str, build: str, checked: bool) -> bool:
+    """Whether a trial's solver has changed or gone since. Another tool's results never count as stale."""
+    record = operations.get((operation, device))
+    return checked and (record is None or record.builds.get(solver) != build)
+
+
+def is_confirmed(ranked: list[Verdict]) -> bool:
+    return _confirms(ranked[0], _choices(ranked) if len(ranked) > 1 else set())
+
+
+def last_finals(db: PerfDb) -> dict[Contest, FinalSummary]:
+    """The newest final of each contest, stale or not."""
+    contests = db.final_summaries()
+    started_us = {run.run: run.at_us for run in reversed(db.runs())}
+    return {
+        contest: max(finals, key=lambda one: (started_us.get(one.run, 0), one.run, one.seq))
+        for contest, finals in contests.items()
+    }
+
+
+def select(db: PerfDb) -> list[Entry]:
+    return Selection(db).entries()
+
+
+def current_operations(db: PerfDb, newest: Iterable[OperationRecord] = ()) -> Operations:
+    """The newest record of each operation and device, with the last known build of each of its solvers."""
+    records: Operations = {}
+    builds: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for record in (*(record for run in db.runs() for record in run.operations), *newest):
+        key = record.name, record.device
+        known = records.get(key)
+        if known and record.imported:
+            builds[key] = {**record.builds, **builds[key]}
+            solvers = tuple(dict.fromkeys([*known.solvers, *record.solvers]))
+            record = replace(known, solvers=solvers, parameters={**record.parameters, **known.parameters})
+        records[key] = record
+        builds[key].update(record.builds)
+    return {
+        key: replace(record, builds={solver: builds[key][solver] for solver in record.solvers if solver in builds[key]})
+        for key, record in sorted(records.items())
+    }
+
+
+def _standing(finals: Sequence[FinalSummary], builds: Mapping[str, str]) -> list[FinalSummary]:
+    current = set(builds.items())
+    valid = [final for final in finals if final.checked and final.winning_build() in current]
+    # Another tool's winners have no build of ours to go stale, and count only where we have none.
+    valid = valid or [final for final in finals if not final.checked and final.winning_build()]
+    if len(valid) < 2:
+        return valid
+    supersedes = {final.id: final.supersedes for final in finals}
+    superseded: set[str] = set()
+    waiting = [older for final in valid for older in final.supersedes]
+    while waiting:
+        if (older := waiting.pop()) not in superseded:
+            superseded.add(older)
+            waiting += supersedes.get(older, ())
+    return [final for final in valid if final.id not in superseded]
+
+
+def _verdict(final: FinalSummary, builds: Mapping[str, str], wrong: Container[_Candidate]) -> Verdict:
+    contestants = final.contestants()
+    eligible = [
+        contestant
+        for contestant in contestants
+        if (builds.get(contestant.solver) == contestant.build or not final.checked)
+        and 0 < contestant.time_us < math.inf
+        and (contestant.energy_uj is None or 0 < contestant.energy_uj < math.inf)
+        and contestant[:3] not in wrong
+    ]
+    winner = contestants[final.winner]
+    default = (
+        contestants[final.default] if final.default is not None and 0 <= final.default < len(contestants) else None
+    )
+    choice = winner if winner in eligible else min(eligible, key=_merit, default=None)
+    return Verdict(final, winner, default if default in eligible else None, eligible, choice)
+
+
+def _best_first(verdicts: list[Verdict]) -> list[Verdict]:
+    """Sorts verdicts by score, but a final in which all the choices met outranks times taken apart."""
+    choices = _choices(verdicts)
+
+    def order(verdict: Verdict) -> tuple[object, ...]:
+        merit = _merit(verdict.choice) if verdict.choice else (math.inf,)
+        return not _confirms(verdict, choices), not verdict.choice, merit, verdict.final.run, verdict.final.seq
+
+    return sorted(verdicts, key=order)
+
+
+def _choices(verdicts: list[Verdict]) -> set[_Candidate]:
+    return {verdict.choice[:3] for verdict in verdicts if verdict.choice}
+
+
+def _confirms(verdict: Verdict, choices: set[_Candidate]) -> bool:
+    return (
+        verdict.final.checked and verdict.upheld and not (choices and choices - {one[:3] for one in verdict.eligible})
+    )
+
+
+def _candidate_of(entry: Entry) -> _Candidate:
+    return entry.solver, entry.build, as_key(entry.config)
+
+
+def _merit(contestant: ContestantSummary) -> tuple[float, str, str]:
+    return contestant.score, contestant.solver, contestant.config

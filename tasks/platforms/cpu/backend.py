@@ -1,0 +1,192 @@
+"""The CPU back end: C functions through ctypes, Python functions on NumPy arrays."""
+
+import ctypes
+import mmap
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from warptune.tasks.builder.signature import c_type_of
+from warptune.tasks.compilers.c import build_timer
+from warptune.tasks.core.devices import cpu_device
+from warptune.tasks.core.errors import SetupError, describe_exception
+from warptune.tasks.core.host import largest_cache_bytes, usable_memory_bytes
+from warptune.tasks.runner.backend import Bytes, Comparison, CorruptedError, Kernel, LaunchError, Telemetry
+from warptune.tasks.spec.solvers import Launch
+from warptune.tasks.spec.tolerance import Array, floats_match
+
+_libc = ctypes.CDLL(None)
+_libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc.memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+_FENCE = 16 * mmap.PAGESIZE
+# Libraries cannot be unloaded safely, each takes five mappings, and Linux allows a process 65,530.
+MOST_LIBRARIES = 8000
+_HUGE = 4 << 20  # NumPy asks for huge pages from here on, so users' own arrays have them
+
+
+class CpuBackend:
+    sample_us = 100.0
+    max_repeats = 2000
+    quantile = 0.25  # other work on the machine only ever adds time
+    race_margin = 1.6
+
+    def __init__(self, scratch: Path, neighbours: int = 1) -> None:
+        """`neighbours`: how many ranks share this machine's memory."""
+        self.device = cpu_device()
+        cores = sorted(os.sched_getaffinity(0))
+        self.slot = f"core{'s' * (len(cores) > 1)} {','.join(map(str, cores))}"
+        self.capacity_bytes = usable_memory_bytes() // (2 * neighbours)
+        self._scratch = scratch
+        self._loaded = 0
+        self._timers: dict[tuple[str, ...], Any] = {}
+        self._rounding = ctypes.create_string_buffer(256)  # a fenv_t
+        _libc.fegetenv(self._rounding)
+
+    def allocate(self, size: int) -> Bytes:
+        """Between unmapped pages, so that a far overrun is a crash and not damage to something else."""
+        inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        try:
+            memory = mmap.mmap(-1, inner + 2 * _FENCE, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError(f"{size:,} bytes could not be allocated") from error
+        if inner >= _HUGE and Path("/sys/kernel/mm/transparent_hugepage").exists():
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        whole = np.frombuffer(memory, np.uint8)
+        _libc.mprotect(whole.ctypes.data, _FENCE, 0)
+        _libc.mprotect(whole.ctypes.data + _FENCE + inner, _FENCE, 0)
+        return whole[_FENCE : _FENCE + size]
+
+    def fill(self, array: Bytes, byte: int) -> None:
+        array.fill(byte)
+
+    def upload(self, data: Bytes, writable: bool) -> Bytes:
+        if not (writable or data.flags.writeable):  # as in Ray's object store, which this process has mapped anyway
+            return data
+        array = self.allocate(len(data))
+        array[:] = data
+        if not writable:
+            _libc.mprotect(array.ctypes.data, len(array), mmap.PROT_READ)
+        return array
+
+    def download(self, array: Array) -> Array:
+        return array
+
+    def copy(self, target: Bytes, source: Bytes) -> None:
+        target[:] = source
+
+    def comparer(self, comparisons: Sequence[Comparison]) -> Callable[[], list[int]]:
+        tests = [
+            partial(_same_bytes, one.got.ctypes.data, one.expected.ctypes.data, len(one.got))
+            if one.got.dtype == np.uint8
+            else partial(floats_match, one.got, one.expected, one.rtol, one.atol)
+            for one in comparisons
+        ]
+        # Enumerating `comparisons` keeps the arrays behind those addresses alive.
+        return lambda: [index for index, _ in enumerate(comparisons) if not tests[index]()]
+
+    def flush_caches(self) -> None:
+        self._ballast.max()
+
+    def load(self, binary: bytes) -> ctypes.CDLL:
+        self._loaded += 1
+        if self._loaded > MOST_LIBRARIES:  # the rank is replaced, and the config runs on the new one
+            raise CorruptedError(f"the process has loaded its limit of {MOST_LIBRARIES:,} libraries")
+        # The loader knows libraries by path and inode, so each gets a name of its own and stays loaded.
+        with tempfile.NamedTemporaryFile(dir=self._scratch, suffix=".so") as file, self._own_rounding():
+            file.write(binary)
+            file.flush()
+            try:
+                return ctypes.CDLL(file.name)
+            except OSError as error:
+                if os.statvfs(self._scratch).f_flag & os.ST_NOEXEC:
+                    raise SetupError(f"{self._scratch} is mounted noexec. Point TMPDIR at another disk.") from None
+                raise LaunchError(str(error).replace(file.name, "the library")) from None
+
+    def set_constant(self, module: Any, symbol: str, array: Array) -> None:
+        raise LaunchError("a CPU has no constant memory")
+
+    def bind(self, module: Any, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> Kernel:
+        try:
+            function = ctypes.cast(module[entry], ctypes.c_void_p)
+        except AttributeError:
+            raise LaunchError(
+                f'the library exports no {entry}: it must not be static, and in C++ be extern "C"'
+            ) from None
+        types = tuple(c_type_of(value) for value in arguments.values())
+        if types not in self._timers:
+            timer = self._timers[types] = self.load(build_timer(types, self._scratch)).warptune_time
+            timer.restype, timer.argtypes = ctypes.c_double, (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long)
+        held = [value if isinstance(value, np.ndarray) else np.array(value) for value in arguments.values()]
+        addresses = (ctypes.c_void_p * len(held))(*(array.ctypes.data for array in held))
+        addresses.held = held  # type: ignore[attr-defined]
+        return _CpuKernel(partial(self._timers[types], function, addresses), self._own_rounding)
+
+    def bind_python(self, call: Callable[[], object]) -> Kernel:
+        return _CpuKernel(partial(_time_python, call), self._own_rounding)
+
+    def require_room_for_programs(self) -> None:
+        pass
+
+    def energy_meter(self) -> NoReturn:
+        raise SetupError("energy is read from NVIDIA GPUs, and this is a CPU. Tune it for time.")
+
+    def telemetry(self) -> Telemetry:
+        return Telemetry()
+
+    def warnings(self) -> list[str]:
+        return []
+
+    @cached_property
+    def _ballast(self) -> Bytes:
+        return np.ones(2 * largest_cache_bytes(), np.uint8)
+
+    @contextmanager
+    def _own_rounding(self) -> Iterator[None]:
+        """A library built with -ffast-math, or a kernel, can change how this whole thread treats floats."""
+        try:
+            yield
+        finally:
+            _libc.fesetenv(self._rounding)
+
+
+class _CpuKernel:
+    is_host_bound = False
+
+    def __init__(self, time_calls: Callable[[int], float], isolate: Callable[[], Any]) -> None:
+        """`time_calls(n)` makes n calls and gives their total microseconds."""
+        self._time_calls, self._isolate = time_calls, isolate
+
+    def run(self) -> float:
+        return self.sample(1, 1, None)[0]
+
+    def sample(self, repeats: int, count: int, before: Callable[[], None] | None) -> list[float]:
+        samples = []
+        with self._isolate():
+            for _ in range(count):
+                if before:
+                    before()
+                samples.append(self._time_calls(repeats) / repeats)
+        return samples
+
+
+def _time_python(call: Callable[[], object], repeats: int) -> float:
+    try:
+        started = time.perf_counter_ns()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter_ns() - started) / 1e3
+    except MemoryError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise LaunchError(describe_exception(error)) from None
+
+
+def _same_bytes(first: int, second: int, length: int) -> bool:
+    return not _libc.memcmp(first, second, length)

@@ -1,0 +1,200 @@
+"""The back end for an NVIDIA GPU: device 0 of CUDA_VISIBLE_DEVICES. Importing this does not import CuPy."""
+
+import ctypes
+import importlib.util
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from warptune.tasks.compilers import nvrtc
+from warptune.tasks.core import cuda_driver
+from warptune.tasks.core.devices import Device, cuda_devices
+from warptune.tasks.core.errors import SetupError, describe_exception
+from warptune.tasks.core.extras import install_hint
+from warptune.tasks.platforms.cuda.compare import THREADS, Comparer
+from warptune.tasks.platforms.cuda.context import Context, Module
+from warptune.tasks.platforms.cuda.energy import CudaEnergyMeter
+from warptune.tasks.platforms.cuda.kernels import CompiledKernel, PythonKernel
+from warptune.tasks.platforms.cuda.nvml import Monitor
+from warptune.tasks.platforms.cuda.timer import MAX_REPEATS, RACE_MARGIN, SAMPLE_US, Timer
+from warptune.tasks.runner.backend import Bytes, Comparison, DeviceArray, EnergyMeter, Kernel, Telemetry
+from warptune.tasks.spec.solvers import Launch
+
+_OLDEST_CUDA = 12
+_OLDEST_GPU_OF_CUDA_13 = 75
+_SHARE_FOR_ARRAYS = 0.8  # the rest is for modules, libraries' workspaces and the reference's temporaries
+_NEARLY_ALL, _FREEING_S = 0.95, 20.0  # of a dead process's memory, and how long the driver may take to free it
+_FLUSH_TIMES_L2 = 3  # replacement is not strictly oldest-first, so once over is not enough
+
+
+def require_cuda() -> None:
+    """Raises SetupError unless this machine can run CUDA solvers. Creates no context."""
+    supported, gpus, extra = require_driver(), cuda_devices(), fitting_extra()
+    if importlib.util.find_spec("cupy") is None:
+        raise SetupError(
+            f"this machine has a GPU ({gpus[0].name}), but the `{extra}` extra is missing. {install_hint(extra)}"
+        )
+    try:
+        major, _ = nvrtc.version()
+    except SetupError:
+        raise SetupError(f"CUDA solvers need NVRTC, which is missing. {install_hint(extra)}") from None
+    toolchain = nvrtc.toolchain()
+    switch = f"Uninstall CuPy and use the `{extra}` extra. {install_hint(extra)}"
+    if driver_version() // 1000 < major:  # a cubin loads on any driver of its compiler's major version, or a later one
+        raise SetupError(
+            f"the NVIDIA driver supports {supported}, and {toolchain} needs CUDA {major}.0 "
+            f"(driver 580 or later for 13.0). {switch}"
+        )
+    for gpu in gpus:
+        if not nvrtc.supports(gpu.arch):
+            other = "Choose another GPU with CUDA_VISIBLE_DEVICES, or tune with --device cpu."
+            fix = switch if extra == "cuda12" and major > 12 else other
+            raise SetupError(f"{toolchain} cannot compile for the {gpu.name} ({gpu.arch}). {fix}")
+
+
+def require_driver() -> str:
+    """Returns the version of CUDA that it supports."""
+    if not cuda_devices():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        raise SetupError(
+            f"no NVIDIA driver or GPU was found{'' if visible is None else f' with CUDA_VISIBLE_DEVICES={visible!r}'}. "
+            "Check that nvidia-smi lists one (a container needs --gpus all), or tune with --device cpu."
+        )
+    version = driver_version()
+    supported = f"CUDA {version // 1000}.{version % 1000 // 10}"
+    if version // 1000 < _OLDEST_CUDA:
+        raise SetupError(
+            f"the NVIDIA driver supports {supported}, and warptune needs 12.0. "
+            "Install driver 525 or later, or tune with --device cpu."
+        )
+    return supported
+
+
+def fitting_extra() -> str:
+    """`cuda12` if this machine's driver or one of its GPUs is too old for CUDA 13, and otherwise `cuda`."""
+    gpus = cuda_devices()
+    is_old = gpus and (driver_version() < 13_000 or any(gpu.capability < _OLDEST_GPU_OF_CUDA_13 for gpu in gpus))
+    return "cuda12" if is_old else "cuda"
+
+
+def driver_version() -> int:
+    """13,000 for CUDA 13.0."""
+    version = ctypes.c_int()
+    cuda_driver.library().cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def gpu_slot() -> str:
+    return f"GPU {os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0].strip()}"
+
+
+class CudaBackend:
+    """See `base.Backend`."""
+
+    sample_us = SAMPLE_US
+    max_repeats = MAX_REPEATS
+    quantile = 0.5
+    race_margin = RACE_MARGIN
+
+    def __init__(self, former_bytes: int = 0) -> None:
+        """`former_bytes`: the capacity of the process that this one replaces, whose memory may not be free yet."""
+        require_cuda()
+        self.device: Device = cuda_devices()[0]
+        self.slot = gpu_slot()
+        try:
+            self._context = Context(self.device.arch)
+            self._timer = Timer(self._context)
+            gpu = self._context.cupy.cuda.Device(0)
+            self._flush_bytes = _FLUSH_TIMES_L2 * gpu.attributes["L2CacheSize"]
+            self.capacity_bytes = self._capacity(gpu, former_bytes)
+            self._monitor = Monitor(gpu.pci_bus_id)
+        except (ImportError, RuntimeError, MemoryError) as error:
+            raise SetupError(
+                f"CuPy cannot use {self.slot} ({self.device.name}): {describe_exception(error)}. Check with nvidia-smi "
+                "that no other process holds or fills it, and that only one CuPy is installed."
+            ) from error
+        self._evict = self._context.helpers.function("evict")
+        self._zeros: DeviceArray = None
+
+    def allocate(self, size: int) -> DeviceArray:
+        with self._context.errors():
+            return self._context.allocate(size)
+
+    def fill(self, array: DeviceArray, byte: int) -> None:
+        with self._context.errors():
+            array.data.memset_async(byte, array.nbytes, self._context.stream)
+
+    def upload(self, data: Bytes, writable: bool) -> DeviceArray:
+        with self._context.errors():
+            return self._context.upload(data)
+
+    def download(self, array: DeviceArray) -> npt.NDArray[Any]:
+        with self._context.errors():
+            self._context.synchronize()
+            # A spec's gpu_reference may return host values too.
+            return np.asarray(
+                array.get(self._context.stream) if isinstance(array, self._context.cupy.ndarray) else array
+            )
+
+    def copy(self, target: DeviceArray, source: DeviceArray) -> None:
+        if target.nbytes != source.nbytes:
+            raise ValueError(f"cannot copy {source.nbytes} bytes into {target.nbytes}")
+        with self._context.errors():
+            target.data.copy_from_device_async(source.data, source.nbytes, self._context.stream)
+
+    def comparer(self, comparisons: Sequence[Comparison]) -> Callable[[], list[int]]:
+        with self._context.errors():
+            return Comparer(self._context, comparisons, self.device.units)
+
+    def flush_caches(self) -> None:
+        stream = self._context.stream
+        with self._context.errors():
+            if self._zeros is None:
+                self._zeros = self._context.allocate(self._flush_bytes)
+                self._zeros.data.memset_async(0, self._flush_bytes, stream)
+            arguments = (self._zeros, np.uint64(self._flush_bytes // 16))
+            self._evict((8 * self.device.units,), (THREADS,), arguments, 0, stream)
+
+    def load(self, binary: bytes) -> Module:
+        with self._context.errors(of_candidate=True):
+            return Module(self._context.cupy, binary)
+
+    def set_constant(self, module: Module, symbol: str, array: DeviceArray) -> None:
+        with self._context.errors(of_candidate=True):
+            module.set_constant(symbol, array, self._context.stream)
+
+    def bind(self, module: Module, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> Kernel:
+        named = [one if one.entry else Launch(one.grid, one.block, one.shared, entry) for one in launches]
+        with self._context.errors(of_candidate=True):
+            return CompiledKernel(self._context, self._timer, module, named, tuple(arguments.values()))
+
+    def bind_python(self, call: Callable[[], object]) -> Kernel:
+        return PythonKernel(self._context, self._timer, call)
+
+    def require_room_for_programs(self) -> None:
+        if cuda_driver.admits_one_process(0):
+            raise SetupError(
+                f"{self.slot} is in exclusive-process mode, and warptune itself holds it for the other solvers or for "
+                "gpu_reference. Choose only outside programs with --solver, in an operation without gpu_reference."
+            )
+
+    def energy_meter(self) -> EnergyMeter:
+        return CudaEnergyMeter(self._context, self._timer, self._monitor)
+
+    def telemetry(self) -> Telemetry:
+        return self._monitor.telemetry()
+
+    def warnings(self) -> list[str]:
+        return self._monitor.warnings()
+
+    def _capacity(self, gpu: Any, former_bytes: int) -> int:
+        deadline = time.monotonic() + _FREEING_S
+        while True:
+            capacity = max(int(_SHARE_FOR_ARRAYS * gpu.mem_info[0]) - self._flush_bytes, 0)
+            if capacity >= _NEARLY_ALL * former_bytes or time.monotonic() > deadline:
+                return capacity
+            time.sleep(0.05)

@@ -1,0 +1,1 @@
+"""A rank's work on any device: checking, timing and finals."""

@@ -1,0 +1,222 @@
+"""One geometry's arrays on a rank's device: guarded, restorable and checkable."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from warptune.tasks.core.dtypes import limits_of
+from warptune.tasks.core.values import Values
+from warptune.tasks.runner.backend import Backend, Bytes, Comparison, CorruptedError, DeviceArray
+from warptune.tasks.runner.workspace import FIRST_POISON, GUARD_BYTES, Workspace
+from warptune.tasks.spec import tolerance as checking
+from warptune.tasks.spec.dataset import Dataset, custom_verdict
+from warptune.tasks.spec.operation import Operation, Out
+from warptune.tasks.spec.tolerance import Array, as_bytes, as_reals
+
+_BEFORE, _DATA, _AFTER = slice(GUARD_BYTES), slice(GUARD_BYTES, -GUARD_BYTES), slice(-GUARD_BYTES, None)
+
+
+@dataclass(frozen=True, slots=True)
+class _Frame:
+    """One array argument, as flat bytes on the device. Only `live` is ever written."""
+
+    name: str
+    live: DeviceArray  # between its guards
+    initial: DeviceArray
+    guards: DeviceArray  # what both must hold, one after the other
+    expected: DeviceArray | None  # None for an input
+
+    def protected(self) -> list[Comparison]:
+        """The parts that no kernel may write, and what they must hold."""
+        guards = [Comparison(self.live[side], self.guards[side]) for side in (_BEFORE, _AFTER)]
+        return guards if self.expected is not None else [*guards, Comparison(self.live[_DATA], self.initial)]
+
+
+class Arena:
+    """`recycled` arrays keep their addresses, so that a kernel cannot tell new inputs by their pointers."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        operation: Operation,
+        g: Values,
+        dataset: Dataset,
+        recycled: Mapping[str, DeviceArray] | None = None,
+    ) -> None:
+        self.backend, self.operation, self.g, self.dataset = backend, operation, g, dataset
+        self._frames: dict[str, _Frame] = {}
+        self._workspaces: dict[int, Workspace] = {}  # by size
+        self.arguments: dict[str, Any] = {}
+        for name, value in dataset.arguments.items():
+            self.arguments[name] = value if isinstance(value, np.generic) else self._place(name, recycled)
+        self._written = [frame for frame in self._frames.values() if frame.expected is not None]
+        self._in_place = [frame for frame in self._written if not isinstance(dataset.arguments[frame.name], Out)]
+
+        self._bounds = [(frame, part) for frame in self._frames.values() for part in frame.protected()]
+        bounds = [part for _, part in self._bounds]
+        results = [] if operation.check else [self._result(frame) for frame in self._written]
+        self._compare_bounds = backend.comparer(bounds)
+        self._compare_all = backend.comparer(bounds + results)
+        self.restore_all()
+
+    @property
+    def has_in_place(self) -> bool:
+        return bool(self._in_place)
+
+    def workspace(self, size: int) -> DeviceArray:
+        if size not in self._workspaces:
+            self._workspaces[size] = Workspace(self.backend, size)
+        return self._workspaces[size].array
+
+    def free_workspaces(self, keep: int | None = None) -> None:
+        self._workspaces = {size: one for size, one in self._workspaces.items() if size == keep}
+
+    def reset(self, workspace_poison: int = FIRST_POISON) -> None:
+        """Poisons the outputs and the workspaces, and restores the in-place arguments."""
+        self._restore(self._written)
+        for workspace in self._workspaces.values():
+            workspace.poison(workspace_poison)
+
+    def restore_in_place(self) -> None:
+        self._restore(self._in_place)
+
+    def restore_all(self) -> None:
+        """Also forgets how the arguments drift, which a wrong kernel may have taught."""
+        self._restore(list(self._frames.values()))
+        for frame, side in itertools.product(self._frames.values(), (_BEFORE, _AFTER)):
+            self.backend.copy(frame.live[side], frame.guards[side])
+        for workspace in self._workspaces.values():
+            workspace.restore_guards()
+        self.steady_repeats = 1  # calls in a row that are known not to drift
+        self.drifting_repeats: int | None = None  # and a number that is known to
+
+    def find_fault(self) -> str:
+        """What is wrong after one call that followed `reset`; empty if nothing is."""
+        fault = self._describe(self._compare_all())
+        if fault or self.operation.check is None:
+            return fault
+        after = {**self.dataset.arguments, **{frame.name: self.download(frame.name) for frame in self._written}}
+        return custom_verdict(self.operation, self.g, after, self.dataset.expected)
+
+    def find_damage(self) -> str:
+        """Like `find_fault`, after any number of calls: only the inputs and the guards."""
+        return self._describe(self._compare_bounds())
+
+    def has_drifted(self) -> bool:
+        """Whether, of several calls in a row, the later ones had other work to do than the first.
+
+        They did if they made infinities, NaNs, denormals or zeros, or changed nothing, as when sorting what is sorted.
+        """
+        pairs = [(self.download(frame.name), self.dataset.expected[frame.name]) for frame in self._in_place]
+        return all(np.array_equal(as_bytes(got), as_bytes(once)) for got, once in pairs) or any(
+            _abnormal(got) > _abnormal(once) for got, once in pairs if checking.is_float(once.dtype)
+        )
+
+    def download(self, name: str) -> Array:
+        like = self.dataset.expected.get(name, self.dataset.arguments[name])
+        array: Array = shaped(self.backend.download(self._frames[name].live[_DATA]), like)
+        return array
+
+    def overwrite(self, name: str, data: Bytes) -> None:
+        if len(data):
+            self.backend.copy(self._frames[name].live[_DATA], self.backend.upload(data, writable=False))
+
+    def give_up_arrays(self) -> dict[str, DeviceArray]:
+        """Ends this arena: frees its copies, and returns the kernel's arrays for recycling."""
+        self.free_workspaces()
+        arrays = {name: frame.live for name, frame in self._frames.items()}
+        del self._frames, self._written, self._in_place, self._bounds, self._compare_bounds, self._compare_all
+        return arrays
+
+    def _place(self, name: str, recycled: Mapping[str, DeviceArray] | None) -> DeviceArray:
+        array = self.dataset.initial(name)
+        size = array.nbytes + 2 * GUARD_BYTES
+        old = recycled.get(name) if recycled else None
+        live = old if old is not None and len(old) == size else self.backend.allocate(size)
+        expected = self.dataset.expected.get(name)
+        self._frames[name] = _Frame(
+            name,
+            live,
+            self.backend.upload(as_bytes(array), writable=False),
+            self.backend.upload(self._guards(name, array), writable=False),
+            None if expected is None else self.backend.upload(as_bytes(expected), writable=False),
+        )
+        return shaped(live[_DATA], array)
+
+    def _guards(self, name: str, array: Array) -> Bytes:
+        """Guards hold ordinary numbers that differ per array: `y[n] += x[n]` would leave a NaN as it was."""
+        rng = np.random.default_rng(list(self.dataset.arguments).index(name))
+        if checking.is_float(array.dtype):
+            real = as_reals(array).dtype
+            return as_bytes(rng.uniform(1.1, 1.9, 2 * GUARD_BYTES // real.itemsize).astype(real))
+        return rng.integers(1, 255, 2 * GUARD_BYTES, dtype=np.uint8)
+
+    def _restore(self, frames: list[_Frame]) -> None:
+        for frame in frames:
+            self.backend.copy(frame.live[_DATA], frame.initial)
+
+    def _result(self, frame: _Frame) -> Comparison:
+        assert frame.expected is not None
+        expected, tolerance = self.dataset.expected[frame.name], self.dataset.tolerances[frame.name]
+        if not checking.is_float(expected.dtype):
+            return Comparison(frame.live[_DATA], frame.expected)
+        real = as_reals(expected).dtype
+        return Comparison(frame.live[_DATA].view(real), frame.expected.view(real), tolerance.rtol, tolerance.atol)
+
+    def _describe(self, failed: list[int]) -> str:
+        """The device finds which comparisons fail; only then does the host look, to say how."""
+        for workspace in self._workspaces.values():
+            if damage := workspace.find_damage():
+                return damage
+        for index in sorted(failed):
+            if index < len(self._bounds):
+                return self._describe_damage(self._bounds[index][0])
+            if fault := self._describe_result(self._written[index - len(self._bounds)]):
+                return fault
+        return ""
+
+    def _describe_damage(self, frame: _Frame) -> str:
+        initial = self.dataset.initial(frame.name)
+        guards, live = self._guards(frame.name, initial), self.backend.download(frame.live)
+        self._require_intact(frame.initial, as_bytes(initial))
+        self._require_intact(frame.guards, guards)
+        before, after = (live[side] != guards[side] for side in (_BEFORE, _AFTER))
+        if before[0] or after[-1]:
+            raise CorruptedError(f"it wrote at least {GUARD_BYTES} bytes outside {frame.name}")
+        if after.any():
+            return f"wrote past the end of {frame.name}: {int(after.argmax())} bytes after it"
+        if before.any():
+            return f"wrote before the start of {frame.name}: {GUARD_BYTES - int(before.argmax())} bytes ahead of it"
+        element = int((live[_DATA] != as_bytes(initial)).argmax()) // initial.itemsize
+        return f"changed its input {frame.name}: first at element {element}"
+
+    def _describe_result(self, frame: _Frame) -> str:
+        name, expected = frame.name, self.dataset.expected[frame.name]
+        initial = self.dataset.initial(name)
+        self._require_intact(frame.initial, as_bytes(initial))
+        self._require_intact(frame.expected, as_bytes(expected))
+        poison = initial if isinstance(self.dataset.arguments[name], Out) else None
+        return checking.describe_mismatch(name, self.download(name), expected, self.dataset.tolerances[name], poison)
+
+    def _require_intact(self, on_device: DeviceArray, on_host: Bytes) -> None:
+        """A stray write by an earlier config must not be held against this one."""
+        if not checking.same_bytes(self.backend.download(on_device), on_host):
+            raise CorruptedError("memory outside the kernel's arguments was overwritten")
+
+
+def shaped(data: Any, like: Array) -> Any:
+    """Flat bytes, seen with the dtype, shape and order of `like`."""
+    typed = data.view(like.dtype)
+    return typed.reshape(like.shape) if like.flags.c_contiguous else typed.reshape(like.shape[::-1]).T
+
+
+def _abnormal(array: Array) -> int:
+    magnitudes = np.abs(as_reals(array))
+    limits = limits_of(magnitudes.dtype)
+    # Any long run of float16 passes through the denormals, and they cost nothing there.
+    floor = 0 if magnitudes.dtype == np.float16 else limits.tiny
+    with np.errstate(invalid="ignore"):  # bfloat16 warns of NaN
+        return int(magnitudes.size - np.count_nonzero((magnitudes >= floor) & (magnitudes <= limits.max)))

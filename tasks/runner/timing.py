@@ -1,0 +1,174 @@
+"""How many calls a sample takes, and how many samples a config gets."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from warptune.tasks.core.records import HOST_BOUND, Status
+from warptune.tasks.runner.arena import Arena
+from warptune.tasks.runner.backend import Backend, EnergyMeter, Kernel, LaunchError, Telemetry
+from warptune.tasks.runner.messages import RESTART_COST_S, TOO_SLOW_FACTOR, BenchSettings, Outcome
+from warptune.tasks.runner.watchdog import BlackBox
+
+_MORE_SAMPLES = (2, 4)  # after the first, while the config stays close to the leader
+_SAMPLING_US = 500_000  # slow kernels get fewer samples: they are less noisy too
+_FEELS_THE_CACHE_US = 20_000
+_RETAKES = 3
+_TOO_SHORT = 2  # a sample is taken again if it should have had over this many times the calls
+_THROTTLE_PAUSE_S = 0.05
+
+
+def typical(samples: Sequence[float], quantile: float) -> float:
+    return sorted(samples)[int(quantile * (len(samples) - 1) + 0.5)]
+
+
+class ThrottleWatch:
+    """Says when to repeat samples. On a card that is always throttled, repeating would only waste the night."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._vain_repeats = 0
+        self.latest = Telemetry()
+
+    def should_repeat(self) -> bool:
+        self.latest = self._backend.telemetry()
+        if not self.latest.throttle:
+            self._vain_repeats = 0
+        elif self._vain_repeats < _RETAKES:
+            self._vain_repeats += 1
+            time.sleep(_THROTTLE_PAUSE_S * self._vain_repeats)
+            return True
+        return False
+
+
+class Stopwatch:
+    """Runs and times one kernel on one arena, always under a deadline."""
+
+    def __init__(
+        self, kernel: Kernel, arena: Arena, settings: BenchSettings, box: BlackBox, throttle: ThrottleWatch
+    ) -> None:
+        self._kernel, self._arena, self._settings, self._box = kernel, arena, settings, box
+        self._backend, self._throttle = arena.backend, throttle
+        self._limit_s, self._first_call_s = settings.timeout_s, 0.0
+        self._calls, self._kernel_us = 0, 0.0
+        self._call_us = math.inf  # the fastest seen
+        self.samples: list[float] = []
+        self.samples_uj: list[float] = []
+
+    def limit_by(self, leader_us: float) -> None:
+        self._limit_s = min(self._settings.timeout_s, max(RESTART_COST_S, TOO_SLOW_FACTOR * leader_us / 1e6))
+
+    def allow_first_call(self, seconds: float) -> None:
+        """Besides the timeout."""
+        self._first_call_s = seconds
+
+    def run_once(self) -> None:
+        with self._deadline(self._first_call_s):
+            rough_us = self._kernel.run()
+        self._first_call_s = 0.0
+        self._call_us = rough_us if 0 < rough_us < math.inf else self._backend.sample_us
+
+    def warm_up(self) -> None:
+        """One untimed call, after other work has used the caches. A long kernel would not notice."""
+        if self._call_us < _FEELS_THE_CACHE_US:
+            fastest_us = self._call_us
+            self._arena.restore_in_place()
+            self.run_once()
+            self._call_us = min(self._call_us, fastest_us)
+
+    def race(self, leader_us: float | None) -> None:
+        """Samples until the config is clearly slower than the leader, or is known well enough."""
+        margin = self._backend.race_margin
+        first_call_us = self._call_us
+        self.take(1)
+        for count in _MORE_SAMPLES:
+            # On a busy CPU one sample can be slow by bad luck; the checked call is a second opinion.
+            best_us = min(*self.samples, math.inf if self._settings.cold else first_call_us)
+            if (leader_us is not None and best_us > margin * leader_us) or self._kernel_us > _SAMPLING_US:
+                return
+            self.take(count)
+            margin = math.sqrt(margin)
+
+    def take(self, count: int) -> None:
+        """Adds `count` samples. Throttled ones, and times that cannot be true, are taken again."""
+        wanted = len(self.samples) + count
+        for _ in range(_RETAKES):
+            samples = self._sample(wanted - len(self.samples))
+            while self._throttle.should_repeat():
+                samples = self._sample(wanted - len(self.samples))
+            self.samples += [sample for sample in samples if 0 < sample < math.inf]
+            if len(self.samples) == wanted:
+                return
+        raise LaunchError(f"the timer gave no usable time: it read {samples[0]} us")
+
+    def take_energy(self, meter: EnergyMeter) -> None:
+        """Adds a sample of energy. It follows one of time, which has found how many calls may run in a row."""
+        repeats = min(self._repeats(), self._arena.steady_repeats) if self._arena.has_in_place else self._repeats()
+        for _ in range(_RETAKES):
+            with self._deadline(meter.longest_s(repeats * self._call_us)):
+                energy_uj = meter.measure(self._kernel, repeats, self._call_us, self._before())
+            if 0 < energy_uj < math.inf:
+                return self.samples_uj.append(energy_uj)
+        raise LaunchError(f"the power sensor gave no usable energy: it read {energy_uj:.3g} uJ")
+
+    def outcome(self, job: int) -> Outcome:
+        telemetry = self._throttle.latest
+        return Outcome(
+            job,
+            Status.OK,
+            typical(self.samples, self._backend.quantile),
+            tuple(self.samples),
+            detail=HOST_BOUND if self._kernel.is_host_bound else "",
+            calls=self._calls,
+            kernel_s=self._kernel_us / 1e6,
+            clock_mhz=telemetry.clock_mhz,
+            temperature_c=telemetry.temperature_c,
+            throttle=",".join(telemetry.throttle),
+            energy_uj=statistics.median(self.samples_uj) if self.samples_uj else None,
+            samples_uj=tuple(self.samples_uj),
+        )
+
+    @contextmanager
+    def _deadline(self, allowance_s: float = 0.0) -> Iterator[None]:
+        self._box.arm(self._limit_s, self._limit_s == self._settings.timeout_s, allowance_s)
+        try:
+            yield
+        finally:
+            self._box.disarm()
+
+    def _sample(self, count: int) -> list[float]:
+        arena = self._arena
+        while True:
+            repeats = self._repeats()
+            with self._deadline(2e-6 * count * repeats * self._call_us):
+                samples = self._kernel.sample(repeats, count, self._before())
+            if arena.has_in_place and repeats > arena.steady_repeats:
+                if arena.has_drifted():
+                    arena.drifting_repeats = repeats
+                    continue
+                arena.steady_repeats = repeats
+            usable = [sample for sample in samples if 0 < sample < math.inf]
+            self._call_us = min([self._call_us, *usable])
+            if self._repeats() > _TOO_SHORT * repeats:
+                continue  # it was sized by a call that had stalled, so the timer's own cost is much of it
+            self._calls += count * repeats
+            self._kernel_us += repeats * sum(usable)
+            return samples
+
+    def _repeats(self) -> int:
+        if self._settings.cold:
+            return 1
+        wanted = min(self._backend.max_repeats, math.ceil(self._backend.sample_us / self._call_us))
+        drifting = self._arena.drifting_repeats
+        return wanted if drifting is None else min(wanted, max(drifting // 2, self._arena.steady_repeats))
+
+    def _before(self) -> Callable[[], None] | None:
+        if self._settings.cold:
+            return self._restore_and_flush
+        return self._arena.restore_in_place if self._arena.has_in_place else None
+
+    def _restore_and_flush(self) -> None:
+        self._arena.restore_in_place()
+        self._backend.flush_caches()

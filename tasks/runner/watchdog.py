@@ -1,0 +1,123 @@
+"""A rank's flight recorder and its deadline. Both work when the interpreter no longer does."""
+
+import ctypes
+import faulthandler
+import fcntl
+import mmap
+import os
+import signal
+import struct
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from warptune.tasks.core.records import Status
+from warptune.tasks.runner.messages import PostMortem
+
+_STATE = struct.Struct("qqqdd?")  # problem, job, jobs started, limit, deadline, limit is the timeout
+_NONE = -1
+_FATAL = "Fatal Python error: "
+_CORRUPTED = "Corrupted: "
+_LATE_ALARM_S = 1.0
+_LONGEST_DYING_S = 20.0
+
+
+class BlackBox:
+    """One per process. Its files outlive a crash, for `read_post_mortem`."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = path.parent
+        path.write_bytes(bytes(_STATE.size))
+        with path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # the mapping holds it until the process has gone
+            self._state = mmap.mmap(file.fileno(), _STATE.size)
+        self._last_words = _words_of(path).open("w")
+        self._problem, self._job, self._started = _NONE, _NONE, 0
+        self._write()
+
+    def take_over_signals(self) -> None:
+        """From here on, a passed deadline ends the process: nothing else stops C code or a GPU kernel."""
+        faulthandler.enable(self._last_words)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGALRM, self._last_words, chain=True)
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "on_exit"):
+            libc.on_exit(libc._exit, None)  # a kernel's exit() must not hang in other libraries' destructors
+
+    def working_on(self, problem: int | None) -> None:
+        self._problem, self._job = _NONE if problem is None else problem, _NONE
+        self._write()
+
+    def start(self, job: int) -> None:
+        self._started += job != self._job
+        self._job = job
+        self._write()
+
+    def arm(self, limit_s: float, is_timeout: bool, allowance_s: float = 0.0) -> None:
+        self._write(limit_s, time.time() + limit_s + allowance_s, is_timeout)
+        signal.setitimer(signal.ITIMER_REAL, limit_s + allowance_s)
+
+    def disarm(self) -> None:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        self._write()
+
+    def abandon(self, reason: str) -> NoReturn:
+        self._last_words.write(f"{_CORRUPTED}{reason}\n")
+        self._last_words.flush()
+        os._exit(1)
+
+    def _write(self, limit_s: float = 0.0, deadline: float = 0.0, is_timeout: bool = False) -> None:
+        _STATE.pack_into(self._state, 0, self._problem, self._job, self._started, limit_s, deadline, is_timeout)
+
+
+def wait_for_end(path: Path) -> None:
+    """Until the process that kept this black box has gone, and with it its hold on the device's memory."""
+    deadline = time.monotonic() + _LONGEST_DYING_S
+    while time.monotonic() < deadline:
+        try:
+            with path.open("rb") as file:
+                return fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.01)
+        except OSError:
+            return
+
+
+def read_post_mortem(path: Path, killed: bool) -> PostMortem:
+    """Reads and removes a dead rank's files. `killed`: the driver ended it, because it had gone silent."""
+    try:
+        problem, job, started, limit_s, deadline, is_timeout = _STATE.unpack(path.read_bytes())
+        words = _words_of(path).read_text(errors="replace")
+        died_at = _words_of(path).stat().st_mtime
+    except (OSError, struct.error):
+        return PostMortem()
+    path.unlink()
+    _words_of(path).unlink()
+
+    status, doubtful = Status.CRASHED, False
+    if words.startswith(_CORRUPTED):
+        detail = words.removeprefix(_CORRUPTED).strip()
+    elif words.startswith(_FATAL):
+        detail = words.splitlines()[0].removeprefix(_FATAL)
+    elif limit_s and (words or killed):
+        status = Status.TIMEOUT if is_timeout else Status.TOO_SLOW
+        reason = "the --timeout" if is_timeout else "far slower than the leader"
+        detail = f"stopped after {limit_s:.3g} s: {reason}"
+        doubtful = killed or died_at > deadline + _LATE_ALARM_S
+    elif killed:
+        detail, doubtful = "the process stopped answering", True
+    else:
+        doubtful = True
+        detail = "the process ended without a signal: it called exit(), or was killed, as for lack of memory"
+    return PostMortem(
+        job=None if job == _NONE else job,
+        problem=None if problem == _NONE else problem,
+        first=started <= 1,
+        status=status,
+        detail=detail,
+        doubtful=doubtful,
+    )
+
+
+def _words_of(path: Path) -> Path:
+    return path.with_suffix(".words")

@@ -1,0 +1,1 @@
+"""What a user writes: operations, solvers and their spaces, and the datasets that they make."""

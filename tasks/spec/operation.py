@@ -1,0 +1,111 @@
+"""An operation: what is computed, on which inputs, and what counts as right."""
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from warptune.tasks.core.calling import call_spec
+from warptune.tasks.core.errors import SpecError
+from warptune.tasks.core.fields import Field, as_field, make_geometry
+from warptune.tasks.core.values import Scalar, Values
+from warptune.tasks.spec.solvers import Solver
+
+Arrays = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Out:
+    """An argument that the kernel must fill. It starts poisoned."""
+
+    shape: int | Sequence[int]
+    dtype: Any
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Work:
+    """What one call does, from which rates and operational intensity follow."""
+
+    flops: float = 0
+    bytes: float = 0
+    points: float = 0
+
+    def __post_init__(self) -> None:
+        for name in ("flops", "bytes", "points"):
+            amount = getattr(self, name)
+            if not isinstance(amount, numbers.Real) or not 0 <= float(amount) < float("inf"):
+                raise SpecError(f"wt.Work: {name} must be a number, zero or more, not {amount!r}.")
+            object.__setattr__(self, name, float(amount))
+
+
+class Operation:
+    """See docs/specs.md. `gpu_reference` is `reference` for CuPy arrays, which GPU ranks use in its place."""
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        fields: Mapping[str, type | Scalar | Field],
+        arguments: Callable[[Values, Any], Arrays],
+        reference: Callable[[Values, Arrays], Arrays],
+        solvers: Sequence[Solver],
+        work: Callable[[Values], Work] | None = None,
+        shapes: Iterable[Mapping[str, object]] = (),
+        rtol: float | None = None,
+        atol: float | None = None,
+        check: Callable[[Values, Arrays, Arrays], object] | None = None,
+        gpu_reference: Callable[[Values, Arrays], Arrays] | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise SpecError(f"an operation's name must be text, not {name!r}.")
+        self.name = name
+        self.arguments, self.reference, self.gpu_reference = arguments, reference, gpu_reference
+        self.work, self.rtol, self.atol, self.check = work, rtol, atol, check
+        self._check_settings()
+        self.fields = self._read_fields(fields)
+        self.solvers = self._read_solvers(solvers)
+        self.shapes = self._read_shapes(shapes)
+
+    def __repr__(self) -> str:
+        return f"<Operation {self.name}: {', '.join(solver.name for solver in self.solvers)}>"
+
+    def work_of(self, g: Values) -> Work:
+        if self.work is None:
+            return Work()
+        work = call_spec(f"{self.name}: work", self.work, g)
+        if not isinstance(work, Work):
+            raise self._error(f"work must return wt.Work(flops=, bytes=, points=), not {work!r}.")
+        return work
+
+    def _error(self, text: str) -> SpecError:
+        return SpecError(f"operation {self.name!r}: {text}")
+
+    def _check_settings(self) -> None:
+        for name in ("arguments", "reference", "gpu_reference", "work", "check"):
+            function = getattr(self, name)
+            if not callable(function) and (function is not None or name in ("arguments", "reference")):
+                raise self._error(f"{name} must be a function, not {function!r}.")
+        for name in ("rtol", "atol"):
+            limit = getattr(self, name)
+            if limit is not None and not (isinstance(limit, numbers.Real) and 0 <= float(limit) < float("inf")):
+                raise self._error(f"{name} must be a number, zero or more, not {limit!r}.")
+
+    def _read_fields(self, fields: object) -> dict[str, Field]:
+        if not isinstance(fields, Mapping) or not all(isinstance(name, str) and name.isidentifier() for name in fields):
+            raise self._error("fields must be a dict from names to types, as in {'n': int}.")
+        return {name: as_field(declared) for name, declared in fields.items()}
+
+    def _read_shapes(self, shapes: object) -> list[dict[str, Scalar]]:
+        listed: list[Any] = list(shapes) if isinstance(shapes, Iterable) else [shapes]
+        if not all(isinstance(shape, Mapping) for shape in listed):
+            raise self._error("shapes must be a list of dicts, as in [{'n': 1024}].")
+        return [make_geometry(self.fields, shape, f"{self.name}, shape {n}") for n, shape in enumerate(listed, 1)]
+
+    def _read_solvers(self, solvers: object) -> tuple[Solver, ...]:
+        if not isinstance(solvers, list | tuple) or not solvers or not all(isinstance(s, Solver) for s in solvers):
+            raise self._error("solvers must be a list of at least one solver, such as wt.Cuda, wt.C or wt.Triton.")
+        names = [solver.name for solver in solvers]
+        for name in names:
+            if names.count(name) > 1:
+                raise self._error(f"two solvers are named {name!r}. Rename one.")
+        return tuple(solvers)

@@ -1,0 +1,100 @@
+"""The shapes, dtypes and orders of a geometry's arguments, learnt with a generator whose arrays take no memory."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from warptune.tasks.core.dtypes import is_number
+from warptune.tasks.core.values import Values
+from warptune.tasks.spec.operation import Operation, Out
+
+_ELEMENTWISE_DRAWS = ("random", "standard_normal", "normal", "uniform", "integers", "exponential", "lognormal")
+_SIZE_POSITIONS = dict(zip(_ELEMENTWISE_DRAWS, (0, 0, 2, 2, 2, 1, 2), strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """An array argument, without its values."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_fortran: bool = False
+    is_output: bool = False
+
+
+def outlined(arguments: Mapping[str, Any]) -> dict[str, Outline | np.generic]:
+    """Scalars stay as they are."""
+    return {name: value if is_number(value) else _outline(value) for name, value in arguments.items()}
+
+
+def outlined_without_values(operation: Operation, g: Values) -> dict[str, Outline | np.generic] | None:
+    """None if more than the arrays' values depends on random numbers."""
+    try:
+        return outlined(operation.arguments(g, HollowGenerator()))
+    except (NeedsValues, Exception, SystemExit):  # a fault of the spec shows again with a real generator
+        return None
+
+
+def _outline(array: Any) -> Outline:
+    if isinstance(array, Out):
+        return Outline(np.broadcast_shapes(array.shape), np.dtype(array.dtype), is_output=True)
+    flags = (array.sample if isinstance(array, Hollow) else array).flags
+    return Outline(array.shape, array.dtype, flags.f_contiguous and not flags.c_contiguous)
+
+
+class NeedsValues(BaseException):
+    """Not an Exception, so that a spec's own handlers let it through."""
+
+
+def _refuse(*_: object, **__: object) -> Any:
+    raise NeedsValues
+
+
+class Hollow(np.lib.mixins.NDArrayOperatorsMixin):
+    """`sample` has at most two elements along each axis, and NumPy works out dtypes and orders on it."""
+
+    def __init__(self, shape: tuple[int, ...], sample: Any) -> None:
+        self.shape, self.sample, self.dtype = shape, sample, sample.dtype
+
+    @property
+    def T(self) -> "Hollow":
+        return Hollow(self.shape[::-1], self.sample.T)
+
+    def astype(self, *arguments: Any, **options: Any) -> "Hollow":
+        return Hollow(self.shape, self.sample.astype(*arguments, **options))
+
+    def copy(self, *arguments: Any, **options: Any) -> "Hollow":
+        return Hollow(self.shape, self.sample.copy(*arguments, **options))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        (out,) = options.pop("out", (None,))[:1]
+        is_known = all(isinstance(one, Hollow) or np.isscalar(one) for one in inputs)
+        if method != "__call__" or ufunc.signature or ufunc.nout > 1 or options or not is_known:
+            raise NeedsValues
+        if out is not None:
+            return out if isinstance(out, Hollow) else _refuse()
+        shape = np.broadcast_shapes(*(one.shape for one in inputs if isinstance(one, Hollow)))
+        with np.errstate(all="ignore"):
+            return Hollow(shape, ufunc(*(one.sample if isinstance(one, Hollow) else one for one in inputs)))
+
+    __getattr__ = __array__ = __array_function__ = __getitem__ = __iter__ = __bool__ = _refuse
+
+
+class HollowGenerator:
+    def __getattr__(self, name: str) -> Callable[..., Hollow]:
+        return partial(_draw, name) if name in _SIZE_POSITIONS else _refuse()
+
+
+def _draw(name: str, *arguments: Any, size: Any = None, **options: Any) -> Hollow:
+    position = _SIZE_POSITIONS[name]
+    size = arguments[position] if len(arguments) > position else size
+    shape = () if size is None else np.broadcast_shapes(size)
+    if not shape or "out" in options:
+        raise NeedsValues
+    draw, small = getattr(np.random.default_rng(0), name), tuple(min(length, 2) for length in shape)
+    if len(arguments) > position:
+        return Hollow(shape, draw(*arguments[:position], small, *arguments[position + 1 :], **options))
+    return Hollow(shape, draw(*arguments, size=small, **options))

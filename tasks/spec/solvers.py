@@ -1,0 +1,309 @@
+"""The kinds of solver that a spec may list."""
+
+import enum
+import inspect
+import math
+import numbers
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from warptune.tasks.core.calling import call_spec
+from warptune.tasks.core.devices import Device, Kind
+from warptune.tasks.core.errors import SpecError, suggest
+from warptune.tasks.core.values import Scalar, Values
+
+_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_MAY_TAKE_DEVICE = ("applies", "valid", "workspace", "launch", "grid")
+_ESCAPES_A_MACRO = re.compile(r"[\x00-\x1f]|\\\s*$|/\*|//")
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """False, with a reason: for `applies` and `valid` to return."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Launch:
+    """How one CUDA kernel starts. `entry` names it, in a solver of several kernels."""
+
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared: int
+    entry: str | None
+
+    def __init__(
+        self, grid: int | Sequence[int], block: int | Sequence[int], shared: int = 0, entry: str | None = None
+    ) -> None:
+        if not isinstance(shared, numbers.Integral):
+            raise SpecError(f"wt.Launch: shared must be a whole number of bytes, not {shared!r}.")
+        object.__setattr__(self, "grid", _three_sizes("grid", grid))
+        object.__setattr__(self, "block", _three_sizes("block", block))
+        object.__setattr__(self, "shared", int(shared))
+        object.__setattr__(self, "entry", entry)
+
+
+@dataclass(kw_only=True, eq=False)
+class Solver:
+    """One implementation of an operation. Without a `default`, each parameter's first value is it."""
+
+    name: str
+    params: Mapping[str, Sequence[Scalar]] = field(default_factory=dict)
+    default: Mapping[str, Scalar] = field(default_factory=dict)
+    applies: Callable[..., object] | None = None  # (g)
+    valid: Callable[..., object] | None = None  # (g, c)
+    workspace: Callable[..., object] | None = None  # (g, c)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise SpecError(f"a solver's name must be text, not {self.name!r}.")
+        self._require_functions("applies", "valid", "workspace")
+        self._take_device = {name for name in _MAY_TAKE_DEVICE if _has_device_parameter(getattr(self, name, None))}
+        if not isinstance(self.params or {}, Mapping) or not isinstance(self.default or {}, Mapping):
+            raise self.error("params and default must be dicts, as in params={'tile': [8, 16]}, default={'tile': 8}.")
+        self.params = {name: self._values_of(name, values) for name, values in (self.params or {}).items()}
+        self.default_given = bool(self.default)
+        self.default = self._whole_default(self.default or {})
+
+    def runs_on(self, kind: Kind) -> bool:
+        raise NotImplementedError
+
+    def ask(self, function: str, device: Device, *arguments: Values) -> Any:
+        """Calls one of its functions, with the device if that takes one."""
+        named = {"device": device} if function in self._take_device else {}
+        return call_spec(f"solver {self.name!r}: {function}", getattr(self, function), *arguments, **named)
+
+    def refusal(self, device: Device, g: Values, c: Values | None = None) -> str:
+        """Why `applies`, or with a config `valid`, says no. Empty if it does not."""
+        name, arguments = ("applies", [g]) if c is None else ("valid", [g, c])
+        if getattr(self, name) is None or (answer := self.ask(name, device, *arguments)):
+            return ""
+        if isinstance(answer, Skip) and answer.reason:
+            return str(answer.reason)
+        code = getattr(getattr(self, name), "__code__", None)
+        place = f" ({os.path.basename(code.co_filename)}, line {code.co_firstlineno})" if code else ""
+        return f"`{name}` is false{place}"
+
+    def workspace_bytes(self, device: Device, g: Values, c: Values) -> int | None:
+        if self.workspace is None:
+            return None
+        size = self.ask("workspace", device, g, c)
+        if not isinstance(size, numbers.Integral) or not 0 <= int(size) < 2**62:
+            raise self.error(f"workspace must return a whole number of bytes, not {size!r}. Divide with //.")
+        return int(size)
+
+    def parameters(self, arguments: Mapping[str, Any], workspace: Any) -> dict[str, Any]:
+        """What its kernel is called with, given the operation's arguments."""
+        if self.workspace is None:
+            return dict(arguments)
+        if "workspace" in arguments:
+            raise self.error("it takes a workspace, and an argument has that name too. Rename the argument.")
+        return {**arguments, "workspace": workspace}
+
+    def error(self, text: str) -> SpecError:
+        return SpecError(f"solver {self.name!r}: {text}")
+
+    def _require_functions(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise self.error(f"{name} must be a function, not {getattr(self, name)!r}.")
+
+    def _values_of(self, name: str, values: object) -> tuple[Scalar, ...]:
+        if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name):
+            raise self.error(f"parameter name {name!r} must be made of letters, digits and underscores.")
+        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+            raise self.error(f"parameter {name} must be a list of values, as in [{values!r}].")
+        try:
+            plain = [as_scalar(value) for value in values]
+            if isinstance(values, set | frozenset):
+                plain.sort(key=lambda value: (isinstance(value, str), value))
+        except ValueError as error:
+            raise self.error(f"parameter {name}: {error}") from None
+        if not plain:
+            raise self.error(f"parameter {name} has no values. List at least one.")
+        return tuple({repr(value): value for value in plain}.values())
+
+    def _whole_default(self, given: Mapping[str, Scalar]) -> dict[str, Scalar]:
+        for name, value in given.items():
+            if name not in self.params:
+                raise self.error(f"the default sets {name!r}, which is no parameter. {suggest(str(name), self.params)}")
+            if value not in self.params[name]:
+                raise self.error(
+                    f"the default {name}={value!r} is outside the space. "
+                    f"Add it to params, or choose from {list(self.params[name][:20])}."
+                )
+        return {name: values[values.index(given.get(name, values[0]))] for name, values in self.params.items()}
+
+
+@dataclass(kw_only=True, eq=False)
+class CompiledSolver(Solver):
+    """A solver built from a source file, to which parameters and `defines(g)` arrive as macros."""
+
+    kind: ClassVar[Kind]
+
+    source: str | os.PathLike[str]
+    entry: str | Sequence[str]
+    flags: Sequence[str] = ()
+    defines: Callable[[Values], Mapping[str, Scalar]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_functions("defines")
+        if not isinstance(self.source, str | os.PathLike):
+            raise self.error(f"source must be the path of a file, not {self.source!r}.")
+        self.folder = callers_folder()
+        self.entries = self._texts("entry", [self.entry] if isinstance(self.entry, str) else self.entry)
+        self.flags = self._texts("flags", shlex.split(self.flags) if isinstance(self.flags, str) else self.flags or ())
+        if not self.entries:
+            raise self.error("entry must name the kernel's function.")
+        for name, values in self.params.items():
+            for value in values:
+                self.macro(name, value)
+
+    def runs_on(self, kind: Kind) -> bool:
+        return kind == self.kind
+
+    def macro(self, name: str, value: object) -> tuple[str, str]:
+        """A macro's name and text. Strings are pasted as code, so nothing in them may reach past the line."""
+        try:
+            scalar = as_scalar(value)
+        except ValueError as error:
+            raise self.error(f"macro {name}: {error}") from None
+        text = str(int(scalar) if isinstance(scalar, bool) else scalar)
+        if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name) or _ESCAPES_A_MACRO.search(text):
+            raise self.error(
+                f"{name!r}={value!r} cannot be a macro. Use a C identifier, and a value of one line "
+                "with no comment and no backslash at its end."
+            )
+        return name, text
+
+    def _texts(self, name: str, given: object) -> tuple[str, ...]:
+        if not isinstance(given, list | tuple) or not all(isinstance(item, str) and item for item in given):
+            raise self.error(f"{name} must be text or a list of texts, not {given!r}.")
+        return tuple(given)
+
+
+@dataclass(kw_only=True, eq=False)
+class C(CompiledSolver):
+    """A C function, built by the system's compiler."""
+
+    kind: ClassVar[Kind] = "cpu"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.entries) != 1 or not _IDENTIFIER.fullmatch(self.entries[0]):
+            raise self.error(f"entry must be the name of one C function, not {self.entry!r}.")
+
+
+@dataclass(kw_only=True, eq=False)
+class Cuda(CompiledSolver):
+    """One CUDA kernel, or several that run in turn with the same arguments, built by NVRTC."""
+
+    kind: ClassVar[Kind] = "cuda"
+
+    launch: Callable[..., Launch | Sequence[Launch]]  # (g, c)
+    constants: Mapping[str, str] = field(default_factory=dict)  # arguments' names, by __constant__ variable
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.launch):
+            raise self.error("launch must be a function of (g, c) that returns wt.Launch(grid=, block=).")
+        if not isinstance(self.constants, Mapping) or not all(
+            isinstance(symbol, str) and _IDENTIFIER.fullmatch(symbol) and isinstance(name, str)
+            for symbol, name in self.constants.items()
+        ):
+            raise self.error("constants must be a dict from __constant__ variables to the names of arguments.")
+
+    def parameters(self, arguments: Mapping[str, Any], workspace: Any) -> dict[str, Any]:
+        for name in self.constants.values():
+            if not getattr(arguments.get(name), "ndim", 0):
+                raise self.error(f"constants names {name!r}, which is no input array. {suggest(name, arguments)}")
+        passed = {name: value for name, value in arguments.items() if name not in self.constants.values()}
+        return super().parameters(passed, workspace)
+
+    def with_entries(self, given: Any) -> tuple[Launch, ...]:
+        """What `launch` gave, each with its entry: its own, the only one, or the one at its position."""
+        launches = list(given) if isinstance(given, list | tuple) else [given]
+        if not launches or not all(isinstance(launch, Launch) for launch in launches):
+            raise self.error(f"launch must return a wt.Launch or a list of them, not {given!r}.")
+        entries = self.entries * len(launches) if len(self.entries) == 1 else self.entries
+        if len(entries) != len(launches) and not all(launch.entry for launch in launches):
+            raise self.error(f"launch gave {len(launches)} launches for {len(entries)} entries. Set entry= on each.")
+        return tuple(
+            Launch(launch.grid, launch.block, launch.shared, launch.entry or entries[position])
+            for position, launch in enumerate(launches)
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class Python(Solver):
+    """A function, called as `call(g, c, **arguments)` with the rank's own NumPy or CuPy arrays."""
+
+    call: Callable[..., object]
+    gpu_call: Callable[..., object] | None = None  # in place of `call`, on a GPU
+    device: Kind | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.call):
+            raise self.error("call must be a function of (g, c, **arguments).")
+        self._require_functions("gpu_call")
+        if self.device not in (None, "cpu", "cuda"):
+            raise self.error(f'device must be "cpu" or "cuda", not {self.device!r}.')
+
+    def runs_on(self, kind: Kind) -> bool:
+        return self.device in (None, kind)
+
+    def call_on(self, kind: Kind) -> Callable[..., object]:
+        return self.gpu_call if kind == "cuda" and self.gpu_call else self.call
+
+
+def defines_of(solver: Solver, function: Callable[[Values], object] | None, g: Values) -> Mapping[str, Any]:
+    """What a solver's `defines` gives, if it has one."""
+    defines = call_spec(f"solver {solver.name!r}: defines", function, g) if function else {}
+    if not isinstance(defines, Mapping) or defines.keys() & solver.params.keys():
+        raise solver.error(f"defines must return a dict whose names are not parameters, not {defines!r}.")
+    return defines
+
+
+def as_scalar(value: Any) -> Scalar:
+    """A plain Python value, also for a NumPy one or an enum's member: configs must come back from JSON unchanged."""
+    value = value.value if isinstance(value, enum.Enum) and isinstance(value, int | str) else value
+    plain = value.item() if hasattr(value, "dtype") and getattr(value, "ndim", None) == 0 else value
+    if not isinstance(plain, int | float | str) or (isinstance(plain, float) and not math.isfinite(plain)):
+        raise ValueError(f"{value!r} is not an integer, a finite float, a boolean or a string.")
+    return plain
+
+
+def _has_device_parameter(function: Any) -> bool:
+    try:
+        parameter = inspect.signature(function).parameters.get("device")
+    except (TypeError, ValueError):
+        return False
+    return parameter is not None and parameter.default is parameter.empty  # a default is the spec's own value
+
+
+def _three_sizes(name: str, given: Any) -> tuple[int, int, int]:
+    sizes = list(given) if isinstance(given, Iterable) else [given]
+    if not 1 <= len(sizes) <= 3 or not all(isinstance(size, numbers.Integral) for size in sizes):
+        raise SpecError(f"wt.Launch: {name} must be one to three whole numbers, not {given!r}. Divide with //.")
+    x, y, z = (int(size) for size in [*sizes, 1, 1][:3])
+    return x, y, z
+
+
+def callers_folder(*through: str) -> Path:
+    """The folder of the file that is creating a solver; in a notebook, the current one. `through`: our modules."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") in (__name__, "dataclasses", *through):
+        frame = frame.f_back
+    file = frame.f_globals.get("__file__") if frame else None
+    return Path(file).resolve().parent if file else Path.cwd()

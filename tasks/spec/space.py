@@ -1,0 +1,100 @@
+"""A solver's configs, numbered so that a space of any size needs no list."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, cast
+
+from warptune.tasks.core.devices import Device
+from warptune.tasks.core.values import Scalar, Values, as_key, from_key
+from warptune.tasks.spec.solvers import Solver
+
+_REMEMBERED = 1 << 16
+
+
+class Space:
+    """The product of the parameters' values. The last parameter changes fastest."""
+
+    def __init__(self, params: Mapping[str, Sequence[Scalar]]) -> None:
+        self.params = {name: tuple(values) for name, values in params.items()}
+        self.size = math.prod(len(values) for values in self.params.values())
+        # By repr, since 1, 1.0 and True are equal but are different macros.
+        self._positions = {name: {repr(v): n for n, v in enumerate(values)} for name, values in self.params.items()}
+        self.values = lru_cache(_REMEMBERED)(lambda index: Values(self.config(index)))
+        self.key = lru_cache(_REMEMBERED)(lambda index: as_key(self.config(index)))
+        self.index_of_key = lru_cache(_REMEMBERED)(lambda key: self.index(from_key(key)))
+
+    def config(self, index: int) -> dict[str, Scalar]:
+        return {name: values[n] for (name, values), n in zip(self.params.items(), self.positions(index), strict=True)}
+
+    def positions(self, index: int) -> list[int]:
+        """Where each of a config's values is in its parameter's list."""
+        positions = []
+        for values in reversed(self.params.values()):
+            index, position = divmod(index, len(values))
+            positions.append(position)
+        return positions[::-1]
+
+    def index(self, config: Mapping[str, Scalar]) -> int | None:
+        """None if the config is not in this space."""
+        if config.keys() != self.params.keys():
+            return None
+        index = 0
+        for name, positions in self._positions.items():
+            position = positions.get(repr(config[name]))
+            if position is None:
+                return None
+            index = index * len(positions) + position
+        return index
+
+    def shuffled(self, seed: str) -> Iterator[int]:
+        """Every index once, in a seeded order, with memory only for those drawn so far."""
+        rng = random.Random(seed)
+        moved: dict[int, int] = {}
+        for start in range(self.size):
+            drawn = rng.randrange(start, self.size)
+            yield moved.get(drawn, drawn)
+            moved[drawn] = moved.pop(start, start)
+
+
+class Constraint:
+    """A solver's `valid`. Answers that did not depend on the geometry are remembered for all geometries."""
+
+    def __init__(self, solver: Solver, space: Space, device: Device) -> None:
+        self._solver, self._space, self._device = solver, space, device
+        self.reads_geometry = False
+        self.for_any_geometry = lru_cache(_REMEMBERED)(self._for_any_geometry)
+
+    def allows(self, g: Values, index: int) -> bool:
+        if self._solver.valid is None:
+            return True
+        if not self.reads_geometry:
+            answer = self.for_any_geometry(index)
+            if answer is not None:
+                return answer
+            self.reads_geometry = True
+        return not self._solver.refusal(self._device, g, self._space.values(index))
+
+    def _for_any_geometry(self, index: int) -> bool | None:
+        """None if it depends on the geometry."""
+        try:
+            return not self._solver.refusal(self._device, _UNREADABLE, self._space.values(index))
+        except (_GeometryRead, Exception):
+            return None
+
+
+class _GeometryRead(BaseException):
+    """Not an Exception, so that users' own handlers let it through."""
+
+
+class _Unreadable:
+    __slots__ = ()  # or vars(g) would read as empty
+
+    def _refuse(self, *_: object) -> Any:
+        raise _GeometryRead
+
+    __getattr__ = __getitem__ = __iter__ = __len__ = __contains__ = __eq__ = __hash__ = __repr__ = _refuse
+
+
+_UNREADABLE = cast(Values, _Unreadable())
