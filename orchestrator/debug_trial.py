@@ -23,9 +23,9 @@ from warptune.tasks.core.values import Scalar, value_text
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cuda.programs import gpu_backend
 from warptune.tasks.runner.backend import CorruptedError
-from warptune.tasks.runner.messages import Batch, BenchSettings, Job, Outcome, Place
-from warptune.tasks.runner.runner import Bench
-from warptune.tasks.runner.watchdog import BlackBox
+from warptune.tasks.runner.messages import Batch, DeviceSlot, Job, Outcome, RunnerSettings
+from warptune.tasks.runner.runner import Runner
+from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.spec.dataset import make_dataset
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Solver
@@ -52,13 +52,13 @@ class ForegroundTrial:
         launches, workspace = build.launches(g, self.config), build.workspace_bytes(g, self.config)
         job = Job(0, build.name, build.space.config(self.config), "binary", launches, True, workspace)
         batch = Batch(problem=0, operation=device_op.operation.name, geometry=vars(g), jobs=(job,), gang=self._gang())
-        settings = BenchSettings(timeout_s=self.options.timeout_s, cold=self.options.cold)
+        settings = RunnerSettings(timeout_s=self.options.timeout_s, cold=self.options.cold)
         fetch = partial(make_dataset, device_op.operation, g, with_reference=needs_host_reference(device_op))
         with scratch_folder() as folder:
             operations = {device_op.operation.name: device_op.operation}
             is_gpu = device_op.device.kind == "cuda"
             backend = gpu_backend(operations.values(), [build.name], folder) if is_gpu else CpuBackend(folder)
-            bench = Bench(backend, operations, settings, _NoDeadline(folder / "box"))
+            bench = Runner(backend, operations, settings, _NoDeadline(folder / "box"))
             try:
                 reports = list(bench.run(batch, {job.binary: binary}, fetch))
             except CorruptedError as error:
@@ -67,13 +67,13 @@ class ForegroundTrial:
             raise (SpecError if failure.bad_spec else SetupError)(f"{self.problem.text}: {failure.reason}")
         return next(outcome for report in reports for outcome in report.outcomes)
 
-    def _gang(self) -> tuple[Place, ...]:
+    def _gang(self) -> tuple[DeviceSlot, ...]:
         width, host = self.build.width(self.problem.g, self.config), socket.gethostname()
         if self.build.device.kind == "cpu":
-            return (Place(host),) * width
+            return (DeviceSlot(host),) * width
         if width > len(gpus := visible_gpus()):
             raise SetupError(f"this config takes {width} GPUs, and this machine has {len(gpus)}. Choose another.")
-        return tuple(Place(host, gpu) for gpu in gpus[:width])
+        return tuple(DeviceSlot(host, gpu) for gpu in gpus[:width])
 
 
 def choose(
@@ -135,7 +135,7 @@ def _ignore(_: str) -> None:
     pass
 
 
-class _NoDeadline(BlackBox):
+class _NoDeadline(Watchdog):
     """A watchdog that never fires, since a breakpoint or a profiler's replay may take any time."""
 
     def arm(self, limit_s: float, is_timeout: bool, allowance_s: float = 0.0) -> None:

@@ -24,9 +24,9 @@ from warptune.tasks.core.host import pin_process
 from warptune.tasks.core.values import Scalar, Values
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.runner.backend import Backend
-from warptune.tasks.runner.messages import Batch, BenchSettings, GeometryFailure, PostMortem, RankInfo, Report
-from warptune.tasks.runner.runner import Bench, DatasetLostError
-from warptune.tasks.runner.watchdog import BlackBox, read_post_mortem, wait_for_end
+from warptune.tasks.runner.messages import Batch, GeometryFailure, PostMortem, RankInfo, Report, RunnerSettings
+from warptune.tasks.runner.runner import DatasetLostError, Runner
+from warptune.tasks.runner.watchdog import Watchdog, read_post_mortem, wait_for_end
 from warptune.tasks.spec.dataset import Dataset, make_dataset, room_for_footprint
 
 _PR_SET_PDEATHSIG = 1
@@ -81,7 +81,7 @@ class WorkerActor:
 class RankActor:
     """Loads all that it can in `prepare` and leaves the device alone until `start`, so that it can wait as a spare."""
 
-    def prepare(self, context: NodeContext, placement: Placement, settings: BenchSettings) -> None:
+    def prepare(self, context: NodeContext, placement: Placement, settings: RunnerSettings) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = placement.gpu
         if placement.cpus:
             os.environ["OMP_NUM_THREADS"] = str(len(placement.cpus))
@@ -103,9 +103,9 @@ class RankActor:
         wait_for_end(path)
         backend = self._backend(former_bytes)  # first, so that a failure leaves the black box to the next attempt
         death = read_post_mortem(path, killed)
-        box = BlackBox(path)
+        box = Watchdog(path)
         box.take_over_signals()
-        self._bench = Bench(backend, self._operations, self._settings, box)
+        self._runner = Runner(backend, self._operations, self._settings, box)
         host = socket.gethostname()
         return RankInfo(
             device=backend.device, host=host, slot=backend.slot, capacity_bytes=backend.capacity_bytes
@@ -121,7 +121,7 @@ class RankActor:
                 raise DatasetLostError(seed) from None
             return dataset
 
-        yield from self._bench.run(batch, binaries, fetch)
+        yield from self._runner.run(batch, binaries, fetch)
 
     def _backend(self, former_bytes: int) -> Backend:
         if self._placement.kind == "cuda":

@@ -38,7 +38,7 @@ from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.core.records import Final, Record, Trial
-from warptune.tasks.runner.messages import BenchSettings
+from warptune.tasks.runner.messages import RunnerSettings
 from warptune.tasks.spec.dataset import Dataset
 
 _TICK_S = 0.1
@@ -75,7 +75,7 @@ class Driver:
         patience = max(1.0, options.timeout_s / DEFAULT_TIMEOUT_S)
         self.binaries = Binaries(self.pool, assignment.cache, self._scheduler.ledger, patience, options.retune)
         self._datasets = Datasets(self.pool, self._scheduler, assignment.datasets, patience)
-        settings = BenchSettings(
+        settings = RunnerSettings(
             timeout_s=options.timeout_s,
             cold=options.cold,
             cooldown_s=options.cooldown_s,

@@ -17,7 +17,7 @@ from warptune.orchestrator.cluster.supplies import Binaries, Datasets
 from warptune.orchestrator.cluster.worker_pool import START_LIMIT_S
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.core.errors import SetupError
-from warptune.tasks.runner.messages import FIRST_CALL_S, Batch, BenchSettings, Place, PostMortem, RankInfo, Report
+from warptune.tasks.runner.messages import FIRST_CALL_S, Batch, DeviceSlot, PostMortem, RankInfo, Report, RunnerSettings
 
 _SILENCE_S = 60.0  # for setting a geometry up, besides its kernels' own time
 _MOST_MODULES = 6000  # they are never unloaded, and a process may have 65,530 mappings
@@ -55,7 +55,7 @@ class RankPool:
         self,
         calls: PendingCalls,
         scheduler: Scheduler,
-        settings: BenchSettings,
+        settings: RunnerSettings,
         binaries: Binaries,
         datasets: Datasets,
         on_device: Callable[[RankInfo], None],
@@ -85,7 +85,7 @@ class RankPool:
         if gang:
             peers = (self._members[peer] for peer in gang)
             batch = replace(
-                batch, gang=tuple(Place(peer.host, peer.placement.gpu, peer.placement.cpus) for peer in peers)
+                batch, gang=tuple(DeviceSlot(peer.host, peer.placement.gpu, peer.placement.cpus) for peer in peers)
             )
         unsent = {job.binary for job in batch.jobs if job.binary} - member.loaded
         member.loaded |= unsent

@@ -7,8 +7,8 @@ from dataclasses import replace
 from warptune.orchestrator.scheduling.state import SearchState
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.core.records import Contestant, Final, Status
+from warptune.tasks.runner.finals import pick_winner, relative_noise, speedup
 from warptune.tasks.runner.messages import Outcome
-from warptune.tasks.runner.verdict import pick_winner, relative_noise, speedup
 from warptune.tasks.spec.solvers import Python, Solver
 
 # How many leaders, and how far behind the first they may be. A CPU's search times are noisier.

@@ -11,10 +11,9 @@ from warptune.tasks.core.dtypes import limits_of
 from warptune.tasks.core.values import Values
 from warptune.tasks.runner.backend import Backend, Bytes, Comparison, CorruptedError, DeviceArray
 from warptune.tasks.runner.workspace import FIRST_POISON, GUARD_BYTES, Workspace
-from warptune.tasks.spec import tolerance as checking
 from warptune.tasks.spec.dataset import Dataset, custom_verdict
 from warptune.tasks.spec.operation import Operation, Out
-from warptune.tasks.spec.tolerance import Array, as_bytes, as_reals
+from warptune.tasks.spec.tolerance import Array, as_bytes, as_reals, describe_mismatch, is_float, same_bytes
 
 _BEFORE, _DATA, _AFTER = slice(GUARD_BYTES), slice(GUARD_BYTES, -GUARD_BYTES), slice(-GUARD_BYTES, None)
 
@@ -36,7 +35,10 @@ class _Frame:
 
 
 class Arena:
-    """`recycled` arrays keep their addresses, so that a kernel cannot tell new inputs by their pointers."""
+    """The arguments of one geometry, with what they must hold before and after a call.
+
+    `recycled` arrays keep their addresses, so that a kernel cannot tell new inputs by their pointers.
+    """
 
     def __init__(
         self,
@@ -84,7 +86,7 @@ class Arena:
         self._restore(self._in_place)
 
     def restore_all(self) -> None:
-        """Also forgets how the arguments drift, which a wrong kernel may have taught."""
+        """Restores every array and guard, and forgets how the arguments drift, which a wrong kernel may have taught."""
         self._restore(list(self._frames.values()))
         for frame, side in itertools.product(self._frames.values(), (_BEFORE, _AFTER)):
             self.backend.copy(frame.live[side], frame.guards[side])
@@ -102,7 +104,7 @@ class Arena:
         return custom_verdict(self.operation, self.g, after, self.dataset.expected)
 
     def find_damage(self) -> str:
-        """Like `find_fault`, after any number of calls: only the inputs and the guards."""
+        """What is wrong with the inputs and the guards, after any number of calls; empty if nothing is."""
         return self._describe(self._compare_bounds())
 
     def has_drifted(self) -> bool:
@@ -112,7 +114,7 @@ class Arena:
         """
         pairs = [(self.download(frame.name), self.dataset.expected[frame.name]) for frame in self._in_place]
         return all(np.array_equal(as_bytes(got), as_bytes(once)) for got, once in pairs) or any(
-            _abnormal(got) > _abnormal(once) for got, once in pairs if checking.is_float(once.dtype)
+            _abnormal(got) > _abnormal(once) for got, once in pairs if is_float(once.dtype)
         )
 
     def download(self, name: str) -> Array:
@@ -149,7 +151,7 @@ class Arena:
     def _guards(self, name: str, array: Array) -> Bytes:
         """Guards hold ordinary numbers that differ per array: `y[n] += x[n]` would leave a NaN as it was."""
         rng = np.random.default_rng(list(self.dataset.arguments).index(name))
-        if checking.is_float(array.dtype):
+        if is_float(array.dtype):
             real = as_reals(array).dtype
             return as_bytes(rng.uniform(1.1, 1.9, 2 * GUARD_BYTES // real.itemsize).astype(real))
         return rng.integers(1, 255, 2 * GUARD_BYTES, dtype=np.uint8)
@@ -161,7 +163,7 @@ class Arena:
     def _result(self, frame: _Frame) -> Comparison:
         assert frame.expected is not None
         expected, tolerance = self.dataset.expected[frame.name], self.dataset.tolerances[frame.name]
-        if not checking.is_float(expected.dtype):
+        if not is_float(expected.dtype):
             return Comparison(frame.live[_DATA], frame.expected)
         real = as_reals(expected).dtype
         return Comparison(frame.live[_DATA].view(real), frame.expected.view(real), tolerance.rtol, tolerance.atol)
@@ -199,11 +201,11 @@ class Arena:
         self._require_intact(frame.initial, as_bytes(initial))
         self._require_intact(frame.expected, as_bytes(expected))
         poison = initial if isinstance(self.dataset.arguments[name], Out) else None
-        return checking.describe_mismatch(name, self.download(name), expected, self.dataset.tolerances[name], poison)
+        return describe_mismatch(name, self.download(name), expected, self.dataset.tolerances[name], poison)
 
     def _require_intact(self, on_device: DeviceArray, on_host: Bytes) -> None:
         """A stray write by an earlier config must not be held against this one."""
-        if not checking.same_bytes(self.backend.download(on_device), on_host):
+        if not same_bytes(self.backend.download(on_device), on_host):
             raise CorruptedError("memory outside the kernel's arguments was overwritten")
 
 

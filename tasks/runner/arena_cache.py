@@ -14,7 +14,9 @@ from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.tolerance import as_bytes
 
 
-class Residents:
+class ArenaCache:
+    """The arenas of a rank. The least recently used give way when memory is short."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._arenas: dict[int, Arena] = {}  # least recently used first
@@ -32,7 +34,7 @@ class Residents:
         return self._build(old.operation, old.g, fetch(), old.give_up_arrays())
 
     def workspace(self, arena: Arena, size: int) -> DeviceArray:
-        """Other geometries give way to it: whether a config fits must not depend on what ran before."""
+        """A workspace, to which other geometries give way: whether it fits must not depend on what ran before."""
         self._make_room(arena.dataset.footprint + size, "the copies for checking and its workspace", arena)
         try:
             return arena.workspace(size)
@@ -55,7 +57,7 @@ class Residents:
         return self._build(operation, g, dataset, recycled)
 
     def _make_room(self, needed: int, including: str, but: Arena | None = None) -> None:
-        """By counting, since a CPU grants memory that it does not have. `needed` covers `but`, which stays."""
+        """Evicts by counting, since a CPU grants memory that it does not have. `needed` covers `but`, which stays."""
         capacity = self._backend.capacity_bytes
         if needed > capacity:
             raise MemoryError(f"with {including} it needs {needed / 1e9:.3g} GB of {capacity / 1e9:.3g} GB")
@@ -64,14 +66,14 @@ class Residents:
             del self._arenas[others.pop(0)]
 
     def _evict_all(self, but: Arena | None = None) -> bool:
-        """Whether that freed any."""
+        """Evicts every arena except `but`, and says whether there was any."""
         count = len(self._arenas)
         self._arenas = {problem: arena for problem, arena in self._arenas.items() if arena is but}
         gc.collect()
         return len(self._arenas) < count
 
     def _completed(self, operation: Operation, g: Values, dataset: Dataset) -> Dataset:
-        """With the results of `gpu_reference`, if it was left to this rank."""
+        """The dataset with the results of `gpu_reference`, if it was left to this rank."""
         if dataset.expected:
             return dataset
         assert operation.gpu_reference is not None

@@ -27,7 +27,7 @@ class Comparison:
     """Two flat device arrays of one dtype and length.
 
     Bytes (uint8) must be equal. Floats match where `got == expected`, where both are NaN, or where `expected` is
-    finite and `abs(got - expected) <= atol + rtol * abs(expected)`: see `checking.mismatched`.
+    finite and `abs(got - expected) <= atol + rtol * abs(expected)`: see `tolerance.mismatched`.
     The float dtypes are float16, bfloat16, float32 and float64; complex numbers arrive as pairs of those.
     """
 

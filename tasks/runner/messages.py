@@ -16,7 +16,7 @@ FIRST_CALL_S = 60.0  # besides the timeout, for a Python solver on a GPU: CuPy a
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class BenchSettings:
+class RunnerSettings:
     timeout_s: float
     cold: bool = False
     cooldown_s: float = 0.0
@@ -33,7 +33,7 @@ class RankInfo:
     capacity_bytes: int
 
 
-class Place(NamedTuple):
+class DeviceSlot(NamedTuple):
     """A device that one rank of an outside program gets."""
 
     host: str
@@ -64,7 +64,7 @@ class Batch:
     with_energy: bool = False
     report_every_s: float = 0.1  # a crash loses what has not been reported, and each report costs the driver a call
     release: tuple[int, ...] = ()  # problems whose arrays are no longer needed
-    gang: tuple[Place, ...] = ()  # for jobs that take several devices; the rank's own is the first
+    gang: tuple[DeviceSlot, ...] = ()  # for jobs that take several devices; the rank's own is the first
 
 
 class Outcome(NamedTuple):

@@ -20,7 +20,7 @@ from warptune.tasks.programs.processes import Finished, keeper_words, read_exit,
 from warptune.tasks.programs.sections import MAX_BYTES, parse_sections
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.backend import LaunchError
-from warptune.tasks.runner.messages import BenchSettings, Outcome, Place
+from warptune.tasks.runner.messages import DeviceSlot, Outcome, RunnerSettings
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.tolerance import as_bytes
 
@@ -35,21 +35,21 @@ class ProgramError(Exception):
         self.status = status
 
 
-class ProgramWatch:
-    """A `Stopwatch` for a program. Runs are dear, so every one is checked, and every checked one is a sample."""
+class ProgramSampler:
+    """Runs and times one outside program. Runs are dear, so every one is checked, and every checked one is a sample."""
 
     def __init__(
         self,
         solver: Command,
         config: Values,
         archive: Path,
-        gang: Sequence[Place],
+        gang: Sequence[DeviceSlot],
         arena: Arena,
-        settings: BenchSettings,
+        settings: RunnerSettings,
     ) -> None:
         """Its folders are made beside `archive`. With no `gang`, it runs where this process does."""
         self._archive, self._arena, self._timeout_s = archive, arena, settings.timeout_s
-        self._places = (list(gang) or [Place(socket.gethostname())])[: solver.width(arena.g, config)]
+        self._places = (list(gang) or [DeviceSlot(socket.gethostname())])[: solver.width(arena.g, config)]
         self._hosts = [place.host for place in self._places]
         try:
             self._words = solver.run_words(arena.g, config)

@@ -13,22 +13,22 @@ from warptune.tasks.core.errors import SetupError, SpecError
 from warptune.tasks.core.records import HOST_BOUND, Status
 from warptune.tasks.core.values import Values
 from warptune.tasks.runner.arena import Arena
-from warptune.tasks.runner.arena_cache import Residents
+from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.backend import Backend, CorruptedError, EnergyMeter, Kernel, LaunchError
-from warptune.tasks.runner.finals import Watch, turns
+from warptune.tasks.runner.finals import Sampler, turns
 from warptune.tasks.runner.messages import (
     FIRST_CALL_S,
     Batch,
-    BenchSettings,
+    DeviceSlot,
     GeometryFailure,
     Job,
     Outcome,
-    Place,
     Report,
+    RunnerSettings,
 )
-from warptune.tasks.runner.program_runner import ProgramError, ProgramWatch
-from warptune.tasks.runner.timing import Stopwatch, ThrottleWatch
-from warptune.tasks.runner.watchdog import BlackBox
+from warptune.tasks.runner.program_runner import ProgramError, ProgramSampler
+from warptune.tasks.runner.timing import KernelSampler, ThrottleMonitor
+from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.runner.workspace import FIRST_POISON, SECOND_POISON
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset
@@ -39,7 +39,7 @@ _WARNINGS_EVERY_S = 5.0
 
 
 class DatasetLostError(Exception):
-    """With the dataset's seed."""
+    """A dataset went with its node. The argument is its seed."""
 
 
 class _WrongResultError(Exception):
@@ -49,27 +49,32 @@ class _WrongResultError(Exception):
 _FAILURES = (_WrongResultError, LaunchError, MemoryError, ProgramError)
 
 
-class Bench:
+class Runner:
+    """Checks and times batches of configs on one device."""
+
     def __init__(
-        self, backend: Backend, operations: Mapping[str, Operation], settings: BenchSettings, box: BlackBox
+        self, backend: Backend, operations: Mapping[str, Operation], settings: RunnerSettings, watchdog: Watchdog
     ) -> None:
-        self._backend, self._operations, self._settings, self._box = backend, operations, settings, box
-        self._residents = Residents(backend)
-        self._throttle = ThrottleWatch(backend)
+        self._backend, self._operations, self._settings, self._watchdog = backend, operations, settings, watchdog
+        self._arenas = ArenaCache(backend)
+        self._throttle = ThrottleMonitor(backend)
         self._binaries: dict[str, bytes] = {}
         self._modules: dict[str, object] = {}
         self._archives: dict[str, Path] = {}
         self._warnings: list[str] = []  # for the next report
-        self._gang: tuple[Place, ...] = ()
+        self._gang: tuple[DeviceSlot, ...] = ()
         self._meter: EnergyMeter | None = None
         self._sections: defaultdict[str, float] = defaultdict(float)
         self._section_started = self._warned_at = 0.0
 
     def run(self, batch: Batch, binaries: Mapping[str, bytes], fetch: Callable[[int], Dataset]) -> Iterator[Report]:
-        """`binaries` are those that this rank has not been sent before. `fetch` gives a dataset by its seed."""
+        """Reports on a batch as it goes.
+
+        `binaries` are those that this rank has not been sent before. `fetch` gives a dataset by its seed.
+        """
         self._binaries.update(binaries)
         self._gang = batch.gang
-        self._box.working_on(batch.problem)
+        self._watchdog.working_on(batch.problem)
         self._section_started = reported_at = time.perf_counter()
         outcomes: list[Outcome] = []
         failure = lost_dataset = None
@@ -80,23 +85,23 @@ class Bench:
                     yield self._report(outcomes)
                     outcomes, reported_at = [], time.perf_counter()
         except CorruptedError as error:
-            self._box.abandon(str(error))
+            self._watchdog.abandon(str(error))
         except DatasetLostError as error:
             lost_dataset = error.args[0]
         except (SpecError, SetupError) as error:
             failure = GeometryFailure(str(error), bad_spec=True)
         except MemoryError as error:
             failure = GeometryFailure(f"it does not fit in the device's memory: {error}".removesuffix(": "))
-        self._box.working_on(None)
+        self._watchdog.working_on(None)
         self._end_section("setup")
         yield replace(self._report(outcomes), last=True, failure=failure, lost_dataset=lost_dataset)
 
     def _steps(self, batch: Batch, fetch: Callable[[int], Dataset]) -> Iterator[Outcome | None]:
-        """None is a sign of life."""
-        self._residents.release(batch.release)
+        """The batch's outcomes, with a None between them as a sign of life."""
+        self._arenas.release(batch.release)
         self._meter = self._backend.energy_meter() if batch.with_energy else None
         operation, g = self._operations[batch.operation], Values(batch.geometry)
-        arena = self._residents.get(batch.problem, operation, g, partial(fetch, SEARCH_SEED))
+        arena = self._arenas.get(batch.problem, operation, g, partial(fetch, SEARCH_SEED))
         self._end_section("setup")
         yield None
         if batch.final:
@@ -113,22 +118,22 @@ class Bench:
     def _trial(self, job: Job, arena: Arena, leader_us: float | None) -> Outcome:
         arena.free_workspaces(keep=job.workspace)
         try:
-            watch = self._checked(job, arena, leader_us)
+            sampler = self._checked(job, arena, leader_us)
             self._end_section("check")
-            watch.race(None if job.baseline else leader_us)
-            self._take_energy(watch)
+            sampler.race(None if job.baseline else leader_us)
+            self._take_energy(sampler)
             self._end_section("timing")
             _reject(arena.find_damage(), "when it was called again, it ")
-            outcome = watch.outcome(job.id)
+            outcome = sampler.outcome(job.id)
             if outcome.detail == HOST_BOUND:
                 self._warnings.append(
                     f"some times of {arena.operation.name}'s solver {job.solver} are host-bound, so speed-ups over it "
                     "include Python's own time. `show --trials` marks them."
                 )
             may_lead = leader_us is None or (outcome.time_us or 0) < leader_us or self._meter is not None
-            if isinstance(watch, Stopwatch) and may_lead:
+            if isinstance(sampler, KernelSampler) and may_lead:
                 # A kernel that works only once looks very fast, and as the leader it would cut the others short.
-                _check(watch, arena, "when it was called again, ")
+                _check(sampler, arena, "when it was called again, ")
             return outcome
         except _FAILURES as error:
             return self._failed(job, arena, error)
@@ -137,67 +142,67 @@ class Bench:
 
     def _final(self, batch: Batch, arena: Arena, fetch_fresh: Callable[[], Dataset]) -> Iterator[Outcome | None]:
         jobs = {job.id: job for job in batch.jobs}
-        watches: dict[int, Watch] = {}
+        samplers: dict[int, Sampler] = {}
         failures: list[Outcome] = []
 
         def attempt(job: Job, step: Callable[[Job], object]) -> None:
             try:
                 step(job)
             except _FAILURES as error:
-                watches.pop(job.id, None)
+                samplers.pop(job.id, None)
                 failures.append(self._failed(job, arena, error))
             self._end_section("finals")
 
         def sample(job: Job) -> None:
-            self._box.start(job.id)
+            self._watchdog.start(job.id)
             if not self._settings.cold:
-                watches[job.id].warm_up()
-            watches[job.id].take(1)
-            self._take_energy(watches[job.id])
+                samplers[job.id].warm_up()
+            samplers[job.id].take(1)
+            self._take_energy(samplers[job.id])
             _reject(arena.find_damage(), "in the final, it ")
             self._cool_down()
 
         for job in batch.jobs:
-            attempt(job, lambda job: watches.update({job.id: self._checked(job, arena, None)}))
+            attempt(job, lambda job: samplers.update({job.id: self._checked(job, arena, None)}))
             yield None
-        for job_id in turns(watches) if watches else ():
+        for job_id in turns(samplers) if samplers else ():
             attempt(jobs[job_id], sample)
             yield None
 
-        self._box.working_on(batch.problem)
-        arena = self._residents.refill(batch.problem, fetch_fresh)
+        self._watchdog.working_on(batch.problem)
+        arena = self._arenas.refill(batch.problem, fetch_fresh)
         self._end_section("setup")
-        for job_id in list(watches):
+        for job_id in list(samplers):
             attempt(jobs[job_id], lambda job: self._checked(job, arena, None, "on fresh inputs after its timing, "))
             yield None
         yield from failures
-        yield from (watch.outcome(job_id) for job_id, watch in watches.items())
+        yield from (sampler.outcome(job_id) for job_id, sampler in samplers.items())
 
-    def _checked(self, job: Job, arena: Arena, leader_us: float | None, when: str = "") -> Watch:
-        """A stopwatch for a config that has just given the right result."""
-        self._box.start(job.id)
+    def _checked(self, job: Job, arena: Arena, leader_us: float | None, when: str = "") -> Sampler:
+        """A sampler for a config that has just given the right result."""
+        self._watchdog.start(job.id)
         solver = next(solver for solver in arena.operation.solvers if solver.name == job.solver)
         if isinstance(solver, Command):
             self._backend.require_room_for_programs()
             archive = self._archive(job.binary)
-            program = ProgramWatch(solver, Values(job.config), archive, self._gang, arena, self._settings)
+            program = ProgramSampler(solver, Values(job.config), archive, self._gang, arena, self._settings)
             _check(program, arena, when)
             return program
-        watch = Stopwatch(self._kernel(solver, job, arena), arena, self._settings, self._box, self._throttle)
+        sampler = KernelSampler(self._kernel(solver, job, arena), arena, self._settings, self._watchdog, self._throttle)
         # A Python solver's first call may compile or load a library, which says nothing of its speed.
         if isinstance(solver, Python):
-            watch.allow_first_call(FIRST_CALL_S if self._backend.device.kind == "cuda" else 0.0)
+            sampler.allow_first_call(FIRST_CALL_S if self._backend.device.kind == "cuda" else 0.0)
         elif leader_us is not None and not job.baseline:
-            watch.limit_by(leader_us)
-        _check(watch, arena, when)
-        return watch
+            sampler.limit_by(leader_us)
+        _check(sampler, arena, when)
+        return sampler
 
-    def _take_energy(self, watch: Watch) -> None:
-        if self._meter and isinstance(watch, Stopwatch):
-            watch.take_energy(self._meter)
+    def _take_energy(self, sampler: Sampler) -> None:
+        if self._meter and isinstance(sampler, KernelSampler):
+            sampler.take_energy(self._meter)
 
     def _kernel(self, solver: Solver, job: Job, arena: Arena) -> Kernel:
-        workspace = None if job.workspace is None else self._residents.workspace(arena, job.workspace)
+        workspace = None if job.workspace is None else self._arenas.workspace(arena, job.workspace)
         arguments = solver.parameters(arena.arguments, workspace)
         if isinstance(solver, Python):
             call = solver.call_on(self._backend.device.kind)
@@ -210,17 +215,17 @@ class Bench:
 
     def _module(self, binary: str) -> Any:
         if binary not in self._modules:
-            self._box.arm(self._settings.timeout_s, is_timeout=True)  # loading runs a library's constructors
+            self._watchdog.arm(self._settings.timeout_s, is_timeout=True)  # loading runs a library's constructors
             try:
                 self._modules[binary] = self._backend.load(self._binaries[binary])
             finally:
-                self._box.disarm()
+                self._watchdog.disarm()
             del self._binaries[binary]
         return self._modules[binary]
 
     def _archive(self, binary: str) -> Path:
         if binary not in self._archives:
-            path = Path(tempfile.mkdtemp(dir=self._box.folder), "program.tar")
+            path = Path(tempfile.mkdtemp(dir=self._watchdog.folder), "program.tar")
             path.write_bytes(self._binaries[binary])
             self._archives[binary] = path
             del self._binaries[binary]
@@ -254,9 +259,9 @@ class Bench:
         return Report(outcomes=tuple(outcomes), sections=dict(sections), warnings=tuple(warnings))
 
 
-def _check(watch: Watch, arena: Arena, when: str) -> None:
+def _check(sampler: Sampler, arena: Arena, when: str) -> None:
     arena.reset(SECOND_POISON if when else FIRST_POISON)
-    watch.run_once()
+    sampler.run_once()
     _reject(arena.find_fault(), when)
 
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from warptune.tasks.core.records import HOST_BOUND, Status
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.backend import Backend, EnergyMeter, Kernel, LaunchError, Telemetry
-from warptune.tasks.runner.messages import RESTART_COST_S, TOO_SLOW_FACTOR, BenchSettings, Outcome
-from warptune.tasks.runner.watchdog import BlackBox
+from warptune.tasks.runner.messages import RESTART_COST_S, TOO_SLOW_FACTOR, Outcome, RunnerSettings
+from warptune.tasks.runner.watchdog import Watchdog
 
 _MORE_SAMPLES = (2, 4)  # after the first, while the config stays close to the leader
 _SAMPLING_US = 500_000  # slow kernels get fewer samples: they are less noisy too
@@ -24,7 +24,7 @@ def typical(samples: Sequence[float], quantile: float) -> float:
     return sorted(samples)[int(quantile * (len(samples) - 1) + 0.5)]
 
 
-class ThrottleWatch:
+class ThrottleMonitor:
     """Says when to repeat samples. On a card that is always throttled, repeating would only waste the night."""
 
     def __init__(self, backend: Backend) -> None:
@@ -43,13 +43,13 @@ class ThrottleWatch:
         return False
 
 
-class Stopwatch:
+class KernelSampler:
     """Runs and times one kernel on one arena, always under a deadline."""
 
     def __init__(
-        self, kernel: Kernel, arena: Arena, settings: BenchSettings, box: BlackBox, throttle: ThrottleWatch
+        self, kernel: Kernel, arena: Arena, settings: RunnerSettings, watchdog: Watchdog, throttle: ThrottleMonitor
     ) -> None:
-        self._kernel, self._arena, self._settings, self._box = kernel, arena, settings, box
+        self._kernel, self._arena, self._settings, self._watchdog = kernel, arena, settings, watchdog
         self._backend, self._throttle = arena.backend, throttle
         self._limit_s, self._first_call_s = settings.timeout_s, 0.0
         self._calls, self._kernel_us = 0, 0.0
@@ -61,7 +61,7 @@ class Stopwatch:
         self._limit_s = min(self._settings.timeout_s, max(RESTART_COST_S, TOO_SLOW_FACTOR * leader_us / 1e6))
 
     def allow_first_call(self, seconds: float) -> None:
-        """Besides the timeout."""
+        """Gives the next call this long besides the timeout."""
         self._first_call_s = seconds
 
     def run_once(self) -> None:
@@ -132,11 +132,11 @@ class Stopwatch:
 
     @contextmanager
     def _deadline(self, allowance_s: float = 0.0) -> Iterator[None]:
-        self._box.arm(self._limit_s, self._limit_s == self._settings.timeout_s, allowance_s)
+        self._watchdog.arm(self._limit_s, self._limit_s == self._settings.timeout_s, allowance_s)
         try:
             yield
         finally:
-            self._box.disarm()
+            self._watchdog.disarm()
 
     def _sample(self, count: int) -> list[float]:
         arena = self._arena

@@ -1,4 +1,4 @@
-"""A rank's flight recorder and its deadline. Both work when the interpreter no longer does."""
+"""A rank's deadline and its record of what it is doing. Both work when the interpreter no longer does."""
 
 import ctypes
 import faulthandler
@@ -22,8 +22,8 @@ _LATE_ALARM_S = 1.0
 _LONGEST_DYING_S = 20.0
 
 
-class BlackBox:
-    """One per process. Its files outlive a crash, for `read_post_mortem`."""
+class Watchdog:
+    """Ends its process at a deadline. Its files outlive a crash, for `read_post_mortem`."""
 
     def __init__(self, path: Path) -> None:
         self.folder = path.parent
@@ -31,15 +31,15 @@ class BlackBox:
         with path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)  # the mapping holds it until the process has gone
             self._state = mmap.mmap(file.fileno(), _STATE.size)
-        self._last_words = _words_of(path).open("w")
+        self._crash_log = _crash_log_of(path).open("w")
         self._problem, self._job, self._started = _NONE, _NONE, 0
         self._write()
 
     def take_over_signals(self) -> None:
         """From here on, a passed deadline ends the process: nothing else stops C code or a GPU kernel."""
-        faulthandler.enable(self._last_words)
+        faulthandler.enable(self._crash_log)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        faulthandler.register(signal.SIGALRM, self._last_words, chain=True)
+        faulthandler.register(signal.SIGALRM, self._crash_log, chain=True)
         libc = ctypes.CDLL(None)
         if hasattr(libc, "on_exit"):
             libc.on_exit(libc._exit, None)  # a kernel's exit() must not hang in other libraries' destructors
@@ -62,8 +62,8 @@ class BlackBox:
         self._write()
 
     def abandon(self, reason: str) -> NoReturn:
-        self._last_words.write(f"{_CORRUPTED}{reason}\n")
-        self._last_words.flush()
+        self._crash_log.write(f"{_CORRUPTED}{reason}\n")
+        self._crash_log.flush()
         os._exit(1)
 
     def _write(self, limit_s: float = 0.0, deadline: float = 0.0, is_timeout: bool = False) -> None:
@@ -71,7 +71,7 @@ class BlackBox:
 
 
 def wait_for_end(path: Path) -> None:
-    """Until the process that kept this black box has gone, and with it its hold on the device's memory."""
+    """Waits until the process that kept this state file has gone, and with it its hold on the device's memory."""
     deadline = time.monotonic() + _LONGEST_DYING_S
     while time.monotonic() < deadline:
         try:
@@ -87,12 +87,12 @@ def read_post_mortem(path: Path, killed: bool) -> PostMortem:
     """Reads and removes a dead rank's files. `killed`: the driver ended it, because it had gone silent."""
     try:
         problem, job, started, limit_s, deadline, is_timeout = _STATE.unpack(path.read_bytes())
-        words = _words_of(path).read_text(errors="replace")
-        died_at = _words_of(path).stat().st_mtime
+        words = _crash_log_of(path).read_text(errors="replace")
+        died_at = _crash_log_of(path).stat().st_mtime
     except (OSError, struct.error):
         return PostMortem()
     path.unlink()
-    _words_of(path).unlink()
+    _crash_log_of(path).unlink()
 
     status, doubtful = Status.CRASHED, False
     if words.startswith(_CORRUPTED):
@@ -119,5 +119,5 @@ def read_post_mortem(path: Path, killed: bool) -> PostMortem:
     )
 
 
-def _words_of(path: Path) -> Path:
+def _crash_log_of(path: Path) -> Path:
     return path.with_suffix(".words")

@@ -33,7 +33,7 @@ from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.runner.arena import Arena
-from warptune.tasks.runner.arena_cache import Residents
+from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.workspace import FIRST_POISON, SECOND_POISON
 from warptune.tasks.spec.dataset import SEARCH_SEED, make_dataset, require_working_check
 from warptune.tasks.spec.space import Space
@@ -99,7 +99,7 @@ def check_on_gpu(operation, solver, shapes, config=None):
     for g in geometries:
         fetch = functools.partial(make_dataset, operation, g, SEARCH_SEED, operation.gpu_reference is None)
         module = build.is_compiled and _binary(build, build.defines(g), index)
-        _check_twice(Residents(backend).get(0, operation, g, fetch), build, index, module)
+        _check_twice(ArenaCache(backend).get(0, operation, g, fetch), build, index, module)
     return len(geometries)
 
 

@@ -1,4 +1,4 @@
-"""A CPU rank in the test's own process: the real compiler, back end and `Bench`, with no Ray."""
+"""A CPU rank in the test's own process: the real compiler, back end and `Runner`, with no Ray."""
 
 from functools import partial
 
@@ -8,9 +8,9 @@ import warptune as wt
 from warptune.tasks.builder.builds import Build
 from warptune.tasks.builder.compile import Workshop
 from warptune.tasks.platforms.cpu.backend import CpuBackend
-from warptune.tasks.runner.messages import Batch, BenchSettings, Job
-from warptune.tasks.runner.runner import Bench
-from warptune.tasks.runner.watchdog import BlackBox
+from warptune.tasks.runner.messages import Batch, Job, RunnerSettings
+from warptune.tasks.runner.runner import Runner
+from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.spec.dataset import make_dataset
 
 
@@ -18,7 +18,7 @@ class AbandonedError(Exception):
     pass
 
 
-class HarmlessBox(BlackBox):
+class HarmlessWatchdog(Watchdog):
     """Notes its deadlines, and never ends the process."""
 
     def __init__(self, path):
@@ -65,10 +65,10 @@ def doubling(solver, size=1000, **settings):
 
 class Rank:
     def __init__(self, folder, operation, backend=None, box=None, **settings):
-        self.backend, self.box = backend or CpuBackend(folder), box or HarmlessBox(folder / "box")
+        self.backend, self.box = backend or CpuBackend(folder), box or HarmlessWatchdog(folder / "box")
         self._operation, self._workshop = operation, Workshop(folder / "workshop")
         self._build = Build(operation, operation.solvers[0], self.backend.device)
-        self._bench = Bench(self.backend, {"op": operation}, BenchSettings(**{"timeout_s": 30} | settings), self.box)
+        self._runner = Runner(self.backend, {"op": operation}, RunnerSettings(**{"timeout_s": 30} | settings), self.box)
 
     def reports(self, configs=None, baseline=False, problem=0, **batch):
         build, jobs, binaries = self._build, [], {}
@@ -80,7 +80,7 @@ class Rank:
             workspace = build.workspace_bytes(wt.Values({}), config)
             jobs.append(Job(config, build.name, build.space.config(config), str(config), (), baseline, workspace))
         batch = Batch(problem=problem, operation="op", geometry={}, jobs=tuple(jobs), **batch)
-        return list(self._bench.run(batch, binaries, partial(make_dataset, self._operation, wt.Values({}))))
+        return list(self._runner.run(batch, binaries, partial(make_dataset, self._operation, wt.Values({}))))
 
     def run(self, *configs, **batch):
         """Outcomes, in the order of the configs."""

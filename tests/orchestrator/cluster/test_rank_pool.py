@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 
 from warptune.orchestrator.cluster import rank_pool
 from warptune.orchestrator.cluster.placement import Placement
-from warptune.tasks.runner.messages import Batch, BenchSettings, Outcome, PostMortem, Report
+from warptune.tasks.runner.messages import Batch, Outcome, PostMortem, Report, RunnerSettings
 
 FAILED = Report(outcomes=(Outcome(0, "crashed"),), last=True)
 BATCH = Batch(problem=0, operation="op", geometry={}, jobs=())
@@ -31,7 +31,7 @@ def test_roll_call_holds_back_only_its_leaders_report(monkeypatch, ending):
     monkeypatch.setattr(rank_pool, "ray", Mock(spec=["remote", "kill"]))  # nothing that waits
     monkeypatch.setattr(rank_pool, "start_actor", start_actor)
     monkeypatch.setattr(rank_pool, "time", clock)
-    pool = rank_pool.RankPool(calls, scheduler, BenchSettings(timeout_s=30), Mock(), Mock(), Mock())
+    pool = rank_pool.RankPool(calls, scheduler, RunnerSettings(timeout_s=30), Mock(), Mock(), Mock())
     for node in "abc":
         pool.add(node, node, None, Placement(kind="cpu"))
     leader, peer, other = actors

@@ -19,7 +19,7 @@ from warptune.tasks.builder.compile import Workshop
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.programs import mpi
-from warptune.tasks.runner.messages import Place
+from warptune.tasks.runner.messages import DeviceSlot
 
 PRELUDE = """
 import array, json, os, signal, subprocess, sys, time
@@ -46,7 +46,7 @@ def program(*bodies, **settings):
 
 def gang_of(width):
     cpus = sorted(os.sched_getaffinity(0))
-    return tuple(Place("here", cpus=(cpus[rank % len(cpus)],)) for rank in range(width))
+    return tuple(DeviceSlot("here", cpus=(cpus[rank % len(cpus)],)) for rank in range(width))
 
 
 def survivors(log):
@@ -209,7 +209,7 @@ def test_a_gang_across_hosts_needs_a_shared_folder_and_tells_the_launcher(tmp_pa
         launcher=lambda hosts: told.append(hosts) or mpi.default_launcher(["here"] * len(hosts)),
     )
     monkeypatch.setenv("UCX_TLS", "^tcp")
-    rank, gang = Rank(tmp_path, doubling(solver)), (Place("a"), Place("b"))
+    rank, gang = Rank(tmp_path, doubling(solver)), (DeviceSlot("a"), DeviceSlot("b"))
     assert "Set WARPTUNE_SHARED_DIR" in rank.reports(gang=gang)[-1].failure.reason
     (tmp_path / "shared").mkdir()
     monkeypatch.setenv("WARPTUNE_SHARED_DIR", str(tmp_path / "shared"))

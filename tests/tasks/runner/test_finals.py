@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from warptune.tasks.runner import finals as final_rounds
-from warptune.tasks.runner.verdict import fastest, pick_winner, relative_noise, speedup
+from warptune.tasks.runner.finals import fastest, pick_winner, relative_noise, speedup
 
 
 def final(times, noise):

@@ -9,10 +9,10 @@ from warptune.tasks.runner.watchdog import read_post_mortem
 
 RANK = """
 import ctypes, os, pathlib, resource, sys
-from warptune.tasks.runner.watchdog import BlackBox
+from warptune.tasks.runner.watchdog import Watchdog
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 libc = ctypes.PyDLL(sys.argv[2])  # keeps the interpreter's lock, so that no Python handler could run
-box = BlackBox(pathlib.Path(sys.argv[1]))
+box = Watchdog(pathlib.Path(sys.argv[1]))
 box.take_over_signals()
 box.working_on(4)
 box.start(7)

@@ -17,7 +17,7 @@ from triton.runtime.jit import MockTensor
 
 import warptune as wt
 from support import stub_gpu
-from support.cpu_rank import HarmlessBox
+from support.cpu_rank import HarmlessWatchdog
 from support.gpus import to_device
 from support.projects import alive, descendants, wait_until
 from support.triton_kernels import EXAMPLE, parameter_sizes, pretend_gpu, section, shift, shift_arguments, shifting
@@ -28,8 +28,8 @@ from warptune.tasks.compilers import nvrtc
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.platforms.cuda.backend import CudaBackend
-from warptune.tasks.runner.messages import Batch, BenchSettings, Job
-from warptune.tasks.runner.runner import Bench
+from warptune.tasks.runner.messages import Batch, Job, RunnerSettings
+from warptune.tasks.runner.runner import Runner
 from warptune.tasks.spec.dataset import make_dataset
 from warptune.tasks.spec.loading import load_spec
 from warptune.tasks.triton import compat, compiler, packing
@@ -429,7 +429,7 @@ def test_a_rank_and_a_program_launch_it_as_the_compiler_asks(workshop, monkeypat
     binaries = {name: compiled.binary.replace(b"256 0 0", one, 1) for name, one in needs.items()}
     launches = pickle.loads(pickle.dumps(build.launches(N, 0)))
     jobs = tuple(Job(n, "triton", {}, name, launches, True) for n, name in enumerate(needs))
-    bench = Bench(CudaBackend(), {"shift": operation}, BenchSettings(timeout_s=5), HarmlessBox(tmp_path / "box"))
+    bench = Runner(CudaBackend(), {"shift": operation}, RunnerSettings(timeout_s=5), HarmlessWatchdog(tmp_path / "box"))
 
     batch = Batch(problem=0, operation="shift", geometry=dict(N), jobs=jobs)
     reports = bench.run(batch, binaries, functools.partial(make_dataset, operation, N))

@@ -1,4 +1,4 @@
-"""Energy per call, through `Bench` and the CUDA back end, on a stub GPU whose true energy is known."""
+"""Energy per call, through `Runner` and the CUDA back end, on a stub GPU whose true energy is known."""
 
 import functools
 import sys
@@ -8,11 +8,11 @@ import pytest
 
 import warptune as wt
 from support import stub_gpu
-from support.cpu_rank import HarmlessBox, Rank, doubling, python_solver
+from support.cpu_rank import HarmlessWatchdog, Rank, doubling, python_solver
 from support.gpus import compile_cuda
 from warptune.tasks.platforms.cuda.backend import CudaBackend
-from warptune.tasks.runner.messages import Batch, BenchSettings, Job
-from warptune.tasks.runner.runner import Bench
+from warptune.tasks.runner.messages import Batch, Job, RunnerSettings
+from warptune.tasks.runner.runner import Runner
 from warptune.tasks.spec.dataset import make_dataset
 
 SOURCE = 'extern "C" __global__ void kernel(float* y) { y[0] = 0; }'
@@ -49,7 +49,7 @@ def run(tmp_path, gpu, *kernels, in_place=False, **batch):
         solvers=[wt.Cuda(name="k", source="k.cu", entry="kernel", launch=print)],
     )
     jobs = tuple(Job(n, "k", {}, "hash", (wt.Launch(1, n + 1),), False) for n in range(len(kernels)))
-    bench = Bench(CudaBackend(), {"op": operation}, BenchSettings(timeout_s=5), HarmlessBox(tmp_path / "box"))
+    bench = Runner(CudaBackend(), {"op": operation}, RunnerSettings(timeout_s=5), HarmlessWatchdog(tmp_path / "box"))
     batch = Batch(problem=0, operation="op", geometry={}, jobs=jobs, report_every_s=99, **{"with_energy": True} | batch)
     return list(bench.run(batch, {"hash": binary()}, functools.partial(make_dataset, operation, wt.Values({}))))[-1]
 

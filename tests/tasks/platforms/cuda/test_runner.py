@@ -1,4 +1,4 @@
-"""Real specs through `Bench` and the CUDA back end, on a stub GPU."""
+"""Real specs through `Runner` and the CUDA back end, on a stub GPU."""
 
 import functools
 from pathlib import Path
@@ -11,9 +11,9 @@ from warptune.tasks.builder.builds import Build
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.core.values import Values
 from warptune.tasks.platforms.cuda.backend import CudaBackend
-from warptune.tasks.runner.messages import Batch, BenchSettings, Job
-from warptune.tasks.runner.runner import Bench
-from warptune.tasks.runner.watchdog import BlackBox
+from warptune.tasks.runner.messages import Batch, Job, RunnerSettings
+from warptune.tasks.runner.runner import Runner
+from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.spec.dataset import make_dataset
 from warptune.tasks.spec.loading import load_spec
 
@@ -25,7 +25,7 @@ class AbandonedError(Exception):
     pass
 
 
-class Box(BlackBox):
+class Box(Watchdog):
     """Ends the batch and not the test's process."""
 
     def arm(self, *_, **__):
@@ -44,8 +44,8 @@ def gpu(monkeypatch):
 
 
 def run_batch(tmp_path, operation, g, jobs, binaries, final=False, cold=False):
-    bench = Bench(
-        CudaBackend(), {operation.name: operation}, BenchSettings(timeout_s=5, cold=cold), Box(tmp_path / "box")
+    bench = Runner(
+        CudaBackend(), {operation.name: operation}, RunnerSettings(timeout_s=5, cold=cold), Box(tmp_path / "box")
     )
     batch = Batch(problem=0, operation=operation.name, geometry=dict(g), jobs=tuple(jobs), final=final)
     fetch = functools.partial(make_dataset, operation, g, with_reference=operation.gpu_reference is None)

@@ -7,14 +7,14 @@ import pytest
 
 import warptune as wt
 from support import stub_gpu
-from support.cpu_rank import HarmlessBox, Rank, operation, python_solver
+from support.cpu_rank import HarmlessWatchdog, Rank, operation, python_solver
 from support.gpus import compile_cuda
 from warptune.tasks.core.records import HOST_BOUND
 from warptune.tasks.platforms.cuda import timer as cuda_timer
 from warptune.tasks.platforms.cuda.backend import CudaBackend
 from warptune.tasks.runner.arena import Arena
-from warptune.tasks.runner.messages import FIRST_CALL_S, BenchSettings
-from warptune.tasks.runner.timing import Stopwatch, ThrottleWatch
+from warptune.tasks.runner.messages import FIRST_CALL_S, RunnerSettings
+from warptune.tasks.runner.timing import KernelSampler, ThrottleMonitor
 from warptune.tasks.spec.dataset import make_dataset
 
 SOURCE = 'extern "C" __global__ void lasting(float us) {}'
@@ -54,7 +54,9 @@ def test_stall_in_the_checked_call_leaves_the_time_true(gpu, backend, module, tm
     op, g = zeroing(lambda: None), wt.Values({})
     arena = Arena(backend, op, g, make_dataset(op, g, 0))
     kernel = backend.bind(module, "lasting", [wt.Launch(1, 1)], {"us": np.float32(true_us)})
-    watch = Stopwatch(kernel, arena, BenchSettings(timeout_s=5), HarmlessBox(tmp_path / "box"), ThrottleWatch(backend))
+    watch = KernelSampler(
+        kernel, arena, RunnerSettings(timeout_s=5), HarmlessWatchdog(tmp_path / "box"), ThrottleMonitor(backend)
+    )
     gpu.stalls_us["launch"] = [0, stall_us]  # the first is the gate's
 
     watch.run_once()
@@ -107,7 +109,7 @@ def test_host_bound_times_are_marked_and_warned_of(gpu, backend, launch, tmp_pat
 
 
 def test_only_a_python_solvers_first_call_may_outlast_the_timeout(backend, tmp_path):
-    class Box(HarmlessBox):
+    class Box(HarmlessWatchdog):
         def arm(self, limit_s, is_timeout, allowance_s=0.0):
             self.limits.append(round(limit_s + allowance_s))
 
