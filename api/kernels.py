@@ -7,16 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from warptune.binding import cpu, gpu
-from warptune.binding.parameters import (
-    ArgumentError,
-    ArrayParameter,
-    Parameter,
-    ScalarParameter,
-    parameters_of,
-    written_by,
-)
-from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.builds import Build, make_build
 from warptune.tasks.builder.compile import compile_apart, compile_once
 from warptune.tasks.builder.signature import require_fit
 from warptune.tasks.compilers.cache import BinaryCache
@@ -25,8 +16,18 @@ from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.core.values import Scalar, Values, as_text
+from warptune.tasks.platforms.cpu import binding as cpu
+from warptune.tasks.platforms.cuda import binding as gpu
 from warptune.tasks.runner.workspace import UNTYPED
 from warptune.tasks.spec.operation import Operation
+from warptune.tasks.spec.parameters import (
+    ArgumentError,
+    ArrayParameter,
+    Parameter,
+    ScalarParameter,
+    parameters_of,
+    written_by,
+)
 from warptune.tasks.spec.solvers import C, Cuda, Python, Solver
 from warptune.tasks.spec.space import Space
 from warptune.tasks.triton.solver import Triton
@@ -90,7 +91,7 @@ def bind(
     if isinstance(solver, Python):
         run = _python_function(solver.call_on(device.kind), g, c, [parameter.name for parameter in passed])
     else:
-        run = _compiled_function(build or Build(operation, solver, device), index, g, passed)
+        run = _compiled_function(build or make_build(operation, solver, device), index, g, passed)
     if workspace is not None:
         run = _with_workspace(run, partial(gpu.new_bytes if device.kind == "cuda" else cpu.new_bytes, workspace))
     start = gpu.OnGpu(parameters, run) if device.kind == "cuda" else _on_cpu(operation, g, parameters, run)

@@ -11,7 +11,7 @@ from typing import Any
 
 from warptune.storage.lookup.resolver import Published, ReadOnly, choice_of, have_same_types, is_gpu
 from warptune.storage.lookup.rules import Choice
-from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.builds import Build, make_build
 from warptune.tasks.core.devices import Device, Kind, cpu_device, device_of, local_devices, typical_gpu
 from warptune.tasks.core.errors import OptionError, SetupError, SpecError, StorageError
 from warptune.tasks.core.values import Scalar, Values
@@ -128,7 +128,7 @@ class CurrentSpec:
         """None on a machine that lacks the solver's compiler or source. Only the kind of device decides a build."""
         if (solver.name, kind) not in self._builds:
             try:
-                self._builds[solver.name, kind] = Build(self.operation, solver, Device(kind, "", "", 0))
+                self._builds[solver.name, kind] = make_build(self.operation, solver, Device(kind, "", "", 0))
             except (SetupError, SpecError) as error:
                 self._builds[solver.name, kind], self._doubts[solver.name] = None, str(error)
         return self._builds[solver.name, kind]

@@ -27,8 +27,8 @@ import targets
 from cold_runs import timed_run
 
 from warptune.storage.db.perfdb import PerfDb
-from warptune.tasks.builder.builds import Build
-from warptune.tasks.builder.compile import Workshop
+from warptune.tasks.builder.builds import make_build
+from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.core.devices import cuda_devices
 from warptune.tasks.core.values import Values, as_key, from_key
 
@@ -73,13 +73,13 @@ def compare_speed(name, folder):
 def floor_s(name, ours, trials):
     """Start-up, and the larger of all compiles over all cores and two runs of every trial on the device."""
     operation = importlib.import_module("specs").operation(name)
-    build, g = Build(operation, operation.solvers[0], cuda_devices()[0]), Values(operation.shapes[0])
+    build, g = make_build(operation, operation.solvers[0], cuda_devices()[0]), Values(operation.shapes[0])
     configs = [config for config in build.space.shuffled("floor") if build.constraint.allows(g, config)]
     configs = configs[:COMPILES_SAMPLED]
     with tempfile.TemporaryDirectory() as folder:
-        workshop, started = Workshop(Path(folder)), time.perf_counter()
+        builder, started = LocalBuilder(Path(folder)), time.perf_counter()
         for config in configs:
-            workshop.compile(build.compile_job(build.defines(g), config))
+            builder.compile(build.compile_job(build.defines(g), config))
     compile_s = (time.perf_counter() - started) / len(configs) * ours["compiled"] / len(os.sched_getaffinity(0))
     device_s = sum(2e-6 * trial.time_us for trial in trials if trial.time_us and not trial.copied)
     return ours["profile"]["start-up"] + max(compile_s, device_s)

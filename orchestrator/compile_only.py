@@ -13,12 +13,11 @@ from warptune.orchestrator.planning import dry_run
 from warptune.orchestrator.scheduling.commands import Compile
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.resources import Kernels, Resources, kernels_in, launch_refusal, resources_of
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob
-from warptune.tasks.compilers.resources import Kernels, Resources, kernels_in, launch_refusal, resources_of
-from warptune.tasks.core.causes import cause_of, without_numbers
 from warptune.tasks.core.errors import SpecError
-from warptune.tasks.core.records import Status
+from warptune.tasks.core.records import Status, cause_of, without_numbers
 from warptune.tasks.core.values import as_text
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from warptune.tasks.builder.compile import compile_once
 from warptune.tasks.compilers.jobs import Compiled
 from warptune.tasks.core.devices import Kind, visible_gpus
 from warptune.tasks.core.errors import OptionError, SetupError, SpecError, suggest
+from warptune.tasks.core.host import scratch_folder
 from warptune.tasks.core.records import Status
-from warptune.tasks.core.scratch import scratch_folder
 from warptune.tasks.core.values import Scalar, value_text
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cuda.programs import gpu_backend

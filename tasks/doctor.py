@@ -13,15 +13,15 @@ from enum import StrEnum
 from pathlib import Path
 
 from warptune.tasks.builder.compile import compile_once
-from warptune.tasks.compilers import c, nvrtc
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.core.devices import Device, Kind, cuda_devices, typical_gpu, visible_gpus
-from warptune.tasks.core.errors import SetupError, WarptuneError, describe_exception
-from warptune.tasks.core.extras import install_hint
+from warptune.tasks.core.errors import SetupError, WarptuneError, describe_exception, install_hint
 from warptune.tasks.core.versions import NVRTC, TRITON, Supported
+from warptune.tasks.platforms.cpu import c
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cuda.backend import fitting_extra, require_driver
+from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.runner.backend import LaunchError
 from warptune.tasks.triton import compiler as triton
 

@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from warptune.orchestrator.cluster.placement import Placement
 from warptune.orchestrator.cluster.spec_bundle import SpecBundle
-from warptune.tasks.builder.compile import Workshop
+from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.host import pin_process
@@ -50,14 +50,14 @@ class WorkerActor:
         if shares_cores:
             os.nice(_BEHIND_RANKS)
         folder = _move_in(context)
-        self._workshop = Workshop(folder)
+        self._builder = LocalBuilder(folder)
         self._trees: dict[int, SourceTree] = {}
         self._operations = context.bundle.open(folder)
 
     def compile(self, job: CompileJob, tree: int) -> tuple[Compiled, float]:
         """With the seconds that it took. Only the first job of each `tree` brings its files."""
         started = time.perf_counter()
-        compiled = self._workshop.compile(replace(job, tree=self._trees.setdefault(tree, job.tree)))
+        compiled = self._builder.compile(replace(job, tree=self._trees.setdefault(tree, job.tree)))
         return compiled, time.perf_counter() - started
 
     def fit_model(self, job: Callable[[], object]) -> object:

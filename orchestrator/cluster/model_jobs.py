@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from warptune.orchestrator.cluster.worker_pool import MODELLING, PoolJob, WorkerPool
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.scheduling.state import SearchPlan
-from warptune.tasks.core.calling import call_spec
+from warptune.tasks.core.errors import call_spec
 
 _LIMIT_S = 600
 

@@ -17,8 +17,7 @@ from warptune.orchestrator.cluster.session.joining import free_resources
 from warptune.tasks.builder.compile import toolchain_of
 from warptune.tasks.core.devices import Device, cpu_device, visible_gpus
 from warptune.tasks.core.errors import SetupError
-from warptune.tasks.core.host import physical_cores
-from warptune.tasks.core.scratch import scratch_folder
+from warptune.tasks.core.host import physical_cores, scratch_folder
 
 _POLL_S = 1.0
 _PLACING_LIMIT_S = 60
@@ -58,7 +57,7 @@ def describe_node(scratch: Path, compilers: Sequence[str], with_gpus: bool) -> N
     )
 
 
-class _Keeper:
+class _Reservation:
     """Holds a node's CPUs and GPUs for the whole run, so that ranks and their spares need none of their own."""
 
     def describe(self, compilers: Sequence[str]) -> Node:
@@ -83,8 +82,8 @@ class NodeWatcher:
     ) -> None:
         self._calls, self._compilers, self._want_gpus = calls, compilers, want_gpus
         self._on_node, self._note = on_node, note
-        self._keeper = ray.remote(_Keeper)
-        self._keepers: dict[str, Any] = {}
+        self._reservation = ray.remote(_Reservation)
+        self._reservations: dict[str, Any] = {}
         self._placing: dict[str, tuple[Any, str, float]] = {}  # the call, the host and when it began, by node
         self._left_out: set[str] = set()
         self._cores_taken: dict[str, int] = {}  # by host, which may hold several nodes
@@ -103,9 +102,9 @@ class NodeWatcher:
             cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0)) if self._want_gpus else 0
             if self._want_gpus and node["Resources"].get("GPU") and not gpus:
                 continue  # a node is reserved only once, so not while other jobs hold all of its GPUs
-            if node["Alive"] and id not in self._keepers and id not in self._left_out and (cpus or gpus):
-                keeper = self._keepers[id] = start_actor(self._keeper, id, num_cpus=cpus, num_gpus=gpus)
-                call = keeper.describe.remote(self._compilers)
+            if node["Alive"] and id not in self._reservations and id not in self._left_out and (cpus or gpus):
+                reservation = self._reservations[id] = start_actor(self._reservation, id, num_cpus=cpus, num_gpus=gpus)
+                call = reservation.describe.remote(self._compilers)
                 self._placing[id] = call, node["NodeManagerHostname"], now
                 self._calls.expect(call, partial(self._placed, cpus), partial(self._failed, id))
         for id, (_, _, began) in list(self._placing.items()):
@@ -115,16 +114,16 @@ class NodeWatcher:
     def leave_out(self, node: str, host: str, reason: str) -> None:
         self._note(f"left out the node {host} ({node[:8]}): {reason}")
         self._left_out.add(node)
-        self._release([self._keepers.pop(node)])
+        self._release([self._reservations.pop(node)])
 
     def close(self) -> None:
-        self._release(list(self._keepers.values()))
+        self._release(list(self._reservations.values()))
 
-    def _release(self, keepers: list[Any]) -> None:
-        if calls := [keeper.clean.remote() for keeper in keepers]:
+    def _release(self, reservations: list[Any]) -> None:
+        if calls := [reservation.clean.remote() for reservation in reservations]:
             ray.wait(calls, num_returns=len(calls), timeout=_POLL_S)
-        for keeper in keepers:
-            ray.kill(keeper)
+        for reservation in reservations:
+            ray.kill(reservation)
 
     def _placed(self, cpus: int, node: Node) -> None:
         del self._placing[node.id]

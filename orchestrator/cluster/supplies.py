@@ -14,9 +14,9 @@ from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.planning.preflight import needs_host_reference
 from warptune.orchestrator.scheduling.ledger import Ledger
 from warptune.orchestrator.scheduling.scheduler import Scheduler
+from warptune.tasks.builder.resources import Kernels, kernels_in
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
-from warptune.tasks.compilers.resources import Kernels, kernels_in
 from warptune.tasks.core.values import digest
 from warptune.tasks.runner.messages import GeometryFailure
 from warptune.tasks.spec.dataset import SEARCH_SEED, Dataset

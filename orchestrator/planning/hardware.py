@@ -9,10 +9,10 @@ from warptune.orchestrator.model.problem import DeviceOperation, Problem
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.scheduling.state import SearchState
 from warptune.orchestrator.search.protocol import Candidate
-from warptune.tasks.compilers import nvrtc
 from warptune.tasks.core.devices import Device, Kind, cpu_device, cuda_devices, typical_gpu
 from warptune.tasks.core.errors import OptionError, SetupError, SpecError
 from warptune.tasks.platforms.cuda.backend import require_cuda
+from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.spec.command import Command
 
 _MOST_SHARING_RANKS = 32

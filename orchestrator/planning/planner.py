@@ -16,7 +16,7 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.history import History
 from warptune.storage.queries.selection import Selection
 from warptune.storage.shapes import Shape
-from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.builds import Build, make_build
 from warptune.tasks.builder.fingerprint import Fingerprint
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.errors import OptionError, SpecError, WarptuneError, suggest
@@ -98,7 +98,7 @@ class Planner:
 
     def _device_op(self, operation: Operation, device: Device) -> DeviceOperation:
         solvers = self.chosen(operation, device.kind)
-        builds = [Build(operation, solver, device) for solver in solvers]
+        builds = [make_build(operation, solver, device) for solver in solvers]
         for build in builds:
             _require_valid_config(build)
         builds += _other_builds(operation, device, solvers)
@@ -192,6 +192,6 @@ def _other_builds(operation: Operation, device: Device, chosen: Sequence[Solver]
     for solver in operation.solvers:
         if solver not in chosen and solver.runs_on(device.kind):
             try:
-                yield Build(operation, solver, device)
+                yield make_build(operation, solver, device)
             except WarptuneError:
                 continue  # perhaps it was left out for this very reason

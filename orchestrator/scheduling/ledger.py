@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from warptune.orchestrator.model.results import FailureGroup
 from warptune.orchestrator.scheduling.state import Task
-from warptune.tasks.core.causes import cause_of, without_numbers
+from warptune.tasks.core.records import cause_of, without_numbers
 
 _MOST_CAUSES = 200
 

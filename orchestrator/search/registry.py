@@ -19,8 +19,7 @@ from warptune.orchestrator.search.protocol import (
     StrategyFactory,
 )
 from warptune.orchestrator.search.sampling import can_list
-from warptune.tasks.core.calling import call_spec
-from warptune.tasks.core.errors import OptionError, SpecError, suggest
+from warptune.tasks.core.errors import OptionError, SpecError, call_spec, suggest
 from warptune.tasks.spec.loading import run_file
 
 CHEAP_CONFIGS = 200  # valid ones per geometry: a model would need a good part of them anyway

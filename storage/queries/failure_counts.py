@@ -10,8 +10,7 @@ from warptune.storage.db.perfdb import UNTIMED, PerfDb
 from warptune.storage.db.scanner import batches
 from warptune.storage.db.schema import TRIALS, WRONG, to_values
 from warptune.storage.queries.selection import Selection, Wanted, is_stale
-from warptune.tasks.core.causes import cause_of, without_numbers
-from warptune.tasks.core.records import HOST_BOUND, Status
+from warptune.tasks.core.records import HOST_BOUND, Status, cause_of, without_numbers
 
 NO_FAILURES = frozenset({Status.OK, Status.TOO_SLOW, UNTIMED})
 _KEY = ("operation", "device", "geometry", "solver", "build", "status", "objective")

@@ -6,11 +6,12 @@ import sys
 from warptune.tasks.builder.compile import compiler_for
 from warptune.tasks.builder.fingerprint import Fingerprint
 from warptune.tasks.builder.sources import collect_files, collect_sources
-from warptune.tasks.compilers import c, nvrtc
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.jobs import Macros as Macros
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.values import Values, as_key, digest, from_key
+from warptune.tasks.platforms.cpu import c
+from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.programs import archives
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.operation import Operation
@@ -22,7 +23,7 @@ from warptune.tasks.triton.solver import Triton
 
 # Built-in functions that were rewritten and do what they did, so that their results stay current. Another edit ends it.
 _FORMER_DIGESTS = {"537da41ea2d96da9": "36373a3b520d31ef"}  # gemm's library on a CPU
-_DISTRIBUTIONS = {"cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy", "nvidia-cublas")}
+_DISTRIBUTIONS = {"cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy", "nvidia-cublas", "nvidia-cublas-cu12")}
 
 
 def compile_target(device: Device) -> str:
@@ -31,19 +32,12 @@ def compile_target(device: Device) -> str:
 
 
 class Build:
-    """Calling it gives the subclass for the solver's kind, as calling `pathlib.Path` does for the system's."""
+    """A solver on one kind of device. `make_build` picks the subclass for the solver's class."""
 
     compiler = ""  # that every node must have
     toolchain = ""
     is_compiled = True  # a program's files reach its rank as a binary does
     is_threaded = False
-
-    def __new__(cls, operation: Operation, solver: Solver, device: Device) -> "Build":
-        return super().__new__(next(build for kind, build in _BUILDS.items() if isinstance(solver, kind)))
-
-    def __getnewargs__(self) -> tuple[None, Solver, Device]:
-        """`copy` calls `__new__` too."""
-        return None, self.solver, self.device
 
     def __init__(self, operation: Operation, solver: Solver, device: Device) -> None:
         self.solver, self.name, self.device = solver, solver.name, device
@@ -204,6 +198,10 @@ class _ProgramBuild(Build):
 
 
 _BUILDS = {Python: _PythonBuild, CompiledSolver: _SourceBuild, Triton: _TritonBuild, Command: _ProgramBuild}
+
+
+def make_build(operation: Operation, solver: Solver, device: Device) -> Build:
+    return next(build for kind, build in _BUILDS.items() if isinstance(solver, kind))(operation, solver, device)
 
 
 def _library_versions(packages: set[str], device: Device) -> str:

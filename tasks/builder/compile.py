@@ -23,7 +23,10 @@ class Compiler(Protocol):
 
 
 def compiler_for(kind: Kind) -> Compiler:
-    return cast(Compiler, importlib.import_module(f"warptune.tasks.compilers.{'nvrtc' if kind == 'cuda' else 'c'}"))
+    return cast(
+        Compiler,
+        importlib.import_module(f"warptune.tasks.platforms.{'cuda.compiler.nvrtc' if kind == 'cuda' else 'cpu.c'}"),
+    )
 
 
 def toolchain_of(compiler: str) -> str:
@@ -31,7 +34,9 @@ def toolchain_of(compiler: str) -> str:
     return (triton if compiler == "triton" else compiler_for(cast(Kind, compiler))).toolchain()
 
 
-class Workshop:
+class LocalBuilder:
+    """Compiles jobs of every kind, under one folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._roots: dict[SourceTree, Path] = {}
@@ -56,7 +61,7 @@ class Workshop:
 
 def compile_once(job: CompileJob) -> Compiled:
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
-        return Workshop(Path(folder)).compile(job)
+        return LocalBuilder(Path(folder)).compile(job)
 
 
 def compile_apart(job: CompileJob) -> Compiled:

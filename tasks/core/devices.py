@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from warptune.tasks.core import cuda_driver
+from warptune.tasks.platforms.cuda.driver import libcuda
 
 Kind = Literal["cpu", "cuda"]
 
@@ -79,7 +79,7 @@ def cpu_device() -> Device:
 def cuda_devices() -> list[Device]:
     """The GPUs that this process may use, by ordinal. Initialises the driver, but creates no context."""
     try:
-        return [_cuda_device(*gpu) for gpu in cuda_driver.gpus()]
+        return [_cuda_device(*gpu) for gpu in libcuda.gpus()]
     except OSError:
         return []
 
@@ -96,8 +96,8 @@ def local_devices() -> list[Device]:
     Leaves CUDA uninitialised, so that a user's program can still fork, or change CUDA_VISIBLE_DEVICES.
     """
     try:
-        if cuda_driver.is_initialised():
-            gpus = cuda_driver.gpus()
+        if libcuda.is_initialised():
+            gpus = libcuda.gpus()
         else:
             gpus = _gpus_of_a_child(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
     except OSError:
@@ -115,7 +115,7 @@ def _cuda_device(name: str, major: int, minor: int, units: int) -> Device:
 
 
 @cache
-def _gpus_of_a_child(visible: str | None, order: str | None) -> list[cuda_driver.Gpu]:
+def _gpus_of_a_child(visible: str | None, order: str | None) -> list[libcuda.Gpu]:
     """The arguments are the variables that decide the answer. They reach the child in its environment."""
     import ast
     import subprocess
@@ -123,7 +123,7 @@ def _gpus_of_a_child(visible: str | None, order: str | None) -> list[cuda_driver
     # In a frozen or embedding program, `sys.executable` is that program.
     if re.match("python|pypy", Path(sys.executable or "").name):
         with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError, SyntaxError):
-            command = [sys.executable, "-S", "-P", cuda_driver.__file__]
+            command = [sys.executable, "-S", "-P", libcuda.__file__]
             child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60)
             return list(ast.literal_eval(child.stdout.rpartition(b"\n")[2].decode()))
-    return cuda_driver.gpus()
+    return libcuda.gpus()

@@ -1,6 +1,12 @@
 """Why a run cannot proceed. A bad config is not one of these: it is a trial with a status."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from warptune.tasks.core.values import Values
+
+T = TypeVar("T")
 
 
 class WarptuneError(Exception):
@@ -54,3 +60,34 @@ def suggest(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, names, n=1)
     listed = f"Choose from: {', '.join(names)}." if names else "There are none."
     return f"Did you mean {close[0]!r}? {listed}" if close else listed
+
+
+def call_spec(what: str, function: Callable[..., T], *arguments: object, **named: object) -> T:
+    """Calls a function of the spec. If it raises, says which one, where, and for what."""
+    try:
+        return function(*arguments, **named)
+    except MemoryError:
+        raise
+    except (Exception, SystemExit) as error:
+        subject = " and ".join(repr(argument) for argument in arguments if isinstance(argument, Values) and argument)
+        file = getattr(getattr(function, "__code__", None), "co_filename", None)
+        raise SpecError(
+            f"{what} failed{f' for {subject}' if subject else ''}: {describe_exception(error, file)}"
+        ) from error
+
+
+def install_hint(extras: str) -> str:
+    """The command that adds optional extras. It names this Python, since another's pip would fetch a stranger."""
+    import importlib.util
+    import shlex
+    import shutil
+    from pathlib import Path
+
+    package = f"warptune[{extras}]"
+    if importlib.util.find_spec("pip"):
+        words = [sys.executable, "-m", "pip", "install", package]
+    else:  # as in the environments that uv makes
+        own_uv = Path(sys.prefix).parent / ".tools/bin/uv"  # where scripts/run puts it
+        uv = str(own_uv) if own_uv.is_file() and not shutil.which("uv") else "uv"
+        words = [uv, "pip", "install", package, "--python", sys.executable]
+    return f"To install it, run: {shlex.join(words)}"

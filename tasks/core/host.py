@@ -1,11 +1,19 @@
-"""Facts about the machine that this process is on: cores, caches and memory."""
+"""The machine that this process is on: its cores, caches, memory and scratch space."""
 
+import contextlib
+import fcntl
 import math
 import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 _CPUS = Path("/sys/devices/system/cpu")
 _CGROUP = Path("/sys/fs/cgroup")
+_PREFIX, _LOCK = "warptune-", "owner.lock"
+_GRACE_S = 10  # a killed driver's workers take a moment to go
 
 
 def physical_cores() -> tuple[tuple[int, ...], ...]:
@@ -39,6 +47,28 @@ def pin_process(cpus: tuple[int, ...]) -> None:
             os.sched_setaffinity(int(thread), cpus)
         except ProcessLookupError:
             continue  # it has ended
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: str | None = None) -> Iterator[Path]:
+    """A private temporary folder. Those of a process that was killed are removed by the next one."""
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    try:
+        with (folder / _LOCK).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            _sweep(folder.parent)
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sweep(parent: Path) -> None:
+    for path in parent.glob(f"{_PREFIX}????????/{_LOCK}"):
+        with contextlib.suppress(OSError), path.open() as lock:
+            status = os.fstat(lock.fileno())
+            if status.st_uid == os.getuid() and time.time() - status.st_mtime > _GRACE_S:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(path.parent, ignore_errors=True)
 
 
 def _cpu_quota() -> float:

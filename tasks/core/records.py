@@ -4,6 +4,7 @@ A `geometry` or `config` of type `str` is a key (see `values.as_key`), and a `de
 `run` and `seq` are a row's id. The writer assigns them; records read from a perf-db have them.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -14,6 +15,9 @@ from warptune.tasks.core.values import Scalar
 
 # The `detail` of such a trial. Perf-dbs hold it, so it must not change.
 HOST_BOUND = "host-bound: this time includes Python's work or waits on the host, so the GPU's own may be much shorter"
+_ERROR = re.compile(r"\berror\b|undefined")
+_NUMBER = re.compile(r"0x[0-9a-f]+|[0-9]+")
+_LONGEST_CAUSE = 300
 
 
 class Status(StrEnum):
@@ -242,3 +246,17 @@ class Entry:
         document = {name: getattr(self, name) for name in self.__dataclass_fields__}
         interval = self.speedup_interval and list(self.speedup_interval)
         return document | {"geometry": dict(self.geometry), "config": dict(self.config), "speedup_interval": interval}
+
+
+def cause_of(status: str, detail: str) -> str:
+    """The part of a trial's detail that says what went wrong."""
+    lines = detail.strip().splitlines() or [""]
+    if status == Status.WRONG_RESULT:
+        return lines[0].partition(": ")[0][:_LONGEST_CAUSE]
+    errors = (line for line in lines if status == Status.COMPILE_ERROR and _ERROR.search(line))
+    return next(errors, lines[0]).strip()[:_LONGEST_CAUSE]
+
+
+def without_numbers(cause: str) -> str:
+    """A cause without its sizes, indices and addresses, by which failures are grouped."""
+    return _NUMBER.sub("", cause)

@@ -37,7 +37,7 @@ def search_path() -> str:
     return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
 
 
-def keeper_words(role: str, notes: Path) -> list[str]:
+def supervisor_command(role: str, notes: Path) -> list[str]:
     """The script is copied among the notes, where every node that takes part can read it."""
     script = notes / "supervisor.py"
     shutil.copyfile(Path(__file__).with_name(script.name), script)
@@ -57,7 +57,7 @@ def run_tree(
     deadline = None if limit_s is None else time.monotonic() + limit_s
     output = bytearray()
     with subprocess.Popen(
-        [*keeper_words("tree", notes), *words],
+        [*supervisor_command("tree", notes), *words],
         cwd=folder,
         env={**inherited, **environment, "PATH": search_path(), "PWD": str(folder)},
         stdin=subprocess.PIPE,

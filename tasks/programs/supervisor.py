@@ -17,7 +17,7 @@ _POLL_S = 0.02
 _PIPE_BYTES, _LOGGED_BYTES = 64 << 10, 2000
 
 
-def keep_tree(notes: str, words: list[str]) -> None:
+def supervise_tree(notes: str, words: list[str]) -> None:
     """MPI's launchers put each rank in a session of its own, so killing a process group would miss them."""
     if os.fork():  # Ray kills a dying worker's own children, and the one that cleans up must outlive that
         os.wait()
@@ -33,7 +33,7 @@ def keep_tree(notes: str, words: list[str]) -> None:
         _kill_descendants()
 
 
-def keep_rank(notes: str, words: list[str]) -> None:
+def supervise_rank(notes: str, words: list[str]) -> None:
     with open(f"{notes}/seats") as file:
         seats = file.read().splitlines()
     given = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "")
@@ -122,4 +122,4 @@ def _note(path: str, text: str) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's workers block SIGINT, with which launchers end ranks
-    (keep_tree if sys.argv[1] == "tree" else keep_rank)(sys.argv[2], sys.argv[3:])
+    (supervise_tree if sys.argv[1] == "tree" else supervise_rank)(sys.argv[2], sys.argv[3:])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from warptune.tasks.core.calling import call_spec
+from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.values import Values
 from warptune.tasks.runner.arena import Arena, shaped
 from warptune.tasks.runner.backend import Backend, DeviceArray

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from warptune.tasks.core.errors import SetupError, SpecError
+from warptune.tasks.core.host import scratch_folder
 from warptune.tasks.core.records import Section, Status
-from warptune.tasks.core.scratch import scratch_folder
 from warptune.tasks.core.values import Values
 from warptune.tasks.programs import mpi
 from warptune.tasks.programs.archives import unpack
-from warptune.tasks.programs.processes import Finished, keeper_words, read_exit, run_tree, start_error
+from warptune.tasks.programs.processes import Finished, read_exit, run_tree, start_error, supervisor_command
 from warptune.tasks.programs.sections import MAX_BYTES, parse_sections
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.backend import LaunchError
@@ -70,7 +70,7 @@ class ProgramSampler:
             self._lay_out(folder, notes)
             settings = mpi.default_settings(self._hosts) if self._launcher else {}
             settings = {name: value for name, value in settings.items() if name not in os.environ}
-            words = [*self._launcher, *keeper_words("rank", notes), *self._words]
+            words = [*self._launcher, *supervisor_command("rank", notes), *self._words]
             finished = run_tree(words, folder, notes, settings, self._timeout_s, lambda: self._is_done(notes))
             if not self._is_done(notes):
                 self._require_success(finished, notes)

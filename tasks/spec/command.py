@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warptune.tasks.core.calling import call_spec
 from warptune.tasks.core.devices import Kind
+from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.values import Scalar, Values
 from warptune.tasks.spec.solvers import Solver, as_scalar, callers_folder
 

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from warptune.tasks.core.calling import call_spec
 from warptune.tasks.core.dtypes import is_number
-from warptune.tasks.core.errors import SpecError, describe_exception, suggest
+from warptune.tasks.core.errors import SpecError, call_spec, describe_exception, suggest
 from warptune.tasks.core.host import usable_memory_bytes
 from warptune.tasks.core.values import Values
 from warptune.tasks.spec.operation import Operation, Out

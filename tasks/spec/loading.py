@@ -7,8 +7,7 @@ import types
 from pathlib import Path
 
 from warptune.tasks import builtins
-from warptune.tasks.core.errors import OptionError, SpecError, describe_exception, suggest
-from warptune.tasks.core.extras import install_hint
+from warptune.tasks.core.errors import OptionError, SpecError, describe_exception, install_hint, suggest
 from warptune.tasks.spec.operation import Operation
 
 # Not in sys.modules, so that a spec's functions travel to workers by value.

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warptune.tasks.core.calling import call_spec
-from warptune.tasks.core.errors import SpecError
+from warptune.tasks.core.errors import SpecError, call_spec
 from warptune.tasks.core.fields import Field, as_field, make_geometry
 from warptune.tasks.core.values import Scalar, Values
 from warptune.tasks.spec.solvers import Solver

@@ -16,7 +16,7 @@ _SIZE_POSITIONS = dict(zip(_ELEMENTWISE_DRAWS, (0, 0, 2, 2, 2, 1, 2), strict=Tru
 
 
 @dataclass(frozen=True, slots=True)
-class Outline:
+class ArraySpec:
     """An array argument, without its values."""
 
     shape: tuple[int, ...]
@@ -25,24 +25,24 @@ class Outline:
     is_output: bool = False
 
 
-def outlined(arguments: Mapping[str, Any]) -> dict[str, Outline | np.generic]:
+def array_specs(arguments: Mapping[str, Any]) -> dict[str, ArraySpec | np.generic]:
     """Scalars stay as they are."""
-    return {name: value if is_number(value) else _outline(value) for name, value in arguments.items()}
+    return {name: value if is_number(value) else _array_spec(value) for name, value in arguments.items()}
 
 
-def outlined_without_values(operation: Operation, g: Values) -> dict[str, Outline | np.generic] | None:
+def infer_array_specs(operation: Operation, g: Values) -> dict[str, ArraySpec | np.generic] | None:
     """None if more than the arrays' values depends on random numbers."""
     try:
-        return outlined(operation.arguments(g, HollowGenerator()))
+        return array_specs(operation.arguments(g, FakeGenerator()))
     except (NeedsValues, Exception, SystemExit):  # a fault of the spec shows again with a real generator
         return None
 
 
-def _outline(array: Any) -> Outline:
+def _array_spec(array: Any) -> ArraySpec:
     if isinstance(array, Out):
-        return Outline(np.broadcast_shapes(array.shape), np.dtype(array.dtype), is_output=True)
-    flags = (array.sample if isinstance(array, Hollow) else array).flags
-    return Outline(array.shape, array.dtype, flags.f_contiguous and not flags.c_contiguous)
+        return ArraySpec(np.broadcast_shapes(array.shape), np.dtype(array.dtype), is_output=True)
+    flags = (array.sample if isinstance(array, FakeArray) else array).flags
+    return ArraySpec(array.shape, array.dtype, flags.f_contiguous and not flags.c_contiguous)
 
 
 class NeedsValues(BaseException):
@@ -53,42 +53,42 @@ def _refuse(*_: object, **__: object) -> Any:
     raise NeedsValues
 
 
-class Hollow(np.lib.mixins.NDArrayOperatorsMixin):
+class FakeArray(np.lib.mixins.NDArrayOperatorsMixin):
     """`sample` has at most two elements along each axis, and NumPy works out dtypes and orders on it."""
 
     def __init__(self, shape: tuple[int, ...], sample: Any) -> None:
         self.shape, self.sample, self.dtype = shape, sample, sample.dtype
 
     @property
-    def T(self) -> "Hollow":
-        return Hollow(self.shape[::-1], self.sample.T)
+    def T(self) -> "FakeArray":
+        return FakeArray(self.shape[::-1], self.sample.T)
 
-    def astype(self, *arguments: Any, **options: Any) -> "Hollow":
-        return Hollow(self.shape, self.sample.astype(*arguments, **options))
+    def astype(self, *arguments: Any, **options: Any) -> "FakeArray":
+        return FakeArray(self.shape, self.sample.astype(*arguments, **options))
 
-    def copy(self, *arguments: Any, **options: Any) -> "Hollow":
-        return Hollow(self.shape, self.sample.copy(*arguments, **options))
+    def copy(self, *arguments: Any, **options: Any) -> "FakeArray":
+        return FakeArray(self.shape, self.sample.copy(*arguments, **options))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         (out,) = options.pop("out", (None,))[:1]
-        is_known = all(isinstance(one, Hollow) or np.isscalar(one) for one in inputs)
+        is_known = all(isinstance(one, FakeArray) or np.isscalar(one) for one in inputs)
         if method != "__call__" or ufunc.signature or ufunc.nout > 1 or options or not is_known:
             raise NeedsValues
         if out is not None:
-            return out if isinstance(out, Hollow) else _refuse()
-        shape = np.broadcast_shapes(*(one.shape for one in inputs if isinstance(one, Hollow)))
+            return out if isinstance(out, FakeArray) else _refuse()
+        shape = np.broadcast_shapes(*(one.shape for one in inputs if isinstance(one, FakeArray)))
         with np.errstate(all="ignore"):
-            return Hollow(shape, ufunc(*(one.sample if isinstance(one, Hollow) else one for one in inputs)))
+            return FakeArray(shape, ufunc(*(one.sample if isinstance(one, FakeArray) else one for one in inputs)))
 
     __getattr__ = __array__ = __array_function__ = __getitem__ = __iter__ = __bool__ = _refuse
 
 
-class HollowGenerator:
-    def __getattr__(self, name: str) -> Callable[..., Hollow]:
+class FakeGenerator:
+    def __getattr__(self, name: str) -> Callable[..., FakeArray]:
         return partial(_draw, name) if name in _SIZE_POSITIONS else _refuse()
 
 
-def _draw(name: str, *arguments: Any, size: Any = None, **options: Any) -> Hollow:
+def _draw(name: str, *arguments: Any, size: Any = None, **options: Any) -> FakeArray:
     position = _SIZE_POSITIONS[name]
     size = arguments[position] if len(arguments) > position else size
     shape = () if size is None else np.broadcast_shapes(size)
@@ -96,5 +96,5 @@ def _draw(name: str, *arguments: Any, size: Any = None, **options: Any) -> Hollo
         raise NeedsValues
     draw, small = getattr(np.random.default_rng(0), name), tuple(min(length, 2) for length in shape)
     if len(arguments) > position:
-        return Hollow(shape, draw(*arguments[:position], small, *arguments[position + 1 :], **options))
-    return Hollow(shape, draw(*arguments, size=small, **options))
+        return FakeArray(shape, draw(*arguments[:position], small, *arguments[position + 1 :], **options))
+    return FakeArray(shape, draw(*arguments, size=small, **options))

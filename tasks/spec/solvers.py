@@ -12,9 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from warptune.tasks.core.calling import call_spec
 from warptune.tasks.core.devices import Device, Kind
-from warptune.tasks.core.errors import SpecError, suggest
+from warptune.tasks.core.errors import SpecError, call_spec, suggest
 from warptune.tasks.core.values import Scalar, Values
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from warptune.tasks.compilers.jobs import Macros
-from warptune.tasks.core.calling import call_spec
-from warptune.tasks.core.errors import SpecError, describe_exception
+from warptune.tasks.core.errors import SpecError, call_spec, describe_exception
 from warptune.tasks.core.values import Values, as_key, from_key
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, make_dataset
 from warptune.tasks.spec.operation import Operation
-from warptune.tasks.spec.shape_inference import Outline, outlined, outlined_without_values
+from warptune.tasks.spec.shape_inference import ArraySpec, array_specs, infer_array_specs
 from warptune.tasks.spec.solvers import defines_of
 from warptune.tasks.triton import compat, packing
 from warptune.tasks.triton.launch import Slot, TritonLaunch
@@ -21,10 +20,10 @@ from warptune.tasks.triton.solver import Triton
 
 _WHOLE_GEOMETRY = ""  # a macro's name
 _REMEMBERED = 4096
-_WORKSPACE = Outline((0,), np.dtype(np.uint8))
+_WORKSPACE = ArraySpec((0,), np.dtype(np.uint8))
 
 
-class _Tensor(Outline):
+class _Tensor(ArraySpec):
     """What Triton, and heuristics, ask of an array on a rank."""
 
     def data_ptr(self) -> int:
@@ -143,13 +142,15 @@ class TritonCalls:
             self._solver.require_parameter("defines", name)
         return {name: _as_python(value) for name, value in defines.items()}
 
-    def _arguments(self, g: Values) -> list[dict[str, Outline | np.generic]]:
+    def _arguments(self, g: Values) -> list[dict[str, ArraySpec | np.generic]]:
         """Once, if no scalar is random. Otherwise both sets that a rank gets."""
-        if hollow := outlined_without_values(self._operation, g):
+        if hollow := infer_array_specs(self._operation, g):
             return [hollow]
         seeds = (SEARCH_SEED, RECHECK_SEED)
         try:
-            return [outlined(make_dataset(self._operation, g, seed, with_reference=False).arguments) for seed in seeds]
+            return [
+                array_specs(make_dataset(self._operation, g, seed, with_reference=False).arguments) for seed in seeds
+            ]
         except MemoryError:
             raise self._solver.error(
                 f"the arguments for {g!r} do not fit in this machine's memory. Leave that geometry out."

@@ -15,8 +15,7 @@ from pathlib import Path
 
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
-from warptune.tasks.core.errors import SetupError
-from warptune.tasks.core.extras import install_hint
+from warptune.tasks.core.errors import SetupError, install_hint
 from warptune.tasks.core.values import digest
 from warptune.tasks.core.versions import TRITON
 from warptune.tasks.triton import compat
@@ -62,7 +61,7 @@ def self_test() -> None:
     """Raises SetupError unless a small kernel's binary and parameters are those of Triton's JIT."""
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "warptune.tasks.builder.triton_self_test"],
+            [sys.executable, "-P", "-m", "warptune.tasks.platforms.cuda.compiler.triton_self_test"],
             env=_environment(Path(folder)),
             capture_output=True,
             text=True,

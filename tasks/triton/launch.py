@@ -10,7 +10,7 @@ from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.triton.compat import DIVISOR, hidden_arguments
 
 
-class Needs(NamedTuple):
+class LaunchNeeds(NamedTuple):
     """What only the compiler knows."""
 
     threads: int
@@ -51,7 +51,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True, init=False)
 class TritonLaunch(Launch):
-    """Its block and shared memory are the binary's `Needs`."""
+    """Its block and shared memory are the binary's `LaunchNeeds`."""
 
     slots: tuple[Slot, ...]
 

@@ -21,7 +21,7 @@ _kernel_in = cache(packing.unpack)
 
 
 def compile_job(job: CompileJob) -> Compiled:
-    """The binary is laid out as NVRTC's is, with the kernel's `Needs` as the symbol of the empty name."""
+    """The binary is laid out as NVRTC's is, with the kernel's `LaunchNeeds` as the symbol of the empty name."""
     try:
         made = _compile(job)
     except Exception as error:

@@ -6,13 +6,13 @@ import pytest
 
 import warptune as wt
 from support.projects import Project
-from warptune.binding.parameters import parameters_of
 from warptune.kernels import bind
-from warptune.tasks.builder.compile import Workshop
+from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.builtins.gemm import gemm
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.parameters import parameters_of
 
 SOURCE = """
 void axpy(float* y, const float* x, float alpha, int count, int shift) {
@@ -113,7 +113,7 @@ def test_cpu_tensors(kernel):
 
 def test_config_arrives_and_is_compiled_once(tmp_path, monkeypatch):
     bound(operation(tmp_path), extra=100)
-    monkeypatch.delattr(Workshop, "compile")
+    monkeypatch.delattr(LocalBuilder, "compile")
     bound(operation(tmp_path), extra=100)(y := ones(), ones(), 0, 6, 0)
     assert y[0, 0] == 101
 
@@ -122,7 +122,7 @@ def test_tuned_machine_compiles_nothing(tmp_path, monkeypatch):
     Project(tmp_path).run(
         "tune", "gemm", "--shape", "m=8,n=8,k=8", "--solver", "blocked", "--budget", "1", "--db", "db"
     )
-    monkeypatch.delattr(Workshop, "compile")
+    monkeypatch.delattr(LocalBuilder, "compile")
     kernel = bind(gemm, "blocked", gemm.solvers[1].default, {"m": 8, "n": 8, "k": 8}, cpu_device())
     kernel(out := ones((8, 8)), ones((8, 8)), ones((8, 8)), 8, 8, 8, 1, False, False)
     assert (out == 8).all()

@@ -17,7 +17,7 @@ from support.tuned import publish, tuned
 from warptune import misses, table
 from warptune.storage.lookup.published import read_published
 from warptune.storage.shapes import read_shapes
-from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.builds import make_build
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import OptionError, ShapesError, StorageError
 from warptune.tasks.spec.loading import load_spec
@@ -33,7 +33,7 @@ def file(tmp_path):
     for name, text in {"scale.py": SCALE_SPEC, "scale.c": SCALE_C, "factor.h": "#define FACTOR 2\n"}.items():
         (tmp_path / name).write_text(text)
     (operation,) = load_spec(tmp_path / "scale.py")
-    builds = {"loop": Build(operation, operation.solvers[0], cpu_device()).id}
+    builds = {"loop": make_build(operation, operation.solvers[0], cpu_device()).id}
     shapes, where = operation.shapes, {"name": "scale", "device": cpu_device().id, "builds": builds}
     publish(tmp_path, tuned(FIELDS, shapes, CONFIGS, lambda g, s, c: 1.0 + c["waste"], **where))
     return tmp_path / "tuned.json"

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 
 import warptune as wt
-from warptune.tasks.builder.builds import Build
-from warptune.tasks.builder.compile import Workshop
+from warptune.tasks.builder.builds import make_build
+from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.runner.messages import Batch, Job, RunnerSettings
 from warptune.tasks.runner.runner import Runner
@@ -66,15 +66,15 @@ def doubling(solver, size=1000, **settings):
 class Rank:
     def __init__(self, folder, operation, backend=None, box=None, **settings):
         self.backend, self.box = backend or CpuBackend(folder), box or HarmlessWatchdog(folder / "box")
-        self._operation, self._workshop = operation, Workshop(folder / "workshop")
-        self._build = Build(operation, operation.solvers[0], self.backend.device)
+        self._operation, self._builder = operation, LocalBuilder(folder / "builder")
+        self._build = make_build(operation, operation.solvers[0], self.backend.device)
         self._runner = Runner(self.backend, {"op": operation}, RunnerSettings(**{"timeout_s": 30} | settings), self.box)
 
     def reports(self, configs=None, baseline=False, problem=0, **batch):
         build, jobs, binaries = self._build, [], {}
         for config in range(build.space.size) if configs is None else configs:
             if build.is_compiled:
-                compiled = self._workshop.compile(build.compile_job((), config))
+                compiled = self._builder.compile(build.compile_job((), config))
                 assert compiled.binary, compiled.log
                 binaries[str(config)] = compiled.binary
             workspace = build.workspace_bytes(wt.Values({}), config)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.stub_gpu import hooks
-from warptune.tasks.builder.compile import Workshop
+from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.platforms.cuda.backend import require_cuda
@@ -39,7 +39,7 @@ def to_device(array):
 def compile_job(job):
     hooks.watch_nvrtc()  # a later test may run the binary on the stub
     with tempfile.TemporaryDirectory() as folder:
-        return Workshop(Path(folder)).compile(job)
+        return LocalBuilder(Path(folder)).compile(job)
 
 
 def compile_cuda(source, entries, arch):

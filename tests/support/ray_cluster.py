@@ -67,7 +67,7 @@ def _serve():
     from ray.cluster_utils import Cluster
 
     from warptune.orchestrator.cluster.session.embedded import SYSTEM_CONFIG, trimmed
-    from warptune.tasks.core.scratch import scratch_folder
+    from warptune.tasks.core.host import scratch_folder
 
     family, store = [], {"object_store_memory": 200 << 20}
     with socket.socket() as unused, scratch_folder("/tmp") as folder:

@@ -11,8 +11,7 @@ from string import Template
 from warptune.cli.terminal.output import Output, warn
 from warptune.cli.terminal.text import as_argument, command
 from warptune.storage.fileio import reason
-from warptune.tasks.core.errors import OptionError
-from warptune.tasks.core.extras import install_hint
+from warptune.tasks.core.errors import OptionError, install_hint
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")

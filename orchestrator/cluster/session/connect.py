@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from warptune.tasks.core.errors import IsolationError, SetupError, describe_exception
-from warptune.tasks.core.scratch import scratch_folder
+from warptune.tasks.core.host import scratch_folder
 from warptune.tasks.core.versions import RAY
 
 _ALWAYS = {

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import warptune as wt
-from warptune.tasks.core.torch_views import as_tensor, on_cupy_stream
+from warptune.tasks.builtins.torch_views import as_tensor, on_cupy_stream
 
 from .geometry import COMPUTED, is_nhwc
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import warptune as wt
-from warptune.tasks.core.torch_views import has_cuda_torch
+from warptune.tasks.builtins.torch_views import has_cuda_torch
 
 from . import cudnn
 from .geometry import is_covered, is_pointwise, out_size

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import warptune as wt
-from warptune.tasks.core.torch_views import as_tensor, has_cuda_torch, on_cupy_stream
+from warptune.tasks.builtins.torch_views import as_tensor, has_cuda_torch, on_cupy_stream
 
 from .problem import k_fits, partition_and_sort
 

@@ -14,10 +14,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from warptune.tasks.builder.signature import c_type_of
-from warptune.tasks.compilers.c import build_timer
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.core.host import largest_cache_bytes, usable_memory_bytes
+from warptune.tasks.platforms.cpu.c import build_timer
 from warptune.tasks.runner.backend import Bytes, Comparison, CorruptedError, Kernel, LaunchError, Telemetry
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.spec.tolerance import Array, floats_match

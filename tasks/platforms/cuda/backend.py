@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from warptune.tasks.compilers import nvrtc
-from warptune.tasks.core import cuda_driver
 from warptune.tasks.core.devices import Device, cuda_devices
-from warptune.tasks.core.errors import SetupError, describe_exception
-from warptune.tasks.core.extras import install_hint
+from warptune.tasks.core.errors import SetupError, describe_exception, install_hint
 from warptune.tasks.platforms.cuda.compare import THREADS, Comparer
+from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.platforms.cuda.context import Context, Module
+from warptune.tasks.platforms.cuda.driver import libcuda
+from warptune.tasks.platforms.cuda.driver.nvml import Monitor
 from warptune.tasks.platforms.cuda.energy import CudaEnergyMeter
 from warptune.tasks.platforms.cuda.kernels import CompiledKernel, PythonKernel
-from warptune.tasks.platforms.cuda.nvml import Monitor
 from warptune.tasks.platforms.cuda.timer import MAX_REPEATS, RACE_MARGIN, SAMPLE_US, Timer
 from warptune.tasks.runner.backend import Bytes, Comparison, DeviceArray, EnergyMeter, Kernel, Telemetry
 from warptune.tasks.spec.solvers import Launch
@@ -84,7 +83,7 @@ def fitting_extra() -> str:
 def driver_version() -> int:
     """13,000 for CUDA 13.0."""
     version = ctypes.c_int()
-    cuda_driver.library().cuDriverGetVersion(ctypes.byref(version))
+    libcuda.library().cuDriverGetVersion(ctypes.byref(version))
     return version.value
 
 
@@ -176,7 +175,7 @@ class CudaBackend:
         return PythonKernel(self._context, self._timer, call)
 
     def require_room_for_programs(self) -> None:
-        if cuda_driver.admits_one_process(0):
+        if libcuda.admits_one_process(0):
             raise SetupError(
                 f"{self.slot} is in exclusive-process mode, and warptune itself holds it for the other solvers or for "
                 "gpu_reference. Choose only outside programs with --solver, in an operation without gpu_reference."

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from warptune.tasks.builder.compile import compile_once
-from warptune.tasks.compilers import nvrtc
-from warptune.tasks.compilers.elf import variable_sizes
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.core.errors import SetupError, describe_exception
+from warptune.tasks.platforms.cuda.compiler import nvrtc
+from warptune.tasks.platforms.cuda.compiler.elf import variable_sizes
 from warptune.tasks.runner.backend import Bytes, CorruptedError, DeviceArray, LaunchError
-from warptune.tasks.triton.launch import Needs
+from warptune.tasks.triton.launch import LaunchNeeds
 
 HELPERS = Path(__file__).with_name("helpers.cu")
 _OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_STATUS_ALLOC_FAILED")
@@ -41,8 +41,8 @@ class Module:
     def function(self, entry: str) -> Any:
         return self._module.get_function(self._symbols.get(entry, entry))
 
-    def triton_needs(self) -> Needs:
-        return Needs(*map(int, self._symbols[""].split()))
+    def triton_needs(self) -> LaunchNeeds:
+        return LaunchNeeds(*map(int, self._symbols[""].split()))
 
     def set_constant(self, symbol: str, array: DeviceArray, stream: Any) -> None:
         size = self._variables.get(symbol)

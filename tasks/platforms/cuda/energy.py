@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.platforms.cuda.context import Context
+from warptune.tasks.platforms.cuda.driver.nvml import Monitor
 from warptune.tasks.platforms.cuda.kernels import CompiledKernel, PythonKernel
-from warptune.tasks.platforms.cuda.nvml import Monitor
 from warptune.tasks.platforms.cuda.timer import GATE_US, Timer, Work
 from warptune.tasks.runner.backend import Kernel, LaunchError
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from warptune.tasks.core import cuda_driver
 from warptune.tasks.core.devices import cuda_devices
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cuda.backend import CudaBackend, gpu_slot, require_driver
-from warptune.tasks.platforms.cuda.nvml import Monitor
+from warptune.tasks.platforms.cuda.driver import libcuda
+from warptune.tasks.platforms.cuda.driver.nvml import Monitor
 from warptune.tasks.platforms.cuda.timer import RACE_MARGIN
 from warptune.tasks.runner.backend import Backend, Telemetry
 from warptune.tasks.spec.command import Command
@@ -23,7 +23,7 @@ class GpuProgramBackend(CpuBackend):
         require_driver()
         super().__init__(scratch, neighbours)
         self.device, self.slot = cuda_devices()[0], gpu_slot()
-        self._monitor = Monitor(cuda_driver.bus_id(0), has_context=False)
+        self._monitor = Monitor(libcuda.bus_id(0), has_context=False)
 
     def telemetry(self) -> Telemetry:
         return self._monitor.telemetry()

@@ -19,7 +19,7 @@ def project(tmp_path):
 
 @pytest.mark.parametrize("language", ["cuda", "triton"])
 def test_a_new_gpu_spec_compiles_and_runs_its_baseline_anywhere(project, language):
-    from warptune.tasks.builder.builds import Build
+    from warptune.tasks.builder.builds import make_build
     from warptune.tasks.builder.compile import compile_once
     from warptune.tasks.core.devices import typical_gpu
     from warptune.tasks.core.values import Values
@@ -31,7 +31,7 @@ def test_a_new_gpu_spec_compiles_and_runs_its_baseline_anywhere(project, languag
     assert {project.folder / file for file in written["files"]} == set((project.folder / "kernels").iterdir())
     assert project.json("bench", "kernels/mine.py", "--config", "default", "--device", "cpu")["status"] == "ok"
     (operation,) = load_spec(project.folder / "kernels/mine.py")
-    build = Build(operation, operation.solvers[0], typical_gpu())
+    build = make_build(operation, operation.solvers[0], typical_gpu())
     compiled = compile_once(build.compile_job(build.defines(Values({"n": 1000})), build.default))
     assert compiled.binary, compiled.log
 

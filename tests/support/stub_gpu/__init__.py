@@ -83,8 +83,8 @@ def install(monkeypatch, **settings):
 
     from support.stub_gpu import hooks
     from support.stub_gpu.machine import Machine
-    from warptune.binding import gpu
     from warptune.tasks.core import devices
+    from warptune.tasks.platforms.cuda import binding as gpu
     from warptune.tasks.platforms.cuda import context
 
     if not importlib.util.find_spec("cupy"):

@@ -3,11 +3,11 @@ import subprocess
 import pytest
 
 from warptune.tasks.builder import sources
-from warptune.tasks.builder.builds import Build
-from warptune.tasks.builder.compile import Workshop
-from warptune.tasks.compilers import c
+from warptune.tasks.builder.builds import make_build
+from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import SetupError, SpecError
+from warptune.tasks.platforms.cpu import c
 from warptune.tasks.spec.loading import load_spec
 
 FILES = {
@@ -49,13 +49,13 @@ def project(tmp_path_factory):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes((str.encode if name == "spec.py" else encode)(text.replace(old, new)))
         (op,) = load_spec(folder / "spec.py")
-        return Build(op, op.solvers[0], cpu_device())
+        return make_build(op, op.solvers[0], cpu_device())
 
     return write
 
 
 def compiled(build, config=1):
-    return Workshop(build.solver.folder / "elsewhere").compile(build.compile_job((), config))
+    return LocalBuilder(build.solver.folder / "elsewhere").compile(build.compile_job((), config))
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ import pytest
 import warptune as wt
 from support import stub_gpu
 from support.conv_cases import CUDA_CASES, name_of
-from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.builds import make_build
+from warptune.tasks.builtins import torch_views
 from warptune.tasks.builtins.conv import conv, cudnn
 from warptune.tasks.builtins.topk import solvers, topk
-from warptune.tasks.core import torch_views
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.spec.loading import load_spec
@@ -27,11 +27,11 @@ from warptune.tasks.spec.loading import load_spec
 RELEASED_IDS = {"gemm": "d2d1c7958e0164e1", "conv": "098d56490db93352", "topk": "ca2fa0385b26b215"}
 DESCRIBE = """
 import sys
-from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.builds import Build, make_build
 from warptune.tasks.core.devices import cpu_device, typical_gpu
 from warptune.tasks.spec.loading import load_spec
 for (operation,) in map(load_spec, ("conv", "topk")):
-    cpu, gpu = (Build(operation, operation.solvers[-1], device) for device in (cpu_device(), typical_gpu()))
+    cpu, gpu = (make_build(operation, operation.solvers[-1], device) for device in (cpu_device(), typical_gpu()))
     print(cpu.id, gpu.id, "torch 9.9" in gpu.toolchain)
 assert "torch" not in sys.modules
 """
@@ -41,7 +41,7 @@ assert "torch" not in sys.modules
 def test_released_cpu_results_stay_current(monkeypatch, name):
     (operation,) = load_spec(name)
     monkeypatch.setattr(importlib.metadata, "version", lambda package: "1")
-    assert Build(operation, operation.solvers[-1], cpu_device()).id == RELEASED_IDS[name]
+    assert make_build(operation, operation.solvers[-1], cpu_device()).id == RELEASED_IDS[name]
 
 
 def test_pytorch_for_cuda_changes_only_the_gpus_baselines(tmp_path):

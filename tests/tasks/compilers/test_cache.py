@@ -6,7 +6,7 @@ import pytest
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled
 from warptune.tasks.core.errors import OptionError
-from warptune.tasks.core.scratch import scratch_folder
+from warptune.tasks.core.host import scratch_folder
 from warptune.tasks.core.values import digest
 
 KEYS = [digest(str(n), size=16) for n in range(40)]

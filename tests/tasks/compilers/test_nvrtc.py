@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import warptune as wt
-from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.builds import make_build
 from warptune.tasks.builder.compile import compile_once
-from warptune.tasks.compilers import nvrtc
 from warptune.tasks.compilers.jobs import MAX_LOG_CHARACTERS, CompileJob, SourceTree
 from warptune.tasks.core.devices import typical_gpu
+from warptune.tasks.platforms.cuda.compiler import nvrtc
 
 KERNEL = b'extern "C" __global__ void k(float* x) { x[0] = 1; }\n'
 # Each of these puts a path or a process id in the cubin, unless that is prevented.
@@ -34,7 +34,8 @@ def test_names_its_version_and_architectures():
 
 
 def test_missing_nvrtc_names_the_extra():
-    code = "import sys; sys.modules['cuda.bindings'] = None; import warptune.tasks.compilers.nvrtc as n; n.toolchain()"
+    code = "import sys; sys.modules['cuda.bindings'] = None; "
+    code += f"import {nvrtc.__name__} as n; n.toolchain()"
     last_line = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[-1]
     assert "SetupError" in last_line and "warptune[cuda]" in last_line
 
@@ -130,7 +131,7 @@ def build_of(folder, body, arch, flags=()):
     operation = wt.Operation(
         name="k", fields={"n": int}, arguments=lambda g, rng: {}, reference=lambda g, a: {}, solvers=[solver]
     )
-    return Build(operation, solver, typical_gpu(arch))
+    return make_build(operation, solver, typical_gpu(arch))
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 import warptune as wt
 from warptune.tasks.builder.compile import compile_once
-from warptune.tasks.compilers import nvrtc
-from warptune.tasks.compilers.elf import Kernel
+from warptune.tasks.builder.resources import Resources, kernels_in, launch_refusal, resources_of
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
-from warptune.tasks.compilers.resources import Resources, kernels_in, launch_refusal, resources_of
 from warptune.tasks.core.devices import typical_gpu
+from warptune.tasks.platforms.cuda.compiler import nvrtc
+from warptune.tasks.platforms.cuda.compiler.elf import Kernel
 
 SOURCE = b"""
 extern __shared__ __align__(16) float dynamic[];

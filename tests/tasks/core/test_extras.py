@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from warptune.tasks.core.extras import install_hint
+from warptune.tasks.core.errors import install_hint
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from support.projects import ROOT
 from warptune.tasks import doctor
 from warptune.tasks.builder import compile
 from warptune.tasks.builder.fingerprint import is_users_module
-from warptune.tasks.compilers import nvrtc
 from warptune.tasks.compilers.jobs import Compiled
 from warptune.tasks.core import versions
 from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.core.errors import SetupError, VersionWarning
+from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.triton import compiler as triton
 
 

@@ -14,8 +14,8 @@ import warptune as wt
 from support.cpu_rank import Rank, doubling, operation
 from support.mpi import needs_mpi
 from support.projects import alive, wait_until
-from warptune.tasks.builder.builds import Build
-from warptune.tasks.builder.compile import Workshop
+from warptune.tasks.builder.builds import make_build
+from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.programs import mpi
@@ -221,7 +221,7 @@ def test_a_gang_across_hosts_needs_a_shared_folder_and_tells_the_launcher(tmp_pa
 def built(folder, **settings):
     solver = wt.Command(**{"name": "p", "run": ["./p"]} | settings)
     solver.folder = folder
-    return Build(doubling(solver), solver, cpu_device())
+    return make_build(doubling(solver), solver, cpu_device())
 
 
 def test_sources_and_commands_enter_the_build_and_params_do_not(tmp_path):
@@ -242,7 +242,7 @@ def test_sources_and_commands_enter_the_build_and_params_do_not(tmp_path):
 def test_a_failed_build_gives_its_log_and_is_not_cached(tmp_path):
     (tmp_path / "make.sh").write_text('#!/bin/sh\necho "error: $1" >&2; exit 4')
     job = built(tmp_path, sources=["make.sh"], build=["./make.sh", "$HOME; x"]).compile_job((), 0)
-    compiled = Workshop(tmp_path).compile(job)
+    compiled = LocalBuilder(tmp_path).compile(job)
     assert (compiled.binary, compiled.repeatable) == (None, False)
     assert compiled.log == "error: $HOME; x\nthe build exited with status 4"
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import warptune as wt
 from warptune.orchestrator.cluster.spec_bundle import pack
-from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.builds import make_build
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.spec import array_files
@@ -138,7 +138,7 @@ def test_damage_gives_an_array_or_a_spec_error(tmp_path_factory, save, at, junk)
 def test_only_other_values_or_another_order_make_trials_stale(spec):
     def build():
         (operation,) = load_spec(spec)
-        return Build(operation, operation.solvers[0], cpu_device()).id
+        return make_build(operation, operation.solvers[0], cpu_device()).id
 
     builds = [build()]
     for x in (X + 1, np.asfortranarray(X), X):

@@ -10,12 +10,12 @@ from support import stub_gpu
 from support.cpu_rank import Rank, c_solver, doubling
 from support.gpus import to_device
 from warptune.kernels import bind
-from warptune.tasks.builder.builds import Build
-from warptune.tasks.compilers import nvrtc
+from warptune.tasks.builder.builds import make_build
 from warptune.tasks.compilers.cache import BinaryCache
-from warptune.tasks.compilers.elf import variable_sizes
 from warptune.tasks.core.devices import cpu_device, device_of, typical_gpu
 from warptune.tasks.platforms.cpu.backend import CpuBackend
+from warptune.tasks.platforms.cuda.compiler import nvrtc
+from warptune.tasks.platforms.cuda.compiler.elf import variable_sizes
 
 STAGED = """
 void kernel(float* out, const float* x, int n, float* staged) {
@@ -97,7 +97,7 @@ def test_a_callable_kernel_brings_its_own_workspace(tmp_path):
 
 def test_the_workspace_is_part_of_what_was_measured(tmp_path):
     small, large = (
-        Build(operation, operation.solvers[0], cpu_device())
+        make_build(operation, operation.solvers[0], cpu_device())
         for operation in (
             doubling(c_solver(tmp_path, STAGED, workspace=lambda g, c: 8)),
             doubling(c_solver(tmp_path, STAGED, workspace=lambda g, c: 16)),
@@ -148,7 +148,7 @@ def weighted(tmp_path):
 def on_stub_gpu(monkeypatch, operation):
     stub_gpu.install(monkeypatch)
     kernel = bind(operation, "cuda", {}, {}, stub_gpu.device())
-    job = Build(operation, operation.solvers[0], stub_gpu.device()).compile_job((), 0)
+    job = make_build(operation, operation.solvers[0], stub_gpu.device()).compile_job((), 0)
     binary = BinaryCache.from_environment().get(job.key()).binary
     assert variable_sizes(nvrtc.unpack(binary)[1])["weights"] == 32
     return kernel

@@ -22,12 +22,12 @@ from support.gpus import to_device
 from support.projects import alive, descendants, wait_until
 from support.triton_kernels import EXAMPLE, parameter_sizes, pretend_gpu, section, shift, shift_arguments, shifting
 from warptune.kernels import bind
-from warptune.tasks.builder.builds import Build
-from warptune.tasks.builder.compile import Workshop
-from warptune.tasks.compilers import nvrtc
+from warptune.tasks.builder.builds import make_build
+from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.platforms.cuda.backend import CudaBackend
+from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.runner.messages import Batch, Job, RunnerSettings
 from warptune.tasks.runner.runner import Runner
 from warptune.tasks.spec.dataset import make_dataset
@@ -39,23 +39,23 @@ N = wt.Values({"n": 100})
 
 
 @pytest.fixture(scope="module")
-def workshop(tmp_path_factory):
-    return Workshop(tmp_path_factory.mktemp("workshop"))
+def builder(tmp_path_factory):
+    return LocalBuilder(tmp_path_factory.mktemp("builder"))
 
 
 def build_of(operation, arch="sm_90"):
-    return Build(operation, operation.solvers[0], typical_gpu(arch))
+    return make_build(operation, operation.solvers[0], typical_gpu(arch))
 
 
 def job_of(build, g=N, config=0):
     return build.compile_job(build.defines(g), config)
 
 
-def assert_same_as_jit(workshop, operation, arch, g, config, jitted):
+def assert_same_as_jit(builder, operation, arch, g, config, jitted):
     """Gives what the kernel is passed."""
     build = build_of(operation, arch)
     index = build.space.index(config)
-    compiled, (launch,) = workshop.compile(job_of(build, g, index)), build.launches(g, index)
+    compiled, (launch,) = builder.compile(job_of(build, g, index)), build.launches(g, index)
     assert compiled.binary, compiled.log
     symbols, cubin = nvrtc.unpack(compiled.binary)
     made, symbol = jitted.metadata, symbols[launch.entry]
@@ -69,14 +69,14 @@ def assert_same_as_jit(workshop, operation, arch, g, config, jitted):
 
 
 @pytest.mark.parametrize(("capability", "m", "n", "k"), [(80, 1, 33, 48), (90, 128, 64, 32)])
-def test_the_example_compiles_to_what_the_jit_makes(workshop, monkeypatch, tmp_path, capability, m, n, k):
+def test_the_example_compiles_to_what_the_jit_makes(builder, monkeypatch, tmp_path, capability, m, n, k):
     (operation,) = load_spec(EXAMPLE / "spec.py")
     solver, g = operation.solvers[0], wt.Values({"m": m, "n": n, "k": k, "dtype": "float16"})
     config = solver.default | {"BLOCK_N": 32}
     pretend_gpu(monkeypatch, tmp_path, capability)
     jitted = solver.kernel.fn.warmup(*[MockTensor("float16")] * 3, m, n, k, grid=(1,), **config)
 
-    passed = assert_same_as_jit(workshop, operation, f"sm_{capability}", g, config, jitted)
+    passed = assert_same_as_jit(builder, operation, f"sm_{capability}", g, config, jitted)
     assert list(passed[3:]) == [*([m] if m != 1 else []), n, k, 0, 0]
 
 
@@ -138,7 +138,7 @@ def zoo_kernel(extra):
     return zoo
 
 
-def test_every_kind_of_argument_and_helper_compiles_to_what_the_jit_makes(workshop, monkeypatch, tmp_path):
+def test_every_kind_of_argument_and_helper_compiles_to_what_the_jit_makes(builder, monkeypatch, tmp_path):
     scalars = {
         "big": np.int64(2**40), "narrow": np.int64(7), "one": np.int32(1), "loose": np.int32(1), "wide": np.int8(32),
         "real": np.float64(0.5), "brain": np.float32(1.5), "exact": np.float32(2), "flag": np.bool_(True),
@@ -159,7 +159,7 @@ def test_every_kind_of_argument_and_helper_compiles_to_what_the_jit_makes(worksh
     x.stride = lambda axis: 1
     jitted = kernel.run(x, out, 100, *numbers, room, grid=(1,), warmup=True, **named, **config)
 
-    passed = assert_same_as_jit(workshop, operation, "sm_90", N, config, jitted)
+    passed = assert_same_as_jit(builder, operation, "sm_90", N, config, jitted)
     assert jitted.metadata.global_scratch_size
     assert [one.dtype for one in passed[:2]] == ["f2", "f4"]
     assert [repr(one) for one in passed[2:] if isinstance(one, np.generic)] == [
@@ -223,7 +223,7 @@ operation = shifting(kernel, params={"BLOCK": [64]}, grid=lambda g, c: 1)
 """
 
 
-def test_the_build_follows_what_the_kernel_reaches_and_compiles_without_its_files(workshop, tmp_path, monkeypatch):
+def test_the_build_follows_what_the_kernel_reaches_and_compiles_without_its_files(builder, tmp_path, monkeypatch):
     def build(old="", new=""):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         folder.mkdir()
@@ -247,7 +247,7 @@ def test_the_build_follows_what_the_kernel_reaches_and_compiles_without_its_file
     ]
     assert {build(*edit).id for edit in same} == {first.id}
     assert len({first.id, *(build(*edit).id for edit in [*other, ("c: 1", "c: 2")])}) == 6
-    assert workshop.compile(pickle.loads(pickle.dumps(job_of(first)))).binary
+    assert builder.compile(pickle.loads(pickle.dumps(job_of(first)))).binary
 
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     unfused = build()
@@ -277,9 +277,9 @@ def fragile_build():
     return build_of(shifting(fragile, params={"MODE": range(4), "num_ctas": [1]}, grid=lambda g, c: 1))
 
 
-def test_a_crash_of_the_compiler_is_a_result_and_the_next_job_compiles(workshop):
+def test_a_crash_of_the_compiler_is_a_result_and_the_next_job_compiles(builder):
     build = fragile_build()
-    refused, crashed, fine = (workshop.compile(job_of(build, config=mode)) for mode in (3, 1, 0))
+    refused, crashed, fine = (builder.compile(job_of(build, config=mode)) for mode in (3, 1, 0))
     assert refused.repeatable
     assert "power of 2" in refused.log.splitlines()[0] and "tl.arange(0, 3" in refused.log
     assert (crashed.binary, crashed.repeatable) == (None, False)
@@ -288,8 +288,8 @@ def test_a_crash_of_the_compiler_is_a_result_and_the_next_job_compiles(workshop)
 
 
 def test_a_compiler_that_hangs_ends_with_the_process_that_started_it(tmp_path):
-    script = "import pickle, sys; from pathlib import Path; from warptune.tasks.builder.compile import Workshop;"
-    script += "Workshop(Path()).compile(pickle.load(sys.stdin.buffer))"
+    script = "import pickle, sys; from pathlib import Path; from warptune.tasks.builder.compile import LocalBuilder;"
+    script += "LocalBuilder(Path()).compile(pickle.load(sys.stdin.buffer))"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, cwd=tmp_path) as actor:
         try:
             actor.stdin.write(pickle.dumps(job_of(fragile_build(), config=2)))
@@ -369,7 +369,7 @@ def test_replaced_tools_are_part_of_the_build_wherever_they_lie(monkeypatch, tmp
 
 
 @pytest.mark.slow
-def test_the_compilers_other_options_compile_to_what_the_jit_makes(workshop, monkeypatch, tmp_path):
+def test_the_compilers_other_options_compile_to_what_the_jit_makes(builder, monkeypatch, tmp_path):
     wanted = {"ptx_options": "--opt-level=0", "sched4reg": True, "enable_reflect_ftz": False}
     config = {"BLOCK": 64} | {name: wanted[name] for name in wanted.keys() & compat.compiler_options()}
     pretend_gpu(monkeypatch, tmp_path, 90)
@@ -379,7 +379,7 @@ def test_the_compilers_other_options_compile_to_what_the_jit_makes(workshop, mon
 
     assert section(jitted.kernel, ".text.shift") != section(usual.kernel, ".text.shift")
     operation = shifting(params={name: [value] for name, value in config.items()})
-    assert_same_as_jit(workshop, operation, "sm_90", N, config, jitted)
+    assert_same_as_jit(builder, operation, "sm_90", N, config, jitted)
 
 
 @pytest.mark.slow
@@ -419,11 +419,11 @@ def simulate_shift(launch):
     return 7.0
 
 
-def test_a_rank_and_a_program_launch_it_as_the_compiler_asks(workshop, monkeypatch, tmp_path):
+def test_a_rank_and_a_program_launch_it_as_the_compiler_asks(builder, monkeypatch, tmp_path):
     gpu = stub_gpu.install(monkeypatch)
     operation = shifting(params={"BLOCK": [64], "num_warps": [8]})
-    build = Build(operation, operation.solvers[0], stub_gpu.device())
-    compiled = workshop.compile(job_of(build))
+    build = make_build(operation, operation.solvers[0], stub_gpu.device())
+    compiled = builder.compile(job_of(build))
     gpu.teach(shift=simulate_shift)
     needs = {"plain": b"256 0 0", "large": b"256 200000 128", "too large": b"256 300000 0"}
     binaries = {name: compiled.binary.replace(b"256 0 0", one, 1) for name, one in needs.items()}

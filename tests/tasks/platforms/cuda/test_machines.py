@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from support import stub_gpu
-from warptune.tasks.compilers import nvrtc
 from warptune.tasks.core.errors import SetupError
-from warptune.tasks.platforms.cuda import backend, nvml
+from warptune.tasks.platforms.cuda import backend
+from warptune.tasks.platforms.cuda.compiler import nvrtc
+from warptune.tasks.platforms.cuda.driver import nvml
 
 
 @pytest.mark.parametrize(

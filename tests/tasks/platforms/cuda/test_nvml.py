@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from warptune.tasks.platforms.cuda import nvml
+from warptune.tasks.platforms.cuda.driver import nvml
 from warptune.tasks.runner.backend import Telemetry
 
 BUS = "0000:3B:00.0"

@@ -7,7 +7,7 @@ import pytest
 
 from support import stub_gpu
 from support.gpus import compile_job, documented_statuses
-from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.builds import make_build
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.core.values import Values
 from warptune.tasks.platforms.cuda.backend import CudaBackend
@@ -57,7 +57,7 @@ def run_batch(tmp_path, operation, g, jobs, binaries, final=False, cold=False):
 @pytest.mark.parametrize("mode", range(14))
 def test_traps_get_the_statuses_in_their_docstring(gpu, tmp_path, mode):
     (operation,), g = load_spec(TRAPS), Values({"n": 301})
-    build, expected = Build(operation, operation.solvers[0], stub_gpu.device()), documented_statuses(TRAPS)[mode]
+    build, expected = make_build(operation, operation.solvers[0], stub_gpu.device()), documented_statuses(TRAPS)[mode]
     job = build.compile_job((), mode)
     binary = compile_job(job).binary
     assert (binary is None) == (expected == {"compile_error"})
@@ -79,7 +79,7 @@ def test_traps_get_the_statuses_in_their_docstring(gpu, tmp_path, mode):
 def test_gemm_final_times_the_kernel_and_the_library(gpu, tmp_path, cold):
     (operation,) = load_spec("gemm")
     g = Values(make_geometry(operation.fields, {"m": 13, "n": 7, "k": 5, "a_t": True}, "test"))
-    build = Build(operation, operation.solvers[0], stub_gpu.device())
+    build = make_build(operation, operation.solvers[0], stub_gpu.device())
     job = build.compile_job(build.defines(g), build.default)
     binary = compile_job(job).binary
     gpu.teach(tiled=lambda launch: launch.emulate() and 40)

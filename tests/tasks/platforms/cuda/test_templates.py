@@ -10,8 +10,8 @@ from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.preflight import preflight
 from warptune.storage.shapes import Shape
-from warptune.tasks.compilers import nvrtc
-from warptune.tasks.compilers.elf import variable_sizes
+from warptune.tasks.platforms.cuda.compiler import nvrtc
+from warptune.tasks.platforms.cuda.compiler.elf import variable_sizes
 
 SOURCE = """
 __constant__ float d_filter[17 * 17];

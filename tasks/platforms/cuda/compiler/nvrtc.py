@@ -14,8 +14,7 @@ from typing import Any
 
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.core.devices import Device
-from warptune.tasks.core.errors import SetupError
-from warptune.tasks.core.extras import install_hint
+from warptune.tasks.core.errors import SetupError, install_hint
 from warptune.tasks.core.versions import NVRTC
 
 INSTALL_HINT = install_hint("cuda")

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from warptune.binding.parameters import ArgumentError, ArrayParameter, Parameter, describe
-from warptune.tasks.core import cuda_driver
-from warptune.tasks.core.errors import SetupError, SpecError
-from warptune.tasks.core.extras import install_hint
+from warptune.tasks.core.errors import SetupError, SpecError, install_hint
 from warptune.tasks.platforms.cuda.backend import fitting_extra
 from warptune.tasks.platforms.cuda.context import Module
+from warptune.tasks.platforms.cuda.driver import libcuda
 from warptune.tasks.platforms.cuda.steps import Step
 from warptune.tasks.runner.backend import LaunchError
+from warptune.tasks.spec.parameters import ArgumentError, ArrayParameter, Parameter, describe
 from warptune.tasks.spec.solvers import Launch
 
 _DLPACK_GPU = (2, 13)  # device and managed memory
@@ -158,7 +157,7 @@ def _torch_memory(cuda: Any, torch: Any, device: Any, size: int) -> Any:
 
 def _graph_memory(cuda: Any, size: int) -> Any:
     """Never freed, since nothing says when the graph is."""
-    exchange_mode, mode = cuda_driver.library().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED_CAPTURE)
+    exchange_mode, mode = libcuda.library().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED_CAPTURE)
     exchange_mode(ctypes.byref(mode))  # the other modes forbid allocating
     try:
         memory = cuda.Memory(size)

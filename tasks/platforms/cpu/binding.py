@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from warptune.binding.parameters import ArgumentError, ArrayParameter, Parameter, ScalarParameter, describe
 from warptune.tasks.compilers.jobs import SourceTree
 from warptune.tasks.core.dtypes import is_bfloat16
 from warptune.tasks.core.errors import SetupError, SpecError
+from warptune.tasks.spec.parameters import ArgumentError, ArrayParameter, Parameter, ScalarParameter, describe
 
 _ALIGNED_ACCESS = re.compile(rb"\b_mm(256|512|)_(?:load|store|stream)_(?:p[sd]|si\d+|epi\d+)\b")
 _DLPACK_CPU = 1

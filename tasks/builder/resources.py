@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from warptune.tasks.compilers import elf, nvrtc
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.devices import Device, typical_gpu
+from warptune.tasks.platforms.cuda.compiler import elf, nvrtc
 from warptune.tasks.spec.solvers import Launch
 
 # The compute capabilities whose limits the CUDA programming guide gives. They differ only in shared memory.

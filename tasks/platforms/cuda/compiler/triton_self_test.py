@@ -9,12 +9,12 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from warptune.tasks.builder.builds import Build
-from warptune.tasks.compilers import nvrtc
+from warptune.tasks.builder.builds import make_build
 from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.core.values import Values
 from warptune.tasks.core.versions import TRITON
+from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.triton import compat, process
 from warptune.tasks.triton.solver import Triton
@@ -42,7 +42,7 @@ def check() -> None:
     operation = Operation(
         name="probe", fields={"n": int}, arguments=lambda g, rng: arguments, reference=lambda g, a: {}, solvers=[solver]
     )
-    build, g = Build(operation, solver, typical_gpu("sm_90")), Values({"n": 1})
+    build, g = make_build(operation, solver, typical_gpu("sm_90")), Values({"n": 1})
     ours = process.compile_job(build.compile_job(build.defines(g), 0))
     if ours.binary is None:
         raise SetupError(f"a small kernel does not compile: {ours.log.splitlines()[0]}")

@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from warptune.tasks.core import cuda_driver
 from warptune.tasks.core.errors import SetupError
+from warptune.tasks.platforms.cuda.driver import libcuda
 from warptune.tasks.runner.backend import Telemetry
 
 FRESH_S = 0.05
@@ -33,7 +33,7 @@ class Monitor:
             # A bus id names the whole card, whose other MIG instances belong to others.
             self._is_mig = bool((self._ask("nvmlDeviceGetMigMode") or [0])[0])
             if self._is_mig:
-                self._instance = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid.UUID(bytes=cuda_driver.uuid(0))}")
+                self._instance = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid.UUID(bytes=libcuda.uuid(0))}")
         except pynvml.NVMLError:
             return
 

@@ -14,7 +14,7 @@ from warptune.tasks.core.errors import WarptuneError
 from warptune.tasks.core.values import Values
 from warptune.tasks.spec.dataset import make_dataset
 from warptune.tasks.spec.operation import Operation
-from warptune.tasks.spec.shape_inference import Outline, outlined, outlined_without_values
+from warptune.tasks.spec.shape_inference import ArraySpec, array_specs, infer_array_specs
 
 _MOST_SEEDS = 8
 _SEEDS_BYTES = 16 << 20  # past this, two seeds must do
@@ -131,20 +131,20 @@ def _resized(operation: Operation, g: Values, most: int | None) -> Values:
 
 def _variants(operation: Operation, g: Values) -> Iterator[dict[str, Parameter]]:
     """One, if nothing depends on random values. Otherwise one for each of a few seeds."""
-    if hollow := outlined_without_values(operation, g):
-        yield _as_parameters(hollow)
+    if specs := infer_array_specs(operation, g):
+        yield _as_parameters(specs)
         return
     for seed in range(_MOST_SEEDS):
         dataset = make_dataset(operation, g, seed, with_reference=False)
-        yield _as_parameters(outlined(dataset.arguments))
+        yield _as_parameters(array_specs(dataset.arguments))
         if seed and seed * dataset.footprint > _SEEDS_BYTES:
             return
 
 
-def _as_parameters(arguments: Mapping[str, Outline | np.generic]) -> dict[str, Parameter]:
+def _as_parameters(arguments: Mapping[str, ArraySpec | np.generic]) -> dict[str, Parameter]:
     return {
         name: ArrayParameter(name, one.dtype, one.shape, one.is_fortran, one.is_output)
-        if isinstance(one, Outline)
+        if isinstance(one, ArraySpec)
         else ScalarParameter(name, one.dtype, one)
         for name, one in arguments.items()
     }
