@@ -1,5 +1,6 @@
 """How scripts/gpu-checks judges its parts. scripts/rehearse-gpu-checks runs the parts themselves."""
 
+import math
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -59,6 +60,15 @@ def test_a_part_that_is_cut_off_leaves_its_earlier_failures_in_the_log(tmp_path)
     status, summary = run(tmp_path, pytest_part(tmp_path, source), seconds=5)
     assert status == 1 and "cut off (1 failed" in summary
     assert "assert (6 * 7) == 41" in (tmp_path / "log.txt").read_text()
+
+
+def test_the_flags_of_the_first_release_still_work(tmp_path, monkeypatch, capsys):
+    (shapes := tmp_path / "shapes.csv").touch()
+    monkeypatch.setattr("sys.argv", ["gpu-checks", "--gemm", str(shapes), "gemm", "--full", "--dry-run", "triton"])
+    assert checks.main() == 0
+    gemm_line, triton_line = capsys.readouterr().out.splitlines()
+    assert f"--budget 100 --shapes={shapes}" in gemm_line and triton_line.endswith("against_triton.py")
+    assert run(tmp_path, part(""), part("", "long", 10**6), seconds=math.inf)[0] == 0
 
 
 def test_every_file_of_tests_that_need_a_gpu_is_in_one_part():
