@@ -37,7 +37,7 @@ def diagnose(db: str, address: str | None) -> list[Machine]:
 
     def try_ray() -> str:
         session.started.result()
-        from warptune.orchestrator.cluster.broadcast import broadcast  # only now may Ray be imported
+        from warptune.orchestrator.cluster.pending_calls import broadcast  # only now may Ray be imported
 
         visits = broadcast(partial(_check_node, Path(db).absolute()) if address else list)
         if address is None:

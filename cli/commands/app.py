@@ -1,14 +1,16 @@
 """The Typer application, and what its commands have in common."""
 
+import glob
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar, get_args
 
 import typer
 
-from warptune.cli.commands.completion import completer
 from warptune.cli.terminal.output import Output
 from warptune.orchestrator.model.options import FIELDS
+from warptune.tasks.builtins import NAMES
 from warptune.tasks.core.errors import OptionError, suggest
 
 LISTINGS = ("table", "csv", "json")
@@ -23,6 +25,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+_PATHS = ("DB", "DIR", "FILE", "NEW", "OLD", "SOURCE", "SPACE")
 
 
 def examples(*commands: str) -> str:
@@ -117,3 +121,26 @@ def _root(
     ] = False,
 ) -> None:
     pass
+
+
+def completer(metavar: str, choices: Sequence[str] = ()) -> Callable[[str], list[str]] | None:
+    """What the shell offers for a flag's value. It runs no spec, since a Tab must not run code."""
+    if choices:
+        return lambda incomplete: [choice for choice in choices if choice.startswith(incomplete)]
+    return _specs if metavar == "SPEC" else _any_path if metavar in _PATHS else None
+
+
+def _specs(incomplete: str) -> list[str]:
+    built_in = [name for name in NAMES if name.startswith(incomplete)]
+    if not built_in:
+        return _any_path(incomplete)
+    return built_in + [path for path in _paths(incomplete) if path.endswith((".py", os.sep))]
+
+
+def _any_path(incomplete: str) -> list[str]:
+    """Completes a path for fish. Given nothing, other shells complete paths themselves, and better."""
+    return _paths(incomplete) if os.environ.get("_WARPTUNE_COMPLETE") == "complete_fish" else []
+
+
+def _paths(incomplete: str) -> list[str]:
+    return sorted(path + os.sep * os.path.isdir(path) for path in glob.glob(f"{glob.escape(incomplete)}*"))

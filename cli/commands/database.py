@@ -1,4 +1,4 @@
-"""Commands on perf-dbs."""
+"""Commands on perf-dbs and published files."""
 
 from typing import Annotated
 
@@ -126,6 +126,44 @@ def publish(
     options = {name: value for name, value in (given | {"geometry": geometry}).items() if value is not None}
     format = "json" if format is None else format
     raise typer.Exit(run(db, path, format, options, force=force, dry_run=dry_run, as_json=as_json))
+
+
+@app.command(epilog=examples("report perfdb -o report.html", "report perfdb@v1 --operation gemm --device H100"))
+def report(
+    db: Db = DEFAULT_DB,
+    path: Annotated[str, option("--output", "FILE", "The page to write.", "-o")] = "report.html",
+    library: Annotated[
+        str | None, option("--library", "NAME", "The solver to compare with, if it is not named library.")
+    ] = None,
+    operation: OnlyOperation = None,
+    device: OnlyDevice = None,
+    where: Where = None,
+    as_json: Json = False,
+) -> None:
+    """Draw speed-ups, rooflines and failures as one HTML page."""
+    from warptune.cli.handlers.database.report import run
+    from warptune.cli.report.facts import ReportRequest
+
+    run(
+        ReportRequest(db=db, library=library, operation=operation, device=device, where=where or []),
+        path,
+        as_json=as_json,
+    )
+
+
+@app.command(epilog=examples("lookup tuned.json gemm m=1024 n=700 k=512"))
+def lookup(
+    path: Annotated[str, argument("FILE", "A file that publish wrote.")],
+    operation: Annotated[str, argument("OPERATION", "The operation's name.")],
+    values: Annotated[list[str] | None, argument("K=V", "The geometry, apart or joined by commas.")] = None,
+    device: Annotated[str | None, option("--device", "NAME", "Ask for this device instead of this machine's.")] = None,
+    spec: Annotated[str | None, option("--spec", "SPEC", "Check the answer against this spec or built-in.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say which config a program would get, and why."""
+    from warptune.cli.handlers.database.lookup import run
+
+    run(path, operation, values or [], device, spec, as_json=as_json)
 
 
 upkeep = typer.Typer(

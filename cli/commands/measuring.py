@@ -1,4 +1,4 @@
-"""Commands that measure."""
+"""Commands that start, follow or replay a run."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +21,7 @@ from warptune.cli.commands.app import (
     output_format,
     with_options,
 )
-from warptune.orchestrator.model.options import DEFAULT_DB, BenchKeywords, TuneKeywords
+from warptune.orchestrator.model.options import DEFAULT_DB, BenchKeywords, SearchKeywords, TuneKeywords
 from warptune.tasks.core.errors import OptionError
 
 LiveDb = Annotated[str, argument("DB", "The perf-db's folder, here or on a shared file system.")]
@@ -52,8 +52,7 @@ def tune(
     **options: Unpack[TuneKeywords],
 ) -> None:
     """Tune a spec, resuming from the perf-db."""
-    from warptune.cli.handlers.measuring.detach import run as run_detached
-    from warptune.cli.handlers.measuring.tune import TuneRequest, run
+    from warptune.cli.handlers.measuring.tune import TuneRequest, run, run_detached
 
     request = TuneRequest(spec, [*map(Path, shapes or ()), *(shape or ())], operation, options)
     raise typer.Exit((run_detached if detach else run)(request, as_json=as_json, profile=profile))
@@ -115,6 +114,22 @@ def stop(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
     from warptune.cli.handlers.measuring.watch import stop
 
     raise typer.Exit(stop(db, as_json=as_json))
+
+
+@app.command(epilog=examples("replay space.parquet --budget 100 --seed 1", "replay perfdb --strategy mine.py:Climber"))
+@with_options(budget="Trials per geometry.")
+def replay(
+    space: Annotated[str, argument("SPACE", "A recorded Parquet space, a perf-db or a Kernel Tuner cache.")],
+    *,
+    operation: Annotated[str | None, option("--operation", "NAME", "Which of a perf-db's operations.")] = None,
+    device: Annotated[str | None, option("--device", "NAME", "Which of its devices; a part of the name.")] = None,
+    as_json: Json = False,
+    **options: Unpack[SearchKeywords],
+) -> None:
+    """Try the search on recorded times, with no hardware."""
+    from warptune.cli.handlers.measuring.replay import run
+
+    raise typer.Exit(run(space, operation, device, options, as_json=as_json))
 
 
 def _refuse(flags: Mapping[str, object], why: str) -> None:

@@ -1,10 +1,10 @@
-"""Commands for getting started."""
+"""Commands that come before a run."""
 
 from typing import Annotated
 
 import typer
 
-from warptune.cli.commands.app import Json, app, argument, examples, flag, option
+from warptune.cli.commands.app import Json, Spec, app, argument, examples, flag, option
 from warptune.orchestrator.model.options import DEFAULT_DB
 from warptune.tasks.core.errors import OptionError
 
@@ -47,3 +47,16 @@ def list_operations(
     from warptune.cli.handlers.specs.listing import list_operations
 
     list_operations(spec, as_json=as_json)
+
+
+@app.command(epilog=examples("shapes gemm shapes.csv", "shapes conv miopen.log"))
+def shapes(
+    spec: Spec,
+    path: Annotated[str, argument("FILE", "A table, JSON, or another tool's log.")],
+    operation: Annotated[str | None, option("--operation", "NAME", "Which of the spec's operations it is for.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the geometries that a file yields."""
+    from warptune.cli.handlers.specs.listing import list_shapes
+
+    list_shapes(spec, path, operation, as_json=as_json)

@@ -8,8 +8,8 @@ from itertools import islice
 
 from warptune.cli.terminal.text import shell_command, short_geometry
 from warptune.cli.views.filters import Filter
-from warptune.orchestrator.monitoring.liveness import LivenessTracker
 from warptune.orchestrator.monitoring.run_list import RunReport, list_runs
+from warptune.orchestrator.monitoring.status import LivenessTracker
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.failure_counts import Outcomes, outcomes
 from warptune.storage.queries.selection import Operations, Selection

@@ -11,8 +11,8 @@ from warptune.cli.report.facts import MOST_TIMELINES, ReportData
 from warptune.cli.report.markup import MISSING, Html, folded, join, left_out, legible, note, percent, row, table, tag
 from warptune.cli.report.plotting import BLUE, FAINT, GREY, INK, ORANGE, SKY, WIDTH, Mark, chart, new_axes, svg
 from warptune.cli.terminal.text import clock, count
-from warptune.orchestrator.monitoring.liveness import DEAD, UNSURE
 from warptune.orchestrator.monitoring.run_list import RunReport
+from warptune.orchestrator.monitoring.status import DEAD, UNSURE
 from warptune.storage.queries.timelines import ActivitySpan, RunTimeline
 
 _COLOURS = {"load": SKY, "search": BLUE, "final": ORANGE, "restart": INK}

@@ -12,7 +12,7 @@ import ray
 from warptune.orchestrator.cluster.worker_pool import PREPARING, PoolJob, Worker, WorkerPool
 from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.planning.preflight import needs_host_reference
-from warptune.orchestrator.scheduling.ledger import Ledger
+from warptune.orchestrator.scheduling.pipeline import Ledger
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.builder.resources import Kernels, kernels_in
 from warptune.tasks.compilers.cache import BinaryCache

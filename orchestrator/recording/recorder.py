@@ -10,7 +10,7 @@ from importlib.metadata import version
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.model.problem import DeviceOperation
 from warptune.orchestrator.model.results import TuneResult, line_to_json
-from warptune.orchestrator.recording import summary as summing_up
+from warptune.orchestrator.recording import summary
 from warptune.orchestrator.recording.timeline import Timeline
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.db.perfdb import PerfDb
@@ -86,21 +86,21 @@ class Recorder:
         ended = self.tuning_ended or now
         summaries = {rank: rank.summary(ended) for _, rank in sorted(scheduler.ranks.items())}
         ranks, ready = list(summaries.values()), min((rank.joined_at for rank in summaries), default=ended)
-        totals = summing_up.global_line(ranks, ledger.measured, now - self._started, ready - self._started)
+        totals = summary.global_line(ranks, ledger.measured, now - self._started, ready - self._started)
         snapshot = None
         if self._writer:
             for span in self._timeline.spans(ended, last=True):
                 self.add(span)
-            for rank, summary in summaries.items():
-                self.add(summary)
+            for rank, own in summaries.items():
+                self.add(own)
                 for name, seconds in rank.sections.items():
                     self.add(Section(rank=rank.number, name=name, seconds=seconds))
             counts = {"measured": ledger.measured, "reused": ledger.reused, "compiled": ledger.compiled}
             self.add(Run(state=state, host=socket.gethostname(), totals=line_to_json(totals) | counts))
             snapshot = self._writer.close()
-        winners = tuple(summing_up.winners(self.db, scheduler.states))
+        winners = tuple(summary.winners(self.db, scheduler.states))
         has_programs = any(isinstance(b.solver, Command) for plan in scheduler.plans for b in plan.device_op.builds)
-        programs = tuple(summing_up.breakdowns(self.db, (winner.entry for winner in winners))) if has_programs else ()
+        programs = tuple(summary.breakdowns(self.db, (winner.entry for winner in winners))) if has_programs else ()
         for message in self.db.damage:
             ledger.note(message)
         saved = time.monotonic()
@@ -120,10 +120,10 @@ class Recorder:
             cached=ledger.cached,
             winners=winners,
             programs=programs,
-            unsolved=tuple(summing_up.unsolved(scheduler.states.values(), winners)),
+            unsolved=tuple(summary.unsolved(scheduler.states.values(), winners)),
             failures=ledger.failure_groups(),
-            ranks=tuple(summing_up.rank_line(summary, dict(rank.sections)) for rank, summary in summaries.items()),
-            totals=summing_up.global_line(ranks, ledger.measured, saved - self._started, totals.setup_s),
+            ranks=tuple(summary.rank_line(own, dict(rank.sections)) for rank, own in summaries.items()),
+            totals=summary.global_line(ranks, ledger.measured, saved - self._started, totals.setup_s),
             profile=profile,
             notes=tuple(ledger.notes),
         )

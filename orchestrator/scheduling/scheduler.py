@@ -7,8 +7,7 @@ from warptune.orchestrator.model.results import OUT_OF_TIME
 from warptune.orchestrator.scheduling.commands import Compile, Retire, SchedulerCommand
 from warptune.orchestrator.scheduling.dispatch import BatchDispatcher
 from warptune.orchestrator.scheduling.faults import MOST_STRIKES, FaultAttribution
-from warptune.orchestrator.scheduling.ledger import Ledger
-from warptune.orchestrator.scheduling.pipeline import Pipeline
+from warptune.orchestrator.scheduling.pipeline import Ledger, Pipeline
 from warptune.orchestrator.scheduling.ranks import InFlightBatch, Purpose, Rank
 from warptune.orchestrator.scheduling.stages import Stages
 from warptune.orchestrator.scheduling.state import SearchPlan, SearchState

@@ -1,16 +1,19 @@
 """Takes each problem from its first proposals, through its final, to its end."""
 
+import heapq
 import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warptune.orchestrator.scheduling import finals, transfer
+from warptune.orchestrator.model.problem import distance
+from warptune.orchestrator.scheduling import finals
 from warptune.orchestrator.scheduling.commands import FitModel, Forget, Prepare, SchedulerCommand
 from warptune.orchestrator.scheduling.pipeline import Pipeline
 from warptune.orchestrator.scheduling.ranks import InFlightBatch, Rank
 from warptune.orchestrator.scheduling.state import Phase, SearchState, Task
 from warptune.orchestrator.scheduling.window import Window
+from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.runner.messages import GeometryFailure, Outcome
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED
@@ -18,6 +21,10 @@ from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED
 _UNGUIDED_LOOKAHEAD = 1024  # candidates on their way, per problem and rank that it may have
 _GUIDED_LOOKAHEAD = 4  # each further one is proposed knowing less
 _LATEST_KEPT = 64
+
+_MOST_TRANSFERS = 8
+_BUDGET_SHARE = 5  # they come out of a --budget, and take at most a fifth of it
+_CONSIDERED = 128  # geometries on either side in the list, so that the cost is linear
 
 
 class Stages:
@@ -42,7 +49,7 @@ class Stages:
         elif not state.pending and (state.plan.ignores_results or state.spent >= (problem.budget or math.inf)):
             state.ask(1)
         if state.phase == Phase.SEARCHING:
-            state.reserve(transfer.reserve_for(state))
+            state.reserve(reserve_for(state))
         elif not state.pending:
             wanted = finals.finalists(state)
             if finals.is_settled(state, wanted) if wanted else not finals.withdrawal(state):
@@ -63,7 +70,7 @@ class Stages:
         elif any(state.reserved and state.phase != Phase.PARKED for state in window.open):
             parked = []
         for state in parked:
-            state.unpark(transfer.others_winners(state))
+            state.unpark(others_winners(state))
             self.wake(state)
         return bool(parked)
 
@@ -165,3 +172,26 @@ def nothing_works(state: SearchState) -> GeometryFailure:
         return GeometryFailure("`valid` allows no config for it")
     statuses = sorted({result.status for result in state.results.values() if result.time_us is None})
     return GeometryFailure(f"all {len(state.results):,} configs failed ({', '.join(statuses) or 'wrong_result'})")
+
+
+def reserve_for(state: SearchState) -> int:
+    """How many trials a model-guided search keeps back, to try the other geometries' winners at its end."""
+    if state.plan.ignores_results or len(state.plan.states) < 2:
+        return 0
+    budget = state.problem.budget
+    return _MOST_TRANSFERS if budget is None else min(_MOST_TRANSFERS, budget // _BUDGET_SHARE)
+
+
+def others_winners(state: SearchState) -> list[Candidate]:
+    """The other geometries' winners that a problem has not tried, the nearest geometries' first.
+
+    Trying them finds what an early finisher could not know, and gives `publish` the times that its rules are fitted to.
+    """
+    problem = state.problem
+    nearest: dict[Candidate, float] = {}
+    for other in state.plan.states[max(0, problem.number - _CONSIDERED) : problem.number + _CONSIDERED]:
+        if other.best and other.best.solver in problem.solvers and not state.is_tried(other.best):
+            gap = distance(problem.geometry, other.problem.geometry)
+            nearest[other.best] = min(gap, nearest.get(other.best, gap))
+    room = state.reserved if problem.budget is None else min(state.reserved, problem.budget - state.spent)
+    return heapq.nsmallest(room, filter(problem.is_valid, nearest), key=nearest.__getitem__)

@@ -1,16 +1,16 @@
 """The columns of each table, and how records become rows and back.
 
-Columns may be added, never changed or removed: a record's default stands in for one that an older file lacks.
-So a new column takes a field with a default in `tasks/core/records.py`, one line here, and its name in docs/perf-db.md.
+Each field of a record in `tasks/core/records.py` is a column. Columns may be added, never changed or removed: a
+field's default stands in for one that an older file lacks. Name a new one in docs/perf-db.md.
 """
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import lru_cache
 from itertools import pairwise
 from operator import attrgetter
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import numpy as np
 import pyarrow as pa
@@ -27,107 +27,29 @@ from warptune.tasks.core.records import (
     Status,
     Trial,
 )
+from warptune.tasks.core.text import escape_surrogates
 
 RowValues = tuple[Any, ...]
 
-_TEXT, _REAL, _SMALL, _WHOLE, _FLAG = pa.string(), pa.float64(), pa.int32(), pa.int64(), pa.bool_()
-_REALS = pa.list_(_REAL)
+_TYPES = {str: pa.string(), float: pa.float64(), int: pa.int64(), bool: pa.bool_()}
+_NUMBERS = (pa.float64(), pa.int32(), pa.int64())
+_INT32_COLUMNS = ("rank", "winner", "default", "clock_mhz", "temperature_c", "registers")
+_JSON_COLUMNS = ("options", "operations", "totals")
 
 
-def _schema(**columns: pa.DataType) -> pa.Schema:
-    return pa.schema(columns | {"run": _TEXT, "seq": _WHOLE})
+def _schema(record: Any) -> pa.Schema:
+    return pa.schema({field.name: _column_type(field.name, field.type) for field in fields(record)})
 
 
-_RUN = _schema(state=_TEXT, at_us=_WHOLE, host=_TEXT, version=_TEXT, options=_TEXT, operations=_TEXT, totals=_TEXT)
-_TRIAL = _schema(
-    operation=_TEXT,
-    device=_TEXT,
-    geometry=_TEXT,
-    solver=_TEXT,
-    build=_TEXT,
-    config=_TEXT,
-    cache=_TEXT,
-    status=_TEXT,
-    time_us=_REAL,
-    samples_us=_REALS,
-    detail=_TEXT,
-    rank=_SMALL,
-    host=_TEXT,
-    toolchain=_TEXT,
-    executable=_TEXT,
-    copied=_FLAG,
-    timeout_s=_REAL,
-    clock_mhz=_SMALL,
-    temperature_c=_SMALL,
-    throttle=_TEXT,
-    checked=_FLAG,
-    objective=_TEXT,
-    energy_uj=_REAL,
-    registers=_SMALL,
-    spill_bytes=_WHOLE,
-    shared_bytes=_WHOLE,
-)
-_CONTESTANT = {
-    "solver": _TEXT,
-    "build": _TEXT,
-    "config": _TEXT,
-    "executable": _TEXT,
-    "time_us": _REAL,
-    "samples_us": _REALS,
-    "speedup": _REAL,
-    "speedup_low": _REAL,
-    "speedup_high": _REAL,
-    "tied": _FLAG,
-    "energy_uj": _REAL,
-    "samples_uj": _REALS,
-}
-_FINAL = _schema(
-    operation=_TEXT,
-    device=_TEXT,
-    geometry=_TEXT,
-    cache=_TEXT,
-    contestants=pa.list_(pa.struct(_CONTESTANT)),
-    winner=_SMALL,
-    default=_SMALL,
-    noise=_REAL,
-    flops=_REAL,
-    bytes=_REAL,
-    points=_REAL,
-    supersedes=pa.list_(_TEXT),
-    search=_TEXT,
-    rank=_SMALL,
-    host=_TEXT,
-    checked=_FLAG,
-    objective=_TEXT,
-)
-_RANK = _schema(
-    rank=_SMALL,
-    host=_TEXT,
-    device=_TEXT,
-    slot=_TEXT,
-    trials=_WHOLE,
-    finals=_WHOLE,
-    restarts=_WHOLE,
-    wall_s=_REAL,
-    busy_s=_REAL,
-    kernel_s=_REAL,
-    flops=_REAL,
-    bytes=_REAL,
-    points=_REAL,
-    detail=_TEXT,
-)
-_SECTION = _schema(
-    rank=_SMALL,
-    name=_TEXT,
-    seconds=_REAL,
-    start_s=_REAL,
-    trial=_TEXT,
-    host=_TEXT,
-    flops=_REAL,
-    bytes=_REAL,
-    points=_REAL,
-    shape=pa.list_(_WHOLE),
-)
+def _column_type(name: str, annotation: Any) -> pa.DataType:
+    if name in _JSON_COLUMNS:
+        return pa.string()
+    if name in _INT32_COLUMNS:
+        return pa.int32()
+    if inner := get_args(annotation):  # `tuple[X, ...]` or `X | None`
+        item = _column_type(name, inner[0])
+        return pa.list_(item) if get_origin(annotation) is tuple else item
+    return pa.struct(_schema(annotation)) if is_dataclass(annotation) else _TYPES[annotation]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -140,18 +62,19 @@ class Stream:
     schema: pa.Schema
 
 
-RUNS = Stream("runs", "runs", Run, _RUN)
-WRONG = Stream("wrong", "trials", Trial, _TRIAL)
-TRIALS = Stream("trials", "trials", Trial, _TRIAL)
-FINALS = Stream("finals", "finals", Final, _FINAL)
-RANKS = Stream("ranks", "ranks", RankSummary, _RANK)
-SECTIONS = Stream("sections", "sections", Section, _SECTION)
+RUNS = Stream("runs", "runs", Run, _schema(Run))
+WRONG = Stream("wrong", "trials", Trial, _schema(Trial))
+TRIALS = Stream("trials", "trials", Trial, _schema(Trial))
+FINALS = Stream("finals", "finals", Final, _schema(Final))
+RANKS = Stream("ranks", "ranks", RankSummary, _schema(RankSummary))
+SECTIONS = Stream("sections", "sections", Section, _schema(Section))
 
 # Written in this order and listed in reverse, so that no row is ever seen without those that it rests on.
 STREAMS = (RUNS, WRONG, TRIALS, FINALS, RANKS, SECTIONS)
 
 _STREAM_OF = {stream.record: stream for stream in STREAMS if stream is not WRONG}
 _VALUES_OF = {stream: attrgetter(*stream.schema.names[:-2]) for stream in STREAMS}
+_CONTESTANT = _schema(Contestant).names
 _contestant_values = attrgetter(*_CONTESTANT)
 
 
@@ -213,7 +136,7 @@ def _values(array: pa.Array) -> list[Any]:
     if pa.types.is_struct(array.type):
         names = [field.name for field in array.type if field.name in _CONTESTANT]
         return _build(Contestant, names, [_values(array.field(name)) for name in names])
-    is_plain = array.type in (_REAL, _SMALL, _WHOLE) and not array.null_count  # quicker through NumPy
+    is_plain = array.type in _NUMBERS and not array.null_count  # quicker through NumPy
     values: list[Any] = to_numbers(array).tolist() if is_plain else array.to_pylist()
     return values
 
@@ -224,7 +147,7 @@ def _build(record: Callable[..., Any], names: list[str], columns: list[list[Any]
 
 def _escape_surrogates(value: Any) -> Any:
     if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
+        return escape_surrogates(value)
     return type(value)(map(_escape_surrogates, value)) if isinstance(value, tuple | list) else value
 
 
@@ -255,9 +178,7 @@ def _load_operations(text: str) -> tuple[OperationRecord, ...]:
 
 
 _ENCODE: dict[str, Callable[[Any], Any]] = {
-    "options": _dump,
-    "operations": _dump,
-    "totals": _dump,
+    **dict.fromkeys(_JSON_COLUMNS, _dump),
     "contestants": lambda contestants: [_contestant_values(contestant) for contestant in contestants],
 }
 _DECODE: dict[str, Callable[[Any], Any]] = {

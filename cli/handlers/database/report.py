@@ -20,8 +20,7 @@ def run(request: ReportRequest, path: str, *, as_json: bool) -> None:
     with opened(request.db) as db:
         facts = gather(db, request)
     os.environ.pop("MPLBACKEND", None)  # one that is not installed here, such as a notebook's, would fail the import
-    from warptune.cli.report.page import page
-    from warptune.cli.report.summary import figures
+    from warptune.cli.report.page import figures, page
 
     data = page(facts).encode()
     replace_file(Path(path), data)

@@ -9,7 +9,7 @@ from warptune.cli.handlers.measuring.tune import exit_status
 from warptune.cli.terminal.output import Exit, Output, warn
 from warptune.cli.terminal.text import short_geometry
 from warptune.cli.views import rates
-from warptune.cli.views.observers import observe
+from warptune.cli.views.dashboard import observe
 from warptune.orchestrator.model.options import BenchKeywords
 from warptune.orchestrator.model.results import Unsolved
 from warptune.storage.db.perfdb import PerfDb

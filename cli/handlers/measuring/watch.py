@@ -10,8 +10,9 @@ from warptune.cli.terminal.layout import Row, crop, styled, table
 from warptune.cli.terminal.output import Exit, Output, PipeClosed, warn, warn_of
 from warptune.cli.terminal.text import MISSING, clock, count
 from warptune.cli.views import dashboard
-from warptune.cli.views.observers import LiveDashboard, PlainLines, observe
-from warptune.orchestrator.monitoring.liveness import (
+from warptune.cli.views.dashboard import LiveDashboard, PlainLines, observe
+from warptune.orchestrator.monitoring.run_list import RunReport, list_runs, rank_lines
+from warptune.orchestrator.monitoring.status import (
     DEAD,
     DEAD_AFTER_S,
     POLL_S,
@@ -20,7 +21,6 @@ from warptune.orchestrator.monitoring.liveness import (
     RunLiveness,
     request_stop,
 )
-from warptune.orchestrator.monitoring.run_list import RunReport, list_runs, rank_lines
 from warptune.storage.db.perfdb import PerfDb
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.records import RunState

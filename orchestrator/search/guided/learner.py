@@ -1,21 +1,30 @@
-"""What the search shares between geometries for one solver, and the jobs that it makes of that."""
+"""What the search shares between geometries for one solver: its times, its candidates, and the jobs made of them."""
 
 import math
 import random
-from collections.abc import Callable, Collection, Sequence
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 
 import numpy as np
 
-from warptune.orchestrator.search.guided.acquisition import Ranking
-from warptune.orchestrator.search.guided.features import ConfigEncoder, Floats
+from warptune.orchestrator.search.guided.features import ConfigEncoder, Floats, Ints
 from warptune.orchestrator.search.guided.gaussian_process import geometry_weights, prior_log_params
-from warptune.orchestrator.search.guided.observations import TrainingData
-from warptune.orchestrator.search.guided.pool import CandidatePool
-from warptune.orchestrator.search.guided.ranking import RankingJob
-from warptune.orchestrator.search.guided.warm_start import WarmStartJob
+from warptune.orchestrator.search.guided.ranking import Ranking, RankingJob, WarmStartJob
+from warptune.orchestrator.search.sampling import Sampler, strides
 from warptune.tasks.spec.space import Space
+
+_NEIGHBOURS = 16
+_MOST_RESULTS = 256
+_MOST_OWN = 192
+_LEADERS = 10
+
+_MOST_CONFIGS = 4096
+_CHECKS = 512  # calls of `valid` that one sample may spend on growing the pool
+_MOST_MOVES = 32  # for one parameter
 
 ModelJob = Callable[[], Ranking]
 
@@ -35,6 +44,115 @@ _THOROUGH = 128  # results, for a neighbour to give a warm start
 _WARM_START_TRIALS = 12  # after these, a geometry has shown what it has in common with others
 _WARM_START_LEADERS = 32
 _WARM_START_OVERLAP = 0.6
+
+
+class GeometryTimes:
+    """One solver's times on one geometry. A failure takes infinitely long."""
+
+    def __init__(self) -> None:
+        self.times: dict[int, float] = {}
+        self.ranked: list[tuple[float, int]] = []
+
+    def add(self, config: int, time_us: float | None) -> None:
+        if config not in self.times:
+            self.times[config] = math.inf if time_us is None else max(time_us, 1e-9)
+            insort(self.ranked, (self.times[config], config))
+
+    @property
+    def best_us(self) -> float:
+        return self.ranked[0][0] if self.ranked else math.inf
+
+    def speed(self, config: int) -> float:
+        """A config's relative speed: 1 for the best, 0 for a failure."""
+        time_us = self.times[config]
+        return self.ranked[0][0] / time_us if time_us < math.inf else 0.0
+
+    def leaders(self, count: int) -> list[int]:
+        return [config for time_us, config in self.ranked[:count] if time_us < math.inf]
+
+    def subset(self, count: int, wanted: Iterable[int] = ()) -> list[int]:
+        """Up to `count` configs: in turn a leader, one that is `wanted`, and one from an even spread of the rest."""
+        if len(self.ranked) <= count:
+            return list(self.times)
+        spread = [config for _, config in self.ranked[:: -max(1, 4 * len(self.ranked) // count)]]
+        known = islice((config for config in wanted if config in self.times), count // 2)
+        leaders = [config for _, config in self.ranked[:count]]
+        return list(dict.fromkeys(chain(leaders[: max(1, count // 4)], known, spread, leaders)))[:count]
+
+
+class TrainingData:
+    """One solver's times, by geometry's row in `features`: first the run's own, then those of hints."""
+
+    def __init__(self, features: Floats) -> None:
+        self.features = features
+        self.results: defaultdict[int, GeometryTimes] = defaultdict(GeometryTimes)
+        self._counts = np.zeros(len(features), dtype=np.int64)
+        self.size = 0  # results that compare with another
+
+    def add(self, geometry: int, config: int, time_us: float | None) -> None:
+        self.results[geometry].add(config, time_us)
+        self._counts[geometry] = len(self.results[geometry].times)
+        self.size += len(self.results[geometry].times) > 1
+
+    def neighbours(self, geometry: int, weights: Floats, least: int) -> list[int]:
+        """The nearest others that have at `least` so many results, nearest first."""
+        others = np.flatnonzero(self._counts >= least)
+        others = others[others != geometry]
+        distances = (self.features[others] - self.features[geometry]) ** 2 @ weights
+        return [int(other) for other in others[np.argsort(distances, kind="stable")[:_NEIGHBOURS]]]
+
+    def best_configs(self, neighbours: Sequence[int], count: int = _LEADERS) -> list[int]:
+        """The neighbours' leading configs: all the winners, then all the runners-up, and so on."""
+        leaders = [self.results[other].leaders(count) for other in neighbours]
+        return list(dict.fromkeys(each[n] for n in range(count) for each in leaders if n < len(each)))
+
+    def relevant(self, geometry: int, neighbours: Sequence[int]) -> list[tuple[int, int, float]]:
+        """Training rows (owner, config, speed). Owner 0 is `geometry`, then its neighbours. Nearer ones give more."""
+        own = self.results[geometry]
+        rows = [(0, config, own.speed(config)) for config in own.subset(_MOST_OWN, reversed(own.times))]
+        wanted = own.leaders(_LEADERS // 2) + self.best_configs(neighbours)[: 2 * _NEIGHBOURS]
+        shares = [1 / (n + 2) for n in range(len(neighbours))]
+        for n, other in enumerate(neighbours):
+            count = round((_MOST_RESULTS - len(rows)) * shares[n] / sum(shares[n:]))
+            if count > 1:
+                results = self.results[other]
+                rows += [(n + 1, config, results.speed(config)) for config in results.subset(count, wanted)]
+        return rows
+
+
+class CandidatePool:
+    """A growing random sample of a space. A member is valid for the geometry that drew it, maybe not for others."""
+
+    def __init__(self, space: Space, default: Sequence[int], seed: str) -> None:
+        self.space, self._axes = space, strides(space)
+        self.anchors = list(default)
+        self._rng = random.Random(seed)
+        self._members: list[int] = []
+        self._allows: Callable[[int], bool] = lambda _: False
+        self._sampler = Sampler(space, lambda config: self._allows(config), f"{seed}/sampler", self.anchors)
+
+    def sample(self, count: int, allows: Callable[[int], bool]) -> list[int]:
+        self._allows = allows
+        self._members += self._sampler.draw(min(count, _MOST_CONFIGS - len(self._members)), _CHECKS)
+        start = self._rng.randrange(len(self._members) or 1)
+        return (self._members[start:] + self._members[:start])[:count]
+
+    def around(self, config: int) -> list[int]:
+        """Configs that differ in one parameter, valid or not."""
+        moves = []
+        for stride, size in self._axes:
+            here = config // stride % size
+            others: Sequence[int] = range(size)
+            if size > _MOST_MOVES:  # in a long list, neighbouring values tend to be listed side by side
+                others = [*others[max(0, here - 4) : here + 5], *self._rng.sample(others, _MOST_MOVES - 8)]
+            moves += [config + (there - here) * stride for there in others if there != here]
+        return moves
+
+    def positions(self, configs: Sequence[int]) -> Ints:
+        """The positions of many configs' values in their lists, as `Space.positions` gives for one."""
+        kind = np.int64 if self.space.size < 2**63 else object
+        axes = np.array(self._axes, dtype=kind).reshape(-1, 2)
+        return np.asarray(np.array(configs, dtype=kind)[:, None] // axes[:, 0] % axes[:, 1], dtype=np.int64)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""A pure job that ranks one solver's configs for one geometry with a Gaussian process."""
+"""Pure jobs that rank one solver's configs for one geometry, by expected improvement."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,17 +6,64 @@ from dataclasses import dataclass
 import numpy as np
 
 from warptune.orchestrator.search.guided import gaussian_process
-from warptune.orchestrator.search.guided.acquisition import Ranking, expected_improvement, kriging_believer
 from warptune.orchestrator.search.guided.features import ConfigEncoder, Floats, Ints, identities
 
 _SCREENED = 256  # by their mean, which is cheap, before their variance is worked out
 _SHORTLIST = 96
 _ODD_HANDICAP = 0.3  # standard deviations, for each value that is not a power of two. Results soon outweigh it
 
+_SOFTENING = 0.3  # added to speeds before their logarithm, so that the very slow and the failed do not dominate
+_NOISE = 0.03**2
+_UNEXPLAINED = 0.01**2
+_LEVEL_SPREAD = 0.3
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ranking:
+    """A model job's result: the configs to try next on one geometry."""
+
+    problem: int
+    solver: int
+    configs: list[tuple[int, float]]  # in order, each with the share of the best time that it is expected to save
+    log_params: Floats | None = None  # the Gaussian process's, if the job fitted them
+
+
+def expected_improvement(lead: Floats, variance: Floats) -> Floats:
+    """Expected improvement: the mean amount by which a normal variable with the mean `lead` passes zero."""
+    spread = np.sqrt(np.maximum(variance, 1e-9))
+    z = np.minimum(np.abs(lead) / spread, 30)
+    # The normal tail by Borjesson and Sundberg's fraction, since NumPy has no erf.
+    tail = 1 - z / (0.661 * z + 0.339 * np.sqrt(z * z + 5.51))
+    return np.asarray(np.maximum(lead, 0) + spread * tail * np.exp(-0.5 * z * z) / np.sqrt(2 * np.pi))
+
+
+def kriging_believer(
+    lead: Floats, covariance: Floats, noise: float, pending: int, count: int
+) -> list[tuple[int, float]]:
+    """Picks a varied batch by the kriging believer: one by one, as if each earlier pick had come out as predicted.
+
+    The first `pending` rows are picked already. Returns positions among the others, with their expected improvements.
+    """
+    total = min(len(lead), pending + count)
+    variance, factors = covariance.diagonal().copy(), np.zeros((total, len(lead)))
+    free, chosen = np.ones(len(lead), dtype=bool), []
+    for step in range(total):
+        pick = step
+        if step >= pending:
+            gain = expected_improvement(lead, variance)
+            pick = int(np.where(free, gain, -1).argmax())
+            chosen.append((pick - pending, float(gain[pick])))
+        free[pick] = False
+        lead = lead - max(lead[pick], 0)
+        factors[step] = covariance[pick] - factors[:step, pick] @ factors[:step]
+        factors[step] /= np.sqrt(max(variance[pick], 0) + noise)
+        variance -= factors[step] ** 2
+    return chosen
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RankingJob:
-    """Fits the hyperparameters if that is due, and ranks the candidates by expected improvement."""
+    """Ranks the candidates with a Gaussian process, whose hyperparameters it fits first if that is due."""
 
     problem: int
     solver: int
@@ -87,3 +134,54 @@ def _scores(speeds: Floats) -> Floats:
 
 def _standardised(values: Floats) -> Floats:
     return np.asarray((values - values.mean()) / max(values.std(), 1e-9))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WarmStartJob:
+    """Ranks configs for a new geometry by Bayesian linear regression on thoroughly searched neighbours.
+
+    The Gaussian process sees a few hundred results and smooths over them. Where neighbours have measured the same
+    configs, their times say more: their mean is the prediction, and how they differ is what a trial can reveal.
+    """
+
+    problem: int
+    solver: int
+    theirs: Floats  # speeds, NaN if unknown. A row per neighbour, nearest first; columns: measured, pending, candidates
+    own: Floats  # speeds of the measured
+    pending: int
+    candidates: Sequence[int]
+    count: int
+
+    def __call__(self) -> Ranking:
+        mean, basis = self._prior()
+        measured, taken = len(self.own), len(self.own) + self.pending
+        if measured:
+            # Own speeds are relative to the best so far, which is about as fast as the neighbours found it.
+            scores = np.log(self.own * max(np.exp(mean[:measured].max()) - _SOFTENING, 0) + _SOFTENING)
+            seen = basis[:, :measured]
+            mean = mean + (_posterior_covariance(seen) @ seen @ (scores - mean[:measured]) / _NOISE) @ basis
+        tried, chosen = list(range(taken)), []
+        for _ in range(min(self.count, len(self.candidates))):
+            leader = max(tried, key=mean.__getitem__, default=int(mean.argmax()))
+            apart = basis - basis[:, [leader]]
+            variance = np.sum(apart * (_posterior_covariance(basis[:, tried]) @ apart), axis=0) + _UNEXPLAINED
+            gain = expected_improvement(mean - mean[leader], variance) if tried else np.exp(mean)
+            gain[tried] = -1
+            tried.append(int(gain.argmax()))
+            chosen.append((self.candidates[tried[-1] - taken], float(gain.max())))
+        return Ranking(problem=self.problem, solver=self.solver, configs=chosen)
+
+    def _prior(self) -> tuple[Floats, Floats]:
+        """Each config's mean score, and rows whose standard normal blend is the geometry's departure from that."""
+        known = ~np.isnan(self.theirs)
+        typical = np.nansum(self.theirs, axis=0) / (known.sum(axis=0) + 0.5)  # shrunk, since few may vouch for it
+        scores = np.log(np.where(known, self.theirs, typical) + _SOFTENING)
+        weights = 1 / np.arange(1, len(scores) + 1)
+        weights /= weights.sum()
+        mean = weights @ scores
+        return mean, np.vstack([(scores - mean) * np.sqrt(weights)[:, None], np.full(len(mean), _LEVEL_SPREAD)])
+
+
+def _posterior_covariance(seen: Floats) -> Floats:
+    """The blend's covariance once the configs with these columns are measured."""
+    return np.asarray(np.linalg.inv(np.eye(len(seen)) + seen @ seen.T / _NOISE), dtype=np.float64)

@@ -1,1 +1,1 @@
-"""Rules that predict a config for a geometry that nobody tuned. Programs import only `arithmetic` and `rule`."""
+"""Rules that predict a config for a geometry that nobody tuned."""

@@ -5,13 +5,13 @@ A slowdown is log2 of a config's time over the geometry's best, and NaN where th
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from warptune.storage.lookup.arithmetic import OCTAVE, level
-from warptune.storage.lookup.rules import METHODS, Choice, Rule
-from warptune.storage.publish.heuristics import tree
+from warptune.storage.lookup.rules import METHODS, Choice, Rule, TreeNode
 from warptune.tasks.core.values import Scalar
 
 MOST_CHOICES = 48
@@ -22,6 +22,13 @@ _POOL_CELLS = 1 << 15
 _NUGGET = OCTAVE / 8  # geometries this close are averaged, not told apart
 _LOST_PARTS = 1000
 _SLOPE_PARTS = 1 << 20
+
+_DEPTH = 4
+_SMALLEST_LEAF = 2
+_LEAST_GAIN = 0.002  # of the mean lost share over all geometries
+_DERIVED_HANDICAP = 0.9  # there are many derived features, so some fit by chance
+_PAIRED_AXES = 6
+_DIVISORS = (2, 4, 8, 16, 32, 64, 128)
 
 
 class TrainingSet(NamedTuple):
@@ -67,9 +74,9 @@ class Fit:
         sample = self._sample
         rule = sample.blank._replace(method=method, choices=[sample.choices[column] for column in self.columns])
         if method == "single":
-            return rule._replace(tree=tree.leaf(self._lost))
+            return rule._replace(tree=leaf(self._lost))
         if method == "tree":
-            return rule._replace(tree=tree.grow(sample.geometries, sample.axes, self._levels, self._lost, _LOST_PARTS))
+            return rule._replace(tree=grow_tree(sample.geometries, sample.axes, self._levels, self._lost))
         costs = self._slopes() if method == "interpolation" else np.pad(self._lost, ((1, 0), (0, 0)))
         return rule._replace(axes=list(sample.axes), points=self._levels.tolist(), costs=costs.T.tolist())
 
@@ -134,3 +141,60 @@ def _with_every_solver(order: np.ndarray, solvers: np.ndarray, most: int) -> np.
     kept = np.arange(len(order)) < most
     kept[np.unique(solvers[order], return_index=True)[1]] = True
     return order[kept]
+
+
+def leaf(lost: np.ndarray) -> TreeNode:
+    return {"ranking": np.argsort(lost.sum(axis=0), kind="stable").tolist()}
+
+
+def grow_tree(
+    geometries: Sequence[Mapping[str, Any]], axes: Sequence[str], levels: np.ndarray, lost: np.ndarray
+) -> TreeNode:
+    """Grows a decision tree greedily, as CART does, but by lost time. `lost` is geometries by configs."""
+    tests, values = zip(*_features(geometries, axes, levels), strict=True)
+    features = np.array(values)
+    handicaps = np.array([1 if len(test.get("powers", ())) == 1 else _DERIVED_HANDICAP for test in tests])
+    least_gain = _LEAST_GAIN * _LOST_PARTS * len(lost)
+
+    def node(rows: np.ndarray, depth: int) -> TreeNode:
+        if depth == _DEPTH or len(rows) < 2 * _SMALLEST_LEAF:
+            return leaf(lost[rows])
+        gain, feature, below = _best_split(features[:, rows], lost[rows], handicaps)
+        if gain < least_gain:
+            return leaf(lost[rows])
+        passes = features[feature, rows] < below
+        test: TreeNode = tests[feature] | ({"below": below} if "powers" in tests[feature] else {})
+        return test | {"then": node(rows[passes], depth + 1), "else": node(rows[~passes], depth + 1)}
+
+    return node(np.arange(len(lost)), 0)
+
+
+def _features(
+    geometries: Sequence[Mapping[str, Any]], axes: Sequence[str], levels: np.ndarray
+) -> list[tuple[TreeNode, np.ndarray]]:
+    """Each test, and every geometry's value: low ones pass."""
+    widest = sorted(np.argsort(-np.ptp(levels, axis=0), kind="stable")[:_PAIRED_AXES].tolist())
+    products = [{axis: 1} for axis in range(len(axes))]
+    products += [{first: 1, second: power} for first, second in combinations(widest, 2) for power in (1, -1)]
+    products += [dict.fromkeys(range(len(axes)), 1)] if len(axes) > 2 else []
+    features: list[tuple[TreeNode, np.ndarray]] = [
+        ({"powers": {axes[axis]: power for axis, power in one.items()}}, levels[:, list(one)] @ list(one.values()))
+        for one in products
+    ]
+    for name in (axes[axis] for axis in widest if isinstance(geometries[0][axes[axis]], int)):
+        values = np.array([geometry[name] for geometry in geometries], np.int64)
+        features += [({"field": name, "multiple_of": n}, np.sign(values % n)) for n in _DIVISORS]
+    return features
+
+
+def _best_split(features: np.ndarray, lost: np.ndarray, handicaps: np.ndarray) -> tuple[float, int, int]:
+    """The gain, the feature, and the value that its low side is below."""
+    order = np.argsort(features, axis=1, kind="stable")
+    values = np.take_along_axis(features, order, axis=1)
+    total = lost.sum(axis=0, dtype=np.int32)
+    low = np.cumsum(lost[order[:, :-1]], axis=1, dtype=np.int32)
+    gains = (total.min() - low.min(axis=2) - (total - low).min(axis=2)) * handicaps[:, None]
+    gains[values[:, 1:] == values[:, :-1]] = 0
+    gains[:, : _SMALLEST_LEAF - 1] = gains[:, len(lost) - _SMALLEST_LEAF :] = 0
+    feature, place = np.unravel_index(np.argmax(gains), gains.shape)
+    return float(gains[feature, place]), int(feature), int(values[feature, place] + values[feature, place + 1] + 1) // 2

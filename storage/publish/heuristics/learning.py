@@ -10,8 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.lookup.rules import METHODS, Choice, Rule, category, is_categorical
-from warptune.storage.publish.heuristics.covering import limited
-from warptune.storage.publish.heuristics.evidence import TimeMatrix, gather
+from warptune.storage.publish.heuristics.evidence import TimeMatrix, gather, limited
 from warptune.storage.publish.heuristics.fitting import WORST_SLOWDOWN, Fit, HeldOut, TrainingSet, hold_out
 from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.records import Entry

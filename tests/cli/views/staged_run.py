@@ -7,7 +7,7 @@ import sys
 
 from warptune.cli.handlers.measuring.tune import report
 from warptune.cli.terminal.output import Output
-from warptune.cli.views.observers import observe
+from warptune.cli.views.dashboard import observe
 from warptune.orchestrator.model.results import FailureGroup, GlobalLine, RankLine, Rates, TuneResult, Winner
 from warptune.orchestrator.monitoring.progress import GeometryProgress, Progress, RankProgress
 from warptune.tasks.core.records import Entry, Status

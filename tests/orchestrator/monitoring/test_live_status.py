@@ -12,11 +12,21 @@ from hypothesis import strategies as st
 from support.projects import ROOT, Project, wait_until
 from warptune.cli.handlers.measuring import watch
 from warptune.cli.terminal.layout import width_of
-from warptune.orchestrator.monitoring.heartbeat import Heartbeat
-from warptune.orchestrator.monitoring.liveness import DEAD_AFTER_S, RUNNING, LivenessTracker, RunLiveness, request_stop
 from warptune.orchestrator.monitoring.monitor import Counts, RateEstimator
 from warptune.orchestrator.monitoring.run_list import list_runs
-from warptune.orchestrator.monitoring.status import LiveStatus, birth_of, encode, read_status, this_machine
+from warptune.orchestrator.monitoring.status import (
+    DEAD_AFTER_S,
+    RUNNING,
+    Heartbeat,
+    LivenessTracker,
+    LiveStatus,
+    RunLiveness,
+    birth_of,
+    encode,
+    read_status,
+    request_stop,
+    this_machine,
+)
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.writer import RunWriter
 from warptune.tasks.core.errors import StorageError

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from support.simulated import FAST, SLOW, Cluster, Toy, troubled
 from warptune.orchestrator.cluster.model_jobs import ModelJobs
-from warptune.orchestrator.scheduling import transfer
+from warptune.orchestrator.scheduling import stages
 from warptune.storage.shapes import Shape
 from warptune.tasks.core.records import Section
 from warptune.tasks.core.values import from_key
@@ -157,13 +157,13 @@ def test_a_guided_search_ends_by_trying_the_other_geometries_winners_within_its_
     cluster = Cluster(Toy(3000, compile_s=0), range(1, geometries + 1), strategy="auto", budget=budget)
     cluster.add_rank(FAST)
     offered = []
-    original = transfer.others_winners
+    original = stages.others_winners
 
     def watched(state):
         offered.extend((state.problem.g.n, candidate.config) for candidate in original(state))
         return original(state)
 
-    with mock.patch.object(transfer, "others_winners", watched):
+    with mock.patch.object(stages, "others_winners", watched):
         cluster.run()
 
     tried = [(from_key(trial.geometry)["n"], from_key(trial.config)["x"]) for trial in cluster.trials]

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from warptune.orchestrator.search.guided.acquisition import expected_improvement, kriging_believer
 from warptune.orchestrator.search.guided.features import ConfigEncoder, geometry_features
 from warptune.orchestrator.search.guided.gaussian_process import GaussianProcess, Observations, fit, prior_log_params
+from warptune.orchestrator.search.guided.ranking import expected_improvement, kriging_believer
 
 
 def observations():

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from support.perfdb_records import GPU, everything, geometry, one_of_each, start, trial, write_run
-from warptune.storage.db import compaction, row_groups
+from warptune.storage.db import compaction, scanner
 from warptune.storage.db.compaction import compact
 from warptune.storage.db.files import Piece, write_pieces
 from warptune.storage.db.perfdb import PerfDb
@@ -111,8 +111,8 @@ def test_months_of_runs_stay_in_few_files_that_are_each_decoded_once(tmp_path, m
     monkeypatch.setattr(compaction, "FAN_IN", 4)
     for tile in range(14):
         write_run(tmp_path, start(), trial(tile))
-    decoded, decode = [], row_groups.GroupReader._open
-    monkeypatch.setattr(row_groups.GroupReader, "_open", lambda self, file: decoded.append(self) or decode(self, file))
+    decoded, decode = [], scanner.GroupReader._open
+    monkeypatch.setattr(scanner.GroupReader, "_open", lambda self, file: decoded.append(self) or decode(self, file))
     db = PerfDb.open(tmp_path)
 
     history = History(db, "scale", GPU, "warm")
