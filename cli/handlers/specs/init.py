@@ -13,7 +13,7 @@ from warptune.cli.terminal.text import as_argument, command
 from warptune.storage.fileio import reason
 from warptune.tasks.core.errors import OptionError, install_hint
 
-_TEMPLATES = Path(__file__).with_name("templates")
+_TEMPLATES = Path(__file__).parents[2] / "templates"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")
 
 

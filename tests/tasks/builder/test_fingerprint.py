@@ -155,7 +155,7 @@ def test_hash_seeds_and_python_versions_do_not_count(tmp_path):
     pythons = [sys.executable, sys.executable, *Path.home().glob(".pyenv/versions/3.1[1-9].*/bin/python")]
     printed = {
         subprocess.check_output(
-            [python, "-B", tmp_path / "spec.py", Path(fingerprint.__file__).parent],
+            [python, "-B", tmp_path / "spec.py", Path(fingerprint.__file__).parents[1]],
             env=os.environ | {"PYTHONHASHSEED": str(seed)},
         )
         for seed, python in enumerate(pythons)

@@ -19,7 +19,7 @@ from warptune.tasks.platforms.cuda.driver import nvml
         (12_020, (12, 9), "sm_90", None),
         (12_080, (13, 0), "sm_90", r"supports CUDA 12\.8.*warptune\[cuda12\]"),
         (13_000, (13, 0), "sm_70", r"cannot compile for .*sm_70.*warptune\[cuda12\]"),
-        (13_000, (12, 4), "sm_90", r"too old.*warptune\[cuda\]"),
+        (13_000, (12, 4), "sm_90", r"too old.*nvidia-cuda-nvrtc-cu12>=12\.8"),
         (11_080, (12, 8), "sm_80", r"supports CUDA 11\.8.*525"),
     ],
 )
