@@ -1,36 +1,70 @@
-"""Tests run in two lanes: one for those that measure time, and one, at the lowest priority, for all others."""
+"""What all tests share: their order, the `slow` mark of whole folders, and the check of skips."""
 
+import compileall
 import os
+import re
+import sys
+from pathlib import Path
 
 import pytest
 
-MEASURING = (
-    "tests/end_to_end/",
-    "tests/docs/",
-    "tests/gpu/",
-    "tests/api/test_dispatch",
-    "tests/orchestrator/monitoring/test_live_status.py",
-    "tests/storage/db/test_writer.py",
-    "tests/tasks/runner/test_runner.py",
-    "tests/tasks/runner/test_watchdog.py",
-    "tests/tasks/programs/test_programs.py",
+import warptune
+
+SLOW_FOLDERS = ("tests/end_to_end/", "tests/docs/test_examples.py")
+SHARED = Path(__file__).parents[2] / "shared"
+EXPECTED_SKIPS = (  # by their reasons, besides any of a test that is marked `gpu`
+    "could not import 'torch'",  # .ci/torch runs these
+    "root can write anywhere",
+    "needs two cores",
+    "one process cannot have both NVIDIA's driver and the stub",
+    *(() if SHARED.exists() else (r"needs \.\./shared",)),
 )
 
 
-def measures_time(item):
-    return item.nodeid.startswith(MEASURING) or item.get_closest_marker("gpu")
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail on a skip that tests/conftest.py does not list")
 
 
-@pytest.hookimpl(tryfirst=True)  # ahead of xdist, which reads the marks
+def pytest_configure(config):
+    # Hundreds of processes import the package. Under PYTHONDONTWRITEBYTECODE each would compile it anew.
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        compileall.compile_dir(Path(warptune.__file__).parent, quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", False)  # so that pytest keeps its rewritten asserts
+        return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)  # ahead of xdist and -m, which read the marks
 def pytest_collection_modifyitems(items):
-    for item in filter(measures_time, items):
-        item.add_marker(pytest.mark.xdist_group("measuring"))
+    """A file stays in one process, which makes its fixtures once. All that may time on a real GPU take turns."""
+    for item in items:
+        if item.nodeid.startswith(SLOW_FOLDERS):
+            item.add_marker(pytest.mark.slow)
+        on_gpu = item.get_closest_marker("gpu") or item.nodeid.startswith("tests/docs/test_examples.py")
+        item.add_marker(pytest.mark.xdist_group("gpu" if on_gpu else item.path.stem))
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW_FOLDERS))  # short files last, so processes end together
 
 
-def pytest_runtest_setup(item):
-    # There is no way back, but xdist hands out the largest group first.
-    if "PYTEST_XDIST_WORKER" in os.environ and not measures_time(item):
-        os.nice(19)
+def _fail_unexpected_skip(report, node):
+    if report.skipped and node.config.getoption("strict_skips") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not (node.get_closest_marker("gpu") or re.match("|".join(EXPECTED_SKIPS), reason)):
+            report.outcome, report.longrepr = "failed", f"An unexpected skip: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _fail_unexpected_skip((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_unexpected_skip((yield), collector)
 
 
 @pytest.fixture(autouse=True)

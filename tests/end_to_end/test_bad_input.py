@@ -1,10 +1,9 @@
 """One clear message and status 2, before Ray starts."""
 
-import sys
-
 import pytest
 
-WITHOUT_RAY = [sys.executable, "-c", "import sys; sys.modules['ray'] = None; import warptune.cli.main as m; m.main()"]
+from support.projects import WITHOUT_RAY
+
 PYTHON_SOLVER = 'wt.Python(name="py", call=lambda g, c, out: None), wt.C('
 
 

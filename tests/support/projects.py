@@ -10,10 +10,12 @@ from pathlib import Path
 
 import psutil
 
+from support import fork_server
 from warptune.storage.db.perfdb import PerfDb
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "warptune.cli"]
+WITHOUT_RAY = [sys.executable, "-c", "import sys; sys.modules['ray'] = None; import warptune.cli.main as m; m.main()"]
 
 SCALE_C = """
 #include "factor.h"
@@ -95,9 +97,13 @@ class Project:
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
         )
 
-    def run(self, *arguments, status=0, **options):
+    def run(self, *arguments, status=0, command=COMMAND, **options):
         """Gives stdout and stderr."""
-        return finish(self.start(*arguments, **options), status)
+        environment = os.environ | self.environment
+        if options or command not in (COMMAND, WITHOUT_RAY) or not fork_server.suits(environment):
+            return finish(self.start(*arguments, command=command, **options), status)
+        done = fork_server.run(list(map(str, arguments)), self.folder, environment, may_import_ray=command == COMMAND)
+        return _checked(done.returncode, status, done.stdout, done.stderr)
 
     def json(self, *arguments, status=0):
         return json.loads(self.run(*arguments, "--json", status=status)[0])
@@ -121,7 +127,11 @@ def finish(process, status=0):
         out, err = process.communicate(timeout=240)
     finally:
         process.kill()
-    assert process.returncode == status, err
+    return _checked(process.returncode, status, out, err)
+
+
+def _checked(status, expected, out, err):
+    assert status == expected, err
     assert "Traceback" not in err
     return out, err
 
