@@ -10,11 +10,25 @@ from .geometry import COMPUTED, is_nhwc
 
 
 def convolve(g: wt.Values, c: wt.Values, **arrays: Any) -> None:
+    """With cuDNN's fastest algorithm, found in the first call, and in full precision whatever the program has set."""
     import torch
 
-    # cuDNN's fastest algorithm, found in the first call, and in full float32 as the other solvers are.
-    with on_cupy_stream(), torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-        convolve_tensors(g, {name: as_tensor(array) for name, array in arrays.items()})
+    # Not `cudnn.flags`, which raises in a program that has set an `fp32_precision`. Those came with PyTorch 2.9.
+    cudnn = torch.backends.cudnn
+    precision = (cudnn.conv, "fp32_precision", "ieee") if hasattr(cudnn, "conv") else (cudnn, "allow_tf32", False)
+    wanted = [(cudnn, "enabled", True), (cudnn, "benchmark", True), precision]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
+    autocasts = torch.is_autocast_enabled()
+    try:
+        torch.set_autocast_enabled(False)
+        for setting in wanted:
+            setattr(*setting)
+        with on_cupy_stream():
+            convolve_tensors(g, {name: as_tensor(array) for name, array in arrays.items()})
+    finally:
+        torch.set_autocast_enabled(autocasts)
+        for setting in before:
+            setattr(*setting)
 
 
 def convolve_tensors(g: wt.Values, tensors: Mapping[str, Any]) -> None:

@@ -99,6 +99,24 @@ def test_pytorchs_conv_is_given_the_right_problem(monkeypatch, shape):
     np.testing.assert_allclose(arrays["out"], expected["out"], atol=2e-2 if "dtype" in shape else 1e-4)
 
 
+def test_pytorchs_conv_has_full_precision_in_any_program_and_leaves_its_settings(monkeypatch):
+    torch = pytest.importorskip("torch", minversion="2.9")
+    backend, seen = torch.backends.cudnn, []
+
+    def note(*_):
+        seen.append((backend.conv.fp32_precision, backend.benchmark, torch.is_autocast_enabled()))
+
+    monkeypatch.setattr(backend.rnn, "fp32_precision", "ieee")  # after which `allow_tf32` cannot be read
+    monkeypatch.setattr(cudnn, "convolve_tensors", note)
+    torch.set_autocast_enabled(True)
+    try:
+        run_on_cpu_tensors(monkeypatch, cudnn, cudnn.convolve, conv, CUDA_CASES[0][1])
+        note()
+    finally:
+        torch.set_autocast_enabled(False)
+    assert seen == [("ieee", True, False), ("tf32", False, True)]
+
+
 @pytest.mark.parametrize("largest", [True, False])
 def test_pytorchs_topk_is_given_the_right_problem(monkeypatch, largest):
     shape = {"rows": 3, "length": 500, "k": 9, "largest": largest}
