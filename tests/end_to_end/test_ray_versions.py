@@ -56,8 +56,20 @@ def test_a_ray_that_could_not_be_kept_private_is_refused_before_it_starts(projec
 
 
 def test_a_ray_that_is_found_to_listen_on_the_network_is_ended(project):
-    change = "from warptune.orchestrator.cluster import embedded\nlistening = embedded._listening\n"
+    change = "from warptune.orchestrator.cluster.session import embedded\nlistening = embedded._listening\n"
     change += "embedded._listening = lambda some: {('::', port) for _, port in listening(some)}"
+    assert "it listens on ::" in tune(project, MAY_START + change, status=2)
+
+
+def test_a_newer_ray_whose_workers_listen_on_the_network_is_ended(project):
+    pretend_version(project, "2.999.0")
+    change = """
+from warptune.orchestrator.cluster.session import embedded
+listening = embedded._listening
+def with_exposed_workers(some):
+    found = listening(some)
+    return found if embedded.psutil.Process() in some else {("::", port) for _, port in found}
+embedded._listening = with_exposed_workers"""
     assert "it listens on ::" in tune(project, MAY_START + change, status=2)
 
 
@@ -70,17 +82,19 @@ def test_a_newer_ray_gets_one_warning_and_its_probe_goes_nowhere(project):
     pretend_version(project, "2.999.0")
     with socket.create_server(("127.0.0.1", 0)) as server:
         probe = f"""
+from concurrent.futures import ThreadPoolExecutor
 def probe():
-    try:
-        socket.create_connection({server.getsockname()})
-    except OSError as error:
-        print(error, file=sys.stderr)
-before_the_gcs_starts(probe)"""
+    for attempt in (socket.create_connection, socket.socket().connect_ex):
+        try:
+            attempt({server.getsockname()})
+        except OSError as error:
+            print(error, file=sys.stderr)
+before_the_gcs_starts(lambda: (probe(), ThreadPoolExecutor().submit(probe).result()))"""
         err = tune(project, MAY_START + probe, status=0)
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
 
-    assert "no connection is made" in err
+    assert err.count("no connection is made") == 4
     assert err.count("warning: Ray 2.999.0 is newer than the tested") == err.count("2.999") == 1
     assert len(project.trials()) == 2

@@ -83,14 +83,14 @@ def started(folder: Path, processes: int) -> Iterator[None]:
                 _temp_dir=str(folder),
                 _system_config=dict(SYSTEM_CONFIG),
             )
-        for host, _ in _listening([psutil.Process(), *family]) - host_programs_own:
-            if not _is_loopback(host):
-                raise IsolationError(f"it listens on {host}")
+        _require_loopback(_listening([psutil.Process(), *family]) - host_programs_own)
         yield
 
 
 def self_test() -> None:
-    """Raises unless the running Ray serves a client that has its token, and no other."""
+    """Raises unless the running Ray's workers keep to loopback too, and it serves only a client with its token."""
+    worker_id = ray.get(ray.remote(lambda: os.getpid()).options(num_cpus=0).remote(), timeout=_START_LIMIT_S)
+    _require_loopback(_listening([psutil.Process(worker_id)]))
     command = [sys.executable, "-P", "-c", _ASK_FOR_NODES, ray.get_runtime_context().gcs_address]
     for mode, should_serve in [("token", True), ("disabled", False)]:
         environment = os.environ | {"RAY_AUTH_MODE": mode} | ({} if should_serve else {"RAY_AUTH_TOKEN": "wrong"})
@@ -168,29 +168,42 @@ def _check_process(command: list[str], kind: str) -> None:
         raise IsolationError(f"its {kind} would start a {unknown[0][2:].removesuffix('_command')} process")
 
 
+def _require_loopback(addresses: set[tuple[str, int]]) -> None:
+    for host, _ in addresses:
+        if not _is_loopback(host):
+            raise IsolationError(f"it listens on {host}")
+
+
 def _refuse_network_address(*_: object) -> NoReturn:
     raise IsolationError("it would use this machine's network address")
 
 
 @contextlib.contextmanager
 def _without_connections() -> Iterator[None]:
-    """To Python code on this thread the network is down, so a probe that a version adds goes nowhere."""
-    thread, connect, resolve = threading.current_thread(), socket.socket.connect, socket.getaddrinfo
+    """Takes the network from Python code on this thread and on those that it starts, in case a version adds a probe."""
+    threads, start = {threading.current_thread()}, threading.Thread.start
 
-    def connect_elsewhere(connection: socket.socket, address: Any) -> None:
-        if threading.current_thread() is thread and connection.family != socket.AF_UNIX:
-            raise OSError("no connection is made while Ray starts")
-        connect(connection, address)
+    def start_and_note(thread: threading.Thread) -> None:
+        if threading.current_thread() in threads:
+            threads.add(thread)
+        start(thread)
 
-    def resolve_elsewhere(host: Any, *more: Any, **options: Any) -> Any:
-        if threading.current_thread() is thread and host not in (None, "localhost") and not _is_loopback(host):
-            raise socket.gaierror("no name is looked up while Ray starts")
-        return resolve(host, *more, **options)
+    def guarded(function: Callable[..., Any], is_local: Callable[[Any], bool]) -> Callable[..., Any]:
+        def call(host: Any, *more: Any, **options: Any) -> Any:
+            if threading.current_thread() in threads and not is_local(host):
+                raise OSError("no connection is made, and no name is looked up, while Ray starts")
+            return function(host, *more, **options)
 
-    with (
-        mock.patch.object(socket.socket, "connect", connect_elsewhere),
-        mock.patch.object(socket, "getaddrinfo", resolve_elsewhere),
-    ):
+        return call
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(threading.Thread, "start", start_and_note))
+        for name in ("connect", "connect_ex", "sendto"):
+            method = guarded(getattr(socket.socket, name), lambda one: one.family == socket.AF_UNIX)
+            stack.enter_context(mock.patch.object(socket.socket, name, method))
+        for name in ("getaddrinfo", "gethostbyname", "gethostbyname_ex"):
+            function = guarded(getattr(socket, name), lambda host: host in (None, "localhost") or _is_loopback(host))
+            stack.enter_context(mock.patch.object(socket, name, function))
         yield
 
 

@@ -33,11 +33,18 @@ def connect(**options: Any) -> None:
 
 
 def free_resources() -> dict[str, dict[str, float]]:
-    """By node id. Only Ray's developer API tells them by node; without it, all that a node has is asked for."""
+    """By node id. Ray's public calls give only the cluster's sum, which is the fallback's bound for each node.
+
+    Reserving by trial is no substitute: a request that does not fit stays pending, and makes an autoscaler add nodes.
+    """
     try:
         from ray._private.state import available_resources_per_node
     except ImportError:
-        return {node["NodeID"]: node["Resources"] for node in ray.nodes()}
+        free = ray.available_resources()
+        return {
+            node["NodeID"]: {name: min(total, free.get(name, 0)) for name, total in node["Resources"].items()}
+            for node in ray.nodes()
+        }
     resources: dict[str, dict[str, float]] = available_resources_per_node()
     return resources
 
