@@ -20,7 +20,7 @@ from warptune.tasks.core.records import Run
 PRELUDE = """
 import sys
 from support.perfdb_records import *
-from warptune.storage import writer as module
+from warptune.storage.db import writer as module
 from warptune.tasks.core.errors import StorageError
 module.FLUSH_EVERY_S = 0.005
 writer = RunWriter(PerfDb.create(sys.argv[1]))
