@@ -82,7 +82,7 @@ def _db(path: str) -> str:
 
 
 def _check_node(db: Path) -> list[Finding]:
-    """Only the driver writes the perf-db, so a node need not see it."""
+    """Checks one node. Only the driver writes the perf-db, so a node need not see it."""
     _reveal_gpus()
     if PerfDb.exists(db):
         shared = Finding("perf-db", State.OK, f"{db} is here too")
@@ -99,7 +99,7 @@ def _reveal_gpus() -> None:
 
 
 def _compared(finding: Finding, driver: Machine) -> Finding:
-    """A build's identity comes from the driver's compilers, so a node's must be the same."""
+    """Makes a node's finding a fault if it differs from the driver's, whose compilers name the builds."""
     ours = next((one for one in driver.findings if one.check == finding.check and one.state == State.OK), None)
     if finding.check not in _MUST_AGREE or finding.state != State.OK or ours is None or ours == finding:
         return finding

@@ -74,14 +74,12 @@ class TuningRun:
     def _tune(self) -> TuneResult:
         device_ops = self._local_device_ops() if self._is_local else []
         db = PerfDb.create(self._options.db)
-        heartbeat = Heartbeat(
-            db.path, [operation.name for operation in self._planner.workload], self._stop, self._started
-        )
+        names = [operation.name for operation in self._planner.workload]
+        heartbeat = Heartbeat(db.path, names, self._stop, self._started)
         self._monitor.add_observer(heartbeat)
         with heartbeat:
-            return self._tune_into(
-                Recorder(db, self._options, self._scheduler, self._started, heartbeat.name_run), device_ops
-            )
+            recorder = Recorder(db, self._options, self._scheduler, self._started, heartbeat.name_run)
+            return self._tune_into(recorder, device_ops)
 
     def _tune_into(self, recorder: Recorder, device_ops: list[DeviceOperation]) -> TuneResult:
         # Only as many problems are admitted as it takes to find work. The rest follow while Ray starts.
@@ -131,10 +129,8 @@ class TuningRun:
         self._preview(PerfDb.open(self._options.db) if PerfDb.exists(self._options.db) else None)
         reused = self._scheduler.ledger.reused
         plan = tuple(dry_run.plan_lines(self._scheduler.plans))
-        unsolved, notes = (
-            tuple(summary.unsolved(self._scheduler.states.values(), ())),
-            tuple(self._scheduler.ledger.notes),
-        )
+        unsolved = tuple(summary.unsolved(self._scheduler.states.values(), ()))
+        notes = tuple(self._scheduler.ledger.notes)
         return TuneResult(db=str(self._options.db), reused=reused, plan=plan, unsolved=unsolved, notes=notes)
 
     def _compile_only(self) -> TuneResult:

@@ -5,10 +5,9 @@ import os
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 from warptune.storage.db.compaction import tidy, write_files
 from warptune.storage.db.files import DataFile, Piece, copy_file
@@ -19,7 +18,7 @@ from warptune.storage.db.snapshots import FOLDER, ambiguity, flatten, list_snaps
 from warptune.storage.db.spans import Span, Spans
 from warptune.storage.formats.imported import Imported
 from warptune.storage.formats.registry import list_conflicts, read_foreign
-from warptune.storage.queries import conflicts as reviewing
+from warptune.storage.queries.conflicts import Conflict, conflicts, stale_finals, stale_trials
 from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.records import Record
@@ -43,14 +42,11 @@ class MergeReport:
     new_finals: int
     duplicate_finals: int
     stale_finals: int
-    conflicts: tuple[reviewing.Conflict, ...]
+    conflicts: tuple[Conflict, ...]
     import_conflicts: tuple[str, ...]
     snapshot: str
     notes: tuple[str, ...]
     problems: tuple[str, ...]
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 class _DbSource:
@@ -148,13 +144,13 @@ def merge(sources: Sequence[str | os.PathLike[str]], target: str | os.PathLike[s
     return MergeReport(
         new_trials=new[TRIALS] + new[WRONG],
         duplicate_trials=offered[TRIALS] + offered[WRONG] - new[TRIALS] - new[WRONG],
-        stale_trials=reviewing.stale_trials(db, selection.operations),
+        stale_trials=stale_trials(db, selection.operations),
         new_runs=new_runs,
         duplicate_runs=sum(len(source.readable[RUNS].runs) for source in others) - new_runs,
         new_finals=new[FINALS],
         duplicate_finals=offered[FINALS] - new[FINALS],
-        stale_finals=reviewing.stale_finals(selection),
-        conflicts=tuple(reviewing.conflicts(selection)),
+        stale_finals=stale_finals(selection),
+        conflicts=tuple(conflicts(selection)),
         import_conflicts=tuple(list_conflicts(db)),
         snapshot=snapshot,
         notes=(*skipped, *selection.set_aside()),

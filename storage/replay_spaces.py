@@ -53,9 +53,7 @@ class RecordedSolver:
     build: str
     space: Space  # each parameter's values are sorted, so that the order of a file's rows gives nothing away
     default: int
-    readings: Mapping[
-        str, Mapping[int, RecordedTrial]
-    ]  # by geometry key, then config. One that is missing is not valid
+    readings: Mapping[str, Mapping[int, RecordedTrial]]  # by geometry key and config; a missing one is not valid
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -66,9 +66,9 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Join perf-dbs and other tools' results into one."""
-    from warptune.cli.handlers.database.upkeep import merge
+    from warptune.cli.handlers.database.upkeep import run_merge
 
-    merge(sources, target, as_json=as_json)
+    run_merge(sources, target, as_json=as_json)
 
 
 @app.command(epilog=examples("diff tuned.json perfdb", "diff perfdb@v1 perfdb --format markdown --fail-slower 5"))
@@ -180,30 +180,30 @@ WholeDb = Annotated[str, argument("DB", "A perf-db's folder.")]
 @upkeep.command(epilog=examples("db snapshots perfdb"))
 def snapshots(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
     """List the snapshots and tags, oldest first."""
-    from warptune.cli.handlers.database.upkeep import snapshots
+    from warptune.cli.handlers.database.upkeep import run_snapshots
 
-    snapshots(db, as_json=as_json)
+    run_snapshots(db, as_json=as_json)
 
 
 @upkeep.command(epilog=examples("db tag perfdb v1", "db tag perfdb@merge-5d41402abc4b2a76 v2"))
 def tag(db: Db, name: Annotated[str, argument("NAME", "To use later as DB@NAME.")], as_json: Json = False) -> None:
     """Give the present state, or a snapshot, a lasting name."""
-    from warptune.cli.handlers.database.upkeep import tag
+    from warptune.cli.handlers.database.upkeep import run_tag
 
-    tag(db, name, as_json=as_json)
+    run_tag(db, name, as_json=as_json)
 
 
 @upkeep.command(epilog=examples("db verify perfdb"))
 def verify(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
     """Read every file. Status 1 if any is damaged or missing."""
-    from warptune.cli.handlers.database.upkeep import verify
+    from warptune.cli.handlers.database.upkeep import run_verify
 
-    raise typer.Exit(verify(db, as_json=as_json))
+    raise typer.Exit(run_verify(db, as_json=as_json))
 
 
 @upkeep.command(epilog=examples("db compact perfdb"))
 def compact(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
     """Join small files. Safe while the perf-db is in use."""
-    from warptune.cli.handlers.database.upkeep import compact
+    from warptune.cli.handlers.database.upkeep import run_compact
 
-    compact(db, as_json=as_json)
+    run_compact(db, as_json=as_json)

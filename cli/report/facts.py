@@ -1,6 +1,5 @@
 """Everything that the page says, read from a perf-db."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +16,7 @@ from warptune.storage.queries.standings import Peaks, Standing, peaks, standings
 from warptune.storage.queries.timelines import RunTimeline, timelines
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.fields import Field
-from warptune.tasks.core.values import Scalar, as_text
+from warptune.tasks.core.values import Scalar, as_text, grouped
 
 MOST_TIMELINES = 4
 _LIBRARY = "library"
@@ -106,10 +105,7 @@ def gather(db: PerfDb, request: ReportRequest) -> ReportData:
 
 
 def by_device(all_standings: Iterable[Standing]) -> dict[str, list[Standing]]:
-    groups = defaultdict(list)
-    for standing in all_standings:
-        groups[standing.entry.device].append(standing)
-    return groups
+    return grouped(all_standings, lambda standing: standing.entry.device)
 
 
 def _library(db: PerfDb, operations: Operations, wanted: str | None) -> str:
@@ -120,9 +116,7 @@ def _library(db: PerfDb, operations: Operations, wanted: str | None) -> str:
 
 
 def _subjects(kept: Iterable[Standing], operations: Operations) -> list[Subject]:
-    groups = defaultdict(list)
-    for standing in kept:
-        groups[standing.entry.operation, standing.entry.device].append(standing)
+    groups = grouped(kept, lambda standing: (standing.entry.operation, standing.entry.device))
     subjects = (Subject(*place, operations[place].fields, its) for place, its in groups.items())
     return sorted(subjects, key=lambda subject: -len(subject.standings))
 

@@ -1,6 +1,6 @@
 """For each device, how close the selected configs come to the best rates that were measured on it."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from matplotlib.axes import Axes
@@ -29,6 +29,7 @@ from warptune.storage.queries.standings import (
     dtype_of,
     may_fit_in_cache,
 )
+from warptune.tasks.core.values import grouped
 
 _MOST_DEVICES = 6
 _MOST_PEAKS = 12
@@ -115,11 +116,9 @@ def _marks(names: Sequence[str]) -> tuple[dict[str, Mark], _Legend]:
 
 
 def _scatter(axes: Axes, points: Sequence[tuple[Standing, float, float]], mark_of: Callable[[Standing], Mark]) -> None:
-    groups = defaultdict(list)
-    for standing, x, y in points:
-        groups[mark_of(standing)._replace(hollow=may_fit_in_cache(standing))].append((x, y))
+    groups = grouped(points, lambda point: mark_of(point[0])._replace(hollow=may_fit_in_cache(point[0])))
     for mark, group in sorted(groups.items(), key=lambda item: -len(item[1])):
-        plot_marks(axes, [x for x, _ in group], [y for _, y in group], mark, len(points))
+        plot_marks(axes, [x for _, x, _ in group], [y for _, _, y in group], mark, len(points))
 
 
 def _common_keys(points: Sequence[tuple[Standing, float, float]], peaks: Peaks) -> _Legend:

@@ -43,16 +43,16 @@ def runs(facts: ReportData) -> Iterator[Html]:
 
 
 def _card(timeline: RunTimeline, report: RunReport) -> Html:
-    last_s = max(stint.start_s + stint.seconds for stints in timeline.stints.values() for stint in stints)
+    last_s = max(span.start_s + span.seconds for spans in timeline.spans.values() for span in spans)
     end_s = max(last_s, report.seconds or 0)
-    seconds = {rank: _by_activity(stints) for rank, stints in timeline.stints.items()}
+    seconds = {rank: _by_activity(spans) for rank, spans in timeline.spans.items()}
     total, whole = sum(seconds.values(), Counter[str]()), end_s * len(seconds)
     legend = [
         (Mark(_COLOURS.get(name, GREY)), f"{_MEANINGS.get(name, name)} {percent(spent, whole)}")
         for name, spent in total.most_common(len(_COLOURS) + 2)
     ]
     legend.append((Mark(FAINT), f"idle {percent(max(0.0, whole - total.total()), whole)}"))
-    shown = dict(list(timeline.stints.items())[:_MOST_RANKS])
+    shown = dict(list(timeline.spans.items())[:_MOST_RANKS])
     drawings = join(
         tag(f"div.{kind}", _drawing(shown, end_s, width, f"{timeline.run}-{kind}"))
         for kind, width in (("wide", _WIDE), ("narrow", WIDTH))
@@ -73,16 +73,16 @@ def _card(timeline: RunTimeline, report: RunReport) -> Html:
     )
 
 
-def _by_activity(stints: Sequence[ActivitySpan]) -> Counter[str]:
+def _by_activity(spans: Sequence[ActivitySpan]) -> Counter[str]:
     seconds: Counter[str] = Counter()
-    for stint in stints:
-        seconds[stint.activity] += stint.seconds  # type: ignore[assignment]
+    for span in spans:
+        seconds[span.activity] += span.seconds  # type: ignore[assignment]
     return seconds
 
 
 def _drawing(ranks: Mapping[int, Sequence[ActivitySpan]], end_s: float, width: int, name: str) -> Html:
     axes = new_axes(max(min(22 * len(ranks), 260), len(ranks), 30), left=46, right=18, width=width)
-    image = np.stack([_pixels(stints, end_s, width) for stints in ranks.values()])
+    image = np.stack([_pixels(spans, end_s, width) for spans in ranks.values()])
     axes.imshow(image, extent=(0, end_s, len(ranks) - 0.5, -0.5), aspect="auto", interpolation="none")
     if len(ranks) <= _MOST_SPACED_RANKS:
         axes.hlines(np.arange(len(ranks) + 1) - 0.5, 0, end_s, color="white", linewidth=min(4, 40 / len(ranks)))
@@ -97,10 +97,10 @@ def _drawing(ranks: Mapping[int, Sequence[ActivitySpan]], end_s: float, width: i
     return svg(axes, name)
 
 
-def _pixels(stints: Sequence[ActivitySpan], end_s: float, width: int) -> np.ndarray:
+def _pixels(spans: Sequence[ActivitySpan], end_s: float, width: int) -> np.ndarray:
     """Rasterises a time line: a pixel shows the activity at its middle, and every restart gets one."""
     line = np.full((width, 3), to_rgb(FAINT))
-    for start_s, seconds, activity in sorted(stints, key=lambda stint: stint.activity == "restart"):
+    for start_s, seconds, activity in sorted(spans, key=lambda span: span.activity == "restart"):
         first, stop = round(start_s / end_s * width), round((start_s + seconds) / end_s * width)
         if first < (stop := max(stop, first + (activity == "restart"))):
             line[min(first, width - 1) : stop] = to_rgb(_COLOURS.get(activity, GREY))

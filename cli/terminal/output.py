@@ -62,7 +62,8 @@ class Output:
     It never gives stdout back, since C libraries flush their buffers when the process exits.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, as_json: bool = False) -> None:
+        self.as_json = as_json
         for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
             if stream is None:  # started with it closed
                 _discard(descriptor)
@@ -72,6 +73,10 @@ class Output:
         sys.stdout = sys.stderr
         self.is_terminal = self._stream.isatty()
         self.width = (self.is_terminal and os.get_terminal_size(self._stream.fileno()).columns) or PIPED_WIDTH
+
+    def result(self, document: object, lines: Iterable[str]) -> None:
+        """Writes a command's result: the document under `--json`, and otherwise the lines."""
+        self.document(document) if self.as_json else self.lines(lines)
 
     def lines(self, lines: Iterable[str]) -> None:
         self._write(f"{self._render(line)}\n" for line in lines)

@@ -1,8 +1,7 @@
 """Selected configs, and the ranks and sections of outside programs, as `tune`, `show` and `lookup` print them."""
 
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
 
 from warptune.cli.terminal.layout import Row, columns, styled, table, width_of, wrap
 from warptune.cli.terminal.text import (
@@ -20,9 +19,8 @@ from warptune.cli.terminal.text import (
 from warptune.orchestrator.model.results import Breakdown, ProgramRank, ProgramSection, Rates, Winner
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.records import CacheMode, Entry, Objective
-from warptune.tasks.core.values import as_text
+from warptune.tasks.core.values import as_text, grouped
 
-T = TypeVar("T")
 RATE_HEADERS = (">GFLOP/s", ">GB/s", ">GPts/s", ">FLOP/B")
 
 
@@ -51,7 +49,7 @@ def remarks(entry: Entry) -> list[str]:
 
 def winners(all_winners: Sequence[Winner], width: int, most: int, *, whole: bool) -> Iterator[str]:
     """A table and the means for each operation and device. The means count the winners past `most` too."""
-    for title, group in _grouped(all_winners, lambda winner: winner.entry).items():
+    for title, group in grouped(all_winners, lambda winner: _title(winner.entry)).items():
         baselines = list(dict.fromkeys(name for winner in group for name in winner.baselines_us))
         in_column = baselines if len(baselines) == 1 and len(baselines[0]) <= 10 else []
         headers = ["geometry", ">time", "vs default", *(f">vs {name}" for name in in_column), *RATE_HEADERS]
@@ -67,7 +65,7 @@ def selected(
     entries: Sequence[Entry], fields: Mapping[tuple[str, str], Mapping[str, Field]], width: int | None
 ) -> Iterator[str]:
     """Yields tables of entries. With no `width`, each entry is one line, for grep."""
-    for index, (title, group) in enumerate(_grouped(entries, lambda entry: entry).items()):
+    for index, (title, group) in enumerate(grouped(entries, _title).items()):
         known = fields[group[0].operation, group[0].device]
         headers = ["geometry", ">time", "vs default"]
         cells = [[short_geometry(e.geometry, known), microseconds(e.time_us), against_default(e)] for e in group]
@@ -81,14 +79,10 @@ def selected(
             yield from table(headers, [Row(row, [text]) for row, text in zip(cells, choices, strict=True)], width)
 
 
-def _grouped(items: Iterable[T], entry_of: Callable[[T], Entry]) -> dict[str, list[T]]:
-    groups: dict[str, list[T]] = {}
-    for item in items:
-        entry = entry_of(item)
-        cache = "" if entry.cache == CacheMode.WARM else f", {entry.cache} caches"
-        objective = "" if entry.objective == Objective.TIME else f", tuned for {entry.objective}"
-        groups.setdefault(f"{entry.operation} on {entry.device}{cache}{objective}", []).append(item)
-    return groups
+def _title(entry: Entry) -> str:
+    cache = "" if entry.cache == CacheMode.WARM else f", {entry.cache} caches"
+    objective = "" if entry.objective == Objective.TIME else f", tuned for {entry.objective}"
+    return f"{entry.operation} on {entry.device}{cache}{objective}"
 
 
 def _winner_row(winner: Winner, in_column: Sequence[str]) -> Row:

@@ -9,7 +9,7 @@ from warptune.cli.terminal.layout import Row, styled, table
 from warptune.cli.terminal.text import MISSING, number
 from warptune.orchestrator.model.results import Rates, Winner
 from warptune.tasks.core.records import CacheMode, Entry
-from warptune.tasks.core.values import Scalar
+from warptune.tasks.core.values import Scalar, grouped
 
 UNITS = {"gflops": "GFLOP/s", "gbytes_per_s": "GB/s", "gpoints_per_s": "GPts/s"}
 
@@ -78,8 +78,7 @@ def to_json(cases: Sequence[Case], *, with_old: bool) -> dict[str, Any]:
 def tables(cases: Sequence[Case]) -> Iterator[tuple[str, list[str], list[list[str]]]]:
     """A title, headers and rows for each device. Nothing for a single case, which is its own mean."""
     found = means(cases) if len(cases) > 1 else []
-    for device, cache in dict.fromkeys((mean.device, mean.cache) for mean in found):
-        group = [mean for mean in found if (mean.device, mean.cache) == (device, cache)]
+    for (device, cache), group in grouped(found, lambda mean: (mean.device, mean.cache)).items():
         units = units_of([mean.rates for mean in group])
         compared = any(mean.old for mean in group)
         headers = ["operation", "dtype", ">geometries", *(f">{UNITS[name]}" for name in units)]

@@ -17,7 +17,7 @@ from warptune.orchestrator.model.results import (
     Unsolved,
 )
 from warptune.tasks.core.records import RunState, Status
-from warptune.tasks.core.values import as_text
+from warptune.tasks.core.values import as_text, grouped
 
 MOST_WINNERS = 100  # for each operation and device
 MOST_FAILURES = 20
@@ -36,7 +36,7 @@ _ENDINGS = {
 
 
 def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> Iterator[str]:
-    """With `whole`, a config is never broken over lines."""
+    """The report of a run that measured or compiled. With `whole`, a config is never broken over lines."""
     yield from entries.winners(result.winners, width, MOST_WINNERS, whole=whole)
     yield from rates.lines(rates.of_winners(result.winners), width)
     yield from entries.program_lines(result.programs, width, MOST_PROGRAMS)
@@ -53,23 +53,19 @@ def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> It
 
 def plan(result: TuneResult, width: int) -> Iterator[str]:
     lines = result.plan
-    for operation, device in dict.fromkeys((line.operation, line.device) for line in lines):
-        rows = [
-            Row([line.solver, f"{line.space:,}", f"{line.geometries:,}", f"{line.trials:,}"], _filtered(line))
-            for line in lines
-            if (line.operation, line.device) == (operation, device)
-        ]
+    for (operation, device), own in grouped(lines, lambda line: (line.operation, line.device)).items():
         headers = ["solver", ">configs", ">geometries", ">trials"]
-        yield from _section(f"{operation} on {device}", table(headers, rows, width))
+        yield from _section(f"{operation} on {device}", table(headers, list(map(_plan_row, own)), width))
     yield from _section("No working config", _unsolved(result.unsolved, width))
     reused = f", and {result.reused:,} reused" if result.reused else ""
     yield styled(f"Dry run: {count(sum(line.trials for line in lines), 'trial')} would be measured{reused}.", "bold")
 
 
-def _filtered(line: PlanLine) -> list[str]:
+def _plan_row(line: PlanLine) -> Row:
     skipped = [f"skips {count(n, 'geometry', 'geometries')}: {why}" for why, n in line.skipped.items()]
     invalid = [f"skips {number(100 * share)}% of its configs: {why}" for why, share in line.invalid.items()]
-    return [*_at_most(skipped), *_at_most(invalid)]
+    cells = [line.solver, f"{line.space:,}", f"{line.geometries:,}", f"{line.trials:,}"]
+    return Row(cells, [*_at_most(skipped), *_at_most(invalid)])
 
 
 def _at_most(reasons: list[str]) -> list[str]:
@@ -142,10 +138,9 @@ def _unsolved(geometries: Sequence[Unsolved], width: int) -> Iterator[str]:
 def _ranks(ranks: Sequence[RankLine], width: int) -> Iterator[str]:
     """A table for each host and device, since their names would fill the line."""
     headers = [">rank", "slot", ">trials", ">finals", ">restarts", ">busy", *entries.RATE_HEADERS]
-    for host, device in dict.fromkeys((rank.host, rank.device) for rank in ranks):
+    for (host, device), own in grouped(ranks, lambda rank: (rank.host, rank.device)).items():
         yield from wrap(f"{host}: {device}", width)
-        rows = [_rank_row(rank) for rank in ranks if (rank.host, rank.device) == (host, device)]
-        yield from table(headers, rows, width)
+        yield from table(headers, list(map(_rank_row, own)), width)
 
 
 def _rank_row(rank: RankLine) -> Row:
@@ -157,13 +152,10 @@ def _rank_row(rank: RankLine) -> Row:
 
 
 def _global(totals: GlobalLine, ranks: int, width: int) -> Iterator[str]:
-    rows = [
-        Row(["whole run", number(totals.wall_s), *entries.rate_cells(totals.rates)]),
-        Row(
-            ["without set-up", number(totals.wall_s - totals.setup_s), *entries.rate_cells(totals.rates_without_setup)]
-        ),
-    ]
-    yield from table(["", ">seconds", *entries.RATE_HEADERS], rows, width)
+    whole = Row(["whole run", number(totals.wall_s), *entries.rate_cells(totals.rates)])
+    tuning_s = totals.wall_s - totals.setup_s
+    tuning = Row(["without set-up", number(tuning_s), *entries.rate_cells(totals.rates_without_setup)])
+    yield from table(["", ">seconds", *entries.RATE_HEADERS], [whole, tuning], width)
     imbalance = f"; imbalance between ranks {totals.imbalance:.0%}" if ranks > 1 else ""
     yield f"{number(totals.trials_per_s)} trials/s{imbalance}"
 

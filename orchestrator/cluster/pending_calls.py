@@ -55,7 +55,7 @@ def start_actor(kind: Any, node: str, **resources: float) -> Any:
 
 
 def explain(error: Exception) -> str:
-    """One line for a failed call."""
+    """Says in one line why a call failed."""
     cause = error.cause if isinstance(error, RayTaskError) else error
     return describe_exception(cause).strip().splitlines()[0][:500]
 

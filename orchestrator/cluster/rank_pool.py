@@ -23,7 +23,7 @@ _SILENCE_S = 60.0  # for setting a geometry up, besides its kernels' own time
 _MOST_MODULES = 6000  # they are never unloaded, and a process may have 65,530 mappings
 _START_ATTEMPTS = 2
 _DEVICE_PAUSES_S = (0.5, 2.0, 6.0, 20.0)  # before each new attempt on a device that a dead rank may still hold
-_ROLL_CALL_S = 10.0
+_PING_LIMIT_S = 10.0
 
 
 @dataclass(eq=False)
@@ -133,7 +133,7 @@ class RankPool:
         self._scheduler.on_rank_ready(member.number, info, time.monotonic(), member.node, member.placement.shares_cores)
 
     def _start_failed(self, member: _Member, error: Exception) -> None:
-        """Once may be a spare that died while it waited. Twice is the node, unless it is the device that refuses."""
+        """Retries a failed start once, since a spare may have died; more often if the device refuses."""
         ray.kill(member.actor)
         member.failed_starts += 1
         is_refused = isinstance(error, RayTaskError) and isinstance(error.cause, SetupError)
@@ -154,17 +154,17 @@ class RankPool:
             self._scheduler.ledger.note(self.last_loss)
 
     def _listen(self, member: _Member) -> None:
-        """A rank enforces its kernels' deadlines itself. This one is for when it cannot."""
+        """Awaits a rank's next report, with a deadline for when it cannot enforce its kernels' own."""
         limit_s = _SILENCE_S + 4 * self._settings.timeout_s + self._settings.cooldown_s
         limit_s += FIRST_CALL_S if member.placement.kind == "cuda" else 0.0
         self._await(member, member.streams[0], limit_s, self._reported, self._died)
 
     def _reported(self, leader: _Member, report: Report) -> None:
-        """A gang's other members are idle, so only asking shows that a trial failed because their node has gone."""
+        """Takes a report. After a gang's failure it pings the idle peers, whose node may have gone."""
         gang = leader.gang if any(outcome.time_us is None for outcome in report.outcomes) else ()
         peers = [peer for number in gang if (peer := self._members.get(number)) and peer.node != leader.node]
         asked = [(peer, peer.actor, peer.actor.__ray_ready__.remote()) for peer in peers if peer.waiting_for is None]
-        self._await_peers(leader, report, asked, time.monotonic() + _ROLL_CALL_S)
+        self._await_peers(leader, report, asked, time.monotonic() + _PING_LIMIT_S)
 
     def _await_peers(
         self, leader: _Member, report: Report, asked: list[tuple[_Member, Any, Any]], deadline: float

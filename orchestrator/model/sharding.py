@@ -48,5 +48,5 @@ def share(workload: Mapping[Operation, Sequence[Shape]], shard: Part) -> dict[tu
     if len(geometries) < shard.parts:
         turn, position = divmod(shard.position, len(geometries))
         return {geometries[position]: Part(turn, len(range(position, shard.parts, len(geometries))))}
-    seats = (shard.position, 2 * shard.parts - 1 - shard.position)
-    return {geometry: WHOLE for position, geometry in enumerate(geometries) if position % (2 * shard.parts) in seats}
+    turns = (shard.position, 2 * shard.parts - 1 - shard.position)
+    return {geometry: WHOLE for position, geometry in enumerate(geometries) if position % (2 * shard.parts) in turns}

@@ -12,13 +12,14 @@ from warptune.orchestrator.recording.summary import rank_line
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries import timelines
 from warptune.tasks.core.records import Run, RunState
+from warptune.tasks.core.values import grouped
 
 _COUNTS = ("measured", "reused", "compiled")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunReport:
-    """One run, as `warptune runs` lists it."""
+    """One run, as `show --runs` lists it."""
 
     run: str | None  # None if it has not written to the perf-db
     state: str
@@ -70,9 +71,7 @@ class RunReport:
 
 def list_runs(db: PerfDb, live_runs: Sequence[RunLiveness]) -> list[RunReport]:
     """Every run, oldest first. Take `live_runs` beforehand: a run stores its end before it removes its status file."""
-    records = defaultdict(list)
-    for record in db.runs():
-        records[record.run].append(record)
+    records = grouped(db.runs(), lambda record: record.run)
     snapshots = set(db.snapshots())
     reports = {run: _stored(its, run in snapshots, db.snapshot is not None) for run, its in records.items()}
     for liveness in live_runs:

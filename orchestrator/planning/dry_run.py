@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 from warptune.orchestrator.model.problem import DeviceOperation, Problem
@@ -20,17 +21,16 @@ _MOST_ASKED = 50_000  # calls of a solver's `valid`
 
 
 def plan_lines(plans: Sequence[SearchPlan]) -> Iterator[PlanLine]:
-    """A model's picks cannot be known ahead, so they count as so many random ones."""
+    """What each solver would do. A model's picks cannot be known ahead, so they count as so many random ones."""
     for plan in plans:
         device_op, trials = plan.device_op, Counter[int]()
         strategy = plan.strategy if plan.ignores_results else Random(plan.search)
         for state in plan.states:
             most = state.problem.budget if plan.ignores_results else state.planned
             trials.update(candidate.solver for candidate in _remaining(state, strategy, most, "--dry-run"))
+        line = partial(PlanLine, operation=device_op.record.name, device=device_op.record.device)
         for position, build in enumerate(device_op.builds[: device_op.chosen]):
-            yield PlanLine(
-                operation=device_op.record.name,
-                device=device_op.record.device,
+            yield line(
                 solver=build.name,
                 space=build.space.size,
                 geometries=sum(position in problem.solvers for problem in device_op.problems),
@@ -42,15 +42,8 @@ def plan_lines(plans: Sequence[SearchPlan]) -> Iterator[PlanLine]:
             if all(solver is not build.solver for build in device_op.builds[: device_op.chosen]):
                 needed = "a GPU" if solver.runs_on("cuda") else "the CPU"
                 reason = "--solver leaves it out" if solver.runs_on(device_op.device.kind) else f"it needs {needed}"
-                yield PlanLine(
-                    operation=device_op.record.name,
-                    device=device_op.record.device,
-                    solver=solver.name,
-                    space=Space(solver.params).size,
-                    geometries=0,
-                    trials=0,
-                    skipped={reason: len(device_op.problems)},
-                )
+                skipped = {reason: len(device_op.problems)}
+                yield line(solver=solver.name, space=Space(solver.params).size, geometries=0, trials=0, skipped=skipped)
 
 
 def _skipped(device_op: DeviceOperation, build: Build) -> dict[str, int]:
@@ -59,7 +52,7 @@ def _skipped(device_op: DeviceOperation, build: Build) -> dict[str, int]:
 
 
 def _invalid(build: Build, problems: Sequence[Problem]) -> dict[str, float]:
-    """From a sample, where there are many."""
+    """The share of a solver's configs that `valid` refuses, by reason. From a sample, where there are many."""
     if build.solver.valid is None or not problems:
         return {}
     problems = problems if build.constraint.reads_geometry else problems[:1]
@@ -73,7 +66,7 @@ def _invalid(build: Build, problems: Sequence[Problem]) -> dict[str, float]:
 
 
 def compile_requests(state: SearchState) -> list[Compile]:
-    """A model may pick any valid config, so for one all are compiled."""
+    """The binaries that a problem still needs. A model may pick any valid config, so it needs them all."""
     problem, device_op, plan = state.problem, state.device_op, state.plan
     strategy = plan.strategy if plan.ignores_results else Exhaustive(plan.search)
     most = problem.budget if plan.ignores_results else None

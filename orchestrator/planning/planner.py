@@ -7,7 +7,7 @@ from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.model.problem import DeviceOperation, Problem
 from warptune.orchestrator.model.sharding import parse_shard, share
 from warptune.orchestrator.planning import resume
-from warptune.orchestrator.planning.hints import hints_for
+from warptune.orchestrator.planning.resume import hints_for
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.scheduling.state import SearchPlan, SearchState
 from warptune.orchestrator.search.protocol import Candidate, Hint

@@ -28,7 +28,7 @@ def needs_host_reference(device_op: DeviceOperation) -> bool:
 
 
 def preflight(device_op: DeviceOperation) -> dict[Problem, Dataset]:
-    """Raises SpecError. Returns the datasets that it made, so that they need not be made again."""
+    """Checks each chosen solver, or raises SpecError. Returns the datasets that it made, for the run to reuse."""
     datasets: dict[Problem, Dataset] = {}
     by_size = sorted(device_op.problems, key=_size)
     for solver in range(device_op.chosen):

@@ -1,7 +1,6 @@
 """The parts of a run's result: winners, unsolved geometries, the per-rank and global lines, and programs' sections."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from warptune.orchestrator.model.problem import Problem
@@ -21,7 +20,7 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries import timelines
 from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.records import Entry, Final, RankSummary, Section
-from warptune.tasks.core.values import as_key
+from warptune.tasks.core.values import as_key, grouped
 
 
 def winners(db: PerfDb, problems: Iterable[Problem]) -> Iterator[Winner]:
@@ -81,10 +80,8 @@ def global_line(ranks: Sequence[RankSummary], measured: int, wall_s: float, setu
 
 
 def _winner(problem: Problem, entry: Entry, final: Final) -> Winner:
-    work, baselines = (
-        problem.work,
-        {solver.name for solver in problem.device_op.operation.solvers if is_baseline(solver)},
-    )
+    work = problem.work
+    baselines = {solver.name for solver in problem.device_op.operation.solvers if is_baseline(solver)}
     best_us = {one.solver: one.time_us for one in sorted(final.contestants, key=lambda one: -one.time_us)}
     return Winner(
         entry=entry,
@@ -97,10 +94,7 @@ def _winner(problem: Problem, entry: Entry, final: Final) -> Winner:
 
 def breakdowns(db: PerfDb, entries: Iterable[Entry]) -> Iterator[Breakdown]:
     """What each rank of an outside program did, for the entries that have sections, from the latest trial of each."""
-    by_trial: defaultdict[str, list[Section]] = defaultdict(list)
-    for section in timelines.totals(db):
-        if section.trial:
-            by_trial[section.trial].append(section)
+    by_trial = grouped((section for section in timelines.totals(db) if section.trial), lambda section: section.trial)
     latest = {
         (one.operation, one.device, one.geometry, one.cache, one.solver, one.build, one.config): trial
         for one in (db.trials() if by_trial else ())
@@ -113,11 +107,8 @@ def breakdowns(db: PerfDb, entries: Iterable[Entry]) -> Iterator[Breakdown]:
 
 
 def break_down(entry: Entry, sections: Sequence[Section]) -> Breakdown:
-    by_rank: defaultdict[int, list[Section]] = defaultdict(list)
-    by_name: defaultdict[str, list[Section]] = defaultdict(list)
-    for section in sorted(sections, key=lambda section: section.rank):
-        by_rank[section.rank].append(section)
-        by_name[section.name].append(section)
+    ordered = sorted(sections, key=lambda section: section.rank)
+    by_rank, by_name = grouped(ordered, lambda one: one.rank), grouped(ordered, lambda one: one.name)
     ranks = tuple(map(_rank, by_rank.values()))
     times = [rank.seconds for rank in ranks]
     return Breakdown(

@@ -59,7 +59,7 @@ class Canary:
         record.due = now + (_AGAIN_S if time_us > limit_us or not others else max(_EVERY_S, cost_s / _MOST_SHARE))
         if len(record.times_us) == _IN_A_ROW and min(record.times_us) > limit_us:
             ratio = min(record.times_us) / usual_us
-            return f"it was set aside as slow: a control measurement took {ratio:.1f} times as long as on other ranks"
+            return f"it was set aside as slow: a canary measurement took {ratio:.1f} times as long as on other ranks"
         return ""
 
     def failed(self, rank: int, detail: str, ranks: Sequence[int], now: float) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,6 +14,7 @@ from warptune.storage.db.scanner import Scanner, held_by
 from warptune.storage.db.schema import STREAMS, Stream
 from warptune.storage.db.snapshots import FOLDER
 from warptune.tasks.core.errors import StorageError
+from warptune.tasks.core.values import grouped
 
 FAN_IN = 16
 FULL_ROWS = 131_072
@@ -110,7 +111,7 @@ def compact(db: PerfDb) -> CompactReport:
     for stream in STREAMS:
         files = db.scanner.files(stream)
         overlapping = _overlapping(files)
-        repeated += _join(db, stream, [file for file in files if _is_small(file) or file in overlapping])
+        repeated += _join(db, stream, [file for file in files if file.rows < FULL_ROWS // 2 or file in overlapping])
     deleted = _delete_abandoned(db)
     after = sum(len(db.scanner.files(stream)) for stream in STREAMS)
     return CompactReport(files_before=len(before), files_after=after, repeated_rows=repeated, unfinished_writes=deleted)
@@ -136,10 +137,6 @@ def unfinished_writes(db: PerfDb) -> list[Path]:
     return [path for folder in folders for path in sorted((db.path / folder).glob(".*.tmp"))]
 
 
-def _is_small(file: DataFile) -> bool:
-    return file.rows < FULL_ROWS // 2
-
-
 def _overlapping(files: list[DataFile]) -> set[DataFile]:
     found: set[DataFile] = set()
     furthest: dict[str, tuple[int, DataFile]] = {}
@@ -156,19 +153,11 @@ def _overlapping(files: list[DataFile]) -> set[DataFile]:
 def _join(db: PerfDb, stream: Stream, files: list[DataFile]) -> int:
     """Joins `files`, and gives the number of repeated rows that went."""
     repeated = 0
-    for alike in _by_columns(files):
+    for alike in grouped(files, lambda file: file.columns).values():  # so that no column is dropped or made up
         if len(alike) > 1:
             joined, replaced = replace_files(db.scanner, stream, alike)
             repeated += max(0, sum(file.rows for file in replaced) - sum(file.rows for file in joined))
     return repeated
-
-
-def _by_columns(files: list[DataFile]) -> Iterator[list[DataFile]]:
-    """Groups files by their number of columns, so that a join drops no column and makes none up."""
-    groups = defaultdict(list)
-    for file in files:
-        groups[file.columns].append(file)
-    yield from groups.values()
 
 
 def _delete_abandoned(db: PerfDb) -> int:

@@ -174,10 +174,7 @@ def copy_file(path: Path, folder: Path) -> bool:
 
 
 def _hash(source: pa.NativeFile) -> str:
-    state = hashlib.sha256()
-    while block := source.read(1 << 20):
-        state.update(block)
-    return state.hexdigest()[:16]
+    return hashlib.file_digest(source, "sha256").hexdigest()[:16]
 
 
 def _row_groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

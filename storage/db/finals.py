@@ -1,7 +1,6 @@
 """The finals of a db, held by column. A nightly user has tens of thousands, of which few are wanted whole."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -85,24 +84,13 @@ class FinalSummary(NamedTuple):
         return self.batch.record(self.row)
 
 
-class FinalIndex:
-    """The summaries of a perf-db's finals, by contest."""
-
-    def __init__(self) -> None:
-        self.by_contest: defaultdict[Contest, list[FinalSummary]] = defaultdict(list)
-
-    def add(self, table: pa.Table) -> None:
-        table = table.combine_chunks()
-        contests = map(Contest._make, zip(*_columns(table, Final, Contest._fields), strict=True))
-        columns = _columns(table, Final, FinalSummary._fields[:-2])
-        summaries = map(FinalSummary._make, zip(*columns, repeat(_Batch(table)), range(len(table)), strict=False))
-        for contest, summary in zip(contests, summaries, strict=True):
-            self.by_contest[contest].append(summary)
-
-    def records(self) -> list[Final]:
-        """Decodes every final, in order of id."""
-        summaries = [summary for finals in self.by_contest.values() for summary in finals]
-        return [summary.record() for summary in sorted(summaries, key=lambda summary: summary[:2])]
+def summarise(table: pa.Table) -> Iterator[tuple[Contest, FinalSummary]]:
+    """Gives the contest and the summary of each final in a table."""
+    table = table.combine_chunks()
+    contests = map(Contest._make, zip(*_columns(table, Final, Contest._fields), strict=True))
+    columns = _columns(table, Final, FinalSummary._fields[:-2])
+    summaries = map(FinalSummary._make, zip(*columns, repeat(_Batch(table)), range(len(table)), strict=False))
+    return zip(contests, summaries, strict=True)
 
 
 class _Batch:

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from warptune.storage.db.files import FORMAT, DataFile, FileDamaged, FileGone, Piece
-from warptune.storage.db.finals import Contest, FinalIndex, FinalSummary
+from warptune.storage.db.finals import Contest, FinalSummary, summarise
 from warptune.storage.db.scanner import Scanner, batches, held_by, matching
 from warptune.storage.db.schema import (
     FINALS,
@@ -64,7 +64,7 @@ class PerfDb:
         self._limit: Contents | None = None
         self._seen = dict.fromkeys(STREAMS, Spans())
         self._loaded: dict[Stream, list[Any]] = {stream: [] for stream in STREAMS}
-        self._finals = FinalIndex()
+        self._finals: defaultdict[Contest, list[FinalSummary]] = defaultdict(list)
         self._wrong: defaultdict[tuple[str, ...], set[tuple[str, str, str]]] = defaultdict(set)
 
     @staticmethod
@@ -116,14 +116,14 @@ class PerfDb:
 
     def finals(self) -> list[Final]:
         """Decodes every final. `final_summaries` is several times quicker."""
-        self.final_summaries()
-        return self._finals.records()
+        return sorted((one.record() for finals in self.final_summaries().values() for one in finals), key=_by_id)
 
     def final_summaries(self) -> Mapping[Contest, Sequence[FinalSummary]]:
         """The finals' summaries, by contest. Later calls add to the same mapping."""
         for table in self._unseen(FINALS):
-            self._finals.add(table)
-        return self._finals.by_contest
+            for contest, summary in summarise(table):
+                self._finals[contest].append(summary)
+        return self._finals
 
     def wrong_results(self) -> Mapping[tuple[str, ...], set[tuple[str, str, str]]]:
         """The solvers, builds and configs that gave a wrong result, by operation, device and geometry."""
@@ -202,9 +202,7 @@ class PerfDb:
         """A stream's rows in order of id. Files that hold only other operations or devices are left out whole."""
         files, wanted = self.listing(stream)
         if operation is not None or device is not None:
-            files = [
-                file for file in files if any(operation in (None, o) and device in (None, d) for o, d in file.subjects)
-            ]
+            files = [f for f in files if any(operation in (None, o) and device in (None, d) for o, d in f.subjects)]
             wanted &= held_by(files)
         return self.scanner.scan(stream, files, wanted, columns, coded)
 
@@ -223,9 +221,8 @@ class PerfDb:
     def _unseen(self, stream: Stream, coded: Sequence[str] = ()) -> Iterator[pa.Table]:
         """The rows that no earlier call gave: their `coded` columns, or else all."""
         files, wanted = self.listing(stream)
-        for pieces, table in batches(
-            self.scanner.scan(stream, files, wanted - self._seen[stream], coded or None, coded)
-        ):
+        unseen = self.scanner.scan(stream, files, wanted - self._seen[stream], coded or None, coded)
+        for pieces, table in batches(unseen):
             yield table
             self._seen[stream] |= Spans(span for span, _ in pieces)
 

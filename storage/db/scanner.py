@@ -3,7 +3,7 @@
 import os
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -247,3 +247,14 @@ def _bounds(metadata: pq.FileMetaData) -> Iterator[_Bounds]:
         if group.num_rows:
             run, seq = (group.column(paths.index(name)).statistics for name in ("run", "seq"))
             yield _Bounds(index, run.min, run.max, seq.min, seq.max)
+
+
+def map_rows(table: pa.Table, names: Sequence[str], function: Callable[..., int]) -> np.ndarray:
+    """Applies `function` to each row's values in dictionary-encoded columns, calling it once per combination."""
+    columns = [table[name].chunk(0) for name in names]
+    codes = [to_numbers(column.indices) for column in columns]
+    combined = np.ravel_multi_index(codes, [len(column.dictionary) for column in columns])
+    _, first, inverse = np.unique(combined, return_index=True, return_inverse=True)
+    words = [column.dictionary.to_pylist() for column in columns]
+    values = ([word[code] for code in some[first].tolist()] for word, some in zip(words, codes, strict=True))
+    return np.array(list(map(function, *values)))[inverse]

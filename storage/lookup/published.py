@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +14,7 @@ from warptune.storage.fileio import read_json, require_format
 from warptune.storage.lookup.resolver import Definition, EntryValues, Key, Published, PublishedOperation, RuleKey
 from warptune.tasks.core.errors import ShapesError, SpecError, StorageError
 from warptune.tasks.core.fields import Field, make_geometry
-from warptune.tasks.core.values import Scalar
+from warptune.tasks.core.values import Scalar, grouped
 
 if TYPE_CHECKING:
     from warptune.tasks.core.records import Entry, OperationRecord
@@ -53,9 +52,7 @@ def render(
     rules: Sequence[object] = (),
 ) -> bytes:
     """Writes a published file. The same operations and entries give the same bytes, in whatever order."""
-    by_name = defaultdict(list)
-    for record in sorted(operations, key=lambda record: (record.name, record.device)):
-        by_name[record.name].append(record)
+    by_name = grouped(sorted(operations, key=lambda record: (record.name, record.device)), lambda record: record.name)
     described = (f"{_dump(name)}: {_dump(_describe(records))}" for name, records in by_name.items())
     listed = (
         _dump(entry.to_json() | {"config": dict(sorted(entry.config.items()))})

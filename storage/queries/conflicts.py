@@ -1,16 +1,12 @@
 """Conflicts and staleness after a merge: results that are stale, and geometries on which finals disagree."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-import pyarrow as pa
+from functools import partial
 
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.db.scanner import batches
-from warptune.storage.db.schema import TRIALS, WRONG, to_values
+from warptune.storage.db.scanner import batches, map_rows
+from warptune.storage.db.schema import TRIALS, WRONG
 from warptune.storage.queries.selection import Operations, Selection, Verdict, is_confirmed, is_stale
 from warptune.tasks.core.values import Scalar, from_key
 
@@ -75,27 +71,12 @@ def stale_finals(selection: Selection) -> int:
 
 
 def stale_trials(db: PerfDb, operations: Operations) -> int:
-    counts = Counter[tuple[Any, ...]]()
+    stale = 0
     for stream in (TRIALS, WRONG):
         for _, table in batches(db.scan(stream, [*_BUILD, "checked"], _BUILD)):
-            ours = table.filter(table["checked"]) if "checked" in table.schema.names else table
-            counts.update(_tally(ours.select(_BUILD).combine_chunks()))
-    return sum(
-        count
-        for (name, device, solver, build), count in counts.items()
-        if is_stale(operations, name, device, solver, build, True)
-    )
-
-
-def _tally(table: pa.Table) -> dict[tuple[Any, ...], int]:
-    """How often each row of a dictionary-encoded table occurs."""
-    if not len(table):
-        return {}
-    codes = np.zeros(len(table), np.int64)
-    for column in table.columns:
-        codes = codes * len(column.chunk(0).dictionary) + column.chunk(0).indices.to_numpy()
-    _, first, counts = np.unique(codes, return_index=True, return_counts=True)
-    return dict(zip(zip(*map(to_values, table.take(first).columns), strict=True), counts.tolist(), strict=True))
+            if len(ours := table.filter(table["checked"]) if "checked" in table.schema.names else table):
+                stale += int(map_rows(ours.combine_chunks(), _BUILD, partial(is_stale, operations, checked=True)).sum())
+    return stale
 
 
 def _standing_winner(verdict: Verdict) -> StandingWinner:

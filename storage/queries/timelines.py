@@ -30,7 +30,7 @@ class RunTimeline:
     """What each rank of a run did, and when."""
 
     run: str
-    stints: dict[int, list[ActivitySpan]]  # by rank
+    spans: dict[int, list[ActivitySpan]]  # by rank
     hosts: dict[int, str]
 
 
@@ -50,16 +50,16 @@ def timelines(db: PerfDb, runs: Iterable[str]) -> Iterator[RunTimeline]:
         return (table for _, table in db.scanner.scan(stream, files, wanted, columns))
 
     for run in runs:
-        stints, hosts = defaultdict(list), {}
+        spans, hosts = defaultdict(list), {}
         for table in filter(_has_spans, scan(SECTIONS, run, _COLUMNS)):
             for rank, host, name, start_s, seconds in zip(*(to_values(table[name]) for name in _COLUMNS), strict=True):
                 if start_s is not None and 0 <= start_s < _LONGEST_S and _SHORTEST_S < seconds < _LONGEST_S:
-                    stints[rank].append(ActivitySpan(start_s, seconds, name))
+                    spans[rank].append(ActivitySpan(start_s, seconds, name))
                     hosts[rank] = host
-        if stints:
+        if spans:
             for table in scan(RANKS, run, ("rank", "host")):  # one that was idle throughout has no span
                 hosts.update(zip(to_values(table["rank"]), to_values(table["host"]), strict=True))
-            yield RunTimeline(run, {rank: stints[rank] for rank in sorted(hosts)}, hosts)
+            yield RunTimeline(run, {rank: spans[rank] for rank in sorted(hosts)}, hosts)
 
 
 def _has_spans(table: pa.Table) -> bool:

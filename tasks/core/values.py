@@ -1,10 +1,12 @@
 """Geometries and configs: as users' code sees them, as keys, and as text."""
 
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 Scalar = int | float | bool | str
+K = TypeVar("K")
+T = TypeVar("T")
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 
@@ -70,3 +72,11 @@ def digest(*parts: str | bytes, size: int = 8) -> str:
         state.update(b"%d:" % len(data))
         state.update(data)
     return state.hexdigest()
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Groups items by a key, keeping their order. Unlike `itertools.groupby`, it needs no sorting."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

@@ -16,7 +16,7 @@ _CLEAN_UP_S = 10.0
 _POLL_S = 0.05
 
 
-class Exit(NamedTuple):
+class ProcessEnd(NamedTuple):
     code: int  # negative for a signal
     seconds: float
 
@@ -27,7 +27,7 @@ class Exit(NamedTuple):
 
 
 class Finished(NamedTuple):
-    exit: Exit | None  # None if it was stopped
+    exit: ProcessEnd | None  # None if it was stopped
     timed_out: bool
     output: str  # stdout and stderr
 
@@ -73,12 +73,12 @@ def run_tree(
     return Finished(read_exit(notes, "tree"), not in_time, output.decode(errors="replace").strip())
 
 
-def read_exit(notes: Path, who: int | str) -> Exit | None:
+def read_exit(notes: Path, who: int | str) -> ProcessEnd | None:
     try:
         code, seconds = (notes / f"{who}.exit").read_text().split()
     except FileNotFoundError:
         return None
-    return Exit(int(code), float(seconds))
+    return ProcessEnd(int(code), float(seconds))
 
 
 def start_error(notes: Path) -> str:

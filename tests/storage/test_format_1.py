@@ -86,7 +86,7 @@ def test_the_readers_that_go_by_column_see_the_same():
 
     assert [history.trial(one.row) for one in history.past(*history.geometries())] == list(db.trials("shift"))
     assert list(db.wrong_results().values()) == [{(WRONG[0], "b1", WRONG[1])}]
-    assert [(one.run, one.stints) for one in timelines(db, RUN_IDS)] == [(RUN_IDS[1], {2: [(0.5, 1.5, "search")]})]
+    assert [(one.run, one.spans) for one in timelines(db, RUN_IDS)] == [(RUN_IDS[1], {2: [(0.5, 1.5, "search")]})]
 
 
 def test_the_db_can_be_added_to_merged_compacted_and_published_again(tmp_path):

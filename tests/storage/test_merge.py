@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import asdict
 
 import pyarrow.parquet as pq
 import pytest
@@ -68,7 +69,7 @@ def test_the_report_counts_and_snapshots_come_along(tmp_path):
     merge([tmp_path / "a"], tmp_path / "b")
     write_run(tmp_path / "b", start(), trial())
 
-    report = json.loads(json.dumps(merge([tmp_path / "a", tmp_path / "b"], tmp_path / "c").to_json()))
+    report = json.loads(json.dumps(asdict(merge([tmp_path / "a", tmp_path / "b"], tmp_path / "c"))))
 
     assert report.pop("snapshot") == PerfDb.open(tmp_path / "c").snapshots()[-1]
     assert report == {

@@ -16,7 +16,7 @@ from warptune.tasks.core.values import as_text
 def run(
     path: str, operation: str, values: Sequence[str], device: str | None, spec: str | None, *, as_json: bool
 ) -> None:
-    output = Output()
+    output = Output(as_json)
     given = parse_assignments(",".join(values), operation)
     table = Table(read_published(path), spec=spec, device=device)
     with warnings.catch_warnings(action="ignore", category=TableWarning):  # its advice is for programs
@@ -25,10 +25,7 @@ def run(
         warn(f"warning: {answer.doubt} Give --spec.")
     for problem in table.problems():
         warn(f"warning: {problem}")
-    if as_json:
-        output.document(answer.to_json())
-    else:
-        output.lines(f"{label:12}{text}" for label, text in _facts(answer) if text)
+    output.result(answer.to_json(), (f"{label:12}{text}" for label, text in _facts(answer) if text))
 
 
 def _facts(answer: Answer) -> Iterator[tuple[str, str]]:

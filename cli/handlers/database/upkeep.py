@@ -7,11 +7,11 @@ from warptune.cli.terminal.layout import INDENT, columns
 from warptune.cli.terminal.output import Exit, Output, warn_of
 from warptune.cli.terminal.text import MISSING, choice, count, microjoules, microseconds
 from warptune.cli.views.filters import collect_rarely, opened
-from warptune.storage import merge as merging
-from warptune.storage.db import compaction
-from warptune.storage.db import verify as verifying
+from warptune.storage.db.compaction import compact
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.snapshots import describe_snapshots
+from warptune.storage.db.verify import verify
+from warptune.storage.merge import MergeReport, merge
 from warptune.storage.queries.conflicts import Conflict
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.values import as_text
@@ -19,19 +19,17 @@ from warptune.tasks.core.values import as_text
 _CONFLICTS_LISTED = 20
 
 
-def merge(sources: Sequence[str], target: str, *, as_json: bool) -> None:
-    output = Output()
+def run_merge(sources: Sequence[str], target: str, *, as_json: bool) -> None:
+    output = Output(as_json)
     collect_rarely()
-    report = merging.merge(sources, target)
+    report = merge(sources, target)
     warn_of(report.notes, "note")
     warn_of(report.problems)
-    if as_json:
-        output.document(report.to_json())
-    else:
-        output.lines([f"Merged {count(len(sources), 'source')} into {target}.", *_merge_lines(report, target)])
+    lines = [f"Merged {count(len(sources), 'source')} into {target}.", *_merge_lines(report, target)]
+    output.result(asdict(report), lines)
 
 
-def _merge_lines(report: merging.MergeReport, target: str) -> Iterator[str]:
+def _merge_lines(report: MergeReport, target: str) -> Iterator[str]:
     yield f"  runs:   {report.new_runs:,} new, {report.duplicate_runs:,} already there"
     yield f"  trials: {report.new_trials:,} new, {report.duplicate_trials:,} already there"
     yield f"  finals: {report.new_finals:,} new, {report.duplicate_finals:,} already there"
@@ -56,8 +54,8 @@ def _conflict(conflict: Conflict) -> list[str]:
     return lines
 
 
-def snapshots(name: str, *, as_json: bool) -> None:
-    output = Output()
+def run_snapshots(name: str, *, as_json: bool) -> None:
+    output = Output(as_json)
     with opened(name) as db:
         found = [one for one in describe_snapshots(db.path, db.scanner) if db.snapshot in (None, one.name)]
     if as_json:
@@ -67,42 +65,32 @@ def snapshots(name: str, *, as_json: bool) -> None:
         output.lines(columns(["snapshot", "taken", ">runs"], rows))
 
 
-def tag(name: str, label: str, *, as_json: bool) -> None:
-    output = Output()
+def run_tag(name: str, label: str, *, as_json: bool) -> None:
+    output = Output(as_json)
     with opened(name) as db:
         db.tag(label)
-    if as_json:
-        output.document({"snapshot": label, "problems": db.damage})
-    else:
-        output.lines([f"Snapshot: {db.path}@{label}"])
+    output.result({"snapshot": label, "problems": db.damage}, [f"Snapshot: {db.path}@{label}"])
 
 
-def verify(name: str, *, as_json: bool) -> Exit:
-    output = Output()
-    report = verifying.verify(_whole(PerfDb.open(name), "verify"))
-    if as_json:
-        output.document(asdict(report))
-    else:
-        rows = ", ".join(f"{amount:,} in {table}" for table, amount in report.rows.items())
-        lines = [f"Read {count(report.files, 'file')} and {count(report.snapshots, 'snapshot')}. Rows: {rows}."]
-        if report.unfinished_writes:
-            lines.append(f"Ignored {count(report.unfinished_writes, 'unfinished write')}.")
-        verdict = f"Found {count(len(report.problems), 'problem')}." if report.problems else "No damage found."
-        output.lines([*lines, *report.problems, verdict])
+def run_verify(name: str, *, as_json: bool) -> Exit:
+    output = Output(as_json)
+    report = verify(_whole(PerfDb.open(name), "verify"))
+    rows = ", ".join(f"{amount:,} in {table}" for table, amount in report.rows.items())
+    lines = [f"Read {count(report.files, 'file')} and {count(report.snapshots, 'snapshot')}. Rows: {rows}."]
+    if report.unfinished_writes:
+        lines.append(f"Ignored {count(report.unfinished_writes, 'unfinished write')}.")
+    verdict = f"Found {count(len(report.problems), 'problem')}." if report.problems else "No damage found."
+    output.result(asdict(report), [*lines, *report.problems, verdict])
     return Exit.FAILED if report.problems else Exit.DONE
 
 
-def compact(name: str, *, as_json: bool) -> None:
-    output = Output()
+def run_compact(name: str, *, as_json: bool) -> None:
+    output = Output(as_json)
     with opened(name) as db:
-        report = compaction.compact(_whole(db, "compact"))
-    if as_json:
-        output.document(asdict(report) | {"problems": db.damage})
-    else:
-        dropped = (
-            f"{count(report.repeated_rows, 'repeated row')} and {count(report.unfinished_writes, 'unfinished write')}"
-        )
-        output.lines([f"{count(report.files_before, 'file')} became {report.files_after:,}. Dropped {dropped}."])
+        report = compact(_whole(db, "compact"))
+    dropped = f"{count(report.repeated_rows, 'repeated row')} and {count(report.unfinished_writes, 'unfinished write')}"
+    line = f"{count(report.files_before, 'file')} became {report.files_after:,}. Dropped {dropped}."
+    output.result(asdict(report) | {"problems": db.damage}, [line])
 
 
 def _whole(db: PerfDb, command: str) -> PerfDb:

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from warptune.cli.handlers.database import diff as diff_view
-from warptune.cli.handlers.database.diff import Side, place_of, read_db, read_side, rivals
+from warptune.cli.handlers.database.diff import Side, check_limit, place_of, read_db, read_side, report, rivals
 from warptune.cli.handlers.measuring.tune import exit_status
 from warptune.cli.terminal.output import Exit, Output, warn
 from warptune.cli.terminal.text import short_geometry
@@ -32,7 +31,7 @@ def run(
     format: str,
 ) -> Exit:
     output, db = Output(), os.fspath(keywords["db"])
-    diff_view.check_limit(fail_slower)
+    check_limit(fail_slower)
     if across_devices and against is None:
         raise OptionError("--across-devices needs the other machine's results. Add --against OTHER_DB.")
     baseline = _baseline(db, against)
@@ -48,7 +47,7 @@ def run(
     now = Side(result.selected, fields, {place_of(one.entry): one.rates for one in rates.of_winners(result.winners)})
     limit = DEFAULT_FAIL_SLOWER if against and fail_slower is None else fail_slower
     before = _retimed(baseline, now, result.unsolved, across_devices)
-    status = diff_view.report(output, before, now, format, limit, across_devices)
+    status = report(output, before, now, format, limit, across_devices)
     return max(status, exit_status(result))
 
 

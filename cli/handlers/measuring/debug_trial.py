@@ -33,7 +33,7 @@ def run(
     *,
     as_json: bool,
 ) -> Exit:
-    output = Output()
+    output = Output(as_json)
     given = {} if config == DEFAULT_CONFIG else parse_assignments(config, "--config")
     options = replace(Options.parse(keywords), solvers=(solver,) if solver else ())
     workload, _ = make_workload(named(load_spec(spec), operation), [shape] if shape else [])
@@ -49,10 +49,7 @@ def run(
     else:
         with contextlib.nullcontext() if isinstance(trial.build.solver, Command) else _ended_by_ctrl_c():
             outcome = trial.measure(compiled.binary)
-    if as_json:
-        output.document(_document(trial, outcome, compiled.log))
-    else:
-        output.lines(_result(trial, outcome))
+    output.result(_document(trial, outcome, compiled.log), _result(trial, outcome))
     return Exit.DONE if outcome.status == Status.OK else Exit.FAILED
 
 

@@ -15,15 +15,12 @@ from warptune.tasks.core.values import as_text
 
 
 def run(path: str, operation: str | None, device: str | None, keywords: SearchKeywords, *, as_json: bool) -> Exit:
-    output, options = Output(), Options.parse(keywords)
+    output, options = Output(as_json), Options.parse(keywords)
     recording = read_recording(path, operation, device)
     warn_of(recording.notes, "note")
     result = replay(recording, options)
     with suppress(PipeClosed):
-        if as_json:
-            output.document(result.to_json())
-        else:
-            output.lines(_lines(recording, result, output.width, whole=not output.is_terminal))
+        output.result(result.to_json(), _lines(recording, result, output.width, whole=not output.is_terminal))
     if unsolved := len(recording.geometries) - len(result.selected):
         warn(f"failed: no working config for {count(unsolved, 'geometry')}.")
     return Exit.FAILED if unsolved else Exit.DONE

@@ -40,7 +40,7 @@ _VERBS: dict[str, str] = {
 
 
 def watch(name: str, *, as_json: bool) -> Exit:
-    output = Output()
+    output = Output(as_json)
     if not as_json:
         _await_start(name)
     db = _open(name)
@@ -53,12 +53,12 @@ def watch(name: str, *, as_json: bool) -> Exit:
         everything = list_runs(db, tracker.look())
         reports = _among(everything, followed) or everything[-1:]
     warn_of([*tracker.damaged.values(), *db.damage])
-    _tell(output, db, reports, as_json, f"Nothing is running in {name}, and it has no runs.")
+    _tell(output, db, reports, f"Nothing is running in {name}, and it has no runs.")
     return Exit.FAILED if any(report.state in (DEAD, RunState.FAILED) for report in reports) else Exit.DONE
 
 
 def stop(name: str, *, as_json: bool) -> Exit:
-    output, db = Output(), _open(name)
+    output, db = Output(as_json), _open(name)
     tracker = LivenessTracker(db.path)
     asked = {liveness.path: liveness for liveness in tracker.look() if liveness.may_be_running}
     for liveness in asked.values():
@@ -70,7 +70,7 @@ def stop(name: str, *, as_json: bool) -> Exit:
         time.sleep(POLL_S)
     reports = _among(list_runs(db, tracker.look()), list(asked.values()))
     warn_of([*tracker.damaged.values(), *db.damage])
-    _tell(output, db, reports, as_json, f"Nothing is running in {name}.")
+    _tell(output, db, reports, f"Nothing is running in {name}.")
     if any(report.state == RUNNING for report in reports):
         warn("note: the request stays, so a run that is only suspended will stop when it goes on.")
     return Exit.FAILED if any(report.state in (RUNNING, DEAD, RunState.FAILED) for report in reports) else Exit.DONE
@@ -95,7 +95,7 @@ def _await_start(name: str) -> None:
 
 
 def _follow(tracker: LivenessTracker) -> list[RunLiveness]:
-    """Shows the runs until none is left, and gives the last sighting of each that was alive."""
+    """Shows the runs until none is left, and gives the last status of each that was alive."""
     followed: dict[Path, RunLiveness] = {}
     plain: dict[Path, PlainLines] = {}
     noted: set[str] = set()
@@ -109,10 +109,9 @@ def _follow(tracker: LivenessTracker) -> list[RunLiveness]:
                 view.draw(screen(live_runs, *view.size))
             else:
                 for liveness in live_runs:
-                    lines = plain.setdefault(
-                        liveness.path, PlainLines(f"{liveness.status.host}:{liveness.status.pid} ")
-                    )
-                    lines.progress(liveness.status.progress)
+                    status = liveness.status
+                    lines = plain.setdefault(liveness.path, PlainLines(f"{status.host}:{status.pid} "))
+                    lines.progress(status.progress)
             time.sleep(POLL_S)
     return list(followed.values())
 
@@ -141,7 +140,7 @@ def _silence(liveness: RunLiveness) -> str:
 
 
 def _among(reports: Sequence[RunReport], live_runs: Sequence[RunLiveness]) -> list[RunReport]:
-    """The reports of the sighted runs. One seen before it had an id is one that its host began afterwards."""
+    """The reports of the `live_runs`. One seen before it had an id is one that its host began afterwards."""
 
     def is_of(report: RunReport, liveness: RunLiveness) -> bool:
         status = liveness.status
@@ -151,20 +150,18 @@ def _among(reports: Sequence[RunReport], live_runs: Sequence[RunLiveness]) -> li
             return (report.live.pid, report.live.started_us) == (status.pid, status.started_us)
         return report.host == status.host and report.started_us >= status.started_us
 
-    def with_last_sight(report: RunReport, liveness: RunLiveness) -> RunReport:
-        """Another run may have swept a dead one's status file away."""
+    def with_last_status(report: RunReport, liveness: RunLiveness) -> RunReport:
+        """Adds a dead run's last status, since another run may have removed its file."""
         return replace(report, live=liveness.status) if report.state == DEAD and not report.live else report
 
     seen = ((report, next((one for one in live_runs if is_of(report, one)), None)) for report in reports)
-    return [with_last_sight(report, liveness) for report, liveness in seen if liveness]
+    return [with_last_status(report, liveness) for report, liveness in seen if liveness]
 
 
-def _tell(output: Output, db: PerfDb, reports: Sequence[RunReport], as_json: bool, nothing: str) -> None:
+def _tell(output: Output, db: PerfDb, reports: Sequence[RunReport], nothing: str) -> None:
     with suppress(PipeClosed):  # the status must still tell how the runs went
-        if as_json:
-            output.document({"db": str(db.path), "runs": [report.to_json() for report in reports]})
-        else:
-            output.lines([line for report in reports for line in _ending(report, db)] or [nothing])
+        lines = [line for report in reports for line in _ending(report, db)] or [nothing]
+        output.result({"db": str(db.path), "runs": [report.to_json() for report in reports]}, lines)
 
 
 def _ending(report: RunReport, db: PerfDb) -> Iterator[str]:
@@ -182,22 +179,18 @@ def _ending(report: RunReport, db: PerfDb) -> Iterator[str]:
 
 
 def show_runs(name: str, *, as_json: bool) -> None:
-    output, db = Output(), PerfDb.open(name)
+    output, db = Output(as_json), PerfDb.open(name)
     tracker = LivenessTracker(db.path)
     reports = list_runs(db, [] if db.snapshot else tracker.settle(_say_waiting))
     if as_json:
         ranks = rank_lines(db)
         output.array(report.to_json() | {"ranks": ranks.get(report.run or "", [])} for report in reports)
     elif reports:
-        output.lines(_run_lines(reports, output.width))
+        headers = ["started", "state", ">time", ">measured", ">reused", ">compiled"]
+        output.lines(table(headers, list(map(_row, reports)), output.width))
     else:
         warn(f"note: {name} has no runs.")
     warn_of([*tracker.damaged.values(), *db.damage])
-
-
-def _run_lines(reports: Sequence[RunReport], width: int) -> Iterator[str]:
-    headers = ["started", "state", ">time", ">measured", ">reused", ">compiled"]
-    return table(headers, list(map(_row, reports)), width)
 
 
 def _say_waiting(liveness: RunLiveness) -> None:

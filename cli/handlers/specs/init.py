@@ -18,7 +18,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")
 
 
 def run(given: str, language: str, *, as_json: bool) -> None:
-    output, base = Output(), Path(given.removesuffix(".py"))
+    output, base = Output(as_json), Path(given.removesuffix(".py"))
     _require_usable(base.name, given)
     texts = {
         base.with_suffix(template.suffixes[0]): Template(template.read_text()).substitute(name=base.name)
@@ -28,10 +28,8 @@ def run(given: str, language: str, *, as_json: bool) -> None:
     if language == "triton" and importlib.util.find_spec("triton") is None:
         warn(f"note: it needs Triton, which is not installed. {install_hint('triton')}")
     spec, files = f"{base}.py", list(map(str, texts))
-    if as_json:
-        output.document({"operation": base.name, "spec": spec, "files": files})
-    else:
-        output.lines([f"Wrote {' and '.join(files)}.", f"Next: {command('tune', as_argument(spec))}"])
+    lines = [f"Wrote {' and '.join(files)}.", f"Next: {command('tune', as_argument(spec))}"]
+    output.result({"operation": base.name, "spec": spec, "files": files}, lines)
 
 
 def _require_usable(name: str, given: str) -> None:

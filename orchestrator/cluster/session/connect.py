@@ -34,7 +34,7 @@ _LONGEST_FOLDER = 43  # Ray adds 64 bytes, and a socket's path may have 107
 
 
 class Session:
-    """Ray lives on a thread of its own, so that its start overlaps with planning and Ctrl-C cannot cut it in half.
+    """A connection to Ray, made on its own thread so that it overlaps with planning and Ctrl-C cannot cut it short.
 
     The thread stays until `close`, since the kernel ends Ray's processes with the thread that started them.
     """

@@ -100,7 +100,7 @@ def self_test() -> None:
 
 
 def confine_new_workers(cpus: tuple[int, ...]) -> None:
-    """Of an embedded Ray, so that a spare's imports do not run on a rank's core. They inherit this from the raylet."""
+    """Pins the raylet, and so the workers that it starts, so that a spare's imports do not run on a rank's core."""
     node: Any = worker._global_node
     (raylet,) = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
     with contextlib.suppress(OSError):
@@ -127,7 +127,7 @@ def trimmed(port: int, family: list[psutil.Process]) -> Iterator[None]:
         return info
 
     def start_raylet_and_wait(node: Any, *arguments: Any, **options: Any) -> None:
-        """Ray looks for the new node only once a second."""
+        """Starts the raylet and polls for it, since Ray looks for the new node only once a second."""
         start_raylet(node, *arguments, **options)
         deadline = time.monotonic() + _START_LIMIT_S
         while not node.get_gcs_client().get_all_node_info(timeout=_START_LIMIT_S):
@@ -221,7 +221,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _shut_down(family: list[psutil.Process]) -> None:
-    """Ray's own shutdown waits for its workers, and leaves compilers that they started."""
+    """Ends Ray and all its descendants at once. Ray's own shutdown waits for workers, and leaves their compilers."""
     descendants: list[psutil.Process] = []
     for process in family:
         with contextlib.suppress(psutil.Error):

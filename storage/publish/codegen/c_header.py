@@ -211,9 +211,8 @@ class _Writer:
         return " && ".join(tests)
 
     def _value(self, name: str) -> str:
-        return (
-            f"(g->{self._members[name]} != 0)" if self._table.fields[name].type is bool else f"g->{self._members[name]}"
-        )
+        member = f"g->{self._members[name]}"
+        return f"({member} != 0)" if self._table.fields[name].type is bool else member
 
     def _level(self, name: str) -> str:
         return f"warptune_level((double){self._value(name)}, {-1 if self._table.fields[name].type is int else -24})"
@@ -242,9 +241,8 @@ def _literal(value: Scalar) -> str:
         raise OptionError(f"a C string cannot hold the NUL character in {value!r}. Use --format python or json.")
     special = {ord('"'): '\\"', ord("\\"): "\\\\", ord("?"): "\\?"}  # `?` could start a trigraph
     data = value.encode(errors="surrogatepass")
-    return (
-        '"' + "".join(special.get(byte) or (chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}") for byte in data) + '"'
-    )
+    escaped = "".join(special.get(byte) or (chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}") for byte in data)
+    return f'"{escaped}"'
 
 
 def _array(declaration: str, numbers: Iterable[int], indent: str) -> str:

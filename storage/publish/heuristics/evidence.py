@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.db.scanner import batches
+from warptune.storage.db.scanner import batches, map_rows
 from warptune.storage.db.schema import TRIALS, to_numbers
 from warptune.storage.db.spans import Span, Spans
 from warptune.storage.lookup.rules import Choice
@@ -116,9 +116,9 @@ def _cells(
         is_current = (operation, device, build) == (record.name, record.device, record.builds.get(solver))
         return numbers.setdefault((solver, config), len(numbers)) if is_current else -1
 
-    row = _mapped(table, ("geometry", "cache", "objective"), lambda *place: places.get(place, -1))
-    number = _mapped(table, ("operation", "device", "solver", "build", "config"), code)
-    outcome = _mapped(table, ("status",), lambda status: {Status.OK: 0, Status.CRASHED: 2}.get(status, 1))
+    row = map_rows(table, ("geometry", "cache", "objective"), lambda *place: places.get(place, -1))
+    number = map_rows(table, ("operation", "device", "solver", "build", "config"), code)
+    outcome = map_rows(table, ("status",), lambda status: {Status.OK: 0, Status.CRASHED: 2}.get(status, 1))
     checked = table["checked"].chunk(0)
     bits = np.unpackbits(np.frombuffer(checked.buffers()[1], np.uint8), bitorder="little")
     counts = (number >= 0) & bits[checked.offset : checked.offset + len(table)].astype(bool)
@@ -127,20 +127,9 @@ def _cells(
         barred.update(names[one] for one in crashed)
     times = to_numbers(table["time_us"])  # an ok trial always has one
     times = np.where((outcome == 0) & (times > 0), times, np.inf)
-    is_energy = _mapped(table, ("objective",), lambda objective: objective == Objective.ENERGY)
+    is_energy = map_rows(table, ("objective",), lambda objective: objective == Objective.ENERGY)
     scores = np.where(is_energy & (times < np.inf), to_numbers(table["energy_uj"]), times)
     return np.column_stack([row, number, times, scores])[counts & (row >= 0)]  # type: ignore[no-any-return]
-
-
-def _mapped(table: pa.Table, names: Sequence[str], function: Any) -> np.ndarray:
-    """`function` of each row's values in dictionary-encoded columns, called once for each combination."""
-    columns = [table[name].chunk(0) for name in names]
-    codes = [to_numbers(column.indices) for column in columns]
-    combined = np.ravel_multi_index(codes, [len(column.dictionary) for column in columns])
-    _, first, inverse = np.unique(combined, return_index=True, return_inverse=True)
-    words = [column.dictionary.to_pylist() for column in columns]
-    values = ([word[code] for code in some[first].tolist()] for word, some in zip(words, codes, strict=True))
-    return np.array(list(map(function, *values)))[inverse]
 
 
 def best_few(times: TimeMatrix, most: int) -> list[int]:

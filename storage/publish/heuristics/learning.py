@@ -1,7 +1,6 @@
 """From a perf-db to the rules that `publish` writes, at a cost that does not grow with the number of trials."""
 
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from warptune.storage.publish.heuristics.evidence import TimeMatrix, gather, lim
 from warptune.storage.publish.heuristics.fitting import WORST_SLOWDOWN, Fit, HeldOut, TrainingSet, hold_out
 from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.records import Entry
-from warptune.tasks.core.values import as_key
+from warptune.tasks.core.values import as_key, grouped
 
 # Shared among a file's operations and devices.
 MOST_TRIALS = 100_000
@@ -59,10 +58,7 @@ def learn(
 ) -> Learnt:
     """Fits rules for each operation and device. Another tool's unchecked entries pass through, and teach nothing."""
     learnt = Learnt([entry for entry in entries if not entry.checked], [], [], [])
-    subjects = defaultdict(list)
-    for entry in entries:
-        if entry.checked:
-            subjects[entry.operation, entry.device].append(entry)
+    subjects = grouped((entry for entry in entries if entry.checked), lambda entry: (entry.operation, entry.device))
     for subject, own in subjects.items():
         times = gather(db, selection, own, MOST_TRIALS // len(subjects))
         if max_configs is not None:
@@ -110,10 +106,10 @@ class _Choices(Sequence[Choice]):
     """A lazy list of choices, which decodes only the few configs that a rule keeps."""
 
     def __init__(self, times: TimeMatrix, columns: np.ndarray) -> None:
-        self._evidence, self._columns = times, columns
+        self._times, self._columns = times, columns
 
     def __getitem__(self, position: Any) -> Any:
-        return self._evidence.choice(self._columns[position])
+        return self._times.choice(self._columns[position])
 
     def __len__(self) -> int:
         return len(self._columns)
@@ -124,9 +120,7 @@ def _samples(times: TimeMatrix) -> Iterator[TrainingSet]:
     times = times.only(np.array([name not in times.barred for name in times.names])[times.columns])
     record, geometries = times.record, [entry.geometry for entry in times.entries]
     categorical = [name for name, field in record.fields.items() if is_categorical(field)]
-    categories = defaultdict(list)
-    for row, geometry in enumerate(geometries):
-        categories[tuple([geometry[name] for name in categorical])].append(row)
+    categories = grouped(range(len(geometries)), lambda row: tuple([geometries[row][name] for name in categorical]))
     slowdowns = -np.log2(np.maximum(times.fractions(), 2**-WORST_SLOWDOWN))
     starts = np.searchsorted(times.rows, np.arange(len(geometries) + 1))
     solvers = np.array([record.solvers.index(solver) for solver, _ in times.names])

@@ -99,4 +99,4 @@ def test_totals_and_spans_are_read_apart(tmp_path):
     db = PerfDb.open(tmp_path)
 
     assert rank_lines(db)[run][0]["sections"] == {"check": 0.25}
-    assert [line.stints for line in timelines(db, ["another", run])] == [{2: [ActivitySpan(0.0, 9.0, "search")], 5: []}]
+    assert [line.spans for line in timelines(db, ["another", run])] == [{2: [ActivitySpan(0.0, 9.0, "search")], 5: []}]
