@@ -93,6 +93,29 @@ def _parameter(keyword: str, helps: dict[str, str]) -> inspect.Parameter:
     return inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
+def completer(metavar: str, choices: Sequence[str] = ()) -> Callable[[str], list[str]] | None:
+    """What the shell offers for a flag's value. It runs no spec, since a Tab must not run code."""
+    if choices:
+        return lambda incomplete: [choice for choice in choices if choice.startswith(incomplete)]
+    return _specs if metavar == "SPEC" else _any_path if metavar in _PATHS else None
+
+
+def _specs(incomplete: str) -> list[str]:
+    built_in = [name for name in NAMES if name.startswith(incomplete)]
+    if not built_in:
+        return _any_path(incomplete)
+    return built_in + [path for path in _paths(incomplete) if path.endswith((".py", os.sep))]
+
+
+def _any_path(incomplete: str) -> list[str]:
+    """Completes a path for fish. Given nothing, other shells complete paths themselves, and better."""
+    return _paths(incomplete) if os.environ.get("_WARPTUNE_COMPLETE") == "complete_fish" else []
+
+
+def _paths(incomplete: str) -> list[str]:
+    return sorted(path + os.sep * os.path.isdir(path) for path in glob.glob(f"{glob.escape(incomplete)}*"))
+
+
 Spec = Annotated[str, argument("SPEC", "A spec's Python file, or a built-in such as gemm.")]
 Db = Annotated[str, argument("DB", "A perf-db's folder, or DB@SNAPSHOT.")]
 OnlyOperation = Annotated[str | None, option("--operation", "NAME", "Only this operation.")]
@@ -121,26 +144,3 @@ def _root(
     ] = False,
 ) -> None:
     pass
-
-
-def completer(metavar: str, choices: Sequence[str] = ()) -> Callable[[str], list[str]] | None:
-    """What the shell offers for a flag's value. It runs no spec, since a Tab must not run code."""
-    if choices:
-        return lambda incomplete: [choice for choice in choices if choice.startswith(incomplete)]
-    return _specs if metavar == "SPEC" else _any_path if metavar in _PATHS else None
-
-
-def _specs(incomplete: str) -> list[str]:
-    built_in = [name for name in NAMES if name.startswith(incomplete)]
-    if not built_in:
-        return _any_path(incomplete)
-    return built_in + [path for path in _paths(incomplete) if path.endswith((".py", os.sep))]
-
-
-def _any_path(incomplete: str) -> list[str]:
-    """Completes a path for fish. Given nothing, other shells complete paths themselves, and better."""
-    return _paths(incomplete) if os.environ.get("_WARPTUNE_COMPLETE") == "complete_fish" else []
-
-
-def _paths(incomplete: str) -> list[str]:
-    return sorted(path + os.sep * os.path.isdir(path) for path in glob.glob(f"{glob.escape(incomplete)}*"))
