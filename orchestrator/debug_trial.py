@@ -14,7 +14,8 @@ from warptune.orchestrator.planning.preflight import needs_host_reference, prefl
 from warptune.storage.shapes import Shape
 from warptune.tasks.builder.builds import Build
 from warptune.tasks.builder.compile import compile_once
-from warptune.tasks.compilers.jobs import Compiled
+from warptune.tasks.builder.resources import kernels_in, launch_refusal
+from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.core.devices import Kind, visible_gpus
 from warptune.tasks.core.errors import OptionError, SetupError, SpecError, suggest
 from warptune.tasks.core.host import scratch_folder
@@ -41,15 +42,15 @@ class ForegroundTrial:
     options: Options
 
     def compile(self) -> Compiled:
-        if not self.build.is_compiled:
-            return Compiled(b"")
-        job = self.build.compile_job(self.build.defines(self.problem.g), self.config)
-        return compile_once(replace(job, for_debugging=True))
+        return compile_once(self._job()) if self.build.is_compiled else Compiled(b"")
 
     def measure(self, binary: bytes) -> Outcome:
         """Checks and times the config as a rank would."""
         build, g, device_op = self.build, self.problem.g, self.problem.device_op
         launches, workspace = build.launches(g, self.config), build.workspace_bytes(g, self.config)
+        kernels = kernels_in(self._job(), binary) if build.is_compiled else {}
+        if why := launch_refusal(build.device, kernels, launches):
+            return Outcome(0, Status.LAUNCH_ERROR, detail=why)
         job = Job(0, build.name, build.space.config(self.config), "binary", launches, True, workspace)
         batch = Batch(problem=0, operation=device_op.operation.name, geometry=vars(g), jobs=(job,), gang=self._gang())
         settings = RunnerSettings(timeout_s=self.options.timeout_s, cold=self.options.cold)
@@ -66,6 +67,9 @@ class ForegroundTrial:
         if failure := reports[-1].failure:
             raise (SpecError if failure.bad_spec else SetupError)(f"{self.problem.text}: {failure.reason}")
         return next(outcome for report in reports for outcome in report.outcomes)
+
+    def _job(self) -> CompileJob:
+        return replace(self.build.compile_job(self.build.defines(self.problem.g), self.config), for_debugging=True)
 
     def _gang(self) -> tuple[DeviceSlot, ...]:
         width, host = self.build.width(self.problem.g, self.config), socket.gethostname()

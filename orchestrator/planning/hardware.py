@@ -53,7 +53,8 @@ def local_devices(planner: Planner, options: Options, note: Callable[[str], None
             require_cuda()
         problem = None
     except SetupError as error:
-        problem = error
+        can_pretend = not gpus and (options.compile_only or options.dry_run)
+        problem = SetupError("no NVIDIA GPU was found. Name one with --arch, such as sm_90.") if can_pretend else error
     kinds = choose_kinds(planner, options.device, problem, note if gpus else lambda _: None)
     if "cuda" not in kinds:
         if (options.ranks or 0) > (most := max(_MOST_SHARING_RANKS, cpu_device().units)):

@@ -48,9 +48,13 @@ def resources_of(kernels: Kernels, launches: Sequence[Launch]) -> Resources:
     return Resources(*(min(max(0, *amounts), 2**63 - 1) for amounts in zip(*each, strict=True)))
 
 
+def has_known_limits(device: Device) -> bool:
+    return device.capability in _KNOWN
+
+
 def launch_refusal(device: Device, kernels: Kernels, launches: Sequence[Launch]) -> str:
     """Why the driver is certain to refuse one of these launches. Empty if it is not, or if we cannot tell."""
-    if device.capability in _KNOWN:
+    if has_known_limits(device):
         for launch in launches:
             if (kernel := kernels.get(launch.entry or "")) and (why := _refusal(device, kernel, launch)):
                 return f"{launch.entry} cannot launch on {device.arch}: {why}."

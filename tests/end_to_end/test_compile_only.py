@@ -3,6 +3,7 @@ import time
 import pytest
 
 from support import stub_gpu
+from warptune.tasks.platforms.cuda.compiler import nvrtc
 
 pytestmark = pytest.mark.slow
 
@@ -122,6 +123,18 @@ def test_an_ordinary_run_keeps_what_cannot_launch_from_its_ranks_and_stores_the_
     assert sorted(found) == 2 * [(32, "ok", 0, 1264)] + 2 * [(128, "launch_error", None, 1264)]
     assert all(one["registers"] > 0 and one["spill_bytes"] == 0 for one in trials)
     assert sorted(one["copied"] for one in trials if one["status"] == "ok") == [False, True]
+    [refused] = {one["detail"] for one in trials if one["status"] == "launch_error"}
+    assert cuda.json("bench", "spec.py", "--config", "BLOCK=128", "--solver", "mixed", status=1)["detail"] == refused
+
+
+def test_a_note_says_where_launches_were_not_checked(cuda):
+    if not nvrtc.supports("sm_107"):
+        pytest.skip("warptune knows the limits of all that this NVRTC compiles for")
+    cuda.edit("spec.py", "MODE=[0, 1, 3], BLOCK=[32, 128]", "MODE=[0], BLOCK=[32]")
+
+    [note] = cuda.tune(*FOR_HOPPER, "--arch", "sm_107", "--solver", "mixed")["notes"]
+
+    assert "launches were not checked for sm_107" in note
 
 
 def test_a_triton_kernel_with_too_much_shared_memory_is_reported_both_times(project):

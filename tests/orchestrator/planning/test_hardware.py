@@ -41,6 +41,15 @@ def test_gpus_are_used_if_a_chosen_solver_can(monkeypatch):
         chosen(ranks=4)
 
 
+@pytest.mark.parametrize("mode", ["compile_only", "dry_run"])
+def test_what_needs_no_gpu_asks_for_an_architecture_when_there_is_none(monkeypatch, mode):
+    for module in (hardware, backend):
+        monkeypatch.setattr(module, "cuda_devices", list)
+
+    with pytest.raises(SetupError, match="Name one with --arch"):
+        chosen(device="cuda", **{mode: True})
+
+
 def test_a_machine_with_a_gpu_but_without_the_extra_is_told_so(monkeypatch):
     monkeypatch.setattr(backend.importlib.util, "find_spec", lambda _: None)
 
