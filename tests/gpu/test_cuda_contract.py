@@ -1,5 +1,6 @@
 """What the CUDA back end promises. Each test runs on a real GPU, and on the stub, which keeps it working."""
 
+import bisect
 import functools
 import statistics
 import sys
@@ -10,7 +11,9 @@ import numpy as np
 import pytest
 
 from support.gpus import compile_cuda
+from warptune.tasks.builder.resources import has_known_limits, launch_refusal
 from warptune.tasks.platforms.cuda.backend import CudaBackend
+from warptune.tasks.platforms.cuda.compiler import elf, nvrtc
 from warptune.tasks.runner.backend import Comparison, LaunchError
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.spec.tolerance import mismatched
@@ -26,14 +29,27 @@ extern "C" __global__ void twice(int* calls, long long last) {
   room[last] = 2;
   *calls *= room[last];
 }
+__global__ void __launch_bounds__(96) bounded(int* calls, long long last) {
+  __shared__ volatile int fixed[250];
+  fixed[last] = 1;
+  *calls = fixed[0];
+}
+__global__ void many_registers(volatile int* calls, long long) {
+  int held[80];
+  #pragma unroll
+  for (int i = 0; i < 80; i++) held[i] = *calls;
+  #pragma unroll
+  for (int i = 0; i < 80; i++) *calls = held[79 - i];
+}
 """
+ENTRIES = ("spin", "twice", "bounded", "many_registers")
 ONE = Launch(1, 1, entry="spin")
 SHORT, LONG = 20_000, 2_000_000  # cycles: about 10 us and 1 ms
 
 
 @functools.cache
 def binary_for(arch):
-    return compile_cuda(SOURCE, ("spin", "twice"), arch)
+    return compile_cuda(SOURCE, ENTRIES, arch)
 
 
 class Rig:
@@ -162,6 +178,24 @@ def test_refused_launch_leaves_the_gpu_usable(rig, launch):
             attempt(rig.compiled(0, [launch]))
     assert rig.calls() == 0
     assert time_of(rig.compiled(SHORT), 8) > 0
+
+
+@pytest.mark.parametrize(
+    ("entry", "size"), [("twice", "shared"), ("bounded", "shared"), ("bounded", "block"), ("many_registers", "block")]
+)
+def test_the_compile_time_check_draws_each_limit_where_the_driver_does(rig, entry, size):
+    if not has_known_limits(device := rig.backend.device):
+        pytest.skip(f"launches are not checked for {device.arch}")
+    symbols, cubin = nvrtc.unpack(binary_for(device.arch))
+    kernels = {entry: elf.kernels(cubin, device.capability)[symbols[entry]]}
+
+    def launches(amount):
+        return [Launch(**{"grid": 1, "block": 1, "shared": 4, "entry": entry, size: amount})]
+
+    refused = bisect.bisect(range(1 << 20), False, 4, key=lambda n: bool(launch_refusal(device, kernels, launches(n))))
+    rig.compiled(0, launches(refused - 1)).run()
+    with pytest.raises(LaunchError):
+        rig.compiled(0, launches(refused)).run()
 
 
 @pytest.mark.parametrize("binary", [b"", b"{}\nnot a cubin"])
