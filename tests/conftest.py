@@ -4,6 +4,7 @@ import compileall
 import os
 import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,10 @@ import warptune
 SLOW_FOLDERS = ("tests/end_to_end/", "tests/docs/test_examples.py")
 SHARED = Path(__file__).parents[2] / "shared"
 EXPECTED_SKIPS = (  # by their reasons, besides any of a test that is marked `gpu`
-    "could not import 'torch'",  # .ci/torch runs these
     "root can write anywhere",
     "needs two cores",
     "one process cannot have both NVIDIA's driver and the stub",
+    *(() if find_spec("torch") else ("could not import 'torch'",)),  # .ci/torch runs these
     *(() if SHARED.exists() else (r"needs \.\./shared",)),
 )
 

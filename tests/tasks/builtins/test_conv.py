@@ -224,7 +224,7 @@ def test_a_long_sum_is_split_until_it_fills_the_gpu():
     assert len(default_launches(solver, geometry(STEM), builtins.H100)) == 1
 
 
-@pytest.mark.skipif(not LISTS.exists(), reason="needs the shared lists")
+@pytest.mark.skipif(not LISTS.exists(), reason="needs ../shared")
 @pytest.mark.parametrize("device", [builtins.A100, builtins.H100], ids=["sm_80", "sm_90"])
 def test_every_real_layer_has_two_cuda_solvers_that_can_start(device):
     files = [*LISTS.glob("miopen-driver/[!b]*"), *LISTS.glob("deepbench/conv*")]
