@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from warptune.tasks.builder.builds import Build, make_build
-from warptune.tasks.builder.compile import compile_apart, compile_once
+from warptune.tasks.builder.compile import compile_apart, compile_once, compiler_for
 from warptune.tasks.builder.signature import require_fit
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob
@@ -16,9 +16,8 @@ from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.core.values import Scalar, Values, as_text
-from warptune.tasks.platforms.cpu import binding as cpu
-from warptune.tasks.platforms.cuda import binding as gpu
 from warptune.tasks.runner.workspace import UNTYPED
+from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.parameters import (
     ArgumentError,
@@ -28,9 +27,8 @@ from warptune.tasks.spec.parameters import (
     parameters_of,
     written_by,
 )
-from warptune.tasks.spec.solvers import C, Cuda, Python, Solver
+from warptune.tasks.spec.solvers import Cuda, Launch, Python, Solver
 from warptune.tasks.spec.space import Space
-from warptune.tasks.triton.solver import Triton
 
 __all__ = ["ArgumentError", "Kernel", "bind"]
 
@@ -38,8 +36,28 @@ _WORKSPACE = ArrayParameter("workspace", UNTYPED, None, is_fortran=False, is_out
 _COMPILING = threading.Lock()  # threads that want one binary wait for it, and then find it in the cache
 
 
+class Binding(Protocol):
+    """What a platform gives so that its kernels run on a caller's arrays."""
+
+    def checked_call(
+        self, parameters: Sequence[Parameter], run: Callable[..., object], is_written: Callable[[str], bool]
+    ) -> Callable[[Sequence[Any]], object]:
+        """A function that checks the caller's arguments, and calls `run` with the platform's arrays and scalars."""
+
+    def compiled_function(
+        self,
+        binary: bytes,
+        job: CompileJob,
+        launches: Sequence[Launch],
+        parameters: Sequence[Parameter],
+        constants: Mapping[str, str],
+    ) -> Callable[..., object]: ...
+
+    def new_bytes(self, size: int) -> Any: ...
+
+
 class Kernel:
-    """Takes what the operation's `arguments` gives, in order or by name, and writes to the outputs among them."""
+    """A callable kernel. It takes the operation's arguments, in order or by name, and writes to the outputs."""
 
     def __init__(
         self, title: str, solver: str, config: Values, names: Sequence[str], start: Callable[[Sequence[Any]], object]
@@ -93,8 +111,8 @@ def bind(
     else:
         run = _compiled_function(build or make_build(operation, solver, device), index, g, passed)
     if workspace is not None:
-        run = _with_workspace(run, partial(gpu.new_bytes if device.kind == "cuda" else cpu.new_bytes, workspace))
-    start = gpu.OnGpu(parameters, run) if device.kind == "cuda" else _on_cpu(operation, g, parameters, run)
+        run = _with_workspace(run, partial(_binding(device).new_bytes, workspace))
+    start = _binding(device).checked_call(parameters, run, lambda name: name in written_by(operation, g))
     return Kernel(f"{operation.name}({g!r})", solver.name, c, names, start)
 
 
@@ -103,7 +121,7 @@ def _solver(operation: Operation, name: str, device: Device) -> Solver:
     if name not in solvers:
         raise OptionError(f"{operation.name} has no solver {name!r}. {suggest(name, solvers)}")
     solver = solvers[name]
-    if not isinstance(solver, C | Cuda | Python | Triton):
+    if isinstance(solver, Command):
         raise solver.error(
             "it is an outside program, which cannot run on this process's arrays. "
             "Use `select` for its config, and start the program with that."
@@ -129,24 +147,19 @@ def _python_function(call: Callable[..., object], g: Values, c: Values, names: S
 
 
 def _with_workspace(run: Callable[..., object], allocate: Callable[[], Any]) -> Callable[..., object]:
-    """A new one for each call, so that threads and streams share nothing."""
+    """Passes a new workspace to each call, so that threads and streams share nothing."""
     return lambda *values: run(*values, allocate())
 
 
 def _compiled_function(build: Build, index: int, g: Values, parameters: Sequence[Parameter]) -> Callable[..., object]:
     job = build.compile_job(build.defines(g), index)
     binary = _binary(build, index, job, parameters)
-    if job.kind == "cpu":
-        return cpu.c_function(binary, job.entries[0], job.tree, parameters)
     constants = build.solver.constants if isinstance(build.solver, Cuda) else {}
-    return gpu.Launcher(binary, job.target, build.launches(g, index), parameters, constants)
+    return _binding(build.device).compiled_function(binary, job, build.launches(g, index), parameters, constants)
 
 
-def _on_cpu(
-    operation: Operation, g: Values, parameters: Sequence[Parameter], run: Callable[..., object]
-) -> Callable[[Sequence[Any]], object]:
-    converters = cpu.converters(parameters, lambda name: name in written_by(operation, g))
-    return lambda given: run(*[convert(value) for convert, value in zip(converters, given, strict=True)])
+def _binding(device: Device) -> Binding:
+    return cast(Binding, device.platform.binding)
 
 
 def _binary(build: Build, index: int, job: CompileJob, parameters: Sequence[Parameter]) -> bytes:
@@ -156,7 +169,8 @@ def _binary(build: Build, index: int, job: CompileJob, parameters: Sequence[Para
         if compiled is None:
             if not job.is_triton:
                 _require_fit(build, job, parameters)
-            compiled = compile_apart(job) if build.compiler == "cuda" else compile_once(job)
+            is_apart = not job.is_triton and compiler_for(job.kind).changes_folder
+            compiled = compile_apart(job) if is_apart else compile_once(job)
             if compiled.repeatable:
                 cache.put(job.key(), compiled)
     if compiled.binary is None:
@@ -166,7 +180,7 @@ def _binary(build: Build, index: int, job: CompileJob, parameters: Sequence[Para
 
 
 def _require_fit(build: Build, job: CompileJob, parameters: Sequence[Parameter]) -> None:
-    """A kernel that was never tuned may not take the spec's arguments at all."""
+    """Checks the kernel's signature, since one that was never tuned may not take the spec's arguments."""
     source = "\n".join([*(content.decode(errors="replace") for _, content in job.tree.files), *job.flags])
     likes = {one.name: one.value if isinstance(one, ScalarParameter) else np.empty(0, one.dtype) for one in parameters}
     for name in build.solver.constants.values() if isinstance(build.solver, Cuda) else ():

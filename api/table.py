@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from warptune.storage.lookup.published import read_published
 from warptune.storage.lookup.resolver import Answer, Legal, Published
 from warptune.tasks.core.errors import OptionError, suggest
+from warptune.tasks.core.platform import DEFAULT_GPU, is_kind
 from warptune.tasks.core.values import as_text
 
 if TYPE_CHECKING:
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 _REMEMBERED_ANSWERS = 16_384
 _REMEMBERED_KERNELS = 1024
-_KINDS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
 
 
 class TableWarning(UserWarning):
@@ -37,7 +37,7 @@ def load(
     """Opens a file that `warptune publish` wrote.
 
     `spec`: a spec's file, a built-in's name or operations, against which answers are checked.
-    `device`: `cuda` or `cpu` for that kind on this machine, or the name of another device whose results to use.
+    `device`: a kind on this machine, such as `cuda` or `cpu`, or the name of another device whose results to use.
     `legal(operation, geometry, solver, config)`: whether a config may be given. Its verdicts are remembered.
     `misses`: a shapes file in which to count the geometries that have no usable entry.
     """
@@ -66,7 +66,8 @@ class Table:
         if misses is not None and not isinstance(misses, str | os.PathLike):
             raise OptionError(f"misses must be the name of a file, such as 'misses.jsonl', not {misses!r}.")
         # As a part of a name, "CPU" or "GPU" could fit another machine's device.
-        device = device and _KINDS.get(device.strip().casefold(), device)
+        kind = (device or "").strip().casefold()
+        device = DEFAULT_GPU if kind == "gpu" else kind if is_kind(kind) else device
         self._published, self._device, self._legal = published, device, legal
         self._specs: dict[str, CurrentSpec] = {}
         self._log: MissLog | None = None
@@ -111,7 +112,7 @@ class Table:
     def problems(self) -> list[str]:
         """A device that the file lacks, or what the spec finds wrong with the entries that this table would use."""
         file, device = self._published, self._device
-        if device and device not in _KINDS and file.device_named(device) not in file.devices:
+        if device and not is_kind(device) and file.device_named(device) not in file.devices:
             return [f"{file.name} has no device {device!r}, so all get the default. {suggest(device, file.devices)}"]
         return [
             problem

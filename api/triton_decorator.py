@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from warptune.storage.lookup.published import read_published
 from warptune.storage.lookup.resolver import Answer, Legal
 from warptune.table import Table, TableWarning
-from warptune.tasks.core.devices import cuda_devices
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
+from warptune.tasks.core.platform import platforms
 from warptune.tasks.core.values import Scalar
 from warptune.tasks.triton import compat
 
@@ -100,7 +100,8 @@ class TunedKernel:
         published = read_published(self._path, lazy=True)
         if self._operation not in published.operations:
             raise self._error(f"there is no such operation. {suggest(self._operation, published.operations)}")
-        device = self._loading["device"] or ("cuda" if cuda_devices() else None)  # the interpreter needs no GPU
+        present = (one.kind for one in platforms() if one.runs_triton and one.discover())
+        device = self._loading["device"] or next(present, None)  # the interpreter needs no GPU
         definition = published.operations[self._operation].on(published.devices_for(self._operation, device)[0])
         solver = self._solver or definition.default_solver
         if self._solver is None and not definition.default_config:

@@ -4,15 +4,14 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from warptune.storage.lookup.resolver import Published, ReadOnly, choice_of, have_same_types, is_gpu
+from warptune.storage.lookup.resolver import Published, ReadOnly, choice_of, have_same_types
 from warptune.storage.lookup.rules import Choice
 from warptune.tasks.builder.builds import Build, make_build
-from warptune.tasks.core.devices import Device, Kind, cpu_device, device_of, local_devices, typical_gpu
+from warptune.tasks.core.devices import Device, Kind, local_devices, parse_device
 from warptune.tasks.core.errors import OptionError, SetupError, SpecError, StorageError
 from warptune.tasks.core.values import Scalar, Values
 from warptune.tasks.spec.loading import load_spec, require_distinct_names
@@ -47,14 +46,18 @@ def current_specs(source: SpecSource, published: Published) -> dict[str, "Curren
 
 def local_device(name: str) -> Device:
     """This machine's device of that name, or else of that kind."""
-    alike = [device for device in local_devices() if device.kind == _kind(name)]
+    platform = parse_device(name).platform
+    alike = [device for device in local_devices() if device.kind == platform.kind]
     if not alike:
-        raise SetupError(f"the config is for {name}, and this machine has no GPU. Load the table without a device.")
+        lacking = platform.name if platform.kind else "platform for it"
+        raise SetupError(
+            f"the config is for {name}, and this machine has no {lacking}. Load the table without a device."
+        )
     return next((device for device in alike if device.id == name), alike[0])
 
 
 class CurrentSpec:
-    """A `lookup.Spec`."""
+    """An operation as it is now, against which look-ups check entries: a `resolver.SpecCheck`."""
 
     def __init__(self, operation: Operation) -> None:
         self.operation, self.fields = operation, operation.fields
@@ -64,30 +67,30 @@ class CurrentSpec:
         self._doubts: dict[str, str] = {}  # by solver: why its build is unknown
 
     def runs_on(self, device: str) -> bool:
-        return any(solver.runs_on(_kind(device)) for solver in self.operation.solvers)
+        return any(solver.runs_on(parse_device(device).kind) for solver in self.operation.solvers)
 
     def fault(self, device: str, geometry: dict[str, Scalar], choice: Choice) -> str:
         solver, g = self._solvers.get(choice.solver), Values(geometry)
-        if solver is None or not solver.runs_on(_kind(device)):
+        if solver is None or not solver.runs_on(parse_device(device).kind):
             return f"is stale, since the spec has no solver {choice.solver!r} for this kind of device"
-        if choice.build and (build := self._build(solver, _kind(device))) and build.id != choice.build:
+        if choice.build and (build := self._build(solver, parse_device(device).kind)) and build.id != choice.build:
             return f"is stale, since the code, flags or compiler of {solver.name!r} have changed"
-        if solver.refusal(_described(device), g):
+        if solver.refusal(parse_device(device), g):
             return f"is inapplicable, since `applies` of {solver.name!r} rejects the geometry"
         if self._spaces[solver.name].index(choice.config) is None:
             return f"is not valid, since its config is outside the params of {solver.name!r}"
-        if solver.refusal(_described(device), g, Values(choice.config)):
+        if solver.refusal(parse_device(device), g, Values(choice.config)):
             return f"is not valid, since `valid` of {solver.name!r} rejects it"
         return ""
 
     def defaults(self, device: str, geometry: dict[str, Scalar], preferred: str | None) -> Iterator[Choice]:
         """Each solver's default, and then other configs, in case `valid` rejects them all."""
-        solvers = [solver for solver in self.operation.solvers if solver.runs_on(_kind(device))]
+        solvers = [solver for solver in self.operation.solvers if solver.runs_on(parse_device(device).kind)]
         solvers.sort(key=lambda solver: solver.name != preferred)
         for solver in solvers or self.operation.solvers[:1]:
             yield Choice(solver.name, "", ReadOnly(solver.default))
         for solver in solvers:
-            if solver.valid and not solver.refusal(_described(device), Values(geometry)):
+            if solver.valid and not solver.refusal(parse_device(device), Values(geometry)):
                 space = self._spaces[solver.name]
                 for index in islice(space.shuffled("default"), _CONFIGS_TRIED):
                     yield Choice(solver.name, "", ReadOnly(space.config(index)))
@@ -125,19 +128,10 @@ class CurrentSpec:
             return "is damaged"
 
     def _build(self, solver: Solver, kind: Kind) -> Build | None:
-        """None on a machine that lacks the solver's compiler or source. Only the kind of device decides a build."""
+        """A solver's build for a kind of device, or None on a machine that lacks its compiler or source."""
         if (solver.name, kind) not in self._builds:
             try:
                 self._builds[solver.name, kind] = make_build(self.operation, solver, Device(kind, "", "", 0))
             except (SetupError, SpecError) as error:
                 self._builds[solver.name, kind], self._doubts[solver.name] = None, str(error)
         return self._builds[solver.name, kind]
-
-
-@cache
-def _described(device: str) -> Device:
-    return device_of(device) or (typical_gpu() if is_gpu(device) else cpu_device())
-
-
-def _kind(device: str) -> Kind:
-    return "cuda" if is_gpu(device) else "cpu"

@@ -29,8 +29,8 @@ from cold_runs import timed_run
 from warptune.storage.db.perfdb import PerfDb
 from warptune.tasks.builder.builds import make_build
 from warptune.tasks.builder.compile import LocalBuilder
-from warptune.tasks.core.devices import cuda_devices
 from warptune.tasks.core.values import Values, as_key, from_key
+from warptune.tasks.platforms.cuda.driver.devices import cuda_devices
 
 WORKLOADS = Path(__file__).resolve().with_name("workloads")
 sys.path.insert(0, str(WORKLOADS))

@@ -131,7 +131,7 @@ def main():
     options = parser.parse_args()
     if options.peer:
         return json.dump(autotune(**json.load(sys.stdin)), sys.stdout)
-    from warptune.tasks.core.devices import cuda_devices
+    from warptune.tasks.platforms.cuda.driver.devices import cuda_devices
 
     if not cuda_devices() or not all(map(importlib.util.find_spec, ("torch", "triton"))):
         sys.exit("This needs an NVIDIA GPU, Triton, and PyTorch for CUDA, with which Triton's autotuner times.")

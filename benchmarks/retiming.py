@@ -13,8 +13,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import warptune as wt
-from warptune.tasks.core.devices import cpu_device, cuda_devices
+from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.host import pin_process
+from warptune.tasks.platforms.cuda.driver.devices import cuda_devices
 from warptune.tasks.spec.dataset import make_dataset, reference_arguments
 
 SAMPLE_US = 2000

@@ -13,14 +13,8 @@ from warptune.orchestrator.planning import dry_run
 from warptune.orchestrator.scheduling.commands import Compile
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.builder.builds import Build
-from warptune.tasks.builder.resources import (
-    Kernels,
-    Resources,
-    has_known_limits,
-    kernels_in,
-    launch_refusal,
-    resources_of,
-)
+from warptune.tasks.builder.compile import compiler_for, kernels_in, launch_refusal
+from warptune.tasks.builder.resources import Kernels, Resources, resources_of
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.errors import SpecError
@@ -48,7 +42,7 @@ class Precompiler:
                 self._users[request].append(state.problem)
         self._is_listed = not stop.is_set()
         for device in dict.fromkeys(request.build.device for request in self._users):
-            if device.kind == "cuda" and not has_known_limits(device):
+            if device.kind == "cuda" and not compiler_for(device.kind).knows_limits(device):
                 self._ledger.note(f"launches were not checked for {device.arch}, whose limits warptune does not know.")
         self._findings: dict[Compile, dict[_Finding, list[Problem]]] = {}
         self.missing: list[tuple[Compile, CompileJob]] = []

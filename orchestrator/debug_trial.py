@@ -13,16 +13,13 @@ from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.preflight import needs_host_reference, preflight
 from warptune.storage.shapes import Shape
 from warptune.tasks.builder.builds import Build
-from warptune.tasks.builder.compile import compile_once
-from warptune.tasks.builder.resources import kernels_in, launch_refusal
+from warptune.tasks.builder.compile import compile_once, kernels_in, launch_refusal
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
-from warptune.tasks.core.devices import Kind, visible_gpus
 from warptune.tasks.core.errors import OptionError, SetupError, SpecError, suggest
 from warptune.tasks.core.host import scratch_folder
+from warptune.tasks.core.platform import all_kinds
 from warptune.tasks.core.records import Status
 from warptune.tasks.core.values import Scalar, value_text
-from warptune.tasks.platforms.cpu.backend import CpuBackend
-from warptune.tasks.platforms.cuda.programs import gpu_backend
 from warptune.tasks.runner.backend import CorruptedError
 from warptune.tasks.runner.messages import Batch, DeviceSlot, Job, Outcome, RunnerSettings
 from warptune.tasks.runner.runner import Runner
@@ -57,8 +54,7 @@ class ForegroundTrial:
         fetch = partial(make_dataset, device_op.operation, g, with_reference=needs_host_reference(device_op))
         with scratch_folder() as folder:
             operations = {device_op.operation.name: device_op.operation}
-            is_gpu = device_op.device.kind == "cuda"
-            backend = gpu_backend(operations.values(), [build.name], folder) if is_gpu else CpuBackend(folder)
+            backend = build.device.platform.open_backend(operations.values(), [build.name], folder, 1, 0)
             bench = Runner(backend, operations, settings, _NoDeadline(folder / "box"))
             try:
                 reports = list(bench.run(batch, {job.binary: binary}, fetch))
@@ -73,9 +69,9 @@ class ForegroundTrial:
 
     def _gang(self) -> tuple[DeviceSlot, ...]:
         width, host = self.build.width(self.problem.g, self.config), socket.gethostname()
-        if self.build.device.kind == "cpu":
+        if not self.build.device.platform.is_gpu:
             return (DeviceSlot(host),) * width
-        if width > len(gpus := visible_gpus()):
+        if width > len(gpus := self.build.device.platform.slots()):
             raise SetupError(f"this config takes {width} GPUs, and this machine has {len(gpus)}. Choose another.")
         return tuple(DeviceSlot(host, gpu) for gpu in gpus[:width])
 
@@ -88,8 +84,9 @@ def choose(
 ) -> ForegroundTrial:
     """The first geometry, and the first solver that has the `given` parameters. The others keep their defaults."""
     planner = Planner(workload, options, _ignore)
-    kinds: tuple[Kind, ...] = ("cuda", "cpu")
-    candidates = [solver for operation in workload for kind in kinds for solver in planner.chosen(operation, kind)]
+    candidates = [
+        solver for operation in workload for kind in all_kinds() for solver in planner.chosen(operation, kind)
+    ]
     fitting = _having(given, candidates)
     operations = [one for one in workload if any(solver in fitting for solver in one.solvers)]
     if len(operations) > 1:

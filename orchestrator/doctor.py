@@ -15,6 +15,7 @@ from warptune.orchestrator.cluster.session.connect import Session
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.fileio import reason
 from warptune.tasks.core.errors import SetupError, StorageError
+from warptune.tasks.core.platform import visibility
 from warptune.tasks.core.versions import RAY
 from warptune.tasks.doctor import Finding, State, check_machine, examine, require_writable, with_remark
 
@@ -93,9 +94,10 @@ def _check_node(db: Path) -> list[Finding]:
 
 def _reveal_gpus() -> None:
     """Older versions of Ray hide them from an actor that reserves none. The raylet has the node's own setting."""
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    if (visible := psutil.Process(os.getppid()).environ().get("CUDA_VISIBLE_DEVICES")) is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    for variable in visibility():
+        os.environ.pop(variable, None)
+        if (visible := psutil.Process(os.getppid()).environ().get(variable)) is not None:
+            os.environ[variable] = visible
 
 
 def _compared(finding: Finding, driver: Machine) -> Finding:

@@ -28,8 +28,9 @@ from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.shapes import Shape
 from warptune.tasks.compilers.cache import BinaryCache
-from warptune.tasks.core.devices import Device, Kind, visible_gpus
+from warptune.tasks.core.devices import Device, Kind, gpu_slots
 from warptune.tasks.core.host import physical_cores
+from warptune.tasks.core.platform import HOST
 from warptune.tasks.core.records import Record, RunState
 from warptune.tasks.spec.dataset import Dataset
 from warptune.tasks.spec.operation import Operation
@@ -181,9 +182,9 @@ class TuningRun:
     def _ray(self, device_ops: Sequence[DeviceOperation], meanwhile: Iterator[object]) -> Iterator[Session | None]:
         """Starts Ray, and takes the steps of `meanwhile` while it does. Gives None if the run was stopped first."""
         kinds = self._kinds(device_ops)
-        gpus = visible_gpus()[: self._options.ranks] if "cuda" in kinds else ()
+        gpus = gpu_slots(kinds)[: self._options.ranks]
         needs = self._needs(device_ops)
-        layout = place_ranks(physical_cores(), gpus, (self._options.ranks or needs.widest) * ("cpu" in kinds), needs)
+        layout = place_ranks(physical_cores(), gpus, (self._options.ranks or needs.widest) * (HOST in kinds), needs)
         session = Session(self._options.address, layout.compilers + len(layout.placements))
         try:
             while not self._stop.is_set() and (next(meanwhile, None) or not wait([session.started], 0.05).done):

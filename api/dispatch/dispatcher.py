@@ -15,7 +15,7 @@ from warptune.dispatch.settings import DispatchSettings, forced_by_environment, 
 from warptune.dispatch.signatures import DispatchError, Function
 from warptune.dispatch.stopwatches import CallTimer, device_id, gpu_ids, timer_for
 from warptune.storage.lookup.dispatch_file import DispatchResult, GeometryKey, geometry_key
-from warptune.storage.lookup.resolver import is_gpu
+from warptune.tasks.core.devices import is_gpu
 from warptune.tasks.core.values import Scalar, as_text
 
 PlanStep = tuple[Function | None, Function | None]  # compatible, and the implementation

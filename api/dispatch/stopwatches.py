@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, Protocol
 
-from warptune.tasks.core.devices import cpu_device, cuda_devices
+from warptune.tasks.core.devices import cpu_device, devices_of
+from warptune.tasks.core.platform import platforms
 
 Clock = Callable[[], float]  # in seconds
 TIMERS = ("auto", "cpu", "cupy", "torch")
@@ -117,4 +118,4 @@ def device_id(gpu: int | None) -> str:
 
 @cache
 def gpu_ids() -> list[str]:
-    return [device.id for device in cuda_devices()]
+    return [device.id for one in platforms() if one.arrays == "cupy" for device in devices_of(one.kind)]

@@ -21,8 +21,8 @@ from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.host import pin_process
+from warptune.tasks.core.platform import platform_of, visibility
 from warptune.tasks.core.values import Scalar, Values
-from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.runner.backend import Backend
 from warptune.tasks.runner.messages import Batch, GeometryFailure, PostMortem, RankInfo, Report, RunnerSettings
 from warptune.tasks.runner.runner import DatasetLostError, Runner
@@ -45,17 +45,17 @@ class WorkerActor:
     """Compiles candidates, and makes inputs and references. Never opens a GPU."""
 
     def start(self, context: NodeContext, cpus: tuple[int, ...], shares_cores: bool) -> None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ.update(visibility())
         pin_process(cpus)
         if shares_cores:
             os.nice(_BEHIND_RANKS)
-        folder = _move_in(context)
+        folder = _enter_node(context)
         self._builder = LocalBuilder(folder)
         self._trees: dict[int, SourceTree] = {}
         self._operations = context.bundle.open(folder)
 
     def compile(self, job: CompileJob, tree: int) -> tuple[Compiled, float]:
-        """With the seconds that it took. Only the first job of each `tree` brings its files."""
+        """A job's result, and the seconds that it took. Only the first job of each `tree` brings its files."""
         started = time.perf_counter()
         compiled = self._builder.compile(replace(job, tree=self._trees.setdefault(tree, job.tree)))
         return compiled, time.perf_counter() - started
@@ -66,7 +66,7 @@ class WorkerActor:
     def prepare(
         self, operation: str, geometry: Mapping[str, Scalar], seed: int, with_reference: bool
     ) -> tuple[int | GeometryFailure, Dataset | None]:
-        """Two objects: the footprint goes to the driver, and the dataset stays here until a rank asks."""
+        """Makes a dataset. Its footprint goes to the driver, and the dataset stays here until a rank asks."""
         try:
             dataset = make_dataset(
                 self._operations[operation], Values(geometry), seed, with_reference, room_for_footprint()
@@ -82,19 +82,19 @@ class RankActor:
     """Loads all that it can in `prepare` and leaves the device alone until `start`, so that it can wait as a spare."""
 
     def prepare(self, context: NodeContext, placement: Placement, settings: RunnerSettings) -> None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = placement.gpu
+        os.environ.update(visibility(placement.kind, placement.gpu))
         if placement.cpus:
             os.environ["OMP_NUM_THREADS"] = str(len(placement.cpus))
         self._context, self._placement, self._settings = context, placement, settings
-        self._folder = _move_in(context)
+        self._folder = _enter_node(context)
         self._operations = context.bundle.open(self._folder)
-        if placement.kind == "cuda":
-            import cupy  # noqa: F401
+        self._open_backend: Callable[..., Backend] = platform_of(placement.kind).open_backend
+        platform_of(placement.kind).preload()
 
     def start(
         self, rank: int, killed: bool, former_bytes: int, pause_s: float, prepared: None
     ) -> tuple[RankInfo, PostMortem]:
-        """Also reports how the rank's previous process died. `killed`: the driver ended it.
+        """Opens the device, and reports how the rank's previous process died. `killed`: the driver ended it.
 
         `former_bytes` was its capacity. `prepared` is the result of `prepare`, so that its error becomes this call's.
         """
@@ -112,7 +112,7 @@ class RankActor:
         ), death
 
     def run(self, batch: Batch, binaries: Mapping[str, bytes], datasets: Mapping[int, Any]) -> Iterator[Report]:
-        """`datasets` are object references, by seed."""
+        """Measures a batch. `datasets` are object references, by seed."""
 
         def fetch(seed: int) -> Dataset:
             try:
@@ -124,19 +124,16 @@ class RankActor:
         yield from self._runner.run(batch, binaries, fetch)
 
     def _backend(self, former_bytes: int) -> Backend:
-        if self._placement.kind == "cuda":
-            from warptune.tasks.platforms.cuda.programs import gpu_backend
-
-            operations, neighbours = self._operations.values(), self._placement.neighbours
-            return gpu_backend(operations, self._settings.solvers, self._folder, neighbours, former_bytes)
-        pin_process(self._placement.cpus)
-        threadpool_limits(len(self._placement.cpus))
-        if self._placement.openmp:  # two spinning threads that land on one core are a thousand times slower
+        place, operations = self._placement, self._operations.values()
+        if place.cpus:
+            pin_process(place.cpus)
+            threadpool_limits(len(place.cpus))
+        if place.openmp:  # two spinning threads that land on one core are a thousand times slower
             os.environ.setdefault("OMP_PROC_BIND", "true")
-        return CpuBackend(self._folder, self._placement.neighbours)
+        return self._open_backend(operations, self._settings.solvers, self._folder, place.neighbours, former_bytes)
 
 
-def _move_in(context: NodeContext) -> Path:
+def _enter_node(context: NodeContext) -> Path:
     # Without this, a busy actor holds its GPU for seconds after its raylet has been killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     folder = tempfile.mkdtemp(dir=context.scratch)

@@ -17,7 +17,7 @@ from warptune.orchestrator.cluster.pending_calls import PendingCalls
 from warptune.orchestrator.cluster.placement import CpuNeeds, cpu_ranks_for, place_ranks
 from warptune.orchestrator.cluster.rank_pool import RankPool
 from warptune.orchestrator.cluster.spec_bundle import SpecBundle
-from warptune.orchestrator.cluster.supplies import Binaries, Datasets, compile_capability
+from warptune.orchestrator.cluster.supplies import Binaries, Datasets
 from warptune.orchestrator.cluster.worker_pool import PREPARING, WorkerPool
 from warptune.orchestrator.model.options import DEFAULT_TIMEOUT_S, Options, parse_duration
 from warptune.orchestrator.model.problem import Problem
@@ -33,10 +33,10 @@ from warptune.orchestrator.scheduling.commands import (
     SchedulerCommand,
 )
 from warptune.orchestrator.scheduling.scheduler import Scheduler
-from warptune.tasks.builder.builds import compile_target
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.errors import SetupError
+from warptune.tasks.core.platform import HOST, platform_of
 from warptune.tasks.core.records import Final, Record, Trial
 from warptune.tasks.runner.messages import RunnerSettings
 from warptune.tasks.spec.dataset import Dataset
@@ -94,13 +94,13 @@ class Driver:
         self._node_wait_s = parse_duration(os.environ.get("WARPTUNE_NODE_WAIT") or _NODE_WAIT, "WARPTUNE_NODE_WAIT")
         self._stuck_since: dict[str, float] = {}
         self._watcher: NodeWatcher | None = None
-        compilers, wants_gpus = list(assignment.toolchains), "cuda" in assignment.kinds
+        compilers = list(assignment.toolchains)
         if embedded:
             self._node_count = 1
-            self._use(describe_node(embedded, compilers, wants_gpus))
+            self._use(describe_node(embedded, compilers, assignment.kinds))
         else:
             self._node_count = sum(bool(node["Alive"] and node["Resources"].get("CPU")) for node in ray.nodes())
-            self._watcher = NodeWatcher(self._calls, compilers, wants_gpus, self._use, self._note)
+            self._watcher = NodeWatcher(self._calls, compilers, assignment.kinds, self._use, self._note)
 
     @property
     def is_finished(self) -> bool:
@@ -190,7 +190,7 @@ class Driver:
         free = None if limit is None else max(0, limit - len(self._rank_pool))
         gpus = node.gpus[:free]
         cpu_ranks = 0
-        if "cpu" in assignment.kinds:
+        if HOST in assignment.kinds:
             by_itself = cpu_ranks_for(assignment.needs, len(node.cores), len(self._rank_pool), self._node_count)
             cpu_ranks = by_itself if free is None or gpus else -(-free // max(1, self._node_count))
             self._node_count -= 1
@@ -206,8 +206,7 @@ class Driver:
             confine_new_workers(layout.compiler_cpus)
         for place in layout.placements:
             self._rank_pool.add(node.id, node.host, context, place)
-        capabilities = frozenset(compile_capability(kind, compile_target(node.cpu)) for kind in ("cpu", "cuda"))
-        self.pool.add_node(node.id, node.host, context, layout, capabilities)
+        self.pool.add_node(node.id, node.host, context, layout, node.compiles_for)
         add_worker = partial(self.pool.add_model_worker, node.id, node.host, context, layout.compiler_cpus)
         self._model_jobs.allow_workers(len(self._rank_pool) // _RANKS_PER_MODEL_WORKER, add_worker)
         self._scheduler.on_capacity(self.pool.count(PREPARING), self._host_bytes, True)
@@ -231,5 +230,5 @@ class Driver:
         return self._watcher is None or waited_s > self._node_wait_s
 
     def _nothing_free(self) -> str:
-        wanted = "GPU" if "cuda" in self._assignment.kinds else "CPU"
+        wanted = platform_of(next(iter(self._assignment.kinds), HOST)).name
         return f"No usable node has had a free {wanted} for {self._node_wait_s:g} s. Add one, or end other jobs."

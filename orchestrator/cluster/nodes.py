@@ -15,9 +15,10 @@ from warptune.orchestrator.cluster.pending_calls import PendingCalls, explain, s
 from warptune.orchestrator.cluster.placement import Cores
 from warptune.orchestrator.cluster.session.joining import free_resources
 from warptune.tasks.builder.compile import toolchain_of
-from warptune.tasks.core.devices import Device, cpu_device, visible_gpus
+from warptune.tasks.core.devices import Kind, Slot, devices_of, gpu_slots
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.core.host import physical_cores, scratch_folder
+from warptune.tasks.core.platform import HOST, platform_of, platforms
 
 _POLL_S = 1.0
 _PLACING_LIMIT_S = 60
@@ -31,28 +32,30 @@ class Node:
     host: str
     version: str
     scratch: Path
-    cpu: Device
+    compiles_for: frozenset[str]  # see `compile_capability`
     cores: Cores
-    gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
+    gpus: tuple[Slot, ...]
     toolchains: dict[str, str]  # by compiler; or why there is none
 
 
-def describe_node(scratch: Path, compilers: Sequence[str], with_gpus: bool) -> Node:
-    """This process's."""
+def describe_node(scratch: Path, compilers: Sequence[str], kinds: Sequence[Kind]) -> Node:
+    """Describes this process's node, with its GPUs of the given kinds."""
     toolchains = {}
     for compiler in compilers:
         try:
             toolchains[compiler] = toolchain_of(compiler)
         except SetupError as error:
             toolchains[compiler] = str(error)
+    anywhere = {one.kind for one in platforms() if one.cross_compiles}
+    native = {one.kind for one in platforms() if one.kind in (HOST, *kinds, *compilers)} - anywhere
     return Node(
         id=ray.get_runtime_context().get_node_id(),
         host=socket.gethostname(),
         version=version("warptune"),
         scratch=scratch,
-        cpu=cpu_device(),
+        compiles_for=frozenset([*anywhere, *(device.compile_target for kind in native for device in devices_of(kind))]),
         cores=physical_cores(),
-        gpus=visible_gpus() if with_gpus else (),
+        gpus=gpu_slots(kinds),
         toolchains=toolchains,
     )
 
@@ -60,10 +63,15 @@ def describe_node(scratch: Path, compilers: Sequence[str], with_gpus: bool) -> N
 class _Reservation:
     """Holds a node's CPUs and GPUs for the whole run, so that ranks and their spares need none of their own."""
 
-    def describe(self, compilers: Sequence[str]) -> Node:
+    def describe(self, compilers: Sequence[str], kinds: Sequence[Kind]) -> Node:
         self._cleanup = contextlib.ExitStack()
-        node = describe_node(self._cleanup.enter_context(scratch_folder()), compilers, with_gpus=False)
-        return replace(node, gpus=tuple(map(str, ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))))
+        counted = [kind for kind in kinds if platform_of(kind).is_ray_gpu]
+        others = [kind for kind in kinds if kind not in counted]
+        node = describe_node(self._cleanup.enter_context(scratch_folder()), compilers, others)
+        if len(counted) > 1:  # Ray does not say whose GPUs it reserved
+            counted = [kind for kind in counted if devices_of(kind, may_initialise=False)]
+        reserved = ray.get_runtime_context().get_accelerator_ids().get("GPU", ())
+        return replace(node, gpus=(*((kind, str(gpu)) for kind in counted[:1] for gpu in reserved), *node.gpus))
 
     def clean(self) -> None:
         self._cleanup.close()
@@ -76,11 +84,12 @@ class NodeWatcher:
         self,
         calls: PendingCalls,
         compilers: Sequence[str],
-        want_gpus: bool,
+        kinds: Sequence[Kind],
         on_node: Callable[[Node], None],
         note: Callable[[str], None],
     ) -> None:
-        self._calls, self._compilers, self._want_gpus = calls, compilers, want_gpus
+        self._calls, self._compilers, self._kinds = calls, compilers, kinds
+        self._want_gpus = any(platform_of(kind).is_ray_gpu for kind in kinds)
         self._on_node, self._note = on_node, note
         self._reservation = ray.remote(_Reservation)
         self._reservations: dict[str, Any] = {}
@@ -104,7 +113,7 @@ class NodeWatcher:
                 continue  # a node is reserved only once, so not while other jobs hold all of its GPUs
             if node["Alive"] and id not in self._reservations and id not in self._left_out and (cpus or gpus):
                 reservation = self._reservations[id] = start_actor(self._reservation, id, num_cpus=cpus, num_gpus=gpus)
-                call = reservation.describe.remote(self._compilers)
+                call = reservation.describe.remote(self._compilers, self._kinds)
                 self._placing[id] = call, node["NodeManagerHostname"], now
                 self._calls.expect(call, partial(self._placed, cpus), partial(self._failed, id))
         for id, (_, _, began) in list(self._placing.items()):

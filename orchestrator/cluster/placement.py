@@ -3,7 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
-from warptune.tasks.core.devices import Kind
+from warptune.tasks.core.devices import Kind, Slot
+from warptune.tasks.core.platform import HOST
 
 Cores = tuple[tuple[int, ...], ...]  # the CPUs of each physical core
 
@@ -15,7 +16,7 @@ class Placement:
     """Where a rank runs."""
 
     kind: Kind
-    gpu: str = ""  # as CUDA_VISIBLE_DEVICES names it
+    gpu: str = ""  # as its platform's visibility variable names it
     cpus: tuple[int, ...] = ()  # empty: not pinned
     neighbours: int = 1  # ranks of its kind on the node
     shares_cores: bool = False  # with compilers
@@ -41,17 +42,17 @@ class CpuNeeds:
     widest: int = 1  # the most ranks that one trial takes
 
 
-def place_ranks(cores: Cores, gpus: tuple[str, ...], cpu_ranks: int, needs: CpuNeeds) -> NodeLayout:
+def place_ranks(cores: Cores, gpus: tuple[Slot, ...], cpu_ranks: int, needs: CpuNeeds) -> NodeLayout:
     """Lays out a node. CPU ranks take one thread each of the last cores, since interrupts favour the first."""
     each = needs.cores or max(1, _wanted_cores(len(cores), needs) // max(1, cpu_ranks))
     each = min(each, len(cores))
     spare = cores[: max(0, len(cores) - each * cpu_ranks)]
     order = itertools.cycle(reversed(cores))
-    placements = [Placement(kind="cuda", gpu=gpu, neighbours=len(gpus)) for gpu in gpus]
+    placements = [Placement(kind=kind, gpu=gpu, neighbours=len(gpus)) for kind, gpu in gpus]
     for _ in range(cpu_ranks):
         cpus = tuple(sorted(core[0] for core in itertools.islice(order, each)))
         placements.append(
-            Placement(kind="cpu", cpus=cpus, neighbours=cpu_ranks, shares_cores=not spare, openmp=needs.threads)
+            Placement(kind=HOST, cpus=cpus, neighbours=cpu_ranks, shares_cores=not spare, openmp=needs.threads)
         )
     compiler_cpus = tuple(cpu for core in spare or cores for cpu in core)
     return NodeLayout(tuple(placements), max(1, len(compiler_cpus) - len(gpus)), compiler_cpus)

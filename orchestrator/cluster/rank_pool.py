@@ -17,6 +17,7 @@ from warptune.orchestrator.cluster.supplies import Binaries, Datasets
 from warptune.orchestrator.cluster.worker_pool import START_LIMIT_S
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.core.errors import SetupError
+from warptune.tasks.core.platform import platform_of
 from warptune.tasks.runner.messages import FIRST_CALL_S, Batch, DeviceSlot, PostMortem, RankInfo, Report, RunnerSettings
 
 _SILENCE_S = 60.0  # for setting a geometry up, besides its kernels' own time
@@ -156,7 +157,7 @@ class RankPool:
     def _listen(self, member: _Member) -> None:
         """Awaits a rank's next report, with a deadline for when it cannot enforce its kernels' own."""
         limit_s = _SILENCE_S + 4 * self._settings.timeout_s + self._settings.cooldown_s
-        limit_s += FIRST_CALL_S if member.placement.kind == "cuda" else 0.0
+        limit_s += FIRST_CALL_S if platform_of(member.placement.kind).is_gpu else 0.0
         self._await(member, member.streams[0], limit_s, self._reported, self._died)
 
     def _reported(self, leader: _Member, report: Report) -> None:

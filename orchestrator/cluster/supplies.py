@@ -14,9 +14,11 @@ from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.planning.preflight import needs_host_reference
 from warptune.orchestrator.scheduling.pipeline import Ledger
 from warptune.orchestrator.scheduling.scheduler import Scheduler
-from warptune.tasks.builder.resources import Kernels, kernels_in
+from warptune.tasks.builder.compile import kernels_in
+from warptune.tasks.builder.resources import Kernels
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
+from warptune.tasks.core.platform import platform_of
 from warptune.tasks.core.values import digest
 from warptune.tasks.runner.messages import GeometryFailure
 from warptune.tasks.spec.dataset import SEARCH_SEED, Dataset
@@ -28,7 +30,8 @@ _COMPILE_LIMIT_S, _PREPARE_LIMIT_S = 120.0, 1800.0  # or this many times --timeo
 
 
 def compile_capability(kind: str, target: str) -> str:
-    return "cuda" if kind == "cuda" else target
+    """What a worker must offer to compile for a target: the platform's compiler, or that very device."""
+    return kind if platform_of(kind).cross_compiles else target
 
 
 class Binaries:

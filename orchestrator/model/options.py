@@ -12,13 +12,15 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self, TypedDict
 
+from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.core.errors import OptionError, suggest
+from warptune.tasks.core.platform import BUILT_IN, all_kinds, is_kind, platform_of
 
 if TYPE_CHECKING:
     from warptune.orchestrator.search.protocol import StrategyFactory
 
 STRATEGIES = ("auto", "exhaustive", "random")
-DEVICES = ("auto", "cuda", "cpu", "all")
+DEVICES = ("auto", *BUILT_IN, "all")  # and the kinds of installed platforms, which are too slow to find for --help
 OBJECTIVES = ("time", "energy")
 DEFAULT_DB = "perfdb"
 DEFAULT_TIMEOUT_S = 30.0
@@ -128,7 +130,7 @@ class Options:
         for flag, choice, choices in (
             ("strategy", self.strategy, STRATEGIES),
             ("objective", self.objective, OBJECTIVES),
-            ("device", self.device, DEVICES),
+            ("device", self.device, DEVICES if self.device in DEVICES else ("auto", *all_kinds(), "all")),
         ):
             if choice not in choices and not (flag == "strategy" and callable(choice)):
                 raise OptionError(f"--{flag}: unknown value {choice!r}. {suggest(str(choice), choices)}")
@@ -143,9 +145,12 @@ class Options:
             if seconds is not None and not 0 < seconds <= _MAX_SECONDS:
                 raise OptionError(f"--{flag} must be more than 0 seconds and at most a year, not {seconds!r}.")
         for arch in self.archs:
-            if not re.fullmatch(r"sm_[0-9]{2,3}", arch):
-                raise OptionError(f"--arch must look like sm_90, not {arch!r}.")
-        if self.objective == "energy" and self.device in ("cpu", "all"):
+            typical_gpu(arch)  # raises unless a platform knows it
+        if (
+            self.objective == "energy"
+            and self.device != "auto"
+            and not (is_kind(self.device) and platform_of(self.device).measures_energy)
+        ):
             raise OptionError(f"--objective energy is for NVIDIA GPUs only. Leave out --device {self.device}.")
         if self.objective == "energy" and self.cold:
             raise OptionError(

@@ -40,7 +40,7 @@ def plan_lines(plans: Sequence[SearchPlan]) -> Iterator[PlanLine]:
             )
         for solver in device_op.operation.solvers:
             if all(solver is not build.solver for build in device_op.builds[: device_op.chosen]):
-                needed = "a GPU" if solver.runs_on("cuda") else "the CPU"
+                needed = next((platform.noun for platform in solver.platforms()), "another platform")
                 reason = "--solver leaves it out" if solver.runs_on(device_op.device.kind) else f"it needs {needed}"
                 skipped = {reason: len(device_op.problems)}
                 yield line(solver=solver.name, space=Space(solver.params).size, geometries=0, trials=0, skipped=skipped)

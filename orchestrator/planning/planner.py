@@ -20,6 +20,7 @@ from warptune.tasks.builder.builds import Build, make_build
 from warptune.tasks.builder.fingerprint import Fingerprint
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.errors import OptionError, SpecError, WarptuneError, suggest
+from warptune.tasks.core.platform import all_kinds
 from warptune.tasks.core.records import CacheMode, Objective, OperationRecord
 from warptune.tasks.core.values import as_key, as_text, digest
 from warptune.tasks.spec.command import Command
@@ -54,10 +55,11 @@ class Planner:
 
     def note_skipped(self, kinds: Sequence[Kind]) -> None:
         for operation in self.workload:
-            wanted = {solver for kind in ("cpu", "cuda") for solver in self.chosen(operation, kind)}
+            wanted = {solver for kind in all_kinds() for solver in self.chosen(operation, kind)}
             for solver in operation.solvers:
                 if solver in wanted and not any(map(solver.runs_on, kinds)):
-                    needs = "a GPU" if solver.runs_on("cuda") else "the CPU (--device cpu or all)"
+                    platform = solver.platforms()[0]
+                    needs = platform.noun if platform.is_gpu else f"{platform.noun} (--device {platform.kind} or all)"
                     self._note(f"{operation.name}: skipped the solver {solver.name}, which needs {needs}.")
 
     def device_ops(self, device: Device) -> list[DeviceOperation]:

@@ -11,10 +11,9 @@ import numpy as np
 
 from warptune.orchestrator.model.problem import DeviceOperation, Problem
 from warptune.orchestrator.search.protocol import Candidate
-from warptune.tasks.builder.compile import LocalBuilder
+from warptune.tasks.builder.compile import LocalBuilder, compiler_for
 from warptune.tasks.builder.signature import require_fit
 from warptune.tasks.core.devices import Kind
-from warptune.tasks.platforms.cpu import c
 from warptune.tasks.programs import mpi
 from warptune.tasks.runner.program_runner import MANIFEST
 from warptune.tasks.runner.workspace import UNTYPED
@@ -24,7 +23,7 @@ from warptune.tasks.spec.solvers import CompiledSolver, Python
 
 
 def needs_host_reference(device_op: DeviceOperation) -> bool:
-    return device_op.device.kind != "cuda" or device_op.operation.gpu_reference is None
+    return device_op.device.platform.arrays != "cupy" or device_op.operation.gpu_reference is None
 
 
 def preflight(device_op: DeviceOperation) -> dict[Problem, Dataset]:
@@ -68,7 +67,7 @@ def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
         return  # a Triton kernel's arguments were matched when its problems were planned
     job = build.compile_job(problem.defines[position], build.default)
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
-        source = c.preprocess(job, LocalBuilder(Path(folder)).root_of(job.tree)) if job.kind == "cpu" else None
+        source = compiler_for(job.kind).preprocess(job, LocalBuilder(Path(folder)).root_of(job.tree))
     if source is None:
         macros = (f"#define {name} {text}" for name, text in job.macros)
         source = "\n".join([*macros, *(content.decode(errors="replace") for _, content in job.tree.files), *job.flags])

@@ -11,7 +11,6 @@ _EVERY_S = 10.0
 _MOST_SHARE = 0.02  # of a rank's time
 _IN_A_ROW = 3
 _AGAIN_S = 0.5
-_SLOW = {"cuda": 1.25, "cpu": 2.0}  # times the other ranks' median. CPUs are shared with the rest of their machine
 
 
 @dataclass(slots=True)
@@ -55,7 +54,7 @@ class Canary:
         record.times_us.append(time_us)
         others = [min(times) for other in ranks if other != rank and (times := self._records[other].times_us)]
         usual_us = statistics.median(others) if others else time_us
-        limit_us = usual_us * _SLOW[self.task.state.device_op.device.kind]
+        limit_us = usual_us * self.task.state.device_op.device.platform.slow_rank_factor
         record.due = now + (_AGAIN_S if time_us > limit_us or not others else max(_EVERY_S, cost_s / _MOST_SHARE))
         if len(record.times_us) == _IN_A_ROW and min(record.times_us) > limit_us:
             ratio = min(record.times_us) / usual_us

@@ -11,8 +11,6 @@ from warptune.tasks.runner.finals import pick_winner, relative_noise, speedup
 from warptune.tasks.runner.messages import Outcome
 from warptune.tasks.spec.solvers import Python, Solver
 
-# How many leaders, and how far behind the first they may be. A CPU's search times are noisier.
-_LEADERS = {"cuda": (6, 1.1), "cpu": (8, 1.3)}
 _LEADERS_WHEN_PRESSED = 2
 
 
@@ -21,7 +19,8 @@ def finalists(state: SearchState, is_pressed: bool = False) -> list[Candidate]:
     working = sorted(state.working())
     if not working:
         return []
-    most, margin = _LEADERS[state.device_op.device.kind]
+    platform = state.device_op.device.platform
+    most, margin = platform.finalists, platform.finalist_margin
     works = {candidate for _, candidate in working}
     required = [candidate for candidate in (*state.finals.incumbents, *state.problem.defaults) if candidate in works]
     if state.device_op.is_retiming:

@@ -17,6 +17,7 @@ from warptune.storage.shapes import Shape
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.fields import Field
+from warptune.tasks.core.platform import DEFAULT_GPU
 from warptune.tasks.core.records import Entry, Final, Record, Trial
 from warptune.tasks.core.values import Values, from_key
 from warptune.tasks.runner.messages import Job, Outcome
@@ -24,7 +25,7 @@ from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Python
 from warptune.tasks.spec.space import Constraint
 
-_DEVICE = Device("cuda", "Recorded", "", 1)
+_DEVICE = Device(DEFAULT_GPU, "Recorded", "", 1)
 _TRIAL_OVERHEAD_S = 0.002  # loading, checking and setting up the timers
 _CALLS_PER_TRIAL = 7
 _LONGEST_S = 30.0  # of one compile or trial, so that an absurd recorded figure cannot stall the clock

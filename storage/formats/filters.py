@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.lookup.resolver import matching_devices
+from warptune.tasks.core.devices import parse_device
 from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.values import from_key
@@ -37,12 +38,8 @@ def only(db: PerfDb, noun: str, flag: str, fitting: Iterable[str], known: Iterab
 def one_device(db: PerfDb, devices: Iterable[str], wanted: str | None) -> str:
     """The single device that fits `wanted`: its id, its name, or a part of the id in any case."""
     known = set(devices)
-    named = [device for device in known if wanted in (device, device_name(device))]
+    named = [device for device in known if wanted in (device, parse_device(device).name)]
     return only(db, "device", "--device", named or matching_devices(wanted, known), known)
-
-
-def device_name(device: str) -> str:
-    return device.rpartition(" (")[0] if device.endswith((" SMs)", " CUs)", " cores)")) else device
 
 
 def has_values(geometry_key: str, wanted: Mapping[str, object] | None) -> bool:

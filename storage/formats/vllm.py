@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Unpack
 
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.formats.filters import Filters, device_name, has_values, one_device, only
+from warptune.storage.formats.filters import Filters, has_values, one_device, only
 from warptune.storage.publish.gate import Release, is_rollback, read_present, require_not_wrong_since, selected
 from warptune.storage.queries.diff import ChangeKind, diff
 from warptune.storage.queries.selection import Selection
+from warptune.tasks.core.devices import parse_device
 from warptune.tasks.core.errors import StorageError, suggest
 from warptune.tasks.core.records import Entry
 from warptune.tasks.core.values import Scalar, as_key, as_text
@@ -102,7 +103,7 @@ def _file_name(db: PerfDb, entry: Entry) -> str | None:
     values = {field.lower(): value for field, value in entry.geometry.items()}
     if not all(type(values.get(field)) is int for field in ("e", "n")):
         return None
-    device = re.sub(r"[\s/]+", "_", device_name(entry.device))
+    device = re.sub(r"[\s/]+", "_", parse_device(entry.device).name)
     name = f"E={values['e']},N={values['n']},device_name={'NVIDIA_H200' if 'H200' in device.split('_') else device}"
     if (dtype := str(values.get("dtype", ""))) not in _UNNAMED_DTYPES:
         if not _NAMED_DTYPE.fullmatch(dtype):

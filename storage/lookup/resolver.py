@@ -5,9 +5,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 from warptune.storage.lookup.rules import METHODS, Choice, Rule, category, read_rule
-from warptune.tasks.core.devices import cpu_device, local_devices
+from warptune.tasks.core.devices import cpu_device, is_gpu, local_devices, most_alike, parse_device
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
 from warptune.tasks.core.fields import Field, make_geometry
+from warptune.tasks.core.platform import HOST, is_kind, platform_of
 from warptune.tasks.core.values import Scalar, as_text
 
 if TYPE_CHECKING:
@@ -86,8 +87,9 @@ class PublishedOperation(NamedTuple):
 
     def on(self, device: str) -> Definition:
         """The definition for a device. One that is not listed takes that of its kind: a CUDA default fits no CPU."""
-        alike = (definition for other, definition in self.devices.items() if is_gpu(other) == is_gpu(device))
-        return self.devices.get(device) or next(alike, self.general)
+        if device in self.devices:
+            return self.devices[device]
+        return next((self.devices[other] for other in most_alike(self.devices, [device])), self.general)
 
 
 class SpecCheck(Protocol):
@@ -145,18 +147,19 @@ class Published:
 
     def devices_for(self, operation: str, device: str | None, spec: SpecCheck | None = None) -> list[str]:
         """The ids that `device` stands for: an id, a part of one, a kind, or if None this machine's, GPUs first."""
-        if device is not None and (device in self.devices or device not in ("cuda", "cpu")):
+        if device is not None and (device in self.devices or not is_kind(device)):
             return [self.device_named(device)]
         known = self.operations.get(operation)
         listed = [*(known.devices if known else ()), *self.tuned_devices(operation)]
         if device is None and listed and not any(map(is_gpu, listed)):
-            device = "cpu"  # starting the GPU's driver is slow, and unsafe before a fork
-        local = [cpu_device().id] if device == "cpu" else [one for one in self._local if not device or is_gpu(one)]
-        if not local:
-            raise OptionError("this machine has no GPU. Leave out the device, or name one that the file holds.")
+            device = HOST  # starting the GPU's driver is slow, and unsafe before a fork
+        local = [cpu_device().id] if device == HOST else self._local
+        local = [one for one in local if device in (None, parse_device(one).kind)]
+        if device and not local:
+            name = platform_of(device).name
+            raise OptionError(f"this machine has no {name}. Leave out the device, or name one that the file holds.")
         local = [one for one in local if spec is None or spec.runs_on(one)] or local
-        alike = [one for one in local if is_gpu(one) in map(is_gpu, listed)]
-        return [one for one in local if one in listed] or (alike or local)[:1]
+        return [one for one in local if one in listed] or (most_alike(local, listed) or local)[:1]
 
     def device_named(self, name: str) -> str:
         if not name.strip():
@@ -309,7 +312,3 @@ def choice_of(row: EntryValues) -> Choice:
 
 def have_same_types(ours: Mapping[str, Field], theirs: Mapping[str, Field]) -> bool:
     return ours.keys() == theirs.keys() and all(field.type is theirs[name].type for name, field in ours.items())
-
-
-def is_gpu(device: str) -> bool:
-    return not device.endswith(" cores)")

@@ -10,8 +10,6 @@ from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.jobs import Macros as Macros
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.values import Values, as_key, digest, from_key
-from warptune.tasks.platforms.cpu import c
-from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.programs import archives
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.operation import Operation
@@ -24,11 +22,6 @@ from warptune.tasks.triton.solver import Triton
 # Built-in functions that were rewritten and do what they did, so that their results stay current. Another edit ends it.
 _FORMER_DIGESTS = {"537da41ea2d96da9": "36373a3b520d31ef"}  # gemm's library on a CPU
 _DISTRIBUTIONS = {"cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy", "nvidia-cublas", "nvidia-cublas-cu12")}
-
-
-def compile_target(device: Device) -> str:
-    """A cubin runs on every GPU of its architecture; a C library only on the kind of CPU that built it."""
-    return device.arch if device.kind == "cuda" else f"{device.name} {device.arch}"
 
 
 class Build:
@@ -44,7 +37,7 @@ class Build:
         self.space = Space(solver.params)
         self.constraint = Constraint(solver, self.space, device)
         self.default = self.space.index(solver.default) or 0
-        references = (operation.reference, operation.gpu_reference if device.kind == "cuda" else None)
+        references = (operation.reference, operation.gpu_reference if device.platform.arrays == "cupy" else None)
         self._harness = Fingerprint(
             operation.arguments, *references, operation.check, operation.rtol, operation.atol
         ).digest
@@ -69,7 +62,7 @@ class Build:
         return 1
 
     def executable(self, config: int, binary: str, launches: tuple[Launch, ...], workspace: int | None = None) -> str:
-        """Trials of one geometry and device with the same one would measure the same thing."""
+        """A hash that is equal for configs that would measure the same thing on one geometry and device."""
         return digest(self.id + self.space.key(config))
 
     def _read_solver(self, operation: Operation) -> str:
@@ -88,7 +81,7 @@ class _PythonBuild(Build):
 
 
 class _SourceBuild(Build):
-    """Of C or CUDA."""
+    """The build of a source file, by its platform's compiler."""
 
     solver: CompiledSolver
 
@@ -100,7 +93,7 @@ class _SourceBuild(Build):
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
         return CompileJob(
             kind=self.device.kind,
-            target=compile_target(self.device),
+            target=self.device.compile_target,
             toolchain=self.toolchain,
             tree=self._tree,
             entries=self.solver.entries,
@@ -118,15 +111,15 @@ class _SourceBuild(Build):
         return digest(f"{self._harness}{binary}{started}{workspace}{self._constants}")
 
     def _read_solver(self, operation: Operation) -> str:
-        solver = self.solver
+        solver, compiler = self.solver, compiler_for(self.solver.kind)
         self._tree, self._flags = collect_sources(solver)
-        self.compiler, self.toolchain = solver.kind, compiler_for(solver.kind).toolchain()
-        self.is_threaded = solver.kind == "cpu" and c.uses_openmp(self._tree, self._flags)
+        self.compiler, self.toolchain = solver.kind, compiler.toolchain()
+        self.is_threaded = compiler.uses_threads(self._tree, self._flags)
         launch, constants = (solver.launch, solver.constants) if isinstance(solver, Cuda) else (None, {})
         self._constants = sorted(constants.items())
         code = Fingerprint(solver.defines, launch).digest
-        self._target_flags = nvrtc.target_flags(self.device, self._flags) if solver.kind == "cuda" else ()
-        if self._target_flags and nvrtc.tests_features(self._tree):
+        self._target_flags = compiler.target_flags(self.device, self._flags)
+        if self._target_flags and compiler.tests_features(self._tree):
             code += repr(self._target_flags)  # for any other source, results from the plain target hold
         return digest(self._tree.digest, repr((solver.entries, self._flags, self._constants)), code)
 
@@ -141,7 +134,7 @@ class _TritonBuild(Build):
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
         return CompileJob(
             kind=self.device.kind,
-            target=compile_target(self.device),
+            target=self.device.compile_target,
             toolchain=self.toolchain,
             tree=self._tree,
             entries=(self.solver.entry,),
@@ -170,7 +163,7 @@ class _ProgramBuild(Build):
     solver: Command
 
     def defines(self, g: Values) -> Macros:
-        """A build command may read all of the geometry."""
+        """The whole geometry, if a build command may read it."""
         return (("geometry", as_key(g)),) if callable(self.solver.build) else ()
 
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
@@ -178,7 +171,7 @@ class _ProgramBuild(Build):
         command = self.solver.build_words(g, self.space.values(config))
         return CompileJob(
             kind=self.solver.device,
-            target=compile_target(self.device),
+            target=self.device.compile_target,
             toolchain=archives.tool_stamp(command),
             tree=self._tree,
             entries=(),
@@ -205,10 +198,11 @@ def make_build(operation: Operation, solver: Solver, device: Device) -> Build:
 
 
 def _library_versions(packages: set[str], device: Device) -> str:
-    """Of what a Python solver imports, and of the arrays that it is handed."""
-    arrays, other = ("cupy", "numpy") if device.kind == "cuda" else ("numpy", "cupy")
+    """The versions of what a Python solver imports, and of the arrays that it is handed."""
     versions = []
-    for package in sorted((packages | {arrays}) - sys.stdlib_module_names - {"warptune", other}):
+    for package in sorted(
+        packages - sys.stdlib_module_names - {"warptune", "numpy", "cupy"} | {device.platform.arrays}
+    ):
         for name in _DISTRIBUTIONS.get(package, (package,)):
             try:
                 versions.append(f"{name} {importlib.metadata.version(name)}")

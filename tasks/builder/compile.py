@@ -1,37 +1,56 @@
 """Compiles jobs of every kind in a folder of its own."""
 
-import importlib
 import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, cast
+from typing import cast
 
+from warptune.tasks.builder.resources import Kernels
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
-from warptune.tasks.core.devices import Kind
+from warptune.tasks.core.devices import Device, Kind
+from warptune.tasks.core.platform import platform_of
 from warptune.tasks.programs import archives
+from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.triton import compiler as triton
 
 
-class Compiler(Protocol):
-    """The modules `c` and `nvrtc`."""
+@dataclass(frozen=True, kw_only=True)
+class Compiler:
+    """A platform's compiler, and what it can tell of sources and binaries."""
 
-    def toolchain(self) -> str: ...
-
-    def compile_job(self, job: CompileJob, root: Path) -> Compiled: ...
+    toolchain: Callable[[], str]  # its name and version, which are part of a build's id
+    compile_job: Callable[[CompileJob, Path], Compiled]  # the folder holds `job.tree`
+    changes_folder: bool = False  # the process's working folder, while it compiles
+    supports: Callable[[str], bool] = lambda arch: True
+    preprocess: Callable[[CompileJob, Path], str | None] = lambda job, root: None
+    uses_threads: Callable[[SourceTree, Sequence[str]], bool] = lambda tree, flags: False
+    target_flags: Callable[[Device, Sequence[str]], tuple[str, ...]] = lambda device, flags: ()
+    tests_features: Callable[[SourceTree], bool] = lambda tree: True  # whether `target_flags` may change its code
+    kernels_in: Callable[[CompileJob, bytes], Kernels] = lambda job, binary: {}
+    knows_limits: Callable[[Device], bool] = lambda device: False  # of launches
+    launch_refusal: Callable[[Device, Kernels, Sequence[Launch]], str] = lambda device, kernels, launches: ""
 
 
 def compiler_for(kind: Kind) -> Compiler:
-    return cast(
-        Compiler,
-        importlib.import_module(f"warptune.tasks.platforms.{'cuda.compiler.nvrtc' if kind == 'cuda' else 'cpu.c'}"),
-    )
+    return cast(Compiler, platform_of(kind).compiler)
 
 
 def toolchain_of(compiler: str) -> str:
-    """`compiler` is a kind of device, or `triton`."""
-    return (triton if compiler == "triton" else compiler_for(cast(Kind, compiler))).toolchain()
+    """The toolchain of a kind of device, or of `triton`."""
+    return triton.toolchain() if compiler == "triton" else compiler_for(compiler).toolchain()
+
+
+def kernels_in(job: CompileJob, binary: bytes | None) -> Kernels:
+    return {} if binary is None or job.command is not None else compiler_for(job.kind).kernels_in(job, binary)
+
+
+def launch_refusal(device: Device, kernels: Kernels, launches: Sequence[Launch]) -> str:
+    """Why the device is certain to refuse one of these launches. Empty if it is not, or if we cannot tell."""
+    return compiler_for(device.kind).launch_refusal(device, kernels, launches) if kernels else ""
 
 
 class LocalBuilder:
@@ -65,7 +84,7 @@ def compile_once(job: CompileJob) -> Compiled:
 
 
 def compile_apart(job: CompileJob) -> Compiled:
-    """In a process of its own, for users' programs: NVRTC needs the working folder changed, which all threads share."""
+    """Compiles in a child process, since all threads of a user's program share its working folder."""
     done = subprocess.run([sys.executable, "-P", "-m", __name__], input=pickle.dumps(job), capture_output=True)
     if done.returncode:
         return Compiled(

@@ -1,22 +1,20 @@
-"""What a binary's kernels take of a GPU, and whether that GPU could launch them. Needs no GPU."""
+"""What a binary's kernels take of a GPU."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from warptune.tasks.compilers.jobs import CompileJob
-from warptune.tasks.core.devices import Device, typical_gpu
-from warptune.tasks.platforms.cuda.compiler import elf, nvrtc
 from warptune.tasks.spec.solvers import Launch
 
-# The compute capabilities whose limits the CUDA programming guide gives. They differ only in shared memory.
-_KNOWN = frozenset({70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121})
-_MAX_GRID, _MAX_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
-_MAX_THREADS, _MAX_REGISTERS = 1024, 65536  # per block
-_REGISTER_UNIT, _THREAD_UNIT = 8, 128  # a thread gets registers in eights, and a block for four warps at a time
+
+class KernelUsage(NamedTuple):
+    registers: int  # per thread
+    spill_bytes: int  # a thread's local memory: spilled registers, and arrays that could not be held in registers
+    shared_bytes: int  # per block, before what a launch adds
+    max_threads: int | None = None  # by __launch_bounds__
+    threads: int | None = None  # per block, if the compiler and not the launch decides, as in Triton
 
 
-Kernels = Mapping[str, elf.Kernel]  # by entry
+Kernels = Mapping[str, KernelUsage]  # by entry
 
 
 class Resources(NamedTuple):
@@ -27,62 +25,8 @@ class Resources(NamedTuple):
     shared_bytes: int | None = None  # static and dynamic
 
 
-def kernels_in(job: CompileJob, binary: bytes | None) -> Kernels:
-    """Read from the cubin itself, so that one from the cache tells as much as a new one."""
-    if binary is None or job.kind != "cuda" or job.command is not None:
-        return {}
-    symbols, cubin = nvrtc.unpack(binary)
-    found = elf.kernels(cubin, typical_gpu(job.target).capability)
-    threads, dynamic_bytes = map(int, symbols[""].split()[:2]) if job.is_triton else (None, 0)
-    return {
-        entry: kernel._replace(shared_bytes=kernel.shared_bytes + dynamic_bytes, threads=threads)
-        for entry in job.entries
-        if (kernel := found.get(symbols[entry]))
-    }
-
-
 def resources_of(kernels: Kernels, launches: Sequence[Launch]) -> Resources:
     used = [(kernel, launch) for launch in launches if (kernel := kernels.get(launch.entry or ""))]
     each = [(kernel.registers, kernel.spill_bytes, kernel.shared_bytes + launch.shared) for kernel, launch in used]
     # A launch may ask for any amount, and the perf-db's column must hold it.
     return Resources(*(min(max(0, *amounts), 2**63 - 1) for amounts in zip(*each, strict=True)))
-
-
-def has_known_limits(device: Device) -> bool:
-    return device.capability in _KNOWN
-
-
-def launch_refusal(device: Device, kernels: Kernels, launches: Sequence[Launch]) -> str:
-    """Why the driver is certain to refuse one of these launches. Empty if it is not, or if we cannot tell."""
-    if has_known_limits(device):
-        for launch in launches:
-            if (kernel := kernels.get(launch.entry or "")) and (why := _refusal(device, kernel, launch)):
-                return f"{launch.entry} cannot launch on {device.arch}: {why}."
-    return ""
-
-
-def _refusal(device: Device, kernel: elf.Kernel, launch: Launch) -> str:
-    """Numbers have no commas, so that causes which differ only in their digits are grouped."""
-    if kernel.threads and 0 in launch.grid:
-        return ""  # Triton skips an empty grid
-    block = (kernel.threads, 1, 1) if kernel.threads else launch.block
-    threads, shared_bytes = math.prod(block), kernel.shared_bytes + launch.shared
-    if threads > _MAX_THREADS:
-        return f"its block has {threads} threads, and the most is {_MAX_THREADS}"
-    for name, sizes, limits in (("block", block, _MAX_BLOCK), ("grid", launch.grid, _MAX_GRID)):
-        for axis, size, limit in zip("xyz", sizes, limits, strict=True):
-            if not 1 <= size <= limit:
-                return f"its {name}'s {axis} is {size}, and must be from 1 to {limit}"
-    if kernel.max_threads and threads > kernel.max_threads:
-        return f"its block has {threads} threads, and its __launch_bounds__ allow {kernel.max_threads}"
-    if launch.shared < 0:
-        return f"it asks for {launch.shared} bytes of shared memory"
-    if shared_bytes > device.shared_bytes:
-        return f"it needs {shared_bytes} bytes of shared memory, and a block can have {device.shared_bytes}"
-    if (needed := _round_up(kernel.registers, _REGISTER_UNIT) * _round_up(threads, _THREAD_UNIT)) > _MAX_REGISTERS:
-        return f"{threads} threads of {kernel.registers} registers take {needed}, and a block can have {_MAX_REGISTERS}"
-    return ""
-
-
-def _round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit

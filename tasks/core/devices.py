@@ -1,29 +1,23 @@
 """The one place that names hardware, for writing results and for looking them up."""
 
-import contextlib
 import os
-import platform
 import re
-import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from typing import Literal
+from functools import lru_cache
 
-from warptune.tasks.platforms.cuda.driver import libcuda
+from warptune.tasks.core.errors import OptionError
+from warptune.tasks.core.platform import DEFAULT_GPU, HOST, UNKNOWN, Platform, all_kinds, find_platform, platform_of
+from warptune.tasks.core.platform import Kind as Kind
 
-Kind = Literal["cpu", "cuda"]
+Slot = tuple[Kind, str]  # one GPU of a node: its kind, and the value of that platform's visibility variable
 
-# By compute capability. A table, since kernels are also chosen and compiled on machines without the GPU.
-_SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
-_OTHER_SHARED_KIB = 99
-_TYPICAL_SMS = {"sm_75": 40, "sm_80": 108, "sm_86": 84, "sm_89": 128, "sm_100": 148}
-_ID = re.compile(r"(.*) \(([^ ]*), (\d{1,9}) (SMs|cores)\)")
+_ID = re.compile(r"(.*) \(([^()]*), (\d{1,9}) (\w+)\)", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    """A kind of hardware. A solver's functions get it if they have a parameter named `device`."""
+    """A model of hardware. A solver's functions get it if they have a parameter named `device`."""
 
     kind: Kind
     name: str
@@ -31,99 +25,79 @@ class Device:
     units: int  # SMs, or all of the machine's CPUs: an affinity mask must not change the id that results go by
 
     @property
+    def platform(self) -> Platform:
+        return platform_of(self.kind)
+
+    @property
     def id(self) -> str:
-        return f"{self.name} ({self.arch}, {self.units} {'SMs' if self.kind == 'cuda' else 'cores'})"
+        return f"{self.name} ({self.arch}, {self.units} {self.platform.unit})"
 
     @property
     def capability(self) -> int:
-        """90 for sm_90; 0 on a CPU."""
-        found = re.match(r"sm_(\d+)", self.arch)
-        return int(found[1]) if found else 0
+        """The compute capability: 90 for sm_90, and 0 on a CPU."""
+        return self.platform.capability(self.arch)
 
     @property
     def shared_bytes(self) -> int:
         """The most shared memory that one block can ask for; 0 on a CPU."""
-        return 1024 * _SHARED_KIB.get(self.capability, _OTHER_SHARED_KIB) if self.kind == "cuda" else 0
+        return self.platform.shared_bytes(self.arch)
+
+    @property
+    def compile_target(self) -> str:
+        """What its binaries run on: all devices of an architecture, or only the model that built them."""
+        return self.arch if self.platform.cross_compiles else f"{self.name} {self.arch}"
+
+
+@lru_cache(1024)
+def parse_device(id: str) -> Device:
+    """The reverse of `Device.id`. Another tool's bare name is taken for a typical GPU's."""
+    if not (found := _ID.fullmatch(id)):
+        return typical_device(DEFAULT_GPU, name=id)
+    name, arch, units, unit = found.groups()
+    platform = find_platform(lambda one: one.owns(arch, unit))
+    return Device(platform.kind if platform else UNKNOWN, name, arch, int(units))
+
+
+def is_gpu(id: str) -> bool:
+    return parse_device(id).platform.is_gpu
+
+
+def most_alike(ids: Iterable[str], others: Iterable[str]) -> list[str]:
+    """The `ids` of a kind that `others` has. Failing that, those that are a GPU or a CPU as one of `others` is."""
+    ids, others = list(ids), list(others)
+    kinds, sides = {parse_device(one).kind for one in others}, set(map(is_gpu, others))
+    return [one for one in ids if parse_device(one).kind in kinds] or [one for one in ids if is_gpu(one) in sides]
+
+
+def typical_device(kind: Kind, arch: str = "", name: str = "") -> Device:
+    """A stand-in for a GPU that is not here."""
+    platform = platform_of(kind)
+    arch = arch or platform.typical_arch
+    return Device(kind, name or platform.name, arch, platform.typical_units(arch))
 
 
 def typical_gpu(arch: str = "sm_90") -> Device:
-    """Stands in for a GPU that is not here."""
-    return Device("cuda", "GPU", arch, _TYPICAL_SMS.get(arch, 132))
+    """A stand-in for a GPU of an architecture, which decides its kind."""
+    platform = find_platform(lambda one: one.arch_pattern and re.fullmatch(one.arch_pattern, arch))
+    if platform is None:
+        raise OptionError(f"--arch must look like sm_90, not {arch!r}.")
+    return typical_device(platform.kind, arch)
 
 
-def device_of(id: str) -> Device | None:
-    """The reverse of `Device.id`. None for another tool's name."""
-    found = _ID.fullmatch(id)
-    return Device("cuda" if found[4] == "SMs" else "cpu", found[1], found[2], int(found[3])) if found else None
-
-
-@cache
-def cpu_properties() -> dict[str, str]:
-    """The first processor's lines of /proc/cpuinfo."""
-    try:
-        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    except OSError:
-        return {}
-    return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())}
+def devices_of(kind: Kind, may_initialise: bool = True) -> list[Device]:
+    """This process's devices of a kind, by ordinal. WARPTUNE_DEVICE_LABEL tells apart hardware of one name."""
+    label, found = os.environ.get("WARPTUNE_DEVICE_LABEL", "").split(), platform_of(kind).discover(may_initialise)
+    return [Device(kind, " ".join([*name.split(), *label]), arch, units) for name, arch, units in found]
 
 
 def cpu_device() -> Device:
-    properties = cpu_properties()
-    name = properties.get("model name") or f"CPU {properties.get('CPU part', platform.processor())}"
-    # Virtual machines give whole generations one name, so the model number is part of the architecture.
-    model = "-".join(properties[key] for key in ("cpu family", "model") if key in properties)
-    arch = "-".join(filter(None, (platform.machine(), model)))
-    return Device("cpu", _labelled(name), arch, os.cpu_count() or 1)
-
-
-def cuda_devices() -> list[Device]:
-    """The GPUs that this process may use, by ordinal. Initialises the driver, but creates no context."""
-    try:
-        return [_cuda_device(*gpu) for gpu in libcuda.gpus()]
-    except OSError:
-        return []
-
-
-def visible_gpus() -> tuple[str, ...]:
-    """For each of `cuda_devices`, the CUDA_VISIBLE_DEVICES that gives another process that GPU alone."""
-    count, visible = len(cuda_devices()), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return tuple(map(str, range(count))) if visible is None else tuple(map(str.strip, visible.split(",")[:count]))
+    return devices_of(HOST)[0]
 
 
 def local_devices() -> list[Device]:
-    """Each kind of device on this machine, GPUs first.
-
-    Leaves CUDA uninitialised, so that a user's program can still fork, or change CUDA_VISIBLE_DEVICES.
-    """
-    try:
-        if libcuda.is_initialised():
-            gpus = libcuda.gpus()
-        else:
-            gpus = _gpus_of_a_child(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
-    except OSError:
-        gpus = []
-    return [*(_cuda_device(*gpu) for gpu in dict.fromkeys(gpus)), cpu_device()]
+    """Each model of device on this machine, GPUs first. Initialises no driver, so that a program can still fork."""
+    return list(dict.fromkeys(one for kind in all_kinds() for one in devices_of(kind, may_initialise=False)))
 
 
-def _labelled(name: str) -> str:
-    """WARPTUNE_DEVICE_LABEL tells apart hardware that has one name, such as cards with and without a power cap."""
-    return " ".join([*name.split(), *os.environ.get("WARPTUNE_DEVICE_LABEL", "").split()])
-
-
-def _cuda_device(name: str, major: int, minor: int, units: int) -> Device:
-    return Device("cuda", _labelled(name), f"sm_{major}{minor}", units)
-
-
-@cache
-def _gpus_of_a_child(visible: str | None, order: str | None) -> list[libcuda.Gpu]:
-    """The arguments are the variables that decide the answer. They reach the child in its environment."""
-    import ast
-    import subprocess
-
-    # In a frozen or embedding program, `sys.executable` is that program.
-    if re.match("python|pypy", Path(sys.executable or "").name):
-        with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError, SyntaxError):
-            command = [sys.executable, "-S", "-P", libcuda.__file__]
-            child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60)
-            return list(ast.literal_eval(child.stdout.rpartition(b"\n")[2].decode()))
-    return libcuda.gpus()
+def gpu_slots(kinds: Iterable[Kind]) -> tuple[Slot, ...]:
+    return tuple((kind, slot) for kind in kinds if platform_of(kind).is_gpu for slot in platform_of(kind).slots())

@@ -1,7 +1,7 @@
 """A script, with no imports of ours, that stands between warptune and an outside program.
 
-keeper.py tree NOTES WORD...   runs a command, and kills all that it started once it ends or stdin closes
-keeper.py rank NOTES WORD...   runs one rank of a program on its own device, and notes how it ended
+supervisor.py tree NOTES WORD...   runs a command, and kills all that it started once it ends or stdin closes
+supervisor.py rank NOTES WORD...   runs one rank of a program on its own device, and notes how it ended
 """
 
 import ctypes
@@ -34,19 +34,18 @@ def supervise_tree(notes: str, words: list[str]) -> None:
 
 
 def supervise_rank(notes: str, words: list[str]) -> None:
-    with open(f"{notes}/seats") as file:
-        seats = file.read().splitlines()
+    with open(f"{notes}/placements") as file:
+        placements = file.read().splitlines()
     given = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "")
-    rank = int(given) if given.isdigit() else len(seats)
-    if len(seats) == 1:
+    rank = int(given) if given.isdigit() else len(placements)
+    if len(placements) == 1:
         rank = 0
-    elif rank >= len(seats):
-        return _note(f"{notes}/tree.error", f"the launcher gave no rank below {len(seats)} in {_RANK_VARIABLES}")
-    gpu, _, cpus = seats[rank].partition(" ")
-    os.environ.update(WARPTUNE_RANK=str(rank), WARPTUNE_RANKS=str(len(seats)))
+    elif rank >= len(placements):
+        return _note(f"{notes}/tree.error", f"the launcher gave no rank below {len(placements)} in {_RANK_VARIABLES}")
+    variables, _, cpus = placements[rank].partition("|")
+    os.environ.update(WARPTUNE_RANK=str(rank), WARPTUNE_RANKS=str(len(placements)))
     os.environ["WARPTUNE_SECTIONS"] = f"{notes}/{rank}.jsonl"
-    if gpu or cpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    os.environ.update(one.partition("=")[::2] for one in variables.split())
     if cpus:
         os.sched_setaffinity(0, map(int, cpus.split()))
         os.environ["OMP_NUM_THREADS"] = str(len(cpus.split()))

@@ -12,6 +12,7 @@ import numpy as np
 
 from warptune.tasks.core.errors import SetupError, SpecError
 from warptune.tasks.core.host import scratch_folder
+from warptune.tasks.core.platform import visibility
 from warptune.tasks.core.records import Section, Status
 from warptune.tasks.core.values import Values
 from warptune.tasks.programs import mpi
@@ -115,12 +116,17 @@ class ProgramSampler:
                 f"Set {_SHARED} to its absolute path where Ray starts on each node."
             )
 
+    def _placement_line(self, place: DeviceSlot) -> str:
+        """What the supervisor reads of one rank: its environment variables, and its CPUs."""
+        variables = visibility(self._arena.backend.device.kind, place.gpu) if place.gpu or place.cpus else {}
+        return f"{' '.join(map('='.join, variables.items()))}|{' '.join(map(str, place.cpus))}\n"
+
     def _lay_out(self, folder: Path, notes: Path) -> None:
         try:
             folder.mkdir()
             unpack(self._archive, folder)
             self._write_arguments(folder)
-            (notes / "seats").write_text("".join(f"{one.gpu} {' '.join(map(str, one.cpus))}\n" for one in self._places))
+            (notes / "placements").write_text("".join(map(self._placement_line, self._places)))
         except OSError as error:  # no config's fault
             variable = "TMPDIR" if len(set(self._hosts)) == 1 else _SHARED
             raise SetupError(

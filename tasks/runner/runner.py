@@ -191,7 +191,7 @@ class Runner:
         sampler = KernelSampler(self._kernel(solver, job, arena), arena, self._settings, self._watchdog, self._throttle)
         # A Python solver's first call may compile or load a library, which says nothing of its speed.
         if isinstance(solver, Python):
-            sampler.allow_first_call(FIRST_CALL_S if self._backend.device.kind == "cuda" else 0.0)
+            sampler.allow_first_call(FIRST_CALL_S if self._backend.device.platform.is_gpu else 0.0)
         elif leader_us is not None and not job.baseline:
             sampler.limit_by(leader_us)
         _check(sampler, arena, when)

@@ -8,6 +8,7 @@ from typing import Any
 
 from warptune.tasks.core.devices import Kind
 from warptune.tasks.core.errors import call_spec
+from warptune.tasks.core.platform import HOST
 from warptune.tasks.core.values import Scalar, Values
 from warptune.tasks.spec.solvers import Solver, as_scalar, callers_folder
 
@@ -24,7 +25,7 @@ class Command(Solver):
     build: Words | Callable[[Values, Values], Words] | None = None
     sources: Sequence[str | os.PathLike[str]] = ()
     ranks: int | Callable[[Values, Values], int] | None = None
-    device: Kind = "cpu"
+    device: Kind = HOST
     launcher: Callable[[list[str]], Words] | None = None
 
     def __post_init__(self) -> None:
@@ -38,8 +39,7 @@ class Command(Solver):
             isinstance(source, str | os.PathLike) for source in self.sources
         ):
             raise self.error(f"sources must be a list of paths, not {self.sources!r}.")
-        if self.device not in ("cpu", "cuda"):
-            raise self.error(f'device must be "cpu" or "cuda", not {self.device!r}.')
+        self._require_kind(self.device)
         if self.launcher and self.ranks is None:
             raise self.error("a launcher starts MPI ranks. Say how many with ranks=.")
         no_values = Values({})

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.errors import SpecError, call_spec, suggest
+from warptune.tasks.core.platform import Platform, all_kinds, is_kind, platform_of, platforms
 from warptune.tasks.core.values import Scalar, Values
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -76,6 +77,9 @@ class Solver:
     def runs_on(self, kind: Kind) -> bool:
         raise NotImplementedError
 
+    def platforms(self) -> list[Platform]:
+        return [platform for platform in platforms() if self.runs_on(platform.kind)]
+
     def ask(self, function: str, device: Device, *arguments: Values) -> Any:
         """Calls one of its functions, with the device if that takes one."""
         named = {"device": device} if function in self._take_device else {}
@@ -110,6 +114,11 @@ class Solver:
 
     def error(self, text: str) -> SpecError:
         return SpecError(f"solver {self.name!r}: {text}")
+
+    def _require_kind(self, device: object) -> None:
+        if not is_kind(device):
+            kinds = " or ".join(f'"{kind}"' for kind in sorted(all_kinds()))
+            raise self.error(f"device must be {kinds}, not {device!r}.")
 
     def _require_functions(self, *names: str) -> None:
         for name in names:
@@ -256,14 +265,14 @@ class Python(Solver):
         if not callable(self.call):
             raise self.error("call must be a function of (g, c, **arguments).")
         self._require_functions("gpu_call")
-        if self.device not in (None, "cpu", "cuda"):
-            raise self.error(f'device must be "cpu" or "cuda", not {self.device!r}.')
+        if self.device is not None:
+            self._require_kind(self.device)
 
     def runs_on(self, kind: Kind) -> bool:
-        return self.device in (None, kind)
+        return kind == self.device if self.device else platform_of(kind).arrays in ("numpy", "cupy")
 
     def call_on(self, kind: Kind) -> Callable[..., object]:
-        return self.gpu_call if kind == "cuda" and self.gpu_call else self.call
+        return self.gpu_call if self.gpu_call and platform_of(kind).arrays == "cupy" else self.call
 
 
 def defines_of(solver: Solver, function: Callable[[Values], object] | None, g: Values) -> Mapping[str, Any]:

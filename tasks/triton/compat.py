@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 DIVISOR = 16  # of the integers and addresses that Triton takes note of
+Target = tuple[str, int | str, int]  # the fields of a GPUTarget
 Specialisation = tuple[str, Any]  # a type and a hint, or `constexpr` and a value
 
 _COMPILER_OPTIONS = (
@@ -125,13 +126,13 @@ def specialiser(kernel: Any) -> Callable[[Mapping[str, Any]], list[Specialisatio
     return lambda arguments: binder(**arguments)[1]
 
 
-def compile_kernel(kernel: Any, capability: int, kinds: list[Specialisation], options: dict[str, Any]) -> Binary:
+def compile_kernel(kernel: Any, gpu: Target, kinds: list[Specialisation], options: dict[str, Any]) -> Binary:
     """What `JITFunction.run` does once it has looked at its arguments. It empties Triton's cache folder."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
 
-    target = GPUTarget("cuda", capability, 32)
+    target = GPUTarget(*gpu)
     constants = {name: value for name, (_, value) in zip(kernel.arg_names, kinds, strict=True)}
     options = options | {"debug": kernel.debug or triton.knobs.runtime.debug}
     parsed, signature, constexprs, hints = kernel._pack_args(make_backend(target), options, constants, kinds, options)
@@ -161,15 +162,15 @@ def as_warmup_argument(argument: object) -> Any:
     return MockTensor.wrap_dtype(argument)
 
 
-def compile_by_jit(kernel: Any, capability: int, /, *arguments: Any, **named: Any) -> Any:
+def compile_by_jit(kernel: Any, gpu: Target, /, *arguments: Any, **named: Any) -> Any:
     """Runs the JIT itself with no GPU. This process can launch no Triton kernel afterwards."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
     stand_in = types.SimpleNamespace(
-        get_current_device=lambda: capability,
+        get_current_device=lambda: gpu[1],
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_target=lambda: GPUTarget(*gpu),
     )
     driver.set_active(stand_in)
     return kernel.warmup(*arguments, grid=(1,), **named)

@@ -12,6 +12,7 @@ from functools import cache
 
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.core.errors import describe_exception
+from warptune.tasks.core.platform import platform_of
 from warptune.tasks.triton import compat, packing
 
 _PR_SET_PDEATHSIG = 1
@@ -38,7 +39,7 @@ def _compile(job: CompileJob) -> compat.Binary:
     given = {name: _specialisation(text) for name, text in job.macros}
     kinds = [given.pop(name) for name in kernel.arg_names]
     options = {name.removeprefix("-"): value for name, (_, value) in given.items()}
-    return compat.compile_kernel(kernel, int(job.target.removeprefix("sm_")), kinds, options)
+    return compat.compile_kernel(kernel, platform_of(job.kind).triton_target(job.target), kinds, options)
 
 
 def _specialisation(text: str) -> compat.Specialisation:

@@ -7,6 +7,7 @@ from typing import Any
 
 from warptune.tasks.core.devices import Kind
 from warptune.tasks.core.errors import suggest
+from warptune.tasks.core.platform import platform_of
 from warptune.tasks.core.values import Values
 from warptune.tasks.spec.solvers import Solver
 from warptune.tasks.triton import compat, compiler, packing
@@ -41,7 +42,7 @@ class Triton(Solver):
         return vars(self) | left_out | {"workspace": self.workspace and True}  # a rank asks only if there is one
 
     def runs_on(self, kind: Kind) -> bool:
-        return kind == "cuda"
+        return platform_of(kind).runs_triton
 
     def pack(self, name: str, value: object) -> str:
         try:

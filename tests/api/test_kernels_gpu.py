@@ -10,7 +10,7 @@ from support import stub_gpu
 from support.gpus import NEEDS_GPU, to_device
 from support.stub_gpu.torch import install_torch
 from warptune.kernels import bind
-from warptune.tasks.core.devices import cuda_devices
+from warptune.tasks.platforms.cuda.driver.devices import cuda_devices
 
 SOURCE = """extern "C" __global__ void scale(float* out, const float* x, float by, int n) {
   for (int i = threadIdx.x; i < n; i += blockDim.x) out[i] = by * x[i];

@@ -14,7 +14,7 @@ from support.tuned import publish, tuned
 PRELUDE = """
 import json, os, sys
 import warptune as wt
-from warptune.tasks.core.devices import cuda_devices
+from warptune.tasks.platforms.cuda.driver.devices import cuda_devices
 select = lambda **options: wt.load("tuned.json", **options).select("op", n=1)
 """
 SPEC = """

@@ -6,7 +6,7 @@ from support import builtins
 from support.gemm_cases import CUDA_CASES, NN, NT, ODD, TN, TT, config_of, shapes_of, unpruned
 from support.gpus import on_real_gpu
 from warptune.tasks.builtins.gemm import gemm
-from warptune.tasks.core.devices import cuda_devices
+from warptune.tasks.platforms.cuda.driver.devices import cuda_devices
 
 
 def skip_halves_on_old_gpus(shape):

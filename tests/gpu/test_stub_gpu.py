@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from support import stub_gpu
-from warptune.tasks.core.devices import cuda_devices
+from warptune.tasks.platforms.cuda.driver.devices import cuda_devices
 
 SOURCE = """
 __device__ int calls;

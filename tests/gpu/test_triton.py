@@ -11,7 +11,7 @@ from support.triton_kernels import EXAMPLE, Tensor, shift, shifting
 from warptune.kernels import bind
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.publish.gate import prepare
-from warptune.tasks.core.devices import cuda_devices
+from warptune.tasks.platforms.cuda.driver.devices import cuda_devices
 
 pytestmark = NEEDS_GPU
 

@@ -11,7 +11,7 @@ from support.stub_gpu import hooks
 from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.core.errors import SetupError
-from warptune.tasks.platforms.cuda.backend import require_cuda
+from warptune.tasks.platforms.cuda.driver.devices import require_cuda
 
 
 def _why_not():

@@ -25,6 +25,7 @@ from warptune.cli.views import rates
 from warptune.orchestrator.model.results import Rates
 from warptune.storage.lookup.published import read_published
 from warptune.storage.queries.diff import Change, ChangeKind, Diff, Fields, diff
+from warptune.tasks.core.devices import is_gpu
 from warptune.tasks.core.errors import OptionError, StorageError
 from warptune.tasks.core.records import Entry
 from warptune.tasks.core.values import as_key
@@ -95,8 +96,8 @@ def rivals(old: Set[str], new: Set[str]) -> dict[str, str]:
     if len(theirs) == len(ours) == 1:
         return {theirs[0]: ours[0]}
     pairs: dict[str, str] = {}
-    for is_gpu in (True, False):
-        alike = [[device for device in side if device.endswith(" SMs)") == is_gpu] for side in (theirs, ours)]
+    for of_gpus in (True, False):
+        alike = [[device for device in side if is_gpu(device) == of_gpus] for side in (theirs, ours)]
         if all(alike) and max(map(len, alike)) > 1:
             names = " with ".join(printable(" or ".join(side)) for side in alike)
             raise OptionError(

@@ -71,7 +71,7 @@ def _listed(values: Iterable[Scalar]) -> str:
 
 
 def _devices(solver: Solver) -> list[str]:
-    return [kind for kind in ("cuda", "cpu") if solver.runs_on(kind)]
+    return [platform.kind for platform in solver.platforms()]
 
 
 def _document(spec: str, operation: Operation) -> dict[str, Any]:

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.formats.filters import Filters, device_name, has_values, one_device, only
+from warptune.storage.formats.filters import Filters, has_values, one_device, only
 from warptune.storage.formats.imported import by_speed, imports_in
 from warptune.storage.formats.kernel_tuner.reader import HEADER, KERNEL_TUNER
 from warptune.storage.queries.selection import current_operations
+from warptune.tasks.core.devices import is_gpu, parse_device
 from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.records import Objective, OperationRecord, Status, Trial
 from warptune.tasks.core.values import as_text, from_key
@@ -103,7 +104,7 @@ def _as_ours(record: OperationRecord, trials: list[Trial]) -> tuple[dict[str, An
     sizes = [geometry[name] for name, field in record.fields.items() if field.type is int and field.default is None]
     header = {
         # Kernel Tuner's name for a CPU is that of the machine that it runs on.
-        "device_name": platform.processor() if record.device.endswith(" cores)") else device_name(record.device),
+        "device_name": parse_device(record.device).name if is_gpu(record.device) else platform.processor(),
         "kernel_name": record.name,
         "problem_size": sizes[0] if len(sizes) == 1 else sizes,
         "tune_params_keys": names,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from warptune.storage.lookup.arithmetic import OCTAVE
 from warptune.storage.lookup.published import entry_order
-from warptune.storage.lookup.resolver import is_gpu
 from warptune.storage.lookup.rules import METHODS, Rule, TreeNode
+from warptune.tasks.core.devices import is_gpu
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.records import Entry, OperationRecord

@@ -190,3 +190,7 @@ def _time_python(call: Callable[[], object], repeats: int) -> float:
 
 def _same_bytes(first: int, second: int, length: int) -> bool:
     return not _libc.memcmp(first, second, length)
+
+
+def open_backend(operations: object, solvers: object, scratch: Path, neighbours: int, former_bytes: int) -> CpuBackend:
+    return CpuBackend(scratch, neighbours)

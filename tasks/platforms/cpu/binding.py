@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from warptune.tasks.compilers.jobs import SourceTree
+from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.dtypes import is_bfloat16
 from warptune.tasks.core.errors import SetupError, SpecError
 from warptune.tasks.spec.parameters import ArgumentError, ArrayParameter, Parameter, ScalarParameter, describe
@@ -22,14 +22,19 @@ _ALIGNMENT = 256
 _libc = ctypes.CDLL(None)
 
 
-def converters(parameters: Sequence[Parameter], is_written: Callable[[str], bool]) -> list[Callable[[Any], Any]]:
-    return [
+def checked_call(
+    parameters: Sequence[Parameter], run: Callable[..., object], is_written: Callable[[str], bool]
+) -> Callable[[Sequence[Any]], object]:
+    converters = [
         one.convert if isinstance(one, ScalarParameter) else partial(_checked, one, is_written) for one in parameters
     ]
+    return lambda given: run(*[convert(value) for convert, value in zip(converters, given, strict=True)])
 
 
-def c_function(binary: bytes, entry: str, tree: SourceTree, parameters: Sequence[Parameter]) -> Callable[..., None]:
-    """It takes what `converters` give."""
+def compiled_function(
+    binary: bytes, job: CompileJob, launches: object, parameters: Sequence[Parameter], constants: object
+) -> Callable[..., None]:
+    entry, tree = job.entries[0], job.tree
     try:
         function = _load(binary)[entry]
     except AttributeError:
@@ -52,7 +57,7 @@ def _checked(parameter: ArrayParameter, is_written: Callable[[str], bool], given
 
 
 def _as_numpy(name: str, given: Any) -> Any:
-    """Never a copy, in which the results would be lost."""
+    """A NumPy view, and never a copy, in which the results would be lost."""
     if isinstance(given, np.ndarray):
         return np.asarray(given)
     torch = sys.modules.get("torch")
@@ -122,6 +127,6 @@ def _load(binary: bytes) -> ctypes.CDLL:
 
 
 def new_bytes(size: int) -> Any:
-    """Aligned as on a rank."""
+    """A workspace, aligned as on a rank."""
     padded = np.empty(size + _ALIGNMENT, np.uint8)
     return padded[-padded.ctypes.data % _ALIGNMENT :][:size]

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from warptune.tasks.builder.compile import Compiler
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
 from warptune.tasks.core.errors import SetupError
 
@@ -124,3 +125,6 @@ def _version(command: tuple[str, ...]) -> str:
         raise SetupError(f"the C compiler {command[0]} does not answer --version. Set CC to a working one.") from None
     # GCC starts with the name that it was called by, and `cc` and `gcc` are one compiler.
     return " ".join([re.sub(r"^\S+ \(", "gcc (", banner) if "Free Software" in output.stdout else banner, *command[1:]])
+
+
+COMPILER = Compiler(toolchain=toolchain, compile_job=compile_job, preprocess=preprocess, uses_threads=uses_openmp)

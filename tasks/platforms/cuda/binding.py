@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.errors import SetupError, SpecError, install_hint
-from warptune.tasks.platforms.cuda.backend import fitting_extra
 from warptune.tasks.platforms.cuda.context import Module
 from warptune.tasks.platforms.cuda.driver import libcuda
+from warptune.tasks.platforms.cuda.driver.devices import fitting_extra
 from warptune.tasks.platforms.cuda.steps import Step
 from warptune.tasks.runner.backend import LaunchError
 from warptune.tasks.spec.parameters import ArgumentError, ArrayParameter, Parameter, describe
@@ -33,7 +34,7 @@ class _ForeignStream:
 class OnGpu:
     """Checks the arguments, and calls `run` with CuPy arrays and NumPy scalars while their GPU is the current one."""
 
-    def __init__(self, parameters: Sequence[Parameter], run: Callable[..., object]) -> None:
+    def __init__(self, parameters: Sequence[Parameter], run: Callable[..., object], is_written: object) -> None:
         self._cupy, self._parameters, self._run = _cupy(), parameters, run
 
     def __call__(self, given: Sequence[Any]) -> None:
@@ -100,12 +101,12 @@ class Launcher:
     def __init__(
         self,
         binary: bytes,
-        arch: str,
+        job: CompileJob,
         launches: Sequence[Launch],
         parameters: Sequence[Parameter],
         constants: Mapping[str, str],
     ) -> None:
-        self._cuda, self._binary, self._arch, self._launches = _cupy().cuda, binary, arch, launches
+        self._cuda, self._binary, self._arch, self._launches = _cupy().cuda, binary, job.target, launches
         self._arrays = [(n, one.name) for n, one in enumerate(parameters) if isinstance(one, ArrayParameter)]
         names = [one.name for one in parameters]
         self._constants = {symbol: names.index(name) for symbol, name in constants.items()}
@@ -144,8 +145,11 @@ class Launcher:
         return self._steps[ordinal]
 
 
+checked_call, compiled_function = OnGpu, Launcher
+
+
 def new_bytes(size: int) -> Any:
-    """From the call's allocator, which hands freed memory only to later work on the same stream."""
+    """A workspace from the call's allocator, which hands freed memory only to later work on the same stream."""
     return _cupy().empty(size, "uint8")
 
 
@@ -156,7 +160,7 @@ def _torch_memory(cuda: Any, torch: Any, device: Any, size: int) -> Any:
 
 
 def _graph_memory(cuda: Any, size: int) -> Any:
-    """Never freed, since nothing says when the graph is."""
+    """Memory that is never freed, since nothing says when the graph is."""
     exchange_mode, mode = libcuda.library().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED_CAPTURE)
     exchange_mode(ctypes.byref(mode))  # the other modes forbid allocating
     try:
@@ -169,7 +173,7 @@ def _graph_memory(cuda: Any, size: int) -> Any:
 
 @cache
 def _module(cupy: Any, binary: bytes, ordinal: int) -> Module:
-    """A module belongs to the GPU that is current when it is loaded, which must be `ordinal`.
+    """Loads a binary on the current GPU, which must be `ordinal`.
 
     It is never unloaded, since a CUDA graph may hold its kernels.
     """

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from warptune.tasks.core.devices import cuda_devices
 from warptune.tasks.platforms.cpu.backend import CpuBackend
-from warptune.tasks.platforms.cuda.backend import CudaBackend, gpu_slot, require_driver
+from warptune.tasks.platforms.cuda.backend import CudaBackend
 from warptune.tasks.platforms.cuda.driver import libcuda
+from warptune.tasks.platforms.cuda.driver.devices import cuda_devices, gpu_slot, require_driver
 from warptune.tasks.platforms.cuda.driver.nvml import Monitor
 from warptune.tasks.platforms.cuda.timer import RACE_MARGIN
 from warptune.tasks.runner.backend import Backend, Telemetry
@@ -33,7 +33,7 @@ class GpuProgramBackend(CpuBackend):
 
 
 def gpu_backend(
-    operations: Iterable[Operation], solvers: Iterable[str], scratch: Path, neighbours: int = 1, former_bytes: int = 0
+    operations: Iterable[Operation], solvers: Iterable[str], scratch: Path, neighbours: int, former_bytes: int
 ) -> Backend:
     """`solvers`: the names of those that were chosen; none for all. See `CudaBackend` for `former_bytes`."""
     names = set(solvers)

@@ -11,7 +11,7 @@ from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.workload import make_workload
 from warptune.tasks.core.devices import Device, cpu_device
 from warptune.tasks.core.errors import OptionError, SetupError
-from warptune.tasks.platforms.cuda import backend
+from warptune.tasks.platforms.cuda.driver import devices, libcuda
 from warptune.tasks.spec.loading import load_spec
 
 H100, A100 = Device("cuda", "H100", "sm_90", 132), Device("cuda", "A100", "sm_80", 108)
@@ -19,9 +19,8 @@ H100, A100 = Device("cuda", "H100", "sm_90", 132), Device("cuda", "A100", "sm_80
 
 @pytest.fixture(autouse=True)
 def three_gpus(monkeypatch):
-    for module in (hardware, backend):
-        monkeypatch.setattr(module, "cuda_devices", lambda: [H100, H100, A100])
-    monkeypatch.setattr(backend, "driver_version", lambda: 13_000)
+    monkeypatch.setattr(libcuda, "gpus", lambda: [("H100", 9, 0, 132), ("H100", 9, 0, 132), ("A100", 8, 0, 108)])
+    monkeypatch.setattr(devices, "driver_version", lambda: 13_000)
 
 
 def chosen(**options):
@@ -31,7 +30,7 @@ def chosen(**options):
 
 
 def test_gpus_are_used_if_a_chosen_solver_can(monkeypatch):
-    monkeypatch.setattr(hardware, "require_cuda", lambda: None)
+    monkeypatch.setattr(devices, "require_cuda", lambda: None)
 
     assert chosen() == ([H100, A100], "gemm: skipped the solver blocked, which needs the CPU (--device cpu or all).")
     assert chosen(ranks=2)[0] == [H100]
@@ -51,10 +50,10 @@ def test_what_needs_no_gpu_asks_for_an_architecture_when_there_is_none(monkeypat
 
 
 def test_a_machine_with_a_gpu_but_without_the_extra_is_told_so(monkeypatch):
-    monkeypatch.setattr(backend.importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setattr(devices.importlib.util, "find_spec", lambda _: None)
 
-    devices, notes = chosen()
-    assert devices == [cpu_device()] and "the `cuda` extra is missing" in notes
+    found, notes = chosen()
+    assert found == [cpu_device()] and "the `cuda` extra is missing" in notes
     with pytest.raises(SetupError, match="the `cuda` extra is missing"):
         chosen(device="cuda")
 

@@ -39,14 +39,14 @@ def selected(db):
 
 
 def without_a_compiler_for(name):
-    build = planner.Build
+    build = planner.make_build
 
     def refusing(operation, solver, device):
         if solver.name == name:
             raise SetupError("no compiler")
         return build(operation, solver, device)
 
-    return mock.patch.object(planner, "Build", refusing)
+    return mock.patch.object(planner, "make_build", refusing)
 
 
 @pytest.mark.parametrize("strategy", ["auto", "random", "exhaustive"])

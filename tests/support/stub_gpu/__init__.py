@@ -83,9 +83,8 @@ def install(monkeypatch, **settings):
 
     from support.stub_gpu import hooks
     from support.stub_gpu.machine import Machine
-    from warptune.tasks.core import devices
     from warptune.tasks.platforms.cuda import binding as gpu
-    from warptune.tasks.platforms.cuda import context
+    from warptune.tasks.platforms.cuda import context, platform
 
     if not importlib.util.find_spec("cupy"):
         pytest.skip("CuPy is not installed")
@@ -102,7 +101,7 @@ def install(monkeypatch, **settings):
         monkeypatch.setattr(hooks, "machine", Machine(Settings(gpus=_MOST_GPUS), scratch))
         _reset_cupy()
     hooks.machine = Machine(Settings(**settings), folder.name)
-    for module, name in [(gpu, "_module"), (devices, "_gpus_of_a_child")]:
+    for module, name in [(gpu, "_module"), (platform, "_gpus_of_a_child")]:
         monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
     monkeypatch.setattr(context, "compile_helpers", _cached(context.compile_helpers))
     hooks.simulate_time(monkeypatch.setattr)

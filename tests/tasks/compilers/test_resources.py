@@ -6,12 +6,11 @@ import pytest
 from cuda.pathfinder import find_nvidia_header_directory
 
 import warptune as wt
-from warptune.tasks.builder.compile import compile_once
-from warptune.tasks.builder.resources import Resources, kernels_in, launch_refusal, resources_of
+from warptune.tasks.builder.compile import compile_once, kernels_in, launch_refusal
+from warptune.tasks.builder.resources import KernelUsage, Resources, resources_of
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.platforms.cuda.compiler import nvrtc
-from warptune.tasks.platforms.cuda.compiler.elf import Kernel
 
 SOURCE = b"""
 extern __shared__ __align__(16) float dynamic[];
@@ -30,7 +29,7 @@ __global__ void __launch_bounds__(1024) spills(volatile float* x) {
 }
 """
 ENTRIES = ("plain", "fixed", "only_dynamic", "spills")
-SMALL = Kernel(registers=32, spill_bytes=0, shared_bytes=0)
+SMALL = KernelUsage(registers=32, spill_bytes=0, shared_bytes=0)
 
 # NVIDIA's own occupancy calculator: for each number of registers, the most threads with which a block still fits.
 OCCUPANCY = """
@@ -83,7 +82,7 @@ def test_the_systems_shared_memory_is_left_out_of_every_kind_of_cubin(flag):
 
 
 def test_a_config_takes_the_most_of_any_launch():
-    kernels = {"a": Kernel(40, 0, 100), "b": Kernel(32, 8, 0), "not launched": Kernel(255, 999, 999)}
+    kernels = {"a": KernelUsage(40, 0, 100), "b": KernelUsage(32, 8, 0), "not launched": KernelUsage(255, 999, 999)}
     launches = [wt.Launch(1, 1, 50, "a"), wt.Launch(1, 1, 120, "b")]
     assert resources_of(kernels, launches) == Resources(registers=40, spill_bytes=8, shared_bytes=150)
     assert resources_of({}, launches) == resources_of(kernels, ()) == Resources(None, None, None)
@@ -96,16 +95,28 @@ def test_a_config_takes_the_most_of_any_launch():
         ({"block": (32, 32)}, {"block": (33, 32)}, "1056 threads"),
         ({"block": (1, 1, 64)}, {"block": (1, 1, 65)}, "block's z is 65"),
         ({"block": 1}, {"block": 0}, "block's x is 0"),
-        ({"grid": 0, "kernel": Kernel(8, 0, 0, threads=128)}, {"grid": 0}, "grid's x is 0"),
+        ({"grid": 0, "kernel": KernelUsage(8, 0, 0, threads=128)}, {"grid": 0}, "grid's x is 0"),
         ({"grid": 2**31 - 1}, {"grid": 2**31}, "grid's x"),
         ({"grid": (1, 65535)}, {"grid": (1, 65536)}, "grid's y is 65536"),
         ({"grid": (1, 1, 65535)}, {"grid": (1, 1, 65536)}, "grid's z is 65536"),
         ({"shared": 0}, {"shared": -1}, "-1 bytes"),
         ({"shared": 232_448}, {"shared": 232_449}, "232449 bytes of shared memory"),
         ({"shared": 101_376, "arch": "sm_89"}, {"shared": 101_377, "arch": "sm_89"}, "can have 101376"),
-        ({"shared": 232_000, "kernel": Kernel(8, 0, 448)}, {"shared": 232_000, "kernel": Kernel(8, 0, 449)}, "232449"),
-        ({"block": (8, 12), "kernel": Kernel(8, 0, 0, 96)}, {"block": 97, "kernel": Kernel(8, 0, 0, 96)}, "allow 96"),
-        ({"kernel": Kernel(64, 0, 0, threads=1024)}, {"kernel": Kernel(65, 0, 0, threads=1024)}, "65 registers"),
+        (
+            {"shared": 232_000, "kernel": KernelUsage(8, 0, 448)},
+            {"shared": 232_000, "kernel": KernelUsage(8, 0, 449)},
+            "232449",
+        ),
+        (
+            {"block": (8, 12), "kernel": KernelUsage(8, 0, 0, 96)},
+            {"block": 97, "kernel": KernelUsage(8, 0, 0, 96)},
+            "allow 96",
+        ),
+        (
+            {"kernel": KernelUsage(64, 0, 0, threads=1024)},
+            {"kernel": KernelUsage(65, 0, 0, threads=1024)},
+            "65 registers",
+        ),
     ],
 )
 def test_each_limit_is_exact_and_holds_only_where_it_is_known(fits, does_not, cause):
@@ -121,5 +132,5 @@ def test_the_limit_on_registers_is_that_of_the_occupancy_calculator(tmp_path):
 
     assert len(lines) == 5 * 255
     for major, registers, threads in (map(int, line.split()) for line in lines):
-        kernel, arch = Kernel(registers, 0, 0), f"sm_{major}0"
+        kernel, arch = KernelUsage(registers, 0, 0), f"sm_{major}0"
         assert not refusal(kernel, arch, block=threads) and refusal(kernel, arch, block=threads + 1)

@@ -15,6 +15,7 @@ from warptune.tasks.compilers.jobs import Compiled
 from warptune.tasks.core import versions
 from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.core.errors import SetupError, VersionWarning
+from warptune.tasks.platforms.cuda import doctor as cuda_doctor
 from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.triton import compiler as triton
 
@@ -83,11 +84,11 @@ def test_doctor_says_whether_a_newer_triton_passed_and_a_pass_is_remembered(monk
 @pytest.mark.slow
 def test_doctor_says_whether_a_newer_nvrtc_passed(monkeypatch):
     def examine():
-        return doctor.examine("NVRTC", lambda: doctor._nvrtc([typical_gpu()]))
+        return doctor.examine("NVRTC", lambda: cuda_doctor._nvrtc([typical_gpu()]))
 
     older = dataclasses.replace(versions.NVRTC, oldest="11.0", newest="11.8", admitted=set())
     monkeypatch.setattr(nvrtc, "NVRTC", older)
-    monkeypatch.setattr(doctor, "NVRTC", older)
+    monkeypatch.setattr(cuda_doctor, "NVRTC", older)
     with monkeypatch.context() as patch:
         patch.setattr(compile, "compile_apart", mock.Mock(side_effect=[Compiled(b"one"), Compiled(b"other")]))
         assert "different binary each time" in examine().detail

@@ -12,7 +12,7 @@ from support.gpus import to_device
 from warptune.kernels import bind
 from warptune.tasks.builder.builds import make_build
 from warptune.tasks.compilers.cache import BinaryCache
-from warptune.tasks.core.devices import cpu_device, device_of, typical_gpu
+from warptune.tasks.core.devices import cpu_device, parse_device, typical_gpu
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.platforms.cuda.compiler.elf import variable_sizes
@@ -128,7 +128,7 @@ def test_functions_get_the_device_if_they_name_it():
 
 @pytest.mark.parametrize("device", [cpu_device(), typical_gpu(), wt.Device("cuda", "A (B, 3 SMs) C", "sm_120", 7)])
 def test_a_device_is_known_from_its_name(device):
-    assert device_of(device.id) == device
+    assert parse_device(device.id) == device
 
 
 @pytest.fixture

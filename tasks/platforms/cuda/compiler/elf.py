@@ -5,6 +5,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from warptune.tasks.builder.resources import KernelUsage
+
 _SECTION = struct.Struct("<II16xQQI20x")  # name, type, offset, size, link
 _SYMBOL = struct.Struct("<IB11xQ")  # name, info, size
 _ATTRIBUTE = struct.Struct("<BBH")  # format, kind, and its value or the length of what follows
@@ -12,14 +14,6 @@ _EXECUTABLE, _SYMBOL_TABLE, _FUNCTION = 2, 2, 2
 _HAS_LENGTH = 4
 _MAX_THREADS, _FRAME_SIZE, _REGISTERS = 0x05, 0x11, 0x2F  # EIATTR_*, as `cuobjdump -elf` prints them
 _RESERVED_SHARED_BYTES, _RESERVED_FROM = 1024, 90  # the system's, which ptxas adds to a kernel's own from sm_90 on
-
-
-class Kernel(NamedTuple):
-    registers: int  # per thread
-    spill_bytes: int  # a thread's local memory: spilled registers, and arrays that could not be held in registers
-    shared_bytes: int  # per block, before what a launch adds
-    max_threads: int | None = None  # by __launch_bounds__
-    threads: int | None = None  # per block, if the compiler and not the launch decides, as in Triton
 
 
 class _Section(NamedTuple):
@@ -40,7 +34,7 @@ def variable_sizes(cubin: bytes) -> dict[str, int]:
     return {one.name: one.size for one in _symbols(cubin, _sections(cubin)) if one.size and not one.is_function}
 
 
-def kernels(cubin: bytes, capability: int) -> dict[str, Kernel]:
+def kernels(cubin: bytes, capability: int) -> dict[str, KernelUsage]:
     """The functions for which the cubin gives a number of registers, by symbol."""
     listed = _sections(cubin)
     sections, symbols = {section.name: section for section in listed}, _symbols(cubin, listed)
@@ -54,7 +48,7 @@ def kernels(cubin: bytes, capability: int) -> dict[str, Kernel]:
     for name, registers in stated[_REGISTERS].items():
         shared = sections.get(f".nv.shared.{name}")
         bounds = dict(_attributes(cubin, sections.get(f".nv.info.{name}"))).get(_MAX_THREADS)
-        found[name] = Kernel(
+        found[name] = KernelUsage(
             registers=registers,
             spill_bytes=stated[_FRAME_SIZE].get(name, 0),
             shared_bytes=max(0, shared.size - reserved) if shared else 0,

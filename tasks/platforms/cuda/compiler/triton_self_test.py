@@ -48,7 +48,9 @@ def check() -> None:
         raise SetupError(f"a small kernel does not compile: {ours.log.splitlines()[0]}")
 
     array = types.SimpleNamespace(dtype=tl.float32, data_ptr=lambda: 0)
-    jitted = compat.compile_by_jit(probe, 90, array, *_SCALARS.values(), **_CONFIG)
+    jitted = compat.compile_by_jit(
+        probe, build.device.platform.triton_target(build.device.arch), array, *_SCALARS.values(), **_CONFIG
+    )
     if nvrtc.unpack(ours.binary)[1] != compat.binary_of(jitted).cubin:
         raise SetupError("a small kernel's binary differs from the JIT's")
 

@@ -8,7 +8,7 @@ from support import stub_gpu
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.platforms.cuda import backend
 from warptune.tasks.platforms.cuda.compiler import nvrtc
-from warptune.tasks.platforms.cuda.driver import nvml
+from warptune.tasks.platforms.cuda.driver import devices, nvml
 
 
 @pytest.mark.parametrize(
@@ -28,10 +28,10 @@ def test_drivers_floor_follows_the_compiler(monkeypatch, driver, version, arch, 
     monkeypatch.setattr(nvrtc, "version", lambda: version)
     monkeypatch.setattr(nvrtc, "supports", lambda arch: arch != "sm_70" or version < (13, 0))
     if message is None:
-        assert backend.require_cuda() is None
+        assert devices.require_cuda() is None
     else:
         with pytest.raises(SetupError, match=message):
-            backend.require_cuda()
+            devices.require_cuda()
 
 
 @pytest.mark.parametrize("is_freed", [True, False])
@@ -56,7 +56,7 @@ def test_mig_instance_ignores_other_tenants_and_has_no_energy(monkeypatch, in_ou
     import pynvml
 
     (card,) = stub_gpu.install(monkeypatch).gpus
-    backend.require_cuda()
+    devices.require_cuda()
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMigMode", lambda handle: [1, 1])
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {card.uuid.replace("GPU", "MIG"): "ours"}.__getitem__)
     monkeypatch.setattr(

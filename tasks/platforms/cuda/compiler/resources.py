@@ -1,0 +1,79 @@
+"""What a binary's kernels take of a GPU, and whether that GPU could launch them. Needs no GPU."""
+
+import math
+from collections.abc import Sequence
+
+from warptune.tasks.builder.compile import Compiler
+from warptune.tasks.builder.resources import Kernels, KernelUsage
+from warptune.tasks.compilers.jobs import CompileJob
+from warptune.tasks.core.devices import Device
+from warptune.tasks.core.platform import platform_of
+from warptune.tasks.platforms.cuda.compiler import elf, nvrtc
+from warptune.tasks.spec.solvers import Launch
+
+# The compute capabilities whose limits the CUDA programming guide gives. They differ only in shared memory.
+_KNOWN = frozenset({70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121})
+_MAX_GRID, _MAX_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
+_MAX_THREADS, _MAX_REGISTERS = 1024, 65536  # per block
+_REGISTER_UNIT, _THREAD_UNIT = 8, 128  # a thread gets registers in eights, and a block for four warps at a time
+
+
+def kernels_in(job: CompileJob, binary: bytes) -> Kernels:
+    """Reads the cubin itself, so that one from the cache tells as much as a new one."""
+    symbols, cubin = nvrtc.unpack(binary)
+    found = elf.kernels(cubin, platform_of(job.kind).capability(job.target))
+    threads, dynamic_bytes = map(int, symbols[""].split()[:2]) if job.is_triton else (None, 0)
+    return {
+        entry: kernel._replace(shared_bytes=kernel.shared_bytes + dynamic_bytes, threads=threads)
+        for entry in job.entries
+        if (kernel := found.get(symbols[entry]))
+    }
+
+
+def launch_refusal(device: Device, kernels: Kernels, launches: Sequence[Launch]) -> str:
+    """Why the driver is certain to refuse one of these launches. Empty if it is not, or if we cannot tell."""
+    if device.capability in _KNOWN:
+        for launch in launches:
+            if (kernel := kernels.get(launch.entry or "")) and (why := _refusal(device, kernel, launch)):
+                return f"{launch.entry} cannot launch on {device.arch}: {why}."
+    return ""
+
+
+def _refusal(device: Device, kernel: KernelUsage, launch: Launch) -> str:
+    """Why one launch would be refused. Numbers have no commas, so that like causes are grouped."""
+    if kernel.threads and 0 in launch.grid:
+        return ""  # Triton skips an empty grid
+    block = (kernel.threads, 1, 1) if kernel.threads else launch.block
+    threads, shared_bytes = math.prod(block), kernel.shared_bytes + launch.shared
+    if threads > _MAX_THREADS:
+        return f"its block has {threads} threads, and the most is {_MAX_THREADS}"
+    for name, sizes, limits in (("block", block, _MAX_BLOCK), ("grid", launch.grid, _MAX_GRID)):
+        for axis, size, limit in zip("xyz", sizes, limits, strict=True):
+            if not 1 <= size <= limit:
+                return f"its {name}'s {axis} is {size}, and must be from 1 to {limit}"
+    if kernel.max_threads and threads > kernel.max_threads:
+        return f"its block has {threads} threads, and its __launch_bounds__ allow {kernel.max_threads}"
+    if launch.shared < 0:
+        return f"it asks for {launch.shared} bytes of shared memory"
+    if shared_bytes > device.shared_bytes:
+        return f"it needs {shared_bytes} bytes of shared memory, and a block can have {device.shared_bytes}"
+    if (needed := _round_up(kernel.registers, _REGISTER_UNIT) * _round_up(threads, _THREAD_UNIT)) > _MAX_REGISTERS:
+        return f"{threads} threads of {kernel.registers} registers take {needed}, and a block can have {_MAX_REGISTERS}"
+    return ""
+
+
+def _round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+COMPILER = Compiler(
+    toolchain=nvrtc.toolchain,
+    compile_job=nvrtc.compile_job,
+    changes_folder=True,
+    supports=nvrtc.supports,
+    target_flags=nvrtc.target_flags,
+    tests_features=nvrtc.tests_features,
+    kernels_in=kernels_in,
+    knows_limits=lambda device: device.capability in _KNOWN,
+    launch_refusal=launch_refusal,
+)

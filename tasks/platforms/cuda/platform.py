@@ -1,0 +1,69 @@
+"""NVIDIA's GPUs."""
+
+import contextlib
+import os
+import re
+import sys
+from functools import cache
+from pathlib import Path
+
+from warptune.tasks.core.platform import Hardware, Lazy, Platform
+from warptune.tasks.platforms.cuda.driver import libcuda
+
+# By compute capability. A table, since kernels are also chosen and compiled on machines without the GPU.
+_SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+_OTHER_SHARED_KIB = 99
+_TYPICAL_SMS = {"sm_75": 40, "sm_80": 108, "sm_86": 84, "sm_89": 128, "sm_100": 148}
+
+
+class CudaPlatform(Platform):
+    product, unit, visibility_variable = "NVIDIA GPU", "SMs", "CUDA_VISIBLE_DEVICES"
+    arch_pattern, typical_arch = r"sm_[0-9]{2,3}", "sm_90"
+    is_ray_gpu = runs_triton = measures_energy = True
+
+    compiler = Lazy(f"{__package__}.compiler.resources:COMPILER")
+    binding = Lazy(f"{__package__}.binding")
+    open_backend = Lazy(f"{__package__}.programs:gpu_backend")
+    check = Lazy(f"{__package__}.doctor:check")
+    require = Lazy(f"{__package__}.driver.devices:require_cuda")
+
+    def discover(self, may_initialise: bool = True) -> list[Hardware]:
+        try:
+            if may_initialise or libcuda.is_initialised():
+                gpus = libcuda.gpus()
+            else:
+                gpus = _gpus_of_a_child(os.environ.get(self.visibility_variable), os.environ.get("CUDA_DEVICE_ORDER"))
+        except OSError:
+            return []
+        return [(name, f"sm_{major}{minor}", units) for name, major, minor, units in gpus]
+
+    def preload(self) -> None:
+        import cupy  # noqa: F401
+
+    def typical_units(self, arch: str) -> int:
+        return _TYPICAL_SMS.get(arch, 132)
+
+    def capability(self, arch: str) -> int:
+        found = re.match(r"sm_(\d+)", arch)
+        return int(found[1]) if found else 0
+
+    def shared_bytes(self, arch: str) -> int:
+        return 1024 * _SHARED_KIB.get(self.capability(arch), _OTHER_SHARED_KIB)
+
+    def triton_target(self, arch: str) -> tuple[str, int, int]:
+        return "cuda", self.capability(arch), 32
+
+
+@cache
+def _gpus_of_a_child(visible: str | None, order: str | None) -> list[libcuda.Gpu]:
+    """Asks the driver from a child process. The arguments are the variables that decide its answer."""
+    import ast
+    import subprocess
+
+    # In a frozen or embedding program, `sys.executable` is that program.
+    if re.match("python|pypy", Path(sys.executable or "").name):
+        with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError, SyntaxError):
+            command = [sys.executable, "-S", "-P", libcuda.__file__]
+            child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60)
+            return list(ast.literal_eval(child.stdout.rpartition(b"\n")[2].decode()))
+    return libcuda.gpus()
