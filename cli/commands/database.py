@@ -44,7 +44,8 @@ def show(
     as_json: Json = False,
 ) -> None:
     """List the selected configs, or every trial."""
-    from warptune.cli.handlers.database.show import Query, show_sections, show_selected, show_trials
+    from warptune.cli.handlers.database.show import show_sections, show_selected, show_trials
+    from warptune.cli.views.filters import Query
 
     format = output_format(format, as_json, LISTINGS)
     if sections and (trials or runs or format == "csv"):
@@ -55,8 +56,8 @@ def show(
         from warptune.cli.handlers.measuring.watch import show_runs  # it imports the scheduler
 
         return show_runs(db, as_json=format == "json")
-    query = Query(operation=operation, device=device, where=where or [], format=format)
-    (show_sections if sections else show_trials if trials else show_selected)(db, query)
+    query = Query(db, operation, device, where or [])
+    (show_sections if sections else show_trials if trials else show_selected)(query, format)
 
 
 @app.command(epilog=examples("merge node1/perfdb node2/perfdb -o perfdb", "merge gfx90a68.HIP.fdb.txt -o perfdb"))
@@ -142,13 +143,9 @@ def report(
 ) -> None:
     """Draw speed-ups, rooflines and failures as one HTML page."""
     from warptune.cli.handlers.database.report import run
-    from warptune.cli.report.facts import ReportRequest
+    from warptune.cli.views.filters import Query
 
-    run(
-        ReportRequest(db=db, library=library, operation=operation, device=device, where=where or []),
-        path,
-        as_json=as_json,
-    )
+    run(Query(db, operation, device, where or []), library, path, as_json=as_json)
 
 
 @app.command(epilog=examples("lookup tuned.json gemm m=1024 n=700 k=512"))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from warptune.cli.terminal.text import shell_command, short_geometry
-from warptune.cli.views.filters import Filter
+from warptune.cli.terminal.text import short_geometry
+from warptune.cli.views.filters import Filter, Query
 from warptune.orchestrator.monitoring.run_list import RunReport, list_runs
 from warptune.orchestrator.monitoring.status import LivenessTracker
 from warptune.storage.db.perfdb import PerfDb
@@ -20,22 +20,6 @@ from warptune.tasks.core.values import Scalar, as_text, grouped
 
 MOST_TIMELINES = 4
 _LIBRARY = "library"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ReportRequest:
-    """The perf-db and the filters that `report` was given."""
-
-    db: str
-    library: str | None = None
-    operation: str | None = None
-    device: str | None = None
-    where: Sequence[str] = ()
-
-    @property
-    def filters(self) -> str:
-        given = [("--operation", self.operation), ("--device", self.device), *(("--where", one) for one in self.where)]
-        return shell_command(word for flag, value in given if value is not None for word in (flag, value))
 
 
 @dataclass(frozen=True)
@@ -66,7 +50,7 @@ class Subject:
 class ReportData:
     """Everything that the page shows."""
 
-    request: ReportRequest
+    query: Query
     library: str
     operations: Operations
     standings: Sequence[Standing]
@@ -82,16 +66,16 @@ class ReportData:
         return f"{operation} {short_geometry(geometry, record.fields if record else {})}".rstrip()
 
 
-def gather(db: PerfDb, request: ReportRequest) -> ReportData:
+def gather(db: PerfDb, query: Query, library: str | None) -> ReportData:
     live_runs = [] if db.snapshot else LivenessTracker(db.path).look()
     selection = Selection(db)
-    wanted = Filter(db, request.operation, request.device, request.where)
-    library = _library(db, selection.operations, request.library)
+    wanted = Filter(db, query)
+    library = _library(db, selection.operations, library)
     everything = standings(selection)
     kept = [one for one in everything if wanted.keeps(one.entry.operation, one.entry.device, one.key)]
     runs = [run for run in reversed(list_runs(db, live_runs)) if _concerns(run, wanted)]
     return ReportData(
-        request=request,
+        query=query,
         library=library,
         operations=selection.operations,
         standings=kept,

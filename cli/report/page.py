@@ -35,7 +35,7 @@ _MOST_DAMAGE = 10
 
 def page(facts: ReportData) -> Html:
     """Renders the whole report. The same rows give the same page."""
-    source = f"{facts.request.db} {facts.request.filters}".rstrip()
+    source = f"{facts.query.db} {facts.query.filters}".rstrip()
     titles = _TITLES if facts.runs or facts.standings or facts.outcomes.trials else {}
     with house_style():
         contents = {"rooflines": join(rooflines(facts)), "runs": join(runs(facts)), "failures": join(failures(facts))}
@@ -56,7 +56,7 @@ def page(facts: ReportData) -> Html:
 def headline(facts: ReportData) -> str:
     standings = facts.standings
     if not standings:
-        if facts.request.filters:
+        if facts.query.filters:
             return "No selected config fits the filters"
         return "No config is selected yet" if facts.runs or facts.damage else "This perf-db is empty"
     if (shares := _energy_shares(standings)) and all(one.entry.objective == Objective.ENERGY for one in standings):
@@ -127,7 +127,7 @@ def _alerts(facts: ReportData) -> Iterator[str]:
 
 def _remarks(facts: ReportData) -> Iterator[str]:
     entries = [one.entry for one in facts.standings]
-    if not facts.runs and not facts.request.filters:
+    if not facts.runs and not facts.query.filters:
         yield "Fill it with warptune tune or warptune merge."
     if missing := len(unsolved(facts)):
         yield f"Tried, but with no winner: {count(missing, 'geometry')}, listed under Failures."

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import NamedTuple
 
 from warptune.cli.terminal.output import warn_of
+from warptune.cli.terminal.text import shell_command
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.schema import TRIALS, WRONG
 from warptune.storage.lookup.resolver import matching_devices
@@ -17,6 +19,20 @@ from warptune.tasks.core.values import Scalar, from_key
 
 # Reading makes millions of objects and no cycles. At the default of 700, collecting takes a third of the time.
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+
+
+class Query(NamedTuple):
+    """The perf-db and the filters that a command was given."""
+
+    db: str
+    operation: str | None = None
+    device: str | None = None
+    where: Sequence[str] = ()
+
+    @property
+    def filters(self) -> str:
+        given = [("--operation", self.operation), ("--device", self.device), *(("--where", one) for one in self.where)]
+        return shell_command(word for flag, value in given if value is not None for word in (flag, value))
 
 
 @contextmanager
@@ -38,7 +54,8 @@ def collect_rarely() -> None:
 class Filter:
     """Narrows a perf-db's rows. An unknown name is an error, so that a typo does not read as an empty answer."""
 
-    def __init__(self, db: PerfDb, operation: str | None, device: str | None, where: Sequence[str]) -> None:
+    def __init__(self, db: PerfDb, query: Query) -> None:
+        _, operation, device, where = query
         self.is_set = operation is not None or device is not None or bool(where)
         records = [record for run in db.runs() for record in run.operations]
         subjects = {(record.name, record.device) for record in records}

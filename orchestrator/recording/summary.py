@@ -67,15 +67,14 @@ def rank_line(rank: RankSummary, sections: Mapping[str, float]) -> RankLine:
 
 
 def global_line(ranks: Sequence[RankSummary], measured: int, wall_s: float, setup_s: float) -> GlobalLine:
-    work = [sum(getattr(rank, name) for rank in ranks) for name in ("flops", "bytes", "points")]
     mean_busy_s = statistics.fmean(rank.busy_s for rank in ranks) if ranks else 0.0
     return GlobalLine(
         wall_s=wall_s,
         setup_s=setup_s,
         trials_per_s=measured / wall_s,
         imbalance=max(rank.busy_s for rank in ranks) / mean_busy_s - 1 if mean_busy_s else 0.0,
-        rates=Rates.of(work[0], work[1], work[2], wall_s),
-        rates_without_setup=Rates.of(work[0], work[1], work[2], wall_s - setup_s),
+        rates=_rates(ranks, wall_s),
+        rates_without_setup=_rates(ranks, wall_s - setup_s),
     )
 
 
@@ -149,6 +148,6 @@ def _imbalance(slowest: float, mean: float) -> float:
     return max(0.0, slowest / mean - 1) if mean else 0.0
 
 
-def _rates(sections: Sequence[Section], seconds: float) -> Rates:
-    flops, bytes, points = (sum(getattr(one, name) for one in sections) for name in ("flops", "bytes", "points"))
+def _rates(parts: Sequence[Section | RankSummary], seconds: float) -> Rates:
+    flops, bytes, points = (sum(getattr(one, name) for one in parts) for name in ("flops", "bytes", "points"))
     return Rates.of(flops, bytes, points, seconds)

@@ -58,15 +58,14 @@ class Scheduler:
         problem, ranks = state.problem, len(self._stages.window_of(state).ranks)
         solver, config = candidate or (problem.solvers[0], -1)
         seconds = max(_LEAST_COST_S, (state.residency.trial_s or 0.0) / max(1, ranks))
-        seconds += self._pipeline.compile_cost_s(
-            Compile(state.device_op.builds[solver], problem.defines[solver], config)
-        )
+        request = Compile(state.device_op.builds[solver], problem.defines[solver], config)
+        seconds += self._pipeline.compile_cost_s(request)
         return seconds if problem.budget is None else float(seconds**_COST_UNDER_A_BUDGET)
 
     def add_plan(self, plan: SearchPlan) -> None:
         self.plans.append(plan)
         self.states |= {state.problem: state for state in plan.states}
-        self._window(plan.device_op.record.device)
+        self.windows.setdefault(plan.device_op.record.device, Window(self.deadline))
 
     def admit(self, state: SearchState) -> None:
         """Takes on one of a plan's problems, once it has resumed."""
@@ -120,7 +119,7 @@ class Scheduler:
         self, number: int, info: RankInfo, now: float, node: str = "", shares_cores: bool = False
     ) -> None:
         rank = self.ranks[number] = Rank(number, info, now, node, shares_cores)
-        self._window(info.device.id).ranks.append(rank)
+        self.windows.setdefault(info.device.id, Window(self.deadline)).ranks.append(rank)
 
     def on_report(self, number: int, report: Report) -> None:
         rank = self.ranks[number]
@@ -183,11 +182,6 @@ class Scheduler:
             state.end(GeometryFailure(reason))
         for state in list(window.open):
             self._stages.close(state, GeometryFailure(reason))
-
-    def _window(self, device: str) -> Window:
-        if device not in self.windows:
-            self.windows[device] = Window(self.deadline)
-        return self.windows[device]
 
     def _window_of(self, rank: Rank) -> Window:
         return self.windows[rank.info.device.id]

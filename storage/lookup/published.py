@@ -126,6 +126,8 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except (ValueError, ShapesError) as error:
         raise StorageError(f"{name}: {str(error).removesuffix('.')}. {_REMEDY}") from None
+    except RecursionError:  # the parser just managed it, and describing the value did not
+        raise StorageError(f"{name}: a value is nested too deeply. {_REMEDY}") from None
 
 
 def _header(name: str, document: object) -> tuple[dict[str, PublishedOperation], dict[RuleKey, Any]]:

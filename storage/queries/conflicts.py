@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.scanner import batches, map_rows
@@ -47,18 +48,9 @@ def conflicts(selection: Selection) -> list[Conflict]:
         ranked = selection.verdicts(contest)
         if ranked and ranked[0].final.checked and not (is_confirmed(ranked) and all(one.upheld for one in ranked)):
             choice = ranked[0].choice
-            found.append(
-                Conflict(
-                    operation=contest.operation,
-                    device=contest.device,
-                    geometry=from_key(contest.geometry),
-                    cache=contest.cache,
-                    objective=contest.objective,
-                    solver=choice.solver if choice else None,
-                    config=from_key(choice.config) if choice else None,
-                    winners=tuple(map(_standing_winner, ranked)),
-                )
-            )
+            solver, config = (choice.solver, from_key(choice.config)) if choice else (None, None)
+            place: dict[str, Any] = contest._asdict() | {"geometry": from_key(contest.geometry)}
+            found.append(Conflict(**place, solver=solver, config=config, winners=tuple(map(_standing_winner, ranked))))
     return found
 
 

@@ -4,21 +4,21 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from warptune.cli.report.facts import ReportRequest, gather
+from warptune.cli.report.facts import gather
 from warptune.cli.terminal.output import Output
 from warptune.cli.terminal.text import count
-from warptune.cli.views.filters import opened
+from warptune.cli.views.filters import Query, opened
 from warptune.storage.fileio import replace_file
 from warptune.tasks.core.errors import OptionError
 
 _DOCTYPE = b"<!doctype html>"
 
 
-def run(request: ReportRequest, path: str, *, as_json: bool) -> None:
+def run(query: Query, library: str | None, path: str, *, as_json: bool) -> None:
     output = Output()
     _require_replaceable(path)
-    with opened(request.db) as db:
-        facts = gather(db, request)
+    with opened(query.db) as db:
+        facts = gather(db, query, library)
     os.environ.pop("MPLBACKEND", None)  # one that is not installed here, such as a notebook's, would fail the import
     from warptune.cli.report.page import figures, page
 

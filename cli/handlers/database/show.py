@@ -1,69 +1,113 @@
 """Runs `show`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from functools import lru_cache
+from typing import Any
 
+from warptune.cli.terminal.layout import INDENT, styled
 from warptune.cli.terminal.output import Output, warn
-from warptune.cli.views import entries, spreadsheet, trials
-from warptune.cli.views.filters import Filter, opened
+from warptune.cli.terminal.text import MISSING, choice, count, microjoules, microseconds, short_geometry
+from warptune.cli.views import entries, spreadsheet
+from warptune.cli.views.filters import Filter, Query, opened
 from warptune.storage.db.schema import RUNS, TRIALS, WRONG
-from warptune.storage.queries.selection import Selection, current_operations
+from warptune.storage.queries.selection import Operations, Selection, current_operations, is_stale
+from warptune.tasks.core.records import CacheMode, Trial
+from warptune.tasks.core.values import from_key
+
+_DETAIL_LINES = 5
+_NAMES = [field.name for field in fields(Trial)]
+_values = lru_cache(maxsize=4096)(from_key)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Query:
-    """The filters and output format of `show`."""
-
-    operation: str | None
-    device: str | None
-    where: Sequence[str]
-    format: str  # table, json or csv
-
-
-def show_selected(name: str, query: Query) -> None:
+def show_selected(query: Query, format: str) -> None:
     output = Output()
-    with opened(name) as db:
+    with opened(query.db) as db:
         selection = Selection(db)
-        wanted = Filter(db, query.operation, query.device, query.where)
+        wanted = Filter(db, query)
         selected = selection.entries(wanted.keeps if wanted.is_set else None)
-        if query.format == "json":
+        if format == "json":
             output.array(entry.to_json() for entry in selected)
-        elif query.format == "csv":
+        elif format == "csv":
             names = list(dict.fromkeys(field for entry in selected for field in entry.geometry))
             output.lines(spreadsheet.lines((entry.to_json() for entry in selected), spreadsheet.ENTRY_COLUMNS, names))
         else:
             output.lines(entries.selected(selected, selection.fields, output.width if output.is_terminal else None))
         if not selected:
             fitting = " that fit" if wanted.is_set else ""
-            warn(f"note: {name} has no selected configs{fitting}. `show --trials` lists what was tried.")
+            warn(f"note: {query.db} has no selected configs{fitting}. `show --trials` lists what was tried.")
 
 
-def show_sections(name: str, query: Query) -> None:
+def show_sections(query: Query, format: str) -> None:
     from warptune.orchestrator.recording.summary import breakdowns
 
     output = Output()
-    with opened(name) as db:
-        wanted = Filter(db, query.operation, query.device, query.where)
+    with opened(query.db) as db:
+        wanted = Filter(db, query)
         found = list(breakdowns(db, Selection(db).entries(wanted.keeps if wanted.is_set else None)))
-        if query.format == "json":
+        if format == "json":
             output.array(program.to_json() for program in found)
         else:
             output.lines(entries.program_lines(found, output.width))
         if not found:
-            warn(f"note: no selected config in {name} has sections. They come from wt.Command solvers.")
+            warn(f"note: no selected config in {query.db} has sections. They come from wt.Command solvers.")
 
 
-def show_trials(name: str, query: Query) -> None:
+def show_trials(query: Query, format: str) -> None:
     output = Output()
-    with opened(name) as db:
+    with opened(query.db) as db:
         operations = current_operations(db)
-        wanted = Filter(db, query.operation, query.device, query.where)
+        wanted = Filter(db, query)
         found = (one for one in db.trials(query.operation) if wanted.keeps(one.operation, one.device, one.geometry))
-        documents = (trials.to_json(trial, operations) for trial in found)
-        if query.format == "json":
+        documents = (_trial_to_json(trial, operations) for trial in found)
+        if format == "json":
             output.array(documents)
-        elif query.format == "csv":
+        elif format == "csv":
             output.lines(spreadsheet.lines(documents, spreadsheet.TRIAL_COLUMNS, list(wanted.fields)))
         else:
-            output.lines(trials.lines(found, operations))
+            output.lines(_trial_lines(found, operations))
         db.report_lost((RUNS, WRONG, TRIALS))
+
+
+def _trial_to_json(trial: Trial, operations: Operations) -> dict[str, Any]:
+    document = {name: getattr(trial, name) for name in _NAMES}
+    document.update(geometry=_values(trial.geometry), config=_values(trial.config), stale=_is_stale(trial, operations))
+    return document
+
+
+def _trial_lines(trials: Iterable[Trial], operations: Operations) -> Iterator[str]:
+    """Yields the lines of `show --trials` one trial at a time, since there may be millions."""
+    yield styled(f"{'status':13}  {'time':>8}  rank  operation, geometry, solver and config", "dim")
+    device = None
+    for trial in trials:
+        if trial.device != device:
+            device = trial.device
+            yield styled(f"on {device}", "bold")
+        yield _trial_line(trial, operations)
+        detail = trial.detail.expandtabs().splitlines()
+        yield from (INDENT + line for line in detail[:_DETAIL_LINES])
+        if len(detail) > _DETAIL_LINES:
+            yield f"{INDENT}... and {count(len(detail) - _DETAIL_LINES, 'more line')}, which --json gives"
+
+
+def _trial_line(trial: Trial, operations: Operations) -> str:
+    operation = operations.get((trial.operation, trial.device))
+    geometry = short_geometry(_values(trial.geometry), operation.fields if operation else {})
+    cache = "" if trial.cache == CacheMode.WARM else f"; {trial.cache}"
+    energy = f"; {microjoules(trial.energy_uj)}" if trial.energy_uj else ""
+    doubt = "; stale" if _is_stale(trial, operations) else "" if trial.checked else "; not checked by warptune"
+    return (
+        f"{trial.status:13}  {microseconds(trial.time_us):>8}  {MISSING if trial.rank is None else trial.rank:>4}  "
+        f"{trial.operation} {geometry}  {choice(trial.solver, _values(trial.config))}{cache}{energy}"
+        f"{_resources(trial)}{doubt}"
+    )
+
+
+def _resources(trial: Trial) -> str:
+    if trial.registers is None:
+        return ""
+    return f"; {trial.registers} registers, {trial.spill_bytes or 0:,} B spilled, {trial.shared_bytes or 0:,} B shared"
+
+
+def _is_stale(trial: Trial, operations: Operations) -> bool:
+    return is_stale(operations, trial.operation, trial.device, trial.solver, trial.build, trial.checked)

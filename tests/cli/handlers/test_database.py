@@ -6,7 +6,7 @@ import pytest
 
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run, wrong
 from warptune.cli.views import spreadsheet
-from warptune.cli.views.filters import Filter
+from warptune.cli.views.filters import Filter, Query
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.formats.registry import FORMATS
 from warptune.storage.queries.selection import Selection
@@ -177,7 +177,9 @@ def mixed(tmp_path_factory):
     ],
 )
 def test_filters(mixed, filters, sizes):
-    assert {entry.geometry["n"] for entry in Selection(mixed).entries(Filter(mixed, *filters).keeps)} == sizes
+    assert {
+        entry.geometry["n"] for entry in Selection(mixed).entries(Filter(mixed, Query("db", *filters)).keeps)
+    } == sizes
 
 
 @pytest.mark.parametrize(
@@ -191,7 +193,7 @@ def test_filters(mixed, filters, sizes):
 )
 def test_a_mistyped_filter_is_not_an_empty_answer(mixed, filters, message):
     with pytest.raises(OptionError, match=message):
-        Filter(mixed, *filters)
+        Filter(mixed, Query("db", *filters))
 
 
 @pytest.mark.parametrize("flags", [[], ["--trials"]])

@@ -8,8 +8,9 @@ import pytest
 
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run, wrong
 from warptune.cli.report import results
-from warptune.cli.report.facts import ReportRequest, gather
+from warptune.cli.report.facts import gather
 from warptune.cli.report.page import page
+from warptune.cli.views.filters import Query
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.merge import merge
 from warptune.storage.queries.standings import PeakSource
@@ -23,8 +24,8 @@ FIND_LINE = "64-56-56-3x3-64-56-56-{}-1x1-1x1-1x1-0-NCHW-FP32-F=ConvAsm3x3U:0.5,
 BOTH = operation(solvers=("tiled", "library"), builds={"tiled": "b1", "library": "b1"})
 
 
-def facts_of(db, **request):
-    return gather(PerfDb.open(db), ReportRequest(db="db", **request))
+def facts_of(db, library=None, **request):
+    return gather(PerfDb.open(db), Query("db", **request), library)
 
 
 def text_of(markup):

@@ -197,3 +197,13 @@ def test_programs_import_neither_numpy_nor_arrow():
     script = "import sys, warptune.storage.lookup.published; print({'numpy', 'pyarrow', 'ray'} & set(sys.modules))"
 
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("member", ['"choices": [%s]', '"default": %s'])
+def test_nesting_of_any_depth_is_refused_by_name(tmp_path, member):
+    path, most = tmp_path / "deep.json", sys.getrecursionlimit()
+    for depth in [*range(most - 150, most), 100_000]:
+        field = '{"type": "int", ' + member % ("[" * depth + "]" * depth) + "}"
+        path.write_text('{"format": 1, "operations": {"a": {"fields": {"m": ' + field + "}}}}")
+        with pytest.raises(StorageError, match=r"deep\.json"):
+            read_published(path)
