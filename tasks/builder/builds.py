@@ -38,8 +38,10 @@ class Build:
         self.constraint = Constraint(solver, self.space, device)
         self.default = self.space.index(solver.default) or 0
         references = (operation.reference, operation.gpu_reference if device.platform.arrays == "cupy" else None)
+        # Nothing where they are not used, so that those specs keep their builds.
+        extras = (*operation.check_arguments, *["allow_non_finite"] * operation.allow_non_finite)
         self._harness = Fingerprint(
-            operation.arguments, *references, operation.check, operation.rtol, operation.atol
+            operation.arguments, *references, operation.check, operation.rtol, operation.atol, *extras
         ).digest
         identity = self._read_solver(operation)
         self.id = digest(identity, self.toolchain, self._harness, Fingerprint(solver.workspace).digest)

@@ -1,4 +1,4 @@
-"""NumPy's questions about a dtype, answered for ml_dtypes' bfloat16 too, which NumPy takes for two opaque bytes."""
+"""NumPy's questions about a dtype, answered for ml_dtypes' types too, most of which NumPy takes for opaque bytes."""
 
 from typing import Any, TypeGuard
 
@@ -13,14 +13,21 @@ def kind_of(dtype: np.dtype[Any]) -> str:
     return "f" if is_bfloat16(dtype) else dtype.kind
 
 
+def number_kind(dtype: np.dtype[Any]) -> str:
+    """Like `dtype.kind`, for all of ml_dtypes' types too, and with "i" for every integer."""
+    if dtype.type.__module__ == "ml_dtypes":
+        return "i" if "int" in dtype.type.__name__ else "c" if "complex" in dtype.type.__name__ else "f"
+    return "i" if dtype.kind == "u" else dtype.kind
+
+
 def is_number(value: object) -> TypeGuard[np.generic]:
     """Whether it is a sized scalar that a kernel can take."""
     return isinstance(value, np.number | np.bool_) or (isinstance(value, np.generic) and is_bfloat16(value.dtype))
 
 
 def limits_of(dtype: np.dtype[Any]) -> Any:
-    """Like np.finfo."""
-    if not is_bfloat16(dtype):
+    """Like np.finfo. Its `dtype` is that of a complex number's parts."""
+    if dtype.type.__module__ != "ml_dtypes":
         return np.finfo(dtype)
     import ml_dtypes  # whoever made the dtype has loaded it already
 

@@ -166,7 +166,10 @@ class Arena:
         if not is_float(expected.dtype):
             return Comparison(frame.live[_DATA], frame.expected)
         real = as_reals(expected).dtype
-        return Comparison(frame.live[_DATA].view(real), frame.expected.view(real), tolerance.rtol, tolerance.atol)
+        got, wanted, shifts = frame.live[_DATA].view(real), frame.expected.view(real), tolerance.shifts
+        if shifts is not None:
+            shifts = self.backend.upload(as_bytes(shifts), writable=False).view(shifts.dtype)
+        return Comparison(got, wanted, tolerance.rtol, tolerance.atol, shifts)
 
     def _describe(self, failed: list[int]) -> str:
         """The device finds which comparisons fail; only then does the host look, to say how."""

@@ -2,6 +2,8 @@
 
 import gc
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.values import Values
 from warptune.tasks.runner.arena import Arena, shaped
 from warptune.tasks.runner.backend import Backend, DeviceArray
-from warptune.tasks.spec.dataset import Dataset, reference_arguments, with_results
+from warptune.tasks.spec.dataset import Dataset, with_results
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.tolerance import as_bytes
 
@@ -76,10 +78,13 @@ class ArenaCache:
         """The dataset with the results of `gpu_reference`, if it was left to this rank."""
         if dataset.expected:
             return dataset
+        return with_results(operation, g, dataset, partial(self._gpu_reference, operation, g))
+
+    def _gpu_reference(self, operation: Operation, g: Values, arguments: Mapping[str, Any]) -> object:
         assert operation.gpu_reference is not None
         on_device = {
             name: value if isinstance(value, np.generic) else shaped(self._backend.upload(as_bytes(value), True), value)
-            for name, value in reference_arguments(dataset).items()
+            for name, value in arguments.items()
         }
         try:
             results: object = call_spec(f"{operation.name}: gpu_reference", operation.gpu_reference, g, on_device)
@@ -87,4 +92,4 @@ class ArenaCache:
             self._backend.download(self._backend.upload(np.zeros(1, np.uint8), True))  # raises if it broke the device
         if isinstance(results, Mapping):
             results = {name: self._backend.download(value) for name, value in results.items()}
-        return with_results(operation, g, dataset, results)
+        return results

@@ -35,6 +35,7 @@ class Comparison:
     expected: DeviceArray
     rtol: float = 0.0
     atol: float = 0.0
+    shifts: DeviceArray | None = None  # uint16: an element's `atol` is larger by 2 to this power
 
 
 @dataclass(frozen=True, slots=True)

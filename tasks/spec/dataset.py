@@ -1,22 +1,38 @@
 """One geometry's arguments and what must become of them, on the host."""
 
 import copy
+import itertools
 import math
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from warptune.tasks.core.dtypes import is_number
+from warptune.tasks.core.dtypes import is_number, limits_of, number_kind
 from warptune.tasks.core.errors import SpecError, call_spec, describe_exception, suggest
 from warptune.tasks.core.host import usable_memory_bytes
 from warptune.tasks.core.values import Values
 from warptune.tasks.spec.operation import Operation, Out
-from warptune.tasks.spec.tolerance import Array, Tolerance, poison_for, tolerance_for
+from warptune.tasks.spec.scales import chunks
+from warptune.tasks.spec.tolerance import (
+    Array,
+    Tolerance,
+    as_reals,
+    fields_of,
+    is_float,
+    poison_for,
+    tolerance_for,
+    would_pass,
+)
 
 SEARCH_SEED, RECHECK_SEED = 0, 1  # finalists are checked again on inputs that they have never seen
+_PERTURBATIONS = 3
+
+Reference = Callable[[dict[str, Any]], object]  # may change the arrays that it is given
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,13 +40,19 @@ class Dataset:
     arguments: Mapping[str, Any]  # contiguous arrays, NumPy scalars, and `Out`s with a tuple and a dtype
     expected: Mapping[str, Array] = field(default_factory=dict)  # empty while a GPU is still to compute it
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    making_s: float = field(default=0.0, compare=False)  # that the arguments took
+    unchecked: str = ""  # why agreeing with `expected` proves nothing, if it does not
+    warnings: tuple[str, ...] = ()  # of other weak spots
+    further: tuple["Dataset", ...] = ()  # from the operation's `check_arguments`, with the seed of the recheck only
+    maker: str = ""  # of a further one: which of those made it
 
     @property
     def footprint(self) -> int:
         """Bytes on a rank: each array, a copy to restore it from, and the expected results."""
         sizes = {name: _size(value) for name, value in self.arguments.items()}
         written = self.expected or [name for name, value in self.arguments.items() if isinstance(value, Out)]
-        return 2 * sum(sizes.values()) + sum(sizes[name] for name in written)
+        shifts = sum(tolerance.nbytes for tolerance in self.tolerances.values())
+        return 2 * sum(sizes.values()) + sum(sizes[name] for name in written) + shifts
 
     def initial(self, name: str) -> Any:
         """What an argument holds when the kernel starts."""
@@ -42,22 +64,51 @@ def make_dataset(
     operation: Operation, g: Values, seed: int, with_reference: bool = True, room: float = math.inf
 ) -> Dataset:
     """Raises MemoryError as soon as its footprint is known to pass `room`."""
-    given = call_spec(f"{operation.name}: arguments", operation.arguments, g, np.random.default_rng(seed))
+    dataset = _make(operation, g, "", operation.arguments, seed, with_reference, room)
+    further = []
+    for number, function in enumerate(operation.check_arguments if seed == RECHECK_SEED else ()):
+        further.append(_make(operation, g, f"check_arguments[{number}]", function, seed, with_reference, room))
+        _require_alike(operation, dataset, further[-1])
+    return replace(dataset, further=tuple(further))
+
+
+def _make(
+    operation: Operation, g: Values, maker: str, function: Any, seed: int, with_reference: bool, room: float
+) -> Dataset:
+    where = f"{operation.name}: {maker or 'arguments'}"
+    started = time.perf_counter()
+    given = call_spec(where, function, g, np.random.default_rng(seed))
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise SpecError(
-            f"{operation.name}: arguments must return a dict from names to values, in call order, "
-            f"not a {type(given).__name__}."
+            f"{where} must return a dict from names to values, in call order, not a {type(given).__name__}."
         )
-    dataset = Dataset({name: _argument(operation, name, value) for name, value in given.items()})
+    dataset = Dataset({name: _argument(operation, name, value) for name, value in given.items()}, maker=maker)
+    dataset = replace(dataset, making_s=time.perf_counter() - started)
     _require_room(dataset, room)
     if not with_reference:
         return dataset
-    copies = Dataset({name: copy.copy(value) for name, value in dataset.arguments.items()})  # it may work in place
-    results = call_spec(f"{operation.name}: reference", operation.reference, g, reference_arguments(copies))
-    del copies
-    dataset = with_results(operation, g, dataset, results)
+    where = f"{operation.name}: reference{maker and f' on {maker}'}"
+    dataset = with_results(operation, g, dataset, partial(call_spec, where, operation.reference, g))
     _require_room(dataset, room)  # only now is it known which arguments are updated in place
     return dataset
+
+
+def _require_alike(operation: Operation, dataset: Dataset, other: Dataset) -> None:
+    """A kernel is compiled and launched for the geometry, whichever function made its arguments."""
+
+    def outline(one: Dataset) -> list[str]:
+        return [
+            f"{name}: {'output' if isinstance(value, Out) else 'input'} {value.dtype}"
+            + ("" if isinstance(value, np.generic) else str(list(value.shape)))
+            for name, value in one.arguments.items()
+        ]
+
+    for ours, theirs in itertools.zip_longest(outline(dataset), outline(other), fillvalue="nothing"):
+        if ours != theirs:
+            raise SpecError(
+                f"{operation.name}: {other.maker} gives ({theirs}) where arguments gives ({ours}). "
+                "Give the same names, order, dtypes and shapes, with other values."
+            )
 
 
 def room_for_footprint() -> int:
@@ -81,8 +132,113 @@ def reference_arguments(dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def with_results(operation: Operation, g: Values, dataset: Dataset, results: object) -> Dataset:
-    """`dataset` with what a reference returned, or a SpecError if that does not fit the arguments."""
+def with_results(operation: Operation, g: Values, dataset: Dataset, reference: Reference) -> Dataset:
+    """`dataset` with what `reference` returns, or a SpecError if that does not fit the arguments."""
+    flags: list[str] = []
+    with np.errstate(over="call", call=lambda flag, _: flags.append(flag)):
+        results = _run(dataset, reference, copy.copy)
+    expected = _all_expected(operation, g, dataset, results)
+    doubts = (
+        _non_finite(name, np.asarray(results[name]), array, bool(flags), dataset) for name, array in expected.items()
+    )
+    unchecked = "" if operation.allow_non_finite or dataset.maker else next(filter(None, doubts), "")
+    del results
+    if operation.check is not None:
+        return replace(dataset, expected=expected, tolerances=dict.fromkeys(expected, Tolerance()), unchecked=unchecked)
+
+    perturbed = cache(partial(_perturbed_results, operation, g, dataset, expected, reference))
+
+    def tolerance_of(name: str) -> Tolerance:
+        before = None if isinstance(dataset.arguments[name], Out) else dataset.arguments[name]
+        return tolerance_for(
+            expected[name], operation.rtol, operation.atol, before, lambda: [(one[name], by) for one, by in perturbed()]
+        )
+
+    tolerances = {name: tolerance_of(name) for name in expected}
+    dataset = replace(dataset, expected=expected, tolerances=tolerances, unchecked=unchecked)
+    return dataset if dataset.maker else replace(dataset, warnings=tuple(_weak_spots(dataset)))
+
+
+def _run(dataset: Dataset, reference: Reference, copied: Callable[[Any], Any]) -> Any:
+    return reference(reference_arguments(Dataset({name: copied(value) for name, value in dataset.arguments.items()})))
+
+
+def _perturbed_results(
+    operation: Operation, g: Values, dataset: Dataset, expected: Mapping[str, Array], reference: Reference
+) -> list[tuple[dict[str, Array], float]]:
+    """The results for inputs that differ by a few roundings, each with the relative size of that difference."""
+    inputs = [value for value in dataset.arguments.values() if isinstance(value, np.ndarray)]
+    floats = [one for array in (*inputs, *expected.values()) for one in _floats_in(array)]
+    step, rng = min(0.25, 8 * max(float(limits_of(one.dtype).eps) for one in floats)), np.random.default_rng(0)
+
+    def perturbed(value: Any) -> Any:
+        value = copy.copy(value)
+        for reals in _floats_in(value) if isinstance(value, np.ndarray) else ():
+            wide = reals.astype(np.float32) if reals.itemsize < 4 else reals
+            moved = (wide + wide * (step * (2 * rng.random(wide.shape, np.float32) - 1))).astype(reals.dtype)
+            # Whole numbers may be flags, indices or masks, which the reference tests for equality.
+            np.copyto(reals, moved, where=(wide != np.rint(wide)) & np.isfinite(moved))
+        return value
+
+    try:
+        with np.errstate(all="ignore"):
+            found = [
+                _all_expected(operation, g, dataset, _run(dataset, reference, perturbed)) for _ in range(_PERTURBATIONS)
+            ]
+    except SpecError:  # it may insist on inputs that are, say, exactly symmetric
+        return []
+    return [(one, step) for one in found if one.keys() == expected.keys()]
+
+
+def _floats_in(array: Array) -> Iterator[Array]:
+    """Views of its real floats: the array, or a struct's fields, with a last axis for a complex number's parts."""
+    for _, one in fields_of(array):
+        if number_kind(one.dtype) in "fc":
+            yield one[..., None].view(limits_of(one.dtype).dtype)
+
+
+def _count_finite(reals: Array) -> int:
+    with np.errstate(invalid="ignore"):
+        return sum(int(np.count_nonzero(np.isfinite(part))) for part in chunks(as_reals(reals)))
+
+
+def _non_finite(name: str, result: Array, expected: Array, overflowed: bool, dataset: Dataset) -> str:
+    """Why a reference's result cannot tell right from wrong; empty if it can. `overflowed`: NumPy saw it do so."""
+    for (path, field_), (_, raw) in zip(fields_of(expected, name), fields_of(result), strict=False):
+        if number_kind(field_.dtype) not in "fc" or not field_.size:
+            continue
+        reals, limits = as_reals(field_), limits_of(field_.dtype)
+        finite, overflows = _count_finite(reals), f"the reference for {path} overflows {field_.dtype}"
+        if finite < reals.size or reals.itemsize == 1:  # 4 and 6 bits saturate
+            with np.errstate(all="ignore"):
+                infinity, nan = np.array([np.inf, np.nan]).astype(reals.dtype)
+                has_infinity, has_nan = np.isinf(infinity), np.isnan(nan)
+                largest = np.longdouble(limits.max) * (1 if has_nan else 1 + float(limits.eps))
+                sizes = (np.abs(part.astype(np.longdouble)) for part in chunks(as_reals(raw)))
+                is_beyond = any(((size > largest) & (size < np.inf)).any() for size in sizes)
+                if (is_beyond and (finite < reals.size or not has_nan)) or (overflowed and np.isinf(reals).any()):
+                    return overflows
+            if not finite:
+                return f"the reference for {path} has no finite value"
+            inputs = (one for a in dataset.arguments.values() if isinstance(a, np.ndarray) for one in _floats_in(a))
+            may_be_overflow = finite < reals.size and raw.dtype == field_.dtype and not has_infinity
+            if may_be_overflow and all(_count_finite(one) == one.size for one in inputs):
+                return overflows  # such a type overflows to NaN
+    return ""
+
+
+def _weak_spots(dataset: Dataset) -> Iterator[str]:
+    for name, expected in dataset.expected.items():
+        passes = partial(would_pass, expected=expected, tolerance=dataset.tolerances[name])
+        # A poison fails by design, unless it is an integer's and `atol` is large.
+        may_pass = not isinstance(dataset.arguments[name], Out) or not is_float(expected.dtype)
+        if expected.size and may_pass and passes(dataset.initial(name)):
+            yield f"a kernel that leaves {name} untouched would pass the check"
+        elif expected.size and passes(np.zeros(expected.shape, expected.dtype, "F" if np.isfortran(expected) else "C")):
+            yield f"a kernel that fills {name} with zeros would pass the check"
+
+
+def _all_expected(operation: Operation, g: Values, dataset: Dataset, results: object) -> dict[str, Array]:
     where = f"{operation.name}: the reference for {g!r}"
     arrays = {name: value for name, value in dataset.arguments.items() if not isinstance(value, np.generic)}
     if not isinstance(results, Mapping) or not results:
@@ -93,13 +249,7 @@ def with_results(operation: Operation, g: Values, dataset: Dataset, results: obj
     for name, value in arrays.items():
         if isinstance(value, Out) and name not in results:
             raise SpecError(f"{where} does not return the output {name!r}. Add it, so that it can be checked.")
-    expected = {name: _expected(where, name, results[name], arrays[name]) for name in results}
-    in_place = {name: value for name, value in arrays.items() if not isinstance(value, Out)}
-    tolerances = {
-        name: tolerance_for(array, operation.rtol, operation.atol, in_place.get(name))
-        for name, array in expected.items()
-    }
-    return replace(dataset, expected=expected, tolerances=tolerances)
+    return {name: _expected(where, name, results[name], arrays[name]) for name in results}
 
 
 def custom_verdict(operation: Operation, g: Values, after: Mapping[str, Any], expected: Mapping[str, Array]) -> str:
@@ -135,7 +285,8 @@ def _argument(operation: Operation, name: str, value: object) -> Any:
     where = f"{operation.name}: argument {name!r}"
     if isinstance(value, Out):
         try:
-            value = Out(np.broadcast_shapes(value.shape), np.dtype(value.dtype))
+            dtype = np.dtype(value.dtype)
+            value = Out((*np.broadcast_shapes(value.shape), *dtype.shape), dtype.base)
         except (TypeError, ValueError) as error:
             raise SpecError(f"{where}: wt.Out takes a shape of whole numbers and a NumPy dtype ({error}).") from None
         if _size(value) > sys.maxsize:  # NumPy would raise a ValueError
@@ -162,8 +313,14 @@ def _expected(where: str, name: str, result: object, argument: Any) -> Array:
     if array.shape != shape and not (array.size == 1 and np.prod(shape) == 1):
         raise SpecError(f"{where} gives {name!r} the shape {array.shape}, but the argument has the shape {shape}.")
     fortran = isinstance(argument, np.ndarray) and not argument.flags.c_contiguous
-    whole = argument.dtype.kind in "biu"
-    if array.dtype == argument.dtype or whole or np.can_cast(array.dtype, argument.dtype, "same_kind"):
+    kinds = number_kind(array.dtype) + number_kind(argument.dtype)
+    whole = kinds[1] in "bi"
+    if (
+        array.dtype == argument.dtype
+        or whole
+        or kinds in ("ff", "if", "cc")
+        or np.can_cast(array.dtype, argument.dtype, "same_kind")
+    ):
         with np.errstate(all="ignore"):
             try:
                 cast = array.reshape(shape).astype(argument.dtype, order="F" if fortran else "C")

@@ -54,12 +54,15 @@ class Operation:
         atol: float | None = None,
         check: Callable[[Values, Arrays, Arrays], object] | None = None,
         gpu_reference: Callable[[Values, Arrays], Arrays] | None = None,
+        check_arguments: Sequence[Callable[[Values, Any], Arrays]] = (),
+        allow_non_finite: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise SpecError(f"an operation's name must be text, not {name!r}.")
         self.name = name
         self.arguments, self.reference, self.gpu_reference = arguments, reference, gpu_reference
         self.work, self.rtol, self.atol, self.check = work, rtol, atol, check
+        self.check_arguments, self.allow_non_finite = check_arguments, allow_non_finite
         self._check_settings()
         self.fields = self._read_fields(fields)
         self.solvers = self._read_solvers(solvers)
@@ -84,6 +87,12 @@ class Operation:
             function = getattr(self, name)
             if not callable(function) and (function is not None or name in ("arguments", "reference")):
                 raise self._error(f"{name} must be a function, not {function!r}.")
+        if not isinstance(self.check_arguments, list | tuple) or not all(map(callable, self.check_arguments)):
+            raise self._error(
+                f"check_arguments must be a list of functions like `arguments`, not {self.check_arguments!r}."
+            )
+        if not isinstance(self.allow_non_finite, bool):
+            raise self._error(f"allow_non_finite must be True or False, not {self.allow_non_finite!r}.")
         for name in ("rtol", "atol"):
             limit = getattr(self, name)
             if limit is not None and not (isinstance(limit, numbers.Real) and 0 <= float(limit) < float("inf")):

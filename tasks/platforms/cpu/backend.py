@@ -85,7 +85,7 @@ class CpuBackend:
         tests = [
             partial(_same_bytes, one.got.ctypes.data, one.expected.ctypes.data, len(one.got))
             if one.got.dtype == np.uint8
-            else partial(floats_match, one.got, one.expected, one.rtol, one.atol)
+            else partial(floats_match, one.got, one.expected, one.rtol, one.atol, one.shifts)
             for one in comparisons
         ]
         # Enumerating `comparisons` keeps the arrays behind those addresses alive.

@@ -17,6 +17,7 @@ ROW = np.dtype(
     [
         ("got", np.uint64),
         ("expected", np.uint64),
+        ("shifts", np.uint64),
         ("count", np.uint64),
         ("rtol", np.float64),
         ("atol", np.float64),
@@ -37,7 +38,8 @@ class Comparer:
             _require_comparable(c)
             self._blocks += min(-(-c.got.nbytes // _BYTES_PER_BLOCK), _BLOCKS_PER_SM * sm_count)
             kind = _DTYPES.index(c.got.dtype.name)
-            rows.append((c.got.data.ptr, c.expected.data.ptr, c.got.size, c.rtol, c.atol, kind, self._blocks))
+            addresses = (c.got.data.ptr, c.expected.data.ptr, 0 if c.shifts is None else c.shifts.data.ptr)
+            rows.append((*addresses, c.got.size, c.rtol, c.atol, kind, self._blocks))
         self._table = context.upload(np.array(rows, ROW).view(np.uint8))
         self._flags = context.upload(np.zeros(len(rows), np.uint64).view(np.uint8))
 

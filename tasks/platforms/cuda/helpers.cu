@@ -27,6 +27,7 @@ enum Type : unsigned { BYTES, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 // The same layout as ROW in cuda_compare.py.
 struct Comparison {
   const void *got, *expected;
+  const unsigned short* shifts;  // null, or for each item the power of two by which its atol is larger
   Size count;
   double rtol, atol;
   Type type;
@@ -52,13 +53,13 @@ __device__ inline double widen(Bfloat16 value) { return __uint_as_float((unsigne
 __device__ inline double widen(double value) { return value; }
 
 template <class T>
-__device__ inline bool differ(T one, T other, const Comparison& c) {
-  const double got = widen(one), expected = widen(other);
-  const bool close = fabs(expected) <= 1.7976931348623157e308 && fabs(got - expected) <= c.atol + c.rtol * fabs(expected);
+__device__ inline bool differ(T one, T other, const Comparison& c, Size item) {
+  const double got = widen(one), expected = widen(other), atol = c.shifts ? ldexp(c.atol, (int)c.shifts[item]) : c.atol;
+  const bool close = fabs(expected) <= 1.7976931348623157e308 && fabs(got - expected) <= atol + c.rtol * fabs(expected);
   return !(close || got == expected || (got != got && expected != expected));
 }
-__device__ inline bool differ(unsigned char one, unsigned char other, const Comparison&) { return one != other; }
-__device__ inline bool differ(unsigned one, unsigned other, const Comparison&) { return one != other; }
+__device__ inline bool differ(unsigned char one, unsigned char other, const Comparison&, Size) { return one != other; }
+__device__ inline bool differ(unsigned one, unsigned other, const Comparison&, Size) { return one != other; }
 
 // Reads 16 bytes at a time, as Words, where both arrays are aligned alike; the items before and after, singly.
 template <class T, class Word = T>
@@ -71,11 +72,11 @@ __device__ bool any_differ(const Comparison& c, Size thread, Size threads) {
   for (Size i = thread; i < packs; i += threads) {
     const Pack<Word> one = ((const Pack<Word>*)(got + head))[i], other = ((const Pack<Word>*)(expected + head))[i];
 #pragma unroll
-    for (unsigned w = 0; w < 16 / sizeof(Word); w++) found |= differ(one.at[w], other.at[w], c);
+    for (unsigned w = 0; w < 16 / sizeof(Word); w++) found |= differ(one.at[w], other.at[w], c, head + i * PER_PACK + w);
   }
   for (Size i = thread; i < c.count - packs * PER_PACK; i += threads) {
     const Size item = i < head ? i : i + packs * PER_PACK;
-    found |= differ(got[item], expected[item], c);
+    found |= differ(got[item], expected[item], c, item);
   }
   return found;
 }
