@@ -35,6 +35,7 @@ def saved(path, costs=COSTS, sizes=(10, 1000), **options):
     return path
 
 
+@pytest.mark.slow
 def test_save_merge_publish_and_warm_start(tmp_path):
     command("merge", saved(tmp_path / "learnt.json"), "-o", tmp_path / "db")
     command("publish", tmp_path / "db", "-o", tmp_path / "tuned.json")

@@ -118,6 +118,7 @@ def test_config_arrives_and_is_compiled_once(tmp_path, monkeypatch):
     assert y[0, 0] == 101
 
 
+@pytest.mark.slow
 def test_tuned_machine_compiles_nothing(tmp_path, monkeypatch):
     Project(tmp_path).run(
         "tune", "gemm", "--shape", "m=8,n=8,k=8", "--solver", "blocked", "--budget", "1", "--db", "db"

@@ -3,13 +3,13 @@ import sqlite3
 import sys
 from contextlib import closing
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from support.projects import ROOT
 
-SAMPLES = ROOT.parent / "shared" / "formats"
-needs_samples = pytest.mark.skipif(not SAMPLES.exists(), reason="needs ../shared")
+SAMPLES = (Path(__file__).with_name("samples"), ROOT.parent / "shared" / "formats")  # ours, and real ones if present
 needs_kernel_tuner = pytest.mark.skipif(not find_spec("kernel_tuner"), reason="needs kernel-tuner")
 
 CONTINUE = """
@@ -27,6 +27,10 @@ REPLAY = """
 import kernel_tuner.interface
 print(len(kernel_tuner.interface.tune_cache("cache.json", quiet=True)[0]))
 """
+
+
+def samples(pattern):
+    return [pytest.param(path, id=path.name) for folder in SAMPLES for path in sorted(folder.glob(pattern))]
 
 
 def looked_up(path):
@@ -63,8 +67,7 @@ def in_sqlite(path):
     return {(keys[config], solver): params for config, solver, params in rows if is_regular(keys[config])}
 
 
-@needs_samples
-@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("miopen-[fp]*/*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("sample", samples("miopen-[fp]*/*"))
 def test_miopens_records_come_back_equal(project, sample):
     project.run("merge", sample, "-o", "db")
     project.run("publish", "db", "--format", "miopen-finddb" if ".fdb" in sample.name else "miopen-perfdb", "-o", "out")
@@ -73,12 +76,11 @@ def test_miopens_records_come_back_equal(project, sample):
     assert looked_up(project.folder / "out") == expected
 
 
-@needs_samples
-@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("kernel-tuner/*.json")), ids=lambda path: path.name)
+@pytest.mark.parametrize("sample", samples("kernel-tuner/*.json"))
 def test_a_cache_comes_back_equal(project, sample):
     project.run("merge", sample, "-o", "db")
     project.run("publish", "db", "--format", "kernel-tuner", "-o", "cache.json")
-    text = sample.read_text()
+    text = sample.read_text().rstrip()
     expected = json.loads(text[:-1] + "}}" if text.endswith(",") else text)
     assert json.loads((project.folder / "cache.json").read_text()) == expected
 

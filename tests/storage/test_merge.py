@@ -40,6 +40,7 @@ def state(path):
     return everything(db), select(db), db.damage
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None, max_examples=15)
 @given(data=st.data())
 def test_merging_is_set_union_in_any_order_and_grouping(sources, tmp_path_factory, data):

@@ -74,6 +74,7 @@ def test_version(warptune):
     assert warptune("--version").stdout == f"warptune {version('warptune')}\n"
 
 
+@pytest.mark.slow
 def test_merge_show_publish_and_look_up(warptune, tmp_path):
     write_db(tmp_path / "a", 64)
     write_db(tmp_path / "b", 128)

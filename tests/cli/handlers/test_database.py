@@ -27,6 +27,7 @@ def dbs(tmp_path):
     write_run(tmp_path / "new", start(), final(contestant(2, 12.0), host="b"), final(contestant(1, 5.0), n=100))
 
 
+@pytest.mark.slow
 def test_the_gate_refuses_with_status_1_until_forced_and_a_tag_rolls_back(warptune, tmp_path, dbs):
     file = tmp_path / "t.json"
     warptune("publish", "old", "-o", file)

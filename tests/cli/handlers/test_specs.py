@@ -126,6 +126,7 @@ def test_doctor_names_the_fix_for_each_fault(project):
     assert states(here).items() >= {"Ray": "ok", "NVRTC": "ok", "NVIDIA driver": "absent"}.items()
 
 
+@pytest.mark.slow
 def test_bash_completes_commands_flags_built_ins_and_files(project):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "PS1": "ready> ", "TERM": "dumb", "HISTFILE": "/dev/null"}

@@ -113,6 +113,7 @@ def test_a_run_with_two_kinds_of_device_is_listed_once(tmp_path):
     writer.close()
 
 
+@pytest.mark.slow
 def test_damaged_files_are_named_and_never_a_traceback(tmp_path):
     PerfDb.create(tmp_path / "perfdb")
     contents = [b"", b"\xff\x00\xfe", b"[" * 10**5, b"{}", encode(replace(ELSEWHERE, pid=float("nan"))).encode()]

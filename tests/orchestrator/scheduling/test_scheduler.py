@@ -31,6 +31,7 @@ def departures(cluster):
     return {number: rank.detail for number, rank in cluster.scheduler.ranks.items() if rank.detail}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hundred", range(10))
 def test_1000_fault_schedules_lose_nothing_and_blame_no_innocent(hundred):
     faults = 0
@@ -116,6 +117,7 @@ def test_two_kinds_of_device_each_get_their_own_winner():
     assert cluster.world.best(FAST.id, 1) != cluster.world.best(SLOW.id, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["exhaustive", "auto"])
 @pytest.mark.parametrize("geometries", [3, 60])
 def test_a_time_limit_is_kept_with_every_final_held(strategy, geometries):
@@ -172,6 +174,7 @@ def test_a_guided_search_ends_by_trying_the_other_geometries_winners_within_its_
     assert len(cluster.winners) == geometries
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("geometries", "limit_s", "strategy"), [(20, 10, "auto"), (75, 30, "exhaustive")])
 def test_a_short_time_limit_is_used_even_though_the_rank_starts_late(geometries, limit_s, strategy):
     cluster = Cluster(Toy(400, 0.005, 0), range(1, geometries + 1), deadline=limit_s, strategy=strategy)
@@ -201,6 +204,7 @@ def test_inputs_that_can_never_be_fetched_end_their_geometry():
     assert "cannot fetch" in cluster.scheduler.plans[0].states[0].failure.reason
 
 
+@pytest.mark.slow
 def test_a_broken_rank_blames_no_config_even_while_the_others_meet_real_failures():
     for seed in range(300):
         rng = random.Random(seed)

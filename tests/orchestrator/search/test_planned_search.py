@@ -94,6 +94,7 @@ def test_the_documented_strategy_replays(tmp_path):
     assert all(entry["time_us"] < 1.1 * entry["geometry"]["n"] for entry in document["selected"])
 
 
+@pytest.mark.slow
 def test_the_documented_strategy_tunes(tmp_path):
     project = Project(tmp_path).with_naps(1, 50)
     project.write("climber.py", EXAMPLE.replace("self.rng.randrange(space.size)", "self.rng.choice([7, 8])"))

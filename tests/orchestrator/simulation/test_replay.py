@@ -25,6 +25,7 @@ def tried(result):
     return [(step.trial.geometry, step.trial.solver, step.trial.config) for step in result.steps]
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_document_and_the_fraction(bowls, tmp_path):
     document = Project(tmp_path).json("replay", bowls, "--budget", 40, "--seed", 1)
     assert document["measured"] == 120

@@ -126,6 +126,7 @@ def test_an_open_db_sees_later_runs_once(tmp_path):
         assert (len(db.runs()), len(db.finals())) == (2 * count, count)
 
 
+@pytest.mark.slow
 def test_flipped_bits_and_truncations_are_named_and_spare_the_rest(tmp_path):
     write_run(tmp_path, *one_of_each())
     write_run(tmp_path, *one_of_each())

@@ -182,6 +182,7 @@ while True:
     assert (len(db.runs()), db.damage) == (4, [])
 
 
+@pytest.mark.slow
 def test_readers_see_every_saved_row_once_among_busy_writers(tmp_path, monkeypatch):
     monkeypatch.setattr(writer_module, "FLUSH_EVERY_S", 0.005)
     monkeypatch.setattr(compaction, "FAN_IN", 2)

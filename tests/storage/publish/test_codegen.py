@@ -93,6 +93,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", METHODS)
 @pytest.mark.filterwarnings("ignore:.*has no device", "ignore:.*without the spec")  # both on purpose
 def test_all_agree_on_random_geometries(folder, rule):

@@ -148,6 +148,7 @@ def test_the_reference_holds_few_images_at_a_time(direction, monkeypatch):
     assert peak - given["out"].nbytes < max(array.nbytes for array in given.values()) / 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("solver", "shape", "config"), [*CUDA_CASES, *C_CASES], ids=name_of)
 def test_solvers_are_right_on_the_cpu(solver, shape, config):
     builtins.check(conv, solver, [shape], config)

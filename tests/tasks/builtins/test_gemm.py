@@ -128,6 +128,7 @@ def test_c_converts_every_half_and_rounds_every_tie_as_numpy_does(dtype):
     assert_converts("narrowing", around_ties.astype(np.uint32).ravel().view(np.float32), dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "values", "shared", "sizes"), CUDA_CASES, ids=str)
 def test_cuda_source_is_right_on_the_cpu(name, values, shared, sizes, tmp_path):
     solver = emulated(name, tmp_path)

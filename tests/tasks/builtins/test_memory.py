@@ -23,6 +23,7 @@ def test_the_suite_spans_4_kib_to_1_gib_in_every_dtype():
         assert (min(sizes), max(sizes)) == (4 << 10, 1 << 30)
 
 
+@pytest.mark.slow
 @OPERATIONS
 @pytest.mark.parametrize(("seed", "dtype"), list(enumerate(C_TYPES)))
 def test_every_solver_is_right(operation, seed, dtype):

@@ -28,6 +28,7 @@ def geometry(size, order):
     return builtins.geometry(stencil, shapes(order, [size])[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solver", "order", "config"),
     [

@@ -153,6 +153,7 @@ def test_runs_that_are_wider_than_a_grid(monkeypatch):
     assert builtins.check(topk, "sort", both_ways([(2311, 2311)], 1), {"threads": 128, "items": 3})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["sort", "single_block", "multi_block", "warp"])
 def test_cuda_compiles(solver):
     assert len(builtins.compile_for_gpus(topk, solver, {"rows": 1, "length": 10_000, "k": 10})) == 2

@@ -55,6 +55,7 @@ def survivors(log):
     return alive(process for process in psutil.process_iter() if process.pid in pids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "status", "detail"),
     [
@@ -124,6 +125,7 @@ open("a.bin", "wb").write(array.array("i", (v + k for v in a)))
     assert (outcome.status, outcome.detail) == ("ok", "")
 
 
+@pytest.mark.slow
 def test_a_final_takes_few_runs_and_catches_a_remembered_answer(tmp_path):
     log, memo = tmp_path / "runs", tmp_path / "memo"
     honest = f"double(); report(); open('{log}', 'a').write('.')"
