@@ -42,7 +42,7 @@ class Precompiler:
                 self._users[request].append(state.problem)
         self._is_listed = not stop.is_set()
         for device in dict.fromkeys(request.build.device for request in self._users):
-            if device.kind == "cuda" and not compiler_for(device.kind).knows_limits(device):
+            if compiler_for(device.kind).has_unknown_limits(device):
                 self._ledger.note(f"launches were not checked for {device.arch}, whose limits warptune does not know.")
         self._findings: dict[Compile, dict[_Finding, list[Problem]]] = {}
         self.missing: list[tuple[Compile, CompileJob]] = []

@@ -31,7 +31,7 @@ class Compiler:
     target_flags: Callable[[Device, Sequence[str]], tuple[str, ...]] = lambda device, flags: ()
     tests_features: Callable[[SourceTree], bool] = lambda tree: True  # whether `target_flags` may change its code
     kernels_in: Callable[[CompileJob, bytes], Kernels] = lambda job, binary: {}
-    knows_limits: Callable[[Device], bool] = lambda device: False  # of launches
+    has_unknown_limits: Callable[[Device], bool] = lambda device: False  # so that `launch_refusal` cannot tell
     launch_refusal: Callable[[Device, Kernels, Sequence[Launch]], str] = lambda device, kernels, launches: ""
 
 

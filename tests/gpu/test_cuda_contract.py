@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from support.gpus import compile_cuda
-from warptune.tasks.builder.resources import has_known_limits, launch_refusal
 from warptune.tasks.platforms.cuda.backend import CudaBackend
 from warptune.tasks.platforms.cuda.compiler import elf, nvrtc
+from warptune.tasks.platforms.cuda.compiler.resources import COMPILER, launch_refusal
 from warptune.tasks.runner.backend import Comparison, LaunchError
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.spec.tolerance import mismatched
@@ -184,7 +184,7 @@ def test_refused_launch_leaves_the_gpu_usable(rig, launch):
     ("entry", "size"), [("twice", "shared"), ("bounded", "shared"), ("bounded", "block"), ("many_registers", "block")]
 )
 def test_the_compile_time_check_draws_each_limit_where_the_driver_does(rig, entry, size):
-    if not has_known_limits(device := rig.backend.device):
+    if COMPILER.has_unknown_limits(device := rig.backend.device):
         pytest.skip(f"launches are not checked for {device.arch}")
     symbols, cubin = nvrtc.unpack(binary_for(device.arch))
     kernels = {entry: elf.kernels(cubin, device.capability)[symbols[entry]]}

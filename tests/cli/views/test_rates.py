@@ -68,6 +68,8 @@ def test_two_machines_are_compared_on_the_geometries_that_both_have(warptune, tm
 def test_devices_are_paired_only_where_there_is_no_doubt():
     assert rivals({GPU}, {CPU}) == {GPU: CPU}
     assert rivals({GPU, CPU}, {GPU}) == {}
+    for imported in ("gfx90a68 (gfx90a, 104 CUs)", "NVIDIA A100"):
+        assert rivals({imported}, {GPU, CPU}) == {imported: GPU}
     assert rivals({GPU, CPU}, {OTHER_GPU}) == {GPU: OTHER_GPU}
     with pytest.raises(OptionError, match="cannot tell"):
         rivals({GPU, OTHER_GPU}, {"B200 (sm_100, 148 SMs)"})

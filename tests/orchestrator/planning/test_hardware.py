@@ -42,8 +42,7 @@ def test_gpus_are_used_if_a_chosen_solver_can(monkeypatch):
 
 @pytest.mark.parametrize("mode", ["compile_only", "dry_run"])
 def test_what_needs_no_gpu_asks_for_an_architecture_when_there_is_none(monkeypatch, mode):
-    for module in (hardware, backend):
-        monkeypatch.setattr(module, "cuda_devices", list)
+    monkeypatch.setattr(libcuda, "gpus", list)
 
     with pytest.raises(SetupError, match="Name one with --arch"):
         chosen(device="cuda", **{mode: True})

@@ -74,6 +74,6 @@ COMPILER = Compiler(
     target_flags=nvrtc.target_flags,
     tests_features=nvrtc.tests_features,
     kernels_in=kernels_in,
-    knows_limits=lambda device: device.capability in _KNOWN,
+    has_unknown_limits=lambda device: device.capability not in _KNOWN,
     launch_refusal=launch_refusal,
 )
