@@ -15,6 +15,7 @@ from warptune.orchestrator.monitoring.progress import Observer, Silent
 from warptune.orchestrator.planning.workload import ShapeSource, make_workload, tuned_workload
 from warptune.orchestrator.run import TuningRun
 from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.shapes import Assignments
 from warptune.tasks.core.errors import SpecError, StorageError
 from warptune.tasks.core.records import RunState
 from warptune.tasks.spec.loading import load_spec, named, require_distinct_names, spec_file
@@ -47,6 +48,8 @@ def tune(
     spec: SpecArgument,
     *,
     shapes: ShapeSource | Iterable[ShapeSource] = (),
+    column: Assignments = (),
+    set: Assignments = (),
     operation: str | None = None,
     observer: Observer | None = None,
     raise_on_interrupt: bool = True,
@@ -55,12 +58,14 @@ def tune(
     """Tunes `spec`, resuming from `db`. The keywords are the flags of `warptune tune`.
 
     `spec` is an operation, a list of them, a spec file or a built-in's name. Each of `shapes` is a dict, a file, or
-    text such as `"m=64,n=8"`. Nothing is printed: pass an `observer` to follow the run. Bad input raises
+    text such as `"m=64,n=8"`. `column` and `set` are dicts, such as `{"B": "batch"}` and `{"dtype": "float16"}`.
+
+    Nothing is printed: pass an `observer` to follow the run. Bad input raises
     `wt.WarptuneError`. Ctrl-C saves first, and then raises KeyboardInterrupt unless `raise_on_interrupt` is false.
     """
     started, options = time.monotonic(), Options.parse(keywords)
     operations, file = _operations(spec)
-    workload, notes = make_workload(named(operations, operation), as_tuple(shapes))
+    workload, notes = make_workload(named(operations, operation), as_tuple(shapes), column or (), set or ())
     run = TuningRun(workload, file, options, observer or Silent(), started)
     for note in notes:
         run.note(note)

@@ -118,6 +118,10 @@ def _paths(incomplete: str) -> list[str]:
 
 Spec = Annotated[str, argument("SPEC", "A spec's Python file, or a built-in such as gemm.")]
 Db = Annotated[str, argument("DB", "A perf-db's folder, or DB@SNAPSHOT.")]
+Columns = Annotated[
+    list[str] | None, option("--column", "OLD=FIELD", "Read a shape file's column as this field. Repeatable.")
+]
+FixedValues = Annotated[list[str] | None, option("--set", "K=V,...", "Give a field one value in every geometry.")]
 OnlyOperation = Annotated[str | None, option("--operation", "NAME", "Only this operation.")]
 OnlyDevice = Annotated[str | None, option("--device", "NAME", "Only devices whose name contains this.")]
 Where = Annotated[list[str] | None, option("--where", "K=V,...", "Only geometries with these values.")]

@@ -9,6 +9,8 @@ import typer
 from warptune.cli.commands.app import (
     COMPARISONS,
     AcrossDevices,
+    Columns,
+    FixedValues,
     Json,
     OnlyOperation,
     Spec,
@@ -44,6 +46,8 @@ def tune(
             "--shape", "K=V,...", "A geometry; a value may be a range such as 128..4096*2 or 64..256+64. Repeatable."
         ),
     ] = None,
+    column: Columns = None,
+    values: FixedValues = None,
     operation: OnlyOperation = None,
     *,
     profile: Annotated[bool, flag("--profile", "Print where the time went.")] = False,
@@ -54,7 +58,9 @@ def tune(
     """Tune a spec, resuming from the perf-db."""
     from warptune.cli.handlers.measuring.tune import TuneRequest, run, run_detached
 
-    request = TuneRequest(spec, [*map(Path, shapes or ()), *(shape or ())], operation, options)
+    request = TuneRequest(
+        spec, [*map(Path, shapes or ()), *(shape or ())], operation, options, column or (), values or ()
+    )
     raise typer.Exit((run_detached if detach else run)(request, as_json=as_json, profile=profile))
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from warptune.cli.commands.app import Json, Spec, app, argument, examples, flag, option
+from warptune.cli.commands.app import Columns, FixedValues, Json, Spec, app, argument, examples, flag, option
 from warptune.orchestrator.model.options import DEFAULT_DB
 from warptune.tasks.core.errors import OptionError
 
@@ -54,9 +54,11 @@ def shapes(
     spec: Spec,
     path: Annotated[str, argument("FILE", "A table, JSON, or another tool's log.")],
     operation: Annotated[str | None, option("--operation", "NAME", "Which of the spec's operations it is for.")] = None,
+    column: Columns = None,
+    values: FixedValues = None,
     as_json: Json = False,
 ) -> None:
     """List the geometries that a file yields."""
     from warptune.cli.handlers.specs.listing import list_shapes
 
-    list_shapes(spec, path, operation, as_json=as_json)
+    list_shapes(spec, path, operation, column or (), values or (), as_json=as_json)

@@ -7,7 +7,16 @@ from pathlib import Path
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.lookup.published import exact_geometry
 from warptune.storage.queries.selection import last_finals
-from warptune.storage.shapes import Shape, ShapeList, combine, parse_shape, read_shapes
+from warptune.storage.shapes import (
+    Assignments,
+    Overrides,
+    Shape,
+    ShapeList,
+    best_fits,
+    combine,
+    parse_shape,
+    read_shapes,
+)
 from warptune.tasks.core.errors import ShapesError, StorageError
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.core.values import from_key
@@ -17,25 +26,32 @@ ShapeSource = str | os.PathLike[str] | Mapping[str, object]
 
 
 def make_workload(
-    operations: Sequence[Operation], sources: Sequence[ShapeSource]
+    operations: Sequence[Operation], sources: Sequence[ShapeSource], columns: Assignments = (), values: Assignments = ()
 ) -> tuple[dict[Operation, list[Shape]], list[str]]:
-    """Each source goes to every operation whose fields it fits; with none, each has its own. Also returns notes."""
+    """Each source goes to every operation whose fields it fits; with none, each has its own. Also returns notes.
+
+    `columns` and `values` are those of `--column` and `--set`.
+    """
+    overrides = Overrides.parse(columns, values, (operation.fields for operation in operations))
     lists: dict[Operation, list[list[Shape]]] = {operation: [] for operation in operations}
-    notes: list[str] = []
+    readings: list[ShapeList] = []
     for source in sources:
-        misfits = []
+        fits, misfits = {}, []
         for operation in operations:
             try:
-                found = _read(source, operation)
+                fits[operation] = _read(source, operation, overrides)
             except ShapesError as error:
                 misfits.append(error)
-            else:
-                lists[operation].append(found.shapes)
-                notes += found.notes
-        if len(misfits) == len(operations):
+        if not fits:
             raise misfits[0]
+        for operation, reading in best_fits(fits).items():
+            lists[operation].append(reading.shapes)
+            readings.append(reading)
+    overrides.require_columns(readings)
+    notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
     for operation in operations if not sources else ():
-        lists[operation].append([Shape(geometry) for geometry in operation.shapes or [{}] * (not operation.fields)])
+        own = operation.shapes or [{}] * (not operation.fields)
+        lists[operation] += [_read(geometry, operation, overrides).shapes for geometry in own]
 
     workload = {operation: shapes for operation, found in lists.items() if (shapes := combine(found))}
     if not workload:
@@ -61,11 +77,12 @@ def tuned_workload(operations: Sequence[Operation], db: PerfDb) -> dict[Operatio
     return workload
 
 
-def _read(source: ShapeSource, operation: Operation) -> ShapeList:
+def _read(source: ShapeSource, operation: Operation, overrides: Overrides) -> ShapeList:
+    fixed = overrides.values_for(operation.fields)
     if isinstance(source, Mapping):
-        return ShapeList([Shape(make_geometry(operation.fields, source, f"shape {dict(source)}"))], [])
+        return ShapeList([Shape(make_geometry(operation.fields, {**source, **fixed}, f"shape {dict(source)}"))], [])
     if isinstance(source, str) and ("=" in source or not os.path.exists(source)):
-        return ShapeList(parse_shape(source, operation.fields), [])
+        return ShapeList(parse_shape(source, operation.fields, fixed), [])
     if not isinstance(source, str | os.PathLike):
         raise ShapesError(f"a shape must be a dict, text such as 'm=64,n=8', or the path of a file, not {source!r}.")
-    return read_shapes(Path(source), operation.name, operation.fields)
+    return read_shapes(Path(source), operation.name, operation.fields, overrides)

@@ -1,7 +1,18 @@
 """Lists of geometries: from files, recognised by content, and from `--shape`."""
 
+from warptune.storage.shapes.overrides import Assignments, Overrides
 from warptune.storage.shapes.ranges import parse_assignments, parse_shape
 from warptune.storage.shapes.reading import read_shapes
-from warptune.storage.shapes.shape import Shape, ShapeList, combine
+from warptune.storage.shapes.shape import Shape, ShapeList, best_fits, combine
 
-__all__ = ["Shape", "ShapeList", "combine", "parse_assignments", "parse_shape", "read_shapes"]
+__all__ = [
+    "Assignments",
+    "Overrides",
+    "Shape",
+    "ShapeList",
+    "best_fits",
+    "combine",
+    "parse_assignments",
+    "parse_shape",
+    "read_shapes",
+]

@@ -29,6 +29,9 @@ _TYPES = {
     "bf8_r": "float8_e5m2",
     "f8_fnuz_r": "float8_e4m3fnuz",
     "bf8_fnuz_r": "float8_e5m2fnuz",
+    "f6_r": "float6_e2m3fn",
+    "bf6_r": "float6_e3m2fn",
+    "f4_r": "float4_e2m1fn",
 }
 MIXED_TYPES = "the matrices' types differ, and dtype is that of A"
 
@@ -76,8 +79,11 @@ def _call(flags: Flags, default_type: str, *, batched: bool) -> Call:
     if dtype is None:
         raise SkippedLine(f"unknown type {(types[0] or '')[:20]!r}")
     remarks = [MIXED_TYPES] if any(other != dtype for other in others) else []
-    if dtype == "float32" and (flags.get("compute_type") == "xf32_r" or flags.get("math_mode") == "1"):
+    if dtype == "float32" and (flags.get("compute_type") in ("x", "xf32_r") or flags.get("math_mode") == "1"):
         dtype = "tfloat32"
+    if dtype in ("float8_e4m3fn", "float8_e5m2"):
+        fnuz = f"{dtype.removesuffix('fn')}fnuz"
+        remarks.append(f"taken as {dtype}; MI300 logs its own type under that name, so there add --set dtype={fnuz}")
     values = {
         **{name: whole(flags, name, _DEFAULT_SIZE) for name in "mnk"},
         "a_t": _is_transposed(flags.get("transA", "N")),

@@ -20,6 +20,9 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\u200b")
 _COUNT = re.compile(r"(?=[ 0-9]{7} [^ ]|[ 0-9]{4} [^ 0-9]) +([1-9][0-9]*) ")  # as GNU's and BSD's `uniq -c` write it
 _FLAG = re.compile(rf"{DASH}{{1,2}}([A-Za-z_][\w-]*|[$#^%!@])(?:=(.*))?")
 _SHELL = re.compile(r"[0-9]?[<>]|[|&;#]")
+_REPEATED = re.compile(r"\[repeated ([1-9][0-9]{0,11})x across cluster\]")  # Ray's, for the lines that it held back
+_MERGED = "Ray's repeat count is the weight, though Ray also merges lines of other sizes unless RAY_DEDUP_LOGS=0"
+_CLOSED = re.compile(r"[^\"'`\u2018\u201c][^\"'`\u2019\u201d()\[\]{}\\]*+(?=.)")  # a word that text is joined to
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
 
@@ -69,14 +72,16 @@ def read_log(source: ShapeFile, kind: str, schema: LogSchema, parse: Callable[[s
         except SkippedLine as skip:
             return str(skip)
 
-    for number, weight, text in _lines(source):
+    for number, count, repeats, text in _lines(source):
         found = outcome(text)
         if isinstance(found, str):
             source.skip(number, found)
             continue
         for remark in dict.fromkeys(remark for _, remarks in found for remark in remarks):
             source.remark(number, remark)
-        yield from (Shape(geometry, weight) for geometry, _ in found)
+        if repeats:
+            source.remark(number, _MERGED)
+        yield from (Shape(geometry, count * (repeats or 1)) for geometry, _ in found)
 
 
 def has_line(pattern: re.Pattern[str], text: str) -> bool:
@@ -88,19 +93,27 @@ def has_line(pattern: re.Pattern[str], text: str) -> bool:
 
 
 def flags_of(command: str) -> list[tuple[str, str | None]]:
-    """Splits a command into flags' names, without dashes, and values. It ends where the shell would end it."""
+    """Splits a command into flags' names, without dashes, and values.
+
+    It ends where the shell would end it, at a bracket or closing quote, or at text that no flag follows.
+    """
     flags: list[tuple[str, str | None]] = []
-    for word in command.split():
-        if _SHELL.match(word):
+    words = command.split()
+    for position, word in enumerate(words):
+        if _SHELL.match(word) or word[0] in "([{":
             break
-        token = word.strip(_QUOTES + ",;")
+        closed = None if "=" in word.partition('"')[0] else _CLOSED.match(word)
+        token = (closed[0] if closed else word).strip(_QUOTES + ",;").removesuffix(".")
         if flag := _FLAG.fullmatch(token):
             flags.append((flag[1], flag[2]))
         elif flags and flags[-1][1] is None:
             flags[-1] = flags[-1][0], token
         elif token:
-            raise SkippedLine("a word that follows no flag")
-        if word.endswith(";"):
+            is_split_number = re.fullmatch("[0-9]{3}", token) and position == len(words) - 1  # as in -k 1 024
+            if is_split_number or any(map(_FLAG.fullmatch, words[position:])):
+                raise SkippedLine("a word that follows no flag")
+            break
+        if closed or word.endswith(";"):
             break
     return flags
 
@@ -112,8 +125,8 @@ def whole(flags: Mapping[str, str | None], name: str, default: int) -> int:
     return int(text)
 
 
-def _lines(source: ShapeFile) -> Iterator[tuple[int, int, str]]:
-    """The number, count and text of each line that may hold a call. A backslash continues one."""
+def _lines(source: ShapeFile) -> Iterator[tuple[int, int, int, str]]:
+    """The number, `uniq` count, Ray's repeat count (or 0) and text of each line. A backslash continues one."""
     lines = _COLOUR.sub("", source.text).split("\n")
     held: list[str] = []
     previous = ""
@@ -123,15 +136,16 @@ def _lines(source: ShapeFile) -> Iterator[tuple[int, int, str]]:
             continue
         first, text, held = number - len(held) + 1, " ".join(held), []
         count = _COUNT.match(text)
-        text = text[count.end() if count else 0 :].strip()
+        repeated = _REPEATED.search(text)
+        text = text[count.end() if count else 0 : repeated.start() if repeated else None].strip()
         if text.startswith(("#", "//")):
             source.skip(first, "comment")
         elif len(text) > _MAX_LINE:
             source.skip(first, f"over {_MAX_LINE:,} characters")
-        elif text and number == len(lines) and _is_start_of(text, previous):
+        elif text and number == len(lines) and not repeated and _is_start_of(text, previous):
             source.skip(first, "looks cut short; if it is whole, end it with a line break")
         elif text:
-            yield first, int(count[1]) if count else 1, text
+            yield first, int(count[1]) if count else 1, int(repeated[1]) if repeated else 0, text
             previous = text
 
 
@@ -141,7 +155,8 @@ def _is_start_of(text: str, other: str) -> bool:
     return long.startswith(short) and len(short) < len(long)
 
 
-def _geometry(source: ShapeFile, schema: LogSchema, values: Mapping[str, Scalar]) -> dict[str, Scalar]:
+def _geometry(source: ShapeFile, schema: LogSchema, values: Mapping[str, object]) -> dict[str, Scalar]:
+    values = {**values, **source.fixed}
     for name, value in values.items():
         field = source.fields.get(name)
         if field is None and value != schema.plain[name]:

@@ -40,7 +40,7 @@ _LONG = (
     {short: long for long, short, _ in _NUMBERS.values()}
     | {"F": "forw", "m": "mode", "z": "pad_mode", "_": "spatial_dim", "Z": "tensor_vect"}
     | {"I": "in_layout", "f": "fil_layout", "O": "out_layout", "Y": "trans_output_pad_h", "X": "trans_output_pad_w"}
-    | {"U": "in_cast_type", "R": "wei_cast_type", "T": "out_cast_type"}
+    | {"U": "in_cast_type", "R": "wei_cast_type", "T": "out_cast_type", "M": "math_type"}
 )
 _HARMLESS = {  # to a 2-D geometry
     *"!@$#^%LbtiVwsSPrGoCdeaD",
@@ -48,6 +48,7 @@ _HARMLESS = {  # to a 2-D geometry
     *("iter", "verify", "wall", "search", "solution", "printconv", "pad_val", "gpualloc", "dump_output"),
     *("verification_cache", "in_data", "weights", "in_bias", "dout_data"),
 }
+_ALLOWS_TF32 = "0"  # miopenMathDefault
 _KNOWN = {*_LONG.values(), *_HARMLESS}
 _DIRECTIONS = {1: "forward", 2: "backward_data", 4: "backward_weights"}  # by bit of --forw
 _TRANSPOSED_DIRECTIONS = {1: "backward_data", 2: "forward", 4: "backward_weights"}
@@ -64,6 +65,7 @@ def read_driver_log(source: ShapeFile) -> Iterator[Shape]:
 def _line(text: str) -> list[Call]:
     dtype, flags = _command(text)
     sizes = {name: whole(flags, long, default) for name, (long, _, default) in _NUMBERS.items()}
+    sizes["groups"] = sizes["groups"] or 1  # as in the driver
     _require_plain(flags, sizes)
     mode, passes = flags.get("mode", "conv"), whole(flags, "forw", 0)
     if mode not in ("conv", "trans") or passes > 7:
@@ -74,10 +76,14 @@ def _line(text: str) -> list[Call]:
     if any(sizes[axis] + 2 * sizes[f"pad_{axis}"] < _reach(sizes, axis) for axis in "hw"):
         raise SkippedLine("the filter is larger than the padded image")
     remarks = [f"ignored the unknown flag {name[:40]!r}" for name in flags if name not in _KNOWN]
+    if dtype == "float32" and flags.get("math_type") == _ALLOWS_TF32:
+        remarks.append("-M 0 allows TF32, which conv lacks, so listed as float32")
     if not passes:
         remarks.append("no single direction (-F), so all three, as in the driver")
     if mode == "trans":
         remarks.append("transposed, so listed as the ordinary convolution that does the same work")
+        if any(sizes[f"stride_{axis}"] > 1 and f"trans_output_pad_{axis}" not in flags for axis in "hw"):
+            remarks.append("MIOpen logs no output padding, so the image may be too small; -Y and -X give it")
     directions = _TRANSPOSED_DIRECTIONS if mode == "trans" else _DIRECTIONS
     return [
         Call({**sizes, "direction": direction, "layout": _layout(flags), "dtype": dtype}, remarks)

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import WEIGHT, ShapeFile, as_weight
+from warptune.storage.shapes.shape import WEIGHT, Shape
+from warptune.storage.shapes.source import ShapeFile, as_weight
 from warptune.tasks.core.errors import ShapesError
 
 _START = re.compile(r'(?:[^\S\n]*+(?:(?:#|//).*+)?+\n)*+\s*+(?:\{|\[\s*+(?:[\[\]{"0-9/]|\Z))')
@@ -26,15 +26,22 @@ def is_json(text: str) -> bool:
 
 def read_objects(source: ShapeFile) -> Iterator[Shape]:
     for line, document in _documents(source):
-        if isinstance(document, _Pairs) and len(document) == 1 and isinstance(document[0][1], list):
-            name, items = document[0]
-            if source.known_name(name) is None:  # as in {"shapes": [...]}
-                document = items
+        if isinstance(document, _Pairs):
+            document = _unwrapped(source, document, source.at(line))
         if isinstance(document, list):
             for number, item in enumerate(document, 1):
                 yield _shape(source, item, f"{source.name}, item {number} of the list at line {line}")
         else:
             yield _shape(source, document, source.at(line))
+
+
+def _unwrapped(source: ShapeFile, document: _Pairs, where: str) -> object:
+    """The list in an object such as {"model": "x", "shapes": [...]}. Any other object comes back as it is."""
+    lists = [value for _, value in document if isinstance(value, list) and (not value or isinstance(value[0], _Pairs))]
+    if len(lists) != 1 or any(name == "geometry" or source.known_name(name) for name, _ in document):
+        return document
+    _values(source, _Pairs(pair for pair in document if pair[1] is not lists[0]), where)
+    return lists[0]
 
 
 def _documents(source: ShapeFile) -> Iterator[tuple[int, object]]:
@@ -72,14 +79,20 @@ def _shape(source: ShapeFile, item: object, where: str) -> Shape:
         raise ShapesError(f"{where}: expected an object that names its fields, such as {example}.")
     nested = [value for name, value in item if name == "geometry" and isinstance(value, _Pairs)]
     if len(nested) != 1:
-        return source.shape(_values(source, item, where), where)
+        values = _values(source, item, where)
+        if item and not values:
+            raise ShapesError(
+                f"{where}: no key names a field of {source.operation}, which has {', '.join(source.fields)}. "
+                "--column OLD=FIELD renames a key."
+            )
+        return source.shape(values, where)
     shape = source.shape(_values(source, nested[0], where), where)
-    rest = _values(source, _Pairs(pair for pair in item if pair[1] is not nested[0]), where)
+    rest = _values(source, _Pairs(pair for pair in item if pair[1] is not nested[0]), where, source.fields)
     if misplaced := [name for name in rest if name != WEIGHT]:
         raise ShapesError(f"{where}: {misplaced[0]!r} is beside 'geometry'. Move it inside.")
     return Shape(shape.geometry, as_weight(rest[WEIGHT], where)) if rest else shape
 
 
-def _values(source: ShapeFile, pairs: _Pairs, where: str) -> dict[str, object]:
-    names = source.known_names((name for name, _ in pairs), where, "key")
-    return {name: value for name, (_, value) in zip(names, pairs, strict=True)}
+def _values(source: ShapeFile, pairs: _Pairs, where: str, elsewhere: Collection[str] = ()) -> dict[str, object]:
+    names = source.known_names([name for name, _ in pairs], where, "key", elsewhere)
+    return {name: value for name, (_, value) in zip(names, pairs, strict=True) if name is not None}

@@ -14,13 +14,17 @@ MAX_SHAPES = 100_000
 _RANGE = re.compile(r"(-?[0-9]{1,19})\s*\.\.\s*(-?[0-9]{1,19})\s*(?:([*+])\s*([0-9]{1,19}))?")
 
 
-def parse_shape(text: str, fields: Mapping[str, Field]) -> list[Shape]:
-    """Expands `--shape` into every combination of its values, with the last one written changing fastest."""
+def parse_shape(text: str, fields: Mapping[str, Field], fixed: Mapping[str, object] | None = None) -> list[Shape]:
+    """Expands `--shape` into every combination of its values, with the last one written changing fastest.
+
+    `fixed` values replace those written.
+    """
     where = f"--shape {text if len(text) <= 80 else text[:77] + '...'}"
-    axes = {
+    axes: dict[str, Sequence[object]] = {
         name: _range(value, f"{where}: {name}") if ".." in value and _is_number(fields.get(name)) else [value]
         for name, value in parse_assignments(text, where).items()
     }
+    axes |= {name: [value] for name, value in (fixed or {}).items()}
     if math.prod(len(axis) for axis in axes.values()) > MAX_SHAPES:
         raise ShapesError(f"{where}: that is over {MAX_SHAPES:,} shapes. Use larger steps, as in 128..4096*2.")
     points = itertools.product(*axes.values())

@@ -8,6 +8,7 @@ from warptune.storage.shapes.blas import is_bench_log, read_bench_log
 from warptune.storage.shapes.deepbench import is_deepbench_header, read_deepbench_header
 from warptune.storage.shapes.miopen_driver import is_driver_log, read_driver_log
 from warptune.storage.shapes.objects import is_json, read_objects
+from warptune.storage.shapes.overrides import Overrides
 from warptune.storage.shapes.shape import Shape, ShapeList, combine
 from warptune.storage.shapes.source import ShapeFile
 from warptune.storage.shapes.table import read_table
@@ -29,15 +30,18 @@ _FORMATS: list[tuple[Callable[[str], bool], Callable[[ShapeFile], Iterator[Shape
 ]
 
 
-def read_shapes(path: str | Path, operation_name: str, fields: Mapping[str, Field]) -> ShapeList:
+def read_shapes(
+    path: str | Path, operation_name: str, fields: Mapping[str, Field], overrides: Overrides | None = None
+) -> ShapeList:
     """The geometries in a file, with repeats counted as weights."""
-    source = ShapeFile(str(path), _read(path), operation_name, fields)
+    overrides = overrides or Overrides()
+    source = ShapeFile(str(path), _read(path), operation_name, fields, overrides.columns, overrides.values_for(fields))
     read = next((read for recognises, read in _FORMATS if recognises(source.text)), read_table)
     shapes = combine([read(source)]) if source.text.strip() else []
     if not shapes:
         advice = f"{path} holds no shapes. Add one, with the fields {', '.join(fields)}."
         raise ShapesError("\n".join([advice, *source.all_notes()]))
-    return ShapeList(shapes, source.all_notes())
+    return ShapeList(shapes, source.all_notes(), frozenset(source.ignored), frozenset(source.renamed))
 
 
 def _read(path: str | Path) -> str:

@@ -1,10 +1,13 @@
 """A geometry with its weight, and lists of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from warptune.tasks.core.values import Scalar
+
+WEIGHT = "weight"
+K = TypeVar("K")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,13 @@ class ShapeList:
 
     shapes: list[Shape]  # in the order first seen
     notes: list[str]  # what was skipped, and why
+    ignored: frozenset[str] = frozenset()  # columns and keys that are no field
+    renamed: frozenset[str] = frozenset()  # those that `--column` named
+
+
+def best_fits(found: Mapping[K, ShapeList]) -> dict[K, ShapeList]:
+    """Of several operations' readings of one file, those that no other improves on by ignoring fewer columns."""
+    return {key: one for key, one in found.items() if not any(other.ignored < one.ignored for other in found.values())}
 
 
 def combine(lists: Iterable[Iterable[Shape]]) -> list[Shape]:

@@ -1,18 +1,20 @@
 """What every reader of a shape file is given, and the rules that they share for names, numbers and weights."""
 
+import difflib
 import re
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from warptune.storage.shapes.shape import Shape
-from warptune.tasks.core.errors import ShapesError, suggest
+from warptune.storage.shapes.shape import WEIGHT, Shape
+from warptune.tasks.core.errors import ShapesError
 from warptune.tasks.core.fields import Field, make_geometry
 
-WEIGHT = "weight"
 _MAX_WEIGHT = 1e18
 _LINES_LISTED = 5
 _REASONS_LISTED = 20
+_NAMES_LISTED = 30
 _ONE_GROUP = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])([0-9]{3})")
 _GROUPED = re.compile(r"([+-]?[1-9][0-9]{0,2}([.,'\u2019_\s])[0-9]{3}(?:\2[0-9]{3})*)(?:(?!\2)[.,]([0-9]+))?")
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?")
@@ -27,9 +29,18 @@ class ShapeFile:
     text: str  # every line ends in "\n" alone
     operation: str
     fields: Mapping[str, Field]
+    columns: Mapping[str, str]  # of `--column`
+    fixed: Mapping[str, object]  # of `--set`
+    ignored: dict[str, str] = field(default_factory=dict)  # "column" or "key", by name
+    renamed: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     skipped: dict[str, list[int]] = field(default_factory=dict)  # line numbers, by reason
     remarks: dict[str, list[int]] = field(default_factory=dict)  # of lines that were read, by remark
+
+    @property
+    def required(self) -> list[str]:
+        """The fields that the file must give."""
+        return [name for name, one in self.fields.items() if one.default is None and name not in self.fixed]
 
     def at(self, line: int) -> str:
         return f"{self.name}, line {line}"
@@ -41,32 +52,46 @@ class ShapeFile:
         self.remarks.setdefault(text, []).append(line)
 
     def all_notes(self) -> list[str]:
-        return [*self._counted("skipped", self.skipped), *self._counted("read", self.remarks), *self.notes]
+        counted = [*self._counted("skipped", self.skipped), *self._counted("read", self.remarks)]
+        return [*counted, *self._ignored_note(), *self.notes]
 
     def known_name(self, written: str) -> str | None:
         """The field, or `weight`, that a column or key stands for. Case counts only between fields that need it."""
+        if self.columns and (old := self._renaming(written)) is not None:
+            return self.columns[old] if self.columns[old] in (*self.fields, WEIGHT) else None
         if written in self.fields or written == WEIGHT:
             return written
         alike = [name for name in {*self.fields, WEIGHT} if _folded(name) == _folded(written)]
         return alike[0] if len(alike) == 1 else None
 
-    def known_names(self, written: Iterable[str], where: str, noun: str) -> list[str]:
-        """The `known_name` of each column or key. An unknown or repeated one is an error."""
-        names: list[str] = []
+    def known_names(
+        self, written: Sequence[str], where: str, noun: str, elsewhere: Collection[str] = ()
+    ) -> list[str | None]:
+        """The `known_name` of each column or key, or None for one that is ignored.
+
+        A repeated one is an error. So is one that resembles a field which is given neither here nor `elsewhere`.
+        """
+        renamed = {text: old for text in written if self.columns and (old := self._renaming(text)) is not None}
+        self.renamed.update(renamed.values())
+        taken = {self.columns[old] for old in renamed.values()}  # a column that had the field's name gives way
+        names: list[str | None] = []
         for text in written:
             name = self.known_name(text)
-            if name is None:
-                choices = suggest(text[:60], dict.fromkeys([*self.fields, WEIGHT]))
-                raise ShapesError(f"{where}: unknown {noun} {text[:60]!r} for {self.operation}. {choices}")
-            if name in names:
+            if name is not None and name in names and (text in renamed or name not in taken):
                 raise ShapesError(f"{where}: the {noun} {name!r} is there twice. Remove one.")
-            names.append(name)
+            names.append(None if name in taken and text not in renamed else name)
+        for text, name in zip(written, names, strict=True):
+            if name is None and text not in renamed:
+                self._refuse_misspelt(text, {*self.fields, WEIGHT} - {*names, *elsewhere, *self.fixed}, where, noun)
+                self.ignored[text] = noun
         return names
 
     def shape(self, values: Mapping[str, object], where: str, delimiter: str = "") -> Shape:
         """Makes a shape from values by known name. A blank one takes its field's default."""
-        given: dict[str, object] = {}
+        given = dict(self.fixed)
         for name, value in values.items():
+            if name in self.fixed:
+                continue
             if isinstance(value, str) and (value := value.strip()):
                 if "\N{REPLACEMENT CHARACTER}" in value:
                     raise ShapesError(f"{where}: {name} is not UTF-8 text. Save the file as UTF-8.")
@@ -80,6 +105,29 @@ class ShapeFile:
                 given[name] = value
         weight = 1 if WEIGHT in self.fields else as_weight(given.pop(WEIGHT, 1), where)
         return Shape(make_geometry(self.fields, given, where), weight)
+
+    def _renaming(self, written: str) -> str | None:
+        """The name under which `--column` lists a column."""
+        if written in self.columns:
+            return written
+        is_other_field = written in self.fields and any(old in self.fields for old in self.columns)  # N beside n
+        return None if is_other_field else next((old for old in self.columns if _folded(old) == _folded(written)), None)
+
+    def _refuse_misspelt(self, written: str, absent: Iterable[str], where: str, noun: str) -> None:
+        if meant := min((name for name in absent if _is_misspelling(written, name)), default=None):
+            text = written[:60]
+            raise ShapesError(
+                f"{where}: unknown {noun} {text!r} for {self.operation}. Did you mean {meant!r}? Correct it, or add "
+                f"--column {shlex.quote(f'{text}={meant}')}. To ignore it, add --column {shlex.quote(f'{text}=')}."
+            )
+
+    def _ignored_note(self) -> list[str]:
+        if not self.ignored:
+            return []
+        names = [name[:60] for name in self.ignored]
+        listed = ", ".join(names[:_NAMES_LISTED]) + ", ..." * (len(names) > _NAMES_LISTED)
+        noun = next(iter(self.ignored.values())) + "s" * (len(names) > 1)
+        return [f"{self.name}: ignored the {noun} {listed}. To read one as a field, add --column NAME=FIELD."]
 
     def _counted(self, verb: str, by_reason: dict[str, list[int]]) -> list[str]:
         groups = list(by_reason.items())
@@ -97,6 +145,16 @@ class ShapeFile:
 @lru_cache(maxsize=1024)
 def _folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+@lru_cache(maxsize=4096)
+def _is_misspelling(written: str, name: str) -> bool:
+    """Whether a column's name is a slip for a field's, or a longer form of it, as `batch_size` is of `batch`."""
+    a, b = (_folded(text[:100]).replace("_", "") for text in (written, name))
+    has_same_letters = set(a) == set(b)  # swapped or doubled
+    has_one_wrong = len(a) == len(b) > 3 and a[0] == b[0] and sum(map(str.__ne__, a, b)) == 1
+    is_longer_form = len(b) > 3 and a.startswith(b) and name != WEIGHT  # weight_dtype is no count
+    return has_same_letters or has_one_wrong or is_longer_form or difflib.SequenceMatcher(None, a, b).ratio() >= 0.85
 
 
 def as_weight(value: object, where: str) -> int | float:

@@ -19,7 +19,8 @@ def read_table(source: ShapeFile) -> Iterator[Shape]:
     lines = source.text.split("\n")
     start, delimiter = _find_header(source, lines)
     _skip_titles(source, lines[:start], delimiter)
-    columns = _columns(source, _split(_uncommented(lines[start]), delimiter), start + 1)
+    header = _split(_uncommented(lines[start]), delimiter)
+    columns = _columns(source, header, start + 1)
     for number, line in enumerate(lines[start + 1 :], start + 2):
         if _COMMENT.match(line):
             source.skip(number, "comment")
@@ -30,11 +31,11 @@ def read_table(source: ShapeFile) -> Iterator[Shape]:
             raise ShapesError(f"{source.at(number)}: cannot be split into cells ({error}). Check its quotes.") from None
         if not any(cell.strip("-:=") for cell in cells):  # empty, or a rule under the header
             continue
-        if _is_header(source, cells):  # files joined with `cat`
+        if cells == header or _is_header(source, cells):  # files joined with `cat`
             columns = _columns(source, cells, number)
             source.skip(number, "another header")
-        else:
-            yield _row(source, columns, cells, number, delimiter)
+        elif shape := _row(source, columns, cells, number, delimiter):
+            yield shape
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -57,7 +58,6 @@ def _uncommented(header: str) -> str:
 def _find_header(source: ShapeFile, lines: list[str]) -> tuple[int, str]:
     """The index and delimiter of the first line that is a whole header, or else of the one most like it."""
     best, best_score = (0, ""), (False, False, 0)
-    required = {name for name, field in source.fields.items() if field.default is None}
     for (index, line), delimiter in itertools.product(enumerate(lines[:_HEADER_WITHIN_LINES]), _DELIMITERS):
         try:
             cells = _split(_uncommented(line[:10_000]), delimiter)
@@ -65,7 +65,7 @@ def _find_header(source: ShapeFile, lines: list[str]) -> tuple[int, str]:
             continue
         known = {source.known_name(cell) for cell in set(cells)} - {None}
         commented = _uncommented(line) != line.lstrip(" ")
-        if known and required <= known and not commented and _is_header(source, cells):
+        if known >= set(source.required) and not commented and _is_first_header(source, cells, delimiter, lines, index):
             return index, delimiter
         # A sentence that mentions the fields is a worse guess than a line with a real delimiter.
         score = (len(known) * 2 >= len(cells) or delimiter != " ", not commented, len(known))
@@ -75,13 +75,14 @@ def _find_header(source: ShapeFile, lines: list[str]) -> tuple[int, str]:
         first = next(line for line in lines if line.strip())
         raise ShapesError(
             f"{source.name}: no header names a field of {source.operation}; the file starts with {first[:60]!r}. "
-            f"Give CSV or TSV with a first line such as {','.join(source.fields)}, or JSON."
+            f"Give CSV or TSV with a first line such as {','.join(source.fields)}, or JSON. "
+            "--column OLD=FIELD renames a column."
         )
     return best
 
 
 def _skip_titles(source: ShapeFile, lines: list[str], delimiter: str) -> None:
-    required = sum(field.default is None for field in source.fields.values())
+    required = len(source.required)
     for number, line in enumerate(lines, 1):
         cells = [cell.strip(' "') for cell in line.split(delimiter)]
         if cells[0].isdigit() and sum(cell.isdigit() for cell in cells) >= required:
@@ -94,32 +95,49 @@ def _skip_titles(source: ShapeFile, lines: list[str], delimiter: str) -> None:
 
 
 def _is_header(source: ShapeFile, cells: list[str]) -> bool:
-    names = (cell for cell in cells if cell not in _INDEX_NAMES)
-    return all(not cell[0].isdigit() and source.known_name(cell) for cell in names)
+    """Whether a line holds only names, of which either all or the required ones are fields."""
+    if any(cell[:1].isdigit() for cell in cells):
+        return False
+    known = [source.known_name(cell) for cell in cells if cell not in _INDEX_NAMES]
+    return any(known) and (all(known) or set(known) >= set(source.required) > set())
 
 
-def _columns(source: ShapeFile, cells: list[str], line: int) -> list[str]:
-    """A known name for each column, or "" where it has none."""
+def _is_first_header(source: ShapeFile, cells: list[str], delimiter: str, lines: list[str], index: int) -> bool:
+    """A title may list the fields among other words, so a header with other columns needs a row as wide below it."""
+    if not _is_header(source, cells):
+        return False
+    is_all_known = all(source.known_name(cell) for cell in cells if cell not in _INDEX_NAMES)
+    below = "".join(lines[index + 1 : index + 2])
+    return is_all_known or (delimiter != " " and below.count(delimiter) == lines[index].count(delimiter))
+
+
+def _columns(source: ShapeFile, cells: list[str], line: int) -> list[str | None]:
+    """A known name for each column, None if it is ignored, or "" where it has no name."""
     cells = ["" if cell in _INDEX_NAMES else cell for cell in cells]
-    names = iter(source.known_names(filter(None, cells), source.at(line), "column"))
+    names = iter(source.known_names([cell for cell in cells if cell], source.at(line), "column"))
     columns = [cell and next(names) for cell in cells]
-    for name, field in source.fields.items():
-        if field.default is None and name not in columns:
-            raise ShapesError(f"{source.at(line)}: {source.operation} needs a column {name!r}. Add it.")
+    for name in source.required:
+        if name not in columns:
+            raise ShapesError(
+                f"{source.at(line)}: {source.operation} needs a column {name!r}. Add it, "
+                f"rename one with --column OLD={name}, or give one value with --set {name}=VALUE."
+            )
     return columns
 
 
-def _row(source: ShapeFile, columns: list[str], cells: list[str], line: int, delimiter: str) -> Shape:
+def _row(source: ShapeFile, columns: list[str | None], cells: list[str], line: int, delimiter: str) -> Shape | None:
     where = source.at(line)
-    if any(columns[len(cells) :]):
+    if missing := [name or "an ignored column" for name in columns[len(cells) :] if name != ""]:
         raise ShapesError(
-            f"{where}: no cell for {', '.join(filter(None, columns[len(cells) :]))}: the line has {len(cells)} of the "
+            f"{where}: no cell for {', '.join(dict.fromkeys(missing))}: the line has {len(cells)} of the "
             f"header's {len(columns)}. Give every cell (an empty one takes the default), or start the line with #."
         )
     values = {}
     for index, (name, cell) in enumerate(itertools.zip_longest(columns, cells, fillvalue="")):
         if name:
             values[name] = cell
+        elif name is None:
+            continue
         elif cell and index == 0:
             note = f"{source.name}: ignored the first column, which has no name, as row numbers."
             if note not in source.notes:
@@ -128,4 +146,7 @@ def _row(source: ShapeFile, columns: list[str], cells: list[str], line: int, del
             raise ShapesError(
                 f"{where}: cell {index + 1}, {cell[:60]!r}, has no name in the header. Name it or remove it."
             )
+    if None in columns and not any(values.values()):
+        source.skip(line, "only ignored columns")
+        return None
     return source.shape(values, where, delimiter)

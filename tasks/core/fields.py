@@ -22,6 +22,11 @@ _BOOLEANS = {
     "no": False,
     "0": False,
 }
+_PLAIN_DTYPE = r"(?:b?float|u?int|complex)[0-9]+\w*|bool"
+_DTYPE = r"(?:<class '|dtype\(')?((?:torch|numpy|np|cupy|cp|jax\.numpy|jnp|ml_dtypes|tl|tf)\.)?(\w+)(?:'[>)])?"
+_DTYPE_ALIASES = {"half": "float16", "double": "float64", "bf16": "bfloat16", "tf32": "tfloat32"}
+_DTYPE_ALIASES |= {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
+_TORCH_ALIASES = {"float": "float32", "short": "int16", "int": "int32", "long": "int64", "cfloat": "complex64"}
 _LONGEST_NUMBER = 100
 _MAX_INTEGER = 2**63 - 1
 
@@ -54,6 +59,8 @@ class Field:
     def convert(self, value: object) -> Scalar:
         """`value`, or its text, in this field's type. The ValueError's text reads on from the field's name."""
         converted = _convert(self.type, value)
+        if self.type is str and converted not in (self.choices or (self.default,)):
+            converted = self._as_dtype(value) or converted
         if converted is None:
             raise ValueError(f"must be {_WANTED[self.type]}, not {_shorten(value)}")
         if self.choices is not None and converted not in self.choices:
@@ -61,6 +68,17 @@ class Field:
         if self.minimum is not None and not isinstance(converted, str) and converted < self.minimum:
             raise ValueError(f"must be at least {self.minimum}, not {_shorten(value)}")
         return converted
+
+    def _as_dtype(self, value: object) -> str | None:
+        """The plain name of a library's dtype, such as `torch.bfloat16`, if this field is known to hold such names."""
+        if not self.choices and not re.fullmatch(_PLAIN_DTYPE, str(self.default)):
+            return None
+        match = re.fullmatch(_DTYPE, str(value))
+        if not match or not (match[1] or self.choices):  # without choices, "half" may be the spec's own word
+            return None
+        name = (_DTYPE_ALIASES | _TORCH_ALIASES if match[1] == "torch." else _DTYPE_ALIASES).get(match[2], match[2])
+        is_known = name in self.choices if self.choices else re.fullmatch(_PLAIN_DTYPE, name)
+        return name if is_known else None
 
     def to_json(self) -> dict[str, Any]:
         optional = {"default": self.default, "choices": self.choices and list(self.choices), "minimum": self.minimum}

@@ -32,12 +32,22 @@ class TuneRequest(NamedTuple):
     shapes: list[Path | str]
     operation: str | None
     keywords: TuneKeywords
+    column: Sequence[str] = ()
+    set: Sequence[str] = ()
 
     def tune(self, observer: Observer) -> TuneResult:
         from warptune.tuning import tune
 
-        spec, shapes, operation, keywords = self
-        return tune(spec, shapes=shapes, operation=operation, observer=observer, raise_on_interrupt=False, **keywords)
+        return tune(
+            self.spec,
+            shapes=self.shapes,
+            column=self.column,
+            set=self.set,
+            operation=self.operation,
+            observer=observer,
+            raise_on_interrupt=False,
+            **self.keywords,
+        )
 
 
 def run(request: TuneRequest, *, as_json: bool, profile: bool) -> Exit:

@@ -7,7 +7,7 @@ from typing import Any
 from warptune.cli.terminal.layout import Row, columns, styled, table, wrap
 from warptune.cli.terminal.output import Output, warn_of
 from warptune.cli.terminal.text import count
-from warptune.storage.shapes import ShapeList, read_shapes
+from warptune.storage.shapes import Overrides, ShapeList, best_fits, read_shapes
 from warptune.tasks import builtins
 from warptune.tasks.core.errors import OptionError, ShapesError
 from warptune.tasks.core.fields import Field
@@ -94,9 +94,13 @@ def _document(spec: str, operation: Operation) -> dict[str, Any]:
     }
 
 
-def list_shapes(spec: str, path: str, operation_name: str | None, *, as_json: bool) -> None:
-    output = Output()
-    operation, found = _read(path, named(load_spec(spec), operation_name))
+def list_shapes(
+    spec: str, path: str, operation_name: str | None, renames: Sequence[str], values: Sequence[str], *, as_json: bool
+) -> None:
+    output, operations = Output(), named(load_spec(spec), operation_name)
+    overrides = Overrides.parse(renames, values, (operation.fields for operation in operations))
+    operation, found = _read(path, operations, overrides)
+    overrides.require_columns([found])
     warn_of(found.notes, "note")
     if as_json:
         output.array(shape.to_json() for shape in found.shapes)
@@ -107,14 +111,15 @@ def list_shapes(spec: str, path: str, operation_name: str | None, *, as_json: bo
     output.lines([styled(header, "dim"), *lines, styled(total, "bold")])
 
 
-def _read(path: str, operations: Sequence[Operation]) -> tuple[Operation, ShapeList]:
+def _read(path: str, operations: Sequence[Operation], overrides: Overrides) -> tuple[Operation, ShapeList]:
     """Reads a shape file with the operation whose fields fit it. Several may, if they all read it alike."""
-    fitting, faults = [], []
+    fits, faults = {}, []
     for operation in operations:
         try:
-            fitting.append((operation, read_shapes(path, operation.name, operation.fields)))
+            fits[operation] = read_shapes(path, operation.name, operation.fields, overrides)
         except ShapesError as error:
             faults.append(str(error))
+    fitting = list(best_fits(fits).items())
     if not fitting:
         raise ShapesError("\n".join(dict.fromkeys(faults)))
     if any(found.shapes != fitting[0][1].shapes for _, found in fitting):

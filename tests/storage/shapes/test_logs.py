@@ -47,6 +47,7 @@ def geometries(found):
         ("rocblas-bench -f gemm_ex -m 96 -n 7 -k 33 --a_type i8_r --transposeB C", {"dtype": "int8", "b_t": True}),
         ("hipblaslt-bench -m 96 -n 7 -v -k 33 --bias_vector --transB T", {"dtype": "float16", "b_t": True}),
         ("hipblaslt-bench -m 96 -n 7 -k 33 -r f32_r --compute_type xf32_r", {"dtype": "tfloat32"}),
+        ("hipblaslt-bench -m 96 -n 7 -k 33 -r f32_r --compute_type x", {"dtype": "tfloat32"}),
         ("GemmTunableOp_BFloat16_NT,nt_96_7_33,Default,inf", {"b_t": True, "dtype": "bfloat16"}),
         ('"GemmStridedBatchedTunableOp_float_TN";"tn_96_7_33_B_4_ld_33_33_96"', {"a_t": True, "batch": 4}),
         (
@@ -78,6 +79,7 @@ def test_a_logged_product_is_read(read, line, expected):
             f"{DRIVER} -F 1 -m trans -u 2 -Y 1",
             {"c": 6, "k": 4, "h": 20, "w": 15, "stride_h": 2, "direction": "backward_data"},
         ),
+        (f"{DRIVER} -F 1 -g 0 -M 1", {}),
         ("convbfp16 -n 2 -c 4 -H 9 -W 11 -k 6 -x 5 -F 1", {"dtype": "bfloat16"}),
         ("-x 5 -W 11 -H 9 -c 4 -n 2 -k 6 -F 1", {}),
         (
@@ -102,6 +104,36 @@ def test_repeats_and_the_counts_of_uniq_are_weights(read):
     assert [shape.weight for shape in read(f"{ROCBLAS}\n     12 {ROCBLAS}\n   3 {ROCBLAS}\n", gemm).shapes] == [16]
 
 
+ENDS_IN_A_VALUE = [
+    (ROCBLAS.partition(" --alpha")[0], gemm),
+    ("hipblaslt-bench -m 96 -n 7 -k 33 --transA T", gemm),
+    (f"{DRIVER} -F 1", conv),
+    ("GemmTunableOp_Half_TN,tn_1_2_3", gemm),
+    ("std::make_tuple(96, 7, 33, false, true)", gemm),
+]
+
+
+@pytest.mark.parametrize(("line", "operation"), ENDS_IN_A_VALUE)
+@pytest.mark.parametrize("after", [" took 12 ms", " 0.25 s - ok", " (try -n 5)", " [rank 3]", '", "level": "info"}'])
+def test_text_after_a_command_is_ignored(read, line, operation, after):
+    assert read(f"{line}{after}\n", operation) == read(f"{line}\n", operation)
+
+
+@pytest.mark.parametrize(("line", "operation"), ENDS_IN_A_VALUE)
+def test_rays_repeat_count_is_a_weight(read, line, operation):
+    suffix = "\x1b[32m [repeated 7x across cluster] (Ray deduplicates logs by default.)\x1b[0m"
+    found = read(f"(Worker pid=12) {line}\n(Worker pid=13) {line}{suffix}", operation)
+    assert [shape.weight for shape in found.shapes] == [8]
+    assert "RAY_DEDUP_LOGS=0" in found.notes[0]
+
+
+def test_what_a_log_cannot_tell_is_noted(read):
+    assert "TF32" in read(f"{DRIVER} -F 1 -M 0\n", conv).notes[0]
+    assert read(f"{DRIVER} -F 1 -M 1\n", conv).notes == []
+    assert "output padding" in read(f"{DRIVER} -F 1 -m trans -u 2\n", conv).notes[-1]
+    assert "--set dtype=float8_e4m3fnuz" in read("hipblaslt-bench -m 9 -n 7 -k 3 -r f8_r\n", gemm).notes[0]
+
+
 def test_each_member_of_a_group_is_a_product(read):
     found = read("hipblaslt-bench --grouped_gemm -m 1 -n 2 -k 3 -m 4 -n 5 -k 6 --transA T\n", gemm)
     assert [(g["m"], g["n"], g["k"], g["a_t"]) for g in geometries(found)] == [(1, 2, 3, True), (4, 5, 6, True)]
@@ -115,7 +147,9 @@ def test_each_member_of_a_group_is_a_product(read):
         (ROCBLAS, ROCBLAS.replace("96", "$M"), "-m is not a whole number"),
         (ROCBLAS, ROCBLAS.replace("96", "1 024"), "follows no flag"),
         (ROCBLAS, ROCBLAS.replace("96", "0"), "m must be at least 1"),
-        (ROCBLAS, ROCBLAS.replace("f32_r", "f4_r"), "unknown type 'f4_r'"),
+        (ROCBLAS, ROCBLAS.replace("f32_r", "f3_r"), "unknown type 'f3_r'"),
+        (ROCBLAS, ROCBLAS + " -k 1 024", "follows no flag"),
+        (ROCBLAS, ROCBLAS.replace(" -k", " epoch 3 -k"), "follows no flag"),
         (ROCBLAS, ROCBLAS[:70] + ROCBLAS, "several commands"),
         (ROCBLAS, "# " + ROCBLAS, "comment"),
         ("GemmTunableOp_Half_TN,tn_1_2_3", "Validator,PT_VERSION,2.4.0", "validator"),

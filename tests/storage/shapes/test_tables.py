@@ -51,6 +51,9 @@ SAME = {
     "json": '[{"m": 5124, "n": 7}, {"n": "8", "m": 35.0, "alpha": null}]',
     "wrapped json": '// mine\n{"shapes": [{"m": 5124, "n": 7}, {"m": 35, "n": 8}]}',
     "json lines": '{"m": 5124, "n": 7}\n\n{"geometry": {"m": 35, "n": 8}}\n',
+    "other columns": "Sizes, by m, n\nlayer,m,2d,n,note\nup,5124,0,7,\nMLP,,,,\nlayer,m,2d,n,note\nm,35,1,8,x\n",
+    "other columns, joined": "m,n,us\n5124,7,1.000\nn,m\n8,35\n",
+    "other keys": '{"v": [1], "shapes": [{"m": 5124, "n": 7, "x": {}}, {"geometry": {"m": 35, "n": 8}, "us": 2}]}',
     "fenced": '```json\n[{"m": 5124, "n": 7},\n {"m": 35, "n": 8}]\n```\n',
 }
 
@@ -95,7 +98,9 @@ def test_decimal_commas_and_points(read, content, alpha):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("m,n,kk\n1,2,3\n", r"line 1: unknown column 'kk' for gemm.*m, n, a_t, alpha, weight"),
+        ("m,n,alhpa\n1,2,3\n", "line 1: unknown column 'alhpa' for gemm.*'alpha'.*--column alhpa=alpha"),
+        ("m,n,note\n1,2\n", "line 2: no cell for an ignored column"),
+        ('{"x": 1}', "no key names a field"),
         ("m,n,M\n1,2,3\n", "'m' is there twice"),
         ("m\n1\n", "needs a column 'n'"),
         ("1,2\n3,4\n", "no header"),
@@ -119,7 +124,7 @@ def test_decimal_commas_and_points(read, content, alpha):
         (b"PK\x03\x04...", "Save it as CSV"),
         (b"m,n\n1,2\xa0\n", "not UTF-8"),
         ('[{"m": 1, "n": 2, "m": 3}]', "'m' is there twice"),
-        ('[{"m": 1, "n": 2}, {"m": 1, "x": 2}]', "item 2.*unknown key 'x'"),
+        ('[{"m": 1, "n": 2}, {"m": 1, "nn": 2}]', "item 2.*unknown key 'nn'"),
         ('{"m": 1, "n": 2}\n{"m": true, "n": 2}', "line 2: m must be a whole number"),
         ('{"geometry": {"m": 1}, "n": 2}', "n is missing"),
         ('{"geometry": {"m": 1, "n": 2}, "a_t": true}', "beside 'geometry'"),
