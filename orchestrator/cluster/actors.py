@@ -37,6 +37,8 @@ _BEHIND_RANKS = 10  # niceness
 class NodeContext:
     """What every actor on a node is given."""
 
+    node: str  # Ray's id for it
+    host: str
     bundle: SpecBundle
     scratch: Path
 

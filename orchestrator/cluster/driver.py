@@ -11,27 +11,16 @@ from typing import assert_never
 import ray
 
 from warptune.orchestrator.cluster.actors import NodeContext
-from warptune.orchestrator.cluster.model_jobs import ModelJobs
 from warptune.orchestrator.cluster.nodes import Node, NodeWatcher, describe_node
 from warptune.orchestrator.cluster.pending_calls import PendingCalls
 from warptune.orchestrator.cluster.placement import CpuNeeds, cpu_ranks_for, place_ranks
 from warptune.orchestrator.cluster.rank_pool import RankPool
 from warptune.orchestrator.cluster.spec_bundle import SpecBundle
-from warptune.orchestrator.cluster.supplies import Binaries, Datasets
-from warptune.orchestrator.cluster.worker_pool import PREPARING, WorkerPool
+from warptune.orchestrator.cluster.supplies import Binaries, Datasets, ModelJobs
+from warptune.orchestrator.cluster.worker_pool import PREPARING, Worker, WorkerPool
 from warptune.orchestrator.model.options import DEFAULT_TIMEOUT_S, Options, parse_duration
 from warptune.orchestrator.model.problem import Problem
-from warptune.orchestrator.scheduling.commands import (
-    Compile,
-    CopyTrial,
-    Dispatch,
-    FitModel,
-    Forget,
-    Prepare,
-    ProgramTrial,
-    Retire,
-    SchedulerCommand,
-)
+from warptune.orchestrator.scheduling import commands
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.core.devices import Device, Kind
@@ -82,12 +71,7 @@ class Driver:
             solvers=tuple(options.solvers),
         )
         self._rank_pool = RankPool(
-            self._calls,
-            self._scheduler,
-            settings,
-            self.binaries,
-            self._datasets,
-            lambda info: assignment.on_device(info.device),
+            self._calls, self._scheduler, settings, self.binaries, self._datasets, assignment.on_device
         )
         self._model_jobs = ModelJobs(self.pool, self._scheduler)
         self._host_bytes = 0
@@ -110,8 +94,8 @@ class Driver:
 
     def turn(self) -> None:
         """Does what is due, and waits a moment for answers."""
-        while commands := self._scheduler.step(time.monotonic()):
-            for command in commands:
+        while due := self._scheduler.step(time.monotonic()):
+            for command in due:
                 self._execute(command)
         if self.is_finished:
             return
@@ -123,8 +107,8 @@ class Driver:
     def serve(self) -> None:
         if self._watcher:
             self._watcher.poll(time.monotonic())
+        self._calls.expire()
         self.pool.tend()
-        self._rank_pool.tend()
         self._scheduler.on_capacity(self.pool.count(PREPARING), self._host_bytes, self._is_gathering)
         if error := self.binaries.cache.write_error:
             self._note(
@@ -137,7 +121,7 @@ class Driver:
     def save_results(self) -> None:
         """Stores what has come in since the last turn, and starts nothing."""
         for command in self._scheduler.drain():
-            if isinstance(command, Trial | Final | CopyTrial | ProgramTrial):
+            if isinstance(command, Trial | Final | commands.CopyTrial | commands.ProgramTrial):
                 self._execute(command)
 
     def close(self) -> None:
@@ -152,27 +136,27 @@ class Driver:
     def _is_gathering(self) -> bool:
         return self._rank_pool.is_starting or (self._watcher is not None and self._watcher.is_placing)
 
-    def _execute(self, command: SchedulerCommand) -> None:
+    def _execute(self, command: commands.SchedulerCommand) -> None:
         match command:
             case Trial() | Final():
                 self._assignment.store(command)
-            case ProgramTrial(trial, sections):
+            case commands.ProgramTrial(trial, sections):
                 row = str(self._assignment.store(trial))
                 for section in sections:
                     self._assignment.store(replace(section, trial=row))
-            case Dispatch(rank, batch, gang):
+            case commands.Dispatch(rank, batch, gang):
                 self._rank_pool.dispatch(rank, batch, gang)
-            case Compile(build, defines, config):
+            case commands.Compile(build, defines, config):
                 self.binaries.request(build.compile_job(defines, config), partial(self._scheduler.on_compiled, command))
-            case CopyTrial(history, row, changes):
+            case commands.CopyTrial(history, row, changes):
                 self._assignment.store(replace(history.trial(row), **changes))
-            case Prepare(problem, seed):
+            case commands.Prepare(problem, seed):
                 self._datasets.prepare(problem, seed)
-            case Forget(problem):
+            case commands.Forget(problem):
                 self._datasets.forget(problem)
-            case FitModel(plan, job):
+            case commands.FitModel(plan, job):
                 self._model_jobs.start(plan, job)
-            case Retire(rank):
+            case commands.Retire(rank):
                 self._rank_pool.retire(rank)
             case _:
                 assert_never(command)
@@ -199,16 +183,18 @@ class Driver:
                 f"{cpu_ranks} ranks share the {len(node.cores)} cores of {node.host}, so their timings are noisy."
             )
         layout = place_ranks(node.cores, gpus, cpu_ranks, assignment.needs)
-        context = NodeContext(assignment.bundle, node.scratch)
+        context = NodeContext(node.id, node.host, assignment.bundle, node.scratch)
         if not self._watcher:
             from warptune.orchestrator.cluster.session.embedded import confine_new_workers  # joining needs none of it
 
             confine_new_workers(layout.compiler_cpus)
         for place in layout.placements:
-            self._rank_pool.add(node.id, node.host, context, place)
-        self.pool.add_node(node.id, node.host, context, layout, node.compiles_for)
-        add_worker = partial(self.pool.add_model_worker, node.id, node.host, context, layout.compiler_cpus)
-        self._model_jobs.allow_workers(len(self._rank_pool) // _RANKS_PER_MODEL_WORKER, add_worker)
+            self._rank_pool.add(context, place)
+        capabilities = node.compiles_for | {PREPARING}
+        shares_cores = any(placement.shares_cores for placement in layout.placements)
+        for _ in range(layout.compilers):
+            self.pool.add(Worker(context, capabilities, layout.compiler_cpus, shares_cores))
+        self._model_jobs.allow_workers(len(self._rank_pool) // _RANKS_PER_MODEL_WORKER, context, layout.compiler_cpus)
         self._scheduler.on_capacity(self.pool.count(PREPARING), self._host_bytes, True)
 
     def _require_progress(self) -> None:

@@ -93,7 +93,7 @@ class NodeWatcher:
         self._on_node, self._note = on_node, note
         self._reservation = ray.remote(_Reservation)
         self._reservations: dict[str, Any] = {}
-        self._placing: dict[str, tuple[Any, str, float]] = {}  # the call, the host and when it began, by node
+        self._placing: set[str] = set()  # nodes whose reservation has not answered yet
         self._left_out: set[str] = set()
         self._cores_taken: dict[str, int] = {}  # by host, which may hold several nodes
         self._polled_at = -_POLL_S
@@ -114,11 +114,10 @@ class NodeWatcher:
             if node["Alive"] and id not in self._reservations and id not in self._left_out and (cpus or gpus):
                 reservation = self._reservations[id] = start_actor(self._reservation, id, num_cpus=cpus, num_gpus=gpus)
                 call = reservation.describe.remote(self._compilers, self._kinds)
-                self._placing[id] = call, node["NodeManagerHostname"], now
-                self._calls.expect(call, partial(self._placed, cpus), partial(self._failed, id))
-        for id, (_, _, began) in list(self._placing.items()):
-            if now - began > _PLACING_LIMIT_S:
-                self._failed(id, TimeoutError(f"no actor could be placed there in {_PLACING_LIMIT_S} s"))
+                self._placing.add(id)
+                failed = partial(self._failed, id, node["NodeManagerHostname"])
+                if_late = f"no actor could be placed there in {_PLACING_LIMIT_S} s"
+                self._calls.expect(call, partial(self._placed, cpus), failed, _PLACING_LIMIT_S, if_late)
 
     def leave_out(self, node: str, host: str, reason: str) -> None:
         self._note(f"left out the node {host} ({node[:8]}): {reason}")
@@ -135,7 +134,7 @@ class NodeWatcher:
             ray.kill(reservation)
 
     def _placed(self, cpus: int, node: Node) -> None:
-        del self._placing[node.id]
+        self._placing.remove(node.id)
         if node.version != (ours := version("warptune")):
             return self.leave_out(node.id, node.host, f"it has warptune {node.version}, not {ours}.")
         first = self._cores_taken.get(node.host, 0) % len(node.cores)
@@ -143,8 +142,7 @@ class NodeWatcher:
         self._cores_taken[node.host] = first + count
         self._on_node(replace(node, cores=(*node.cores[first:], *node.cores[:first])[:count]))
 
-    def _failed(self, node: str, error: Exception) -> None:
-        call, host, _ = self._placing.pop(node)
-        self._calls.forget(call)
+    def _failed(self, node: str, host: str, error: Exception) -> None:
+        self._placing.remove(node)
         missing = "No module named 'warptune'" in str(error)
         self.leave_out(node, host, "warptune is not installed there." if missing else explain(error))

@@ -17,17 +17,24 @@ _LIMIT_S = 150
 
 
 class PendingCalls:
-    """Ray calls that have no answer yet, each with its callbacks."""
+    """Ray calls that have no answer yet, each with its callbacks and its deadline."""
 
     def __init__(self) -> None:
-        self._calls: dict[Any, tuple[OnValue, OnError]] = {}
+        self._calls: dict[Any, tuple[OnValue, OnError, float, str]] = {}
 
-    def expect(self, call: Any, on_value: OnValue, on_error: OnError) -> None:
-        """Awaits an object reference, or the next item of a generator."""
-        self._calls[call] = on_value, on_error
+    def expect(self, call: Any, on_value: OnValue, on_error: OnError, limit_s: float, if_late: str) -> None:
+        """Awaits an object reference, or a generator's next item. After `limit_s` it fails with a TimeoutError."""
+        self._calls[call] = on_value, on_error, time.monotonic() + limit_s, if_late
 
     def forget(self, call: Any) -> None:
         self._calls.pop(call, None)
+
+    def expire(self) -> None:
+        now = time.monotonic()
+        for call in list(self._calls):
+            if call in self._calls and now > self._calls[call][2]:  # an earlier failure may have had it forgotten
+                _, on_error, _, if_late = self._calls.pop(call)
+                on_error(TimeoutError(if_late))
 
     def wait(self, timeout_s: float) -> None:
         calls = list(self._calls)
@@ -39,7 +46,7 @@ class PendingCalls:
         for call in ready:
             if call not in self._calls:
                 continue  # an earlier answer made its owner forget it
-            on_value, on_error = self._calls.pop(call)
+            on_value, on_error, _, _ = self._calls.pop(call)
             try:
                 value = ray.get(next(call) if isinstance(call, ray.ObjectRefGenerator) else call)
             except (RayError, StopIteration) as error:

@@ -16,6 +16,7 @@ from warptune.orchestrator.cluster.placement import Placement
 from warptune.orchestrator.cluster.supplies import Binaries, Datasets
 from warptune.orchestrator.cluster.worker_pool import START_LIMIT_S
 from warptune.orchestrator.scheduling.scheduler import Scheduler
+from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.core.platform import platform_of
 from warptune.tasks.runner.messages import FIRST_CALL_S, Batch, DeviceSlot, PostMortem, RankInfo, Report, RunnerSettings
@@ -30,15 +31,11 @@ _PING_LIMIT_S = 10.0
 @dataclass(eq=False)
 class _Member:
     number: int
-    node: str
-    host: str
     context: NodeContext
     placement: Placement
     actor: Any = None
     spare: tuple[Any, Any] | None = None  # an actor, and its `prepare` call
     waiting_for: Any = None
-    deadline: float = 0.0
-    on_error: Callable[[Exception], None] | None = None  # of `waiting_for`
     streams: deque[Any] = field(default_factory=deque)
     loaded: set[str] = field(default_factory=set)
     gang: tuple[int, ...] = ()  # of its latest batch
@@ -47,6 +44,9 @@ class _Member:
     killed: bool = False  # its last process was ended for its silence
     failed_starts: int = 0
     capacity_bytes: int = 0
+
+    def __str__(self) -> str:
+        return f"rank {self.number} on {self.context.host}"
 
 
 class RankPool:
@@ -59,7 +59,7 @@ class RankPool:
         settings: RunnerSettings,
         binaries: Binaries,
         datasets: Datasets,
-        on_device: Callable[[RankInfo], None],
+        on_device: Callable[[Device], None],
     ) -> None:
         self._calls, self._scheduler, self._settings = calls, scheduler, settings
         self._binaries, self._datasets, self._on_device = binaries, datasets, on_device
@@ -75,8 +75,8 @@ class RankPool:
     def is_starting(self) -> bool:
         return not all(member.joined for member in self._members.values())
 
-    def add(self, node: str, host: str, context: NodeContext, placement: Placement) -> None:
-        member = self._members[self.placed] = _Member(self.placed, node, host, context, placement)
+    def add(self, context: NodeContext, placement: Placement) -> None:
+        member = self._members[self.placed] = _Member(self.placed, context, placement)
         self.placed += 1
         self._start(member)
 
@@ -85,9 +85,8 @@ class RankPool:
         member.gang = gang
         if gang:
             peers = (self._members[peer] for peer in gang)
-            batch = replace(
-                batch, gang=tuple(DeviceSlot(peer.host, peer.placement.gpu, peer.placement.cpus) for peer in peers)
-            )
+            slots = (DeviceSlot(peer.context.host, peer.placement.gpu, peer.placement.cpus) for peer in peers)
+            batch = replace(batch, gang=tuple(slots))
         unsent = {job.binary for job in batch.jobs if job.binary} - member.loaded
         member.loaded |= unsent
         binaries = {name: self._binaries.read(name) for name in unsent}
@@ -101,19 +100,12 @@ class RankPool:
         for actor in (member.actor, *(member.spare or ())[:1]):
             ray.kill(actor)
 
-    def tend(self) -> None:
-        now = time.monotonic()
-        for member in list(self._members.values()):
-            if member.waiting_for is not None and member.on_error and now > member.deadline:
-                self._calls.forget(member.waiting_for)
-                member.on_error(TimeoutError("it stopped answering"))
-
     def close(self) -> None:
         for number in list(self._members):
             self.retire(number)
 
     def _spawn(self, member: _Member) -> tuple[Any, Any]:
-        actor = start_actor(self._actor, member.node)
+        actor = start_actor(self._actor, member.context.node)
         return actor, actor.prepare.remote(member.context, member.placement, self._settings)
 
     def _start(self, member: _Member, pause_s: float = 0.0) -> None:
@@ -130,8 +122,9 @@ class RankPool:
             healthy, member.healthy_exit = member.healthy_exit, False
             return self._scheduler.on_rank_restarted(member.number, None if healthy else death)
         member.joined = True
-        self._on_device(info)
-        self._scheduler.on_rank_ready(member.number, info, time.monotonic(), member.node, member.placement.shares_cores)
+        self._on_device(info.device)
+        node, shares_cores = member.context.node, member.placement.shares_cores
+        self._scheduler.on_rank_ready(member.number, info, time.monotonic(), node, shares_cores)
 
     def _start_failed(self, member: _Member, error: Exception) -> None:
         """Retries a failed start once, since a spare may have died; more often if the device refuses."""
@@ -143,12 +136,9 @@ class RankPool:
         if member.failed_starts < _START_ATTEMPTS and not isinstance(error, RayTaskError | TimeoutError):
             return self._start(member)
         self.retire(member.number)
-        reason = (
-            explain(error)
-            if isinstance(error, RayTaskError | TimeoutError)
-            else "its node was lost, or its process dies on starting"
-        )
-        self.last_loss = f"rank {member.number} on {member.host} could not start: {reason}"
+        is_explained = isinstance(error, RayTaskError | TimeoutError)
+        reason = explain(error) if is_explained else "its node was lost, or its process dies on starting"
+        self.last_loss = f"{member} could not start: {reason}"
         if member.joined:
             self._scheduler.on_rank_lost(member.number, reason)
         else:
@@ -163,7 +153,8 @@ class RankPool:
     def _reported(self, leader: _Member, report: Report) -> None:
         """Takes a report. After a gang's failure it pings the idle peers, whose node may have gone."""
         gang = leader.gang if any(outcome.time_us is None for outcome in report.outcomes) else ()
-        peers = [peer for number in gang if (peer := self._members.get(number)) and peer.node != leader.node]
+        node = leader.context.node
+        peers = [peer for number in gang if (peer := self._members.get(number)) and peer.context.node != node]
         asked = [(peer, peer.actor, peer.actor.__ray_ready__.remote()) for peer in peers if peer.waiting_for is None]
         self._await_peers(leader, report, asked, time.monotonic() + _PING_LIMIT_S)
 
@@ -200,7 +191,7 @@ class RankPool:
         self._calls.forget(member.waiting_for)
         ray.kill(member.actor)
         if isinstance(error, RayTaskError):
-            self._scheduler.ledger.note(f"rank {member.number} on {member.host} was restarted: {explain(error)}")
+            self._scheduler.ledger.note(f"{member} was restarted: {explain(error)}")
         self._scheduler.on_rank_down(member.number)
         member.killed = isinstance(error, TimeoutError)
         self._start(member)
@@ -213,6 +204,5 @@ class RankPool:
         on_value: Callable[[_Member, Any], None],
         on_error: Callable[[_Member, Exception], None],
     ) -> None:
-        member.waiting_for, member.deadline = call, time.monotonic() + limit_s
-        member.on_error = partial(on_error, member)
-        self._calls.expect(call, partial(on_value, member), member.on_error)
+        member.waiting_for = call
+        self._calls.expect(call, partial(on_value, member), partial(on_error, member), limit_s, "it stopped answering")

@@ -1,23 +1,29 @@
-"""What ranks need besides their jobs: binaries, from the cache or the pool, and datasets."""
+"""What the worker pool supplies to a run: binaries, datasets and the strategies' fitted models."""
 
 import os
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import ray
+from threadpoolctl import threadpool_limits
 
-from warptune.orchestrator.cluster.worker_pool import PREPARING, PoolJob, Worker, WorkerPool
+from warptune.orchestrator.cluster.actors import NodeContext
+from warptune.orchestrator.cluster.worker_pool import MODELLING, PREPARING, PoolJob, Worker, WorkerPool
 from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.planning.preflight import needs_host_reference
 from warptune.orchestrator.scheduling.pipeline import Ledger
 from warptune.orchestrator.scheduling.scheduler import Scheduler
+from warptune.orchestrator.scheduling.state import SearchPlan
 from warptune.tasks.builder.compile import kernels_in
 from warptune.tasks.builder.resources import Kernels
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
+from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.platform import platform_of
 from warptune.tasks.core.values import digest
 from warptune.tasks.runner.messages import GeometryFailure
@@ -28,6 +34,8 @@ OnBinary = Callable[[str, str, float, Kernels], None]
 
 _COMPILE_LIMIT_S, _PREPARE_LIMIT_S = 120.0, 1800.0  # or this many times --timeout's default, if it was raised
 
+_MODEL_LIMIT_S = 600
+
 
 def compile_capability(kind: str, target: str) -> str:
     """What a worker must offer to compile for a target: the platform's compiler, or that very device."""
@@ -35,7 +43,7 @@ def compile_capability(kind: str, target: str) -> str:
 
 
 class Binaries:
-    """This run's binaries are also kept in a file of its own: the cache may drop them, and memory is for results."""
+    """Gets binaries from the cache or the pool, and keeps them in a file: the cache may drop them."""
 
     def __init__(
         self, pool: WorkerPool, cache: BinaryCache, ledger: Ledger, patience: float, retry_refusals: bool
@@ -98,10 +106,10 @@ class Binaries:
 
 
 class Datasets:
-    """They stay in Ray's object store, so that they outlive a rank and never pass through the driver."""
+    """Has datasets made. They stay in Ray's object store, so they outlive a rank and never pass the driver."""
 
     def __init__(self, pool: WorkerPool, scheduler: Scheduler, made: dict[Problem, Dataset], patience: float) -> None:
-        """`made`: search datasets that the driver already has."""
+        """Takes as `made` the search datasets that the driver already has."""
         self._pool, self._scheduler, self._made, self._patience = pool, scheduler, made, patience
         self._references: dict[int, dict[int, Any]] = {}  # by problem and seed
 
@@ -137,3 +145,51 @@ class Datasets:
 
     def forget(self, problem: Problem) -> None:
         self._references.pop(problem.id, None)
+
+
+class ModelJobs:
+    """Runs strategies' jobs off the driver's loop: in actors if the run has any for that, otherwise on a thread."""
+
+    def __init__(self, pool: WorkerPool, scheduler: Scheduler) -> None:
+        self._pool, self._scheduler = pool, scheduler
+        self._thread = ThreadPoolExecutor(1, "warptune-search")
+        self._running: deque[tuple[SearchPlan, Future[object]]] = deque()
+        self._unstarted: list[Worker] = []  # they only fit models, so that none waits behind a compile
+        self._blas = threadpool_limits(1)  # its threads would spin on the ranks' cores
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
+    def allow_workers(self, total: int, context: NodeContext, cpus: tuple[int, ...]) -> None:
+        """Makes room for `total` actors in all. They start with the first job, since many strategies have none."""
+        more = total - self._pool.count(MODELLING) - len(self._unstarted)
+        self._unstarted += [Worker(context, frozenset({MODELLING}), cpus) for _ in range(more)]
+
+    def start(self, plan: SearchPlan, job: Callable[[], object]) -> None:
+        while self._unstarted:
+            self._pool.add(self._unstarted.pop())
+        if not any(worker.ready and MODELLING in worker.capabilities for worker in self._pool.workers):
+            return self._start_here(plan, job)
+        pool_job = PoolJob(
+            capability=MODELLING,
+            call=lambda worker: worker.actor.fit_model.remote(job),
+            on_value=partial(self._scheduler.on_model_fitted, plan),
+            on_failure=lambda _: self._start_here(plan, job),
+            limit_s=_MODEL_LIMIT_S,
+            may_queue=True,
+        )
+        self._pool.submit(pool_job)
+
+    def collect(self) -> None:
+        self._pool.fail_if_lacking(MODELLING)
+        while self._running and self._running[0][1].done():
+            plan, future = self._running.popleft()
+            self._scheduler.on_model_fitted(plan, future.result())
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._blas.restore_original_limits()
+
+    def _start_here(self, plan: SearchPlan, job: Callable[[], object]) -> None:
+        self._running.append((plan, self._thread.submit(call_spec, "the strategy's job", job)))

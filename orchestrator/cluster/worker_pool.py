@@ -1,6 +1,5 @@
 """The pool of actors that compile and prepare. A job whose worker dies is run again."""
 
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,6 @@ from ray.exceptions import RayTaskError
 
 from warptune.orchestrator.cluster.actors import NodeContext, WorkerActor
 from warptune.orchestrator.cluster.pending_calls import PendingCalls, explain, start_actor
-from warptune.orchestrator.cluster.placement import NodeLayout
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.core.errors import SetupError
 
@@ -40,14 +38,12 @@ class PoolJob:
 class Worker:
     """One actor of the pool, and the calls that it has."""
 
-    node: str
-    host: str
+    context: NodeContext
     capabilities: frozenset[str]
-    start: Callable[[Any], Any]
+    cpus: tuple[int, ...]
+    shares_cores: bool = False  # with ranks
     actor: Any = None
     ready: bool = False
-    waiting_for: Any = None
-    since: float = 0.0  # when its start, or its oldest call, began
     calls: deque[tuple[PoolJob, Any]] = field(default_factory=deque)
     trees: set[int] = field(default_factory=set)
     suspect: tuple[PoolJob, str] | None = None  # what it was doing when it died, and how that showed
@@ -65,20 +61,7 @@ class WorkerPool:
         self._submitted = 0
         self._trees: dict[SourceTree, int] = {}
 
-    def add_node(
-        self, node: str, host: str, context: NodeContext, layout: NodeLayout, capabilities: frozenset[str]
-    ) -> None:
-        shared = any(placement.shares_cores for placement in layout.placements)
-        for _ in range(layout.compilers):
-            worker = Worker(
-                node, host, capabilities | {PREPARING}, lambda a: a.start.remote(context, layout.compiler_cpus, shared)
-            )
-            self.workers.append(worker)
-            self._start(worker)
-
-    def add_model_worker(self, node: str, host: str, context: NodeContext, cpus: tuple[int, ...]) -> None:
-        """A worker that only fits models, so that they never wait behind a compile."""
-        worker = Worker(node, host, frozenset({MODELLING}), lambda actor: actor.start.remote(context, cpus, False))
+    def add(self, worker: Worker) -> None:
         self.workers.append(worker)
         self._start(worker)
 
@@ -104,19 +87,11 @@ class WorkerPool:
             self._queues[capability].popleft()[1].on_failure("no worker is left for it")
 
     def tend(self) -> None:
-        """Enforces deadlines, and hands out jobs, oldest first."""
-        now = time.monotonic()
-        for worker in list(self.workers):
-            limit_s = worker.calls[0][0].limit_s if worker.calls else START_LIMIT_S
-            if worker.waiting_for is not None and now - worker.since > limit_s:
-                self._died(worker, TimeoutError(f"it did not finish in {limit_s:.0f} s"))
+        """Hands out jobs, oldest first."""
         for depth in range(_CALLS_PER_WORKER):
             for worker in self.workers if any(self._queues.values()) else ():
-                if (
-                    worker.ready
-                    and len(worker.calls) == depth
-                    and all(pool_job.may_queue for pool_job, _ in worker.calls)
-                ):
+                may_queue = all(pool_job.may_queue for pool_job, _ in worker.calls)
+                if worker.ready and len(worker.calls) == depth and may_queue:
                     self._assign(worker)
 
     def close(self) -> None:
@@ -132,15 +107,16 @@ class WorkerPool:
                 self._await(worker, worker.calls[0][1], self._answered)
 
     def _start(self, worker: Worker) -> None:
-        worker.actor, worker.ready, worker.trees = start_actor(self._actor, worker.node), False, set()
-        self._await(worker, worker.start(worker.actor), self._started)
+        worker.actor, worker.ready, worker.trees = start_actor(self._actor, worker.context.node), False, set()
+        self._await(worker, worker.actor.start.remote(worker.context, worker.cpus, worker.shares_cores), self._started)
 
     def _await(self, worker: Worker, call: Any, on_value: Callable[[Worker, Any], None]) -> None:
-        worker.waiting_for, worker.since = call, time.monotonic()
-        self._calls.expect(call, partial(on_value, worker), partial(self._died, worker))
+        limit_s = worker.calls[0][0].limit_s if worker.calls else START_LIMIT_S
+        if_late = f"it did not finish in {limit_s:.0f} s"
+        self._calls.expect(call, partial(on_value, worker), partial(self._died, worker), limit_s, if_late)
 
     def _started(self, worker: Worker, _: None) -> None:
-        worker.ready, worker.waiting_for = True, None
+        worker.ready = True
         if worker.suspect:  # the node is alive, so the job may well have been the cause
             (pool_job, reason), worker.suspect = worker.suspect, None
             pool_job.attempts += 1
@@ -148,13 +124,11 @@ class WorkerPool:
 
     def _answered(self, worker: Worker, value: Any) -> None:
         pool_job, _ = worker.calls.popleft()
-        worker.waiting_for = None
         if worker.calls:
             self._await(worker, worker.calls[0][1], self._answered)
         pool_job.on_value(value)
 
     def _died(self, worker: Worker, error: Exception) -> None:
-        self._calls.forget(worker.waiting_for)
         ray.kill(worker.actor)
         pool_jobs, worker.calls = [pool_job for pool_job, _ in worker.calls], deque()
         is_nodes_fault = isinstance(error, RayTaskError) and isinstance(error.cause, SetupError | OSError)
@@ -165,7 +139,7 @@ class WorkerPool:
         else:
             pool_jobs += [worker.suspect[0]] if worker.suspect else []
             self.workers.remove(worker)
-            self.last_loss = f"a compile actor on {worker.host} has left the run: {explain(error)}"
+            self.last_loss = f"a compile actor on {worker.context.host} has left the run: {explain(error)}"
             self._note(self.last_loss)
         for pool_job in reversed(pool_jobs):
             self._retry(pool_job)

@@ -9,17 +9,7 @@ from functools import partial
 from typing import Protocol, assert_never
 
 from warptune.orchestrator.model.problem import Problem
-from warptune.orchestrator.scheduling.commands import (
-    Compile,
-    CopyTrial,
-    Dispatch,
-    FitModel,
-    Forget,
-    Prepare,
-    ProgramTrial,
-    Retire,
-    SchedulerCommand,
-)
+from warptune.orchestrator.scheduling import commands
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.records import Final, Record, Trial
@@ -31,7 +21,7 @@ _FINAL_ROUNDS = 9
 class World(Protocol):
     """What simulated compilers and ranks find."""
 
-    def compile(self, request: Compile) -> tuple[str, float]:
+    def compile(self, request: commands.Compile) -> tuple[str, float]:
         """The binary's digest, empty if there is none, and the seconds taken."""
 
     def trial(self, problem: Problem, job: Job, rank: int) -> tuple[Outcome, float]:
@@ -93,8 +83,8 @@ class Simulation:
             self._driver_free_at = self.now
             for answer in answers:
                 answer()
-            while commands := self.scheduler.step(self.now):
-                for command in commands:
+            while due := self.scheduler.step(self.now):
+                for command in due:
                     self._execute(command)
             if self.scheduler.is_finished:
                 return
@@ -139,34 +129,34 @@ class Simulation:
         self._driver_free_at += seconds
         return self._driver_free_at - self.now
 
-    def _execute(self, command: SchedulerCommand) -> None:
+    def _execute(self, command: commands.SchedulerCommand) -> None:
         scheduler = self.scheduler
         match command:
             case Trial() | Final():
                 self.spend(self.costs.trial_s)
                 self._stored_at = self.now
                 self._store(command)
-            case ProgramTrial(trial, _):
+            case commands.ProgramTrial(trial, _):
                 self._execute(trial)  # sections need the id that only a db gives
-            case CopyTrial(history, row, changes):
+            case commands.CopyTrial(history, row, changes):
                 self._store(replace(history.trial(row), **changes))
-            case Dispatch(rank, batch, _):
+            case commands.Dispatch(rank, batch, _):
                 arrives = self.now + self.spend(self.costs.call_s) + self.costs.latency_s
                 self.at(arrives, partial(self._receive, rank, self.processes.get(rank), batch))
-            case Compile():
+            case commands.Compile():
                 self.compiled += 1
                 digest, seconds = self.world.compile(command)
                 done = max(self.now + self.spend(self.costs.call_s), heapq.heappop(self._compilers_free_at)) + seconds
                 heapq.heappush(self._compilers_free_at, done)
                 self.answer(done - self.now, partial(scheduler.on_compiled, command, digest, "", seconds, {}))
-            case Prepare(problem, seed):
+            case commands.Prepare(problem, seed):
                 self.answer(self.spend(self.costs.call_s), partial(scheduler.on_prepared, problem, seed, 1))
-            case FitModel(plan, job):
+            case commands.FitModel(plan, job):
                 self._modeller_free_at = max(self.now, self._modeller_free_at) + self.costs.model_job_s
                 self.answer(self._modeller_free_at - self.now, partial(scheduler.on_model_fitted, plan, job()))
-            case Retire(rank):
+            case commands.Retire(rank):
                 self.processes.pop(rank, None)
-            case Forget():
+            case commands.Forget():
                 pass
             case _:
                 assert_never(command)

@@ -6,7 +6,9 @@ from unittest.mock import Mock
 import pytest
 from ray.exceptions import RayError
 
-from warptune.orchestrator.cluster import rank_pool
+from warptune.orchestrator.cluster import pending_calls, rank_pool
+from warptune.orchestrator.cluster.actors import NodeContext
+from warptune.orchestrator.cluster.pending_calls import PendingCalls
 from warptune.orchestrator.cluster.placement import Placement
 from warptune.tasks.runner.messages import Batch, Outcome, PostMortem, Report, RunnerSettings
 
@@ -15,25 +17,23 @@ BATCH = Batch(problem=0, operation="op", geometry={}, jobs=())
 
 
 @pytest.mark.parametrize("ending", ["answers", "dies", "is silent"])
-def test_roll_call_holds_back_only_its_leaders_report(monkeypatch, ending):
-    pending, actors, scheduler, clock = {}, [], Mock(), SimpleNamespace(monotonic=lambda: 0.0)
-    calls = SimpleNamespace(
-        expect=lambda call, *on: pending.update({call: on}), forget=lambda call: pending.pop(call, 0)
-    )
+def test_pinging_peers_holds_back_only_its_leaders_report(monkeypatch, ending):
+    calls, actors, scheduler, clock = PendingCalls(), [], Mock(), SimpleNamespace(monotonic=lambda: 0.0)
 
     def start_actor(kind, node):
         actors.append(Mock(__ray_ready__=Mock()))
         return actors[-1]
 
     def answer(method, value):
-        pending.pop(method.remote())[isinstance(value, Exception)](value)
+        calls._calls.pop(method.remote())[isinstance(value, Exception)](value)
 
     monkeypatch.setattr(rank_pool, "ray", Mock(spec=["remote", "kill"]))  # nothing that waits
     monkeypatch.setattr(rank_pool, "start_actor", start_actor)
     monkeypatch.setattr(rank_pool, "time", clock)
+    monkeypatch.setattr(pending_calls, "time", clock)
     pool = rank_pool.RankPool(calls, scheduler, RunnerSettings(timeout_s=30), Mock(), Mock(), Mock())
     for node in "abc":
-        pool.add(node, node, None, Placement(kind="cpu"))
+        pool.add(NodeContext(node, node, None, None), Placement(kind="cpu"))
     leader, peer, other = actors
     for actor in (leader, peer, other):
         answer(actor.start, (Mock(), PostMortem()))
@@ -45,7 +45,7 @@ def test_roll_call_holds_back_only_its_leaders_report(monkeypatch, ending):
     answer(other.run, FAILED)
     if ending == "is silent":
         clock.monotonic = lambda: 11.0
-        pool.tend()
+        calls.expire()
     else:
         answer(peer.__ray_ready__, RayError() if ending == "dies" else None)
 
