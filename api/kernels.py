@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -105,14 +105,15 @@ def bind(
     c, parameters = space.values(index), parameters_of(operation, g)
     names = [parameter.name for parameter in parameters]
     workspace = solver.workspace_bytes(device, g, c)
+    binding: Binding = device.platform.binding
     passed = parameters if workspace is None else (*parameters, _WORKSPACE)
     if isinstance(solver, Python):
         run = _python_function(solver.call_on(device.kind), g, c, [parameter.name for parameter in passed])
     else:
         run = _compiled_function(build or make_build(operation, solver, device), index, g, passed)
     if workspace is not None:
-        run = _with_workspace(run, partial(_binding(device).new_bytes, workspace))
-    start = _binding(device).checked_call(parameters, run, lambda name: name in written_by(operation, g))
+        run = _with_workspace(run, partial(binding.new_bytes, workspace))
+    start = binding.checked_call(parameters, run, lambda name: name in written_by(operation, g))
     return Kernel(f"{operation.name}({g!r})", solver.name, c, names, start)
 
 
@@ -155,11 +156,8 @@ def _compiled_function(build: Build, index: int, g: Values, parameters: Sequence
     job = build.compile_job(build.defines(g), index)
     binary = _binary(build, index, job, parameters)
     constants = build.solver.constants if isinstance(build.solver, Cuda) else {}
-    return _binding(build.device).compiled_function(binary, job, build.launches(g, index), parameters, constants)
-
-
-def _binding(device: Device) -> Binding:
-    return cast(Binding, device.platform.binding)
+    binding: Binding = build.device.platform.binding
+    return binding.compiled_function(binary, job, build.launches(g, index), parameters, constants)
 
 
 def _binary(build: Build, index: int, job: CompileJob, parameters: Sequence[Parameter]) -> bytes:

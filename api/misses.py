@@ -32,7 +32,7 @@ class MissLog:
     _pending: Counter[tuple[str, GeometryItems]]
 
     def __init__(self, path: str | os.PathLike[str], operations: Iterable[str], warn: Callable[[str], None]) -> None:
-        """A shapes file is for one operation, so with several, `misses.jsonl` stands for `misses.NAME.jsonl`."""
+        """Opens the log. With several operations, `misses.jsonl` stands for `misses.NAME.jsonl`."""
         file, names = Path(os.path.abspath(path)), set(operations)
         self._paths = {
             name: file.parent / f"{file.stem}.{quote(name, safe='')}{file.suffix}" if len(names) > 1 else file
@@ -76,7 +76,7 @@ class MissLog:
             self.flush()
 
     def _put_off(self, counts: Counter[tuple[str, GeometryItems]]) -> None:
-        """Keeps the commonest for a later write, and spares the next misses the wait for a lock."""
+        """Keeps the commonest misses for a later write, and spares the next ones the wait for a lock."""
         with self._lock:
             self._pending = Counter(dict((self._pending + counts).most_common(_REMEMBERED // 2)))
             self._is_failing = True

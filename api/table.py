@@ -48,7 +48,7 @@ def load(
 
 
 class Table:
-    """Made by `load`. Safe to share among threads."""
+    """A published file's answers, as `load` gives them. Safe to share among threads."""
 
     def __init__(
         self,
@@ -165,7 +165,7 @@ def _name_of(operation: object) -> str:
 
 
 def _plain(value: object) -> object:
-    """A dtype of NumPy, CuPy or PyTorch becomes its name, with none of them imported."""
+    """A field's value, with a dtype of NumPy, CuPy or PyTorch as its name. Imports none of them."""
     if isinstance(value, type) and value.__module__ == "numpy":
         return value.__name__
     is_dtype = any(kind.__name__ == "dtype" for kind in type(value).__mro__)

@@ -55,7 +55,7 @@ class _Loaded(NamedTuple):
 
 
 class TunedKernel:
-    """Has what Triton's own decorators look for: `fn`, `arg_names` and `run`."""
+    """A kernel under `tuned`. It has what Triton's own decorators look for: `fn`, `arg_names` and `run`."""
 
     def __init__(
         self, path: Path, operation: str, sources: dict[str, Source], solver: str | None, loading: Any, fn: Any
@@ -153,7 +153,7 @@ class TunedKernel:
 
 
 def _layers(kernel: Any) -> list[Any]:
-    """From the outermost decorator down to the Python function."""
+    """A kernel's layers, from the outermost decorator down to the Python function."""
     return [kernel, *_layers(kernel.fn)] if hasattr(kernel, "fn") else [kernel]
 
 

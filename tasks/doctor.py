@@ -15,7 +15,7 @@ from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.core.devices import Kind
 from warptune.tasks.core.errors import SetupError, WarptuneError, describe_exception
 from warptune.tasks.core.platform import platforms
-from warptune.tasks.core.versions import TRITON, Supported
+from warptune.tasks.core.versions import TRITON, SupportedVersions
 from warptune.tasks.triton import compiler as triton
 
 
@@ -87,6 +87,6 @@ def _triton() -> str:
     return with_remark(triton.toolchain(), TRITON)
 
 
-def with_remark(detail: str, library: Supported) -> str:
+def with_remark(detail: str, library: SupportedVersions) -> str:
     """Says so if the library's version is in use only because it passed its self-test."""
     return f"{detail}; {library.remark}" if library.admitted else detail

@@ -15,7 +15,7 @@ from warptune.orchestrator.cluster.pending_calls import PendingCalls, explain, s
 from warptune.orchestrator.cluster.placement import Cores
 from warptune.orchestrator.cluster.session.joining import free_resources
 from warptune.tasks.builder.compile import toolchain_of
-from warptune.tasks.core.devices import Kind, Slot, devices_of, gpu_slots
+from warptune.tasks.core.devices import GpuSlot, Kind, devices_of, gpu_slots
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.core.host import physical_cores, scratch_folder
 from warptune.tasks.core.platform import HOST, platform_of, platforms
@@ -34,7 +34,7 @@ class Node:
     scratch: Path
     compiles_for: frozenset[str]  # see `compile_capability`
     cores: Cores
-    gpus: tuple[Slot, ...]
+    gpus: tuple[GpuSlot, ...]
     toolchains: dict[str, str]  # by compiler; or why there is none
 
 

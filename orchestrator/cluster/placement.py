@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from warptune.tasks.core.devices import Kind, Slot
+from warptune.tasks.core.devices import GpuSlot, Kind
 from warptune.tasks.core.platform import HOST
 
 Cores = tuple[tuple[int, ...], ...]  # the CPUs of each physical core
@@ -42,7 +42,7 @@ class CpuNeeds:
     widest: int = 1  # the most ranks that one trial takes
 
 
-def place_ranks(cores: Cores, gpus: tuple[Slot, ...], cpu_ranks: int, needs: CpuNeeds) -> NodeLayout:
+def place_ranks(cores: Cores, gpus: tuple[GpuSlot, ...], cpu_ranks: int, needs: CpuNeeds) -> NodeLayout:
     """Lays out a node. CPU ranks take one thread each of the last cores, since interrupts favour the first."""
     each = needs.cores or max(1, _wanted_cores(len(cores), needs) // max(1, cpu_ranks))
     each = min(each, len(cores))

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import sys
+from typing import Any
 
 from warptune.tasks.builder.compile import compiler_for
 from warptune.tasks.builder.fingerprint import Fingerprint
@@ -31,6 +32,7 @@ class Build:
     toolchain = ""
     is_compiled = True  # a program's files reach its rank as a binary does
     is_threaded = False
+    _tree: SourceTree
 
     def __init__(self, operation: Operation, solver: Solver, device: Device) -> None:
         self.solver, self.name, self.device = solver, solver.name, device
@@ -67,6 +69,10 @@ class Build:
         """A hash that is equal for configs that would measure the same thing on one geometry and device."""
         return digest(self.id + self.space.key(config))
 
+    def _job(self, toolchain: str, entries: tuple[str, ...], **details: Any) -> CompileJob:
+        kind, target = self.device.kind, self.device.compile_target
+        return CompileJob(kind=kind, target=target, toolchain=toolchain, tree=self._tree, entries=entries, **details)
+
     def _read_solver(self, operation: Operation) -> str:
         """Finds its sources and its toolchain, and returns a hash of its own code."""
         raise NotImplementedError
@@ -93,15 +99,8 @@ class _SourceBuild(Build):
         )
 
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
-        return CompileJob(
-            kind=self.device.kind,
-            target=self.device.compile_target,
-            toolchain=self.toolchain,
-            tree=self._tree,
-            entries=self.solver.entries,
-            flags=(*self._target_flags, *self._flags),
-            macros=(*defines, *(self.solver.macro(name, value) for name, value in self.space.config(config).items())),
-        )
+        macros = (*defines, *(self.solver.macro(name, value) for name, value in self.space.config(config).items()))
+        return self._job(self.toolchain, self.solver.entries, flags=(*self._target_flags, *self._flags), macros=macros)
 
     def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
         if not isinstance(self.solver, Cuda):
@@ -134,16 +133,8 @@ class _TritonBuild(Build):
         return self._calls.defines(g)
 
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
-        return CompileJob(
-            kind=self.device.kind,
-            target=self.device.compile_target,
-            toolchain=self.toolchain,
-            tree=self._tree,
-            entries=(self.solver.entry,),
-            flags=self._flags,
-            macros=self._calls.macros(defines, self.space.values(config)),
-            is_triton=True,
-        )
+        macros = self._calls.macros(defines, self.space.values(config))
+        return self._job(self.toolchain, (self.solver.entry,), flags=self._flags, macros=macros, is_triton=True)
 
     def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
         c = self.space.values(config)
@@ -171,14 +162,7 @@ class _ProgramBuild(Build):
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
         g = Values(from_key(defines[0][1]) if defines else {})
         command = self.solver.build_words(g, self.space.values(config))
-        return CompileJob(
-            kind=self.solver.device,
-            target=self.device.compile_target,
-            toolchain=archives.tool_stamp(command),
-            tree=self._tree,
-            entries=(),
-            command=command,
-        )
+        return self._job(archives.tool_stamp(command), (), command=command)
 
     def width(self, g: Values, config: int) -> int:
         c = self.space.values(config)

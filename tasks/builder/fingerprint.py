@@ -41,6 +41,8 @@ def is_users_module(name: str | None) -> bool:
 
 
 class Fingerprint:
+    """A hash of Python functions and values, and of the user's code that they reach."""
+
     def __init__(self, *things: object) -> None:
         self.libraries: set[str] = set()  # installed packages that the code uses
         self.modules: set[str] = set()  # the user's own modules that it uses
@@ -51,7 +53,7 @@ class Fingerprint:
         self.digest = digest(*(self._describe(thing, 0) for thing in things))
 
     def _describe(self, thing: Any, depth: int, attributes: frozenset[str] = frozenset()) -> str:
-        """`attributes` are the names that the code which uses `thing` mentions."""
+        """A value as text to hash. `attributes` are the names that the code which uses it mentions."""
         if thing is None or isinstance(thing, numbers.Number | str | bytes | range | slice | enum.Enum):
             return repr(thing)
         if isinstance(thing, os.PathLike):
@@ -135,7 +137,7 @@ class Fingerprint:
         return digest(*(name + self._describe(members[name], depth + 1, attributes) for name in sorted(names)))
 
     def _imported(self, name: str) -> str:
-        """For an import inside a function, which may not have run yet: all of a user's package counts."""
+        """A hash of an import inside a function, which may not have run yet. All of a user's package counts."""
         package = name.partition(".")[0]
         if package in self._packages:
             return name
@@ -176,7 +178,7 @@ def _home(file: str | None, folders: Iterable[str]) -> str:
 
 
 def _is_users_file(module: str, file: str) -> bool:
-    """Triton is a library wherever it lies, as after a build from source. Its version is part of a build's id."""
+    """Whether a module's file is the user's own. Triton is a library wherever it lies, as if built from source."""
     return file.endswith(".py") and module.partition(".")[0] not in ("warptune", "triton") and not _is_installed(file)
 
 
@@ -192,7 +194,7 @@ def _own_binary(file: str | None) -> bytes:
 
 
 def _part_read(node: ast.AST | None, name: str, value: object) -> object:
-    """Of a dict, what the function can see. So `for name in PARAMS` is not changed by another parameter value."""
+    """The part of a dict that a function reads, so that a change to another entry does not count."""
     reading = syntax.dict_reading(node, name) if node and type(value) is dict else None
     if reading is None or not isinstance(value, dict):
         return value
@@ -200,7 +202,7 @@ def _part_read(node: ast.AST | None, name: str, value: object) -> object:
 
 
 def _is_column_major(array: Any) -> bool:
-    """A kernel sees such an array's elements in another order."""
+    """Whether an array is in Fortran order, in which a kernel sees its elements differently."""
     return bool(getattr(getattr(array, "flags", None), "fnc", False))
 
 

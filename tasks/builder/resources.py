@@ -18,7 +18,7 @@ Kernels = Mapping[str, KernelUsage]  # by entry
 
 
 class Resources(NamedTuple):
-    """The most that any of a config's launches takes. None unless it is a GPU binary."""
+    """The most registers and memory that any of a config's launches takes. None unless it is a GPU binary."""
 
     registers: int | None = None
     spill_bytes: int | None = None

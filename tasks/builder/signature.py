@@ -60,7 +60,7 @@ def require_fit(where: str, source: str, entry: str, arguments: Mapping[str, Any
 
 
 def _parameter_lists(code: str, name: str) -> Iterator[list[str] | None]:
-    """Of each definition; None for one that the preprocessor or a template has a hand in."""
+    """Each definition's parameters; None for one that the preprocessor or a template has a hand in."""
     macros = {macro for macro, text in _DEFINED.findall(code) if macro in _DTYPES or re.search(r"[,\\]", text)}
     for match in re.finditer(rf"\b{re.escape(name)}\s*\(((?:[^();{{}}]|\([^();{{}}]*\))*)\)\s*\{{", code):
         parameters = (
@@ -112,7 +112,7 @@ def _dtype_of(parameter: str) -> str | None:
 
 
 def _family(dtype: np.dtype[Any], is_pointer: bool) -> str:
-    """Signs do not matter to a call, and an array of complex numbers is also one of reals."""
+    """A type's class for matching arguments: signs do not count, and complex arrays are also real ones."""
     if dtype.kind == "c" and is_pointer:
         return f"float{4 * dtype.itemsize}"
     return f"int{8 * dtype.itemsize}" if dtype.kind in "biu" else dtype.name

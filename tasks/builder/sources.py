@@ -120,7 +120,7 @@ def _read(solver: Solver, path: Path, collected: dict[Path, bytes]) -> bytes:
 
 
 def _as_utf8(content: bytes) -> bytes:
-    """Any other source stays byte for byte, since the build id hashes it."""
+    """Converts a UTF-16 or UTF-32 source. Any other stays byte for byte, since the build id hashes it."""
     return decode(content).encode() if content[:2] in (b"\xff\xfe", b"\xfe\xff") else content
 
 

@@ -15,6 +15,8 @@ _READ_ONLY_KEYS = {"len", "list", "set", "sorted", "tuple", "enumerate", "zip"}
 
 
 class DictReading(NamedTuple):
+    """What a function reads of a dict: its keys, and the entries that it looks up."""
+
     lists_keys: bool
     entries: tuple[object, ...]  # the keys that are looked up
 
@@ -27,7 +29,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def node_of(code: types.CodeType) -> Function | None:
-    """None for code with no file, or whose file has changed since it was loaded."""
+    """A function's syntax tree. None if it has no file, or the file has changed since it was loaded."""
     parsed = _parse_file(code.co_filename)
     if parsed is None or code not in parsed[1]:
         return None
@@ -55,7 +57,7 @@ def file_tree(file: str) -> ast.Module | None:
 
 
 def function_text(node: Function) -> str:
-    """Without its name, defaults and decorators, which count by their values."""
+    """A function's syntax as text, without its name, defaults and decorators, which count by their values."""
     given = node.args
     parameters = [*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg]
     return text_of(parameters) + text_of(node.body)
@@ -82,7 +84,7 @@ def bytecode_text(codes: list[types.CodeType]) -> str:
 
 
 def imports_in(tree: ast.AST) -> list[str]:
-    """The modules that it imports. A relative import gives an empty name."""
+    """The modules that a syntax tree imports. A relative import gives an empty name."""
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -18,7 +18,7 @@ _CHECKSUM_BYTES = 16
 
 
 class BinaryCache:
-    """Entries appear by rename and carry a checksum, so runs can share the folder with no locks."""
+    """Compiled binaries on disk. Entries appear by rename and have a checksum, so runs share it with no locks."""
 
     def __init__(self, folder: Path, cap_bytes: int = DEFAULT_CAP_BYTES) -> None:
         self.folder, self._cap_bytes = folder, cap_bytes
@@ -36,7 +36,7 @@ class BinaryCache:
         return cls(folder, int(float(match[1]) * _UNITS[match[2]]))
 
     def get(self, key: str) -> Compiled | None:
-        """None for an entry that is missing or damaged."""
+        """A job's cached result, or None if its entry is missing or damaged."""
         path = self.folder / key[:2] / key
         try:
             content = path.read_bytes()
@@ -50,7 +50,7 @@ class BinaryCache:
         return Compiled(body[1:]) if body[:1] == _BINARY else Compiled(None, body[1:].decode(errors="replace"))
 
     def put(self, key: str, compiled: Compiled) -> None:
-        """A cache that cannot be written costs only time, so that is kept in `write_error` and not raised."""
+        """Stores a result. A failure costs only time, so it is kept in `write_error` and not raised."""
         body = (
             _REFUSAL + compiled.log.encode(errors="replace") if compiled.binary is None else _BINARY + compiled.binary
         )

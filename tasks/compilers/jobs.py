@@ -22,7 +22,7 @@ class SourceTree:
 
     @cached_property
     def digest(self) -> str:
-        """Of the contents, in the order that they were found: where a checkout lies must not matter."""
+        """A hash of the contents, in the order that they were found: where a checkout lies must not matter."""
         return digest(Path(self.main).suffix, *(content for _, content in self.files), size=16)
 
     def write(self, root: Path) -> None:
@@ -35,6 +35,8 @@ class SourceTree:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CompileJob:
+    """All that decides one binary."""
+
     kind: Kind
     target: str  # `sm_90`; for C, the kind of CPU that must compile it, because of -march=native
     toolchain: str
@@ -50,7 +52,7 @@ class CompileJob:
         return log.strip() if self.for_debugging else shorten_log(log)
 
     def key(self) -> str:
-        """Jobs with one key give one binary."""
+        """The binary cache's key: jobs with one key give one binary."""
         details = repr((self.entries, self.flags, sorted(self.macros)))
         if self.command is not None:
             details = repr((self.command, [name for name, _ in self.tree.files]))
@@ -59,6 +61,8 @@ class CompileJob:
 
 @dataclass(frozen=True, slots=True)
 class Compiled:
+    """A compiler's result."""
+
     binary: bytes | None  # None if the compiler refused
     log: str = ""
     repeatable: bool = True  # false if the compiler died or was stopped, which is not worth caching

@@ -10,7 +10,7 @@ from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.platform import DEFAULT_GPU, HOST, UNKNOWN, Platform, all_kinds, find_platform, platform_of
 from warptune.tasks.core.platform import Kind as Kind
 
-Slot = tuple[Kind, str]  # one GPU of a node: its kind, and the value of that platform's visibility variable
+GpuSlot = tuple[Kind, str]  # one GPU of a node: its kind, and the value of that platform's visibility variable
 
 _ID = re.compile(r"(.*) \(([^()]*), (\d{1,9}) (\w+)\)", re.DOTALL)
 
@@ -99,5 +99,5 @@ def local_devices() -> list[Device]:
     return list(dict.fromkeys(one for kind in all_kinds() for one in devices_of(kind, may_initialise=False)))
 
 
-def gpu_slots(kinds: Iterable[Kind]) -> tuple[Slot, ...]:
+def gpu_slots(kinds: Iterable[Kind]) -> tuple[GpuSlot, ...]:
     return tuple((kind, slot) for kind in kinds if platform_of(kind).is_gpu for slot in platform_of(kind).slots())

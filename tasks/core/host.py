@@ -41,7 +41,7 @@ def usable_memory_bytes() -> int:
 
 
 def pin_process(cpus: tuple[int, ...]) -> None:
-    """Moves every thread of this process, and with them any that it starts later."""
+    """Pins every thread of this process to these CPUs, and with them any that it starts later."""
     for thread in os.listdir("/proc/self/task"):
         try:
             os.sched_setaffinity(int(thread), cpus)

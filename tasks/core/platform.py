@@ -4,7 +4,7 @@ Look-ups and `--help` import this and the platforms' classes, so those name thei
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -123,12 +123,7 @@ def platforms() -> list[Platform]:
 
 def find_platform(fits: Callable[[Platform], object]) -> Platform | None:
     """The first platform that fits. Entry points are read only if no built-in one does."""
-
-    def kinds() -> Iterator[Kind]:
-        yield from BUILT_IN
-        yield from _plugins()
-
-    return next(filter(fits, map(platform_of, kinds())), None)
+    return next(filter(fits, map(platform_of, BUILT_IN)), None) or next(filter(fits, platforms()), None)
 
 
 def visibility(kind: Kind = HOST, slot: str = "") -> dict[str, str]:

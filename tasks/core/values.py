@@ -54,7 +54,7 @@ def from_key(key: str) -> dict[str, Scalar]:
 
 
 def as_text(values: Mapping[str, Scalar]) -> str:
-    """`m=64,n=8`, as `--shape` takes it."""
+    """Values as text, such as `m=64,n=8`, as `--shape` takes them."""
     return ",".join(f"{name}={value_text(values[name])}" for name in values)
 
 

@@ -9,7 +9,7 @@ from warptune.tasks.core.errors import SetupError, VersionWarning, describe_exce
 
 
 @dataclass(frozen=True)
-class Supported:
+class SupportedVersions:
     """The tested series of one library. `.ci/versions` runs the oldest."""
 
     name: str
@@ -54,6 +54,6 @@ def _series(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-TRITON = Supported("Triton", "3.5", "3.9", ("triton", "triton"))
-RAY = Supported("Ray", "2.55", "2.61", ("ray", "ray"))
-NVRTC = Supported("NVRTC", "12.8", "13.5", ("nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc"))
+TRITON = SupportedVersions("Triton", "3.5", "3.9", ("triton", "triton"))
+RAY = SupportedVersions("Ray", "2.55", "2.61", ("ray", "ray"))
+NVRTC = SupportedVersions("NVRTC", "12.8", "13.5", ("nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc"))

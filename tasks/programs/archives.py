@@ -15,13 +15,13 @@ MAX_BYTES = 256 << 20
 
 
 def tool_stamp(command: Sequence[str]) -> str:
-    """Changes when the build's program is replaced. Not every program can be asked for its version."""
+    """A stamp that changes when the build's program is replaced, since not every one can tell its version."""
     found = shutil.which(command[0], path=search_path()) if command and not command[0].startswith(".") else None
     return f"{os.stat(found).st_size} {os.stat(found).st_mtime_ns}" if found else ""
 
 
 def build(job: CompileJob, scratch: Path) -> Compiled:
-    """A failure is never cached: an outside build may depend on anything."""
+    """Builds an outside program into an archive. A failure is never cached, since it may depend on anything."""
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
         notes, folder = Path(name), Path(name, "build")

@@ -29,7 +29,7 @@ def find_mpiexec() -> Path:
 
 
 def default_launcher(hosts: Sequence[str]) -> list[str]:
-    """`hosts`: one for each rank."""
+    """The `mpiexec` command for these hosts, of which there is one for each rank."""
     mpiexec = find_mpiexec()
     if len(set(hosts)) > 1:
         return [str(mpiexec), "-n", str(len(hosts)), "-host", ",".join(hosts)]
@@ -39,7 +39,7 @@ def default_launcher(hosts: Sequence[str]) -> list[str]:
 
 
 def lingers(launcher: Sequence[str]) -> bool:
-    """This one often spins for two seconds after its last rank has ended, and has nothing to clean up."""
+    """Whether a launcher often spins for two seconds after its last rank has ended, with nothing to clean up."""
     return bool(launcher) and Path(launcher[0]).name == _FORKER
 
 

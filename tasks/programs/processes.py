@@ -33,12 +33,12 @@ class Finished(NamedTuple):
 
 
 def search_path() -> str:
-    """The interpreter's folder comes first, as in an activated environment: MPI's wheels install there."""
+    """A program's PATH. The interpreter's folder comes first, since MPI's wheels install there."""
     return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
 
 
 def supervisor_command(role: str, notes: Path) -> list[str]:
-    """The script is copied among the notes, where every node that takes part can read it."""
+    """The command of a supervisor, whose script is copied to `notes`, where every node can read it."""
     script = notes / "supervisor.py"
     shutil.copyfile(Path(__file__).with_name(script.name), script)
     return [sys.executable, "-I", "-S", str(script), role, str(notes)]
@@ -52,7 +52,7 @@ def run_tree(
     limit_s: float | None,
     is_done: Callable[[], bool] = lambda: False,
 ) -> Finished:
-    """`notes`: a folder for the keeper's files. `is_done` can end it early."""
+    """Runs a command under a supervisor, whose files go in `notes`. `is_done` can end it early."""
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_AUTH_TOKEN"}
     deadline = None if limit_s is None else time.monotonic() + limit_s
     output = bytearray()

@@ -16,7 +16,7 @@ _KEYS = ("name", *_AMOUNTS, "shape")
 
 
 def parse_sections(content: bytes, rank: int, host: str) -> list[Section]:
-    """Lines of one name add up. Raises a ValueError that names the line."""
+    """Parses a program's timed sections, adding up lines of one name. A ValueError names the bad line."""
     if len(content) > MAX_BYTES:
         raise ValueError(f"they pass the limit of {MAX_BYTES >> 20} MiB. Add them up in the program")
     sections: dict[str, Section] = {}

@@ -18,7 +18,7 @@ _PIPE_BYTES, _LOGGED_BYTES = 64 << 10, 2000
 
 
 def supervise_tree(notes: str, words: list[str]) -> None:
-    """MPI's launchers put each rank in a session of its own, so killing a process group would miss them."""
+    """Runs a command and kills all its descendants: MPI's ranks have their own sessions, so a group will not do."""
     if os.fork():  # Ray kills a dying worker's own children, and the one that cleans up must outlive that
         os.wait()
         return
@@ -60,7 +60,7 @@ def supervise_rank(notes: str, words: list[str]) -> None:
 
 
 def _log_until_it_ends(child: int, output: int, path: str) -> int:
-    """Keeps the end of its output, which bypasses the launcher: MPICH's forker breaks the pipe at non-ASCII text."""
+    """Logs the end of a rank's output, bypassing the launcher: MPICH's forker breaks the pipe at non-ASCII text."""
     log, tail = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), b""
     while True:
         ended, status = os.waitpid(child, os.WNOHANG)

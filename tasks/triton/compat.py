@@ -45,7 +45,7 @@ def hidden_arguments(scratch: Any, null: Any) -> tuple[Any, ...]:
 
 @cache
 def compiler_options() -> tuple[str, ...]:
-    """Those of the installed Triton that a solver may set."""
+    """The installed Triton's compiler options that a solver may set."""
     from triton.backends.nvidia.compiler import CUDAOptions
 
     known = {option.name for option in dataclasses.fields(CUDAOptions)}
@@ -53,7 +53,7 @@ def compiler_options() -> tuple[str, ...]:
 
 
 def variables_that_change_code() -> set[str]:
-    """The names of those that are set, and that Triton's native code reads."""
+    """The environment variables that are set, and that Triton's native code reads."""
     from triton._C.libtriton import get_cache_invalidating_env_vars
 
     return set(get_cache_invalidating_env_vars())
@@ -66,7 +66,7 @@ def is_kernel(thing: object) -> bool:
 
 
 def is_function(thing: object) -> bool:
-    """Whether it is under `@triton.jit` or `@triton.constexpr_function`."""
+    """Whether a value is a function under `@triton.jit` or `@triton.constexpr_function`."""
     from triton.runtime.jit import JITCallable
 
     return isinstance(thing, JITCallable)
@@ -87,12 +87,12 @@ def heuristics_of(decorated: Any) -> Mapping[str, Any]:
 
 
 def source_of(function: Any) -> str:
-    """Its definition, without decorators."""
+    """A JIT function's definition, without decorators."""
     return str(function.src)
 
 
 def scope_of(function: Any) -> Mapping[str, Any]:
-    """Its globals, and what it closes over."""
+    """A JIT function's globals, and what it closes over."""
     return dict(function.get_capture_scope())
 
 
@@ -106,7 +106,7 @@ def settings_of(kernel: Any) -> dict[str, Any]:
 
 
 def make_kernel(function: Any, settings: Mapping[str, Any]) -> Any:
-    """As `triton.jit` does, but whether or not TRITON_INTERPRET is set."""
+    """Makes a JIT function as `triton.jit` does, whether or not TRITON_INTERPRET is set."""
     from triton.runtime.jit import JITFunction
 
     function.__annotations__ = settings["annotations"]
@@ -127,7 +127,7 @@ def specialiser(kernel: Any) -> Callable[[Mapping[str, Any]], list[Specialisatio
 
 
 def compile_kernel(kernel: Any, gpu: Target, kinds: list[Specialisation], options: dict[str, Any]) -> Binary:
-    """What `JITFunction.run` does once it has looked at its arguments. It empties Triton's cache folder."""
+    """Compiles as `JITFunction.run` does once it has specialised its arguments. Empties Triton's cache folder."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
@@ -156,7 +156,7 @@ def binary_of(compiled: Any) -> Binary:
 
 
 def as_warmup_argument(argument: object) -> Any:
-    """A dtype stands for an array."""
+    """An argument for `warmup`, in which a dtype stands for an array."""
     from triton.runtime.jit import MockTensor
 
     return MockTensor.wrap_dtype(argument)

@@ -46,7 +46,7 @@ def toolchain() -> str:
 
 @cache
 def _describe_tool(name: str, path: str) -> str:
-    """Empty for one that cannot be used: Triton then takes its own ptxas, or fails."""
+    """A replaced tool's version. Empty if it cannot be used: Triton then takes its own ptxas, or fails."""
     try:
         if name == "libdevice":
             return f"libdevice {digest(Path(path).read_bytes())[:8]}"
@@ -73,7 +73,7 @@ def self_test() -> None:
 
 
 def _self_test_once(triton_version: str) -> None:
-    """A pass is kept in the binary cache, since it takes seconds and every actor asks."""
+    """Runs the self-test unless the binary cache holds a pass: it takes seconds, and every actor asks."""
     binaries, key = BinaryCache.from_environment(), digest("Triton self-test", triton_version, version("warptune"))
     if binaries.get(key) is None:
         self_test()
@@ -87,7 +87,7 @@ def settings() -> tuple[str, ...]:
 
 
 class TritonCompiler:
-    """For jobs with these `flags`. Its process stays for the next job, and ends with this object or this thread."""
+    """A process that compiles jobs with these `flags`, and ends with this object or this thread."""
 
     def __init__(self, folder: Path, flags: tuple[str, ...]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -124,14 +124,14 @@ class TritonCompiler:
         return self._process
 
     def _complaints(self) -> str:
-        """What it printed. Its errors come first, since MLIR buries them in pages of code."""
+        """The process's output, with its errors first, since MLIR buries them in pages of code."""
         with self._output.open(errors="replace") as file:
             output = file.read(_MOST_OUTPUT_BYTES)
         return "\n".join(dict.fromkeys(_COMPLAINT.findall(output))) or output
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    """The node's own settings must not change the code, but it may keep its tools elsewhere."""
+    """The compiling process's environment: the node's paths of tools, but no setting that changes code."""
     kept = {
         name: value
         for name, value in os.environ.items()

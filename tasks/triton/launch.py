@@ -11,7 +11,7 @@ from warptune.tasks.triton.compat import DIVISOR, hidden_arguments
 
 
 class LaunchNeeds(NamedTuple):
-    """What only the compiler knows."""
+    """What a launch needs that only the compiler knows."""
 
     threads: int
     shared: int
@@ -28,7 +28,7 @@ class Slot(NamedTuple):
     is_multiple: bool = False  # of DIVISOR
 
     def passed(self, arguments: Sequence[Any]) -> list[Any]:
-        """Nothing for a constant. Raises ValueError if the code was not made for this argument."""
+        """What is passed for an argument: nothing for a constant. Raises ValueError if the code does not fit it."""
         if self.kind.startswith("*"):
             return [np.uint64(0) if self.position is None else arguments[self.position]]
         value = self.value if self.position is None else arguments[self.position].item()
@@ -51,7 +51,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True, init=False)
 class TritonLaunch(Launch):
-    """Its block and shared memory are the binary's `LaunchNeeds`."""
+    """A launch whose block and shared memory are the binary's `LaunchNeeds`."""
 
     slots: tuple[Slot, ...]
 

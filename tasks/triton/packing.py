@@ -24,8 +24,8 @@ _EVERYWHERE = {"triton", "numpy", *sys.stdlib_module_names}  # packages that are
 _Definition = ast.FunctionDef | ast.ClassDef
 
 
-class CannotCarryError(Exception):
-    """Names the value, and says what to do."""
+class PackingError(Exception):
+    """A kernel uses a value that cannot be sent to the compiling process."""
 
 
 def pack(name: str, value: object) -> str:
@@ -45,7 +45,7 @@ class _Packer:
         self._positions: dict[int, int] = {}
 
     def encode(self, name: str, value: Any, attributes: list[ast.Attribute]) -> Any:
-        """`attributes` are those in the code that calls the value `name`: of a module, only they are taken."""
+        """A value as JSON. Of a module, only the `attributes` that the code mentions are taken."""
         import triton.language as tl
 
         if value is None or type(value) in (bool, int, float, str):
@@ -65,7 +65,7 @@ class _Packer:
             return ["module", {one: self.encode(f"{name}.{one}", getattr(value, one), attributes) for one in used}]
         if isinstance(value, type) or compat.is_function(value):
             return ["definition", self._define(name, value)]
-        raise CannotCarryError(
+        raise PackingError(
             f"{name} holds a {type(value).__module__}.{type(value).__name__}, which cannot be sent to a compiler. "
             "Use Python's numbers, strings and tuples, Triton's dtypes, or functions under @triton.jit."
         )
@@ -144,7 +144,7 @@ def _settings(thing: Any) -> dict[str, Any]:
 
 
 def _parse(name: str, thing: Any) -> _Definition:
-    """Without docstrings. Triton has already cut a function's decorators off."""
+    """A function's syntax tree, without docstrings. Triton has already cut its decorators off."""
     try:
         text = inspect.getsource(thing) if isinstance(thing, type) else compat.source_of(thing)
         # Not dedented: a comment may be indented less than the definition.
@@ -153,7 +153,7 @@ def _parse(name: str, thing: Any) -> _Definition:
     except (OSError, TypeError, SyntaxError):
         node = None
     if not isinstance(node, _Definition):
-        raise CannotCarryError(
+        raise PackingError(
             f"the source of {name} cannot be found. Define it with `class`, in a module beside the spec."
         )
     for one in ast.walk(node):

@@ -22,7 +22,7 @@ _kernel_in = cache(packing.unpack)
 
 
 def compile_job(job: CompileJob) -> Compiled:
-    """The binary is laid out as NVRTC's is, with the kernel's `LaunchNeeds` as the symbol of the empty name."""
+    """Compiles a job to a binary in NVRTC's layout, with its `LaunchNeeds` as the symbol of the empty name."""
     try:
         made = _compile(job)
     except Exception as error:
@@ -43,7 +43,7 @@ def _compile(job: CompileJob) -> compat.Binary:
 
 
 def _specialisation(text: str) -> compat.Specialisation:
-    """A constant is packed code, which is a list. Anything else has a type, and perhaps a hint."""
+    """Parses a macro: packed code for a constant, and otherwise a type and perhaps a hint."""
     kind, _, hint = text.partition(" ")
     return ("constexpr", packing.unpack(text)) if text.startswith("[") else (kind, hint or None)
 
@@ -57,7 +57,7 @@ def _refusal(made: compat.Binary, target: str) -> str:
 
 
 def _explain(error: BaseException) -> str:
-    """The cause, and then the code that led to it, innermost first."""
+    """A compile error's cause, and then the code that led to it, innermost first."""
     chain = [error]
     while chain[0].__cause__:
         chain.insert(0, chain[0].__cause__)

@@ -37,7 +37,7 @@ class Triton(Solver):
             raise self.error("clusters of blocks are not supported, so num_ctas can only be 1. Leave it out.")
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only the driver uses these, and they may hold Triton's objects, which cannot be pickled."""
+        """Leaves out the functions that only the driver uses: Triton's objects in them cannot be pickled."""
         left_out = dict.fromkeys(("kernel", "heuristics", "grid", "defines", "applies", "valid"))
         return vars(self) | left_out | {"workspace": self.workspace and True}  # a rank asks only if there is one
 
@@ -47,7 +47,7 @@ class Triton(Solver):
     def pack(self, name: str, value: object) -> str:
         try:
             return packing.pack(name, value)
-        except packing.CannotCarryError as error:
+        except packing.PackingError as error:
             raise self.error(str(error)) from None
 
     def require_parameter(self, giver: str, name: object) -> None:

@@ -16,7 +16,7 @@ from support.mpi import needs_mpi
 from support.projects import alive, wait_until
 from warptune.tasks.builder.builds import make_build
 from warptune.tasks.builder.compile import LocalBuilder
-from warptune.tasks.core.devices import cpu_device
+from warptune.tasks.core.devices import cpu_device, typical_gpu
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.programs import mpi
 from warptune.tasks.runner.messages import DeviceSlot
@@ -147,7 +147,9 @@ double(); report("a", 1 + rank, shape=sorted(os.sched_getaffinity(0))); report("
 report("gpu " + os.environ["CUDA_VISIBLE_DEVICES"], 0)
 """
     gang = tuple(place._replace(gpu=f"GPU-{rank}") for rank, place in enumerate(gang_of(4)))
-    (outcome,) = Rank(tmp_path, doubling(program(body, ranks=3))).run(gang=gang)
+    leader = Rank(tmp_path, doubling(program(body, ranks=3)))
+    leader.backend.device = typical_gpu()
+    (outcome,) = leader.run(gang=gang)
     assert outcome.time_us == 4e6
     assert [(one.rank, one.name, one.seconds, one.shape) for one in outcome.sections] == [
         row for rank in range(3) for row in ((rank, "a", 2 + rank, gang[rank].cpus), (rank, f"gpu GPU-{rank}", 0, ()))

@@ -73,7 +73,7 @@ def _symbols(cubin: bytes, sections: list[_Section]) -> list[_Symbol]:
 
 
 def _attributes(cubin: bytes, section: _Section | None) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """The kind and the 32-bit words of each one that has a length."""
+    """The kind and the 32-bit words of each attribute of a section that has a length."""
     at, end = (section.offset, section.offset + section.size) if section else (0, 0)
     while at < end:
         form, kind, length = _ATTRIBUTE.unpack_from(cubin, at)

@@ -69,7 +69,7 @@ def tests_features(tree: SourceTree) -> bool:
 
 
 def compile_job(job: CompileJob, root: Path) -> Compiled:
-    """`root` holds `job.tree`. `unpack` reads the binary."""
+    """Compiles a job whose tree is in `root`. `unpack` reads the binary."""
     nvrtc = _nvrtc()
     _clean_headers(job.tree, root)
     macros = "".join(f"#define {name} {text}\n" for name, text in job.macros)  # -D would reach NVRTC's own header
@@ -109,7 +109,7 @@ def _cuda_include_folders() -> list[str]:
 
 
 def _as_plain_text(content: bytes) -> bytes:
-    """NVRTC refuses a byte order mark, and silently stops reading at a NUL."""
+    """A source without a byte order mark, which NVRTC refuses, or NULs, at which it silently stops."""
     return content.removeprefix(codecs.BOM_UTF8).replace(b"\0", b" ")
 
 

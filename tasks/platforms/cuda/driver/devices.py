@@ -44,7 +44,7 @@ def require_cuda() -> None:
 
 
 def require_driver() -> str:
-    """Returns the version of CUDA that it supports."""
+    """The version of CUDA that the driver supports. Raises SetupError if it is absent or too old."""
     if not cuda_devices():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         raise SetupError(
@@ -69,7 +69,7 @@ def fitting_extra() -> str:
 
 
 def driver_version() -> int:
-    """13,000 for CUDA 13.0."""
+    """The driver's version of CUDA, as 13,000 for 13.0."""
     version = ctypes.c_int()
     libcuda.library().cuDriverGetVersion(ctypes.byref(version))
     return version.value

@@ -13,7 +13,7 @@ _EXCLUSIVE_PROCESS = 3
 
 
 def library() -> ctypes.CDLL:
-    """Raises OSError on a machine without the driver. Loading it initialises nothing."""
+    """Loads the driver, which initialises nothing. Raises OSError on a machine without it."""
     return ctypes.CDLL("libcuda.so.1")
 
 
@@ -22,7 +22,7 @@ def is_initialised() -> bool:
 
 
 def gpus() -> list[Gpu]:
-    """Initialises the driver in this process."""
+    """The visible GPUs, by ordinal. Initialises the driver in this process."""
     driver, count = library(), ctypes.c_int()
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
@@ -42,7 +42,7 @@ def bus_id(ordinal: int) -> str:
 
 
 def uuid(ordinal: int) -> bytes:
-    """A MIG instance's own, and not its card's."""
+    """A GPU's UUID: a MIG instance's own, and not its card's."""
     octets = ctypes.create_string_buffer(16)
     library().cuDeviceGetUuid_v2(octets, _handle(ordinal))
     return octets.raw
@@ -61,7 +61,7 @@ def _name(ordinal: int) -> str:
 
 
 def _attribute(ordinal: int, number: int) -> int:
-    """0 for one that this driver does not know."""
+    """A GPU's attribute, or 0 if this driver does not know it."""
     value = ctypes.c_int()
     library().cuDeviceGetAttribute(ctypes.byref(value), number, _handle(ordinal))
     return value.value
