@@ -41,6 +41,7 @@ def against_default(entry: Entry) -> str:
 
 def remarks(entry: Entry) -> list[str]:
     tied = [f"tied with {count(entry.ties, 'other config')}"] if entry.ties else []
+    tied += [f"error {entry.error:.1e}"] if entry.error else []
     if entry.energy_uj:
         default = f", default {microjoules(entry.default_energy_uj)}" if entry.default_energy_uj else ""
         tied.insert(0, f"{microjoules(entry.energy_uj)} a call{default}")

@@ -10,12 +10,12 @@ from warptune.tasks.core.values import as_text
 
 ENTRY_COLUMNS = (
     *("operation", "device", "geometry", "solver", "config", "time_us", "default_time_us", "noise", "ties"),
-    *("confirmed", "checked", "cache", "build", "objective", "energy_uj", "default_energy_uj"),
+    *("confirmed", "checked", "cache", "build", "objective", "energy_uj", "default_energy_uj", "error"),
 )
 TRIAL_COLUMNS = (
     *("operation", "device", "geometry", "solver", "config", "status", "time_us", "rank", "host", "stale"),
     *("checked", "cache", "build", "run", "seq", "objective", "energy_uj", "detail"),
-    *("registers", "spill_bytes", "shared_bytes"),
+    *("registers", "spill_bytes", "shared_bytes", "error"),
 )
 # With their full-width forms. In many languages, a spreadsheet starts a new cell at a semicolon.
 _FORMULA = re.compile('(^|;)(?=[ "]*[-=+@\uff1d\uff0b\uff0d\uff20])')

@@ -65,6 +65,7 @@ class Driver:
         self.binaries = Binaries(self.pool, assignment.cache, self._scheduler.ledger, patience, options.retune)
         self._datasets = Datasets(self.pool, self._scheduler, assignment.datasets, patience)
         settings = RunnerSettings(
+            max_error=options.max_error,
             timeout_s=options.timeout_s,
             cold=options.cold,
             cooldown_s=options.cooldown_s,

@@ -63,6 +63,7 @@ class TuneKeywords(BenchKeywords, SearchKeywords, total=False):
 
     solvers: str | Iterable[str]
     objective: str
+    max_error: float | None
     time: str | float | None
     shard: str | None
     retune: bool
@@ -84,6 +85,9 @@ class Options:
     objective: Annotated[
         str, Flag("--objective", "NAME", "What to minimise: time, or energy on a GPU.", OBJECTIVES)
     ] = "time"
+    max_error: Annotated[
+        float | None, Flag("--max-error", "ERROR", "Select no config whose relative error is larger, such as 1e-5.")
+    ] = None
     budget: Annotated[int | None, Flag("--budget", "N", "Trials per geometry, those in the perf-db included.")] = None
     time_s: Annotated[
         float | None, Flag("--time", "DURATION", "Limit for the whole run, such as 90s, 10m or 1h30m.")
@@ -119,6 +123,8 @@ class Options:
                 value = parse_duration(value, f"--{keyword}")
             elif field.default == ():
                 value = as_tuple(value)
+            elif keyword == "max_error" and value is not None:
+                value = _parse_error(value)
             elif keyword == "db":
                 value = Path(value)
             elif keyword == "strategy":
@@ -177,6 +183,16 @@ def as_tuple(given: object) -> tuple[Any, ...]:
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         return () if given is None else (given,)
     return tuple(given)
+
+
+def _parse_error(given: Any) -> float:
+    try:
+        error = float(given)
+    except (TypeError, ValueError):
+        error = math.nan
+    if not 0 <= error < math.inf or isinstance(given, bool):
+        raise OptionError(f"--max-error must be a number, zero or more, such as 1e-5, not {given!r}.")
+    return error
 
 
 def parse_duration(duration: str | float, name: str) -> float:

@@ -103,6 +103,11 @@ class Planner:
         builds = [make_build(operation, solver, device) for solver in solvers]
         for build in builds:
             _require_valid_config(build)
+        if operation.check and self._options.max_error is not None:
+            raise OptionError(
+                f"--max-error cannot apply to {operation.name}, whose own `check` replaces the comparison. "
+                "Tighten that check, or leave the operation out with --operation."
+            )
         builds += _other_builds(operation, device, solvers)
         first = next(solver for solver in operation.solvers if solver.runs_on(device.kind))  # whatever --solver says
         record = OperationRecord(
@@ -129,6 +134,7 @@ class Planner:
             record=record,
             search_mark=_search_mark(builds[: len(solvers)], self._options),
             is_retiming=self._options.bench,
+            max_error=self._options.max_error,
             budget=self._options.budget,
             shapes=[(next(self._ids), shape, part) for shape, part in parts if part],
         )
@@ -172,6 +178,7 @@ def _search_mark(builds: Sequence[Build], options: Options) -> str:
     spaces = [(build.name, build.space.params, build.default) for build in builds]
     filters = Fingerprint(*(rule for build in builds for rule in (build.solver.applies, build.solver.valid)))
     settings = [options.to_json()[name] for name in ("strategy", "budget", "timeout_s")]
+    settings += [] if options.max_error is None else [options.max_error]
     return f"{digest(repr(spaces), filters.digest, repr(settings))}.{digest(*(build.id for build in builds))}"
 
 

@@ -44,12 +44,16 @@ def recall_trials(
     stale: list[PastTrial] = []
     barred = set()
     short_runs: defaultdict[Candidate, set[str]] = defaultdict(set)  # in which it lacked memory, since it last had some
+    # Under --max-error, such a run's results say too little: an inexact leader may even have cut the others short.
+    unmeasured = {trial.run for trial in past if trial.status == Status.OK and trial.error is None}
     for trial in past:
         position, build = builds.get(trial.solver, (0, None))
         config = build.space.index_of_key(trial.config) if build and build.id == trial.build else None
         if config is not None and trial.status == Status.WRONG_RESULT:
             barred.add(Candidate(position, config))
         if only_runs is not None and trial.run not in only_runs:
+            continue
+        if device_op.max_error is not None and trial.run in unmeasured and trial.status in (Status.OK, Status.TOO_SLOW):
             continue
         if trial.status == Status.TIMEOUT and (trial.timeout_s or 0) < timeout_s:
             continue

@@ -43,6 +43,8 @@ def is_settled(state: SearchState, wanted: Sequence[Candidate]) -> bool:
         return False
     if state.plan.stops_itself and _mark(state) not in ("", final.search):
         return False  # only a final can tell the next run that this search has ended
+    if final.max_error != state.device_op.max_error and not state.device_op.is_retiming:
+        return False  # rules are published under the standing final's limit
     default = None if final.default is None else final.contestants[final.default]
     for candidate in state.problem.defaults[:1]:
         is_same_solver = default is not None and default.solver == builds[candidate.solver].name
@@ -58,11 +60,11 @@ def carried_over(state: SearchState, wanted: Sequence[Candidate]) -> Final | Non
     if not state.finals.usable or len(state.finals.standing) > 1:
         return None
     last = state.finals.usable[-1]
-    met = {one.executable: one for one in last.contestants}
+    met = {one.executable: one for one in last.contestants if state.device_op.admits(one.error)}
     if not _executables(state, wanted) <= met.keys():
         return None
     timed = {candidate: met[state.results[candidate].executable] for candidate in wanted}
-    return replace(decide(state, timed), rank=last.rank, host=last.host)
+    return replace(decide(state, timed), rank=last.rank, host=last.host, reference_fault=last.reference_fault)
 
 
 def withdrawal(state: SearchState) -> Final | None:
@@ -101,6 +103,8 @@ def decide(state: SearchState, timed: Mapping[Candidate, Outcome | Contestant]) 
                 samples_us=own.samples_us,
                 energy_uj=statistics.median(best.samples_uj) * lead.ratio if best.samples_uj else None,
                 samples_uj=own.samples_uj,
+                error=own.error,
+                error_eps=own.error_eps,
                 speedup=gain.ratio,
                 speedup_low=gain.low,
                 speedup_high=gain.high,
@@ -120,6 +124,8 @@ def decide(state: SearchState, timed: Mapping[Candidate, Outcome | Contestant]) 
         flops=state.problem.work.flops,
         bytes=state.problem.work.bytes,
         points=state.problem.work.points,
+        reference_fault=best.reference_fault if isinstance(best, Outcome) else "",
+        max_error=device_op.max_error,
         search=_mark(state),
         supersedes=tuple(final.id for final in state.finals.standing),
     )

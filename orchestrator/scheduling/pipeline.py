@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
+from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.model.results import FailureGroup
 from warptune.orchestrator.scheduling.commands import Compile, CopyTrial, ProgramTrial, SchedulerCommand
 from warptune.orchestrator.scheduling.state import Phase, SearchState, Task
@@ -30,11 +31,18 @@ class Ledger:
         self.cache_s = 0.0  # spent reading the binary cache
         self.by_status: Counter[str] = Counter()
         self.notes: list[str] = []
+        self._noted: set[tuple[str, str]] = set()
         self._groups: dict[tuple[str, ...], FailureGroup] = {}
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def note_once(self, problem: Problem, text: str) -> None:
+        """Notes what may hold for many geometries of an operation, with the first of them."""
+        if (key := (problem.device_op.operation.name, text)) not in self._noted:
+            self._noted.add(key)
+            self.note(f"{problem.text}: {text}")
 
     def add_failure(self, task: Task, status: str, detail: str) -> None:
         self.by_status[status] += 1
@@ -202,9 +210,16 @@ class Pipeline:
             clock_mhz=outcome.clock_mhz,
             temperature_c=outcome.temperature_c,
             throttle=outcome.throttle,
+            checked=not outcome.reference_fault,
+            error=outcome.error,
             **task.resources._asdict(),
         )
         self._outbox.append(ProgramTrial(trial, outcome.sections) if outcome.sections else trial)
         task.state.accept(task.candidate, trial)
+        if task.state.is_inexact(trial):
+            self._ledger.note(
+                f"--max-error refuses some configs of {record.name}'s solver {build.name}. "
+                "`show --trials` gives their errors."
+            )
         if outcome.time_us is None:
             self._ledger.add_failure(task, outcome.status, outcome.detail)

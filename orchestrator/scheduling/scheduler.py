@@ -131,6 +131,8 @@ class Scheduler:
             peer.add(Report(sections=report.sections), problem.work)
         for warning in report.warnings:
             self.ledger.note(f"rank {number} on {rank.info.host}: {warning}")
+        for note in report.notes:
+            self.ledger.note_once(problem, note)
         if report.outcomes:
             self._take_outcomes(rank, batch, report)
         if report.failure:

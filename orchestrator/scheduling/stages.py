@@ -104,7 +104,11 @@ class Stages:
         self.wake(state)
 
     def conclude(self, rank: Rank, batch: InFlightBatch, outcomes: Sequence[Outcome]) -> None:
-        """Stores a final's verdict, and ends its problem."""
+        """Stores a final's verdict and ends its problem, unless --max-error now refuses a finalist."""
+        if inexact := list(filter(batch.state.is_inexact, outcomes)):
+            for outcome in inexact:  # the final is held again when its batch is complete
+                self._pipeline.overturn(batch.tasks[outcome.job], rank.sign(outcome))
+            return
         final = finals.decide(batch.state, {batch.tasks[one.job].candidate: one for one in outcomes})
         self._outbox.append(replace(final, rank=rank.number, host=rank.info.host))
         rank.finals += 1
@@ -170,6 +174,8 @@ def nothing_works(state: SearchState) -> GeometryFailure:
         return GeometryFailure(f"no solver applies to it ({reasons})")
     if not state.results:
         return GeometryFailure("`valid` allows no config for it")
+    if errors := [result.error or 0.0 for result in state.results.values() if state.is_inexact(result)]:
+        return GeometryFailure(f"no config is within --max-error: the least error is {min(errors):.2g}")
     statuses = sorted({result.status for result in state.results.values() if result.time_us is None})
     return GeometryFailure(f"all {len(state.results):,} configs failed ({', '.join(statuses) or 'wrong_result'})")
 

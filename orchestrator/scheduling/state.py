@@ -239,6 +239,10 @@ class SearchState:
         problem = self.problem
         return candidate in problem.defaults or candidate in problem.substitutes or candidate in self.finals.incumbents
 
+    def is_inexact(self, result: Trial | PastTrial | Outcome) -> bool:
+        """Whether it works, and --max-error refuses it. That bars it from this run only."""
+        return result.status == Status.OK and not self.device_op.admits(result.error)
+
     def is_wanted(self, task: Task) -> bool:
         return self.pending.get(task.candidate) is task
 
@@ -377,7 +381,7 @@ class SearchState:
         is_new = candidate not in self.results
         self.results[candidate] = trial
         self.pending.pop(candidate, None)
-        if trial.status == Status.WRONG_RESULT:
+        if trial.status == Status.WRONG_RESULT or self.is_inexact(trial):
             self._barred.add(candidate)
         time_us = None if candidate in self._barred else trial.time_us
         own = None if time_us is None else score(time_us, trial.energy_uj)

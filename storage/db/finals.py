@@ -46,6 +46,8 @@ class ContestantSummary(NamedTuple):
     speedup_high: float
     tied: bool
     energy_uj: float | None
+    error: float | None
+    error_eps: float | None
 
     @property
     def score(self) -> float:
@@ -63,6 +65,8 @@ class FinalSummary(NamedTuple):
     supersedes: tuple[str, ...]
     host: str
     checked: bool
+    reference_fault: str
+    max_error: float | None
     flops: float
     bytes: float
     points: float

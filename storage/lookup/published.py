@@ -242,6 +242,7 @@ def _entry(document: object, where: str, operations: Mapping[str, PublishedOpera
         "objective": _member(document, "objective", str, where, "time"),
         "energy_uj": _number(document, "energy_uj", where) or None,
         "default_energy_uj": _number(document, "default_energy_uj", where) or None,
+        "error": _number(document, "error", where),
     }
 
 

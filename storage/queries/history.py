@@ -27,6 +27,7 @@ class PastTrial(NamedTuple):
     executable: str
     timeout_s: float | None
     energy_uj: float | None
+    error: float | None
     run: str
     row: int  # for `History.trial`
 
@@ -102,6 +103,8 @@ class History:
         runs = np.repeat(np.arange(len(pieces), dtype=np.int32), [len(piece.table) for piece in pieces])
         names = pa.array([piece.span.run for piece in pieces], pa.string())
         table = table.append_column("run", pa.DictionaryArray.from_arrays(runs, names))
+        if "error" not in table.schema.names:  # older files lack it
+            table = table.append_column("error", pa.nulls(len(table), pa.float64()))
         table = table.append_column("place", pa.array(np.arange(len(table), dtype=np.int32)))
         if not len(table := matching(table.combine_chunks(), **self._fixed)):
             return

@@ -84,12 +84,13 @@ class Trial:
     clock_mhz: int | None = None
     temperature_c: int | None = None
     throttle: str = ""  # reasons that lasted through the repeats, joined by commas
-    checked: bool = True  # false for another tool's result, whose output we never compared
+    checked: bool = True  # false for another tool's result, and where the reference proves nothing
     objective: str = Objective.TIME
     energy_uj: float | None = None  # of one call; None unless ok and tuned for energy
     registers: int | None = None  # per thread. This and the next two: of a GPU binary, the most over its launches
     spill_bytes: int | None = None  # a thread's local memory
     shared_bytes: int | None = None  # per block, static and dynamic
+    error: float | None = None  # as a contestant's; measured only under --max-error
     run: str = ""
     seq: int = 0
 
@@ -109,6 +110,8 @@ class Contestant:
     tied: bool = False  # with the winner, by the objective; false for the winner itself
     energy_uj: float | None = None
     samples_uj: tuple[float, ...] = ()
+    error: float | None = None  # the largest relative one; None under an operation's own `check`
+    error_eps: float | None = None  # the same in epsilons of the outputs' dtypes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -132,6 +135,8 @@ class Final:
     host: str = ""
     checked: bool = True  # false for another tool's winner
     objective: str = Objective.TIME
+    reference_fault: str = ""  # why agreeing with the reference proved nothing, if it did not
+    max_error: float | None = None  # that its run allowed
     run: str = ""
     seq: int = 0
 
@@ -233,10 +238,11 @@ class Entry:
     cache: str = CacheMode.WARM
     speedup_interval: tuple[float, float] | None = None  # over the default, at 95%
     ties: int = 0  # contestants that the final could not tell from this one
-    checked: bool = True  # false for another tool's result
+    checked: bool = True  # false for another tool's result, and where the reference proves nothing
     objective: str = Objective.TIME
     energy_uj: float | None = None  # of one call, if that is the objective; likewise the next
     default_energy_uj: float | None = None
+    error: float | None = None  # the largest relative one, against the reference
 
     @property
     def score(self) -> float:

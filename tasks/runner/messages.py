@@ -21,6 +21,7 @@ class RunnerSettings:
     cold: bool = False
     cooldown_s: float = 0.0
     solvers: tuple[str, ...] = ()  # the names of those that were chosen; none for all
+    max_error: float | None = None  # with it, every trial's error is measured, and not only a finalist's
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,6 +82,9 @@ class Outcome(NamedTuple):
     sections: tuple[Section, ...] = ()  # of an outside program, for each of its ranks
     energy_uj: float | None = None
     samples_uj: tuple[float, ...] = ()
+    error: float | None = None
+    error_eps: float | None = None
+    reference_fault: str = ""
     rank: int | None = None  # filled in by the scheduler; None if it never reached one
     host: str = ""
 
@@ -102,7 +106,8 @@ class Report:
     failure: GeometryFailure | None = None
     lost_dataset: int | None = None  # its seed: it went with its node, and must be made again
     sections: Mapping[str, float] = field(default_factory=dict)  # seconds since the previous report
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # about the rank
+    notes: tuple[str, ...] = ()  # about the geometry's check
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -41,8 +41,8 @@ class Dataset:
     expected: Mapping[str, Array] = field(default_factory=dict)  # empty while a GPU is still to compute it
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     making_s: float = field(default=0.0, compare=False)  # that the arguments took
-    unchecked: str = ""  # why agreeing with `expected` proves nothing, if it does not
-    warnings: tuple[str, ...] = ()  # of other weak spots
+    reference_fault: str = ""  # why agreeing with `expected` proves nothing, if it does not
+    weak_spots: tuple[str, ...] = ()  # useless kernels that would pass
     further: tuple["Dataset", ...] = ()  # from the operation's `check_arguments`, with the seed of the recheck only
     maker: str = ""  # of a further one: which of those made it
 
@@ -53,6 +53,18 @@ class Dataset:
         written = self.expected or [name for name, value in self.arguments.items() if isinstance(value, Out)]
         shifts = sum(tolerance.nbytes for tolerance in self.tolerances.values())
         return 2 * sum(sizes.values()) + sum(sizes[name] for name in written) + shifts
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of its check."""
+        fault = self.reference_fault and (
+            f"{self.reference_fault}, so its results are not marked as checked. Choose other inputs or a wider "
+            "dtype, or give the operation allow_non_finite=True if this is meant."
+        )
+        return [
+            *filter(None, [fault]),
+            *(f"{spot}. Choose other inputs, or tighten the tolerance." for spot in self.weak_spots),
+        ]
 
     def initial(self, name: str) -> Any:
         """What an argument holds when the kernel starts."""
@@ -141,10 +153,12 @@ def with_results(operation: Operation, g: Values, dataset: Dataset, reference: R
     doubts = (
         _non_finite(name, np.asarray(results[name]), array, bool(flags), dataset) for name, array in expected.items()
     )
-    unchecked = "" if operation.allow_non_finite or dataset.maker else next(filter(None, doubts), "")
+    fault = "" if operation.allow_non_finite or dataset.maker else next(filter(None, doubts), "")
     del results
     if operation.check is not None:
-        return replace(dataset, expected=expected, tolerances=dict.fromkeys(expected, Tolerance()), unchecked=unchecked)
+        return replace(
+            dataset, expected=expected, tolerances=dict.fromkeys(expected, Tolerance()), reference_fault=fault
+        )
 
     perturbed = cache(partial(_perturbed_results, operation, g, dataset, expected, reference))
 
@@ -155,8 +169,8 @@ def with_results(operation: Operation, g: Values, dataset: Dataset, reference: R
         )
 
     tolerances = {name: tolerance_of(name) for name in expected}
-    dataset = replace(dataset, expected=expected, tolerances=tolerances, unchecked=unchecked)
-    return dataset if dataset.maker else replace(dataset, warnings=tuple(_weak_spots(dataset)))
+    dataset = replace(dataset, expected=expected, tolerances=tolerances, reference_fault=fault)
+    return dataset if dataset.maker else replace(dataset, weak_spots=tuple(_weak_spots(dataset)))
 
 
 def _run(dataset: Dataset, reference: Reference, copied: Callable[[Any], Any]) -> Any:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ _BFLOAT16_TOLERANCE = 1.6e-2  # two roundings too
 _COARSE_TOLERANCE = {0.5: 0.375, 1.0: 0.0}  # by eps, where one step would let nearly anything pass
 _UPDATE_SLACK = 4
 _FEWEST_ROUNDINGS = 32
+_SAMPLED = 1 << 22  # elements
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -163,14 +165,15 @@ def describe_mismatch(name: str, got: Array, expected: Array, tolerance: Toleran
     return next(filter(None, (_describe_field(*field, poisons.get(field[0])) for field in fields)), "")
 
 
-def accuracy_of(got: Array, expected: Array, tolerance: Tolerance) -> Accuracy:
-    """Over the finite floats of an output that has passed its check."""
+def accuracy_of(got: Array, expected: Array, tolerance: Tolerance, whole: bool = True) -> Accuracy:
+    """Over the finite floats of an output that has passed its check. Unless `whole`, a large one is sampled."""
     worst = Accuracy()
     for _, ours, theirs, own in _by_field("", got, expected, tolerance):
         if number_kind(theirs.dtype) not in "fc":
             continue
         error, scale, reals = 0.0, own.scale, as_reals(theirs)
-        for part, wanted, shifts in _together(as_reals(ours), reals, own.shifts):
+        step = 1 if whole else 1 + reals.size // _SAMPLED
+        for part, wanted, shifts in islice(_together(as_reals(ours), reals, own.shifts), 0, None, step):
             if same_bytes(part, wanted):
                 continue
             if scale is None:

@@ -143,14 +143,13 @@ class TritonCalls:
         return {name: _as_python(value) for name, value in defines.items()}
 
     def _arguments(self, g: Values) -> list[dict[str, ArraySpec | np.generic]]:
-        """Once, if no scalar is random. Otherwise both sets that a rank gets."""
-        if hollow := infer_array_specs(self._operation, g):
+        """Once, if no scalar is random. Otherwise every set that a rank gets."""
+        if not self._operation.check_arguments and (hollow := infer_array_specs(self._operation, g)):
             return [hollow]
         seeds = (SEARCH_SEED, RECHECK_SEED)
         try:
-            return [
-                array_specs(make_dataset(self._operation, g, seed, with_reference=False).arguments) for seed in seeds
-            ]
+            datasets = (make_dataset(self._operation, g, seed, with_reference=False) for seed in seeds)
+            return [array_specs(one.arguments) for dataset in datasets for one in (dataset, *dataset.further)]
         except MemoryError:
             raise self._solver.error(
                 f"the arguments for {g!r} do not fit in this machine's memory. Leave that geometry out."
@@ -160,7 +159,7 @@ class TritonCalls:
         """A scalar becomes the Python number that a program would pass."""
         first = variants[0]
         is_scalar = isinstance(first, np.generic)
-        is_random = is_scalar and first.tobytes() != variants[-1].tobytes()
+        is_random = is_scalar and any(first.tobytes() != other.tobytes() for other in variants)
         if parameter.is_constexpr and (is_random or not is_scalar):
             what = "random" if is_random else "an array"
             raise self._solver.error(f"{parameter.name} is a tl.constexpr, but its argument, {name}, is {what}.")

@@ -95,11 +95,12 @@ def _trial_line(trial: Trial, operations: Operations) -> str:
     geometry = short_geometry(_values(trial.geometry), operation.fields if operation else {})
     cache = "" if trial.cache == CacheMode.WARM else f"; {trial.cache}"
     energy = f"; {microjoules(trial.energy_uj)}" if trial.energy_uj else ""
+    error = "" if trial.error is None else f"; error {trial.error:.1e}"
     doubt = "; stale" if _is_stale(trial, operations) else "" if trial.checked else "; not checked by warptune"
     return (
         f"{trial.status:13}  {microseconds(trial.time_us):>8}  {MISSING if trial.rank is None else trial.rank:>4}  "
         f"{trial.operation} {geometry}  {choice(trial.solver, _values(trial.config))}{cache}{energy}"
-        f"{_resources(trial)}{doubt}"
+        f"{_resources(trial)}{error}{doubt}"
     )
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.scanner import batches, map_rows
-from warptune.storage.db.schema import TRIALS, to_numbers
+from warptune.storage.db.schema import TRIALS, to_numbers, to_values
 from warptune.storage.db.spans import Span, Spans
 from warptune.storage.lookup.rules import Choice
 from warptune.storage.queries.selection import Contest, Selection
@@ -32,7 +32,7 @@ class TimeMatrix(NamedTuple):
     columns: np.ndarray  # and in `names`
     times_us: np.ndarray  # infinite if it failed
     scores: np.ndarray  # by the entries' objective: the same, or energies
-    barred: frozenset[Name]  # wrong, or crashed, on some geometry, so not to be trusted on an untuned one
+    barred: frozenset[Name]  # wrong, inexact or crashed on some geometry, so not to be trusted on an untuned one
 
     def only(self, is_kept: np.ndarray) -> "TimeMatrix":
         return self._replace(
@@ -53,10 +53,14 @@ def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_tria
     record = selection.operations[entries[0].operation, entries[0].device]
     places = {(as_key(entry.geometry), entry.cache, entry.objective): row for row, entry in enumerate(entries)}
     numbers: dict[Name, int] = {}
+    verdicts = {
+        row: selection.verdicts(Contest(record.name, record.device, *place))[0] for place, row in places.items()
+    }
+    limits = np.array([verdicts[row].final.max_error for row in range(len(entries))], float)  # NaN for none
     finals = [
         (row, numbers.setdefault((one.solver, one.config), len(numbers)), one.time_us, one.score)
-        for place, row in places.items()
-        for one in selection.verdicts(Contest(record.name, record.device, *place))[0].eligible
+        for row, verdict in verdicts.items()
+        for one in verdict.eligible
     ]
     rows = {place[0]: row for place, row in places.items()}
     wrong = [
@@ -67,7 +71,7 @@ def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_tria
         if record.builds.get(solver) == build
     ]
     barred = {name for _, name in wrong}
-    trials = [_cells(table, record, places, numbers, barred) for table in _newest(db, record, most_trials)]
+    trials = [_cells(table, record, places, limits, numbers, barred) for table in _newest(db, record, most_trials)]
     failures = [(row, numbers[name], np.inf, np.inf) for row, name in wrong if row >= 0 and name in numbers]
     cells = np.concatenate([np.array([*failures, *finals], float).reshape(-1, 4), *trials])
     names = sorted(numbers)
@@ -99,7 +103,9 @@ def _newest(db: PerfDb, record: OperationRecord, most: int) -> Iterator[pa.Table
         if run in started and most > 0:
             wanted.append(Span(run, max(first, last - most + 1), last))
             most -= last - first + 1
-    pieces = db.scanner.scan(TRIALS, files, Spans(wanted), [*_CODED, "time_us", "energy_uj", "checked"], _CODED)
+    pieces = db.scanner.scan(
+        TRIALS, files, Spans(wanted), [*_CODED, "time_us", "energy_uj", "checked", "error"], _CODED
+    )
     return (table.combine_chunks() for _, table in batches(pieces))
 
 
@@ -107,6 +113,7 @@ def _cells(
     table: pa.Table,
     record: OperationRecord,
     places: Mapping[tuple[str, str, str], int],
+    limits: np.ndarray,
     numbers: dict[Name, int],
     barred: set[Name],
 ) -> np.ndarray:
@@ -122,6 +129,11 @@ def _cells(
     checked = table["checked"].chunk(0)
     bits = np.unpackbits(np.frombuffer(checked.buffers()[1], np.uint8), bitorder="little")
     counts = (number >= 0) & bits[checked.offset : checked.offset + len(table)].astype(bool)
+    if np.isfinite(limits).any():  # a final was held under --max-error
+        known = to_values(table["error"]) if "error" in table.schema.names else [None] * len(table)
+        errors, limit = np.array(known, float), np.where(row >= 0, limits[row], np.nan)
+        counts &= ~((outcome == 0) & np.isfinite(limit) & np.isnan(errors))
+        outcome = np.where(errors > limit, 2, outcome)
     if len(crashed := number[counts & (outcome == 2)]):
         names = list(numbers)
         barred.update(names[one] for one in crashed)
