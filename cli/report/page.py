@@ -16,6 +16,7 @@ from warptune.cli.report.runs import runs
 from warptune.cli.terminal.text import count
 from warptune.orchestrator.monitoring.status import RUNNING, UNSURE
 from warptune.storage.db.perfdb import UNTIMED
+from warptune.storage.queries.marks import is_impossible, mark_notes, named
 from warptune.storage.queries.standings import Standing
 from warptune.tasks.core.records import Objective
 
@@ -121,6 +122,9 @@ def _alerts(facts: ReportData) -> Iterator[str]:
     yield from (f"This page may be incomplete: {message}" for message in facts.damage[:_MOST_DAMAGE])
     if len(facts.damage) > _MOST_DAMAGE:
         yield f"Left out: {count(len(facts.damage) - _MOST_DAMAGE, 'more fault')}, which warptune db verify lists."
+    yield from mark_notes(one.entry for one in facts.standings)
+    impossible = [one.entry for one in facts.standings if is_impossible(one.entry)]
+    yield from (legible(named(entry), 400) for entry in impossible[:_MOST_DAMAGE])
     if running := sum(run.state in (RUNNING, UNSURE) for run in facts.runs):
         yield f"{count(running, 'run')} may still be going. This page shows what had been saved when it was written."
 

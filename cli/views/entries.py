@@ -17,6 +17,7 @@ from warptune.cli.terminal.text import (
     speedup,
 )
 from warptune.orchestrator.model.results import Breakdown, ProgramRank, ProgramSection, Rates, Winner
+from warptune.storage.queries.marks import described
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.records import CacheMode, Entry, Objective
 from warptune.tasks.core.values import as_text, grouped
@@ -45,7 +46,8 @@ def remarks(entry: Entry) -> list[str]:
     if entry.energy_uj:
         default = f", default {microjoules(entry.default_energy_uj)}" if entry.default_energy_uj else ""
         tied.insert(0, f"{microjoules(entry.energy_uj)} a call{default}")
-    return tied + (["not checked by warptune"] if not entry.checked else [] if entry.confirmed else ["unconfirmed"])
+    doubts = ["not checked by warptune"] if not entry.checked else [] if entry.confirmed else ["unconfirmed"]
+    return tied + doubts + described(entry)
 
 
 def winners(all_winners: Sequence[Winner], width: int, most: int, *, whole: bool) -> Iterator[str]:

@@ -10,7 +10,7 @@ from warptune.tasks.core.values import as_text
 
 ENTRY_COLUMNS = (
     *("operation", "device", "geometry", "solver", "config", "time_us", "default_time_us", "noise", "ties"),
-    *("confirmed", "checked", "cache", "build", "objective", "energy_uj", "default_energy_uj", "error"),
+    *("confirmed", "checked", "cache", "build", "objective", "energy_uj", "default_energy_uj", "error", "marks"),
 )
 TRIAL_COLUMNS = (
     *("operation", "device", "geometry", "solver", "config", "status", "time_us", "rank", "host", "stale"),

@@ -15,6 +15,7 @@ from warptune.orchestrator.recording.timeline import Timeline
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.writer import RunWriter
+from warptune.storage.queries.marks import mark_notes
 from warptune.storage.queries.selection import current_operations
 from warptune.tasks.core.errors import WarptuneError
 from warptune.tasks.core.records import OperationRecord, Record, Run, RunState, Section
@@ -101,7 +102,7 @@ class Recorder:
         winners = tuple(summary.winners(self.db, scheduler.states))
         has_programs = any(isinstance(b.solver, Command) for plan in scheduler.plans for b in plan.device_op.builds)
         programs = tuple(summary.breakdowns(self.db, (winner.entry for winner in winners))) if has_programs else ()
-        for message in self.db.damage:
+        for message in (*self.db.damage, *mark_notes(winner.entry for winner in winners)):
             ledger.note(message)
         saved = time.monotonic()
         profile = {

@@ -24,8 +24,9 @@ from warptune.tasks.core.values import as_key, grouped
 
 
 def winners(db: PerfDb, problems: Iterable[Problem]) -> Iterator[Winner]:
-    selection = Selection(db)
+    """The entries of the problems as this run built them, whether or not it got to store a result."""
     by_place = {_place(problem): problem for problem in problems}
+    selection = Selection(db, {place[:2]: problem.device_op.record for place, problem in by_place.items()}.values())
     entries = {(e.operation, e.device, as_key(e.geometry)): e for e in selection.entries(lambda *at: at in by_place)}
     for place, problem in by_place.items():
         if (entry := entries.get(place)) and entry.objective == problem.device_op.record.objective:

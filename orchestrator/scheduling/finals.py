@@ -64,7 +64,13 @@ def carried_over(state: SearchState, wanted: Sequence[Candidate]) -> Final | Non
     if not _executables(state, wanted) <= met.keys():
         return None
     timed = {candidate: met[state.results[candidate].executable] for candidate in wanted}
-    return replace(decide(state, timed), rank=last.rank, host=last.host, reference_fault=last.reference_fault)
+    return replace(
+        decide(state, timed),
+        rank=last.rank,
+        host=last.host,
+        reference_fault=last.reference_fault,
+        throttle=last.throttle,
+    )
 
 
 def withdrawal(state: SearchState) -> Final | None:
@@ -111,6 +117,7 @@ def decide(state: SearchState, timed: Mapping[Candidate, Outcome | Contestant]) 
                 tied=place != winner and lead.is_tie,
             )
         )
+    reasons = {reason for own in timed.values() if isinstance(own, Outcome) for reason in own.throttle.split(",")}
     return Final(
         operation=device_op.operation.name,
         device=device_op.device.id,
@@ -126,6 +133,7 @@ def decide(state: SearchState, timed: Mapping[Candidate, Outcome | Contestant]) 
         points=state.problem.work.points,
         reference_fault=best.reference_fault if isinstance(best, Outcome) else "",
         max_error=device_op.max_error,
+        throttle=",".join(sorted(reasons - {""})),
         search=_mark(state),
         supersedes=tuple(final.id for final in state.finals.standing),
     )

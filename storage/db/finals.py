@@ -70,6 +70,7 @@ class FinalSummary(NamedTuple):
     flops: float
     bytes: float
     points: float
+    throttle: str
     batch: "_Batch"
     row: int
 

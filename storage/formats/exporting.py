@@ -4,16 +4,19 @@ import contextlib
 import math
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.fileio import replace_file
 from warptune.storage.formats.registry import PUBLISHABLE, read_foreign
-from warptune.storage.publish.gate import Release, read_present
+from warptune.storage.publish.gate import Release, all_held_back, read_present
 from warptune.storage.queries.diff import Change, ChangeKind, Diff, diff
+from warptune.storage.queries.marks import is_impossible
+from warptune.storage.queries.selection import Contest, Selection
 from warptune.tasks.core.errors import StorageError
-from warptune.tasks.core.records import Entry, Status, Trial
+from warptune.tasks.core.records import Entry, Mark, Status, Trial
 from warptune.tasks.core.values import as_key, from_key
 
 
@@ -28,15 +31,59 @@ def prepare_export(
     if prepare:
         return prepare(db, name, force=force, **options)
     assert write
+    holder = TrialHolder(db, path, force)
+    if PUBLISHABLE[format].holds_our_trials:
+        options["keep"] = holder.keep
     data = write(db, **options).encode()
+    held_back = holder.held_back
     new, old = _as_read(data, path), read_present(path, force, lambda _: _trials(path))
     changes, objections = _compare(old, new)
+    if held_back:  # the old file may hold the very times that are left out now
+        objections = tuple(one for one in objections if one.old and not holder.is_left_out(one.old))
     is_rollback = False
     if objections and db.snapshot is not None:  # it is one if all that would be lost is in the perf-db's later rows
         with contextlib.suppress(StorageError):
             is_rollback = not _compare(old, _as_read(write(PerfDb(db.path), **options).encode(), path))[1]
     entries = sum(change.new is not None for change in changes.changes)
-    return Release(path=path, data=data, entries=entries, diff=changes, objections=objections, is_rollback=is_rollback)
+    return Release(
+        path=path,
+        data=data,
+        entries=entries,
+        diff=changes,
+        objections=objections,
+        is_rollback=is_rollback,
+        held_back=held_back,
+    )
+
+
+class TrialHolder:
+    """Holds back trials with an impossible rate, since another tool would select the fastest that it is given."""
+
+    def __init__(self, db: PerfDb, path: Path, force: bool) -> None:
+        self._db, self._path, self._force = db, path, force
+        self.held_back: list[Entry] = []
+
+    def keep(self, trials: list[Trial]) -> list[Trial]:
+        """Takes the trials of one solver and geometry, whose finals know its work."""
+        if self._force:
+            return trials
+        selection, first = Selection(self._db), trials[0]
+        contest = Contest(first.operation, first.device, first.geometry, first.cache, first.objective)
+        finals = (final for other, own in selection.finals.items() if other.place == contest.place for final in own)
+        if (final := max(finals, key=lambda one: (one.checked, one.run, one.seq), default=None)) is None:
+            return trials
+        marked = [entry for entry in selection.entries(lambda *at: at == contest.place) if is_impossible(entry)]
+        held = {as_key(entry.config): entry for entry in marked if entry.solver == first.solver}
+        for trial in trials:
+            if trial.time_us and (excess := selection.marker.excess(contest.subject, final, trial.time_us)):
+                held.setdefault(trial.config, replace(_winners([trial])[0], marks={Mark.IMPOSSIBLE_RATE.value: excess}))
+        self.held_back = list(held.values())
+        if kept := [trial for trial in trials if trial.config not in held]:
+            return kept
+        raise all_held_back(self.held_back, self._path)
+
+    def is_left_out(self, entry: Entry) -> bool:
+        return any(entry.config == one.config for one in self.held_back)
 
 
 def _compare(old: list[Trial], new: list[Trial]) -> tuple[Diff, tuple[Change, ...]]:

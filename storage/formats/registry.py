@@ -29,6 +29,7 @@ class Format(NamedTuple):
     write: Callable[..., str] | None = None  # (db, **options) gives the text, which the gate reads back with `read`
     prepare: Callable[..., Release] | None = None  # (db, path, force, **options), for a format with its own gate
     options: tuple[str, ...] = ()  # the keywords that those two take
+    holds_our_trials: bool = False  # `write` then takes `keep`, which filters them
 
 
 def _lazy(target: str, **bound: object) -> Callable[..., Any]:
@@ -66,6 +67,7 @@ _TABLE = (
         read=_lazy("warptune.storage.formats.kernel_tuner.reader:import_cache"),
         conflicts=_lazy("warptune.storage.formats.kernel_tuner.writer:kernel_tuner_conflicts"),
         write=_lazy("warptune.storage.formats.kernel_tuner.writer:export_kernel_tuner"),
+        holds_our_trials=True,
         options=_FILTERS,
     ),
     Format("vllm", prepare=_lazy("warptune.storage.formats.vllm:prepare_vllm"), options=_FILTERS),

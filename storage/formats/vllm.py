@@ -12,7 +12,15 @@ from typing import Unpack
 
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.formats.filters import Filters, has_values, one_device, only
-from warptune.storage.publish.gate import Release, is_rollback, read_present, require_not_wrong_since, selected
+from warptune.storage.publish.gate import (
+    Release,
+    hold_back,
+    is_rollback,
+    not_held_back,
+    read_present,
+    require_not_wrong_since,
+    selected,
+)
 from warptune.storage.queries.diff import ChangeKind, diff
 from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.devices import parse_device
@@ -31,7 +39,8 @@ _FEWEST, _MOST, _WIDEST_GAP = 1, 4096, 4  # of vLLM's own files' token counts, w
 
 def prepare_vllm(db: PerfDb, path: str, *, force: bool = False, **filters: Unpack[Filters]) -> Release:
     """Prepares a release for vLLM. If `path` is a folder, the file gets the name that vLLM looks for."""
-    entries, tokens = _one_layer(db, selected(db, Selection(db), path), filters)
+    entries, tokens = _one_layer(db, selected(db, Selection(db), path, force=True)[0], filters)
+    entries, held_back = hold_back(entries, path, force)  # only this layer's
     if not force:
         require_not_wrong_since(db, entries, path)
     configs = _configs(db, entries, tokens, filters.get("solver"))
@@ -43,7 +52,7 @@ def prepare_vllm(db: PerfDb, path: str, *, force: bool = False, **filters: Unpac
         )
     file = Path(path, name) if is_folder and name else Path(path)
     changes = diff(read_present(file, force, lambda data: _as_entries(data, entries[0], tokens)), entries)
-    objections = tuple(change for change in changes.changes if change.kind == ChangeKind.REMOVED)
+    objections = tuple(change for change in not_held_back(changes, held_back) if change.kind == ChangeKind.REMOVED)
     misnamed = [] if name in (None, file.name) else [f"vLLM finds it only as {name}. Give a folder with -o for that."]
     return Release(
         path=file,
@@ -52,6 +61,7 @@ def prepare_vllm(db: PerfDb, path: str, *, force: bool = False, **filters: Unpac
         diff=changes,
         objections=objections,
         is_rollback=bool(objections) and is_rollback(db, changes, objections),
+        held_back=held_back,
         warnings=[*misnamed, *_gaps(list(configs))],
     )
 

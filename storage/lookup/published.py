@@ -243,6 +243,7 @@ def _entry(document: object, where: str, operations: Mapping[str, PublishedOpera
         "energy_uj": _number(document, "energy_uj", where) or None,
         "default_energy_uj": _number(document, "default_energy_uj", where) or None,
         "error": _number(document, "error", where),
+        "marks": _member(document, "marks", dict, where, {}),
     }
 
 

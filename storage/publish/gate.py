@@ -12,6 +12,7 @@ from warptune.storage.fileio import MAX_BYTES, reason, replace_file
 from warptune.storage.lookup.published import read_published, render
 from warptune.storage.publish.heuristics.learning import MaxConfigsCost, RuleScore, learn
 from warptune.storage.queries.diff import Change, ChangeKind, Diff, diff
+from warptune.storage.queries.marks import is_impossible, named
 from warptune.storage.queries.selection import Contest, Selection
 from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.records import Entry
@@ -31,6 +32,7 @@ class Release:
     objections: tuple[Change, ...]  # of the gate: each is removed, slower, or of another objective
     is_rollback: bool = False
     is_compared: bool = True  # false for code, which holds no times
+    held_back: Sequence[Entry] = ()  # for an impossible rate
     warnings: Sequence[str] = ()
     reports: Sequence[RuleScore] = ()
     limits: Sequence[MaxConfigsCost] = ()
@@ -53,7 +55,8 @@ def prepare(
 ) -> Release:
     """Prepares a JSON release, and writes nothing. With `force`, a file that cannot be read counts as empty."""
     selection = Selection(db)
-    learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
+    offered, held_back = selected(db, selection, path, force)
+    learnt = learn(db, selection, offered, max_configs, rule, held_back)
     entries = learnt.entries
     if not force:
         require_not_wrong_since(db, entries, path)
@@ -61,7 +64,7 @@ def prepare(
     data = render(selection.operations.values(), entries, reports, rules)
     old = read_present(Path(path), force, lambda present: entries if present == data else read_published(path).entries)
     changes = diff(old, entries, selection.fields)
-    objections = tuple(change for change in changes.changes if _is_objection(change, selection))
+    objections = tuple(change for change in not_held_back(changes, held_back) if _is_objection(change, selection))
     return Release(
         path=Path(path),
         data=data,
@@ -69,15 +72,40 @@ def prepare(
         diff=changes,
         objections=objections,
         is_rollback=is_rollback(db, changes, objections),
+        held_back=held_back,
         reports=learnt.reports,
         limits=learnt.limits,
     )
 
 
-def selected(db: PerfDb, selection: Selection, path: str | os.PathLike[str]) -> list[Entry]:
+def selected(
+    db: PerfDb, selection: Selection, path: str | os.PathLike[str], force: bool
+) -> tuple[list[Entry], list[Entry]]:
+    """The entries to publish, and those that are held back."""
     if entries := selection.entries():
-        return entries
+        return hold_back(entries, path, force)
     raise StorageError(f"{db.path} has nothing to publish, so {path} was not written: {_why_empty(db)}")
+
+
+def hold_back(entries: list[Entry], path: str | os.PathLike[str], force: bool) -> tuple[list[Entry], list[Entry]]:
+    """Splits off the entries with an impossible rate, unless they are forced. Refuses to leave none."""
+    held_back = [] if force else list(filter(is_impossible, entries))
+    if len(held_back) == len(entries):
+        raise all_held_back(held_back, path)
+    return [entry for entry in entries if force or not is_impossible(entry)], held_back
+
+
+def all_held_back(held_back: Sequence[Entry], path: str | os.PathLike[str]) -> StorageError:
+    return StorageError(
+        f"{path} was not written, since all that it would hold is held back, such as {named(held_back[0])}. "
+        "Mend the kernel or the operation's `work` and tune again, or give --force."
+    )
+
+
+def not_held_back(changes: Diff, held_back: Sequence[Entry]) -> list[Change]:
+    """The changes of the other geometries. One that is held back may leave the file, or it would stop all the rest."""
+    places = {Contest.of(entry).place for entry in held_back}
+    return [change for change in changes.changes if not places or Contest.of(change.entry).place not in places]
 
 
 def is_rollback(db: PerfDb, changes: Diff, objections: Sequence[Change]) -> bool:

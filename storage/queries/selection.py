@@ -4,21 +4,24 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 from warptune.storage.db.finals import Contest as Contest
 from warptune.storage.db.finals import ContestantSummary, FinalSummary
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.db.schema import FINALS, RUNS, WRONG
+from warptune.storage.db.schema import FINALS, RUNS, TRIALS, WRONG, to_values
+from warptune.storage.db.spans import Spans
 from warptune.storage.lookup.published import entry_order, exact_geometry
+from warptune.storage.queries.marks import Marker
 from warptune.tasks.core.fields import Field
-from warptune.tasks.core.records import Entry, Objective, OperationRecord
+from warptune.tasks.core.records import Entry, Objective, OperationRecord, RunState
 from warptune.tasks.core.values import as_key, from_key
 
 Operations = dict[tuple[str, str], OperationRecord]  # by name and device
 Wanted = Callable[[str, str, str], bool]  # is given an operation, a device and a geometry's key
 _Candidate = tuple[str, str, str]  # solver, build, config
+_SUBJECT = ("operation", "device")
 
 
 class Verdict(NamedTuple):
@@ -43,7 +46,8 @@ class Selection:
         # Finals are read first: whatever a running writer saved before them is then seen too.
         self.finals = db.final_summaries()
         self._wrong = db.wrong_results()
-        self.operations = current_operations(db, newest)
+        self.operations = _current(_RunResults(db, self.finals), newest)
+        self.marker = Marker(db)
         db.report_lost((RUNS, WRONG, FINALS))
         self._config = lru_cache(maxsize=None)(from_key)
         self._notes = db.notes
@@ -131,6 +135,7 @@ class Selection:
             objective=contest.objective,
             energy_uj=choice.energy_uj,
             default_energy_uj=default.energy_uj if default else None,
+            marks=self.marker.marks(contest, best.final, choice.time_us),
         )
 
     def is_wrong(self, entry: Entry) -> bool:
@@ -193,12 +198,69 @@ def select(db: PerfDb) -> list[Entry]:
 
 
 def current_operations(db: PerfDb, newest: Iterable[OperationRecord] = ()) -> Operations:
-    """The newest record of each operation and device, with the last known build of each of its solvers."""
+    """The record that decides for each operation and device, with the last known build of each of its solvers."""
+    return _current(_RunResults(db), newest)
+
+
+class _RunResults:
+    """Says which runs stored results. Finals answer for most, so that trials are seldom read."""
+
+    def __init__(self, db: PerfDb, finals: Mapping[Contest, Sequence[FinalSummary]] | None = None) -> None:
+        self._db, self._finals = db, finals
+        runs = db.runs()
+        self.records = [(run.run, record) for run in runs for record in run.operations]
+        self.finished = {run.run for run in runs if run.state == RunState.FINISHED}
+        self._listing = cache(db.listing)
+        self._has_trials = cache(self._finds_trials)
+
+    def has_stored(self, run: str, record: OperationRecord) -> bool:
+        """Whether a run stored a trial or a final of this operation and device."""
+        subject = record.name, record.device
+        return (run, *subject) in self._with_finals or self._has_trials(run, subject)
+
+    def measured_builds(self, record: OperationRecord) -> dict[str, str]:
+        """Those of a record's builds with which some run stored results."""
+        return {
+            solver: build
+            for solver, build in record.builds.items()
+            if any(self.has_stored(run, record) for run in self._naming[record.name, record.device, solver, build])
+        }
+
+    @cached_property
+    def _naming(self) -> Mapping[tuple[str, str, str, str], list[str]]:
+        runs = defaultdict(list)
+        for run, record in self.records:
+            for solver, build in record.builds.items():
+                runs[record.name, record.device, solver, build].append(run)
+        return runs
+
+    @cached_property
+    def _with_finals(self) -> set[tuple[str, str, str]]:
+        finals = self._db.final_summaries() if self._finals is None else self._finals
+        return {(final.run, operation, device) for (operation, device, *_), own in finals.items() for final in own}
+
+    def _finds_trials(self, run: str, subject: tuple[str, str]) -> bool:
+        for stream in (WRONG, TRIALS):
+            files, held = self._listing(stream)
+            files = [file for file in files if subject in file.subjects]
+            wanted = Spans(span for span in held if span.run == run)
+            for _, table in self._db.scanner.scan(stream, files, wanted, _SUBJECT, _SUBJECT):
+                if subject in zip(*(to_values(table[name]) for name in _SUBJECT), strict=True):
+                    return True
+        return False
+
+
+def _current(results: _RunResults, newest: Iterable[OperationRecord]) -> Operations:
     records: Operations = {}
     builds: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    for record in (*(record for run in db.runs() for record in run.operations), *newest):
+    for run, record in (*results.records, *(("", record) for record in newest)):
         key = record.name, record.device
         known = records.get(key)
+        if run and known not in (None, record) and not record.imported and not results.has_stored(run, record):
+            # It may only return to builds that have results, as when `tune` finds nothing to do after a revert.
+            if not (measured := run in results.finished and results.measured_builds(record)):
+                continue
+            record = replace(record, builds={**record.builds, **builds[key], **measured})
         if known and record.imported:
             builds[key] = {**record.builds, **builds[key]}
             solvers = tuple(dict.fromkeys([*known.solvers, *record.solvers]))

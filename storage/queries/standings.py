@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from warptune.storage.queries.marks import is_impossible
 from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.records import CacheMode, Entry
 from warptune.tasks.core.values import as_key
@@ -107,7 +108,8 @@ def may_fit_in_cache(standing: Standing) -> bool:
 
 
 def peaks(standings: Sequence[Standing]) -> Peaks:
-    """Finds the peak rates among all the standings of one device."""
+    """Finds the peak rates among all the standings of one device. An impossible rate is no roof."""
+    standings = [one for one in standings if not is_impossible(one.entry)]
     moving = [one for one in standings if one.gbytes_per_s]
     candidates = {
         PeakSource.SUITE: _largest_of_suite(moving),

@@ -88,6 +88,10 @@ class Platform:
     def shared_bytes(self, arch: str) -> int:
         return 0
 
+    def ceilings(self, arch: str) -> tuple[float, float] | None:
+        """The GFLOP/s and GB/s that no kernel can pass on one unit, in any dtype and cache. None if unknown."""
+        return None
+
     def triton_target(self, arch: str) -> tuple[str, int | str, int]:
         """Triton's back end, architecture and warp size, if `runs_triton`."""
         raise NotImplementedError

@@ -19,6 +19,10 @@ _ERROR = re.compile(r"\berror\b|undefined")
 _NUMBER = re.compile(r"0x[0-9a-f]+|[0-9]+")
 _LONGEST_CAUSE = 300
 
+# Two reasons in a `throttle`, which must not change either. The second is for a rank with no core of its own.
+SHARED_CORE = "another program on its core"
+SHARED_WITH_COMPILERS = "this run's compilers or another program on its cores"
+
 
 class Status(StrEnum):
     """Records hold a status as `str`, since readers accept ones that they do not know."""
@@ -50,6 +54,14 @@ class Objective(StrEnum):
 def score(time_us: float, energy_uj: float | None) -> float:
     """What configs are ranked by. Only results of the energy objective have an energy."""
     return time_us if energy_uj is None else energy_uj
+
+
+class Mark(StrEnum):
+    """A reason to doubt an entry's time."""
+
+    IMPOSSIBLE_RATE = "impossible_rate"
+    SHARED_CORE = "shared_core"
+    THROTTLED = "throttled"
 
 
 class RunState(StrEnum):
@@ -137,6 +149,7 @@ class Final:
     objective: str = Objective.TIME
     reference_fault: str = ""  # why agreeing with the reference proved nothing, if it did not
     max_error: float | None = None  # that its run allowed
+    throttle: str = ""  # the reasons of all its contestants, as a trial has them
     run: str = ""
     seq: int = 0
 
@@ -243,6 +256,7 @@ class Entry:
     energy_uj: float | None = None  # of one call, if that is the objective; likewise the next
     default_energy_uj: float | None = None
     error: float | None = None  # the largest relative one, against the reference
+    marks: dict[str, str] = field(default_factory=dict)  # an explanation for each `Mark` that it has
 
     @property
     def score(self) -> float:

@@ -34,6 +34,10 @@ def start(*operations):
     return Run(state="started", operations=operations or (operation(),))
 
 
+def end(state="finished"):
+    return Run(state=state)
+
+
 def trial(tile=1, n=64, **changes):
     values = {"operation": "scale", "device": GPU, "geometry": geometry(n), "solver": "tiled", "build": "b1"}
     values |= {"config": as_key({"tile": tile}), "status": "ok", "time_us": 1.5 + tile, "samples_us": (1.0, 2.0 + tile)}

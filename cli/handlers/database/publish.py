@@ -1,6 +1,6 @@
 """Runs `publish`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,12 @@ from warptune.storage.formats.registry import PUBLISHABLE
 from warptune.storage.lookup.rules import METHODS
 from warptune.storage.publish.gate import Release
 from warptune.storage.queries.diff import ChangeKind
+from warptune.storage.queries.marks import named
 from warptune.tasks.core.errors import OptionError, suggest
+from warptune.tasks.core.records import Entry
 
 _UNCHANGED = (ChangeKind.WITHIN_NOISE, ChangeKind.INCOMPARABLE)
+_MOST_NAMED = 20
 _FLAGS = {"max_configs": "--max-configs", "geometry": "--where"}  # those not spelt as their keyword
 
 
@@ -28,6 +31,7 @@ def run(
     with opened(name) as db:
         release = prepare_export(db, path, format, force=force, **options)
     warn_of(f"{release.path}: {warning}" for warning in release.warnings)
+    warn_of(_held_back(release.held_back))
     if Path(path) != release.path:  # a format may name the file itself, in the folder that it was given
         path = str(release.path)
     allowed = (release.passes and not db.damage) or force
@@ -66,6 +70,14 @@ def _check(format: str, options: dict[str, Any]) -> None:
             raise OptionError(f"{flag} is not for {format}. Leave it out, or give --format with one of: {takers}.")
 
 
+def _held_back(entries: Sequence[Entry]) -> Iterator[str]:
+    yield from (f"held back {named(entry)}" for entry in entries[:_MOST_NAMED])
+    if len(entries) > _MOST_NAMED:
+        yield f"held back {len(entries) - _MOST_NAMED:,} more, which --json gives."
+    if entries:
+        yield "Mend the kernel or the operation's `work` and tune again, or give --force to publish what was held back."
+
+
 def _heuristics(release: Release) -> Iterator[str]:
     for limit in release.limits:
         yield f"{limit.operation} on {limit.device}: {count(limit.configs, 'config')}, losing {limit.loss:.1%}."
@@ -84,6 +96,7 @@ def _document(release: Release, dry_run: bool) -> dict[str, object]:
         "rollback": release.is_rollback,
         "heuristics": [report._asdict() for report in release.reports],
         "limits": [limit._asdict() for limit in release.limits],
+        "held_back": [entry.to_json() for entry in release.held_back],
         "objections": [change.to_json() for change in release.objections],
         "diff": release.diff.to_json() if dry_run else release.diff.totals_to_json(),
     }

@@ -6,11 +6,12 @@ from functools import lru_cache
 from typing import Any
 
 from warptune.cli.terminal.layout import INDENT, styled
-from warptune.cli.terminal.output import Output, warn
+from warptune.cli.terminal.output import Output, warn, warn_of
 from warptune.cli.terminal.text import MISSING, choice, count, microjoules, microseconds, short_geometry
 from warptune.cli.views import entries, spreadsheet
 from warptune.cli.views.filters import Filter, Query, opened
 from warptune.storage.db.schema import RUNS, TRIALS, WRONG
+from warptune.storage.queries.marks import mark_notes
 from warptune.storage.queries.selection import Operations, Selection, current_operations, is_stale
 from warptune.tasks.core.records import CacheMode, Trial
 from warptune.tasks.core.values import from_key
@@ -33,6 +34,7 @@ def show_selected(query: Query, format: str) -> None:
             output.lines(spreadsheet.lines((entry.to_json() for entry in selected), spreadsheet.ENTRY_COLUMNS, names))
         else:
             output.lines(entries.selected(selected, selection.fields, output.width if output.is_terminal else None))
+        warn_of(mark_notes(selected), "note")
         if not selected:
             fitting = " that fit" if wanted.is_set else ""
             warn(f"note: {query.db} has no selected configs{fitting}. `show --trials` lists what was tried.")

@@ -3,7 +3,7 @@
 import json
 import platform
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 from warptune.storage.db.perfdb import PerfDb
@@ -19,7 +19,9 @@ from warptune.tasks.core.values import as_text, from_key
 Entries = dict[str, dict[str, Any]]
 
 
-def export_kernel_tuner(db: PerfDb, **filters: Unpack[Filters]) -> str:
+def export_kernel_tuner(
+    db: PerfDb, keep: Callable[[list[Trial]], list[Trial]] = list, **filters: Unpack[Filters]
+) -> str:
     record, solver = _one_operation(db, filters.get("operation"), filters.get("device")), filters.get("solver")
     trials = [
         trial
@@ -40,6 +42,7 @@ def export_kernel_tuner(db: PerfDb, **filters: Unpack[Filters]) -> str:
     fitting = (text for text, key in shapes.items() if has_values(key, filters.get("geometry")))
     key = shapes[only(db, "geometry", "--where", fitting, shapes)]
     best = [rivals[0] for rivals in _rivals(t for t in trials if (t.solver, t.geometry) == (solver, key)).values()]
+    best = keep(best)
     header, entries = _as_imported(db, best) if solver == KERNEL_TUNER and record.imported else _as_ours(record, best)
     text = _text(header, entries)
     _read_back(db, text, len(best))

@@ -9,7 +9,7 @@ from warptune.storage.lookup.resolver import matching_devices
 from warptune.storage.publish.codegen.c_header import render_c_header
 from warptune.storage.publish.codegen.model import MARK, caution, operation_tables
 from warptune.storage.publish.codegen.python_module import render_python
-from warptune.storage.publish.gate import Release, present_contents, require_not_wrong_since, selected
+from warptune.storage.publish.gate import Release, all_held_back, present_contents, require_not_wrong_since, selected
 from warptune.storage.publish.heuristics.learning import Learnt, learn
 from warptune.storage.queries.diff import diff
 from warptune.storage.queries.selection import Selection
@@ -33,11 +33,15 @@ def prepare_code(
     if not force and (present := present_contents(Path(path))) and MARK.encode() not in present[:200]:
         raise StorageError(f"{path} was not replaced, since `publish` did not write it as code. --force replaces it.")
     selection = Selection(db)
+    offered, held_back = selected(db, selection, path, force)
     # Learnt from everything, so that the rules are those of the JSON file.
-    learnt = learn(db, selection, selected(db, selection, path), max_configs, rule)
+    learnt = learn(db, selection, offered, max_configs, rule, held_back)
     wanted = _subjects(list(selection.operations), operation, device)
     parts: list[Any] = [*learnt]
     learnt = Learnt(*([one for one in part if (one.operation, one.device) in wanted] for part in parts))
+    held_back = [entry for entry in held_back if (entry.operation, entry.device) in wanted]
+    if held_back and not learnt.entries:
+        raise all_held_back(held_back, path)
     if not force:
         require_not_wrong_since(db, learnt.entries, path)
     written = operation_tables(map(selection.operations.__getitem__, wanted), learnt.entries, learnt.rules)
@@ -48,6 +52,7 @@ def prepare_code(
         diff=diff([], learnt.entries),
         objections=(),
         is_compared=False,
+        held_back=held_back,
         warnings=[caution(table) for table in written if table.conditional],
         reports=learnt.reports,
         limits=learnt.limits,

@@ -11,6 +11,7 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.lookup.rules import METHODS, Choice, Rule, category, is_categorical
 from warptune.storage.publish.heuristics.evidence import TimeMatrix, gather, limited
 from warptune.storage.publish.heuristics.fitting import WORST_SLOWDOWN, Fit, HeldOut, TrainingSet, hold_out
+from warptune.storage.queries.marks import is_impossible
 from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.records import Entry
 from warptune.tasks.core.values import as_key, grouped
@@ -54,9 +55,18 @@ class Learnt(NamedTuple):
 
 
 def learn(
-    db: PerfDb, selection: Selection, entries: Sequence[Entry], max_configs: int | None, method: str | None
+    db: PerfDb,
+    selection: Selection,
+    entries: Sequence[Entry],
+    max_configs: int | None,
+    method: str | None,
+    held_back: Sequence[Entry] = (),
 ) -> Learnt:
-    """Fits rules for each operation and device. Another tool's unchecked entries pass through, and teach nothing."""
+    """Fits rules for each operation and device. Another tool's unchecked entries pass through, and teach nothing.
+
+    No rule learns from an entry with an impossible rate, even one that is published, or predicts its config.
+    """
+    suspects = [*held_back, *filter(is_impossible, entries)]
     learnt = Learnt([entry for entry in entries if not entry.checked], [], [], [])
     subjects = grouped((entry for entry in entries if entry.checked), lambda entry: (entry.operation, entry.device))
     for subject, own in subjects.items():
@@ -66,6 +76,9 @@ def learn(
             learnt.limits.append(_limit(subject, own, kept))
             own = kept
         learnt.entries.extend(own)
+        barred = {(one.solver, as_key(one.config)) for one in suspects if (one.operation, one.device) == subject}
+        is_sound = np.array([not is_impossible(entry) for entry in times.entries], bool)
+        times = times.only(is_sound[times.rows])._replace(barred=times.barred | barred)
         if samples := list(_samples(times)):
             with threadpool_limits(1):  # the matrices are small, and the number of threads must not change a sum
                 rules, report = fit_best(samples, method, max(_MOST_HELD_OUT // len(subjects), 16))

@@ -14,6 +14,16 @@ from warptune.tasks.platforms.cuda.driver import libcuda
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 _OTHER_SHARED_KIB = 99
 _TYPICAL_SMS = {"sm_75": 40, "sm_80": 108, "sm_86": 84, "sm_89": 128, "sm_100": 148}
+# Of one SM, in its quickest type of 4 bits or more, with structured sparsity where it has that.
+_OPERATIONS_PER_CYCLE = {
+    **dict.fromkeys((60, 61, 62, 70), 1024),
+    **dict.fromkeys((72, 75), 4096),
+    **dict.fromkeys((86, 89, 120, 121), 8192),
+    **dict.fromkeys((80, 87, 90), 16384),
+    **dict.fromkeys((100, 101, 103, 110), 65536),
+}
+_BYTES_PER_CYCLE = 128  # the width of an SM's L1
+_MOST_GHZ = 4.0
 
 
 class CudaPlatform(Platform):
@@ -49,6 +59,10 @@ class CudaPlatform(Platform):
 
     def shared_bytes(self, arch: str) -> int:
         return 1024 * _SHARED_KIB.get(self.capability(arch), _OTHER_SHARED_KIB)
+
+    def ceilings(self, arch: str) -> tuple[float, float] | None:
+        operations = _OPERATIONS_PER_CYCLE.get(self.capability(arch))
+        return (_MOST_GHZ * operations, _MOST_GHZ * _BYTES_PER_CYCLE) if operations else None
 
     def triton_target(self, arch: str) -> tuple[str, int, int]:
         return "cuda", self.capability(arch), 32

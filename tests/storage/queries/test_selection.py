@@ -1,12 +1,15 @@
 import math
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from support.perfdb_records import (
     CPU,
     FIELDS,
     GPU,
     contestant,
+    end,
     final,
     geometry,
     operation,
@@ -16,6 +19,7 @@ from support.perfdb_records import (
     wrong,
 )
 from support.projects import Project
+from warptune.storage.db.compaction import compact
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.merge import merge
 from warptune.storage.queries.failure_counts import outcomes
@@ -72,15 +76,90 @@ def test_geometries_are_in_numeric_and_field_order(tmp_path):
 
 def test_an_edit_makes_a_final_stale_and_a_revert_brings_it_back(tmp_path):
     old = write_run(tmp_path, start(), final(contestant(1, 1.0)))[-1]
-    write_run(tmp_path, start(operation("b2")))
+    write_run(tmp_path, start(operation("b2")), trial(build="b2"))
     assert picks(tmp_path) == []
 
     write_run(tmp_path, start(operation("b2")), final(contestant(2, 5.0, build="b2"), supersedes=(old,)))
     assert picks(tmp_path) == [(2, True)]
     assert [one.id for one in standing(tmp_path, operation("b1"))] == [old]
 
-    write_run(tmp_path, start())
+    write_run(tmp_path, start(), end())
     assert picks(tmp_path) == [(1, True)]
+
+
+@pytest.mark.parametrize("state", [None, "failed", "interrupted", "partial", "finished"])
+def test_a_run_that_stored_no_result_leaves_the_selection_alone(tmp_path, state):
+    write_run(tmp_path, start(), final(contestant(1, 1.0)), final(contestant(2, 1.0), cache="cold"))
+    edited = operation("b2", cache="cold", fields=FIELDS | {"batch": Field(int, 1)})
+    write_run(tmp_path, start(edited), *([end(state)] if state else []))
+
+    assert picks(tmp_path) == [(1, True)]
+    assert standing(tmp_path, edited) == []  # the run itself goes by its own builds
+
+
+@pytest.mark.parametrize("stored", [trial(build="b2", status="compile_error", time_us=None), wrong(build="b2")])
+def test_a_killed_run_decides_only_where_it_stored_trials_even_failed_ones(tmp_path, stored):
+    places = [{}, {"name": "other"}, {"device": CPU}]
+    finals = [
+        final(contestant(1, 1.0)),
+        final(contestant(2, 1.0), operation="other"),
+        final(contestant(3, 1.0), device=CPU),
+    ]
+    write_run(
+        tmp_path, start(*(operation(**place) for place in places)), *finals, trial(device=CPU), wrong(9, device=CPU)
+    )
+    before = PerfDb.open(tmp_path).snapshots()[-1]
+    write_run(tmp_path, start(*(operation("b2", **place) for place in places)), stored)
+
+    assert (picks(tmp_path), len(picks(f"{tmp_path}@{before}"))) == ([(2, True), (3, True)], 3)
+
+
+def test_a_finished_run_without_results_reverts_one_solver_and_does_not_edit_another(tmp_path):
+    def both(tiled, other):
+        return start(operation(solvers=("tiled", "other"), builds={"tiled": tiled, "other": other}))
+
+    write_run(tmp_path, both("b1", "o1"), final(contestant(1, 1.0)))
+    write_run(tmp_path, both("b2", "o1"), final(contestant(2, 1.0, build="b2")))
+    write_run(tmp_path, both("b1", "o2"), end())
+
+    assert current_operations(PerfDb.open(tmp_path))["scale", GPU].builds == {"tiled": "b1", "other": "o1"}
+
+
+RUNS = st.tuples(
+    st.sampled_from(["b1", "b2", "b3"]),
+    st.fixed_dictionaries(dict.fromkeys((GPU, CPU), st.sampled_from([None, None, "final", "trial", "wrong"]))),
+    st.sampled_from([None, "finished", "finished", "interrupted", "failed"]),
+    st.sampled_from("ab"),
+)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=12)
+@given(runs=st.lists(RUNS, min_size=3, max_size=6))
+def test_the_current_build_follows_from_the_rows_however_they_are_merged_or_compacted(tmp_path_factory, runs):
+    root = tmp_path_factory.mktemp("runs")
+    makers = {
+        "trial": trial,
+        "wrong": wrong,
+        "final": lambda build, device: final(contestant(1, 1.0, build=build), device=device),
+    }
+    for build, stored, state, source in runs:
+        results = [makers[kind](build=build, device=device) for device, kind in stored.items() if kind]
+        operations = (operation(build, device=device) for device in stored)
+        write_run(root / source, start(*operations), *results, *([end(state)] if state else []))
+    expected = {}
+    for device in (GPU, CPU):
+        measured = {build for build, stored, *_ in runs if stored[device]}
+        deciding = [b for b, stored, state, _ in runs if stored[device] or (state == "finished" and b in measured)]
+        expected["scale", device] = {"tiled": (deciding or runs[0][:1])[-1]}
+
+    sources = sorted(root.iterdir())
+    merge(sources, root / "forward")
+    snapshot = merge(sources[::-1], root / "backward").snapshot
+    compact(PerfDb.open(root / "backward"))
+    for name in ("forward", "backward", f"backward@{snapshot}"):
+        found = current_operations(PerfDb.open(root / name))
+        assert {subject: record.builds for subject, record in found.items()} == expected
+        assert Selection(PerfDb.open(root / name)).operations == found
 
 
 def test_superseding_passes_through_a_stale_final(tmp_path):
@@ -93,7 +172,7 @@ def test_superseding_passes_through_a_stale_final(tmp_path):
 
 def test_a_listed_solver_keeps_its_last_build_and_an_unlisted_one_is_gone(tmp_path):
     write_run(tmp_path, start(operation(solvers=("tiled", "old"), builds={"tiled": "b1", "old": "o"})))
-    write_run(tmp_path, start(operation(solvers=("tiled", "new", "never"), builds={"new": "n"})))
+    write_run(tmp_path, start(operation(solvers=("tiled", "new", "never"), builds={"new": "n"})), trial(solver="new"))
 
     assert current_operations(PerfDb.open(tmp_path))["scale", GPU].builds == {"tiled": "b1", "new": "n"}
 
@@ -166,7 +245,7 @@ def test_a_stale_default_gives_no_speed_up(tmp_path):
 
 def test_a_geometry_from_before_the_fields_changed_is_not_selected(tmp_path):
     write_run(tmp_path, start(), final(contestant(1, 1.0)))
-    write_run(tmp_path, start(operation(fields=FIELDS | {"batch": Field(int, 1)})))
+    write_run(tmp_path, start(operation(fields=FIELDS | {"batch": Field(int, 1)})), trial())
 
     assert picks(tmp_path) == []
 
@@ -174,7 +253,7 @@ def test_a_geometry_from_before_the_fields_changed_is_not_selected(tmp_path):
 def test_stale_results_for_energy_hide_no_current_ones_for_time(tmp_path):
     write_run(tmp_path, start(operation("b0", objective="energy")), frugal(7, "b0"))
     write_run(tmp_path, start(), final(contestant(1, 1.0)))
-    write_run(tmp_path, start(operation(objective="energy")))  # cut short
+    write_run(tmp_path, start(operation(objective="energy")), trial(objective="energy"))  # cut short
 
     assert picks(tmp_path) == [(1, True)]
 
@@ -191,7 +270,7 @@ def test_results_that_another_objective_hides_are_named_and_are_no_failures(tmp_
     db = PerfDb.open(tmp_path / "db")
     assert outcomes(db, Selection(db), lambda *_: True).tried == {("scale", GPU, geometry())}
 
-    write_run(db.path, start())
+    write_run(db.path, start(), end())
     assert (len(select(db)), db.notes) == (3, [])
 
 
