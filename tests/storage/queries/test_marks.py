@@ -72,6 +72,7 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
+@pytest.mark.slow
 def test_show_and_the_report_name_an_impossible_rate_which_is_no_roof(project, tmp_path):
     table, notes = project.run("show", "db")
     project.run("report", "db", "-o", "report.html")

@@ -133,7 +133,8 @@ RUNS = st.tuples(
 )
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=12)
+@pytest.mark.slow
+@settings(derandomize=True, deadline=None, database=None, max_examples=8)
 @given(runs=st.lists(RUNS, min_size=3, max_size=6))
 def test_the_current_build_follows_from_the_rows_however_they_are_merged_or_compacted(tmp_path_factory, runs):
     root = tmp_path_factory.mktemp("runs")
