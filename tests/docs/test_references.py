@@ -77,8 +77,7 @@ def test_pages_that_the_code_names_exist():
 
 def test_files_that_the_architecture_names_exist():
     paths = [span for span in spans(prose(ROOT / "docs/architecture.md")) if re.fullmatch(r"[\w/-]+(\.py|\.h|/)", span)]
-    homes = (ROOT, ROOT / "orchestrator", ROOT / "orchestrator/scheduling")
-    missing = [path for path in paths if not any((home / path).exists() for home in homes)]
+    missing = [path for path in paths if not (ROOT / path).exists()]
 
     assert paths and missing == []
 
