@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, Unpack, get_args
 
 from warptune.orchestrator.model.options import FIELDS, BenchKeywords, Options, TuneKeywords, as_tuple
 from warptune.orchestrator.model.results import TuneResult
-from warptune.orchestrator.monitoring.progress import Observer, Silent
+from warptune.orchestrator.monitoring.progress import Observer
 from warptune.orchestrator.planning.workload import ShapeSource, make_workload, tuned_workload
 from warptune.orchestrator.run import TuningRun
 from warptune.storage.db.perfdb import PerfDb
@@ -66,7 +66,7 @@ def tune(
     started, options = time.monotonic(), Options.parse(keywords)
     operations, file = _operations(spec)
     workload, notes = make_workload(named(operations, operation), as_tuple(shapes), column or (), set or ())
-    run = TuningRun(workload, file, options, observer or Silent(), started)
+    run = TuningRun(workload, file, options, observer, started)
     for note in notes:
         run.note(note)
     return _execute(run, raise_on_interrupt)
@@ -86,7 +86,7 @@ def bench(
     db = keywords.get("db", options.db)
     operations, file = _operations(spec)
     workload = tuned_workload(named(operations, operation), PerfDb.open(db))
-    run = TuningRun(workload, file, options, observer or Silent(), started)
+    run = TuningRun(workload, file, options, observer, started)
     result = _execute(run, raise_on_interrupt)
     if not (result.winners or result.unsolved or result.state == RunState.INTERRUPTED):
         raise StorageError(f"{db} has nothing to re-time on this device. Check --device and --cold, or tune first.")

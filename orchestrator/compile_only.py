@@ -32,7 +32,7 @@ class _Finding(NamedTuple):
 
 
 class Precompiler:
-    """Every step ends early once `stop` is set, and the report then covers the binaries that it had."""
+    """Compiles and judges every binary of a run. Once `stop` is set it ends early, and reports on those it had."""
 
     def __init__(self, scheduler: Scheduler, monitor: ProgressMonitor, stop: threading.Event) -> None:
         self._ledger, self._monitor, self._stop = scheduler.ledger, monitor, stop
@@ -126,7 +126,7 @@ class Precompiler:
                 )
 
     def _found(self) -> Iterator[tuple[Compile, _Finding, list[Problem]]]:
-        """In the order of listing, so that a report does not depend on what was cached."""
+        """The findings in the order of listing, so that a report does not depend on what was cached."""
         return ((request, *found) for request in self._users for found in self._findings.get(request, {}).items())
 
     def _on_compiled(self, request: Compile, digest: str, log: str, _seconds: float, kernels: Kernels) -> None:

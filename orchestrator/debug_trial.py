@@ -11,7 +11,7 @@ from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.planning import hardware
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.preflight import needs_host_reference, preflight
-from warptune.storage.shapes import Shape
+from warptune.orchestrator.planning.workload import Workload
 from warptune.tasks.builder.builds import Build
 from warptune.tasks.builder.compile import compile_once, kernels_in, launch_refusal
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
@@ -25,7 +25,6 @@ from warptune.tasks.runner.messages import Batch, DeviceSlot, Job, Outcome, Runn
 from warptune.tasks.runner.runner import Runner
 from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.spec.dataset import make_dataset
-from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Solver
 
 
@@ -77,13 +76,10 @@ class ForegroundTrial:
 
 
 def choose(
-    workload: Mapping[Operation, Sequence[Shape]],
-    given: Mapping[str, str],
-    options: Options,
-    note: Callable[[str], None],
+    workload: Workload, given: Mapping[str, str], options: Options, note: Callable[[str], None]
 ) -> ForegroundTrial:
     """The first geometry, and the first solver that has the `given` parameters. The others keep their defaults."""
-    planner = Planner(workload, options, _ignore)
+    planner = Planner(workload, options, lambda _: None)
     candidates = [
         solver for operation in workload for kind in all_kinds() for solver in planner.chosen(operation, kind)
     ]
@@ -95,7 +91,7 @@ def choose(
     if len(shapes) > 1:
         note(f"this is the first of {len(shapes):,} geometries. --shape chooses one.")
     options = replace(options, solvers=tuple(solver.name for solver in fitting if solver in operation.solvers))
-    planner = Planner({operation: shapes[:1]}, options, _ignore)
+    planner = Planner({operation: shapes[:1]}, options, lambda _: None)
     (device_op,) = planner.device_ops(hardware.local_devices(planner, options, note)[0])
     (problem,) = device_op.problems
     build = device_op.builds[problem.solvers[0] if problem.solvers else 0]
@@ -130,10 +126,6 @@ def _config(build: Build, given: Mapping[str, str]) -> int:
             )
         config[name] = by_text[text]
     return build.space.index(config) or 0
-
-
-def _ignore(_: str) -> None:
-    pass
 
 
 class _NoDeadline(Watchdog):

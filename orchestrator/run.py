@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,18 +22,17 @@ from warptune.orchestrator.monitoring.status import Heartbeat
 from warptune.orchestrator.planning import dry_run, hardware
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.preflight import preflight
+from warptune.orchestrator.planning.workload import Workload
 from warptune.orchestrator.recording import summary
 from warptune.orchestrator.recording.recorder import Recorder
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.shapes import Shape
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.core.devices import Device, Kind, gpu_slots
 from warptune.tasks.core.host import physical_cores
 from warptune.tasks.core.platform import HOST
 from warptune.tasks.core.records import Record, RunState
 from warptune.tasks.spec.dataset import Dataset
-from warptune.tasks.spec.operation import Operation
 
 if TYPE_CHECKING:
     from warptune.orchestrator.cluster.driver import Driver
@@ -45,12 +44,7 @@ class TuningRun:
     """Plans a workload, starts Ray if anything is left to do, and drives the scheduler to the end."""
 
     def __init__(
-        self,
-        workload: Mapping[Operation, Sequence[Shape]],
-        spec: Path | None,
-        options: Options,
-        observer: Observer,
-        started: float,
+        self, workload: Workload, spec: Path | None, options: Options, observer: Observer | None, started: float
     ) -> None:
         """Takes as `started` the moment when the user's wait began, by `time.monotonic`."""
         self._spec, self._options, self._started = spec, options, started
@@ -142,7 +136,7 @@ class TuningRun:
             if work.missing and not self._stop.is_set():
                 with self._ray(device_ops, iter(())) as session:
                     if session:
-                        with self._driver(session, device_ops, _discard, _discard) as driver:
+                        with self._driver(session, device_ops, lambda _: None, lambda _: None) as driver:
                             work.compile_missing(driver)
         stopped = RunState.PARTIAL if out_of_time.is_set() else RunState.INTERRUPTED
         return TuneResult(
@@ -228,10 +222,6 @@ class TuningRun:
         threads, compiles = any(build.is_threaded for build in builds), any(build.is_compiled for build in builds)
         widest = hardware.widest_cpu_trial(device_ops, self._scheduler.states)
         return CpuNeeds(threads=threads, compiles=compiles, cores=self._options.cores, widest=widest)
-
-
-def _discard(_: object) -> None:
-    pass
 
 
 @contextlib.contextmanager

@@ -101,7 +101,7 @@ def bench(
     markdown = {"format markdown": format == "markdown" or None}
     placement = {name: options.get(name) for name in ("ranks", "cores", "address")}
     _refuse(comparison | markdown | placement, "does not go with --config. Leave it out.")
-    from warptune.cli.handlers.measuring.debug_trial import run as run_one
+    from warptune.cli.handlers.measuring.bench import run_one
 
     raise typer.Exit(run_one(spec, config, shape, solver, operation, options, as_json=format == "json"))
 

@@ -5,33 +5,21 @@ from collections.abc import Iterator
 
 from matplotlib.ticker import MaxNLocator
 
+from warptune.cli.report import plotting
 from warptune.cli.report.facts import ReportData
 from warptune.cli.report.markup import Html, folded, join, left_out, legible, note, percent, row, table, tag
-from warptune.cli.report.plotting import (
-    BLUE,
-    GREY,
-    INK,
-    ORANGE,
-    PINK,
-    RED,
-    SKY,
-    Mark,
-    chart,
-    labelled_rows,
-    svg,
-)
 from warptune.cli.terminal.text import choice, count
 from warptune.storage.queries.failure_counts import NO_FAILURES, Cause, Outcomes, failures_in
 from warptune.tasks.core.records import Status
 from warptune.tasks.core.values import from_key
 
 _COLOURS: dict[str, str] = {
-    Status.COMPILE_ERROR: SKY,
-    Status.WRONG_RESULT: RED,
-    Status.LAUNCH_ERROR: BLUE,
-    Status.OUT_OF_MEMORY: ORANGE,
-    Status.CRASHED: INK,
-    Status.TIMEOUT: PINK,
+    Status.COMPILE_ERROR: plotting.SKY,
+    Status.WRONG_RESULT: plotting.RED,
+    Status.LAUNCH_ERROR: plotting.BLUE,
+    Status.OUT_OF_MEMORY: plotting.ORANGE,
+    Status.CRASHED: plotting.INK,
+    Status.TIMEOUT: plotting.PINK,
 }
 _MOST_BARS = 8
 _MOST_CAUSES, _MOST_UNSOLVED = 40, 100
@@ -67,13 +55,13 @@ def failures(facts: ReportData) -> Iterator[Html]:
 
 def _by_cause(outcomes: Outcomes) -> Html:
     causes = outcomes.causes[:_MOST_BARS]
-    axes = labelled_rows([f"{legible(one.solver, 20)}: {one.cause or _words(one.status)}" for one in causes])
+    axes = plotting.labelled_rows([f"{legible(one.solver, 20)}: {one.cause or _words(one.status)}" for one in causes])
     bars = axes.barh(range(len(causes)), [one.count for one in causes], 0.24, color=[_colour(c.status) for c in causes])
     axes.bar_label(bars, [f"{one.count:,} {legible(_words(one.status), 14)}" for one in causes], padding=4, size=10)
     axes.set(xlim=(0, 1.6 * causes[0].count), xlabel="failed trials")
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    return chart("The most common causes", svg(axes, "causes"), kind="causes")
+    return plotting.chart("The most common causes", plotting.svg(axes, "causes"), kind="causes")
 
 
 def _by_solver(outcomes: Outcomes) -> Html:
@@ -83,7 +71,7 @@ def _by_solver(outcomes: Outcomes) -> Html:
         f"{legible(operation, 18)} {legible(solver, 22)}: {failures_in(statuses):,} of {statuses.total():,}"
         for (operation, solver), statuses in shown
     ]
-    axes = labelled_rows(labels)
+    axes = plotting.labelled_rows(labels)
     legend: dict[str, str] = {}
     for place, (_, statuses) in enumerate(shown):
         shares: Counter[str] = Counter()
@@ -100,9 +88,9 @@ def _by_solver(outcomes: Outcomes) -> Html:
     axes.set_xlabel("share of the solver's trials")
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter("{x:g}%")
-    keys = [(Mark(colour), name) for colour, name in legend.items()]
+    keys = [(plotting.Mark(colour), name) for colour, name in legend.items()]
     cut = left_out(len(shown), len(failing), "solver")
-    return chart("Failures by solver", svg(axes, "solvers"), keys, cut, kind="solvers")
+    return plotting.chart("Failures by solver", plotting.svg(axes, "solvers"), keys, cut, kind="solvers")
 
 
 def _causes(facts: ReportData) -> Iterator[Html]:
@@ -130,7 +118,7 @@ def _example(facts: ReportData, cause: Cause) -> Html:
 
 
 def _colour(status: str) -> str:
-    return _COLOURS.get(status, GREY)
+    return _COLOURS.get(status, plotting.GREY)
 
 
 def _words(status: str) -> str:

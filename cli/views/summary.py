@@ -6,16 +6,7 @@ from collections.abc import Iterator, Sequence
 from warptune.cli.terminal.layout import INDENT, Row, styled, table, wrap
 from warptune.cli.terminal.text import count, number
 from warptune.cli.views import entries, rates
-from warptune.orchestrator.model.results import (
-    OUT_OF_TIME,
-    BinaryLine,
-    FailureGroup,
-    GlobalLine,
-    PlanLine,
-    RankLine,
-    TuneResult,
-    Unsolved,
-)
+from warptune.orchestrator.model import results
 from warptune.tasks.core.records import RunState, Status
 from warptune.tasks.core.values import as_text, grouped
 
@@ -35,7 +26,7 @@ _ENDINGS = {
 }
 
 
-def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> Iterator[str]:
+def summary(result: results.TuneResult, width: int, *, profile: bool, whole: bool) -> Iterator[str]:
     """The report of a run that measured or compiled. With `whole`, a config is never broken over lines."""
     yield from entries.winners(result.winners, width, MOST_WINNERS, whole=whole)
     yield from rates.lines(rates.of_winners(result.winners), width)
@@ -51,7 +42,7 @@ def summary(result: TuneResult, width: int, *, profile: bool, whole: bool) -> It
     yield from (styled(line, "bold") for line in wrap(_counts(result), width))
 
 
-def plan(result: TuneResult, width: int) -> Iterator[str]:
+def plan(result: results.TuneResult, width: int) -> Iterator[str]:
     lines = result.plan
     for (operation, device), own in grouped(lines, lambda line: (line.operation, line.device)).items():
         headers = ["solver", ">configs", ">geometries", ">trials"]
@@ -61,7 +52,7 @@ def plan(result: TuneResult, width: int) -> Iterator[str]:
     yield styled(f"Dry run: {count(sum(line.trials for line in lines), 'trial')} would be measured{reused}.", "bold")
 
 
-def _plan_row(line: PlanLine) -> Row:
+def _plan_row(line: results.PlanLine) -> Row:
     skipped = [f"skips {count(n, 'geometry', 'geometries')}: {why}" for why, n in line.skipped.items()]
     invalid = [f"skips {number(100 * share)}% of its configs: {why}" for why, share in line.invalid.items()]
     cells = [line.solver, f"{line.space:,}", f"{line.geometries:,}", f"{line.trials:,}"]
@@ -78,7 +69,7 @@ def _section(title: str, lines: Iterator[str]) -> list[str]:
     return [styled(title, "bold"), *body, ""] if body else []
 
 
-def _counts(result: TuneResult) -> str:
+def _counts(result: results.TuneResult) -> str:
     ending = _ENDINGS.get(RunState(result.state), "Finished")
     took = f" after {number(result.totals.wall_s)} s" if result.totals.wall_s else ""
     return (
@@ -87,7 +78,7 @@ def _counts(result: TuneResult) -> str:
     )
 
 
-def _binaries(binaries: Sequence[BinaryLine], width: int) -> Iterator[str]:
+def _binaries(binaries: Sequence[results.BinaryLine], width: int) -> Iterator[str]:
     """A table for each GPU solver, with the configs that spill most at its top."""
     tables: defaultdict[str, dict[tuple[str, str], tuple[int, ...]]] = defaultdict(dict)
     for line in binaries:
@@ -105,7 +96,7 @@ def _binaries(binaries: Sequence[BinaryLine], width: int) -> Iterator[str]:
         yield from _section(title, iter(lines))
 
 
-def _failures(groups: Sequence[FailureGroup], width: int, whole: bool) -> Iterator[str]:
+def _failures(groups: Sequence[results.FailureGroup], width: int, whole: bool) -> Iterator[str]:
     ranked = sorted(groups, key=lambda group: -group.count)
     most = len(groups) if any(group.configs for group in groups) else MOST_FAILURES  # no perf-db has the rest
     for group in ranked[:most]:
@@ -123,11 +114,11 @@ def _failures(groups: Sequence[FailureGroup], width: int, whole: bool) -> Iterat
         yield f"... and {trials} with {count(len(rest), 'other cause')}, which `show --trials` lists"
 
 
-def _unsolved(geometries: Sequence[Unsolved], width: int) -> Iterator[str]:
-    late = [geometry for geometry in geometries if geometry.reason.startswith(OUT_OF_TIME)]
+def _unsolved(geometries: Sequence[results.Unsolved], width: int) -> Iterator[str]:
+    late = [geometry for geometry in geometries if geometry.reason.startswith(results.OUT_OF_TIME)]
     if len(late) > MOST_LATE:
-        yield styled(f"{count(len(late), 'geometry', 'geometries')} for which {OUT_OF_TIME}", "red")
-        geometries = [geometry for geometry in geometries if not geometry.reason.startswith(OUT_OF_TIME)]
+        yield styled(f"{count(len(late), 'geometry', 'geometries')} for which {results.OUT_OF_TIME}", "red")
+        geometries = [geometry for geometry in geometries if not geometry.reason.startswith(results.OUT_OF_TIME)]
     for geometry in geometries:
         title = f"{geometry.operation} {as_text(geometry.geometry)} on {geometry.device}"
         yield from (styled(line, "red") for line in wrap(title, width))
@@ -135,7 +126,7 @@ def _unsolved(geometries: Sequence[Unsolved], width: int) -> Iterator[str]:
             yield from wrap(line, width, INDENT)
 
 
-def _ranks(ranks: Sequence[RankLine], width: int) -> Iterator[str]:
+def _ranks(ranks: Sequence[results.RankLine], width: int) -> Iterator[str]:
     """A table for each host and device, since their names would fill the line."""
     headers = [">rank", "slot", ">trials", ">finals", ">restarts", ">busy", *entries.RATE_HEADERS]
     for (host, device), own in grouped(ranks, lambda rank: (rank.host, rank.device)).items():
@@ -143,7 +134,7 @@ def _ranks(ranks: Sequence[RankLine], width: int) -> Iterator[str]:
         yield from table(headers, list(map(_rank_row, own)), width)
 
 
-def _rank_row(rank: RankLine) -> Row:
+def _rank_row(rank: results.RankLine) -> Row:
     counts = (f"{amount:,}" for amount in (rank.trials, rank.finals, rank.restarts))
     cells = [str(rank.rank), rank.slot, *counts, f"{rank.busy:.0%}", *entries.rate_cells(rank.rates)]
     ranked = sorted(rank.sections.items(), key=lambda section: -section[1])
@@ -151,7 +142,7 @@ def _rank_row(rank: RankLine) -> Row:
     return Row(cells, [*sections.splitlines(), *rank.detail.splitlines()])
 
 
-def _global(totals: GlobalLine, ranks: int, width: int) -> Iterator[str]:
+def _global(totals: results.GlobalLine, ranks: int, width: int) -> Iterator[str]:
     whole = Row(["whole run", number(totals.wall_s), *entries.rate_cells(totals.rates)])
     tuning_s = totals.wall_s - totals.setup_s
     tuning = Row(["without set-up", number(tuning_s), *entries.rate_cells(totals.rates_without_setup)])
@@ -160,7 +151,7 @@ def _global(totals: GlobalLine, ranks: int, width: int) -> Iterator[str]:
     yield f"{number(totals.trials_per_s)} trials/s{imbalance}"
 
 
-def _profile(result: TuneResult, width: int) -> Iterator[str]:
+def _profile(result: results.TuneResult, width: int) -> Iterator[str]:
     total = result.totals.wall_s or sum(result.profile.values())
     if not total or not result.profile:
         return

@@ -18,8 +18,8 @@ _LONGEST_WINDOW_S = 300.0
 class ProgressMonitor:
     """Tells observers of progress, a few times a second, and of each note once."""
 
-    def __init__(self, observer: Observer, scheduler: Scheduler, started: float) -> None:
-        self._observers, self._scheduler, self._started = [observer], scheduler, started
+    def __init__(self, observer: Observer | None, scheduler: Scheduler, started: float) -> None:
+        self._observers, self._scheduler, self._started = [observer] if observer is not None else [], scheduler, started
         self._notes_shown = 0
         self._reported_at = 0.0
         self._rates = RateEstimator()

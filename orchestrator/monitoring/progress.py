@@ -64,13 +64,3 @@ class Observer(Protocol):
 
     def progress(self, progress: Progress) -> None:
         """Takes a report, up to four times a second."""
-
-
-class Silent:
-    """An observer that does nothing."""
-
-    def note(self, text: str) -> None:
-        pass
-
-    def progress(self, progress: Progress) -> None:
-        pass

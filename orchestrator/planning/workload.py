@@ -22,6 +22,7 @@ from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.core.values import from_key
 from warptune.tasks.spec.operation import Operation
 
+Workload = Mapping[Operation, Sequence[Shape]]
 ShapeSource = str | os.PathLike[str] | Mapping[str, object]
 
 

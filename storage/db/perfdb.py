@@ -12,21 +12,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from warptune.storage.db import schema
 from warptune.storage.db.files import FORMAT, DataFile, FileDamaged, FileGone, Piece
 from warptune.storage.db.finals import Contest, FinalSummary, summarise
 from warptune.storage.db.scanner import Scanner, batches, held_by, matching
-from warptune.storage.db.schema import (
-    FINALS,
-    RANKS,
-    RUNS,
-    SECTIONS,
-    STREAMS,
-    TRIALS,
-    WRONG,
-    Stream,
-    to_records,
-    to_values,
-)
 from warptune.storage.db.snapshots import (
     FOLDER,
     Contents,
@@ -62,8 +51,8 @@ class PerfDb:
         self.notes: list[str] = []  # sound results that selection has left out
         self.scanner = Scanner(path, self.damage)
         self._limit: Contents | None = None
-        self._seen = dict.fromkeys(STREAMS, Spans())
-        self._loaded: dict[Stream, list[Any]] = {stream: [] for stream in STREAMS}
+        self._seen = dict.fromkeys(schema.STREAMS, Spans())
+        self._loaded: dict[schema.Stream, list[Any]] = {stream: [] for stream in schema.STREAMS}
         self._finals: defaultdict[Contest, list[FinalSummary]] = defaultdict(list)
         self._wrong: defaultdict[tuple[str, ...], set[tuple[str, str, str]]] = defaultdict(set)
 
@@ -99,7 +88,7 @@ class PerfDb:
             folder.mkdir(parents=True, exist_ok=True)
             if not known:
                 (folder / f"warptune-format-{FORMAT}").touch()
-            for name in {FOLDER, *(stream.table for stream in STREAMS)}:
+            for name in {FOLDER, *(stream.table for stream in schema.STREAMS)}:
                 (folder / name).mkdir(exist_ok=True)
                 with temporary_in(folder / name) as probe:
                     probe.write_bytes(b"probe")
@@ -112,7 +101,7 @@ class PerfDb:
 
     def runs(self) -> list[Run]:
         """The records that start and end runs, oldest first."""
-        return sorted(self._records(RUNS), key=attrgetter("at_us", "run", "seq"))
+        return sorted(self._records(schema.RUNS), key=attrgetter("at_us", "run", "seq"))
 
     def finals(self) -> list[Final]:
         """Decodes every final. `final_summaries` is several times quicker."""
@@ -120,27 +109,28 @@ class PerfDb:
 
     def final_summaries(self) -> Mapping[Contest, Sequence[FinalSummary]]:
         """The finals' summaries, by contest. Later calls add to the same mapping."""
-        for table in self._unseen(FINALS):
+        for table in self._unseen(schema.FINALS):
             for contest, summary in summarise(table):
                 self._finals[contest].append(summary)
         return self._finals
 
     def wrong_results(self) -> Mapping[tuple[str, ...], set[tuple[str, str, str]]]:
         """The solvers, builds and configs that gave a wrong result, by operation, device and geometry."""
-        for table in self._unseen(WRONG, _WRONG_COLUMNS):
-            for row in zip(*(to_values(table[name]) for name in _WRONG_COLUMNS), strict=True):
+        for table in self._unseen(schema.WRONG, _WRONG_COLUMNS):
+            for row in zip(*(schema.to_values(table[name]) for name in _WRONG_COLUMNS), strict=True):
                 self._wrong[row[:3]].add(row[3:])
         return self._wrong
 
     def ranks(self) -> list[RankSummary]:
-        return self._records(RANKS)
+        return self._records(schema.RANKS)
 
     def sections(self) -> list[Section]:
-        return self._records(SECTIONS)
+        return self._records(schema.SECTIONS)
 
     def trials(self, operation: str | None = None, device: str | None = None) -> Iterator[Trial]:
         """Yields the trials in order of id, holding few in memory."""
-        return heapq.merge(*(self._trials(stream, operation, device) for stream in (TRIALS, WRONG)), key=_by_id)
+        streams = (self._trials(stream, operation, device) for stream in (schema.TRIALS, schema.WRONG))
+        return heapq.merge(*streams, key=_by_id)
 
     def snapshots(self) -> list[str]:
         """The snapshots' names, oldest first."""
@@ -159,7 +149,7 @@ class PerfDb:
         elif flatten(self._read_snapshot(name)) != flatten(contents):
             raise StorageError(f"{self.path}@{name} exists, holds other rows and cannot change. Choose another name.")
 
-    def report_lost(self, streams: Sequence[Stream]) -> None:
+    def report_lost(self, streams: Sequence[schema.Stream]) -> None:
         """Reports rows that the newest snapshot names and no file holds. `listing` checks a snapshot in view."""
         if self._limit is not None:
             return
@@ -176,9 +166,9 @@ class PerfDb:
 
     def contents(self) -> Contents:
         """The ids in view, going by the files' footers."""
-        return {stream: self.listing(stream)[1] for stream in reversed(STREAMS)}
+        return {stream: self.listing(stream)[1] for stream in reversed(schema.STREAMS)}
 
-    def listing(self, stream: Stream) -> tuple[list[DataFile], Spans]:
+    def listing(self, stream: schema.Stream) -> tuple[list[DataFile], Spans]:
         """A stream's files, and those of their ids that are in view."""
         files = self.scanner.files(stream)
         held = held_by(files)
@@ -193,7 +183,7 @@ class PerfDb:
 
     def scan(
         self,
-        stream: Stream,
+        stream: schema.Stream,
         columns: Sequence[str] | None = None,
         coded: Sequence[str] = (),
         operation: str | None = None,
@@ -206,19 +196,19 @@ class PerfDb:
             wanted &= held_by(files)
         return self.scanner.scan(stream, files, wanted, columns, coded)
 
-    def _trials(self, stream: Stream, operation: str | None, device: str | None) -> Iterator[Trial]:
+    def _trials(self, stream: schema.Stream, operation: str | None, device: str | None) -> Iterator[Trial]:
         for _, table in self.scan(stream, operation=operation, device=device):
             table = matching(table, operation=operation, device=device)
             for start in range(0, len(table), _RECORDS_AT_ONCE):
-                yield from to_records(stream, table.slice(start, _RECORDS_AT_ONCE))
+                yield from schema.to_records(stream, table.slice(start, _RECORDS_AT_ONCE))
 
-    def _records(self, stream: Stream) -> list[Any]:
+    def _records(self, stream: schema.Stream) -> list[Any]:
         """All of a small table, in order of id."""
         for table in self._unseen(stream):
-            self._loaded[stream] += to_records(stream, table.combine_chunks())
+            self._loaded[stream] += schema.to_records(stream, table.combine_chunks())
         return sorted(self._loaded[stream], key=_by_id)
 
-    def _unseen(self, stream: Stream, coded: Sequence[str] = ()) -> Iterator[pa.Table]:
+    def _unseen(self, stream: schema.Stream, coded: Sequence[str] = ()) -> Iterator[pa.Table]:
         """The rows that no earlier call gave: their `coded` columns, or else all."""
         files, wanted = self.listing(stream)
         unseen = self.scanner.scan(stream, files, wanted - self._seen[stream], coded or None, coded)

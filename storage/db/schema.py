@@ -15,18 +15,8 @@ from typing import Any, get_args, get_origin
 import numpy as np
 import pyarrow as pa
 
+from warptune.tasks.core import records
 from warptune.tasks.core.fields import Field
-from warptune.tasks.core.records import (
-    Contestant,
-    Final,
-    OperationRecord,
-    RankSummary,
-    Record,
-    Run,
-    Section,
-    Status,
-    Trial,
-)
 from warptune.tasks.core.text import escape_surrogates
 
 RowValues = tuple[Any, ...]
@@ -58,31 +48,35 @@ class Stream:
 
     name: str
     table: str
-    record: type[Record]
+    record: type[records.Record]
     schema: pa.Schema
 
 
-RUNS = Stream("runs", "runs", Run, _schema(Run))
-WRONG = Stream("wrong", "trials", Trial, _schema(Trial))
-TRIALS = Stream("trials", "trials", Trial, _schema(Trial))
-FINALS = Stream("finals", "finals", Final, _schema(Final))
-RANKS = Stream("ranks", "ranks", RankSummary, _schema(RankSummary))
-SECTIONS = Stream("sections", "sections", Section, _schema(Section))
+RUNS = Stream("runs", "runs", records.Run, _schema(records.Run))
+WRONG = Stream("wrong", "trials", records.Trial, _schema(records.Trial))
+TRIALS = Stream("trials", "trials", records.Trial, _schema(records.Trial))
+FINALS = Stream("finals", "finals", records.Final, _schema(records.Final))
+RANKS = Stream("ranks", "ranks", records.RankSummary, _schema(records.RankSummary))
+SECTIONS = Stream("sections", "sections", records.Section, _schema(records.Section))
 
 # Written in this order and listed in reverse, so that no row is ever seen without those that it rests on.
 STREAMS = (RUNS, WRONG, TRIALS, FINALS, RANKS, SECTIONS)
 
 _STREAM_OF = {stream.record: stream for stream in STREAMS if stream is not WRONG}
 _VALUES_OF = {stream: attrgetter(*stream.schema.names[:-2]) for stream in STREAMS}
-_CONTESTANT = _schema(Contestant).names
+_CONTESTANT = _schema(records.Contestant).names
 _contestant_values = attrgetter(*_CONTESTANT)
 
 
-def stream_of(record: Record) -> Stream:
-    return WRONG if isinstance(record, Trial) and record.status == Status.WRONG_RESULT else _STREAM_OF[type(record)]
+def stream_of(record: records.Record) -> Stream:
+    return (
+        WRONG
+        if isinstance(record, records.Trial) and record.status == records.Status.WRONG_RESULT
+        else _STREAM_OF[type(record)]
+    )
 
 
-def to_row(stream: Stream, record: Record) -> RowValues:
+def to_row(stream: Stream, record: records.Record) -> RowValues:
     """The values of all columns but the last two, `run` and `seq`."""
     row: RowValues = _VALUES_OF[stream](record)
     if stream is RUNS or stream is FINALS:
@@ -135,7 +129,7 @@ def _values(array: pa.Array) -> list[Any]:
         return [tuple(items[start - offsets[0] : stop - offsets[0]]) for start, stop in pairwise(offsets)]
     if pa.types.is_struct(array.type):
         names = [field.name for field in array.type if field.name in _CONTESTANT]
-        return _build(Contestant, names, [_values(array.field(name)) for name in names])
+        return _build(records.Contestant, names, [_values(array.field(name)) for name in names])
     is_plain = array.type in _NUMBERS and not array.null_count  # quicker through NumPy
     values: list[Any] = to_numbers(array).tolist() if is_plain else array.to_pylist()
     return values
@@ -156,8 +150,8 @@ def _dump(value: object) -> str:
 
 
 def _plain(value: Any) -> object:
-    if isinstance(value, OperationRecord):
-        return {name: getattr(value, name) for name in OperationRecord.__dataclass_fields__}
+    if isinstance(value, records.OperationRecord):
+        return {name: getattr(value, name) for name in records.OperationRecord.__dataclass_fields__}
     if isinstance(value, Field):
         return value.to_json()
     if hasattr(value, "items"):
@@ -165,15 +159,15 @@ def _plain(value: Any) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _load_operation(document: dict[str, Any]) -> OperationRecord:
-    known = {name: value for name, value in document.items() if name in OperationRecord.__dataclass_fields__}
+def _load_operation(document: dict[str, Any]) -> records.OperationRecord:
+    known = {name: value for name, value in document.items() if name in records.OperationRecord.__dataclass_fields__}
     known["fields"] = {name: Field.from_json(field) for name, field in known["fields"].items()}
     known |= {name: tuple(known[name]) for name in ("solvers", "conditional") if name in known}
-    return OperationRecord(**known)
+    return records.OperationRecord(**known)
 
 
 @lru_cache(maxsize=256)  # most runs repeat those of the run before
-def _load_operations(text: str) -> tuple[OperationRecord, ...]:
+def _load_operations(text: str) -> tuple[records.OperationRecord, ...]:
     return tuple(map(_load_operation, json.loads(text)))
 
 

@@ -2,6 +2,7 @@
 
 import numbers
 import re
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -153,5 +154,5 @@ def _parse_number(text: str) -> int | float | None:
 
 
 def _shorten(value: object) -> str:
-    text = repr(value)
+    text = reprlib.repr(value) if isinstance(value, list | dict) else repr(value)  # they may nest too deeply for repr
     return text if len(text) <= 60 else text[:57] + "..."

@@ -15,7 +15,7 @@ _DOCTYPE = b"<!doctype html>"
 
 
 def run(query: Query, library: str | None, path: str, *, as_json: bool) -> None:
-    output = Output()
+    output = Output(as_json)
     _require_replaceable(path)
     with opened(query.db) as db:
         facts = gather(db, query, library)
@@ -24,10 +24,9 @@ def run(query: Query, library: str | None, path: str, *, as_json: bool) -> None:
 
     data = page(facts).encode()
     replace_file(Path(path), data)
-    if as_json:
-        return output.document({"path": path, **figures(facts)})
     selected, trials = count(len(facts.standings), "selected config"), count(facts.outcomes.trials, "trial")
-    output.lines([f"Wrote {path} ({len(data) / 1000:,.0f} kB): {selected}, {trials}."])
+    line = f"Wrote {path} ({len(data) / 1000:,.0f} kB): {selected}, {trials}."
+    output.result({"path": path, **figures(facts)}, [line])
 
 
 def _require_replaceable(path: str) -> None:

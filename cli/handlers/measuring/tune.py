@@ -167,7 +167,7 @@ class _Handover(PlainLines):
 
 
 def _foreground(pid: int, hear: int, early: BinaryIO, db: str, as_json: bool) -> int:
-    output = Output()
+    output = Output(as_json)
     signal.signal(signal.SIGINT, lambda *_: os.kill(pid, signal.SIGINT))  # it is out of the terminal's reach
     with open(hear, "rb") as pipe:
         name = os.fsdecode(pipe.read())
@@ -180,10 +180,8 @@ def _foreground(pid: int, hear: int, early: BinaryIO, db: str, as_json: bool) ->
     if status in (Exit.DONE, Exit.FAILED):
         commands = {verb: command(verb, as_argument(db)) for verb in ("watch", "stop")}
         log = os.path.join(db, _LOGS, name) if name else None
-        if as_json:
-            output.document({"running": bool(name), "pid": pid, "db": db, "log": log, **commands})
-        else:
-            output.lines(_announcement(pid, log, commands))
+        document = {"running": bool(name), "pid": pid, "db": db, "log": log, **commands}
+        output.result(document, _announcement(pid, log, commands))
     return status
 
 

@@ -4,26 +4,15 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
-from typing import Any
 
 from warptune.storage.lookup.rules import Rule, TreeNode
-from warptune.storage.publish.codegen.model import (
-    MARK,
-    OperationTable,
-    caution,
-    describe,
-    identifiers,
-    level_test,
-    range_tests,
-    remark,
-    title,
-)
+from warptune.storage.publish.codegen import model
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.values import Scalar, as_key, digest
 
 _TYPES = {int: "int64_t ", float: "double ", bool: "int ", str: "const char *"}
 
-_USAGE = f"""/* {MARK}
+_USAGE = f"""/* {model.MARK}
 
      wt_gemm_geometry g = {{1024, 700, 512, "float32"}};
      wt_gemm_answer answer = wt_gemm_select(NULL, &g, NULL, NULL);
@@ -69,8 +58,8 @@ static inline OP_answer OP_select(const char *device, const OP_geometry *g, OP_l
 }"""
 
 
-def render_c_header(operations: Sequence[OperationTable]) -> str:
-    names = identifiers(table.name for table in operations)
+def render_c_header(operations: Sequence[model.OperationTable]) -> str:
+    names = model.identifiers(table.name for table in operations)
     body = "\n\n".join(part for one in operations for part in _Writer(one, f"wt_{names[one.name]}").parts())
     guard = f"WARPTUNE_TABLE_{digest(body).upper()}"
     runtime = files("warptune.storage.publish.codegen").joinpath("runtime.h").read_text()
@@ -80,16 +69,16 @@ def render_c_header(operations: Sequence[OperationTable]) -> str:
 class _Writer:
     """Writes one operation's C. Each name is the prefix and one word, so no two operations can share one."""
 
-    def __init__(self, table: OperationTable, prefix: str) -> None:
+    def __init__(self, table: model.OperationTable, prefix: str) -> None:
         self._table, self._op = table, prefix
-        self._members = {name: f"g_{word}" for name, word in identifiers(table.fields).items()}
+        self._members = {name: f"g_{word}" for name, word in model.identifiers(table.fields).items()}
         self._devices = {device: number for number, device in enumerate(table.defaults)}
 
     def parts(self) -> Iterator[str]:
         table = self._table
-        yield f"/* ---- {remark(table.name)} ---- */"
+        yield f"/* ---- {model.remark(table.name)} ---- */"
         if table.conditional:
-            yield f"/* {remark(caution(table))} */"
+            yield f"/* {model.remark(model.caution(table))} */"
         for lines in (self._geometry(), self._configs(), self._interface(), self._entries(), self._compare()):
             yield "\n".join(lines)
         for number, (rule, configs) in enumerate(table.rules):
@@ -104,7 +93,7 @@ class _Writer:
         yield "typedef struct {"
         for name, field in self._table.fields.items():
             default = "" if field.default is None else f", by default {field.default}"
-            yield f"  {_TYPES[field.type]}{self._members[name]}; /* {remark(name + default)} */"
+            yield f"  {_TYPES[field.type]}{self._members[name]}; /* {model.remark(name + default)} */"
         if not self._members:
             yield "  int unused;"
         yield f"}} {self._op}_geometry;"
@@ -119,12 +108,13 @@ class _Writer:
         yield "  const char *solver;"
         yield "  const char *json; /* the whole config. Below, another solver's parameter is 0 or NULL */"
         yield from (
-            f"  {_TYPES[kinds[name]]}p_{word}; /* {remark(name)} */" for name, word in identifiers(kinds).items()
+            f"  {_TYPES[kinds[name]]}p_{word}; /* {model.remark(name)} */"
+            for name, word in model.identifiers(kinds).items()
         )
         yield f"}} {self._op}_config;\n"
         yield f"static const {self._op}_config {self._op}_configs[] = {{"
         for number, (solver, config) in enumerate(self._table.configs):
-            own = (_as(kind, config[name]) if name in config else "0" for name, kind in kinds.items())
+            own = (_literal(kind(config[name])) if name in config else "0" for name, kind in kinds.items())
             yield f"  {{{', '.join([_literal(solver), _literal(as_key(config)), *own])}}}, /* {number} */"
         yield "};"
 
@@ -159,7 +149,7 @@ class _Writer:
         yield "  (void)g;\n  return 0;\n}"
 
     def _rule(self, number: int, rule: Rule, configs: list[int]) -> Iterator[str]:
-        yield f"/* {title(rule)} */"
+        yield f"/* {model.title(rule)} */"
         yield f"static inline int {self._op}_rule{number}(const {self._op}_geometry *g, int *ranking) {{"
         if rule.tree:
             yield from ["  (void)g;"] if "ranking" in rule.tree else []
@@ -180,11 +170,11 @@ class _Writer:
     def _node(self, node: TreeNode, configs: list[int], indent: str) -> Iterator[str]:
         if "ranking" in node:
             ranking = [configs[place] for place in node["ranking"]]
-            yield f"{indent}/* First: {describe(*self._table.configs[ranking[0]])} */"
+            yield f"{indent}/* First: {model.describe(*self._table.configs[ranking[0]])} */"
             yield _array("int configs", ranking, indent)
             yield f"{indent}return warptune_copy(configs, {len(ranking)}, ranking);"
             return
-        test, meaning = level_test(node, self._value, self._level)
+        test, meaning = model.level_test(node, self._value, self._level)
         yield f"{indent}if ({test}) {{ /* {meaning} */"
         yield from self._node(node["then"], configs, indent + "  ")
         yield f"{indent}}} else {{"
@@ -201,7 +191,7 @@ class _Writer:
         yield "/* Whether the tuned geometries suggest that a solver does not apply. */"
         yield f"static inline int {self._op}_beyond(int device, const {self._op}_geometry *g, const char *solver) {{"
         for rule, _ in self._table.rules:
-            for solver, tests in range_tests(rule, self._value):
+            for solver, tests in model.range_tests(rule, self._value):
                 yield f"  if ({self._is_for(rule)} && !strcmp(solver, {_literal(solver)}))"
                 yield f"    return {' || '.join(tests)};"
         yield "  (void)device, (void)g, (void)solver;\n  return 0;\n}"
@@ -228,10 +218,6 @@ def _common_type(values: Sequence[Scalar]) -> type:
         return int
     is_real = all(isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53) for value in values)
     return float if is_real else str
-
-
-def _as(kind: Any, value: Scalar) -> str:
-    return _literal(kind(value))
 
 
 def _literal(value: Scalar) -> str:

@@ -6,18 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from warptune.storage.lookup import arithmetic
 from warptune.storage.lookup.rules import Rule, TreeNode, is_categorical
-from warptune.storage.publish.codegen.model import (
-    MARK,
-    OperationTable,
-    caution,
-    describe,
-    level_test,
-    range_tests,
-    remark,
-    title,
-)
+from warptune.storage.publish.codegen import model
 
-_START = f'''"""{MARK}
+_START = f'''"""{model.MARK}
 
     answer = select("gemm", m=1024, n=700, k=512)    # .solver, .config and .match
     answer = select("gemm", device, legal, m=1024, n=700, k=512)
@@ -73,7 +64,7 @@ def _geometry(fields, given):
 '''
 
 
-def render_python(operations: Sequence[OperationTable]) -> str:
+def render_python(operations: Sequence[model.OperationTable]) -> str:
     shared = (arithmetic.level, arithmetic.weights, arithmetic.cheapest_first)
     parts = [_START.rstrip(), *(inspect.getsource(function).rstrip() for function in shared)]
     tables: list[str] = []
@@ -84,10 +75,10 @@ def render_python(operations: Sequence[OperationTable]) -> str:
     return "\n\n\n".join([*parts, "\n".join(["OPERATIONS = {", *(f"    {line}" for line in tables), "}\n"])])
 
 
-def _table(table: OperationTable, rules: Sequence[str]) -> Iterator[str]:
+def _table(table: model.OperationTable, rules: Sequence[str]) -> Iterator[str]:
     fields = ", ".join(f"{name!a}: ({one.type.__name__}, {one.default!a})" for name, one in table.fields.items())
     if table.conditional:
-        yield f"# {remark(caution(table))}"
+        yield f"# {model.remark(model.caution(table))}"
     yield f"{table.name!a}: {{"
     yield f'    "fields": {{{fields}}},'
     yield f'    "categorical": {[name for name, field in table.fields.items() if is_categorical(field)]!a},'
@@ -107,16 +98,16 @@ def _table(table: OperationTable, rules: Sequence[str]) -> Iterator[str]:
     yield '    "beyond": {'
     for rule in (rule for rule, _ in table.rules if rule.ranges):
         yield f"        {(rule.device, *rule.where.values())!a}: {{"
-        for solver, tests in range_tests(rule, lambda name: f"g[{name!a}]"):
+        for solver, tests in model.range_tests(rule, lambda name: f"g[{name!a}]"):
             yield f"            {solver!a}: lambda g: {' or '.join(tests)},"
         yield "        },"
     yield "    },"
     yield "},"
 
 
-def _rule(name: str, table: OperationTable, rule: Rule, configs: list[int]) -> Iterator[str]:
+def _rule(name: str, table: model.OperationTable, rule: Rule, configs: list[int]) -> Iterator[str]:
     yield f"def {name}(g):"
-    yield f"    # {title(rule)}"
+    yield f"    # {model.title(rule)}"
     if rule.tree:
         yield from _node(rule.tree, table, configs, "    ")
         return
@@ -129,13 +120,13 @@ def _rule(name: str, table: OperationTable, rule: Rule, configs: list[int]) -> I
     yield "    return [configs[place] for place in cheapest_first(shares, costs)]"
 
 
-def _node(node: TreeNode, table: OperationTable, configs: list[int], indent: str) -> Iterator[str]:
+def _node(node: TreeNode, table: model.OperationTable, configs: list[int], indent: str) -> Iterator[str]:
     if "ranking" in node:
         ranking = tuple(configs[place] for place in node["ranking"])
-        yield f"{indent}# First: {describe(*table.configs[ranking[0]])}"
+        yield f"{indent}# First: {model.describe(*table.configs[ranking[0]])}"
         yield _wrapped(f"{indent}return ", ranking)
         return
-    test, meaning = level_test(node, lambda name: f"g[{name!a}]", lambda name: f"level(g[{name!a}])")
+    test, meaning = model.level_test(node, lambda name: f"g[{name!a}]", lambda name: f"level(g[{name!a}])")
     yield f"{indent}if {test}:  # {meaning}"
     yield from _node(node["then"], table, configs, indent + "    ")
     yield from _node(node["else"], table, configs, indent)

@@ -201,3 +201,11 @@ def test_a_flag_may_be_written_with_a_decimal_point(tmp_path):
         True,
         False,
     ]
+
+
+def test_nesting_of_any_depth_is_refused_by_name(tmp_path):
+    path, most = tmp_path / "deep.json", sys.getrecursionlimit()
+    for depth in [*range(most - 150, most), 100_000]:
+        path.write_text('[{"m": ' + "[" * depth + "]" * depth + "}]")
+        with pytest.raises(ShapesError, match=r"deep\.json"):
+            read_shapes(path, "op", {"m": Field(int)})
