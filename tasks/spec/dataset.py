@@ -232,7 +232,7 @@ def _non_finite(name: str, result: Array, expected: Array, overflowed: bool, dat
                 is_beyond = any(((size > largest) & (size < np.inf)).any() for size in sizes)
                 if (is_beyond and (finite < reals.size or not has_nan)) or (overflowed and np.isinf(reals).any()):
                     return overflows
-            if not finite:
+            if finite < reals.size and not np.isfinite(field_).any():
                 return f"the reference for {path} has no finite value"
             inputs = (one for a in dataset.arguments.values() if isinstance(a, np.ndarray) for one in _floats_in(a))
             may_be_overflow = finite < reals.size and raw.dtype == field_.dtype and not has_infinity

@@ -20,6 +20,7 @@ CHUNK = 1 << 16  # elements: temporaries stay in the cache
 _OFFSET = 16_500  # makes every exponent an index, longdouble's too
 _GAP = 2  # empty octaves between clusters
 _SHORTEST_ROW, _BLOCK = 16, 64
+_NORMAL_VARIANCE = 2.6  # of the exponents of a normal distribution's values
 _MOST_SKEW = 5  # octaves by which the RMS may pass the geometric mean; a normal distribution's does by one
 
 
@@ -88,7 +89,7 @@ class Scales:
             where = True if cluster is self._clusters[0] else inside  # zeros go with the smallest
             np.copyto(scales, min(base, self.overall) if local is None else base + local[0] + local[1], where=where)
         # Formulas such as log(1 + x) err by a rounding of 1 however small their result. Small rows are exempt.
-        around = self.overall if effects is None else self._all.geometric_mean + effects[0] + _MOST_SKEW
+        around = self.overall if effects is None else self._all.geometric_mean + effects[0] + effects[1] + _MOST_SKEW
         np.maximum(scales, np.minimum(around, 0) + rounding_scale(self._values.dtype, 8, rtol), out=scales)
         return scales
 
@@ -104,14 +105,18 @@ class Scales:
         for part, (_, exponents) in zip(chunks(depths[:size]), _split(chunks(self._values)), strict=True):
             part[:] = np.minimum(top + 1 - exponents, 255) * ((exponents >= low) & (exponents <= top))
         table, effect, doubt, found = depths.reshape(-1, self._width), np.zeros((1, 1)), np.zeros((1, 1)), False
-        mean = table.sum(dtype=np.int64) / cluster.size
-        for axis in (0, 1):
+        levels = np.minimum(cluster.exponents[-1] + 1 - cluster.exponents, 255)
+        mean = np.average(levels, weights=cluster.counts)
+        variance = np.average((levels - mean) ** 2, weights=cluster.counts)
+        for axis in (1, 0):
             is_full = cluster.size == table.size
             counts = np.array(table.shape[axis]) if is_full else np.count_nonzero(table, axis, keepdims=True)
-            spread = 1 / np.sqrt(np.maximum(counts, 1))  # a normal sample's exponents have a deviation of 1.6
-            offsets = (mean - table.sum(axis, np.int64, keepdims=True) * spread**2) * (counts >= 4)
-            if (np.abs(offsets) > 1 + 9 * spread).any():
-                effect, doubt = effect + offsets, doubt + (4 * spread * (counts >= 4))
+            offsets = (mean - table.sum(axis, np.int64, keepdims=True) / np.maximum(counts, 1)) * (counts >= 4)
+            within = max(_NORMAL_VARIANCE, variance - (counts * offsets**2).sum() / cluster.size)
+            deviations = np.sqrt(within / np.maximum(counts, 1))
+            if (np.abs(offsets) > 1 + 5.6 * deviations).any():
+                effect, doubt = effect + offsets, doubt + 2.5 * deviations * (counts >= 4)
+                variance = within
                 found = True
         if not found:
             return None

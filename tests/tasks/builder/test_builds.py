@@ -69,6 +69,8 @@ def compiled(build, config=1):
         ("+ 7", "+ 8"),
         ("np.int32", "np.uint32"),
         ("rtol=None", "rtol=0.1"),
+        ("rtol=None", "check_arguments=[lambda g, rng: {}]"),
+        ("rtol=None", "allow_non_finite=True"),
     ],
 )
 def test_what_decides_results_makes_trials_stale(project, old, new):
@@ -80,6 +82,7 @@ def test_what_decides_results_makes_trials_stale(project, old, new):
     [
         ("[1, 2]", "[4, 1, 2]"),
         ('[{"n": 1}]', '[{"n": 1}, {"n": 2}]'),
+        ("rtol=None", "check_arguments=[], allow_non_finite=False"),
         ("c: True", "c: c.TILE < 2"),
         ("#define F 1", "#define F 2"),
         ("op = ", "# a comment\nop = "),
