@@ -47,7 +47,7 @@ def current_specs(source: SpecSource, published: Published) -> dict[str, "Curren
 def local_device(name: str) -> Device:
     """This machine's device of that name, or else of that kind."""
     platform = parse_device(name).platform
-    alike = [device for device in local_devices() if device.kind == platform.kind]
+    alike = local_devices([platform.kind])
     if not alike:
         lacking = platform.name if platform.kind else "platform for it"
         raise SetupError(

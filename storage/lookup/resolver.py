@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 from warptune.storage.lookup.rules import METHODS, Choice, Rule, category, read_rule
-from warptune.tasks.core.devices import cpu_device, is_gpu, local_devices, most_alike, parse_device
+from warptune.tasks.core.devices import is_gpu, local_devices, most_alike, parse_device
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
 from warptune.tasks.core.fields import Field, make_geometry
-from warptune.tasks.core.platform import HOST, is_kind, platform_of
+from warptune.tasks.core.platform import BUILT_IN, HOST, is_kind, platform_of
 from warptune.tasks.core.values import Scalar, as_text
 
 if TYPE_CHECKING:
@@ -153,8 +153,7 @@ class Published:
         listed = [*(known.devices if known else ()), *self.tuned_devices(operation)]
         if device is None and listed and not any(map(is_gpu, listed)):
             device = HOST  # starting the GPU's driver is slow, and unsafe before a fork
-        local = [cpu_device().id] if device == HOST else self._local
-        local = [one for one in local if device in (None, parse_device(one).kind)]
+        local = self._local if device is None else [one.id for one in local_devices([device])]
         if device and not local:
             name = platform_of(device).name
             raise OptionError(f"this machine has no {name}. Leave out the device, or name one that the file holds.")
@@ -184,7 +183,8 @@ class Published:
 
     @cached_property
     def _local(self) -> list[str]:
-        return [device.id for device in local_devices()]
+        is_ours = self.devices and all(parse_device(one).kind in BUILT_IN for one in self.devices)
+        return [device.id for device in local_devices(BUILT_IN if is_ours else ())]  # entry points are slow to read
 
 
 class _Lookup:

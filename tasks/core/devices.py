@@ -94,9 +94,9 @@ def cpu_device() -> Device:
     return devices_of(HOST)[0]
 
 
-def local_devices() -> list[Device]:
+def local_devices(kinds: Iterable[Kind] = ()) -> list[Device]:
     """Each model of device on this machine, GPUs first. Initialises no driver, so that a program can still fork."""
-    return list(dict.fromkeys(one for kind in all_kinds() for one in devices_of(kind, may_initialise=False)))
+    return list(dict.fromkeys(one for kind in kinds or all_kinds() for one in devices_of(kind, may_initialise=False)))
 
 
 def gpu_slots(kinds: Iterable[Kind]) -> tuple[GpuSlot, ...]:

@@ -56,7 +56,7 @@ class TritonCalls:
         self._of_geometry = lru_cache(_REMEMBERED)(self._bind)
 
     def defines(self, g: Values) -> Macros:
-        """Equal for geometries that share their binaries. Heuristics read the config too, so they must wait for it."""
+        """Macros that are equal for geometries that share binaries. Heuristics read the config too, so come later."""
         macros = self._macros(*self._of_geometry(g))
         return ((_WHOLE_GEOMETRY, as_key(g)),) if self._solver.heuristics else macros
 
@@ -102,7 +102,7 @@ class TritonCalls:
         return *parameters, *options
 
     def _specialise(self, given: Mapping[str, Any]) -> dict[str, tuple[str, object]]:
-        """By Triton's own rules, in the kernel's order. The compiler's options are left out."""
+        """Each argument's specialisation, by Triton's rules and in the kernel's order, without compiler options."""
         names = self._function.arg_names
         try:
             kinds = self._specialiser({name: given.get(name) for name in names})
@@ -143,7 +143,7 @@ class TritonCalls:
         return {name: _as_python(value) for name, value in defines.items()}
 
     def _arguments(self, g: Values) -> list[dict[str, ArraySpec | np.generic]]:
-        """Once, if no scalar is random. Otherwise every set that a rank gets."""
+        """The arguments' specs: one set if no scalar is random, and otherwise both that a rank gets."""
         if not self._operation.check_arguments and (hollow := infer_array_specs(self._operation, g)):
             return [hollow]
         seeds = (SEARCH_SEED, RECHECK_SEED)
@@ -156,7 +156,7 @@ class TritonCalls:
             ) from None
 
     def _stand_in(self, parameter: compat.Parameter, name: str, variants: list[Any]) -> Any:
-        """A scalar becomes the Python number that a program would pass."""
+        """What Triton specialises on in an argument's place. A scalar becomes a Python number."""
         first = variants[0]
         is_scalar = isinstance(first, np.generic)
         is_random = is_scalar and any(first.tobytes() != other.tobytes() for other in variants)

@@ -55,10 +55,11 @@ def test_a_device_is_most_like_one_of_its_kind_and_then_like_any_gpu():
     assert most_alike([MI250, H100], [EPYC]) == []
 
 
-def test_our_own_kinds_need_neither_entry_points_nor_arrays():
+def test_a_file_of_our_own_kinds_needs_neither_entry_points_nor_arrays():
     code = (
-        "import sys, warptune.table, warptune.tasks.core.devices as d;"
-        f"d.parse_device({H100!r}), d.parse_device(d.cpu_device().id);"
+        "import sys, warptune.table;"
+        f"file = warptune.table.read_published({str(ROOT / 'tests/storage/format-1/tree.json')!r});"
+        "[file.devices_for(operation, None) for operation in file.operations];"
         "print(sorted({'importlib.metadata', 'numpy'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
