@@ -19,7 +19,7 @@ from warptune.cli.terminal.text import (
 from warptune.orchestrator.model.results import Breakdown, ProgramRank, ProgramSection, Rates, Winner
 from warptune.storage.queries.marks import described
 from warptune.tasks.core.fields import Field
-from warptune.tasks.core.records import CacheMode, Entry, Objective
+from warptune.tasks.core.records import CacheMode, Entry, Mark, Objective
 from warptune.tasks.core.values import as_text, grouped
 
 RATE_HEADERS = (">GFLOP/s", ">GB/s", ">GPts/s", ">FLOP/B")
@@ -42,7 +42,7 @@ def against_default(entry: Entry) -> str:
 
 def remarks(entry: Entry) -> list[str]:
     tied = [f"tied with {count(entry.ties, 'other config')}"] if entry.ties else []
-    tied += [f"error {entry.error:.1e}"] if entry.error else []
+    tied += [f"error {entry.error:.1e}"] if entry.error and Mark.INEXACT not in entry.marks else []
     if entry.energy_uj:
         default = f", default {microjoules(entry.default_energy_uj)}" if entry.default_energy_uj else ""
         tied.insert(0, f"{microjoules(entry.energy_uj)} a call{default}")

@@ -1,11 +1,11 @@
-"""Marks on selected entries: reasons to doubt a time. They are worked out from stored rows alone."""
+"""Marks on selected entries: reasons to doubt a time or a result. They are worked out from stored rows alone."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 
-from warptune.storage.db.finals import Contest, FinalSummary
+from warptune.storage.db.finals import Contest, ContestantSummary, FinalSummary
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries import timelines
 from warptune.tasks.core.devices import parse_device
@@ -25,7 +25,15 @@ _ADVICE = {
         "times from a device that stayed throttled. Unless it runs so in use too, run `warptune tune --retune`, "
         "with --cooldown if it was hot."
     ),
+    Mark.INEXACT: (
+        "a winner that is far less exact than the default, as when it rounds through a narrower type. It is within "
+        "the tolerance; `warptune tune --max-error` refuses such configs."
+    ),
+    Mark.BAD_REFERENCE: (
+        "a reference that overflows or has no finite value, so a kernel that computes nothing may have won."
+    ),
 }
+_FAR_LESS_EXACT = 32  # times. Another order of summation seldom costs 10, and float16 for float32 costs thousands
 
 
 class Marker:
@@ -71,6 +79,15 @@ def _ceilings(device_id: str) -> tuple[float, float] | None:
     device = parse_device(device_id)
     each = device.platform.ceilings(device.arch) if device.id == device_id and device.units else None
     return each and (device.units * each[0], device.units * each[1])
+
+
+def result_marks(final: FinalSummary, choice: ContestantSummary, rivals: Iterable[ContestantSummary]) -> dict[str, str]:
+    """The marks of a contestant's result, beside that of the most exact of `rivals`."""
+    marks = {Mark.BAD_REFERENCE.value: final.reference_fault} if final.reference_fault else {}
+    known = [(one.error_eps, one.error) for one in rivals if one.error_eps is not None and one.error is not None]
+    if known and (choice.error_eps or 0) > _FAR_LESS_EXACT * max(1, min(known)[0]):
+        marks[Mark.INEXACT.value] = f"its error is {choice.error:.1e}, where {min(known)[1]:.1e} is possible"
+    return marks
 
 
 def is_impossible(entry: Entry) -> bool:

@@ -13,7 +13,7 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.schema import FINALS, RUNS, TRIALS, WRONG, to_values
 from warptune.storage.db.spans import Spans
 from warptune.storage.lookup.published import entry_order, exact_geometry
-from warptune.storage.queries.marks import Marker
+from warptune.storage.queries.marks import Marker, result_marks
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.records import Entry, Objective, OperationRecord, RunState
 from warptune.tasks.core.values import as_key, from_key
@@ -135,7 +135,8 @@ class Selection:
             objective=contest.objective,
             energy_uj=choice.energy_uj,
             default_energy_uj=default.energy_uj if default else None,
-            marks=self.marker.marks(contest, best.final, choice.time_us),
+            marks=self.marker.marks(contest, best.final, choice.time_us)
+            | result_marks(best.final, choice, [default] if default else best.eligible),
         )
 
     def is_wrong(self, entry: Entry) -> bool:

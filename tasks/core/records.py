@@ -57,11 +57,13 @@ def score(time_us: float, energy_uj: float | None) -> float:
 
 
 class Mark(StrEnum):
-    """A reason to doubt an entry's time."""
+    """A reason to doubt an entry's time or its result."""
 
     IMPOSSIBLE_RATE = "impossible_rate"
     SHARED_CORE = "shared_core"
     THROTTLED = "throttled"
+    INEXACT = "inexact"
+    BAD_REFERENCE = "bad_reference"
 
 
 class RunState(StrEnum):

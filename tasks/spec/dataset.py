@@ -155,11 +155,6 @@ def with_results(operation: Operation, g: Values, dataset: Dataset, reference: R
     )
     fault = "" if operation.allow_non_finite or dataset.maker else next(filter(None, doubts), "")
     del results
-    if operation.check is not None:
-        return replace(
-            dataset, expected=expected, tolerances=dict.fromkeys(expected, Tolerance()), reference_fault=fault
-        )
-
     perturbed = cache(partial(_perturbed_results, operation, g, dataset, expected, reference))
 
     def tolerance_of(name: str) -> Tolerance:
@@ -168,9 +163,9 @@ def with_results(operation: Operation, g: Values, dataset: Dataset, reference: R
             expected[name], operation.rtol, operation.atol, before, lambda: [(one[name], by) for one, by in perturbed()]
         )
 
-    tolerances = {name: tolerance_of(name) for name in expected}
+    tolerances = {name: Tolerance() if operation.check else tolerance_of(name) for name in expected}
     dataset = replace(dataset, expected=expected, tolerances=tolerances, reference_fault=fault)
-    return dataset if dataset.maker else replace(dataset, weak_spots=tuple(_weak_spots(dataset)))
+    return dataset if dataset.maker else replace(dataset, weak_spots=tuple(_weak_spots(operation, g, dataset)))
 
 
 def _run(dataset: Dataset, reference: Reference, copied: Callable[[Any], Any]) -> Any:
@@ -241,14 +236,23 @@ def _non_finite(name: str, result: Array, expected: Array, overflowed: bool, dat
     return ""
 
 
-def _weak_spots(dataset: Dataset) -> Iterator[str]:
+def _weak_spots(operation: Operation, g: Values, dataset: Dataset) -> Iterator[str]:
+    def passes(name: str, got: Array) -> bool:
+        if operation.check is None:
+            return would_pass(got, dataset.expected[name], dataset.tolerances[name])
+        with np.errstate(all="ignore"):
+            return not custom_verdict(
+                operation, g, {**dataset.arguments, **dataset.expected, name: got}, dataset.expected
+            )
+
     for name, expected in dataset.expected.items():
-        passes = partial(would_pass, expected=expected, tolerance=dataset.tolerances[name])
-        # A poison fails by design, unless it is an integer's and `atol` is large.
-        may_pass = not isinstance(dataset.arguments[name], Out) or not is_float(expected.dtype)
-        if expected.size and may_pass and passes(dataset.initial(name)):
+        # A poison fails the comparison by design, unless it is an integer's and `atol` is large.
+        may_pass = operation.check or not isinstance(dataset.arguments[name], Out) or not is_float(expected.dtype)
+        if expected.size and may_pass and passes(name, dataset.initial(name)):
             yield f"a kernel that leaves {name} untouched would pass the check"
-        elif expected.size and passes(np.zeros(expected.shape, expected.dtype, "F" if np.isfortran(expected) else "C")):
+        elif expected.size and passes(
+            name, np.zeros(expected.shape, expected.dtype, "F" if np.isfortran(expected) else "C")
+        ):
             yield f"a kernel that fills {name} with zeros would pass the check"
 
 

@@ -61,6 +61,7 @@ def test_masks_and_values_that_round_to_the_largest_are_no_overflow(reference, d
         (lambda x: 0 * x, "i4", {}, "fills y with zeros"),
         (lambda x: x / 1e6, "f4", {"atol": 1e-3}, "fills y with zeros"),
         (lambda x: x, "f4", {"rtol": 1}, "fills y with zeros"),
+        (lambda x: x, "f4", {"check": lambda g, a, expected: a["y"] <= expected["y"]}, "fills y with zeros"),
         (lambda x: x, X, {}, "leaves y untouched"),
         (lambda x: x + 1e-4, X, {"atol": 1e-3}, "leaves y untouched"),
     ],
