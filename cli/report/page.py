@@ -136,7 +136,7 @@ def _remarks(facts: ReportData) -> Iterator[str]:
     if missing := len(unsolved(facts)):
         yield f"Tried, but with no winner: {count(missing, 'geometry')}, listed under Failures."
     if imported := sum(not entry.checked for entry in entries):
-        yield f"Not checked by warptune (another tool's, or with no finite reference): {count(imported, 'geometry')}."
+        yield f"Another tool's or with no finite reference, so not checked by warptune: {count(imported, 'geometry')}."
     if untimed := facts.outcomes.with_status(UNTIMED):
         yield f"Left out: {count(untimed, 'imported result')} with no time, which cannot be compared."
     if unconfirmed := sum(entry.checked and not entry.confirmed for entry in entries):

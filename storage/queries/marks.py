@@ -12,6 +12,7 @@ from warptune.tasks.core.devices import parse_device
 from warptune.tasks.core.records import SHARED_CORE, SHARED_WITH_COMPILERS, Entry, Mark
 from warptune.tasks.core.values import as_text
 
+_MOST_SHOWN = 1e15
 _ADVICE = {
     Mark.IMPOSSIBLE_RATE: (
         "a rate beyond what the hardware could do. Either the kernel skips work, or the operation's `work` counts too "
@@ -59,7 +60,8 @@ class Marker:
         for work, ceiling, unit in (final.bytes, ceilings[1], "GB/s"), (final.flops, ceilings[0], "GFLOP/s"):
             rate = work / time_us / 1e3
             if rate > ceiling and work < math.inf and rate > (ceiling := ceiling * self._gangs.get(subject, 1)):
-                return f"{rate:,.0f} {unit}, where the hardware allows at most {ceiling:,.0f}"
+                figure = f"{rate:,.0f}" if rate < _MOST_SHOWN else f"over {_MOST_SHOWN:.0e}"
+                return f"{figure} {unit}, where the hardware allows at most {ceiling:,.0f}"
         return ""
 
     @cached_property

@@ -160,7 +160,7 @@ def test_a_compiler_upgrade_makes_only_its_own_results_stale_and_not_missing(tmp
     write_run(
         tmp_path / "old", both("b1"), trial(3), wrong(4), trial(solver="library"), final(contestant(3, 1.0)), library
     )
-    write_run(tmp_path / "new", both("b2"))
+    write_run(tmp_path / "new", both("b2"), trial(build="b2"))
 
     report = merge([tmp_path / "new"], tmp_path / "old")
 
@@ -174,7 +174,7 @@ def test_entries_that_a_code_change_broke_on_one_device_stop_the_release(tmp_pat
     for device in (GPU, SMALL_GPU):
         write_run(tmp_path / "db", start(operation(device=device)), final(contestant(1, 1.0), device=device))
     published(tmp_path / "db")
-    write_run(tmp_path / "db", start(operation("b2", device=SMALL_GPU)))
+    write_run(tmp_path / "db", start(operation("b2", device=SMALL_GPU)), wrong(build="b2", device=SMALL_GPU))
 
     release = prepare(PerfDb.open(tmp_path / "db"), tmp_path / "db.json")
 
