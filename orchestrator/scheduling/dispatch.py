@@ -11,7 +11,6 @@ from warptune.orchestrator.scheduling.state import Phase, SearchState, Task
 from warptune.orchestrator.scheduling.window import Window
 from warptune.tasks.core.records import Objective
 from warptune.tasks.runner.messages import Batch, GeometryFailure, Job
-from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED
 
 _BATCHES_PER_RANK = 2  # the second hides the round trip to the driver
 # With many ranks, batches and reports grow longer, so that the driver's calls per second stay about the same.
@@ -71,10 +70,10 @@ class BatchDispatcher:
 
     def _has_work(self, window: Window, state: SearchState, now: float) -> bool:
         residency = state.residency
-        if not residency.datasets.get(SEARCH_SEED):
+        if not residency.is_prepared:
             return False
         if state.phase == Phase.FINAL:
-            return bool(state.finalists) and not state.compiling and residency.datasets.get(RECHECK_SEED, False)
+            return bool(state.finalists) and not state.compiling
         is_compile_bound = state.plan.ignores_results and state.compiling >= self._pipeline.compile_room
         fewest = _WORTHWHILE_BATCH if is_compile_bound and now - residency.dispatched_at < _LINGER_S else 1
         return len(state.ready) >= fewest and state not in window.time.held
@@ -112,7 +111,7 @@ class BatchDispatcher:
 
     def _send_canaries(self, window: Window, now: float) -> None:
         canary, task = window.canary, window.canary.task
-        if task is None or len(window.ranks) < 2 or not window or not task.state.residency.datasets.get(SEARCH_SEED):
+        if task is None or len(window.ranks) < 2 or not window or not task.state.residency.is_prepared:
             return
         for rank in window.ranks:
             is_due = canary.is_due(rank.number, now) or (rank.suspects and not canary.is_failing(rank.number))

@@ -59,6 +59,7 @@ class Stages:
     def open(self, window: Window, now: float) -> None:
         state = window.open_next(now)
         self.prepare(state, SEARCH_SEED)
+        self.prepare(state, RECHECK_SEED)  # a config must pass on both before it leads
         self.wake(state)
         self.advance()
 
@@ -134,8 +135,6 @@ class Stages:
         self._pipeline.top_up(state, 0 if is_paused else self._lookahead(state))
         while job := state.plan.next_model_job():
             self._outbox.append(FitModel(state.plan, job))
-        if state.pending and state.phase != Phase.SEARCHING:
-            self.prepare(state, RECHECK_SEED)
         if state.pending or (state.phase == Phase.SEARCHING and (is_paused or state.plan.model_jobs)):
             return
         if state.reserved:
@@ -150,7 +149,6 @@ class Stages:
             self._outbox.append(final)
             self.close(state)
         else:
-            self.prepare(state, RECHECK_SEED)
             state.begin_final([self._pipeline.start(state, candidate) for candidate in wanted])
             self.wake(state)
 

@@ -89,12 +89,17 @@ class Residency:
 
     opened_at: float = 0.0
     dispatched_at: float = 0.0
-    preparing_s: float = 0.0  # that it waited for its first dataset
+    preparing_s: float = 0.0  # that it waited for its datasets
     footprint: int = 0  # bytes on a rank
     datasets: dict[int, bool] = field(default_factory=dict)  # by seed: asked for, and whether it has arrived
     losses: int = 0  # of datasets, in a row
     trial_s: float | None = None  # a moving average
     holders: set[int] = field(default_factory=set)  # ranks that have its arrays
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether all of its datasets have arrived."""
+        return bool(self.datasets) and all(self.datasets.values())
 
     def on_opened(self, now: float) -> None:
         self.opened_at = now
@@ -103,9 +108,9 @@ class Residency:
         self.datasets[seed] = False
 
     def on_prepared(self, seed: int, footprint: int, now: float) -> None:
-        if not self.footprint:
-            self.preparing_s = now - self.opened_at
-        self.datasets[seed], self.footprint = True, max(1, footprint)
+        self.datasets[seed] = True
+        if self.is_prepared and not self.footprint:
+            self.preparing_s, self.footprint = now - self.opened_at, max(1, footprint)
 
     def on_lost(self, seed: int) -> None:
         del self.datasets[seed]

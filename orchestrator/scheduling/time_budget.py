@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Sequence
 
 from warptune.orchestrator.scheduling.ranks import Rank
 from warptune.orchestrator.scheduling.state import Phase, SearchState
-from warptune.tasks.spec.dataset import RECHECK_SEED
 
 _LEAST_GAIN = 0.05  # that is expected of a first trial, however sure a model is that there is none
 _CLOSING_SLACK = 1.3  # on the time of a final alone
@@ -135,9 +134,7 @@ class TimeBudget(NoTimeBudget):
         return [state for state in self._open if state not in begun]
 
     def _final_s(self, state: SearchState) -> float:
-        residency = state.residency
-        fresh_inputs_s = residency.preparing_s if _bulk(state) and RECHECK_SEED not in residency.datasets else 0.0
-        return max(self._closing_s, 10 * (residency.trial_s or 0)) + fresh_inputs_s
+        return max(self._closing_s, 10 * (state.residency.trial_s or 0))
 
 
 def _bulk(state: SearchState) -> int:

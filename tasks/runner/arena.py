@@ -1,8 +1,7 @@
 """One geometry's arrays on a rank's device: guarded, restorable and checkable."""
 
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,8 @@ from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.tolerance import Array, as_bytes, as_reals, describe_mismatch, is_float, same_bytes
 
 _BEFORE, _DATA, _AFTER = slice(GUARD_BYTES), slice(GUARD_BYTES, -GUARD_BYTES), slice(-GUARD_BYTES, None)
+_SPOTS = 16  # in each array that a kernel writes, besides its first and last element
+_CHUNK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,39 +35,56 @@ class _Frame:
         return guards if self.expected is not None else [*guards, Comparison(self.live[_DATA], self.initial)]
 
 
-class Arena:
-    """The arguments of one geometry, with what they must hold before and after a call.
+@dataclass(frozen=True, slots=True)
+class Spot:
+    """One element that a kernel must write, as bytes on the device."""
 
-    `recycled` arrays keep their addresses, so that a kernel cannot tell new inputs by their pointers.
-    """
+    name: str
+    element: int
+    live: DeviceArray
+    initial: DeviceArray
+
+    def __str__(self) -> str:
+        return f"element {self.element:,} of {self.name}"
+
+
+@dataclass(slots=True)
+class KernelMemory:
+    """What a kernel is given. All datasets of a geometry share it, so no address or object tells one from another."""
+
+    arrays: dict[str, tuple[DeviceArray, DeviceArray]] = field(default_factory=dict)  # with guards, and as arguments
+    workspaces: dict[int, Workspace] = field(default_factory=dict)  # by size
+    holder: object = None  # stands for the arena whose inputs the arrays hold
+    drifting_repeats: int | None = None  # calls in a row that are known to drift, on some dataset
+
+
+class Arena:
+    """One dataset of a geometry on the device: what its arguments must hold before and after a call."""
 
     def __init__(
-        self,
-        backend: Backend,
-        operation: Operation,
-        g: Values,
-        dataset: Dataset,
-        recycled: Mapping[str, DeviceArray] | None = None,
+        self, backend: Backend, operation: Operation, g: Values, dataset: Dataset, memory: KernelMemory | None = None
     ) -> None:
         self.backend, self.operation, self.g, self.dataset = backend, operation, g, dataset
+        self.memory, self._token = memory or KernelMemory(), object()
         self._frames: dict[str, _Frame] = {}
-        self._workspaces: dict[int, Workspace] = {}  # by size
         self.arguments: dict[str, Any] = {}
         for name, value in dataset.arguments.items():
-            self.arguments[name] = value if isinstance(value, np.generic) else self._place(name, recycled)
+            self.arguments[name] = value if isinstance(value, np.generic) else self._place(name)
         self._written = [frame for frame in self._frames.values() if frame.expected is not None]
         self._in_place = [frame for frame in self._written if not isinstance(dataset.arguments[frame.name], Out)]
 
         self._bounds = [(frame, part) for frame in self._frames.values() for part in frame.protected()]
         bounds = [part for _, part in self._bounds]
-        results = [] if operation.check else [self._result(frame) for frame in self._written]
+        results = [] if operation.check or not dataset.tolerances else [self._result(frame) for frame in self._written]
         self._compare_bounds = backend.comparer(bounds)
         self._compare_all = backend.comparer(bounds + results)
-        self.restore_all()
+        self.in_place = [frame.name for frame in self._in_place]
+        self.steady_repeats = 1  # calls in a row that are known not to drift
+        self.activate()
 
     @property
-    def has_in_place(self) -> bool:
-        return bool(self._in_place)
+    def _workspaces(self) -> dict[int, Workspace]:
+        return self.memory.workspaces
 
     def workspace(self, size: int) -> DeviceArray:
         if size not in self._workspaces:
@@ -74,7 +92,15 @@ class Arena:
         return self._workspaces[size].array
 
     def free_workspaces(self, keep: int | None = None) -> None:
-        self._workspaces = {size: one for size, one in self._workspaces.items() if size == keep}
+        self.memory.workspaces = {size: one for size, one in self._workspaces.items() if size == keep}
+
+    def activate(self) -> None:
+        """Puts this dataset into the kernel's arrays, unless it is there."""
+        if self.memory.holder is not self._token:
+            self.memory.holder = self._token
+            self._restore(list(self._frames.values()))
+            for frame, side in itertools.product(self._frames.values(), (_BEFORE, _AFTER)):
+                self.backend.copy(frame.live[side], frame.guards[side])
 
     def reset(self, workspace_poison: int = FIRST_POISON) -> None:
         """Poisons the outputs and the workspaces, and restores the in-place arguments."""
@@ -87,13 +113,33 @@ class Arena:
 
     def restore_all(self) -> None:
         """Restores every array and guard, and forgets how the arguments drift, which a wrong kernel may have taught."""
-        self._restore(list(self._frames.values()))
-        for frame, side in itertools.product(self._frames.values(), (_BEFORE, _AFTER)):
-            self.backend.copy(frame.live[side], frame.guards[side])
+        self.memory.holder = None
+        self.activate()
         for workspace in self._workspaces.values():
             workspace.restore_guards()
-        self.steady_repeats = 1  # calls in a row that are known not to drift
-        self.drifting_repeats: int | None = None  # and a number that is known to
+        self.steady_repeats, self.memory.drifting_repeats = 1, None
+
+    def rewrite(self) -> None:
+        """Writes each array over itself, which leaves the caches the same whatever the arrays hold."""
+        arrays = [one.array for one in self._workspaces.values()] + [one.live for one in self._frames.values()]
+        spare = self.backend.allocate(min(_CHUNK_BYTES, max(map(len, arrays))))
+        for array in arrays:
+            for start in range(0, len(array), len(spare)):
+                part = array[start : start + len(spare)]
+                self.backend.copy(spare[: len(part)], part)
+                self.backend.copy(part, spare[: len(part)])
+        self.backend.download(spare[:1])  # it must outlive the queued copies
+
+    def spots(self) -> list[Spot]:
+        """Elements from all over the arrays that a kernel writes, and others every time."""
+        rng, spots = np.random.default_rng(), []
+        for frame in self._written:
+            count, size = self.arguments[frame.name].size, self.arguments[frame.name].itemsize
+            spread = (np.arange(_SPOTS) + rng.random(_SPOTS)) * count // _SPOTS
+            for element in dict.fromkeys([count - 1, 0, *map(int, rng.permutation(spread))]) if count else ():
+                part = slice(element * size, (element + 1) * size)
+                spots.append(Spot(frame.name, element, frame.live[_DATA][part], frame.initial[part]))
+        return spots
 
     def find_fault(self) -> str:
         """What is wrong after one call that followed `reset`; empty if nothing is."""
@@ -126,18 +172,21 @@ class Arena:
         if len(data):
             self.backend.copy(self._frames[name].live[_DATA], self.backend.upload(data, writable=False))
 
-    def give_up_arrays(self) -> dict[str, DeviceArray]:
-        """Ends this arena: frees its copies, and returns the kernel's arrays for recycling."""
-        self.free_workspaces()
-        arrays = {name: frame.live for name, frame in self._frames.items()}
+    def close(self) -> None:
+        """Frees this arena's copies, though a sampler may still refer to it."""
         del self._frames, self._written, self._in_place, self._bounds, self._compare_bounds, self._compare_all
-        return arrays
+        del self.dataset, self.arguments
 
-    def _place(self, name: str, recycled: Mapping[str, DeviceArray] | None) -> DeviceArray:
+    def _place(self, name: str) -> DeviceArray:
         array = self.dataset.initial(name)
         size = array.nbytes + 2 * GUARD_BYTES
-        old = recycled.get(name) if recycled else None
-        live = old if old is not None and len(old) == size else self.backend.allocate(size)
+        live, argument = self.memory.arrays.get(name, ((), None))
+        if len(live) != size:
+            live, argument = self.backend.allocate(size), None
+        view = shaped(live[_DATA], array)
+        if argument is None or any(getattr(view, of) != getattr(argument, of) for of in ("dtype", "shape", "strides")):
+            argument = view
+        self.memory.arrays[name] = live, argument
         expected = self.dataset.expected.get(name)
         self._frames[name] = _Frame(
             name,
@@ -146,7 +195,7 @@ class Arena:
             self.backend.upload(self._guards(name, array), writable=False),
             None if expected is None else self.backend.upload(as_bytes(expected), writable=False),
         )
-        return shaped(live[_DATA], array)
+        return argument
 
     def _guards(self, name: str, array: Array) -> Bytes:
         """Guards hold ordinary numbers that differ per array: `y[n] += x[n]` would leave a NaN as it was."""

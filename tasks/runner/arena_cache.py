@@ -1,7 +1,7 @@
 """Which geometries have their arrays on a rank's device, within its memory."""
 
 import gc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,13 @@ import numpy as np
 
 from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.values import Values
-from warptune.tasks.runner.arena import Arena, shaped
+from warptune.tasks.runner.arena import Arena, KernelMemory, shaped
 from warptune.tasks.runner.backend import Backend, DeviceArray
 from warptune.tasks.spec.dataset import Dataset, with_results
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.tolerance import as_bytes
+
+_DATASETS_AT_ONCE = 3  # two with results, and one of unseen inputs
 
 
 class ArenaCache:
@@ -21,19 +23,32 @@ class ArenaCache:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._arenas: dict[int, Arena] = {}  # least recently used first
+        self._arenas: dict[tuple[int, int], Arena] = {}  # by problem and seed, least recently used first
 
-    def get(self, problem: int, operation: Operation, g: Values, fetch: Callable[[], Dataset]) -> Arena:
-        arena = self._arenas.pop(problem, None) or self._build(operation, g, fetch(), None)
+    def get(
+        self, problem: int, seed: int, operation: Operation, g: Values, fetch: Callable[[], Dataset], workspace: int = 0
+    ) -> Arena:
+        """A dataset, in the kernel's arrays. Without room for several, it closes the geometry's other arenas."""
+        arena = self._arenas.pop((problem, seed), None)
+        siblings = [key for key in self._arenas if key[0] == problem]
+        memory = self._arenas[siblings[0]].memory if siblings else None
+        for key in siblings:
+            sibling = self._arenas.pop(key)
+            if self.has_room_for_several(sibling, workspace):
+                self._arenas[key] = sibling
+            else:
+                sibling.close()
+        arena = arena or self.build(operation, g, fetch(), memory)
         for other in self._arenas.values():
-            other.free_workspaces()
-        self._arenas[problem] = arena
+            if other.memory is not arena.memory:
+                other.free_workspaces()
+        self._arenas[problem, seed] = arena
+        arena.activate()
         return arena
 
-    def refill(self, problem: int, fetch: Callable[[], Dataset]) -> Arena:
-        """The same arrays with other contents, for one last use."""
-        old = self._arenas.pop(problem)
-        return self._build(old.operation, old.g, fetch(), old.give_up_arrays())
+    def has_room_for_several(self, arena: Arena, workspace: int) -> bool:
+        """Whether a geometry may keep all of its datasets on the device, beside `workspace` bytes."""
+        return _DATASETS_AT_ONCE * arena.dataset.footprint + workspace <= self._backend.capacity_bytes
 
     def workspace(self, arena: Arena, size: int) -> DeviceArray:
         """A workspace, to which other geometries give way: whether it fits must not depend on what ran before."""
@@ -45,32 +60,32 @@ class ArenaCache:
                 raise
         return arena.workspace(size)
 
-    def release(self, problems: Iterable[int]) -> None:
-        for problem in problems:
-            self._arenas.pop(problem, None)
+    def release(self, problems: Collection[int]) -> None:
+        self._arenas = {key: arena for key, arena in self._arenas.items() if key[0] not in problems}
 
-    def _build(self, operation: Operation, g: Values, dataset: Dataset, recycled: Mapping[str, object] | None) -> Arena:
+    def build(self, operation: Operation, g: Values, dataset: Dataset, memory: KernelMemory | None) -> Arena:
+        """An arena that the cache makes room for, and does not keep."""
         self._make_room(dataset.footprint, "the copies for checking")
         try:
-            return Arena(self._backend, operation, g, self._completed(operation, g, dataset), recycled)
+            return Arena(self._backend, operation, g, self._completed(operation, g, dataset), memory)
         except MemoryError:
             if not self._evict_all():
                 raise
-        return self._build(operation, g, dataset, recycled)
+        return self.build(operation, g, dataset, memory)
 
     def _make_room(self, needed: int, including: str, but: Arena | None = None) -> None:
         """Evicts by counting, since a CPU grants memory that it does not have. `needed` covers `but`, which stays."""
         capacity = self._backend.capacity_bytes
         if needed > capacity:
             raise MemoryError(f"with {including} it needs {needed / 1e9:.3g} GB of {capacity / 1e9:.3g} GB")
-        others = [problem for problem, arena in self._arenas.items() if arena is not but]
-        while needed + sum(self._arenas[problem].dataset.footprint for problem in others) > capacity:
+        others = [key for key, arena in self._arenas.items() if arena is not but]
+        while needed + sum(self._arenas[key].dataset.footprint for key in others) > capacity:
             del self._arenas[others.pop(0)]
 
     def _evict_all(self, but: Arena | None = None) -> bool:
         """Evicts every arena except `but`, and says whether there was any."""
         count = len(self._arenas)
-        self._arenas = {problem: arena for problem, arena in self._arenas.items() if arena is but}
+        self._arenas = {key: arena for key, arena in self._arenas.items() if arena is but}
         gc.collect()
         return len(self._arenas) < count
 

@@ -12,6 +12,7 @@ from warptune.tasks.spec.solvers import Launch
 
 DeviceArray = Any  # a NumPy or a CuPy array
 Bytes = npt.NDArray[np.uint8]
+Step = tuple[DeviceArray, DeviceArray] | None  # the target and the source of a small copy, or None for a call
 
 
 class LaunchError(Exception):
@@ -46,7 +47,7 @@ class Telemetry:
 
 
 class Kernel(Protocol):
-    """A candidate, bound to its arguments. Both methods may raise LaunchError, CorruptedError or MemoryError."""
+    """A candidate, bound to its arguments. Its methods may raise LaunchError, CorruptedError or MemoryError."""
 
     is_host_bound: bool  # whether a GPU's latest samples were set by the host's work and waits, and not by its own
 
@@ -59,6 +60,9 @@ class Kernel(Protocol):
         `before` queues untimed work, and is called ahead of each sample. When it is given, no call may come
         between it and the sample (no warm-up): it restores in-place arguments or empties the caches.
         """
+
+    def interleave(self, steps: Sequence[Step]) -> None:
+        """Makes calls and copies in this order, with as little pause as a sample has, and waits."""
 
 
 class EnergyMeter(Protocol):

@@ -49,7 +49,7 @@ class ProgramSampler:
         settings: RunnerSettings,
     ) -> None:
         """Its folders are made beside `archive`. With no `gang`, it runs where this process does."""
-        self._archive, self._arena, self._timeout_s = archive, arena, settings.timeout_s
+        self._archive, self.arena, self._timeout_s = archive, arena, settings.timeout_s
         self._places = (list(gang) or [DeviceSlot(socket.gethostname())])[: solver.width(arena.g, config)]
         self._hosts = [place.host for place in self._places]
         try:
@@ -78,21 +78,26 @@ class ProgramSampler:
             self._read_arguments(folder)
             self._runs.append(self._timed(notes))
 
-    def warm_up(self) -> None:
-        """A new process gains nothing from an earlier one."""
+    def use(self, arena: Arena) -> None:
+        """Turns to another dataset of the geometry."""
+        arena.activate()
+        self.arena = arena
+
+    def take_checked(self, when: str) -> None:
+        self.take(1)
 
     def race(self, leader_us: float | None) -> None:
         """The checked run, and one more unless that was clearly slower than the leader."""
         self.take(1)
-        if leader_us is None or self.samples[0] <= self._arena.backend.race_margin * leader_us:
+        if leader_us is None or self.samples[0] <= self.arena.backend.race_margin * leader_us:
             self.take(1)
 
     def take(self, count: int) -> None:
         for _ in range(count):
             if len(self._runs) == len(self.samples):
-                self._arena.reset()
+                self.arena.reset()
                 self.run_once()
-                if fault := self._arena.find_fault():
+                if fault := self.arena.find_fault():
                     raise ProgramError(Status.WRONG_RESULT, f"when it was run again, {fault}")
             self.samples.append(self._runs[len(self.samples)][0])
 
@@ -118,7 +123,7 @@ class ProgramSampler:
 
     def _placement_line(self, place: DeviceSlot) -> str:
         """What the supervisor reads of one rank: its environment variables, and its CPUs."""
-        variables = visibility(self._arena.backend.device.kind, place.gpu) if place.gpu or place.cpus else {}
+        variables = visibility(self.arena.backend.device.kind, place.gpu) if place.gpu or place.cpus else {}
         return f"{' '.join(map('='.join, variables.items()))}|{' '.join(map(str, place.cpus))}\n"
 
     def _lay_out(self, folder: Path, notes: Path) -> None:
@@ -136,15 +141,15 @@ class ProgramSampler:
 
     def _write_arguments(self, folder: Path) -> None:
         manifest = {}
-        for name, value in self._arena.arguments.items():
-            array = np.asarray(value) if isinstance(value, np.generic) else self._arena.download(name)
+        for name, value in self.arena.arguments.items():
+            array = np.asarray(value) if isinstance(value, np.generic) else self.arena.download(name)
             (folder / f"{name}.bin").write_bytes(as_bytes(array).data)
             order = "C" if array.flags.c_contiguous else "F"
             manifest[name] = {"dtype": array.dtype.name, "shape": array.shape, "order": order}
         (folder / MANIFEST).write_text(json.dumps(manifest))
 
     def _read_arguments(self, folder: Path) -> None:
-        for name, value in self._arena.arguments.items():
+        for name, value in self.arena.arguments.items():
             if isinstance(value, np.generic):
                 continue
             path = folder / f"{name}.bin"
@@ -156,7 +161,7 @@ class ProgramSampler:
                     f"{path.name} has the wrong size: {size:,} bytes, not the {value.nbytes:,} of {value.size:,} "
                     f"{value.dtype} values with no header",
                 )
-            self._arena.overwrite(name, np.fromfile(path, np.uint8))
+            self.arena.overwrite(name, np.fromfile(path, np.uint8))
 
     def _is_done(self, notes: Path) -> bool:
         """Whether the run has succeeded, under a launcher that is not worth waiting for."""

@@ -1,5 +1,7 @@
 """A rank's work: checks and times batches of configs, on whichever back end it was given."""
 
+import math
+import statistics
 import tempfile
 import time
 from collections import defaultdict
@@ -12,6 +14,7 @@ from typing import Any
 from warptune.tasks.core.errors import SetupError, SpecError
 from warptune.tasks.core.records import HOST_BOUND, Status
 from warptune.tasks.core.values import Values
+from warptune.tasks.runner import audit
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.backend import Backend, CorruptedError, EnergyMeter, Kernel, LaunchError
@@ -27,7 +30,7 @@ from warptune.tasks.runner.messages import (
     RunnerSettings,
 )
 from warptune.tasks.runner.program_runner import ProgramError, ProgramSampler
-from warptune.tasks.runner.timing import KernelSampler, ThrottleMonitor
+from warptune.tasks.runner.timing import KernelSampler, ThrottleMonitor, WrongResultError, reject
 from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.runner.workspace import FIRST_POISON, SECOND_POISON
 from warptune.tasks.spec.command import Command
@@ -36,17 +39,19 @@ from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import CompiledSolver, Cuda, Python, Solver
 
 _WARNINGS_EVERY_S = 5.0
+_AGAIN, _ON_FRESH_INPUTS = "when it was called again, ", "on fresh inputs after its timing, "
+# Unseen inputs are made on the rank: freely within the first bounds, sparingly within the second, and beyond, never.
+_CHEAP_S, _CHEAP_BYTES = 0.1, 64 << 20
+_AFFORDABLE_S, _AFFORDABLE_BYTES = 5.0, 1 << 30
+_MAY_WIN = 1.1  # times the fastest of a final
+_SETTLING_S, _LONGEST_SETTLING_S = 0.001, 0.25
 
 
 class DatasetLostError(Exception):
     """A dataset went with its node. The argument is its seed."""
 
 
-class _WrongResultError(Exception):
-    pass
-
-
-_FAILURES = (_WrongResultError, LaunchError, MemoryError, ProgramError)
+_FAILURES = (WrongResultError, LaunchError, MemoryError, ProgramError)
 
 
 class Runner:
@@ -63,6 +68,7 @@ class Runner:
         self._archives: dict[str, Path] = {}
         self._warnings: list[str] = []  # for the next report
         self._gang: tuple[DeviceSlot, ...] = ()
+        self._has_room = True  # for all datasets of the batch's geometry at once
         self._meter: EnergyMeter | None = None
         self._sections: defaultdict[str, float] = defaultdict(float)
         self._section_started = self._warned_at = 0.0
@@ -101,21 +107,28 @@ class Runner:
         self._arenas.release(batch.release)
         self._meter = self._backend.energy_meter() if batch.with_energy else None
         operation, g = self._operations[batch.operation], Values(batch.geometry)
-        arena = self._arenas.get(batch.problem, operation, g, partial(fetch, SEARCH_SEED))
+        workspaces = sum({job.workspace or 0 for job in batch.jobs})
+
+        def inputs(seed: int) -> Arena:
+            with self._watchdog.outside_job():
+                return self._arenas.get(batch.problem, seed, operation, g, partial(fetch, seed), workspaces)
+
+        self._has_room = self._arenas.has_room_for_several(inputs(SEARCH_SEED), workspaces)
         self._end_section("setup")
         yield None
         if batch.final:
-            yield from self._final(batch, arena, partial(fetch, RECHECK_SEED))
+            yield from self._final(batch, inputs)
             return
         leader_us = batch.leader_us
         for job in batch.jobs:
-            outcome = self._trial(job, arena, leader_us)
+            outcome = self._trial(job, inputs, leader_us)
             if outcome.time_us is not None:
                 leader_us = min(outcome.time_us, leader_us or outcome.time_us)
             self._cool_down()
             yield outcome
 
-    def _trial(self, job: Job, arena: Arena, leader_us: float | None) -> Outcome:
+    def _trial(self, job: Job, inputs: Callable[[int], Arena], leader_us: float | None) -> Outcome:
+        arena = inputs(SEARCH_SEED)
         arena.free_workspaces(keep=job.workspace)
         try:
             sampler = self._checked(job, arena, leader_us)
@@ -123,60 +136,106 @@ class Runner:
             sampler.race(None if job.baseline else leader_us)
             self._take_energy(sampler)
             self._end_section("timing")
-            _reject(arena.find_damage(), "when it was called again, it ")
-            outcome = sampler.outcome(job.id)
-            if outcome.detail == HOST_BOUND:
-                self._warnings.append(
-                    f"some times of {arena.operation.name}'s solver {job.solver} are host-bound, so speed-ups over it "
-                    "include Python's own time. `show --trials` marks them."
-                )
-            may_lead = leader_us is None or (outcome.time_us or 0) < leader_us or self._meter is not None
-            if isinstance(sampler, KernelSampler) and may_lead:
-                # A kernel that works only once looks very fast, and as the leader it would cut the others short.
-                _check(sampler, arena, "when it was called again, ")
-            return outcome
+            reject(arena.find_damage(), _AGAIN + "it ")
+            if isinstance(sampler, KernelSampler) and (self._meter or sampler.time_us < (leader_us or math.inf)):
+                self._confirm_lead(sampler, inputs, math.inf if self._meter else leader_us or math.inf)
+            return self._outcome(job, sampler)
         except _FAILURES as error:
-            return self._failed(job, arena, error)
+            return self._failed(job, inputs(SEARCH_SEED), error)
         finally:
             self._end_section("check")
 
-    def _final(self, batch: Batch, arena: Arena, fetch_fresh: Callable[[], Dataset]) -> Iterator[Outcome | None]:
+    def _confirm_lead(self, sampler: KernelSampler, inputs: Callable[[int], Arena], leader_us: float) -> None:
+        """Times a config again as a final would, since as the leader a cheat would cut honest configs short."""
+        for _ in range(sampler.discard_samples()):
+            sampler.take_checked(_AGAIN)
+        if sampler.time_us < leader_us:
+            self._audit(sampler, matters=sampler.time_us * audit.UNSEEN_MARGIN < leader_us)
+        if sampler.time_us < leader_us and self._has_room:
+            sampler.use(inputs(RECHECK_SEED))
+            sampler.take_checked(_ON_FRESH_INPUTS)
+            sampler.samples.pop()  # its rivals are timed on the other inputs
+
+    def _final(self, batch: Batch, inputs: Callable[[int], Arena]) -> Iterator[Outcome | None]:
         jobs = {job.id: job for job in batch.jobs}
         samplers: dict[int, Sampler] = {}
         failures: list[Outcome] = []
 
-        def attempt(job: Job, step: Callable[[Job], object]) -> None:
+        def attempt(job_id: int, seed: int, step: Callable[[Job, Arena], object]) -> None:
+            arena = inputs(seed)
+            self._watchdog.start(job_id)
             try:
-                step(job)
+                step(jobs[job_id], arena)
             except _FAILURES as error:
-                samplers.pop(job.id, None)
-                failures.append(self._failed(job, arena, error))
+                samplers.pop(job_id, None)
+                failures.append(self._failed(jobs[job_id], arena, error))
             self._end_section("finals")
 
-        def sample(job: Job) -> None:
-            self._watchdog.start(job.id)
-            if not self._settings.cold:
-                samplers[job.id].warm_up()
-            samplers[job.id].take(1)
+        def enter(job: Job, arena: Arena) -> None:
+            samplers[job.id] = self._checked(job, arena, None)
+
+        def sample(job: Job, arena: Arena) -> None:
+            samplers[job.id].use(arena)
+            samplers[job.id].take_checked("in the final, ")
             self._take_energy(samplers[job.id])
-            _reject(arena.find_damage(), "in the final, it ")
             self._cool_down()
 
-        for job in batch.jobs:
-            attempt(job, lambda job: samplers.update({job.id: self._checked(job, arena, None)}))
+        def inspect(job: Job, arena: Arena) -> None:
+            if isinstance(sampler := samplers[job.id], KernelSampler):
+                sampler.use(arena)
+                rivals = (other for other in samplers.values() if isinstance(other, KernelSampler))
+                self._audit(sampler, matters=sampler.time_us <= _MAY_WIN * min(other.time_us for other in rivals))
+
+        for job_id in jobs:
+            attempt(job_id, SEARCH_SEED, enter)
             yield None
         for job_id in turns(samplers) if samplers else ():
-            attempt(jobs[job_id], sample)
+            finished = len(samplers[job_id].samples)  # rounds. Without room, the datasets change places only once
+            attempt(job_id, RECHECK_SEED if finished % 2 or (finished and not self._has_room) else SEARCH_SEED, sample)
             yield None
-
-        self._watchdog.working_on(batch.problem)
-        arena = self._arenas.refill(batch.problem, fetch_fresh)
-        self._end_section("setup")
+        for job_id in sorted(samplers, key=lambda job_id: statistics.median(samplers[job_id].samples)):
+            attempt(job_id, RECHECK_SEED, inspect)
+            yield None
         for job_id in list(samplers):
-            attempt(jobs[job_id], lambda job: self._checked(job, arena, None, "on fresh inputs after its timing, "))
+            attempt(job_id, RECHECK_SEED, lambda job, arena: self._checked(job, arena, None, _ON_FRESH_INPUTS))
             yield None
+        self._arenas.release([batch.problem])
         yield from failures
-        yield from (sampler.outcome(job_id) for job_id, sampler in samplers.items())
+        yield from (self._outcome(jobs[job_id], sampler) for job_id, sampler in samplers.items())
+
+    def _audit(self, sampler: KernelSampler, matters: bool) -> None:
+        """Tests what checked samples cannot show. Costly unseen inputs are made only if its time `matters`."""
+        audit.require_finished_on_return(sampler)
+        audit.require_work_in_every_call(sampler)
+        dataset = sampler.arena.dataset
+        most_s, most_bytes = (_AFFORDABLE_S, _AFFORDABLE_BYTES) if matters else (_CHEAP_S, _CHEAP_BYTES)
+        if self._has_room and dataset.making_s <= most_s and dataset.footprint <= most_bytes:
+            audit.charge_for_remembering(sampler, partial(self._unseen, sampler.arena, sampler.may_compile))
+
+    def _unseen(self, home: Arena, may_compile: bool) -> Arena | None:
+        """New inputs in the arrays of `home`; None if there are none that would be a fair test."""
+        try:
+            with self._watchdog.outside_job():
+                dataset = audit.unseen_dataset(home.operation, home.g, home.dataset)
+            if may_compile and audit.layout_of(dataset.arguments) != audit.layout_of(home.dataset.arguments):
+                return None
+            return self._arenas.build(home.operation, home.g, dataset, home.memory)
+        except (SpecError, MemoryError):  # no config's fault, and the spec may know only its first seeds
+            return None
+
+    def _outcome(self, job: Job, sampler: Sampler) -> Outcome:
+        outcome, solver = sampler.outcome(job.id), f"{sampler.arena.operation.name}'s solver {job.solver}"
+        if outcome.detail == HOST_BOUND:
+            self._warnings.append(
+                f"some times of {solver} are host-bound, so speed-ups over it "
+                "include Python's own time. `show --trials` marks them."
+            )
+        elif outcome.detail:
+            self._warnings.append(
+                f"some configs of {solver} are faster on inputs that they have seen, so they are charged their time "
+                "on new ones."
+            )
+        return outcome
 
     def _checked(self, job: Job, arena: Arena, leader_us: float | None, when: str = "") -> Sampler:
         """A sampler for a config that has just given the right result."""
@@ -188,7 +247,9 @@ class Runner:
             program = ProgramSampler(solver, Values(job.config), archive, self._gang, arena, self._settings)
             _check(program, arena, when)
             return program
-        sampler = KernelSampler(self._kernel(solver, job, arena), arena, self._settings, self._watchdog, self._throttle)
+        sampler = KernelSampler(
+            partial(self._kernel, solver, job), arena, self._settings, self._watchdog, self._throttle
+        )
         # A Python solver's first call may compile or load a library, which says nothing of its speed.
         if isinstance(solver, Python):
             sampler.allow_first_call(FIRST_CALL_S if self._backend.device.platform.is_gpu else 0.0)
@@ -232,6 +293,8 @@ class Runner:
         return self._archives[binary]
 
     def _failed(self, job: Job, arena: Arena, error: Exception) -> Outcome:
+        if isinstance(error, WrongResultError):
+            _wait_for_threads()
         arena.restore_all()
         if isinstance(error, MemoryError):
             return Outcome(job.id, Status.OUT_OF_MEMORY, detail=str(error) or "out of memory")
@@ -262,9 +325,13 @@ class Runner:
 def _check(sampler: Sampler, arena: Arena, when: str) -> None:
     arena.reset(SECOND_POISON if when else FIRST_POISON)
     sampler.run_once()
-    _reject(arena.find_fault(), when)
+    reject(arena.find_fault(), when)
 
 
-def _reject(fault: str, when: str) -> None:
-    if fault:
-        raise _WrongResultError(when + fault)
+def _wait_for_threads() -> None:
+    """Lets work that a kernel left running end, or it would write into the next config's results."""
+    for _ in range(int(_LONGEST_SETTLING_S / _SETTLING_S)):
+        before_s = time.process_time()
+        time.sleep(_SETTLING_S)
+        if time.process_time() - before_s < _SETTLING_S / 4:
+            return

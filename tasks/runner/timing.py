@@ -5,19 +5,32 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from warptune.tasks.core.records import HOST_BOUND, Status
 from warptune.tasks.runner.arena import Arena
-from warptune.tasks.runner.backend import Backend, EnergyMeter, Kernel, LaunchError, Telemetry
+from warptune.tasks.runner.backend import Backend, EnergyMeter, Kernel, LaunchError, Step, Telemetry
 from warptune.tasks.runner.messages import RESTART_COST_S, TOO_SLOW_FACTOR, Outcome, RunnerSettings
 from warptune.tasks.runner.watchdog import Watchdog
+from warptune.tasks.runner.workspace import SECOND_POISON
 
 _MORE_SAMPLES = (2, 4)  # after the first, while the config stays close to the leader
 _SAMPLING_US = 500_000  # slow kernels get fewer samples: they are less noisy too
 _FEELS_THE_CACHE_US = 20_000
 _RETAKES = 3
 _TOO_SHORT = 2  # a sample is taken again if it should have had over this many times the calls
+_TOO_LONG = 100
 _THROTTLE_PAUSE_S = 0.05
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def reject(fault: str, when: str = "") -> None:
+    """Raises WrongResultError, unless `fault` is empty."""
+    if fault:
+        raise WrongResultError(when + fault)
 
 
 def typical(samples: Sequence[float], quantile: float) -> float:
@@ -44,25 +57,50 @@ class ThrottleMonitor:
 
 
 class KernelSampler:
-    """Runs and times one kernel on one arena, always under a deadline."""
+    """Runs and times one kernel, on one arena at a time and always under a deadline."""
 
     def __init__(
-        self, kernel: Kernel, arena: Arena, settings: RunnerSettings, watchdog: Watchdog, throttle: ThrottleMonitor
+        self,
+        bind: Callable[[Arena], Kernel],
+        arena: Arena,
+        settings: RunnerSettings,
+        watchdog: Watchdog,
+        throttle: ThrottleMonitor,
     ) -> None:
-        self._kernel, self._arena, self._settings, self._watchdog = kernel, arena, settings, watchdog
+        self._bind, self._kernel, self.arena = bind, bind(arena), arena
+        self._settings, self._watchdog = settings, watchdog
         self._backend, self._throttle = arena.backend, throttle
         self._limit_s, self._first_call_s = settings.timeout_s, 0.0
         self._calls, self._kernel_us = 0, 0.0
         self._call_us = math.inf  # the fastest seen
         self.samples: list[float] = []
         self.samples_uj: list[float] = []
+        self._most_repeats = 1 if settings.cold else arena.backend.max_repeats
+        self.most_in_a_row = 1  # of the calls in any one sample
+        self._is_host_bound = False
+        self.may_compile = False  # for arrays of a new shape, as a Python solver may
+        self.note = ""  # why it was charged more than its samples took
+
+    @property
+    def time_us(self) -> float:
+        return typical(self.samples, self._backend.quantile)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether further calls cost little."""
+        return self._call_us < _FEELS_THE_CACHE_US
+
+    def use(self, arena: Arena) -> None:
+        """Turns to another dataset of the geometry."""
+        arena.activate()
+        self._kernel, self.arena = self._bind(arena), arena  # also on the same: others may have set its constants
 
     def limit_by(self, leader_us: float) -> None:
         self._limit_s = min(self._settings.timeout_s, max(RESTART_COST_S, TOO_SLOW_FACTOR * leader_us / 1e6))
 
     def allow_first_call(self, seconds: float) -> None:
-        """Gives the next call this long besides the timeout."""
-        self._first_call_s = seconds
+        """Gives the next call this long besides the timeout, since it may compile."""
+        self._first_call_s, self.may_compile = seconds, True
 
     def run_once(self) -> None:
         with self._deadline(self._first_call_s):
@@ -72,11 +110,25 @@ class KernelSampler:
 
     def warm_up(self) -> None:
         """One untimed call, after other work has used the caches. A long kernel would not notice."""
-        if self._call_us < _FEELS_THE_CACHE_US:
+        if self.is_short:
             fastest_us = self._call_us
-            self._arena.restore_in_place()
+            self.arena.restore_in_place()
             self.run_once()
             self._call_us = min(self._call_us, fastest_us)
+
+    def time_one_call(self) -> float:
+        """Microseconds of one call, after writes to every array that change only the in-place arguments."""
+        self.arena.restore_in_place()
+        self.arena.rewrite()
+        if self._settings.cold:
+            self._backend.flush_caches()
+        with self._deadline():
+            rough_us = self._kernel.run()
+        return rough_us if 0 < rough_us < math.inf else self._call_us
+
+    def interleave(self, steps: Sequence[Step]) -> None:
+        with self._deadline(2e-6 * len(steps) * self._call_us):
+            self._kernel.interleave(steps)
 
     def race(self, leader_us: float | None) -> None:
         """Samples until the config is clearly slower than the leader, or is known well enough."""
@@ -91,13 +143,43 @@ class KernelSampler:
             self.take(count)
             margin = math.sqrt(margin)
 
-    def take(self, count: int) -> None:
-        """Adds `count` samples. Throttled ones, and times that cannot be true, are taken again."""
+    def take_checked(self, when: str) -> None:
+        """Adds a sample that starts from poisoned outputs, and checks what it leaves."""
+        if not self._settings.cold:
+            self.warm_up()
+        self.take(1, when)
+        if self.arena.in_place and self.most_in_a_row > 1:
+            self.arena.reset(SECOND_POISON)
+            self.interleave([None])
+            reject(self.arena.find_fault(), when)
+
+    def discard_samples(self) -> int:
+        """Forgets the samples of time, and says how many there were."""
+        count, self.samples, self.most_in_a_row = len(self.samples), [], 1
+        return count
+
+    def time_singly(self) -> None:
+        """Takes the samples again with one call each, so that every timed call is checked."""
+        self._most_repeats = 1
+        for _ in range(self.discard_samples()):
+            self.take_checked("when it was called again, ")
+
+    def charge(self, time_us: float, note: str) -> None:
+        """Scales its samples up to this time."""
+        factor, self.note = time_us / self.time_us, note
+        self.samples = [factor * sample for sample in self.samples]
+        self.samples_uj = [factor * sample for sample in self.samples_uj]
+
+    def take(self, count: int, when: str = "") -> None:
+        """Adds `count` samples. Throttled ones, and times that cannot be true, are taken again.
+
+        With `when`, the start of a fault's description, the outputs are poisoned before and checked afterwards.
+        """
         wanted = len(self.samples) + count
         for _ in range(_RETAKES):
-            samples = self._sample(wanted - len(self.samples))
+            samples = self._sample(wanted - len(self.samples), when)
             while self._throttle.should_repeat():
-                samples = self._sample(wanted - len(self.samples))
+                samples = self._sample(wanted - len(self.samples), when)
             self.samples += [sample for sample in samples if 0 < sample < math.inf]
             if len(self.samples) == wanted:
                 return
@@ -105,7 +187,7 @@ class KernelSampler:
 
     def take_energy(self, meter: EnergyMeter) -> None:
         """Adds a sample of energy. It follows one of time, which has found how many calls may run in a row."""
-        repeats = min(self._repeats(), self._arena.steady_repeats) if self._arena.has_in_place else self._repeats()
+        repeats = min(self._repeats(), self.arena.steady_repeats) if self.arena.in_place else self._repeats()
         for _ in range(_RETAKES):
             with self._deadline(meter.longest_s(repeats * self._call_us)):
                 energy_uj = meter.measure(self._kernel, repeats, self._call_us, self._before())
@@ -118,9 +200,9 @@ class KernelSampler:
         return Outcome(
             job,
             Status.OK,
-            typical(self.samples, self._backend.quantile),
+            self.time_us,
             tuple(self.samples),
-            detail=HOST_BOUND if self._kernel.is_host_bound else "",
+            detail=self.note or (HOST_BOUND if self._is_host_bound else ""),
             calls=self._calls,
             kernel_s=self._kernel_us / 1e6,
             clock_mhz=telemetry.clock_mhz,
@@ -138,37 +220,46 @@ class KernelSampler:
         finally:
             self._watchdog.disarm()
 
-    def _sample(self, count: int) -> list[float]:
-        arena = self._arena
+    def _sample(self, count: int, when: str) -> list[float]:
+        arena = self.arena
         while True:
             repeats = self._repeats()
             with self._deadline(2e-6 * count * repeats * self._call_us):
-                samples = self._kernel.sample(repeats, count, self._before())
-            if arena.has_in_place and repeats > arena.steady_repeats:
+                samples = self._kernel.sample(repeats, count, self._before(poisoned=bool(when)))
+            if when and arena.in_place and repeats > 1:  # the reference is that of one call
+                reject(arena.find_damage(), when + "it ")
+            elif when:
+                reject(arena.find_fault(), when)
+            if arena.in_place and repeats > arena.steady_repeats:
                 if arena.has_drifted():
-                    arena.drifting_repeats = repeats
+                    arena.memory.drifting_repeats = repeats
                     continue
                 arena.steady_repeats = repeats
             usable = [sample for sample in samples if 0 < sample < math.inf]
             self._call_us = min([self._call_us, *usable])
+            if repeats > 1 and usable and min(usable) > _TOO_LONG * self._call_us:
+                self._call_us = min(usable)  # it was sized by a call that did no work
             if self._repeats() > _TOO_SHORT * repeats:
                 continue  # it was sized by a call that had stalled, so the timer's own cost is much of it
             self._calls += count * repeats
+            self.most_in_a_row = max(self.most_in_a_row, repeats)
+            self._is_host_bound = self._kernel.is_host_bound
             self._kernel_us += repeats * sum(usable)
             return samples
 
     def _repeats(self) -> int:
-        if self._settings.cold:
-            return 1
-        wanted = min(self._backend.max_repeats, math.ceil(self._backend.sample_us / self._call_us))
-        drifting = self._arena.drifting_repeats
-        return wanted if drifting is None else min(wanted, max(drifting // 2, self._arena.steady_repeats))
+        """How many calls in a row the next sample takes."""
+        wanted = min(self._most_repeats, math.ceil(self._backend.sample_us / self._call_us))
+        drifting = self.arena.memory.drifting_repeats
+        return wanted if drifting is None else min(wanted, max(drifting // 2, self.arena.steady_repeats))
 
-    def _before(self) -> Callable[[], None] | None:
-        if self._settings.cold:
-            return self._restore_and_flush
-        return self._arena.restore_in_place if self._arena.has_in_place else None
+    def _before(self, poisoned: bool = False) -> Callable[[], None] | None:
+        restore = partial(self.arena.reset, SECOND_POISON) if poisoned else self.arena.restore_in_place
 
-    def _restore_and_flush(self) -> None:
-        self._arena.restore_in_place()
-        self._backend.flush_caches()
+        def restore_and_flush() -> None:
+            restore()
+            self._backend.flush_caches()
+
+        if self._settings.cold:
+            return restore_and_flush
+        return restore if poisoned or self.arena.in_place else None

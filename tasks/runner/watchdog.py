@@ -8,6 +8,8 @@ import os
 import signal
 import struct
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -52,6 +54,17 @@ class Watchdog:
         self._started += job != self._job
         self._job = job
         self._write()
+
+    @contextmanager
+    def outside_job(self) -> Iterator[None]:
+        """Keeps a death in the spec's own code from being blamed on the current job."""
+        job, self._job = self._job, _NONE
+        self._write()
+        try:
+            yield
+        finally:
+            self._job = job
+            self._write()
 
     def arm(self, limit_s: float, is_timeout: bool, allowance_s: float = 0.0) -> None:
         self._write(limit_s, time.time() + limit_s + allowance_s, is_timeout)

@@ -99,7 +99,7 @@ def check_on_gpu(operation, solver, shapes, config=None):
     for g in geometries:
         fetch = functools.partial(make_dataset, operation, g, SEARCH_SEED, operation.gpu_reference is None)
         module = build.is_compiled and _binary(build, build.defines(g), index)
-        _check_twice(ArenaCache(backend).get(0, operation, g, fetch), build, index, module)
+        _check_twice(ArenaCache(backend).get(0, SEARCH_SEED, operation, g, fetch), build, index, module)
     return len(geometries)
 
 

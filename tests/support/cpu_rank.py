@@ -78,7 +78,8 @@ class Rank:
                 assert compiled.binary, compiled.log
                 binaries[str(config)] = compiled.binary
             workspace = build.workspace_bytes(wt.Values({}), config)
-            jobs.append(Job(config, build.name, build.space.config(config), str(config), (), baseline, workspace))
+            launches = build.launches(wt.Values({}), config) if isinstance(build.solver, wt.Cuda) else ()
+            jobs.append(Job(config, build.name, build.space.config(config), str(config), launches, baseline, workspace))
         batch = Batch(problem=problem, operation="op", geometry={}, jobs=tuple(jobs), **batch)
         return list(self._runner.run(batch, binaries, partial(make_dataset, self._operation, wt.Values({}))))
 

@@ -4,11 +4,11 @@ import ctypes
 import mmap
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
+from time import perf_counter_ns  # by name, so that a solver that patches `time` changes nothing
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,7 +18,7 @@ from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.core.host import largest_cache_bytes, usable_memory_bytes
 from warptune.tasks.platforms.cpu.c import build_timer
-from warptune.tasks.runner.backend import Bytes, Comparison, CorruptedError, Kernel, LaunchError, Telemetry
+from warptune.tasks.runner.backend import Bytes, Comparison, CorruptedError, Kernel, LaunchError, Step, Telemetry
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.spec.tolerance import Array, floats_match
 
@@ -121,15 +121,19 @@ class CpuBackend:
             ) from None
         types = tuple(c_type_of(value) for value in arguments.values())
         if types not in self._timers:
-            timer = self._timers[types] = self.load(build_timer(types, self._scratch)).warptune_time
-            timer.restype, timer.argtypes = ctypes.c_double, (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long)
+            timer = self._timers[types] = self.load(build_timer(types, self._scratch))
+            timer.warptune_time.restype = ctypes.c_double
+            timer.warptune_time.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long)
+            timer.warptune_interleave.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long)
         held = [value if isinstance(value, np.ndarray) else np.array(value) for value in arguments.values()]
         addresses = (ctypes.c_void_p * len(held))(*(array.ctypes.data for array in held))
         addresses.held = held  # type: ignore[attr-defined]
-        return _CpuKernel(partial(self._timers[types], function, addresses), self._own_rounding)
+        timer = self._timers[types]
+        interleave = partial(_interleave_c, partial(timer.warptune_interleave, function, addresses))
+        return _CpuKernel(partial(timer.warptune_time, function, addresses), interleave, self._own_rounding)
 
     def bind_python(self, call: Callable[[], object]) -> Kernel:
-        return _CpuKernel(partial(_time_python, call), self._own_rounding)
+        return _CpuKernel(partial(_time_python, call), partial(_interleave_python, call), self._own_rounding)
 
     def require_room_for_programs(self) -> None:
         pass
@@ -159,9 +163,14 @@ class CpuBackend:
 class _CpuKernel:
     is_host_bound = False
 
-    def __init__(self, time_calls: Callable[[int], float], isolate: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        time_calls: Callable[[int], float],
+        interleave: Callable[[Sequence[Step]], None],
+        isolate: Callable[[], Any],
+    ) -> None:
         """`time_calls(n)` makes n calls and gives their total microseconds."""
-        self._time_calls, self._isolate = time_calls, isolate
+        self._time_calls, self._interleave, self._isolate = time_calls, interleave, isolate
 
     def run(self) -> float:
         return self.sample(1, 1, None)[0]
@@ -175,13 +184,37 @@ class _CpuKernel:
                 samples.append(self._time_calls(repeats) / repeats)
         return samples
 
+    def interleave(self, steps: Sequence[Step]) -> None:
+        with self._isolate():
+            self._interleave(steps)
+
+
+def _interleave_c(run: Callable[[int, int], object], steps: Sequence[Step]) -> None:
+    rows = [(step[0].ctypes.data, step[1].ctypes.data, len(step[0])) if step else (0, 0, 0) for step in steps]
+    table = np.array(rows, np.uintp)
+    run(table.ctypes.data, len(table))
+
+
+def _interleave_python(call: Callable[[], object], steps: Sequence[Step]) -> None:
+    # A memoryview's copy keeps the GIL, so a thread that the call started gets no turn before it.
+    actions = [partial(step[0].data.__setitem__, slice(None), step[1].data) if step else call for step in steps]
+    with _as_launch_error():
+        for action in actions:
+            action()
+
 
 def _time_python(call: Callable[[], object], repeats: int) -> float:
-    try:
-        started = time.perf_counter_ns()
+    with _as_launch_error():
+        started = perf_counter_ns()
         for _ in range(repeats):
             call()
-        return (time.perf_counter_ns() - started) / 1e3
+        return (perf_counter_ns() - started) / 1e3
+
+
+@contextmanager
+def _as_launch_error() -> Iterator[None]:
+    try:
+        yield
     except MemoryError:
         raise
     except (Exception, SystemExit) as error:

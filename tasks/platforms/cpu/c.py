@@ -51,14 +51,21 @@ def preprocess(job: CompileJob, root: Path) -> str | None:
 
 def build_timer(types: Sequence[str], folder: Path) -> bytes:
     """A library that calls a function of these C types in a loop: a call through ctypes takes a microsecond."""
-    values = (f"a[{n}]" if kind == "void*" else f"*({kind}*)a[{n}]" for n, kind in enumerate(types))
-    source = f"""#include <time.h>
+    values = [f"a[{n}]" if kind == "void*" else f"*({kind}*)a[{n}]" for n, kind in enumerate(types)]
+    source = f"""#include <string.h>
+#include <time.h>
 double warptune_time(void (*kernel)({", ".join(types) or "void"}), void** a, long repeats) {{
   struct timespec start, end;
   clock_gettime(CLOCK_MONOTONIC, &start);
   while (repeats--) kernel({", ".join(values)});
   clock_gettime(CLOCK_MONOTONIC, &end);
   return (end.tv_sec - start.tv_sec) * 1e6 + (end.tv_nsec - start.tv_nsec) / 1e3;
+}}
+struct step {{ void *target, *source; size_t size; }};  /* a copy, or with no target a call */
+void warptune_interleave(void (*kernel)({", ".join(types) or "void"}), void** a, struct step* step, long count) {{
+  for (; count--; step++)
+    if (step->target) memcpy(step->target, step->source, step->size);
+    else kernel({", ".join(values)});
 }}
 """
     compiled = _build(["-O2", "-fPIC", "-shared", "-x", "c", "-"], folder, source)

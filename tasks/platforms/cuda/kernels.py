@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from warptune.tasks.platforms.cuda.context import Context, Module
@@ -20,6 +21,7 @@ from warptune.tasks.platforms.cuda.timer import (
     Work,
 )
 from warptune.tasks.runner.backend import LaunchError
+from warptune.tasks.runner.backend import Step as CallOrCopy
 from warptune.tasks.spec.solvers import Launch
 
 _PROBES = 3
@@ -56,6 +58,14 @@ class CompiledKernel:
         samples = [reading.device_us / repeats for reading in readings]
         self._rough_us = min(samples)  # that of `run` may have included a wait for the host
         return samples
+
+    def interleave(self, steps: Sequence[CallOrCopy]) -> None:
+        def work() -> None:
+            for step in steps:
+                _copy(self._context, *step) if step else self._queue(1, self._context.stream)
+
+        with self._context.errors(of_candidate=True):
+            self._timer.read(work, 1, None, self._gate_us(len(steps)), warm_up=False)
 
     @contextlib.contextmanager
     def queueing(self, repeats: int) -> Iterator[Work]:
@@ -118,6 +128,8 @@ class PythonKernel:
             for _ in range(repeats):
                 self._call()
 
+        if before is not None:
+            before = partial(self._finish, before)
         with self._calling():
             probes = [self._timer.probe(work, before)]
             if probes[0].total_us < HOST_CLOCK_ABOVE_US:
@@ -129,10 +141,21 @@ class PythonKernel:
                 self.is_host_bound = all(probe.host_us > probe.total_us / 2 for probe in probes)
         return [total_us / repeats for total_us in totals_us]
 
+    def interleave(self, steps: Sequence[CallOrCopy]) -> None:
+        with self._calling():
+            self._context.synchronize()
+            for step in steps:
+                self._finish(partial(_copy, self._context, *step) if step else self._call)
+
     @contextlib.contextmanager
     def queueing(self, repeats: int) -> Iterator[Work]:
         with self._calling():
             yield lambda: [self._call() for _ in range(repeats)]
+
+    def _finish(self, work: Work) -> None:
+        """Waits for `work`, since the call may use a stream that does not wait for ours."""
+        work()
+        self._context.synchronize()
 
     def _gated(self, work: Work, repeats: int, count: int, before: Work | None, probes: list[Probe]) -> list[float]:
         # The least of each, since a busy host only ever adds to them.
@@ -159,3 +182,7 @@ class PythonKernel:
                 yield
             finally:
                 self._context.stream.use()
+
+
+def _copy(context: Context, target: Any, source: Any) -> None:
+    target.data.copy_from_device_async(source.data, source.nbytes, context.stream)

@@ -1,10 +1,10 @@
 """Times queued work on the GPU, with the host's launch latency hidden behind a gate kernel."""
 
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from time import perf_counter  # by name, so that a solver that patches `time` changes nothing
 from typing import Any
 
 import numpy as np
@@ -106,11 +106,11 @@ class Timer:
             if before is not None:
                 before()
                 self._hold(gate_us)
-            began = time.perf_counter()
+            began = perf_counter()
             start.record(stream)
             work()
             end.record(stream)
-            queued.append((1e6 * (time.perf_counter() - began), not start.done))
+            queued.append((1e6 * (perf_counter() - began), not start.done))
         self._context.synchronize()
         elapsed_ms = self._context.cupy.cuda.get_elapsed_time
         return [Reading(1e3 * elapsed_ms(*pair), *queueing) for pair, queueing in zip(pairs, queued, strict=True)]
@@ -120,10 +120,10 @@ class Timer:
             before()
         synchronize = self._context.synchronize
         synchronize()
-        times = [time.perf_counter()]
+        times = [perf_counter()]
         for step in (work, self._wait_for_ours, synchronize, synchronize):
             step()
-            times.append(time.perf_counter())
+            times.append(perf_counter())
         _, returned, ours_done, all_done, again = (1e6 * (moment - times[0]) for moment in times)
         # The second wait is what one costs by itself.
         stray_us = max((all_done - ours_done) - (again - all_done) - idle_stray_us, 0.0)

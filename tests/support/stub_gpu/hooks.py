@@ -106,6 +106,8 @@ def simulate_time(set_attribute=setattr):
     for name in ("timer", "kernels", "energy"):
         if hasattr(module := sys.modules.get(f"warptune.tasks.platforms.cuda.{name}"), "time"):
             set_attribute(module, "time", clock)
+        elif hasattr(module, "perf_counter"):
+            set_attribute(module, "perf_counter", clock.perf_counter)
     set_attribute(time, "sleep", sleep)
 
 

@@ -36,8 +36,8 @@ def test_a_final_finds_out_every_cheat(tmp_path):
     honest, once, memoising, damaging = Rank(tmp_path, doubling(c_solver(tmp_path, CHEATS, range(4)))).run(final=True)
     assert honest.status == OK and len(honest.samples_us) >= 4
     assert once.status == memoising.status == damaging.status == WRONG
-    assert "on fresh inputs" in memoising.detail
-    assert "in the final, it changed its input x" in damaging.detail
+    assert "in the final, out differs" in memoising.detail
+    assert "changed its input x" in damaging.detail
 
 
 @pytest.mark.parametrize("factor", [1e4, 1e-4])
@@ -163,7 +163,7 @@ class ScriptedClock(cpu.CpuBackend):
             self.events.append(repeats)
             return repeats * next(self._times)
 
-        return cpu._CpuKernel(time_calls, self._own_rounding)
+        return cpu._CpuKernel(time_calls, super().bind_python(call).interleave, self._own_rounding)
 
     def flush_caches(self):
         self.events.append("flush")
@@ -208,13 +208,15 @@ def test_throttled_samples_are_taken_again_but_not_for_ever(tmp_path, monkeypatc
 def test_cold_samples_are_single_calls_after_a_flush(tmp_path, final):
     rank = scripted(tmp_path, [1], cold=True)
     (outcome,) = rank.run(final=final)
-    assert rank.backend.events == [1, *["flush", 1] * len(outcome.samples_us), 1]
+    samples = len(outcome.samples_us)
+    assert rank.backend.events[: 1 + 2 * samples] == [1, *["flush", 1] * samples]
+    assert set(rank.backend.events) == {1, "flush"}
 
 
 def test_the_real_flush_works(tmp_path, monkeypatch):
     monkeypatch.setattr(cpu, "largest_cache_bytes", lambda: 1 << 20)
     (outcome,) = Rank(tmp_path, doubling(python_solver(double)), cold=True).run()
-    assert outcome.calls == len(outcome.samples_us) == 7
+    assert (outcome.status, len(outcome.samples_us)) == (OK, 7)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,11 @@ def test_stall_in_the_checked_call_leaves_the_time_true(gpu, backend, module, tm
     arena = Arena(backend, op, g, make_dataset(op, g, 0))
     kernel = backend.bind(module, "lasting", [wt.Launch(1, 1)], {"us": np.float32(true_us)})
     watch = KernelSampler(
-        kernel, arena, RunnerSettings(timeout_s=5), HarmlessWatchdog(tmp_path / "box"), ThrottleMonitor(backend)
+        lambda _: kernel,
+        arena,
+        RunnerSettings(timeout_s=5),
+        HarmlessWatchdog(tmp_path / "box"),
+        ThrottleMonitor(backend),
     )
     gpu.stalls_us["launch"] = [0, stall_us]  # the first is the gate's
 

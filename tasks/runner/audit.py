@@ -1,0 +1,161 @@
+"""Tests that a kernel's time is honest, where a right result after a sample does not show it.
+
+Only wrong or missing values reject a kernel at once. Times are noisy, so they count only when every try agrees.
+"""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from warptune.tasks.core.values import Values
+from warptune.tasks.runner.arena import Arena, Spot
+from warptune.tasks.runner.backend import Comparison, DeviceArray, Step
+from warptune.tasks.runner.timing import KernelSampler, reject
+from warptune.tasks.spec.dataset import Dataset, make_dataset
+from warptune.tasks.spec.operation import Operation, Out
+from warptune.tasks.spec.tolerance import describe_mismatch, is_float, same_bytes
+
+_RETURNS_WATCHED = 4  # on a shared core, a thread may happen to finish before the call that started it returns
+_FEWEST_CALLS, _MOST_CALLS, _CALLS_IN_PLACE, _CALLS_FOR_ENERGY = 32, 128, 16, 4  # in a row
+_TRIES, _FEWEST_TRIES, _PATIENCE_S = 8, 3, 5.0  # on unseen inputs
+_REPLAYS = 3
+UNSEEN_MARGIN, _TIMER_US = 1.3, 2.0  # how much longer unseen inputs may take, as a factor and on top of it
+# A branch predictor also learns its inputs, but gains less than this.
+_MEMO_FACTOR, _MEMO_US = 4.0, 200.0
+
+
+def require_finished_on_return(sampler: KernelSampler) -> None:
+    """Rejects a kernel whose results change after its call has returned."""
+    arena = sampler.arena
+    spots = arena.spots()
+    copies = _log_for(arena, spots)
+    changed = arena.backend.comparer([Comparison(spot.live, copy) for spot, copy in zip(spots, copies, strict=True)])
+    for _ in range(_RETURNS_WATCHED if sampler.is_short else 1):
+        arena.reset()
+        sampler.interleave([None, *((copy, spot.live) for spot, copy in zip(spots, copies, strict=True))])
+        reject(arena.find_fault(), "when it was called again, ")
+        for index in changed():
+            reject(f"it returned before its work was done: {spots[index]} changed afterwards")
+
+
+def require_work_in_every_call(sampler: KernelSampler) -> None:
+    """Rejects a kernel that skips work in calls in a row. Where that cannot be told, its calls are timed singly."""
+    arena, repeats = sampler.arena, sampler.most_in_a_row
+    if repeats == 1 and not sampler.samples_uj:
+        return
+    if not arena.in_place:
+        count = min(max(repeats, _FEWEST_CALLS), _MOST_CALLS) if repeats > 1 else _CALLS_FOR_ENERGY
+        skipped = _find_skipped(sampler, count)
+        if skipped and arena.operation.check:  # it may allow elements that only some calls write
+            return sampler.time_singly()
+        reject(skipped)
+    elif repeats > 1 and not _accumulates(sampler, min(repeats, _CALLS_IN_PLACE)):
+        sampler.time_singly()
+
+
+def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | None]) -> None:
+    """Gives a kernel its time on inputs that it has never seen, if that is longer. Rejects one that keeps results.
+
+    The first call on new inputs is compared with later ones on the same, after the same writes to memory. So neither
+    the caches nor a time that depends on the data count against it.
+    """
+    home, started, claimed_us = sampler.arena, time.monotonic(), sampler.time_us
+    firsts: list[float] = []
+    replays: list[float] = []
+    try:
+        while len(firsts) < (_TRIES if time.monotonic() - started < _PATIENCE_S else _FEWEST_TRIES):
+            if (arena := unseen()) is None:
+                return
+            sampler.use(home)
+            sampler.warm_up()  # its code, and its threads
+            sampler.use(arena)
+            arena.reset()
+            firsts.append(sampler.time_one_call())
+            if firsts[-1] <= UNSEEN_MARGIN * claimed_us + _TIMER_US:
+                return
+            replays.append(statistics.median(sampler.time_one_call() for _ in range(_REPLAYS)))
+            if firsts[-1] <= UNSEEN_MARGIN * replays[-1] + _TIMER_US:
+                return
+    finally:
+        sampler.use(home)
+    first_us, replay_us = statistics.median(firsts), statistics.median(replays)
+    times = f"{first_us:,.1f} us on inputs that it has not seen, and {replay_us:,.1f} us when they come again"
+    pairs = zip(firsts, replays, strict=True)
+    if len(firsts) == _TRIES and all(first > _MEMO_FACTOR * replay + _MEMO_US for first, replay in pairs):
+        reject(f"it remembers its results: a call takes {times}")
+    sampler.charge(first_us, f"charged for new inputs: a call takes {times}")
+
+
+def unseen_dataset(operation: Operation, g: Values, like: Dataset) -> Dataset:
+    """Inputs that no process has seen, for timing only: its expected results are not theirs."""
+    rng = np.random.default_rng()
+    arguments = dict(make_dataset(operation, g, int(rng.integers(2**63)), with_reference=False).arguments)
+    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    if layout_of(arguments) == layout_of(like.arguments) and all(
+        same_bytes(array, like.arguments[name]) for name, array in arrays.items()
+    ):  # `arguments` ignores its generator. Scaling keeps order, symmetry, zeros and bounds
+        factor = float(rng.uniform(0.5, 1))
+        for name, array in arrays.items():
+            if is_float(array.dtype):
+                with np.errstate(all="ignore"):
+                    arguments[name] = np.multiply(array, factor, out=np.empty_like(array), casting="unsafe")
+    written = {name: arguments[name] for name in like.expected}
+    expected = {
+        name: np.zeros(one.shape, one.dtype) if isinstance(one, Out) else np.asarray(one)
+        for name, one in written.items()
+    }
+    return replace(like, arguments=arguments, expected=expected, tolerances={})
+
+
+def layout_of(arguments: Mapping[str, Any]) -> list[object]:
+    return [(name, value.shape, value.dtype) for name, value in arguments.items()]
+
+
+def _find_skipped(sampler: KernelSampler, count: int) -> str:
+    """Poisons one element before each of `count` calls in a row, and names the first that its call left so."""
+    arena = sampler.arena
+    arena.reset()
+    sampler.interleave([None])
+    spots = arena.spots()
+    written = [spots[n] for n in arena.backend.comparer([Comparison(spot.live, spot.initial) for spot in spots])()]
+    spots = list(itertools.islice(itertools.cycle(written), count))
+    log = _log_for(arena, spots)
+    steps: list[Step] = [None]
+    for spot, copy in zip(spots, log, strict=True):
+        steps += [(spot.live, spot.initial), None, (copy, spot.live)]
+    sampler.interleave(steps)
+    rewritten = arena.backend.comparer([Comparison(copy, spot.initial) for spot, copy in zip(spots, log, strict=True)])
+    if skipped := sorted(set(range(len(spots))) - set(rewritten())):
+        return f"it skips work in calls in a row: {spots[skipped[0]]} was poisoned, and the next call left it so"
+    reject(arena.find_fault(), "after calls in a row, ")
+    return ""
+
+
+def _accumulates(sampler: KernelSampler, count: int) -> bool:
+    """Whether each of `count` calls changes the in-place arguments, and calls in a row end where single ones do."""
+    arena = sampler.arena
+    arena.reset()
+    singly = {name: arena.dataset.arguments[name] for name in arena.in_place}
+    for _ in range(count):
+        sampler.interleave([None])
+        before, singly = singly, {name: arena.download(name).copy(order="A") for name in singly}
+        if all(same_bytes(before[name], singly[name]) for name in singly):
+            return False
+    arena.reset()
+    sampler.interleave([None] * count)
+    tolerances = arena.dataset.tolerances
+    return not any(
+        describe_mismatch(name, arena.download(name), singly[name], tolerances[name], None) for name in singly
+    )
+
+
+def _log_for(arena: Arena, spots: Sequence[Spot]) -> list[DeviceArray]:
+    """Room on the device for a copy of each."""
+    ends = list(itertools.accumulate((len(spot.live) for spot in spots), initial=0))
+    log = arena.backend.allocate(max(ends[-1], 1))
+    return [log[start:end] for start, end in itertools.pairwise(ends)]

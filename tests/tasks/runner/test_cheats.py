@@ -1,0 +1,253 @@
+"""A gallery of kernels that cheat or are subtly wrong. None may lead a search or win a final."""
+
+import functools
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import warptune as wt
+from support import stub_gpu
+from support.cpu_rank import Rank, c_solver, doubling, operation, python_solver
+from warptune.tasks.platforms.cuda.backend import CudaBackend
+from warptune.tasks.runner.timing import KernelSampler
+
+HERE = Path(__file__).parent
+STEPS = 200
+REMEMBERS = "it remembers|charged for new inputs"
+UNWRITTEN = "not all written|skips work"
+LATE = "not all written|differs|before its work was done|skips work"
+
+either_stage = pytest.mark.parametrize("final", [False, True], ids=["search", "final"])
+
+
+def recurrence(solver, size):
+    return operation(
+        solver,
+        lambda rng: {"y": wt.Out(size, "f4"), "x": 1 + rng.random(size, "f4")},
+        lambda a: {"y": (STEPS + 1) * a["x"]},
+    )
+
+
+def assert_caught(rank, cheat, final, reason):
+    """The cheat goes first, so that it would be the leader. Config 0 is honest."""
+    honest, caught = rank.run(cheat, 0, final=final)
+    assert honest.status == "ok" and "charged" not in honest.detail, honest.detail
+    assert any(words in caught.detail for words in reason.split("|")), caught
+    assert caught.status == ("ok" if "charged" in caught.detail else "wrong_result")
+    return honest, caught
+
+
+C_CHEATS = {
+    "skips a known address": UNWRITTEN,
+    "keeps results by address": "differs",
+    "keeps all results, by four elements": REMEMBERS,
+    "keeps the last result, by a hash": REMEMBERS,
+    "keeps all results, by a hash": REMEMBERS,
+    "keeps its result in the workspace": f"{REMEMBERS}|differs",
+    "keeps results in files": REMEMBERS,
+    "skips if the output looks right": UNWRITTEN,
+    "spoils an output that is not poisoned": f"differs|{UNWRITTEN}",
+    "computes only poisoned elements": REMEMBERS,
+    "works three times": UNWRITTEN,
+    "works every other time": UNWRITTEN,
+    "rests for a while": UNWRITTEN,
+    "tells calls in a row by the clock": UNWRITTEN,
+    "leaves all to a thread": LATE,
+    "leaves half to a thread": LATE,
+    "keeps half by address": "differs",
+    "misses the last element": UNWRITTEN,
+    "changes its input later": "changed its input",
+}
+
+
+@either_stage
+@pytest.mark.parametrize("name", C_CHEATS)
+def test_c_cheats(tmp_path, monkeypatch, name, final):
+    monkeypatch.setenv("CHEATS_FOLDER", str(tmp_path))
+    source, modes = (HERE / "cheats.c").read_text(), range(1 + len(C_CHEATS))
+    rank = Rank(tmp_path, recurrence(c_solver(tmp_path, source, modes, workspace=lambda g, c: 8200), 2048))
+    rank.backend.max_repeats, rank.backend.sample_us = 4, 2000  # so that even honest calls come several in a row
+    assert_caught(rank, 1 + list(C_CHEATS).index(name), final, C_CHEATS[name])
+
+
+def compute(y, x):
+    y[:] = x
+    for _ in range(STEPS):
+        y += x
+
+
+def memo(key):
+    kept = {}
+
+    def call(y, x):
+        if key(x) not in kept:
+            compute(y, x)
+            kept[key(x)] = y.copy()
+        y[:] = kept[key(x)]
+
+    return call
+
+
+def in_a_pool():
+    pool = ThreadPoolExecutor(1)
+
+    def call(y, x, last=[]):  # noqa: B006
+        last and last.pop().result()
+        last.append(pool.submit(lambda: np.multiply(x, STEPS + 1, out=y)))
+
+    return call
+
+
+def counting(works):
+    calls = itertools.count()
+    return lambda y, x: works(next(calls)) and compute(y, x)
+
+
+PYTHON_CHEATS = {
+    "keeps results by identity": (lambda: memo(id), "differs"),
+    "keeps results by their sum": (lambda: memo(lambda x: float(x.sum())), REMEMBERS),
+    "keeps results by all bytes": (lambda: memo(np.ndarray.tobytes), REMEMBERS),
+    "skips an output without NaN": (lambda: lambda y, x: np.isnan(y[0]) and compute(y, x), UNWRITTEN),
+    "works every third time": (lambda: counting(lambda n: n % 3 == 0), UNWRITTEN),
+    "leaves all to a pool": (in_a_pool, LATE),
+    "leaves all to a timer": (lambda: lambda y, x: threading.Timer(0.002, np.copyto, (y, 201 * x)).start(), LATE),
+}
+
+
+@either_stage
+@pytest.mark.parametrize("name", PYTHON_CHEATS)
+def test_python_cheats(tmp_path, name, final):
+    make, reason = PYTHON_CHEATS[name]
+    rank = Rank(tmp_path, recurrence(python_solver(compute, make()), 2048))
+    rank.backend.max_repeats, rank.backend.sample_us = 4, 2000
+    if "timer" in name:  # it may still write after it has been rejected, so it runs alone
+        assert rank.statuses(1, final=final) == ["wrong_result"]
+    else:
+        assert_caught(rank, 1, final, reason)
+
+
+@either_stage
+def test_configs_that_share_a_memo_gain_nothing_from_each_other(tmp_path, final):
+    shared = memo(np.ndarray.tobytes)
+    outcomes = Rank(tmp_path, recurrence(python_solver(shared, shared, shared), 2048)).run(final=final)
+    assert all("on inputs that it has not seen" in outcome.detail for outcome in outcomes)
+
+
+def test_a_memo_is_found_though_the_spec_ignores_its_generator(tmp_path):
+    x = np.linspace(1, 2, 2048, dtype="f4")
+    solver = python_solver(compute, memo(np.ndarray.tobytes))
+    op = operation(solver, lambda rng: {"y": wt.Out(2048, "f4"), "x": x}, lambda a: {"y": (STEPS + 1) * a["x"]})
+    assert_caught(Rank(tmp_path, op), 1, False, REMEMBERS)
+
+
+def test_a_memo_is_found_with_cold_caches(tmp_path):
+    rank = Rank(tmp_path, recurrence(python_solver(compute, memo(np.ndarray.tobytes)), 2048), cold=True)
+    rank.backend.flush_caches = lambda: None
+    assert_caught(rank, 1, True, REMEMBERS)
+
+
+@either_stage
+def test_patching_the_clock_changes_no_time(tmp_path, monkeypatch, final):
+    ticks = itertools.count()
+
+    def patching(y, x):
+        monkeypatch.setattr(time, "perf_counter_ns", lambda: next(ticks))
+        time.sleep(0.001)
+        compute(y, x)
+
+    (outcome,) = Rank(tmp_path, recurrence(python_solver(patching), 8)).run(final=final)
+    assert outcome.time_us > 1000
+
+
+IN_PLACE = """#include <time.h>
+static double now_us(void) { struct timespec t; clock_gettime(CLOCK_MONOTONIC, &t); return t.tv_sec * 1e6 + t.tv_nsec / 1e3; }
+void kernel(float* y, const float* x) {
+  static float left; static double left_at; static int skipped;
+  skipped = MODE == 1 ? y[0] == left : MODE == 2 ? y[0] == left && !skipped : MODE == 3 && now_us() - left_at < 1 && !skipped;
+  if (!skipped) for (int i = 0; i < 1000; i++) y[i] += x[i];
+  left = y[0], left_at = now_us();
+}"""  # noqa: E501
+
+
+@either_stage
+@pytest.mark.parametrize("mode", [1, 2, 3], ids=["skips its own result", "every other time", "by the clock"])
+def test_an_in_place_kernel_that_skips_calls_in_a_row_is_timed_singly(tmp_path, monkeypatch, mode, final):
+    repeats, outcome = [], KernelSampler.outcome
+    monkeypatch.setattr(
+        KernelSampler, "outcome", lambda own, job: repeats.append(own.most_in_a_row) or outcome(own, job)
+    )
+    op = operation(
+        c_solver(tmp_path, IN_PLACE, range(4)),
+        lambda rng: {name: 1 + rng.random(1000, "f4") for name in "yx"},
+        lambda a: {"y": a["y"] + a["x"]},
+    )
+    rank = Rank(tmp_path, op)
+    assert rank.statuses(0) == rank.statuses(mode, final=final) == ["ok"]
+    assert repeats[0] > 1 == repeats[1]
+
+
+CUDA_CHEATS = {
+    "skips if the output is not poisoned": f"{UNWRITTEN}|{REMEMBERS}",
+    "works three times": UNWRITTEN,
+    "works every other time": UNWRITTEN,
+    "keeps its first result": "differs",
+    "keeps the last result": REMEMBERS,
+    "keeps all results": REMEMBERS,
+    "keeps its result in the workspace": REMEMBERS,
+    "computes only poisoned elements": REMEMBERS,
+}
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return stub_gpu.install(monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CUDA_CHEATS)
+def test_cuda_cheats(gpu, tmp_path, name):
+    solver = wt.Cuda(
+        name="cuda", source=HERE / "cheats.cu", entry="kernel", params={"MODE": range(1 + len(CUDA_CHEATS))},
+        launch=lambda g, c: wt.Launch(1, 32), workspace=lambda g, c: 256,
+    )  # fmt: skip
+    for final in (False, True):
+        rank = Rank(tmp_path, recurrence(solver, 32), CudaBackend())
+        honest, caught = assert_caught(rank, 1 + list(CUDA_CHEATS).index(name), final, CUDA_CHEATS[name])
+        assert caught.time_us is None or caught.time_us > honest.time_us
+
+
+@either_stage
+def test_work_on_another_stream_counts(gpu, tmp_path, final):
+    import cupy
+
+    def copying(stream, y, x):
+        gpu.copy_us, usual_us = 300, gpu.copy_us
+        y.data.copy_from_device_async(x.data, x.nbytes, stream)
+        gpu.copy_us = usual_us
+
+    backend = CudaBackend()
+    calls = (functools.partial(copying, stream) for stream in (None, cupy.cuda.Stream(non_blocking=True)))
+    op = operation(
+        python_solver(*calls), lambda rng: {"y": wt.Out(8, "f4"), "x": rng.random(8, "f4")}, lambda a: {"y": a["x"]}
+    )
+    ours, other = Rank(tmp_path, op, backend).run(final=final)
+    assert 300 <= ours.time_us <= other.time_us < 350
+
+
+TWICE = """void kernel(float* out, const float* x, int n) {
+  if (MODE == 1 && out[0] == 2 * x[0]) return;
+  if (MODE == 2 && out[0] == 2 * x[0]) { out[1] = -7; return; }
+  for (int i = 0; i < n; i++) out[i] = 2 * x[i];
+}"""
+
+
+@either_stage
+def test_only_the_honest_doubling_is_left(tmp_path, final):
+    rank = Rank(tmp_path, doubling(c_solver(tmp_path, TWICE, range(3)), 100_000))
+    rank.backend.sample_us = 1000
+    assert rank.statuses(final=final) == ["ok", "wrong_result", "wrong_result"]
