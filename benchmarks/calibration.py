@@ -24,7 +24,7 @@ from warptune.tasks.builtins.gemm import gemm
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.platforms.cuda import backend, energy
 from warptune.tasks.platforms.cuda import timer as assumed
-from warptune.tasks.platforms.cuda.compare import THREADS
+from warptune.tasks.platforms.cuda.backend import THREADS
 from warptune.tasks.spec.dataset import make_dataset, reference_arguments
 
 LONG_GATE_US = 2000.0  # so that no figure depends on GATE_US being right

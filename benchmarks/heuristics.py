@@ -60,7 +60,7 @@ def leave_one_out(geometries, fractions, is_sparse):
         known = thinned(others, known, np.random.default_rng(row)) if is_sparse else known
         slowdowns = -np.log2(np.maximum(known, 2**-WORST_SLOWDOWN))
         solvers = np.zeros(len(choices), int)
-        sample = TrainingSet(Rule("", "", {}, "", []), others, list(geometry), choices, solvers, slowdowns)
+        sample = TrainingSet(Rule("", "", {}, "", []), others, list(geometry), choices.__getitem__, solvers, slowdowns)
         fit = Fit(sample)
         for name, rule in ({name: fit.rule(name) for name in METHODS} | {"chosen": fit_best([sample])[0][0]}).items():
             ranked = fractions[row, [rule.choices[place].config["column"] for place in rule.rank(geometry)]]

@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from warptune.orchestrator.model.options import Options
-from warptune.orchestrator.model.problem import DeviceOperation, Problem
-from warptune.orchestrator.model.sharding import parse_shard, share
+from warptune.orchestrator.model.problem import DeviceOperation, Problem, parse_shard, share
 from warptune.orchestrator.planning import resume
 from warptune.orchestrator.planning.resume import hints_for
 from warptune.orchestrator.scheduling.scheduler import Scheduler

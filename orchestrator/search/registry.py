@@ -7,17 +7,9 @@ from operator import index
 from pathlib import Path
 from typing import cast
 
+from warptune.orchestrator.search import protocol
 from warptune.orchestrator.search.baselines import Exhaustive, Random
 from warptune.orchestrator.search.guided.strategy import Guided
-from warptune.orchestrator.search.protocol import (
-    Candidate,
-    Forecasting,
-    Modelling,
-    Search,
-    SearchProblem,
-    Strategy,
-    StrategyFactory,
-)
 from warptune.orchestrator.search.sampling import can_list
 from warptune.tasks.core.errors import OptionError, SpecError, call_spec, suggest
 from warptune.tasks.spec.loading import run_file
@@ -25,35 +17,37 @@ from warptune.tasks.spec.loading import run_file
 CHEAP_CONFIGS = 200  # valid ones per geometry: a model would need a good part of them anyway
 
 
-def make_strategy(choice: str | StrategyFactory, search: Search, most_valid: int) -> Strategy:
+def make_strategy(
+    choice: str | protocol.StrategyFactory, search: protocol.Search, most_valid: int
+) -> protocol.Strategy:
     """Makes the chosen strategy. `most_valid` is about how many valid configs the geometry with the most has."""
     if not isinstance(choice, str):
         return _Supervised(choice, search)
     is_cheap = most_valid <= (search.budget or CHEAP_CONFIGS) and all(map(can_list, search.spaces))
     if choice == "auto" and is_cheap and not search.timed:
         choice = "exhaustive"
-    named: dict[str, StrategyFactory] = {"exhaustive": Exhaustive, "random": Random, "auto": Guided}
+    named: dict[str, protocol.StrategyFactory] = {"exhaustive": Exhaustive, "random": Random, "auto": Guided}
     return named[choice](search)
 
 
 class _Supervised:
     """A user's strategy, whose mistakes become messages."""
 
-    def __init__(self, factory: StrategyFactory, search: Search) -> None:
+    def __init__(self, factory: protocol.StrategyFactory, search: protocol.Search) -> None:
         strategy = call_spec("the strategy", factory, search)
         self._spaces, self._strategy = search.spaces, strategy
         if not all(callable(getattr(strategy, name, None)) for name in ("ask", "tell")):
             raise SpecError("a strategy needs the methods ask(problem, limit) and tell(problem, candidate, time_us).")
         # It is Modelling or Forecasting only if the user's is.
-        if isinstance(strategy, Modelling):
+        if isinstance(strategy, protocol.Modelling):
             self.next_job = partial(call_spec, "the strategy's next_job", strategy.next_job)
             self.job_done = partial(call_spec, "the strategy's job_done", strategy.job_done)
         elif hasattr(strategy, "next_job"):
             raise SpecError("a strategy that has next_job() needs job_done(result) too.")
-        if isinstance(strategy, Forecasting):
+        if isinstance(strategy, protocol.Forecasting):
             self.expected_gain = partial(call_spec, "the strategy's expected_gain", _as_gain, strategy)
 
-    def ask(self, problem: SearchProblem, limit: int) -> list[Candidate] | None:
+    def ask(self, problem: protocol.SearchProblem, limit: int) -> list[protocol.Candidate] | None:
         answer = call_spec("the strategy's ask", self._strategy.ask, problem, limit)
         if answer is None:
             return None
@@ -67,19 +61,21 @@ class _Supervised:
                 )
         return candidates
 
-    def tell(self, problem: SearchProblem, candidate: Candidate, time_us: float | None) -> None:
+    def tell(self, problem: protocol.SearchProblem, candidate: protocol.Candidate, time_us: float | None) -> None:
         call_spec("the strategy's tell", self._strategy.tell, problem, candidate, time_us)
 
 
-def _as_gain(strategy: Forecasting, problem: SearchProblem) -> float:
+def _as_gain(strategy: protocol.Forecasting, problem: protocol.SearchProblem) -> float:
     return float(strategy.expected_gain(problem))
 
 
-def _as_candidates(answer: Iterable[Candidate], limit: int) -> list[Candidate]:
-    return list(dict.fromkeys(Candidate(index(solver), index(config)) for solver, config in islice(answer, limit)))
+def _as_candidates(answer: Iterable[protocol.Candidate], limit: int) -> list[protocol.Candidate]:
+    return list(
+        dict.fromkeys(protocol.Candidate(index(solver), index(config)) for solver, config in islice(answer, limit))
+    )
 
 
-def load_strategy(choice: str | StrategyFactory) -> str | StrategyFactory:
+def load_strategy(choice: str | protocol.StrategyFactory) -> str | protocol.StrategyFactory:
     """Loads a user's strategy from FILE.py:NAME. Any other choice is returned as it is, for `Options` to judge."""
     if not isinstance(choice, str) or not (":" in choice or choice.endswith(".py")):
         return choice
@@ -94,4 +90,4 @@ def load_strategy(choice: str | StrategyFactory) -> str | StrategyFactory:
     if not callable(factory := vars(module).get(name)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise OptionError(f"--strategy: {file} has no class or function {name!r}. {suggest(name, own)}")
-    return cast(StrategyFactory, factory)
+    return cast(protocol.StrategyFactory, factory)

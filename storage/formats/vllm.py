@@ -12,15 +12,7 @@ from typing import Unpack
 
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.formats.filters import Filters, has_values, one_device, only
-from warptune.storage.publish.gate import (
-    Release,
-    hold_back,
-    is_rollback,
-    not_held_back,
-    read_present,
-    require_not_wrong_since,
-    selected,
-)
+from warptune.storage.publish import gate
 from warptune.storage.queries.diff import ChangeKind, diff
 from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.devices import parse_device
@@ -37,12 +29,12 @@ _NAMED_DTYPE = re.compile(r"float32|[a-z0-9]+_w[0-9]+a[0-9]+")
 _FEWEST, _MOST, _WIDEST_GAP = 1, 4096, 4  # of vLLM's own files' token counts, which at most double
 
 
-def prepare_vllm(db: PerfDb, path: str, *, force: bool = False, **filters: Unpack[Filters]) -> Release:
+def prepare_vllm(db: PerfDb, path: str, *, force: bool = False, **filters: Unpack[Filters]) -> gate.Release:
     """Prepares a release for vLLM. If `path` is a folder, the file gets the name that vLLM looks for."""
-    entries, tokens = _one_layer(db, selected(db, Selection(db), path, force=True)[0], filters)
-    entries, held_back = hold_back(entries, path, force)  # only this layer's
+    entries, tokens = _one_layer(db, gate.selected(db, Selection(db), path, force=True)[0], filters)
+    entries, held_back = gate.hold_back(entries, path, force)  # only this layer's
     if not force:
-        require_not_wrong_since(db, entries, path)
+        gate.require_not_wrong_since(db, entries, path)
     configs = _configs(db, entries, tokens, filters.get("solver"))
     name, is_folder = _file_name(db, entries[0]), path.endswith(os.sep) or os.path.isdir(path)
     if is_folder and name is None:
@@ -51,16 +43,16 @@ def prepare_vllm(db: PerfDb, path: str, *, force: bool = False, **filters: Unpac
             f"{entries[0].operation} has {', '.join(entries[0].geometry)}. Add them, or give the whole name with -o."
         )
     file = Path(path, name) if is_folder and name else Path(path)
-    changes = diff(read_present(file, force, lambda data: _as_entries(data, entries[0], tokens)), entries)
-    objections = tuple(change for change in not_held_back(changes, held_back) if change.kind == ChangeKind.REMOVED)
+    changes = diff(gate.read_present(file, force, lambda data: _as_entries(data, entries[0], tokens)), entries)
+    objections = tuple(change for change in gate.not_held_back(changes, held_back) if change.kind == ChangeKind.REMOVED)
     misnamed = [] if name in (None, file.name) else [f"vLLM finds it only as {name}. Give a folder with -o for that."]
-    return Release(
+    return gate.Release(
         path=file,
         data=(json.dumps(configs, indent=4) + "\n").encode(),
         entries=len(entries),
         diff=changes,
         objections=objections,
-        is_rollback=bool(objections) and is_rollback(db, changes, objections),
+        is_rollback=bool(objections) and gate.is_rollback(db, changes, objections),
         held_back=held_back,
         warnings=[*misnamed, *_gaps(list(configs))],
     )

@@ -3,7 +3,7 @@
 from warptune.storage.shapes.overrides import Assignments, Overrides
 from warptune.storage.shapes.ranges import parse_assignments, parse_shape
 from warptune.storage.shapes.reading import read_shapes
-from warptune.storage.shapes.shape import Shape, ShapeList, best_fits, combine
+from warptune.storage.shapes.source import Shape, ShapeList, best_fits, combine
 
 __all__ = [
     "Assignments",

@@ -1,11 +1,10 @@
-"""Reads the command lines that rocBLAS and hipBLASLt log. Both describe column-major products, as `gemm` does."""
+"""Reads the logs of rocBLAS, hipBLASLt and PyTorch's TunableOp. All describe column-major products, as `gemm` does."""
 
 import re
 from collections.abc import Iterator
 
 from warptune.storage.shapes.logs import DASH, GEMM, Call, Flags, SkippedLine, flags_of, has_line, read_log, whole
-from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import ShapeFile
+from warptune.storage.shapes.source import Shape, ShapeFile
 
 _PROGRAM = re.compile(r"(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?(?=\s)", re.IGNORECASE)
 _COMMAND = re.compile(
@@ -33,7 +32,26 @@ _TYPES = {
     "bf6_r": "float6_e3m2fn",
     "f4_r": "float4_e2m1fn",
 }
-MIXED_TYPES = "the matrices' types differ, and dtype is that of A"
+_MIXED_TYPES = "the matrices' types differ, and dtype is that of A"
+
+_TUNABLEOP_TYPES = {
+    "float": "float32",
+    "double": "float64",
+    "tf32": "tfloat32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "c10::complex<float>": "complex64",
+    "c10::complex<double>": "complex128",
+    **{f"Float8_{bits}": f"float8_{bits}" for bits in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")},
+}
+_SIGN = re.compile(r"TunableOp_\S{1,80}_[NT]{2}\b|Validator\W{1,5}PT_VERSION")
+_GAP = r"[\s\"',;|]"  # a spreadsheet may have saved it with other delimiters, or quotes
+_ROW = re.compile(
+    rf"\b(?:Scaled)?Gemm(?:AndBias|StridedBatched)?TunableOp_([\w:<>]{{1,80}})_([NT]{{2}}){_GAP}+"
+    r"([nt]{2})_([0-9]{1,18})_([0-9]{1,18})_([0-9]{1,18})(?:_B_([0-9]{1,18}))?"
+    rf"(?:_ld(?:_[0-9]+){{3}}(?:_\w+)?)?(?:{_GAP}|$)"
+)
+_A_TYPE = re.compile(f"({'|'.join(map(re.escape, _TUNABLEOP_TYPES))})(?:_(.+))?")
 
 
 def is_bench_log(text: str) -> bool:
@@ -78,7 +96,7 @@ def _call(flags: Flags, default_type: str, *, batched: bool) -> Call:
     dtype, *others = (_TYPES.get((name or "").lower()) for name in types)
     if dtype is None:
         raise SkippedLine(f"unknown type {(types[0] or '')[:20]!r}")
-    remarks = [MIXED_TYPES] if any(other != dtype for other in others) else []
+    remarks = [_MIXED_TYPES] if any(other != dtype for other in others) else []
     if dtype == "float32" and (flags.get("compute_type") in ("x", "xf32_r") or flags.get("math_mode") == "1"):
         dtype = "tfloat32"
     if dtype in ("float8_e4m3fn", "float8_e5m2"):
@@ -99,3 +117,30 @@ def _is_transposed(letter: str | None) -> bool:
     if letter is None or letter.upper() not in ("N", "T", "C"):
         raise SkippedLine("a transpose that is not N, T or C")
     return letter.upper() != "N"
+
+
+def is_tunableop(text: str) -> bool:
+    return has_line(_SIGN, text)
+
+
+def read_tunableop(source: ShapeFile) -> Iterator[Shape]:
+    """Reads the problems in TunableOp's files of results and of untuned calls."""
+    return read_log(source, "a TunableOp file of matrix products", GEMM, _tunableop_line)
+
+
+def _tunableop_line(text: str) -> list[Call]:
+    row = _ROW.search(text)
+    if not row:
+        raise SkippedLine("a validator" if "Validator" in text else "not the signatures of a matrix product")
+    if text.count("TunableOp_") > 1:
+        raise SkippedLine("several rows that have run into each other")
+    types, transposes, again, m, n, k, batch = row.groups()
+    if transposes.lower() != again or ("StridedBatched" in row[0]) != (batch is not None):
+        raise SkippedLine("signatures that contradict each other")
+    first = _A_TYPE.fullmatch(types)
+    if not first:
+        raise SkippedLine(f"unknown type {types!r}")
+    sizes = {"m": int(m), "n": int(n), "k": int(k), "batch": int(batch or 1)}
+    values = {**sizes, "a_t": again[0] == "t", "b_t": again[1] == "t"}
+    mixed = first[2] not in (None, f"{first[1]}_{first[1]}")
+    return [Call({**values, "dtype": _TUNABLEOP_TYPES[first[1]]}, [_MIXED_TYPES] if mixed else [])]

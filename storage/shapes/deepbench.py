@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 
 from warptune.storage.shapes.logs import CONV, GEMM, Call, SkippedLine, has_line, read_log
-from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import ShapeFile
+from warptune.storage.shapes.source import Shape, ShapeFile
 
 _TUPLE = re.compile(r"make_tuple\s*\(([^()\n]{0,400})\)")
 _VALUE = re.compile(r"[0-9]{1,18}|true|false")

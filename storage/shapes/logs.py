@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import ShapeFile
+from warptune.storage.shapes.source import Shape, ShapeFile
 from warptune.tasks.core.errors import ShapesError
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.core.values import Scalar

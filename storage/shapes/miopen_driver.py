@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from warptune.storage.shapes.logs import CONV, DASH, Call, Flags, SkippedLine, flags_of, has_line, read_log, whole
-from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import ShapeFile
+from warptune.storage.shapes.source import Shape, ShapeFile
 
 _PROGRAM = re.compile(r"MIOpenDriver(?:\.exe)?[\"']?(?=\s)", re.IGNORECASE)
 _SIZE_FLAG = rf"{DASH}+(?:[nHW]|batchsize|in_[hw])\s+[0-9$]"

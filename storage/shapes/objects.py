@@ -4,8 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 
-from warptune.storage.shapes.shape import WEIGHT, Shape
-from warptune.storage.shapes.source import ShapeFile, as_weight
+from warptune.storage.shapes.source import WEIGHT, Shape, ShapeFile, as_weight
 from warptune.tasks.core.errors import ShapesError
 
 _START = re.compile(r'(?:[^\S\n]*+(?:(?:#|//).*+)?+\n)*+\s*+(?:\{|\[\s*+(?:[\[\]{"0-9/]|\Z))')

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from warptune.storage.shapes.shape import WEIGHT, ShapeList
+from warptune.storage.shapes.source import WEIGHT, ShapeList
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.fields import Field
 

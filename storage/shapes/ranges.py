@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from warptune.storage.shapes.shape import Shape
+from warptune.storage.shapes.source import Shape
 from warptune.tasks.core.errors import ShapesError
 from warptune.tasks.core.fields import Field, make_geometry
 

@@ -4,15 +4,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from warptune.storage.shapes.blas import is_bench_log, read_bench_log
+from warptune.storage.shapes.blas import is_bench_log, is_tunableop, read_bench_log, read_tunableop
 from warptune.storage.shapes.deepbench import is_deepbench_header, read_deepbench_header
 from warptune.storage.shapes.miopen_driver import is_driver_log, read_driver_log
 from warptune.storage.shapes.objects import is_json, read_objects
 from warptune.storage.shapes.overrides import Overrides
-from warptune.storage.shapes.shape import Shape, ShapeList, combine
-from warptune.storage.shapes.source import ShapeFile
+from warptune.storage.shapes.source import Shape, ShapeFile, ShapeList, combine
 from warptune.storage.shapes.table import read_table
-from warptune.storage.shapes.tunableop import is_tunableop, read_tunableop
 from warptune.tasks.core.errors import ShapesError
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.text import read_text

@@ -1,4 +1,4 @@
-"""What every reader of a shape file is given, and the rules that they share for names, numbers and weights."""
+"""What every reader of a shape file is given and gives back, and their shared rules for names, numbers and weights."""
 
 import difflib
 import re
@@ -6,10 +6,14 @@ import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any, TypeVar
 
-from warptune.storage.shapes.shape import WEIGHT, Shape
 from warptune.tasks.core.errors import ShapesError
 from warptune.tasks.core.fields import Field, make_geometry
+from warptune.tasks.core.values import Scalar
+
+WEIGHT = "weight"
+K = TypeVar("K")
 
 _MAX_WEIGHT = 1e18
 _LINES_LISTED = 5
@@ -19,6 +23,43 @@ _ONE_GROUP = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])([0-9]{3})")
 _GROUPED = re.compile(r"([+-]?[1-9][0-9]{0,2}([.,'\u2019_\s])[0-9]{3}(?:\2[0-9]{3})*)(?:(?!\2)[.,]([0-9]+))?")
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?")
 _ROUNDED = re.compile(r"[+-]?[1-9][.,]([0-9]+)E\+([0-9]{2})")
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """A geometry, and its weight in the workload."""
+
+    geometry: dict[str, Scalar]
+    weight: int | float = 1  # how often it occurs
+
+    def to_json(self) -> dict[str, Any]:
+        return {"geometry": dict(self.geometry), "weight": self.weight}
+
+
+@dataclass(frozen=True, slots=True)
+class ShapeList:
+    """The shapes that a file yields, and notes on its other lines."""
+
+    shapes: list[Shape]  # in the order first seen
+    notes: list[str]  # what was skipped, and why
+    ignored: frozenset[str] = frozenset()  # columns and keys that are no field
+    renamed: frozenset[str] = frozenset()  # those that `--column` named
+
+
+def best_fits(found: Mapping[K, ShapeList]) -> dict[K, ShapeList]:
+    """Of several operations' readings of one file, those that no other improves on by ignoring fewer columns."""
+    return {key: one for key, one in found.items() if not any(other.ignored < one.ignored for other in found.values())}
+
+
+def combine(lists: Iterable[Iterable[Shape]]) -> list[Shape]:
+    """Each geometry once, in the order first seen, with the sum of its weights."""
+    combined: dict[frozenset[tuple[str, Scalar]], Shape] = {}
+    for shapes in lists:
+        for shape in shapes:
+            key = frozenset(shape.geometry.items())
+            seen = combined.get(key)
+            combined[key] = Shape(seen.geometry, seen.weight + shape.weight) if seen else shape
+    return list(combined.values())
 
 
 @dataclass(slots=True)

@@ -5,8 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from warptune.storage.shapes.shape import Shape
-from warptune.storage.shapes.source import ShapeFile
+from warptune.storage.shapes.source import Shape, ShapeFile
 from warptune.tasks.core.errors import ShapesError
 
 _DELIMITERS = ",\t;| "

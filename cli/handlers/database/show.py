@@ -1,24 +1,38 @@
-"""Runs `show`."""
+"""Runs `show`, which prints tables, JSON or CSV."""
 
-from collections.abc import Iterable, Iterator
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
 from warptune.cli.terminal.layout import INDENT, styled
 from warptune.cli.terminal.output import Output, warn, warn_of
-from warptune.cli.terminal.text import MISSING, choice, count, microjoules, microseconds, short_geometry
-from warptune.cli.views import entries, spreadsheet
+from warptune.cli.terminal.text import MISSING, choice, count, microjoules, microseconds, printable, short_geometry
+from warptune.cli.views import entries
 from warptune.cli.views.filters import Filter, Query, opened
 from warptune.storage.db.schema import RUNS, TRIALS, WRONG
 from warptune.storage.queries.marks import mark_notes
 from warptune.storage.queries.selection import Operations, Selection, current_operations, is_stale
 from warptune.tasks.core.records import CacheMode, Trial
-from warptune.tasks.core.values import from_key
+from warptune.tasks.core.values import as_text, from_key
 
 _DETAIL_LINES = 5
 _NAMES = [field.name for field in fields(Trial)]
 _values = lru_cache(maxsize=4096)(from_key)
+
+ENTRY_COLUMNS = (
+    *("operation", "device", "geometry", "solver", "config", "time_us", "default_time_us", "noise", "ties"),
+    *("confirmed", "checked", "cache", "build", "objective", "energy_uj", "default_energy_uj", "error", "marks"),
+)
+TRIAL_COLUMNS = (
+    *("operation", "device", "geometry", "solver", "config", "status", "time_us", "rank", "host", "stale"),
+    *("checked", "cache", "build", "run", "seq", "objective", "energy_uj", "detail"),
+    *("registers", "spill_bytes", "shared_bytes", "error"),
+)
+# With their full-width forms. In many languages, a spreadsheet starts a new cell at a semicolon.
+_FORMULA = re.compile('(^|;)(?=[ "]*[-=+@\uff1d\uff0b\uff0d\uff20])')
 
 
 def show_selected(query: Query, format: str) -> None:
@@ -31,7 +45,7 @@ def show_selected(query: Query, format: str) -> None:
             output.array(entry.to_json() for entry in selected)
         elif format == "csv":
             names = list(dict.fromkeys(field for entry in selected for field in entry.geometry))
-            output.lines(spreadsheet.lines((entry.to_json() for entry in selected), spreadsheet.ENTRY_COLUMNS, names))
+            output.lines(csv_lines((entry.to_json() for entry in selected), ENTRY_COLUMNS, names))
         else:
             output.lines(entries.selected(selected, selection.fields, output.width if output.is_terminal else None))
         warn_of(mark_notes(selected), "note")
@@ -65,7 +79,7 @@ def show_trials(query: Query, format: str) -> None:
         if format == "json":
             output.array(documents)
         elif format == "csv":
-            output.lines(spreadsheet.lines(documents, spreadsheet.TRIAL_COLUMNS, list(wanted.fields)))
+            output.lines(csv_lines(documents, TRIAL_COLUMNS, list(wanted.fields)))
         else:
             output.lines(_trial_lines(found, operations))
         db.report_lost((RUNS, WRONG, TRIALS))
@@ -114,3 +128,24 @@ def _resources(trial: Trial) -> str:
 
 def _is_stale(trial: Trial, operations: Operations) -> bool:
     return is_stale(operations, trial.operation, trial.device, trial.solver, trial.build, trial.checked)
+
+
+def csv_lines(documents: Iterable[Mapping[str, Any]], columns: Sequence[str], fields: Sequence[str]) -> Iterator[str]:
+    """Yields CSV that is safe in a spreadsheet: `columns` of each document, then the geometry's `fields`."""
+    yield _csv_line([*columns, *(f"geometry.{name}" if name in columns else name for name in fields)])
+    for document in documents:
+        yield _csv_line([*(document[name] for name in columns), *map(document["geometry"].get, fields)])
+
+
+def _csv_line(values: Iterable[object]) -> str:
+    return ",".join(map(_csv_cell, values))
+
+
+def _csv_cell(value: object) -> str:
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return ""
+    if isinstance(value, int | float):
+        return str(value).lower()
+    text = printable(as_text(value) if isinstance(value, dict) else str(value))
+    text = _FORMULA.sub(r"\1'", text)
+    return '"' + text.replace('"', '""') + '"' if any(char in text for char in '",; ') else text

@@ -3,7 +3,7 @@
 A slowdown is log2 of a config's time over the geometry's best, and NaN where the config was not measured.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -32,12 +32,12 @@ _DIVISORS = (2, 4, 8, 16, 32, 64, 128)
 
 
 class TrainingSet(NamedTuple):
-    """One category's slowdowns: a row for each geometry, and a column for each of `choices`."""
+    """One category's slowdowns: a row for each geometry, and a column for each config."""
 
     blank: Rule  # says what the rules are for
     geometries: Sequence[Mapping[str, Scalar]]
     axes: Sequence[str]
-    choices: Sequence[Choice]
+    choice: Callable[[int], Choice]  # of a column: only the few that a rule keeps are decoded
     solvers: np.ndarray  # a number for the solver of each choice
     slowdowns: np.ndarray
 
@@ -72,7 +72,7 @@ class Fit:
 
     def rule(self, method: str) -> Rule:
         sample = self._sample
-        rule = sample.blank._replace(method=method, choices=[sample.choices[column] for column in self.columns])
+        rule = sample.blank._replace(method=method, choices=[sample.choice(column) for column in self.columns])
         if method == "single":
             return rule._replace(tree=leaf(self._lost))
         if method == "tree":

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,17 +116,8 @@ def _folds(samples: Sequence[TrainingSet], most: int) -> Iterator[tuple[Training
                 yield sample, rows
 
 
-class _Choices(Sequence[Choice]):
-    """A lazy list of choices, which decodes only the few configs that a rule keeps."""
-
-    def __init__(self, times: TimeMatrix, columns: np.ndarray) -> None:
-        self._times, self._columns = times, columns
-
-    def __getitem__(self, position: Any) -> Any:
-        return self._times.choice(self._columns[position])
-
-    def __len__(self) -> int:
-        return len(self._columns)
+def _choice_among(times: TimeMatrix, columns: np.ndarray, position: int) -> Choice:
+    return times.choice(columns[position])
 
 
 def _samples(times: TimeMatrix) -> Iterator[TrainingSet]:
@@ -158,7 +150,7 @@ def _samples(times: TimeMatrix) -> Iterator[TrainingSet]:
             if name in record.conditional
         }
         blank = blank._replace(ranges={name: ends for name, some in ran.items() if (ends := _ranges(some, own, axes))})
-        yield TrainingSet(blank, own, axes, _Choices(times, columns), solvers[columns], matrix)
+        yield TrainingSet(blank, own, axes, partial(_choice_among, times, columns), solvers[columns], matrix)
 
 
 def _ranges(some: Sequence[Any], every: Sequence[Any], axes: Sequence[str]) -> dict[str, list[Any]]:

@@ -1,7 +1,8 @@
-"""The back end for an NVIDIA GPU: device 0 of CUDA_VISIBLE_DEVICES. Importing this does not import CuPy."""
+"""The back ends for an NVIDIA GPU: device 0 of CUDA_VISIBLE_DEVICES. Importing this does not import CuPy."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,41 @@ import numpy.typing as npt
 
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import SetupError, describe_exception
-from warptune.tasks.platforms.cuda.compare import THREADS, Comparer
+from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cuda.context import Context, Module
 from warptune.tasks.platforms.cuda.driver import libcuda
-from warptune.tasks.platforms.cuda.driver.devices import cuda_devices, gpu_slot, require_cuda
+from warptune.tasks.platforms.cuda.driver.devices import cuda_devices, gpu_slot, require_cuda, require_driver
 from warptune.tasks.platforms.cuda.driver.nvml import Monitor
 from warptune.tasks.platforms.cuda.energy import CudaEnergyMeter
 from warptune.tasks.platforms.cuda.kernels import CompiledKernel, PythonKernel
 from warptune.tasks.platforms.cuda.timer import MAX_REPEATS, RACE_MARGIN, SAMPLE_US, Timer
-from warptune.tasks.runner.backend import Bytes, Comparison, DeviceArray, EnergyMeter, Kernel, Telemetry
+from warptune.tasks.runner.backend import Backend, Bytes, Comparison, DeviceArray, EnergyMeter, Kernel, Telemetry
+from warptune.tasks.spec.command import Command
+from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Launch
 
 _SHARE_FOR_ARRAYS = 0.8  # the rest is for modules, libraries' workspaces and the reference's temporaries
 _NEARLY_ALL, _FREEING_S = 0.95, 20.0  # of a dead process's memory, and how long the driver may take to free it
 _FLUSH_TIMES_L2 = 3  # replacement is not strictly oldest-first, so once over is not enough
+
+THREADS = 256
+_BYTES_PER_BLOCK = THREADS * 64
+_BLOCKS_PER_SM = 16
+_DTYPES = ("uint8", "float16", "bfloat16", "float32", "float64")  # in the order of `Type` in cuda_helpers.cu
+
+# The same layout as `Comparison` in cuda_helpers.cu.
+ROW = np.dtype(
+    [
+        ("got", np.uint64),
+        ("expected", np.uint64),
+        ("shifts", np.uint64),
+        ("count", np.uint64),
+        ("rtol", np.float64),
+        ("atol", np.float64),
+        ("type", np.uint32),
+        ("end_block", np.uint32),
+    ]
+)
 
 
 class CudaBackend:
@@ -131,3 +153,75 @@ class CudaBackend:
             if capacity >= _NEARLY_ALL * former_bytes or time.monotonic() > deadline:
                 return capacity
             time.sleep(0.05)
+
+
+class GpuProgramBackend(CpuBackend):
+    """For a GPU that only outside programs use: arrays stay on the host, so a program has the whole GPU."""
+
+    race_margin = RACE_MARGIN
+
+    def __init__(self, scratch: Path, neighbours: int) -> None:
+        require_driver()
+        super().__init__(scratch, neighbours)
+        self.device, self.slot = cuda_devices()[0], gpu_slot()
+        self._monitor = Monitor(libcuda.bus_id(0), has_context=False)
+
+    def telemetry(self) -> Telemetry:
+        return self._monitor.telemetry()
+
+    def warnings(self) -> list[str]:
+        return self._monitor.warnings()
+
+
+def gpu_backend(
+    operations: Iterable[Operation], solvers: Iterable[str], scratch: Path, neighbours: int, former_bytes: int
+) -> Backend:
+    """Picks the back end for the chosen `solvers`; none means all. See `CudaBackend` for `former_bytes`."""
+    names = set(solvers)
+    needs_context = any(
+        operation.gpu_reference or not isinstance(solver, Command)
+        for operation in operations
+        for solver in operation.solvers
+        if solver.runs_on("cuda") and (not names or solver.name in names)
+    )
+    return CudaBackend(former_bytes) if needs_context else GpuProgramBackend(scratch, neighbours)
+
+
+class Comparer:
+    """All of a trial's comparisons, in one launch and one small read-back."""
+
+    def __init__(self, context: Context, comparisons: Sequence[Comparison], sm_count: int) -> None:
+        self._context = context
+        self._comparisons = tuple(comparisons)  # keeps the arrays alive: the table has only their addresses
+        self._kernel = context.helpers.function("compare")
+        self._blocks = self._stamp = 0
+        rows = []
+        for c in comparisons:
+            _require_comparable(c)
+            self._blocks += min(-(-c.got.nbytes // _BYTES_PER_BLOCK), _BLOCKS_PER_SM * sm_count)
+            kind = _DTYPES.index(c.got.dtype.name)
+            addresses = (c.got.data.ptr, c.expected.data.ptr, 0 if c.shifts is None else c.shifts.data.ptr)
+            rows.append((*addresses, c.got.size, c.rtol, c.atol, kind, self._blocks))
+        self._table = context.upload(np.array(rows, ROW).view(np.uint8))
+        self._flags = context.upload(np.zeros(len(rows), np.uint64).view(np.uint8))
+
+    def __call__(self) -> list[int]:
+        stream = self._context.stream
+        with self._context.errors():
+            if not self._blocks:
+                stream.synchronize()
+                return []
+            self._stamp += 1
+            self._kernel((self._blocks,), (THREADS,), (self._table, self._flags, np.uint64(self._stamp)), 0, stream)
+            flags = self._flags.get(stream).view(np.uint64).tolist()
+        return [index for index, flag in enumerate(flags) if flag == self._stamp]
+
+
+def _require_comparable(comparison: Comparison) -> None:
+    got, expected = comparison.got, comparison.expected
+    dense = got.flags.c_contiguous and expected.flags.c_contiguous
+    if not dense or got.dtype.name not in _DTYPES or (got.dtype, got.size) != (expected.dtype, expected.size):
+        raise ValueError(
+            f"cannot compare {got.size} {got.dtype} with {expected.size} {expected.dtype}: "
+            "both must be contiguous, and the same number of bytes or floats"
+        )

@@ -33,7 +33,7 @@ class CudaPlatform(Platform):
 
     compiler = Lazy(f"{__package__}.compiler.resources:COMPILER")
     binding = Lazy(f"{__package__}.binding")
-    open_backend = Lazy(f"{__package__}.programs:gpu_backend")
+    open_backend = Lazy(f"{__package__}.backend:gpu_backend")
     check = Lazy(f"{__package__}.doctor:check")
     require = Lazy(f"{__package__}.driver.devices:require_cuda")
 

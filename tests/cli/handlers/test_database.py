@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run, wrong
-from warptune.cli.views import spreadsheet
+from warptune.cli.handlers.database import show as show_handler
 from warptune.cli.views.filters import Filter, Query
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.formats.registry import FORMATS
@@ -225,7 +225,7 @@ def test_trials_show_what_their_binaries_take(warptune, tmp_path):
 )
 @pytest.mark.parametrize("delimiter", ",;")
 def test_users_text_never_becomes_a_formula(text, delimiter):
-    lines = spreadsheet.lines([{"solver": text, "geometry": {text: text, "n": -1}}], ["solver"], [text, "n"])
+    lines = show_handler.csv_lines([{"solver": text, "geometry": {text: text, "n": -1}}], ["solver"], [text, "n"])
 
     header, row = csv.reader(lines, delimiter=delimiter)
 
