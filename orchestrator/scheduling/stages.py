@@ -15,6 +15,7 @@ from warptune.orchestrator.scheduling.state import Phase, SearchState, Task
 from warptune.orchestrator.scheduling.window import Window
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.core.errors import SpecError
+from warptune.tasks.core.records import SHARED_CORE, SHARED_WITH_COMPILERS
 from warptune.tasks.runner.messages import GeometryFailure, Outcome
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED
 
@@ -111,6 +112,8 @@ class Stages:
                 self._pipeline.overturn(batch.tasks[outcome.job], rank.sign(outcome))
             return
         final = finals.decide(batch.state, {batch.tasks[one.job].candidate: one for one in outcomes})
+        if rank.shares_cores and self._pipeline.compilers and any(b.is_compiled for b in batch.state.device_op.builds):
+            final = replace(final, throttle=final.throttle.replace(SHARED_CORE, SHARED_WITH_COMPILERS))
         self._outbox.append(replace(final, rank=rank.number, host=rank.info.host))
         rank.finals += 1
         batch.state.accept_final(final)

@@ -44,6 +44,7 @@ class Telemetry:
     clock_mhz: int | None = None
     temperature_c: int | None = None
     throttle: tuple[str, ...] = ()  # reasons for which the clock is being held down now
+    waited_s: float = 0.0  # for a core that another program had, since the previous reading
 
 
 class Kernel(Protocol):

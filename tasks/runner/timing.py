@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from warptune.tasks.core.records import HOST_BOUND, Status
+from warptune.tasks.core.records import HOST_BOUND, SHARED_CORE, Status
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.backend import Backend, EnergyMeter, Kernel, LaunchError, Step, Telemetry
 from warptune.tasks.runner.messages import RESTART_COST_S, TOO_SLOW_FACTOR, Outcome, RunnerSettings
@@ -21,6 +21,9 @@ _RETAKES = 3
 _TOO_SHORT = 2  # a sample is taken again if it should have had over this many times the calls
 _TOO_LONG = 100
 _THROTTLE_PAUSE_S = 0.05
+_FIRST_CREDIT_S, _REPEATS_SHARE = 0.05, 0.05  # repeats on a shared core may take this long, plus this share of the time
+_RECENT_S = 0.1  # many time slices
+_LASTING_SHARE = 0.25  # one busy program takes half of a core
 
 
 class WrongResultError(Exception):
@@ -43,17 +46,46 @@ class ThrottleMonitor:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._vain_repeats = 0
+        self._read_at = time.perf_counter()
+        self._waited_s = 0.0
+        self._recent_share = 0.0  # of the time, lost to other programs
+        self._credit_s = _FIRST_CREDIT_S  # for repeats on a shared core
+        self._is_repeating = False
         self.latest = Telemetry()
 
     def should_repeat(self) -> bool:
-        self.latest = self._backend.telemetry()
+        self._read()
         if not self.latest.throttle:
             self._vain_repeats = 0
-        elif self._vain_repeats < _RETAKES:
-            self._vain_repeats += 1
+        # Waiting lets a card cool, but frees no core.
+        is_shared = SHARED_CORE in self.latest.throttle
+        may_repeat = self._vain_repeats < _RETAKES and (self._credit_s > 0 or not is_shared)
+        self._is_repeating = bool(self.latest.throttle) and may_repeat
+        self._vain_repeats += self._is_repeating
+        if self._is_repeating and not is_shared:
             time.sleep(_THROTTLE_PAUSE_S * self._vain_repeats)
-            return True
-        return False
+        return self._is_repeating
+
+    def start(self) -> tuple[float, float]:
+        """The start of a trial or final, for `lasting`."""
+        return self._read_at, self._waited_s
+
+    def lasting(self, start: tuple[float, float]) -> list[str]:
+        """The reasons that repeats did not cure. A shared core is judged over time: programs take turns at it."""
+        seconds, waited_s = self._read_at - start[0], self._waited_s - start[1]
+        if seconds > _RECENT_S and waited_s > _LASTING_SHARE * seconds:
+            is_shared = True
+        else:
+            is_shared = self._recent_share > _LASTING_SHARE and waited_s > _LASTING_SHARE / 2 * seconds
+        return [reason for reason in self.latest.throttle if reason != SHARED_CORE] + [SHARED_CORE] * is_shared
+
+    def _read(self) -> None:
+        self.latest, now = self._backend.telemetry(), time.perf_counter()
+        seconds, self._read_at = now - self._read_at, now
+        self._waited_s += self.latest.waited_s
+        weight = -math.expm1(-seconds / _RECENT_S)
+        self._recent_share += weight * (self.latest.waited_s / seconds - self._recent_share)
+        self._credit_s += seconds * (_REPEATS_SHARE - self._is_repeating)
 
 
 class KernelSampler:
@@ -70,6 +102,7 @@ class KernelSampler:
         self._bind, self._kernel, self.arena = bind, bind(arena), arena
         self._settings, self._watchdog = settings, watchdog
         self._backend, self._throttle = arena.backend, throttle
+        self._start = throttle.start()
         self._limit_s, self._first_call_s = settings.timeout_s, 0.0
         self._calls, self._kernel_us = 0, 0.0
         self._call_us = math.inf  # the fastest seen
@@ -207,7 +240,7 @@ class KernelSampler:
             kernel_s=self._kernel_us / 1e6,
             clock_mhz=telemetry.clock_mhz,
             temperature_c=telemetry.temperature_c,
-            throttle=",".join(telemetry.throttle),
+            throttle=",".join(self._throttle.lasting(self._start)),
             energy_uj=statistics.median(self.samples_uj) if self.samples_uj else None,
             samples_uj=tuple(self.samples_uj),
         )

@@ -245,7 +245,7 @@ def test_a_resaved_file_loads_the_same(file, save):
     ("spoil", "message"),
     [
         (lambda text: text[:-20], "not JSON"),
-        (lambda text: text.replace("null},\n", "null},\n=======\n"), "not JSON"),
+        (lambda text: text.replace("},\n", "},\n=======\n"), "not JSON"),
         (
             lambda text: (
                 text.replace('"n": 1000}', '"n": 100}').replace("1.0", "2.0", 1).replace('"ties": 0', '"ties": 1', 1)

@@ -18,6 +18,7 @@ from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.core.host import largest_cache_bytes, usable_memory_bytes
 from warptune.tasks.platforms.cpu.c import build_timer
+from warptune.tasks.platforms.cpu.contention import ContentionMonitor
 from warptune.tasks.runner.backend import Bytes, Comparison, CorruptedError, Kernel, LaunchError, Step, Telemetry
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.spec.tolerance import Array, floats_match
@@ -45,6 +46,7 @@ class CpuBackend:
         self.capacity_bytes = usable_memory_bytes() // (2 * neighbours)
         self._scratch = scratch
         self._loaded = 0
+        self._contention = ContentionMonitor()
         self._timers: dict[tuple[str, ...], Any] = {}
         self._rounding = ctypes.create_string_buffer(256)  # a fenv_t
         _libc.fegetenv(self._rounding)
@@ -142,7 +144,7 @@ class CpuBackend:
         raise SetupError("energy is read from NVIDIA GPUs, and this is a CPU. Tune it for time.")
 
     def telemetry(self) -> Telemetry:
-        return Telemetry()
+        return self._contention.telemetry()
 
     def warnings(self) -> list[str]:
         return []

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import warptune as wt
-from support.perfdb_records import write_run
+from support.perfdb_records import end, write_run
 from support.simulated import FAST, Cluster, Toy, operation
 from warptune.cli.handlers.database import diff as diff_view
 from warptune.cli.views import entries as entries_view
@@ -47,7 +47,9 @@ def tune(path, shapes=(1,), waste=1.0, **options):
     cluster = Cluster(world, shapes, db=PerfDb.create(path), **options)
     cluster.add_rank(FAST)
     cluster.run()
-    write_run(path, Run(state="started", operations=(cluster.scheduler.plans[0].device_op.record,)), *cluster.stored)
+    write_run(
+        path, Run(state="started", operations=(cluster.scheduler.plans[0].device_op.record,)), *cluster.stored, end()
+    )
     return cluster
 
 
