@@ -1,5 +1,6 @@
 """One trial in this very process, with no Ray, cache, deadline or perf-db: for a debugger or a profiler."""
 
+import math
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -40,7 +41,7 @@ class ForegroundTrial:
     def compile(self) -> Compiled:
         return compile_once(self._job()) if self.build.is_compiled else Compiled(b"")
 
-    def measure(self, binary: bytes) -> Outcome:
+    def measure(self, binary: bytes, note: Callable[[str], None]) -> Outcome:
         """Checks and times the config as a rank would."""
         build, g, device_op = self.build, self.problem.g, self.problem.device_op
         launches, workspace = build.launches(g, self.config), build.workspace_bytes(g, self.config)
@@ -49,7 +50,7 @@ class ForegroundTrial:
             return Outcome(0, Status.LAUNCH_ERROR, detail=why)
         job = Job(0, build.name, build.space.config(self.config), "binary", launches, True, workspace)
         batch = Batch(problem=0, operation=device_op.operation.name, geometry=vars(g), jobs=(job,), gang=self._gang())
-        settings = RunnerSettings(timeout_s=self.options.timeout_s, cold=self.options.cold)
+        settings = RunnerSettings(timeout_s=self.options.timeout_s, cold=self.options.cold, max_error=math.inf)
         fetch = partial(make_dataset, device_op.operation, g, with_reference=needs_host_reference(device_op))
         with scratch_folder() as folder:
             operations = {device_op.operation.name: device_op.operation}
@@ -59,6 +60,8 @@ class ForegroundTrial:
                 reports = list(bench.run(batch, {job.binary: binary}, fetch))
             except CorruptedError as error:
                 return Outcome(job.id, Status.CRASHED, detail=str(error))
+        for text in (text for report in reports for text in report.notes):
+            note(text)
         if failure := reports[-1].failure:
             raise (SpecError if failure.bad_spec else SetupError)(f"{self.problem.text}: {failure.reason}")
         return next(outcome for report in reports for outcome in report.outcomes)

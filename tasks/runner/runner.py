@@ -67,6 +67,7 @@ class Runner:
         self._modules: dict[str, object] = {}
         self._archives: dict[str, Path] = {}
         self._warnings: list[str] = []  # for the next report
+        self._notes: dict[str, None] = {}  # likewise
         self._gang: tuple[DeviceSlot, ...] = ()
         self._has_room = True  # for all datasets of the batch's geometry at once
         self._meter: EnergyMeter | None = None
@@ -109,10 +110,15 @@ class Runner:
         operation, g = self._operations[batch.operation], Values(batch.geometry)
         workspaces = sum({job.workspace or 0 for job in batch.jobs})
 
-        def inputs(seed: int) -> Arena:
-            with self._watchdog.outside_job():
-                return self._arenas.get(batch.problem, seed, operation, g, partial(fetch, seed), workspaces)
+        def dataset(seed: int) -> Dataset:
+            return fetch(seed) if seed >= 0 else fetch(RECHECK_SEED).further[~seed]
 
+        def inputs(seed: int) -> Arena:
+            """The arena of a seed; `~n` stands for the operation's `check_arguments[n]`."""
+            with self._watchdog.outside_job():
+                return self._arenas.get(batch.problem, seed, operation, g, partial(dataset, seed), workspaces)
+
+        self._notes |= dict.fromkeys(inputs(SEARCH_SEED).dataset.notes)
         self._has_room = self._arenas.has_room_for_several(inputs(SEARCH_SEED), workspaces)
         self._end_section("setup")
         yield None
@@ -120,9 +126,10 @@ class Runner:
             yield from self._final(batch, inputs)
             return
         leader_us = batch.leader_us
+        max_error = math.inf if self._settings.max_error is None else self._settings.max_error
         for job in batch.jobs:
             outcome = self._trial(job, inputs, leader_us)
-            if outcome.time_us is not None:
+            if outcome.time_us is not None and (outcome.error or 0) <= max_error:
                 leader_us = min(outcome.time_us, leader_us or outcome.time_us)
             self._cool_down()
             yield outcome
@@ -132,6 +139,7 @@ class Runner:
         arena.free_workspaces(keep=job.workspace)
         try:
             sampler = self._checked(job, arena, leader_us)
+            accuracy = {} if self._settings.max_error is None else self._accuracy(arena)
             self._end_section("check")
             sampler.race(None if job.baseline else leader_us)
             self._take_energy(sampler)
@@ -139,7 +147,7 @@ class Runner:
             reject(arena.find_damage(), _AGAIN + "it ")
             if isinstance(sampler, KernelSampler) and (self._meter or sampler.time_us < (leader_us or math.inf)):
                 self._confirm_lead(sampler, inputs, math.inf if self._meter else leader_us or math.inf)
-            return self._outcome(job, sampler)
+            return self._outcome(job, sampler)._replace(reference_fault=arena.dataset.reference_fault, **accuracy)
         except _FAILURES as error:
             return self._failed(job, inputs(SEARCH_SEED), error)
         finally:
@@ -160,6 +168,7 @@ class Runner:
         jobs = {job.id: job for job in batch.jobs}
         samplers: dict[int, Sampler] = {}
         failures: list[Outcome] = []
+        accuracies: dict[int, dict[str, Any]] = {}
 
         def attempt(job_id: int, seed: int, step: Callable[[Job, Arena], object]) -> None:
             arena = inputs(seed)
@@ -173,6 +182,7 @@ class Runner:
 
         def enter(job: Job, arena: Arena) -> None:
             samplers[job.id] = self._checked(job, arena, None)
+            accuracies[job.id] = self._accuracy(arena)
 
         def sample(job: Job, arena: Arena) -> None:
             samplers[job.id].use(arena)
@@ -186,6 +196,7 @@ class Runner:
                 rivals = (other for other in samplers.values() if isinstance(other, KernelSampler))
                 self._audit(sampler, matters=sampler.time_us <= _MAY_WIN * min(other.time_us for other in rivals))
 
+        fault = inputs(SEARCH_SEED).dataset.reference_fault
         for job_id in jobs:
             attempt(job_id, SEARCH_SEED, enter)
             yield None
@@ -199,9 +210,23 @@ class Runner:
         for job_id in list(samplers):
             attempt(job_id, RECHECK_SEED, lambda job, arena: self._checked(job, arena, None, _ON_FRESH_INPUTS))
             yield None
+        fresh = inputs(RECHECK_SEED).dataset
+        self._notes |= dict.fromkeys(fresh.notes if fresh.reference_fault else ())
+        fault = fault or fresh.reference_fault
+        for number, further in enumerate(fresh.further):
+            for job_id in list(samplers):
+                attempt(job_id, ~number, partial(self._checked, leader_us=None, when=f"on {further.maker}, "))
+                yield None
         self._arenas.release([batch.problem])
         yield from failures
-        yield from (self._outcome(jobs[job_id], sampler) for job_id, sampler in samplers.items())
+        for job_id, sampler in samplers.items():
+            yield self._outcome(jobs[job_id], sampler)._replace(reference_fault=fault, **accuracies[job_id])
+
+    def _accuracy(self, arena: Arena) -> dict[str, Any]:
+        """The fields of an `Outcome` for the result that has just been checked."""
+        if arena.operation.check:
+            return {}
+        return arena.dataset.accuracy(arena.download, whole=self._settings.max_error is not None)._asdict()
 
     def _audit(self, sampler: KernelSampler, matters: bool) -> None:
         """Tests what checked samples cannot show. Costly unseen inputs are made only if its time `matters`."""
@@ -319,7 +344,8 @@ class Runner:
             warnings += self._backend.warnings()
             self._warned_at = time.monotonic()
         sections, self._sections = self._sections, defaultdict(float)
-        return Report(outcomes=tuple(outcomes), sections=dict(sections), warnings=tuple(warnings))
+        notes, self._notes = tuple(self._notes), {}
+        return Report(outcomes=tuple(outcomes), notes=notes, sections=dict(sections), warnings=tuple(warnings))
 
 
 def _check(sampler: Sampler, arena: Arena, when: str) -> None:

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,16 @@ from warptune.tasks.core.values import Values
 from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.scales import chunks
 from warptune.tasks.spec.tolerance import (
+    Accuracy,
     Array,
     Tolerance,
+    accuracy_of,
     as_reals,
     fields_of,
     is_float,
     poison_for,
     tolerance_for,
+    worse,
     would_pass,
 )
 
@@ -65,6 +68,11 @@ class Dataset:
             *filter(None, [fault]),
             *(f"{spot}. Choose other inputs, or tighten the tolerance." for spot in self.weak_spots),
         ]
+
+    def accuracy(self, result_of: Callable[[str], Array], whole: bool) -> Accuracy:
+        """The worst of the outputs, which `result_of` gives by name."""
+        each = (accuracy_of(result_of(name), one, self.tolerances[name], whole) for name, one in self.expected.items())
+        return reduce(worse, each)
 
     def initial(self, name: str) -> Any:
         """What an argument holds when the kernel starts."""

@@ -112,7 +112,7 @@ def run_one(
         outcome = Outcome(0, Status.COMPILE_ERROR)
     else:
         with contextlib.nullcontext() if isinstance(trial.build.solver, Command) else _ended_by_ctrl_c():
-            outcome = trial.measure(compiled.binary)
+            outcome = trial.measure(compiled.binary, lambda note: warn(f"note: {note}"))
     output.result(_document(trial, outcome, compiled.log), _result(trial, outcome))
     return Exit.DONE if outcome.status == Status.OK else Exit.FAILED
 
@@ -145,6 +145,8 @@ def _result(trial: ForegroundTrial, outcome: Outcome) -> Iterator[str]:
     rates = [f"{cell} {unit[1:]}" for cell, unit in zip(cells, RATE_HEADERS, strict=True) if cell != MISSING]
     yield styled(", ".join([f"{outcome.status}: {microseconds(outcome.time_us)}", *rates]), "bold")
     yield f"{count(len(samples), 'sample')}, from {microseconds(min(samples))} to {microseconds(max(samples))}"
+    if outcome.error:
+        yield f"error {outcome.error:.1e}"
 
 
 def _document(trial: ForegroundTrial, outcome: Outcome, log: str) -> dict[str, Any]:
@@ -155,6 +157,7 @@ def _document(trial: ForegroundTrial, outcome: Outcome, log: str) -> dict[str, A
         "solver": trial.build.name,
         "config": trial.build.space.config(trial.config),
         "status": outcome.status,
+        "error": outcome.error,
         "time_us": outcome.time_us,
         "samples_us": outcome.samples_us,
         "detail": outcome.detail,
