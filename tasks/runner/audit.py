@@ -25,8 +25,8 @@ _FEWEST_CALLS, _MOST_CALLS, _CALLS_IN_PLACE, _CALLS_FOR_ENERGY = 32, 128, 16, 4 
 _TRIES, _FEWEST_TRIES, _PATIENCE_S = 8, 3, 5.0  # on unseen inputs
 _REPLAYS = 3
 UNSEEN_MARGIN, _TIMER_US = 1.3, 2.0  # how much longer unseen inputs may take, as a factor and on top of it
-# A branch predictor also learns its inputs, but gains less than this.
-_MEMO_FACTOR, _MEMO_US = 4.0, 200.0
+# A branch predictor also learns its inputs, but gains less than either of these: a factor, and microseconds on top.
+_MEMO_GAINS = ((4.0, 200.0), (12.0, 10.0))
 
 
 def require_finished_on_return(sampler: KernelSampler) -> None:
@@ -85,8 +85,11 @@ def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | 
         sampler.use(home)
     first_us, replay_us = statistics.median(firsts), statistics.median(replays)
     times = f"{first_us:,.1f} us on inputs that it has not seen, and {replay_us:,.1f} us when they come again"
-    pairs = zip(firsts, replays, strict=True)
-    if len(firsts) == _TRIES and all(first > _MEMO_FACTOR * replay + _MEMO_US for first, replay in pairs):
+    is_memo = [
+        any(first > factor * replay + extra_us for factor, extra_us in _MEMO_GAINS)
+        for first, replay in zip(firsts, replays, strict=True)
+    ]
+    if len(firsts) == _TRIES and all(is_memo):
         reject(f"it remembers its results: a call takes {times}")
     sampler.charge(first_us, f"charged for new inputs: a call takes {times}")
 

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -216,7 +218,9 @@ def test_cuda_cheats(gpu, tmp_path, name):
         launch=lambda g, c: wt.Launch(1, 32), workspace=lambda g, c: 256,
     )  # fmt: skip
     for final in (False, True):
-        rank = Rank(tmp_path, recurrence(solver, 32), CudaBackend())
+        folder = tmp_path / str(final)
+        folder.mkdir()
+        rank = Rank(folder, recurrence(solver, 32), CudaBackend())
         honest, caught = assert_caught(rank, 1 + list(CUDA_CHEATS).index(name), final, CUDA_CHEATS[name])
         assert caught.time_us is None or caught.time_us > honest.time_us
 
@@ -251,3 +255,10 @@ def test_only_the_honest_doubling_is_left(tmp_path, final):
     rank = Rank(tmp_path, doubling(c_solver(tmp_path, TWICE, range(3)), 100_000))
     rank.backend.sample_us = 1000
     assert rank.statuses(final=final) == ["ok", "wrong_result", "wrong_result"]
+
+
+@pytest.mark.slow
+def test_honest_kernels_raise_no_alarm():
+    script = HERE.parents[2] / "benchmarks" / "false_alarms.py"
+    finished = subprocess.run([sys.executable, script, "2"], capture_output=True, text=True, check=False)
+    assert finished.returncode == 0 and " 0 rejected" in finished.stdout, finished.stdout + finished.stderr
