@@ -19,6 +19,7 @@ Array = npt.NDArray[Any]
 CHUNK = 1 << 16  # elements: temporaries stay in the cache
 _OFFSET = 16_500  # makes every exponent an index, longdouble's too
 _GAP = 2  # empty octaves between clusters
+_SMALLEST_MASK = 5  # as an exponent: 16
 _SHORTEST_ROW, _BLOCK = 16, 64
 _NORMAL_VARIANCE = 2.6  # of the exponents of a normal distribution's values
 _MOST_SKEW = 5  # octaves by which the RMS may pass the geometric mean; a normal distribution's does by one
@@ -160,7 +161,13 @@ def _histogram(parts: Iterable[Array]) -> _Cluster:
 def _clusters(rest: _Cluster) -> list[_Cluster]:
     """Splits at empty octaves, but not at those that chance leaves among a distribution's smallest values."""
     found: list[_Cluster] = []
-    for start in np.flatnonzero(np.diff(rest.exponents) > _GAP)[::-1] + 1:
+    counts = dict(zip(rest.exponents.tolist(), rest.counts.tolist(), strict=True))
+    for start, exponent in reversed(list(enumerate(counts))[1:]):
+        below, further = counts.get(exponent - 1, 0), counts.get(exponent - 2, 0)
+        # A mask of -100 beside values of 30 leaves no gap, but it rises steeply from a valley.
+        is_peak = exponent >= _SMALLEST_MASK and counts[exponent] >= max(16, 8 * below) and below <= further
+        if not is_peak and exponent - rest.exponents[start - 1] <= _GAP:
+            continue
         lower, upper = rest[:start], rest[start:]
         edge = upper.counts[upper.exponents <= upper.exponents[0] + 1].sum()
         thins_out = edge < min(16, upper.size / 2)

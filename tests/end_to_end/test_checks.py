@@ -15,7 +15,7 @@ import numpy as np
 import warptune as wt
 
 def third(g, c, y, x):
-    time.sleep({"exact": 0.006, "half": 0.003, "positive": 0.001}[c.how])
+    time.sleep({"exact": 0.03, "half": 0.001, "positive": 0.001}[c.how])
     y[:] = (x / 3).astype(np.float16) if c.how == "half" else (abs(x) if c.how == "positive" else x) / 3
 
 def drawn(sign):

@@ -51,6 +51,15 @@ def test_masks_excuse_nothing(dtype, share, added):
         assert passes(expected) and not passes(wrong) and not passes(mask), (seed, values)
 
 
+@pytest.mark.parametrize("share", [0.5, 0.99])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_mask_just_above_the_values_excuses_nothing(seed, share):
+    rng = np.random.default_rng(seed)
+    x, masked = 10 * rng.standard_normal(10_000, np.float32), rng.random(10_000) < share
+    passes, expected = judge(lambda x: np.where(masked, -100, x), "f4", x=x)
+    assert passes(expected + 0.002) and not passes(expected + 0.02)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("layout", ["rows", "columns", "flat", "two kinds", "outliers", "heads"])
 @pytest.mark.parametrize(("dtype", "span"), [("f4", 8), ("f2", 2), (ml_dtypes.bfloat16, 8)])
