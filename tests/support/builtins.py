@@ -27,7 +27,7 @@ from pathlib import Path
 
 import warptune as wt
 from support import host_builds
-from warptune.tasks.builder.builds import Build
+from warptune.tasks.builder.builds import make_build
 from warptune.tasks.builder.compile import compile_once
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.fields import make_geometry
@@ -153,7 +153,7 @@ def _cases(operation, build, shapes, config):
     return index, taken
 
 
-_build = functools.cache(Build)
+_build = functools.cache(make_build)
 
 
 @functools.cache
