@@ -27,10 +27,8 @@ _FAULTS_LISTED = 5
 
 def current_specs(source: SpecSource, published: Published) -> dict[str, "CurrentSpec"]:
     operations: list[Any]
-    if isinstance(source, str):
-        operations = load_spec(source)
-    elif isinstance(source, os.PathLike):
-        operations = load_spec(Path(source))
+    if isinstance(source, str | os.PathLike):
+        operations = load_spec(source if isinstance(source, str) else Path(source))
     else:
         operations = list(source) if isinstance(source, Sequence) else [source]
     if not operations or not all(isinstance(operation, Operation) for operation in operations):

@@ -13,8 +13,7 @@ from warptune.orchestrator.planning import dry_run
 from warptune.orchestrator.scheduling.commands import Compile
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.builder.builds import Build
-from warptune.tasks.builder.compile import compiler_for, kernels_in, launch_refusal
-from warptune.tasks.builder.resources import Kernels, Resources, resources_of
+from warptune.tasks.builder.compile import Kernels, Resources, compiler_for, kernels_in, launch_refusal, resources_of
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.errors import SpecError

@@ -35,6 +35,11 @@ def examples(*commands: str) -> str:
     return f"\b\nExamples:\n{lines}"  # \b keeps the lines as they are
 
 
+def command(*lines: str) -> Callable[[F], F]:
+    """Adds a command, with example command lines for its `--help`."""
+    return app.command(epilog=examples(*lines))
+
+
 def option(name: str, metavar: str, help: str, *aliases: str, choices: Sequence[str] = ()) -> Any:
     """A flag that takes a value. `choices` are for the shell's completion."""
     return typer.Option(*aliases, name, metavar=metavar, help=help, autocompletion=completer(metavar, choices))
@@ -70,12 +75,12 @@ def with_options(**helps: str) -> Callable[[F], F]:
     `helps` replace the flags' usual help, by keyword.
     """
 
-    def decorate(command: F) -> F:
-        *own, gathered = inspect.signature(command).parameters.values()
+    def decorate(function: F) -> F:
+        *own, gathered = inspect.signature(function).parameters.values()
         keys = get_args(gathered.annotation)[0].__annotations__
         added = [_parameter(keyword, helps) for keyword in FIELDS if keyword in keys]
-        vars(command)["__signature__"] = inspect.Signature(sorted([*added, *own], key=lambda one: one.kind))
-        return command
+        vars(function)["__signature__"] = inspect.Signature(sorted([*added, *own], key=lambda one: one.kind))
+        return function
 
     return decorate
 

@@ -15,6 +15,7 @@ from warptune.cli.commands.app import (
     Where,
     app,
     argument,
+    command,
     examples,
     flag,
     format_option,
@@ -29,9 +30,7 @@ from warptune.tasks.core.errors import OptionError
 _SIDE = "A perf-db, DB@SNAPSHOT or a published file."
 
 
-@app.command(
-    epilog=examples("show perfdb", "show perfdb --device H100 --where m=64 --format csv", "show --trials --json")
-)
+@command("show perfdb", "show perfdb --device H100 --where m=64 --format csv", "show --trials --json")
 def show(
     db: Db = DEFAULT_DB,
     trials: Annotated[bool, flag("--trials", "List every trial, failed and stale ones too.")] = False,
@@ -60,7 +59,7 @@ def show(
     (show_sections if sections else show_trials if trials else show_selected)(query, format)
 
 
-@app.command(epilog=examples("merge node1/perfdb node2/perfdb -o perfdb", "merge gfx90a68.HIP.fdb.txt -o perfdb"))
+@command("merge node1/perfdb node2/perfdb -o perfdb", "merge gfx90a68.HIP.fdb.txt -o perfdb")
 def merge(
     sources: Annotated[list[str], argument("SOURCE", "Perf-dbs, DB@SNAPSHOT, or files of MIOpen's or Kernel Tuner's.")],
     target: Annotated[str, option("--output", "DB", "The perf-db to add to; made if missing.", "-o")],
@@ -72,7 +71,7 @@ def merge(
     run_merge(sources, target, as_json=as_json)
 
 
-@app.command(epilog=examples("diff tuned.json perfdb", "diff perfdb@v1 perfdb --format markdown --fail-slower 5"))
+@command("diff tuned.json perfdb", "diff perfdb@v1 perfdb --format markdown --fail-slower 5")
 def diff(
     old: Annotated[str, argument("OLD", _SIDE)],
     new: Annotated[str, argument("NEW", _SIDE)],
@@ -89,12 +88,10 @@ def diff(
     raise typer.Exit(run(old, new, output_format(format, as_json, COMPARISONS), fail_slower, across_devices))
 
 
-@app.command(
-    epilog=examples(
-        "publish perfdb -o tuned.json --dry-run",
-        "publish perfdb@v1 -o tuned.h --format c-header",
-        "publish perfdb -o configs/ --format vllm --where E=8",
-    )
+@command(
+    "publish perfdb -o tuned.json --dry-run",
+    "publish perfdb@v1 -o tuned.h --format c-header",
+    "publish perfdb -o configs/ --format vllm --where E=8",
 )
 def publish(
     db: Db = DEFAULT_DB,
@@ -129,7 +126,7 @@ def publish(
     raise typer.Exit(run(db, path, format, options, force=force, dry_run=dry_run, as_json=as_json))
 
 
-@app.command(epilog=examples("report perfdb -o report.html", "report perfdb@v1 --operation gemm --device H100"))
+@command("report perfdb -o report.html", "report perfdb@v1 --operation gemm --device H100")
 def report(
     db: Db = DEFAULT_DB,
     path: Annotated[str, option("--output", "FILE", "The page to write.", "-o")] = "report.html",
@@ -148,7 +145,7 @@ def report(
     run(Query(db, operation, device, where or []), library, path, as_json=as_json)
 
 
-@app.command(epilog=examples("lookup tuned.json gemm m=1024 n=700 k=512"))
+@command("lookup tuned.json gemm m=1024 n=700 k=512")
 def lookup(
     path: Annotated[str, argument("FILE", "A file that publish wrote.")],
     operation: Annotated[str, argument("OPERATION", "The operation's name.")],

@@ -14,9 +14,8 @@ from warptune.cli.commands.app import (
     Json,
     OnlyOperation,
     Spec,
-    app,
     argument,
-    examples,
+    command,
     flag,
     format_option,
     option,
@@ -29,11 +28,7 @@ from warptune.tasks.core.errors import OptionError
 LiveDb = Annotated[str, argument("DB", "The perf-db's folder, here or on a shared file system.")]
 
 
-@app.command(
-    epilog=examples(
-        "tune gemm --shapes shapes.csv --budget 40", "tune my_spec.py --shape 'm=128..4096*2,n=64' --time 10m"
-    )
-)
+@command("tune gemm --shapes shapes.csv --budget 40", "tune my_spec.py --shape 'm=128..4096*2,n=64' --time 10m")
 @with_options()
 def tune(
     spec: Spec,
@@ -64,10 +59,8 @@ def tune(
     raise typer.Exit((run_detached if detach else run)(request, as_json=as_json, profile=profile))
 
 
-@app.command(
-    epilog=examples(
-        "bench gemm --against release --fail-slower 5", "bench gemm --config columns=6,vectors=2 --shape m=64,n=64,k=64"
-    )
+@command(
+    "bench gemm --against release --fail-slower 5", "bench gemm --config columns=6,vectors=2 --shape m=64,n=64,k=64"
 )
 @with_options(db="The perf-db whose winners to re-time.")
 def bench(
@@ -106,7 +99,7 @@ def bench(
     raise typer.Exit(run_one(spec, config, shape, solver, operation, options, as_json=format == "json"))
 
 
-@app.command(epilog=examples("watch perfdb", "watch perfdb --json"))
+@command("watch perfdb", "watch perfdb --json")
 def watch(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
     """Show the live dashboard of a perf-db's runs until they end."""
     from warptune.cli.handlers.measuring.watch import watch
@@ -114,7 +107,7 @@ def watch(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
     raise typer.Exit(watch(db, as_json=as_json))
 
 
-@app.command(epilog=examples("stop perfdb"))
+@command("stop perfdb")
 def stop(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
     """End a perf-db's runs as Ctrl-C would."""
     from warptune.cli.handlers.measuring.watch import stop
@@ -122,7 +115,7 @@ def stop(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
     raise typer.Exit(stop(db, as_json=as_json))
 
 
-@app.command(epilog=examples("replay space.parquet --budget 100 --seed 1", "replay perfdb --strategy mine.py:Climber"))
+@command("replay space.parquet --budget 100 --seed 1", "replay perfdb --strategy mine.py:Climber")
 @with_options(budget="Trials per geometry.")
 def replay(
     space: Annotated[str, argument("SPACE", "A recorded Parquet space, a perf-db or a Kernel Tuner cache.")],

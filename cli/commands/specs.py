@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from warptune.cli.commands.app import Columns, FixedValues, Json, Spec, app, argument, examples, flag, option
+from warptune.cli.commands.app import Columns, FixedValues, Json, Spec, app, argument, command, examples, flag, option
 from warptune.orchestrator.model.options import DEFAULT_DB
 from warptune.tasks.core.errors import OptionError
 
 
-@app.command(epilog=examples("init my_kernel", "init kernels/my_kernel --cuda"))
+@command("init my_kernel", "init kernels/my_kernel --cuda")
 def init(
     name: Annotated[str, argument("NAME", "The operation's name, which its files take too.")],
     c: Annotated[bool, flag("--c", "A C kernel. This is the default.")] = False,
@@ -26,7 +26,7 @@ def init(
     run(name, languages[0] if languages else "c", as_json=as_json)
 
 
-@app.command(epilog=examples("doctor", "doctor --address head:6379 --db /shared/perfdb"))
+@command("doctor", "doctor --address head:6379 --db /shared/perfdb")
 def doctor(
     db: Annotated[str, option("--db", "DIR", "The perf-db that a run would write.")] = DEFAULT_DB,
     address: Annotated[str | None, option("--address", "HOST:PORT", "Check every node of this Ray cluster.")] = None,
@@ -49,7 +49,7 @@ def list_operations(
     list_operations(spec, as_json=as_json)
 
 
-@app.command(epilog=examples("shapes gemm shapes.csv", "shapes conv miopen.log"))
+@command("shapes gemm shapes.csv", "shapes conv miopen.log")
 def shapes(
     spec: Spec,
     path: Annotated[str, argument("FILE", "A table, JSON, or another tool's log.")],

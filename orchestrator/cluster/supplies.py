@@ -19,8 +19,7 @@ from warptune.orchestrator.planning.preflight import needs_host_reference
 from warptune.orchestrator.scheduling.pipeline import Ledger
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.scheduling.state import SearchPlan
-from warptune.tasks.builder.compile import kernels_in
-from warptune.tasks.builder.resources import Kernels
+from warptune.tasks.builder.compile import Kernels, kernels_in
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.core.errors import call_spec

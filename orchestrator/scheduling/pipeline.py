@@ -12,8 +12,7 @@ from warptune.orchestrator.scheduling.state import Phase, SearchState, Task
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.storage.queries.history import PastTrial
 from warptune.tasks.builder.builds import Build
-from warptune.tasks.builder.compile import launch_refusal
-from warptune.tasks.builder.resources import Kernels, resources_of
+from warptune.tasks.builder.compile import Kernels, launch_refusal, resources_of
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.records import Status, Trial, cause_of, without_numbers
 from warptune.tasks.runner.messages import Outcome

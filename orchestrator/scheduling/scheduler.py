@@ -14,7 +14,7 @@ from warptune.orchestrator.scheduling.state import SearchPlan, SearchState
 from warptune.orchestrator.scheduling.time_budget import TimeBudget
 from warptune.orchestrator.scheduling.window import Window
 from warptune.orchestrator.search.protocol import Candidate
-from warptune.tasks.builder.resources import Kernels
+from warptune.tasks.builder.compile import Kernels
 from warptune.tasks.runner.messages import GeometryFailure, Outcome, PostMortem, RankInfo, Report
 
 _MOST_LOST_DATASETS = 8

@@ -14,7 +14,7 @@ from warptune.orchestrator.search.protocol import Candidate, Forecasting, Hint, 
 from warptune.orchestrator.search.registry import make_strategy
 from warptune.storage.queries.history import History, PastTrial
 from warptune.tasks.builder.builds import Build
-from warptune.tasks.builder.resources import Resources
+from warptune.tasks.builder.compile import Resources
 from warptune.tasks.core.records import Final, Status, Trial, score
 from warptune.tasks.runner.messages import GeometryFailure, Outcome
 from warptune.tasks.spec.solvers import Launch

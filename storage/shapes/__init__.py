@@ -1,7 +1,6 @@
 """Lists of geometries: from files, recognised by content, and from `--shape`."""
 
-from warptune.storage.shapes.overrides import Assignments, Overrides
-from warptune.storage.shapes.ranges import parse_assignments, parse_shape
+from warptune.storage.shapes.ranges import Assignments, Overrides, parse_assignments, parse_shape
 from warptune.storage.shapes.reading import read_shapes
 from warptune.storage.shapes.source import Shape, ShapeList, best_fits, combine
 

@@ -1,17 +1,24 @@
-"""Reads `--shape`: `m=64,n=8`, where a value may be a range such as `128..4096*2` or `64..256+64`."""
+"""What the command line says of shapes.
+
+`--shape` gives `m=64,n=8`, where a value may be a range such as `128..4096*2` or `64..256+64`. `--column` says which
+field a file's column stands for, and `--set` gives values that hold in every geometry.
+"""
 
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from warptune.storage.shapes.source import Shape
-from warptune.tasks.core.errors import ShapesError
+from warptune.storage.shapes.source import WEIGHT, Shape, ShapeList
+from warptune.tasks.core.errors import OptionError, ShapesError, suggest
 from warptune.tasks.core.fields import Field, make_geometry
 
 MAX_SHAPES = 100_000
 
 _RANGE = re.compile(r"(-?[0-9]{1,19})\s*\.\.\s*(-?[0-9]{1,19})\s*(?:([*+])\s*([0-9]{1,19}))?")
+
+Assignments = str | Iterable[str] | Mapping[str, object]
 
 
 def parse_shape(text: str, fields: Mapping[str, Field], fixed: Mapping[str, object] | None = None) -> list[Shape]:
@@ -62,3 +69,58 @@ def _range(text: str, what: str) -> Sequence[object]:
     if first < 1 or step < 2:
         raise ShapesError(f"{what} would never grow. Start at 1 or more, and multiply by 2 or more.")
     return list(itertools.takewhile(lambda value: value <= last, (first * step**power for power in itertools.count())))
+
+
+@dataclass(frozen=True, slots=True)
+class Overrides:
+    """What the user says of the shapes, beside the shapes themselves."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)  # fields, by column or key; "" ignores one
+    values: Mapping[str, object] = field(default_factory=dict)  # by field
+
+    @classmethod
+    def parse(cls, columns: Assignments, values: Assignments, operations: Iterable[Mapping[str, Field]]) -> "Overrides":
+        """Reads both options, and checks them against the fields of each operation."""
+        parsed = cls({old: str(new or "") for old, new in _pairs("--column", columns).items()}, _pairs("--set", values))
+        fields = [pair for one in operations for pair in one.items()]
+        names = dict(fields)
+        for old, new in parsed.columns.items():
+            if new not in (*names, WEIGHT, ""):
+                raise OptionError(f"--column {old}={new}: there is no field {new!r}. {suggest(new, [*names, WEIGHT])}")
+        for name in parsed.values:
+            if name not in names:
+                raise OptionError(f"--set: there is no field {name!r}. {suggest(name, names)}")
+        for name, declared in fields:
+            try:
+                if name in parsed.values:
+                    declared.convert(parsed.values[name])
+            except ValueError as error:
+                raise OptionError(f"--set: {name} {error}.") from None
+        return parsed
+
+    def values_for(self, fields: Mapping[str, Field]) -> dict[str, object]:
+        return {name: value for name, value in self.values.items() if name in fields}
+
+    def require_columns(self, found: Iterable[ShapeList]) -> None:
+        """Refuses a `--column` that no file had, since its field would take the default unnoticed."""
+        renamed = {old for one in found for old in one.renamed}
+        for old, new in self.columns.items():
+            if old not in renamed:
+                raise OptionError(f"--column {old}={new}: no shape file has a column or key {old!r}. Check its name.")
+
+
+def _pairs(flag: str, given: Assignments) -> dict[str, object]:
+    """`a=1,b=2`, or several such texts, as a dict. A column's name may hold spaces, and a value commas."""
+    if isinstance(given, Mapping):
+        return {str(name): value for name, value in given.items()}
+    pairs: dict[str, object] = {}
+    for text in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+        for part in re.split(r",(?=[^,=]*=)", str(text)):
+            name, equals, value = map(str.strip, part.partition("="))
+            if not (name and equals) or (flag == "--set" and not value):
+                example = "dtype=float16,batch=8" if flag == "--set" else "B=batch"
+                raise OptionError(f"{flag}: {part[:60]!r} is not name=value. Write it like {example}.")
+            if name in pairs:
+                raise OptionError(f"{flag}: {name} is given twice. Remove one.")
+            pairs[name] = value
+    return pairs

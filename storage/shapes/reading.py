@@ -8,7 +8,7 @@ from warptune.storage.shapes.blas import is_bench_log, is_tunableop, read_bench_
 from warptune.storage.shapes.deepbench import is_deepbench_header, read_deepbench_header
 from warptune.storage.shapes.miopen_driver import is_driver_log, read_driver_log
 from warptune.storage.shapes.objects import is_json, read_objects
-from warptune.storage.shapes.overrides import Overrides
+from warptune.storage.shapes.ranges import Overrides
 from warptune.storage.shapes.source import Shape, ShapeFile, ShapeList, combine
 from warptune.storage.shapes.table import read_table
 from warptune.tasks.core.errors import ShapesError

@@ -1,21 +1,46 @@
-"""Compiles jobs of every kind in a folder of its own."""
+"""Compiles jobs of every kind in a folder of its own, and says what a binary's kernels take of a GPU."""
 
 import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
-from warptune.tasks.builder.resources import Kernels
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.platform import platform_of
 from warptune.tasks.programs import archives
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.triton import compiler as triton
+
+
+class KernelUsage(NamedTuple):
+    registers: int  # per thread
+    spill_bytes: int  # a thread's local memory: spilled registers, and arrays that could not be held in registers
+    shared_bytes: int  # per block, before what a launch adds
+    max_threads: int | None = None  # by __launch_bounds__
+    threads: int | None = None  # per block, if the compiler and not the launch decides, as in Triton
+
+
+Kernels = Mapping[str, KernelUsage]  # by entry
+
+
+class Resources(NamedTuple):
+    """The most registers and memory that any of a config's launches takes. None unless it is a GPU binary."""
+
+    registers: int | None = None
+    spill_bytes: int | None = None
+    shared_bytes: int | None = None  # static and dynamic
+
+
+def resources_of(kernels: Kernels, launches: Sequence[Launch]) -> Resources:
+    used = [(kernel, launch) for launch in launches if (kernel := kernels.get(launch.entry or ""))]
+    each = [(kernel.registers, kernel.spill_bytes, kernel.shared_bytes + launch.shared) for kernel, launch in used]
+    # A launch may ask for any amount, and the perf-db's column must hold it.
+    return Resources(*(min(max(0, *amounts), 2**63 - 1) for amounts in zip(*each, strict=True)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from warptune.tasks.builder.resources import KernelUsage
+from warptune.tasks.builder.compile import KernelUsage
 
 _SECTION = struct.Struct("<II16xQQI20x")  # name, type, offset, size, link
 _SYMBOL = struct.Struct("<IB11xQ")  # name, info, size

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from warptune.tasks.builder.compile import Compiler
-from warptune.tasks.builder.resources import Kernels, KernelUsage
+from warptune.tasks.builder.compile import Compiler, Kernels, KernelUsage
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.platform import platform_of

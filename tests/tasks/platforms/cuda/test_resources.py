@@ -6,8 +6,14 @@ import pytest
 from cuda.pathfinder import find_nvidia_header_directory
 
 import warptune as wt
-from warptune.tasks.builder.compile import compile_once, kernels_in, launch_refusal
-from warptune.tasks.builder.resources import KernelUsage, Resources, resources_of
+from warptune.tasks.builder.compile import (
+    KernelUsage,
+    Resources,
+    compile_once,
+    kernels_in,
+    launch_refusal,
+    resources_of,
+)
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.platforms.cuda.compiler import nvrtc
