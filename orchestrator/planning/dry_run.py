@@ -10,8 +10,8 @@ from warptune.orchestrator.model.results import PlanLine
 from warptune.orchestrator.scheduling.commands import Compile
 from warptune.orchestrator.scheduling.stages import nothing_works
 from warptune.orchestrator.scheduling.state import Phase, SearchPlan, SearchState
-from warptune.orchestrator.search.baselines import Exhaustive, Random
 from warptune.orchestrator.search.protocol import Candidate, Strategy
+from warptune.orchestrator.search.sampling import Exhaustive, Random
 from warptune.tasks.builder.builds import Build
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.spec.space import Space

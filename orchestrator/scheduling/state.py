@@ -9,9 +9,9 @@ from functools import cached_property, partial
 
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.model.problem import DeviceOperation, Problem
-from warptune.orchestrator.search.baselines import Exhaustive
 from warptune.orchestrator.search.protocol import Candidate, Forecasting, Hint, Modelling, Search, SearchProblem
 from warptune.orchestrator.search.registry import make_strategy
+from warptune.orchestrator.search.sampling import Exhaustive
 from warptune.storage.queries.history import History, PastTrial
 from warptune.tasks.builder.builds import Build
 from warptune.tasks.builder.compile import Resources

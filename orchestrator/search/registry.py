@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import cast
 
 from warptune.orchestrator.search import protocol
-from warptune.orchestrator.search.baselines import Exhaustive, Random
 from warptune.orchestrator.search.guided.strategy import Guided
-from warptune.orchestrator.search.sampling import can_list
+from warptune.orchestrator.search.sampling import Exhaustive, Random, can_list
 from warptune.tasks.core.errors import OptionError, SpecError, call_spec, suggest
 from warptune.tasks.spec.loading import run_file
 

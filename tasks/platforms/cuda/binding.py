@@ -9,10 +9,9 @@ from typing import Any
 
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.errors import SetupError, SpecError, install_hint
-from warptune.tasks.platforms.cuda.context import Module
+from warptune.tasks.platforms.cuda.context import Module, Step
 from warptune.tasks.platforms.cuda.driver import libcuda
 from warptune.tasks.platforms.cuda.driver.devices import fitting_extra
-from warptune.tasks.platforms.cuda.steps import Step
 from warptune.tasks.runner.backend import LaunchError
 from warptune.tasks.spec.parameters import ArgumentError, ArrayParameter, Parameter, describe
 from warptune.tasks.spec.solvers import Launch

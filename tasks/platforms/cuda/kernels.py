@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from warptune.tasks.platforms.cuda.context import Context, Module
-from warptune.tasks.platforms.cuda.steps import Step
+from warptune.tasks.platforms.cuda.context import Context, Module, Step
 from warptune.tasks.platforms.cuda.timer import (
     GATE_US,
     HOST_CLOCK_ABOVE_US,

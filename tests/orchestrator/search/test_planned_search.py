@@ -10,8 +10,8 @@ from support.planned import OTHER_CARD, Tuning, solver
 from support.projects import ROOT, Project
 from support.recordings import PARAMS, bowl_rows, bowl_us, write_space
 from warptune.orchestrator.model.options import Options
-from warptune.orchestrator.search.baselines import Exhaustive
 from warptune.orchestrator.search.registry import load_strategy
+from warptune.orchestrator.search.sampling import Exhaustive
 from warptune.orchestrator.simulation.replay import replay
 from warptune.storage.replay_spaces import read_recording
 from warptune.tasks.core.values import from_key
