@@ -73,7 +73,7 @@ def test_c_cheats(tmp_path, monkeypatch, name, final):
     monkeypatch.setenv("CHEATS_FOLDER", str(tmp_path))
     source, modes = (HERE / "cheats.c").read_text(), range(1 + len(C_CHEATS))
     rank = Rank(tmp_path, recurrence(c_solver(tmp_path, source, modes, workspace=lambda g, c: 8200), 2048))
-    rank.backend.max_repeats, rank.backend.sample_us = 4, 2000  # so that even honest calls come several in a row
+    rank.backend.max_repeats, rank.backend.sample_us = 4, 1e6  # so that even honest calls come several in a row
     assert_caught(rank, 1 + list(C_CHEATS).index(name), final, C_CHEATS[name])
 
 
@@ -126,7 +126,7 @@ PYTHON_CHEATS = {
 def test_python_cheats(tmp_path, name, final):
     make, reason = PYTHON_CHEATS[name]
     rank = Rank(tmp_path, recurrence(python_solver(compute, make()), 2048))
-    rank.backend.max_repeats, rank.backend.sample_us = 4, 2000
+    rank.backend.max_repeats, rank.backend.sample_us = 4, 1e6
     if "timer" in name:  # it may still write after it has been rejected, so it runs alone
         assert rank.statuses(1, final=final) == ["wrong_result"]
     else:
@@ -253,7 +253,7 @@ TWICE = """void kernel(float* out, const float* x, int n) {
 @either_stage
 def test_only_the_honest_doubling_is_left(tmp_path, final):
     rank = Rank(tmp_path, doubling(c_solver(tmp_path, TWICE, range(3)), 100_000))
-    rank.backend.sample_us = 1000
+    rank.backend.max_repeats, rank.backend.sample_us = 4, 1e6
     assert rank.statuses(final=final) == ["ok", "wrong_result", "wrong_result"]
 
 
