@@ -14,7 +14,7 @@ from warptune.storage.shapes import Shape
 from warptune.tasks.builder.builds import Build, Macros
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import OptionError
-from warptune.tasks.core.records import OperationRecord
+from warptune.tasks.core.records import Final, OperationRecord
 from warptune.tasks.core.values import Scalar, Values, as_key, as_text
 from warptune.tasks.spec.operation import Operation, Work
 
@@ -125,6 +125,10 @@ class Problem:
         """The hash of what decides its search, for this shard's part of the configs."""
         mark = self.device_op.search_mark
         return mark if self.part == WHOLE or not mark else f"{self.part.position}/{self.part.parts}-{mark}"
+
+    def has_work_of(self, final: Final) -> bool:
+        """Whether a final's rates still hold. No build covers `work`, so that an edit of it costs no measurement."""
+        return (final.flops, final.bytes, final.points) == (self.work.flops, self.work.bytes, self.work.points)
 
     def is_valid(self, candidate: Candidate) -> bool:
         solver, config = candidate

@@ -39,7 +39,7 @@ def is_baseline(solver: Solver) -> bool:
 def is_settled(state: SearchState, wanted: Sequence[Candidate]) -> bool:
     """Whether the db's one standing final has already compared all of `wanted`, as they are built today."""
     standing, builds = state.finals.standing, state.device_op.builds
-    if len(standing) != 1 or (final := standing[0]) not in state.finals.usable:
+    if len(standing) != 1 or (final := standing[0]) not in state.finals.usable or not state.problem.has_work_of(final):
         return False
     if state.plan.stops_itself and _mark(state) not in ("", final.search):
         return False  # only a final can tell the next run that this search has ended

@@ -107,8 +107,9 @@ def named(entry: Entry) -> str:
 
 
 def mark_notes(entries: Iterable[Entry]) -> Iterator[str]:
-    """One note for each mark that the entries have, which says what to do."""
-    marks = [mark for entry in entries for mark in entry.marks]
+    """One note for each mark that the entries have, which says what to do and names the first of them."""
+    marked = [entry for entry in entries if entry.marks]
     for mark, advice in _ADVICE.items():
-        if count := marks.count(mark):
-            yield f"{count:,} {'entry has' if count == 1 else 'entries have'} {advice}"
+        if own := [entry for entry in marked if mark in entry.marks]:
+            amount, which = ("1 entry has", "It is") if len(own) == 1 else (f"{len(own):,} entries have", "One is")
+            yield f"{amount} {advice} {which} {own[0].operation} {as_text(own[0].geometry)}: {own[0].marks[mark]}."
