@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from warptune.cli.terminal.output import Exit, PipeClosed, warn
-from warptune.tasks.core.errors import VersionWarning, WarptuneError
+from warptune.tasks.core.errors import SpecWarning, VersionWarning, WarptuneError
 
 _usual_warning = warnings.formatwarning
 
@@ -24,7 +24,8 @@ def main() -> None:
 
 
 def _plain_warning(message: Warning | str, *place: Any, **more: Any) -> str:
-    return f"warning: {message}\n" if isinstance(message, VersionWarning) else _usual_warning(message, *place, **more)
+    is_ours = isinstance(message, SpecWarning | VersionWarning)
+    return f"warning: {message}\n" if is_ours else _usual_warning(message, *place, **more)
 
 
 def _run() -> int | None:

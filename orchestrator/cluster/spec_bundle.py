@@ -45,7 +45,7 @@ def pack(operations: Sequence[Operation], spec: Path | None) -> SpecBundle:
     functions = [(op.arguments, op.reference, op.gpu_reference, op.check) for op in operations]
     calls = [solver.call for op in operations for solver in op.solvers if isinstance(solver, Python)]
     others = [(op.work, [vars(solver) for solver in op.solvers]) for op in operations]
-    names = sorted(Fingerprint(functions, calls, others).modules - {"__main__"})
+    names = sorted(Fingerprint(functions, calls, others, with_data=False).modules - {"__main__"})
     # By value, so that editing a helper during the run cannot change what a restarted rank measures.
     loaded = [sys.modules[name] for name in names if name in sys.modules]
     pickled, failure = None, None

@@ -34,6 +34,7 @@ class ForeignFile(NamedTuple):
     path: Path
     text: str  # empty for SQLite
     is_sqlite: bool
+    unpacked: bytes = b""  # of SQLite that was compressed
 
     @property
     def start(self) -> str:
@@ -58,9 +59,7 @@ def open_foreign(name: str | os.PathLike[str]) -> ForeignFile:
     if data is None or len(data) > MAX_BYTES:
         raise StorageError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. Split it, and merge the parts.")
     is_sqlite = data.startswith(_SQLITE)
-    if is_sqlite and packed:
-        raise StorageError(f"{path} is a compressed SQLite file. Unpack it first.")
-    return ForeignFile(path, "" if is_sqlite else read_text(data), is_sqlite)
+    return ForeignFile(path, "" if is_sqlite else read_text(data), is_sqlite, data if is_sqlite and packed else b"")
 
 
 @dataclass(frozen=True, slots=True)

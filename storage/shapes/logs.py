@@ -19,7 +19,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\u200b")
 _COUNT = re.compile(r"(?=[ 0-9]{7} [^ ]|[ 0-9]{4} [^ 0-9]) +([1-9][0-9]*) ")  # as GNU's and BSD's `uniq -c` write it
 _FLAG = re.compile(rf"{DASH}{{1,2}}([A-Za-z_][\w-]*|[$#^%!@])(?:=(.*))?")
 _SHELL = re.compile(r"[0-9]?[<>]|[|&;#]")
-_REPEATED = re.compile(r"\[repeated ([1-9][0-9]{0,11})x across cluster\]")  # Ray's, for the lines that it held back
+_REPEATED = re.compile(r"\[repeated\s([1-9][0-9]{0,11})x\sacross\scluster\]")  # Ray's, for lines that it held back
 _MERGED = "Ray's repeat count is the weight, though Ray also merges lines of other sizes unless RAY_DEDUP_LOGS=0"
 _CLOSED = re.compile(r"[^\"'`\u2018\u201c][^\"'`\u2019\u201d()\[\]{}\\]*+(?=.)")  # a word that text is joined to
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"

@@ -11,6 +11,9 @@ from warptune.tasks.core.errors import ShapesError
 _DELIMITERS = ",\t;| "
 _HEADER_WITHIN_LINES = 100
 _INDEX_NAMES = ("", "Unnamed: 0")  # what pandas and R call their row numbers
+_TOTAL = re.compile(
+    r"(?:grand |sub)?totals?:?", re.IGNORECASE
+)  # in a column of labels, which hides that it is no shape
 _COMMENT = re.compile(r'[\s"]*#(?![A-Z/0]+[!?]|N/A|NV\b|##+\s*[,;\t|]\s*\w)')  # but not a spreadsheet's error
 
 
@@ -131,6 +134,9 @@ def _row(source: ShapeFile, columns: list[str | None], cells: list[str], line: i
             f"{where}: no cell for {', '.join(dict.fromkeys(missing))}: the line has {len(cells)} of the "
             f"header's {len(columns)}. Give every cell (an empty one takes the default), or start the line with #."
         )
+    if not columns[0] and _TOTAL.fullmatch(cells[0]):
+        source.skip(line, "a total")
+        return None
     values = {}
     for index, (name, cell) in enumerate(itertools.zip_longest(columns, cells, fillvalue="")):
         if name:

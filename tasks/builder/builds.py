@@ -1,7 +1,11 @@
 """A solver on one kind of device: what identifies its results, and how to compile each of its configs."""
 
+import contextlib
+import functools
 import importlib.metadata
+import importlib.util
 import sys
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from warptune.tasks.builder.compile import compiler_for
@@ -185,13 +189,25 @@ def make_build(operation: Operation, solver: Solver, device: Device) -> Build:
 
 def _library_versions(packages: set[str], device: Device) -> str:
     """The versions of what a Python solver imports, and of the arrays that it is handed."""
-    versions = []
-    for package in sorted(
-        packages - sys.stdlib_module_names - {"warptune", "numpy", "cupy"} | {device.platform.arrays}
-    ):
-        for name in _DISTRIBUTIONS.get(package, (package,)):
-            try:
-                versions.append(f"{name} {importlib.metadata.version(name)}")
-            except (importlib.metadata.PackageNotFoundError, ValueError):
-                continue
-    return ", ".join(versions)
+    used = packages - sys.stdlib_module_names - {"", "warptune", "numpy", "cupy", "cupyx", "cupy_backends"}
+    return ", ".join(version for package in sorted(used | {device.platform.arrays}) for version in _versions(package))
+
+
+def _versions(package: str) -> list[str]:
+    """Each distribution that provides an import name, with its version. `yaml` comes from PyYAML."""
+
+    def installed(names: Iterable[str]) -> Iterator[str]:
+        for name in names:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                yield f"{name} {importlib.metadata.version(name)}"
+
+    versions = list(installed(_DISTRIBUTIONS.get(package, (package,))))
+    if versions or package in _DISTRIBUTIONS or not (package in sys.modules or importlib.util.find_spec(package)):
+        return versions
+    return list(installed(sorted(set(_providers(tuple(sys.path)).get(package, ())))))
+
+
+@functools.cache
+def _providers(search_path: tuple[str, ...]) -> Mapping[str, list[str]]:
+    """Distributions by import name. It reads every distribution's list of files, so it is the last resort."""
+    return importlib.metadata.packages_distributions()

@@ -1,4 +1,4 @@
-"""A hash of what a spec's functions do: their code, and the constants and helpers that they reach.
+"""A hash of what a spec's functions do: their code, and the constants, data and helpers that they reach.
 
 Comments, layout, docstrings, the file's place and the Python version do not count.
 """
@@ -16,14 +16,19 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from warptune.tasks.builder import syntax
+from warptune.tasks.builder import data, syntax
+from warptune.tasks.core.errors import SpecWarning
 from warptune.tasks.core.values import digest
 
+T = TypeVar("T")
+
 _INSTALLED = tuple({os.path.realpath(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib")})
+_LIBRARIES = ("warptune", "triton", "torch")  # often built from source, outside site-packages
 _MAX_DEPTH = 100
 # Where libraries' objects keep the user's code: Triton's kernels, np.vectorize, CuPy's kernels.
 _HOLDS_CODE = (
@@ -40,10 +45,19 @@ def is_users_module(name: str | None) -> bool:
     return _is_users_file(name or "", _home(getattr(module, "__file__", None), getattr(module, "__path__", ())))
 
 
+class _UsedPath(NamedTuple):
+    """A path, and the paths at or below it that a function may read."""
+
+    path: Path
+    read: list[Path]
+
+
 class Fingerprint:
     """A hash of Python functions and values, and of the user's code that they reach."""
 
-    def __init__(self, *things: object) -> None:
+    def __init__(self, *things: object, with_data: bool = True) -> None:
+        self._with_data = with_data  # or files and libraries' objects are not read
+        self._file: str | None = None  # of the function that is being described
         self.libraries: set[str] = set()  # installed packages that the code uses
         self.modules: set[str] = set()  # the user's own modules that it uses
         self._own = {getattr(thing, "__module__", None) for thing in things if inspect.isfunction(thing)}
@@ -57,7 +71,10 @@ class Fingerprint:
         if thing is None or isinstance(thing, numbers.Number | str | bytes | range | slice | enum.Enum):
             return repr(thing)
         if isinstance(thing, os.PathLike):
-            return Path(thing).name
+            thing = _UsedPath(Path(thing), [Path(thing)])
+        if isinstance(thing, _UsedPath):
+            contents = [self._read(data.content_of, path, self._file) or "" for path in thing.read]
+            return digest(*contents) if any(contents) else thing.path.name
         if depth > _MAX_DEPTH:
             return "deep"
         inner = functools.partial(self._describe, depth=depth + 1, attributes=attributes)
@@ -105,7 +122,26 @@ class Fingerprint:
             slots = {name: getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ())}
             return [type(thing), getattr(thing, "__dict__", slots)]
         held = [getattr(thing, name, None) for name in _HOLDS_CODE if name in dir(thing)]
+        if (state := self._read(data.state_of, thing, holds_code=bool(held))) is not None:
+            return [type(thing).__name__, state]
         return [type(thing).__name__, re.sub(r"0x[0-9a-fA-F]{6,}|[0-9a-f]{10,}", "", repr(thing)), *held]
+
+    def _read(self, read: Callable[..., T], *arguments: object, **named: object) -> T | None:
+        """Calls a reader of data. Data that cannot be tracked gives a warning, and None."""
+        try:
+            return read(*arguments, **named) if self._with_data else None
+        except data.Untracked as what:
+            advice = "Run with --retune when that data changes."
+            warnings.warn(f"the build cannot track {what}. {advice}", SpecWarning, stacklevel=1)
+            return None
+
+    def _part_read(self, node: ast.AST | None, name: str, value: object) -> object:
+        """Of a path, the files that the function may read through it."""
+        if node and isinstance(value, os.PathLike):
+            return _UsedPath(Path(value), [Path(value, below) for below in syntax.paths_read(node, name)])
+        if node and isinstance(value, str) and self._with_data and "." in value and syntax.paths_read(node, name):
+            self._read(data.refuse_text_path, value)
+        return value
 
     def _function(self, function: types.FunctionType, depth: int) -> str:
         codes, node = list(syntax.nested_code(function.__code__)), syntax.node_of(function.__code__)
@@ -116,11 +152,16 @@ class Fingerprint:
         if "globals" in used:  # it picks a helper by name
             used |= {name for name, value in scope.items() if inspect.isfunction(value)}
         reached: list[object] = [function.__defaults__, function.__kwdefaults__, tuple(vars(function).items())]
-        reached += [_part_read(node, name, scope[name]) for name in sorted(used & scope.keys())]
-        reached += [_contents(cell) for cell in function.__closure__ or ()]
+        reached += [
+            self._part_read(node, name, _entries_read(node, name, scope[name])) for name in sorted(used & scope.keys())
+        ]
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        reached += [self._part_read(node, name, _contents(cell)) for name, cell in cells]
         names = syntax.imports_in(node) if node else [step.argval for step in steps if step.opname == "IMPORT_NAME"]
         imports = [self._imported(name or scope.get("__package__") or "") for name in names]
+        outer, self._file = self._file, scope.get("__file__")
         described = [self._describe(value, depth + 1, attributes) for value in reached]
+        self._file = outer
         return digest(syntax.function_text(node) if node else syntax.bytecode_text(codes), *imports, *described)
 
     def _module(self, module: types.ModuleType, depth: int, attributes: frozenset[str]) -> str:
@@ -178,8 +219,8 @@ def _home(file: str | None, folders: Iterable[str]) -> str:
 
 
 def _is_users_file(module: str, file: str) -> bool:
-    """Whether a module's file is the user's own. Triton is a library wherever it lies, as if built from source."""
-    return file.endswith(".py") and module.partition(".")[0] not in ("warptune", "triton") and not _is_installed(file)
+    """Whether a module's file is the user's own. Triton and PyTorch are libraries wherever they lie."""
+    return file.endswith(".py") and module.partition(".")[0] not in _LIBRARIES and not _is_installed(file)
 
 
 def _is_installed(file: str) -> bool:
@@ -193,7 +234,7 @@ def _own_binary(file: str | None) -> bytes:
     return Path(file).read_bytes() if file and is_own else b""
 
 
-def _part_read(node: ast.AST | None, name: str, value: object) -> object:
+def _entries_read(node: ast.AST | None, name: str, value: object) -> object:
     """The part of a dict that a function reads, so that a change to another entry does not count."""
     reading = syntax.dict_reading(node, name) if node and type(value) is dict else None
     if reading is None or not isinstance(value, dict):

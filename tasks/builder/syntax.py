@@ -12,6 +12,9 @@ _Span = tuple[tuple[int, int], tuple[int, int]]
 
 _NO_EFFECT = {"ctx", "kind", "type_comment", "annotation", "returns"}
 _READ_ONLY_KEYS = {"len", "list", "set", "sorted", "tuple", "enumerate", "zip"}
+_WRITERS = {"write_text", "write_bytes", "touch", "mkdir", "makedirs", "unlink", "rmtree", "tofile", "to_csv", "dump"}
+_WRITERS |= {"save", "savez", "savez_compressed", "savetxt", "save_npz"}
+_READ_NO_CONTENT = {"exists", "is_file", "is_dir", "name", "stem", "suffix"}
 
 
 class DictReading(NamedTuple):
@@ -113,6 +116,44 @@ def dict_reading(function: ast.AST, name: str) -> DictReading | None:
                 case _:
                     return None
     return DictReading(lists_keys, tuple(entries))
+
+
+def paths_read(function: ast.AST, name: str) -> list[str]:
+    """What a function may read through the path `name`: "a/b" for `name / "a" / "b"`, and "" for all of it.
+
+    A path that it writes is an output or a cache, and is left out.
+    """
+    parents = {child: parent for parent in ast.walk(function) for child in ast.iter_child_nodes(parent)}
+    read, written = set(), set()
+    for node in parents:
+        if not isinstance(node, ast.Name) or node.id != name:
+            continue
+        parts, is_constant = [], True
+        while isinstance(join := parents[node], ast.BinOp) and isinstance(join.op, ast.Div) and join.left is node:
+            if is_constant and isinstance(join.right, ast.Constant) and isinstance(join.right.value, str):
+                parts.append(join.right.value)
+            else:
+                is_constant = False
+            node = join
+        if _is_written(node, parents):
+            written.add("/".join(parts))
+        elif getattr(parents[node], "attr", "") not in _READ_NO_CONTENT:
+            read.add("/".join(parts))
+    return sorted(read - written)
+
+
+def _is_written(path: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
+    """Whether a path is the object or an argument of a call that writes, as in `path.open("a")`."""
+    user = parents[path]
+    call = parents.get(user) if isinstance(user, ast.Attribute | ast.keyword) else user
+    if not isinstance(call, ast.Call):
+        return False
+    called = getattr(call.func, "attr", getattr(call.func, "id", ""))
+    if called in ("str", "fspath"):
+        return _is_written(call, parents)
+    modes = [*call.args, *(keyword.value for keyword in call.keywords if keyword.arg == "mode")]
+    writes = any(isinstance(mode, ast.Constant) and str(mode.value)[:1] in ("w", "a", "x") for mode in modes)
+    return called in _WRITERS or (called == "open" and writes)
 
 
 def _is_docstring(node: object) -> bool:

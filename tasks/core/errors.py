@@ -37,6 +37,10 @@ class StorageError(WarptuneError):
     """A perf-db or a published file cannot be read or written."""
 
 
+class SpecWarning(UserWarning):
+    """A spec runs, but may not do what its author means."""
+
+
 class VersionWarning(UserWarning):
     """A library is newer than any that was tested, and passed its self-test."""
 

@@ -7,13 +7,14 @@ import numbers
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
 from warptune.tasks.core.devices import Device, Kind
-from warptune.tasks.core.errors import SpecError, call_spec, suggest
+from warptune.tasks.core.errors import SpecError, SpecWarning, call_spec, suggest
 from warptune.tasks.core.platform import Platform, all_kinds, is_kind, platform_of, platforms
 from warptune.tasks.core.values import Scalar, Values
 
@@ -67,6 +68,7 @@ class Solver:
         if not isinstance(self.name, str) or not self.name:
             raise SpecError(f"a solver's name must be text, not {self.name!r}.")
         self._require_functions("applies", "valid", "workspace")
+        self._gave_text: set[str] = set()
         self._take_device = {name for name in _MAY_TAKE_DEVICE if _has_device_parameter(getattr(self, name, None))}
         if not isinstance(self.params or {}, Mapping) or not isinstance(self.default or {}, Mapping):
             raise self.error("params and default must be dicts, as in params={'tile': [8, 16]}, default={'tile': 8}.")
@@ -88,10 +90,17 @@ class Solver:
     def refusal(self, device: Device, g: Values, c: Values | None = None) -> str:
         """Why `applies`, or with a config `valid`, says no. Empty if it does not."""
         name, arguments = ("applies", [g]) if c is None else ("valid", [g, c])
-        if getattr(self, name) is None or (answer := self.ask(name, device, *arguments)):
+        if getattr(self, name) is None or (answer := self.ask(name, device, *arguments)) is True:
             return ""
-        if isinstance(answer, Skip) and answer.reason:
-            return str(answer.reason)
+        conditions = call_spec(f"solver {self.name!r}: {name}", _conditions, answer)
+        if name not in self._gave_text and any(isinstance(one, str) and one for one in conditions):
+            self._gave_text.add(name)
+            text = f"`{name}` returned text, which counts as true. To refuse with a reason, return wt.Skip(reason)."
+            warnings.warn(f"solver {self.name!r}: {text}", SpecWarning, stacklevel=1)
+        if not (failed := [one for one in conditions if not one]):
+            return ""
+        if reason := next((one.reason for one in failed if isinstance(one, Skip) and one.reason), ""):
+            return str(reason)
         code = getattr(getattr(self, name), "__code__", None)
         place = f" ({os.path.basename(code.co_filename)}, line {code.co_firstlineno})" if code else ""
         return f"`{name}` is false{place}"
@@ -290,6 +299,13 @@ def as_scalar(value: Any) -> Scalar:
     if not isinstance(plain, int | float | str) or (isinstance(plain, float) and not math.isfinite(plain)):
         raise ValueError(f"{value!r} is not an integer, a finite float, a boolean or a string.")
     return plain
+
+
+def _conditions(answer: Any) -> list[object]:
+    """What `applies` or `valid` returned, as a flat list: Python would take [False] for true."""
+    if isinstance(answer, list | tuple | set | frozenset | Iterator) or getattr(answer, "ndim", None):
+        return [condition for part in answer for condition in _conditions(part)]
+    return [answer]
 
 
 def _has_device_parameter(function: Any) -> bool:

@@ -83,6 +83,12 @@ def parse_cache(file: ForeignFile) -> KernelTunerCache:
     if not results:
         raise StorageError(" ".join([f"{name} is a Kernel Tuner cache with no results. Let it tune first.", *notes]))
     size = header.get("problem_size", "unknown")
+    if size in ("callable", "unknown", None) or (isinstance(size, list) and "callable" in size):
+        notes.append(
+            f'{name}: its problem_size is "{size}", which is no size, so it shares one geometry with every such cache '
+            "of this kernel, and the smallest problem wins. Write the size in each file's header, or merge each "
+            "into a perf-db of its own."
+        )
     return KernelTunerCache(
         kernel=escape_surrogates(header["kernel_name"]),
         device=escape_surrogates(header["device_name"]) or "unnamed device",

@@ -36,7 +36,7 @@ def read_miopen(file: ForeignFile) -> Imported:
     """Reads a perf-db or a find-db, which its first items tell apart."""
     path, skips = file.path, SkipCounter(str(file.path), "perf_db row" if file.is_sqlite else "line")
     trimmed = "\n".join(line.rstrip(" \t") for line in file.text.split("\n"))
-    items = sqlite_items(path, skips) if file.is_sqlite else text_items(trimmed, skips)
+    items = sqlite_items(file, skips) if file.is_sqlite else text_items(trimmed, skips)
     start = list(islice(items, _ITEMS_THAT_TELL))
     finds = sum(map(_is_find_item, start)) * 2 > len(start)
     named = device_of(path.name, by_backend=finds)

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from warptune.storage.formats.imported import SkipCounter
+from warptune.storage.formats.imported import ForeignFile, SkipCounter
 from warptune.tasks.core.errors import StorageError
 
 _RECORD = re.compile(r"^[^\S\n]*+[0-9]++[-x][\w-]++=[^:;\n]++:", re.MULTILINE)
@@ -47,15 +47,19 @@ def text_items(text: str, skips: SkipCounter) -> Iterator[Item]:
             yield from _items(number, key, items, skips)
 
 
-def sqlite_items(path: Path, skips: SkipCounter) -> Iterator[Item]:
+def sqlite_items(file: ForeignFile, skips: SkipCounter) -> Iterator[Item]:
     query = (
         f"SELECT perf_db.id, solver, params, {_KEY_COLUMNS} "
         "FROM perf_db LEFT JOIN config ON perf_db.config = config.id ORDER BY perf_db.id"
     )
+    path = file.path
     # Even a reader makes files beside a db in WAL mode, unless it is told that there is no log to read.
     mode = "mode=ro" if Path(f"{path.resolve()}-wal").exists() else "immutable=1"
+    address = ":memory:" if file.unpacked else f"{path.resolve().as_uri()}?{mode}"
     try:
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", uri=True)) as connection:
+        with closing(sqlite3.connect(address, uri=True)) as connection:
+            if file.unpacked:  # bytes 18 and 19 may ask for WAL mode, which a db in memory cannot have
+                connection.deserialize(file.unpacked[:18] + b"\1\1" + file.unpacked[20:])
             connection.text_factory = lambda data: data.decode(errors="replace")
             tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
             if not {"config", "perf_db"} <= tables:

@@ -1,4 +1,5 @@
 import bz2
+import gzip
 import json
 import sqlite3
 from contextlib import closing
@@ -162,7 +163,9 @@ def test_a_mangled_find_db_is_never_taken_for_a_perf_db(write):
         read_foreign(write(FIND, find_line(A=1).replace(",", "\t")))
 
 
-def test_sqlite_reads_like_text(write, tmp_path):
+@pytest.mark.parametrize("journal", ["DELETE", "WAL"])
+@pytest.mark.parametrize("compress", [bytes, bz2.compress, gzip.compress])
+def test_sqlite_reads_like_text(write, tmp_path, compress, journal):
     columns = (
         "spatial_dim, in_channels, in_h, in_w, in_d, fil_h, fil_w, fil_d, out_channels, batchsize, pad_h, pad_w, "
         "pad_d, conv_stride_h, conv_stride_w, conv_stride_d, dilation_h, dilation_w, dilation_d, bias, group_count, "
@@ -174,6 +177,9 @@ def test_sqlite_reads_like_text(write, tmp_path):
         connection.execute("CREATE TABLE perf_db (id, solver, config, params)")
         connection.execute(f"INSERT INTO config VALUES (7{', ?' * 24})", X_KEY.split("x"))
         connection.execute("INSERT INTO perf_db VALUES (1, 'A', 7, '1,2'), (2, 'B', 7, 'a;b'), (3, 'C', 8, '1')")
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute(f"PRAGMA journal_mode = {journal}")
+    path.write_bytes(compress(path.read_bytes()))
     imported = read_foreign(path)
     assert imported.records == read_foreign(write(PERF, f"{X_KEY}=A:1,2")).records
     assert [note.rpartition(": ")[2] for note in imported.notes] == ["perf_db row 2.", "perf_db row 3."]
@@ -227,6 +233,12 @@ def test_a_cache_gives_each_configs_status_and_time(write):
             ("untimed", None, ()),
         ]
         assert "a repeated config" in cache.notes[0] and "the time of 1 of" in cache.notes[1]
+
+
+@pytest.mark.parametrize(("size", "is_noted"), [("callable", True), (None, True), ([64, 8], False)])
+def test_a_problem_size_that_is_no_size_is_noted(write, size, is_noted):
+    notes = read_foreign(write("cache.json", open_cache((8, {"time": 1.0}), problem_size=size))).notes
+    assert any(f'"{size}", which is no size' in note for note in notes) == is_noted
 
 
 def test_a_cache_cut_anywhere_keeps_its_whole_entries(write):

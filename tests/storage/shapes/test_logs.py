@@ -121,7 +121,7 @@ def test_text_after_a_command_is_ignored(read, line, operation, after):
 
 @pytest.mark.parametrize(("line", "operation"), ENDS_IN_A_VALUE)
 def test_rays_repeat_count_is_a_weight(read, line, operation):
-    suffix = "\x1b[32m [repeated 7x across cluster] (Ray deduplicates logs by default.)\x1b[0m"
+    suffix = "\x1b[32m [repeated 7x across\xa0cluster] (Ray deduplicates logs by default.)\x1b[0m"
     found = read(f"(Worker pid=12) {line}\n(Worker pid=13) {line}{suffix}", operation)
     assert [shape.weight for shape in found.shapes] == [8]
     assert "RAY_DEDUP_LOGS=0" in found.notes[0]

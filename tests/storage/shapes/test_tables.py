@@ -53,6 +53,7 @@ SAME = {
     "json lines": '{"m": 5124, "n": 7}\n\n{"geometry": {"m": 35, "n": 8}}\n',
     "other columns": "Sizes, by m, n\nlayer,m,2d,n,note\nup,5124,0,7,\nMLP,,,,\nlayer,m,2d,n,note\nm,35,1,8,x\n",
     "other columns, joined": "m,n,us\n5124,7,1.000\nn,m\n8,35\n",
+    "a total": "layer,m,n\nup,5124,7\ndown,35,8\nTotal,5159,15\n",
     "other keys": '{"v": [1], "shapes": [{"m": 5124, "n": 7, "x": {}}, {"geometry": {"m": 35, "n": 8}, "us": 2}]}',
     "fenced": '```json\n[{"m": 5124, "n": 7},\n {"m": 35, "n": 8}]\n```\n',
 }

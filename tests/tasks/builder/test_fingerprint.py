@@ -1,13 +1,19 @@
 import ctypes
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
 
+import dateutil
+import numpy as np
 import pytest
 
-from warptune.tasks.builder import fingerprint
+import warptune as wt
+from warptune.tasks.builder import data, fingerprint
+from warptune.tasks.builder.builds import make_build
 from warptune.tasks.builder.fingerprint import Fingerprint
+from warptune.tasks.core.errors import SpecWarning
 
 
 @pytest.fixture
@@ -46,6 +52,7 @@ def digests(fingerprint_of, case, sides):
     return [fingerprint_of(either(text, n), {name: either(one, n) for name, one in files.items()}) for n in sides]
 
 
+HERE = "import pathlib\nHERE = pathlib.Path(__file__).parent\n"
 HELPER = "def h(x): return x + «1|2»"
 CHANGES = {
     "lambda on a shared line": "g, f = lambda x: x + 1, lambda x: x + «1|2»",
@@ -79,6 +86,21 @@ CHANGES = {
     "values of a dict": "P = {'t': [1, «2|4»]}\nf = lambda: max(P['t'])",
     "values by key": "P = {'t': «2|4»}\nf = lambda: [P[name] for name in P]",
     "keys of a dict": "P = {'«t|u»': 1}\nf = lambda: list(P)",
+    "sparse matrix": "import scipy.sparse as s\nK = s.random(50, 50, 0.1, 'csr', random_state=«1|2»)\nf = lambda: K",
+    "sparse dict": "import scipy.sparse as s\nK = s.dok_array((9, 9)); K[2, 3] = «1|2»\nf = lambda: K",
+    "data frame": "import pandas\nK = pandas.DataFrame({'code': ['a'] * 999}); K.iloc[500] = '«b|c»'\nf = lambda: K",
+    "Arrow table": "import pyarrow\nK = pyarrow.table({'a': [0] * 500 + [«1|2»] + [0] * 500})\nf = lambda: K",
+    "NumPy generator": "draw = np.random.default_rng(«1|2»).random\nf = lambda: draw()",
+    "RandomState": "R = np.random.RandomState(«1|2»)\nf = lambda: R",
+    "draws at the top": "R = np.random.default_rng(1); R.random(«1|2»)\nf = lambda: R",
+    "random.Random": "import random\nR = random.Random(«1|2»)\nf = lambda: R",
+    "distribution": "import scipy.stats\nK = scipy.stats.norm(«1|2»)\nf = lambda: K",
+    "tree": "import scipy.spatial\nK = scipy.spatial.KDTree([[0, 0], [1, «1|2»]])\nf = lambda: K",
+    "file": (HERE + "K = HERE / 'x'\nf = lambda: K.read_text()", {"x": "«1|2»"}),
+    "file in a dict": (HERE + "K = {1: HERE / 'x'}\nf = lambda n: K[n]", {"x": "«1|2»"}),
+    "file beside the spec": (HERE + "f = lambda: open(HERE / 'a' / 'x')", {"a/x": "«1|2»"}),
+    "folder": (HERE + "f = lambda n: open(HERE / 'a' / n)", {"a/b/x": "«1|2»"}),
+    "open file": (HERE + "K = open(HERE / 'x'); K.close()\nf = lambda: K", {"x": "«1|2»"}),
     "sibling": ("import near\nf = lambda: near.h(1)", {"near.py": HELPER}),
     "sibling by name": ("import near\nf = lambda name: getattr(near, name)(near.K)", {"near.py": "K = 1\n" + HELPER}),
     "sibling as a value": ("import near\nf = functools.partial(lambda m: m.h(1), near)", {"near.py": HELPER}),
@@ -101,6 +123,12 @@ NO_CHANGES = {
     "unused helper": HELPER + "\nf = lambda: 1",
     "own folder": "import pathlib\nHERE = pathlib.Path(__file__).parent / 'data'\nf = lambda: HERE",
     "generator": "R = np.random.default_rng(0)\ndraw = R.random\nf = lambda: (R, draw)",
+    "global generator": "from numpy.random import rand\nrand()\nf = lambda: rand()",
+    "SciPy's cache": "import scipy.sparse as s\nK = s.csr_array(np.eye(3)); «K|K.has_sorted_indices»\nf = lambda: K",
+    "another file beside the spec": (HERE + "f = lambda: open(HERE / 'x')", {"x": "1", "y": "«1|2»"}),
+    "output": (HERE + "K = HERE / 'x'\nf = lambda: K.open('a')", {"x": "«1|2»"}),
+    "cache": (HERE + "K = HERE / 'c'\nf = lambda n: (np.load(K / n), np.save(str(K / n), 1))", {"c/x": "«1|2»"}),
+    "perf-db in a folder": (HERE + "f = lambda: HERE / 'a'", {"a/x": "", "a/db/warptune-format-1": "«1|2»"}),
     "parameter names": "P = {'t': [1«|, 2»]}\nf = lambda g, c: ({n: c[n] for n in P}, len(P), 't' in P, P.keys())",
     "another entry": "S = {'eps': 1, 'shapes': [1«|, 2»]}\nf = lambda: S['eps']",
     "unused in a sibling": ("import near\nf = lambda: near.K", {"near.py": "K = 1\n" + HELPER}),
@@ -110,15 +138,72 @@ NO_CHANGES = {
 
 
 @pytest.mark.parametrize("case", CHANGES.values(), ids=CHANGES)
+@pytest.mark.filterwarnings("error::warptune.tasks.core.errors.SpecWarning")
 def test_a_change_is_seen_and_a_move_is_not(fingerprint_of, case):
     first, moved, changed = digests(fingerprint_of, case, (0, 0, 1))
     assert first == moved != changed
 
 
 @pytest.mark.parametrize("case", NO_CHANGES.values(), ids=NO_CHANGES)
+@pytest.mark.filterwarnings("error::warptune.tasks.core.errors.SpecWarning")
 def test_what_has_no_effect_is_not_seen(fingerprint_of, case):
     first, second = digests(fingerprint_of, case, (0, 1))
     assert first == second
+
+
+UNTRACKED = {
+    "has no seed": "R = np.random.default_rng()\nf = lambda: R",
+    "working folder": (HERE + "f = lambda n: HERE / n", {}),
+    "folder for output": (HERE + "K = HERE / 'build'\nf = lambda: K", {"build/x": "«1|2»"}),
+    "is over 0 MiB": (HERE + "K = HERE / 'x'\nf = lambda: K", {"x": "«1|2»" * 101}),
+    "cannot be read": "import pyarrow\nK = pyarrow.BufferReader(b'«1|2»')\nf = lambda: K",
+}
+
+
+@pytest.mark.parametrize("message", UNTRACKED)
+def test_data_that_cannot_be_tracked_is_reported(fingerprint_of, monkeypatch, message):
+    monkeypatch.setattr(data, "MAX_BYTES", 100)
+    with pytest.warns(SpecWarning, match=f"cannot track.*{message}.*--retune"):
+        first, second = digests(fingerprint_of, UNTRACKED[message], (0, 1))
+    assert first == second or message == "working folder"  # a folder's name counts
+
+
+def test_a_path_that_is_text_is_reported(fingerprint_of):
+    with pytest.warns(SpecWarning, match="x.npy, whose path is text"):
+        fingerprint_of(HERE + "K = str(HERE / 'x.npy')\nf = lambda: np.load(K)", {"x.npy": ""})
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_that_advances_keeps_its_hash(make):
+    generator = make(1)
+    before = Fingerprint(generator).digest
+    generator.random()
+    assert Fingerprint(generator).digest == before == Fingerprint(make(1)).digest
+
+
+@pytest.mark.slow
+def test_tensors_count_by_content():
+    torch = pytest.importorskip("torch")
+
+    def things(value):
+        dense = torch.zeros(99, 99)
+        dense[50, 51] = value
+        layer = torch.nn.Linear(99, 99, bias=False)
+        layer.weight.data = dense
+        views = dense, dense.T, dense.bfloat16(), dense[:, 51], dense[50, 51], dense.to_sparse(), dense.to_sparse_csr()
+        return [Fingerprint(one).digest for one in (*views, layer, torch.Generator().manual_seed(value))]
+
+    assert things(1) == things(1)
+    assert len({*things(1), *things(2)}) == 2 * len(things(1))
+
+
+def test_a_librarys_version_counts_under_its_distributions_name():
+    call = wt.Python(name="load", call=lambda g, c: dateutil.__name__ and np.zeros(1))
+    operation = wt.Operation(
+        name="o", fields={}, arguments=lambda g, rng: {}, reference=lambda g, a: {}, solvers=[call]
+    )
+    toolchain = make_build(operation, call, wt.Device("cpu", "x", "y", 2)).toolchain
+    assert toolchain == f"python-dateutil {dateutil.__version__}, numpy {np.__version__}"
 
 
 def test_a_shared_library_of_ones_own_counts_by_content(tmp_path):
