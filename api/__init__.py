@@ -7,14 +7,13 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    # isort: off
     from warptune import kernels as kernels
     from warptune.dispatch import perf_dispatch as perf_dispatch
     from warptune.orchestrator.model.results import TuneResult as TuneResult
     from warptune.orchestrator.search.protocol import Candidate as Candidate
     from warptune.storage.lookup.resolver import Answer as Answer
-    from warptune.table import Table as Table
-    from warptune.table import TableWarning as TableWarning
-    from warptune.table import load as load
+    from warptune.table import Table as Table, TableWarning as TableWarning, load as load
     from warptune.tasks.core.devices import Device as Device
     from warptune.tasks.core.errors import WarptuneError as WarptuneError
     from warptune.tasks.core.fields import Field as Field
@@ -22,48 +21,33 @@ if TYPE_CHECKING:
     from warptune.tasks.core.values import Values as Values
     from warptune.tasks.spec.array_files import read_array as read_array
     from warptune.tasks.spec.command import Command as Command
-    from warptune.tasks.spec.operation import Operation as Operation
-    from warptune.tasks.spec.operation import Out as Out
-    from warptune.tasks.spec.operation import Work as Work
-    from warptune.tasks.spec.solvers import C as C
-    from warptune.tasks.spec.solvers import Cuda as Cuda
-    from warptune.tasks.spec.solvers import Launch as Launch
-    from warptune.tasks.spec.solvers import Python as Python
-    from warptune.tasks.spec.solvers import Skip as Skip
+    from warptune.tasks.spec.operation import Operation as Operation, Out as Out, Work as Work
+    from warptune.tasks.spec.solvers import C as C, Cuda as Cuda, Launch as Launch, Python as Python, Skip as Skip
     from warptune.tasks.triton.solver import Triton as Triton
     from warptune.triton_decorator import tuned as tuned
-    from warptune.tuning import bench as bench
-    from warptune.tuning import tune as tune
+    from warptune.tuning import bench as bench, tune as tune
 
-_HOMES = {
-    "Answer": "storage.lookup.resolver",
-    "C": "tasks.spec.solvers",
-    "Candidate": "orchestrator.search.protocol",
-    "Command": "tasks.spec.command",
-    "Cuda": "tasks.spec.solvers",
-    "Device": "tasks.core.devices",
-    "Entry": "tasks.core.records",
-    "Field": "tasks.core.fields",
-    "Launch": "tasks.spec.solvers",
-    "Operation": "tasks.spec.operation",
-    "Out": "tasks.spec.operation",
-    "Python": "tasks.spec.solvers",
-    "Skip": "tasks.spec.solvers",
-    "Table": "table",
-    "TableWarning": "table",
-    "Triton": "tasks.triton.solver",
-    "TuneResult": "orchestrator.model.results",
-    "Values": "tasks.core.values",
-    "WarptuneError": "tasks.core.errors",
-    "Work": "tasks.spec.operation",
-    "load": "table",
-    "bench": "tuning",
-    "perf_dispatch": "dispatch",
-    "read_array": "tasks.spec.array_files",
-    "tune": "tuning",
-    "tuned": "triton_decorator",
+_EXPORTS = {
+    "dispatch": ["perf_dispatch"],
+    "orchestrator.model.results": ["TuneResult"],
+    "orchestrator.search.protocol": ["Candidate"],
+    "storage.lookup.resolver": ["Answer"],
+    "table": ["Table", "TableWarning", "load"],
+    "tasks.core.devices": ["Device"],
+    "tasks.core.errors": ["WarptuneError"],
+    "tasks.core.fields": ["Field"],
+    "tasks.core.records": ["Entry"],
+    "tasks.core.values": ["Values"],
+    "tasks.spec.array_files": ["read_array"],
+    "tasks.spec.command": ["Command"],
+    "tasks.spec.operation": ["Operation", "Out", "Work"],
+    "tasks.spec.solvers": ["C", "Cuda", "Launch", "Python", "Skip"],
+    "tasks.triton.solver": ["Triton"],
+    "triton_decorator": ["tuned"],
+    "tuning": ["bench", "tune"],
 }
-__all__ = list(_HOMES)
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> object:
@@ -71,11 +55,11 @@ def __getattr__(name: str) -> object:
         return importlib.import_module("importlib.metadata").version("warptune")
     if name == "kernels":
         return importlib.import_module("warptune.kernels")
-    if name not in _HOMES:
-        raise AttributeError(f"warptune has no {name!r}. It has: {', '.join(_HOMES)}")
-    value = globals()[name] = getattr(importlib.import_module(f"warptune.{_HOMES[name]}"), name)
+    if name not in _MODULE_OF:
+        raise AttributeError(f"warptune has no {name!r}. It has: {', '.join(__all__)}")
+    value = globals()[name] = getattr(importlib.import_module(f"warptune.{_MODULE_OF[name]}"), name)
     return value
 
 
 def __dir__() -> list[str]:
-    return [*_HOMES, "__version__", "kernels"]
+    return [*__all__, "__version__", "kernels"]

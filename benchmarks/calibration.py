@@ -3,7 +3,7 @@
     python benchmarks/calibration.py [--small]     # on a GPU
 
 The host's figures are taken twice: idle, and with all cores but one busy, as compilers keep them during a run.
-The worse of the two is judged. The constants are in tasks/platforms/cuda/timer.py, cuda.py and cuda_energy.py.
+The worse of the two is judged. The constants are in tasks/platforms/cuda/timer.py, backend.py and energy.py.
 """
 
 import argparse

@@ -38,7 +38,7 @@ from warptune.tasks.core.values import as_key
 compaction.FAN_IN, writing.FLUSH_EVERY_S = 4, 0.01
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([f"warptune.storage.{name}" for name in ("merging", "writer")] + ["pyarrow.compute"])
+PROCESSES.set_forkserver_preload([f"warptune.storage.{name}" for name in ("merge", "db.writer")] + ["pyarrow.compute"])
 PLACE = {"operation": "scale", "device": "GPU (sm_90, 132 SMs)"}
 OPERATION = OperationRecord(
     name="scale",

@@ -30,7 +30,7 @@ from warptune.tasks.spec.solvers import Solver
 
 
 @dataclass(frozen=True, slots=True)
-class ForegroundTrial:
+class DebugTrial:
     """One config of one problem, to compile and measure here."""
 
     problem: Problem
@@ -50,14 +50,14 @@ class ForegroundTrial:
             return Outcome(0, Status.LAUNCH_ERROR, detail=why)
         job = Job(0, build.name, build.space.config(self.config), "binary", launches, True, workspace)
         batch = Batch(problem=0, operation=device_op.operation.name, geometry=vars(g), jobs=(job,), gang=self._gang())
-        settings = RunnerSettings(timeout_s=self.options.timeout_s, cold=self.options.cold, max_error=math.inf)
+        settings = replace(RunnerSettings.of(self.options), max_error=math.inf)
         fetch = partial(make_dataset, device_op.operation, g, with_reference=needs_host_reference(device_op))
         with scratch_folder() as folder:
             operations = {device_op.operation.name: device_op.operation}
             backend = build.device.platform.open_backend(operations.values(), [build.name], folder, 1, 0)
-            bench = Runner(backend, operations, settings, _NoDeadline(folder / "box"))
+            runner = Runner(backend, operations, settings, _NoDeadline(folder / "watchdog"))
             try:
-                reports = list(bench.run(batch, {job.binary: binary}, fetch))
+                reports = list(runner.run(batch, {job.binary: binary}, fetch))
             except CorruptedError as error:
                 return Outcome(job.id, Status.CRASHED, detail=str(error))
         for text in (text for report in reports for text in report.notes):
@@ -78,9 +78,7 @@ class ForegroundTrial:
         return tuple(DeviceSlot(host, gpu) for gpu in gpus[:width])
 
 
-def choose(
-    workload: Workload, given: Mapping[str, str], options: Options, note: Callable[[str], None]
-) -> ForegroundTrial:
+def choose(workload: Workload, given: Mapping[str, str], options: Options, note: Callable[[str], None]) -> DebugTrial:
     """The first geometry, and the first solver that has the `given` parameters. The others keep their defaults."""
     planner = Planner(workload, options, lambda _: None)
     candidates = [
@@ -106,7 +104,7 @@ def choose(
             raise build.solver.error(f"it refuses {problem.text}{f' with {c!r}' if c else ''}: {reason}.")
     device_op.problems[0] = replace(problem, solvers=[device_op.builds.index(build)])  # to check no other solver
     preflight(device_op)
-    return ForegroundTrial(problem, build, config, options)
+    return DebugTrial(problem, build, config, options)
 
 
 def _having(given: Mapping[str, str], solvers: Sequence[Solver]) -> list[Solver]:

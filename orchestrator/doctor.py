@@ -93,7 +93,7 @@ def _check_node(db: Path) -> list[Finding]:
 
 
 def _reveal_gpus() -> None:
-    """Older versions of Ray hide them from an actor that reserves none. The raylet has the node's own setting."""
+    """Takes the node's visible GPUs from the raylet: an older Ray hides them from an actor that reserves none."""
     for variable in visibility():
         os.environ.pop(variable, None)
         if (visible := psutil.Process(os.getppid()).environ().get(variable)) is not None:

@@ -194,7 +194,7 @@ def _from_db(db: PerfDb, operation: str | None, device: str | None) -> Recording
 
 
 def _current_rows(history: History, record: OperationRecord) -> dict[str, list[_Row]]:
-    """By solver: the newest trial of each config of today's build, unless one gave a wrong result."""
+    """Each solver's rows: the newest trial of each config of today's build, unless one gave a wrong result."""
     latest: defaultdict[str, dict[tuple[str, str], RecordedTrial]] = defaultdict(dict)
     for geometry in history.geometries():
         for trial in history.past(geometry):

@@ -20,6 +20,8 @@ from warptune.tasks.triton import compiler as triton
 
 
 class State(StrEnum):
+    """Whether a check passed."""
+
     OK = "ok"
     ABSENT = "absent"  # and this machine can tune without it
     FAULT = "fault"
@@ -27,6 +29,8 @@ class State(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """The result of one of `doctor`'s checks."""
+
     check: str
     state: State
     detail: str  # what was found; unless ok, the fix too

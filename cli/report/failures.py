@@ -88,7 +88,7 @@ def _by_solver(outcomes: Outcomes) -> Html:
     axes.set_xlabel("share of the solver's trials")
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter("{x:g}%")
-    keys = [(plotting.Mark(colour), name) for colour, name in legend.items()]
+    keys = [(plotting.Symbol(colour), name) for colour, name in legend.items()]
     cut = left_out(len(shown), len(failing), "solver")
     return plotting.chart("Failures by solver", plotting.svg(axes, "solvers"), keys, cut, kind="solvers")
 

@@ -52,7 +52,7 @@ _TAG = re.compile(r"<(?:g|text|svg|image) [^>]*>")
 _UNWANTED = re.compile(r" id=\"[^\"]*\"|font-family: [^;\"]*;? ?")
 
 
-class Mark(NamedTuple):
+class Symbol(NamedTuple):
     """A series' colour and marker."""
 
     colour: str
@@ -60,8 +60,8 @@ class Mark(NamedTuple):
     hollow: bool = False
 
 
-MARKS = tuple(map(Mark, (BLUE, ORANGE, GREEN, PINK, RED, SKY), "os^DvP"))
-OTHER = Mark(GREY, "X")
+MARKS = tuple(map(Symbol, (BLUE, ORANGE, GREEN, PINK, RED, SKY), "os^DvP"))
+OTHER = Symbol(GREY, "X")
 
 
 @contextlib.contextmanager
@@ -94,7 +94,7 @@ def labelled_rows(labels: Sequence[str]) -> Axes:
     return axes
 
 
-def plot_marks(axes: Axes, xs: Sequence[float], ys: Sequence[float], mark: Mark, among: int) -> Line2D:
+def plot_marks(axes: Axes, xs: Sequence[float], ys: Sequence[float], mark: Symbol, among: int) -> Line2D:
     """Plots points. If the whole chart has many (`among`), they are drawn smaller, and as an image."""
     crowded = among > _MOST_VECTOR_MARKS
     return axes.plot(
@@ -140,7 +140,7 @@ def svg(axes: Axes, name: str) -> Html:
     return Html(_TAG.sub(lambda found: _UNWANTED.sub("", found[0]), text[text.index("<svg") :]))
 
 
-def chart(title: str, drawing: Html, legend: Iterable[tuple[Mark, str]] = (), *notes: str, kind: str) -> Html:
+def chart(title: str, drawing: Html, legend: Iterable[tuple[Symbol, str]] = (), *notes: str, kind: str) -> Html:
     """A chart with its legend, which is HTML, so that it wraps."""
     keys = [
         tag("li", tag("b", _GLYPHS[mark.shape][mark.hollow], style=f"color:{mark.colour}"), legible(text, 120))

@@ -20,7 +20,7 @@ from warptune.cli.report.plotting import (
     MARKS,
     ORANGE,
     OTHER,
-    Mark,
+    Symbol,
     brief,
     chart,
     labelled_rows,
@@ -110,7 +110,7 @@ def _cells(standing: Standing, library: str) -> list[str]:
 
 class _Series(NamedTuple):
     name: str
-    mark: Mark
+    mark: Symbol
     speedups: Sequence[float | None]  # one for each geometry
 
     @property
@@ -127,8 +127,8 @@ def speedup_chart(subject: Subject, library: str, name: str) -> Html:
     """The chart of speed-ups, which is empty if nothing was timed beside the winners."""
     standings = subject.standings
     both = (
-        _Series("selected over default", Mark(BLUE, "o"), [one.over_default for one in standings]),
-        _Series(f"best other solver over {library}", Mark(ORANGE, "D"), [s.others_over(library) for s in standings]),
+        _Series("selected over default", Symbol(BLUE, "o"), [one.over_default for one in standings]),
+        _Series(f"best other solver over {library}", Symbol(ORANGE, "D"), [s.others_over(library) for s in standings]),
     )
     if not (series := [one for one in both if one.known]):
         return Html()

@@ -7,18 +7,7 @@ from matplotlib.axes import Axes
 
 from warptune.cli.report.facts import ReportData, by_device
 from warptune.cli.report.markup import Html, left_out, legible, note, row, table, tag
-from warptune.cli.report.plotting import (
-    INK,
-    MARKS,
-    OTHER,
-    Mark,
-    brief,
-    chart,
-    log_axis,
-    new_axes,
-    plot_marks,
-    svg,
-)
+from warptune.cli.report.plotting import INK, MARKS, OTHER, Symbol, brief, chart, log_axis, new_axes, plot_marks, svg
 from warptune.cli.terminal.text import count, number
 from warptune.storage.queries.standings import (
     LARGE_BYTES,
@@ -40,7 +29,7 @@ _EVIDENCE = {
     f"that moves {_LARGE} or more, or ran with cold caches.",
     PeakSource.CACHED: f"Not the memory's own: every case here moves under {_LARGE}, and may have run from cache.",
 }
-_Legend = list[tuple[Mark, str]]
+_Legend = list[tuple[Symbol, str]]
 
 
 def rooflines(facts: ReportData) -> Iterator[Html]:
@@ -107,7 +96,7 @@ def _above_the_roof(standings: Sequence[Standing], peaks: Peaks) -> Html:
     return note(f"Above the bandwidth roof: {count(above, 'case')}, helped by caches between calls." if above else "")
 
 
-def _marks(names: Sequence[str]) -> tuple[dict[str, Mark], _Legend]:
+def _marks(names: Sequence[str]) -> tuple[dict[str, Symbol], _Legend]:
     """Assigns marks, of which the most common series get one each."""
     distinct = Counter(names)
     marks = dict(zip(sorted(name for name, _ in distinct.most_common(len(MARKS))), MARKS, strict=False))
@@ -115,7 +104,9 @@ def _marks(names: Sequence[str]) -> tuple[dict[str, Mark], _Legend]:
     return marks, [*((mark, name) for name, mark in marks.items()), *rest]
 
 
-def _scatter(axes: Axes, points: Sequence[tuple[Standing, float, float]], mark_of: Callable[[Standing], Mark]) -> None:
+def _scatter(
+    axes: Axes, points: Sequence[tuple[Standing, float, float]], mark_of: Callable[[Standing], Symbol]
+) -> None:
     groups = grouped(points, lambda point: mark_of(point[0])._replace(hollow=may_fit_in_cache(point[0])))
     for mark, group in sorted(groups.items(), key=lambda item: -len(item[1])):
         plot_marks(axes, [x for _, x, _ in group], [y for _, _, y in group], mark, len(points))
@@ -124,9 +115,9 @@ def _scatter(axes: Axes, points: Sequence[tuple[Standing, float, float]], mark_o
 def _common_keys(points: Sequence[tuple[Standing, float, float]], peaks: Peaks) -> _Legend:
     is_sure = peaks.evidence == PeakSource.SUITE
     rate = number(peaks.bandwidth.rate if peaks.bandwidth else None)
-    keys = [(Mark(INK, "_", not is_sure), f"{rate} GB/s" + ("" if is_sure else ", uncertain"))]
+    keys = [(Symbol(INK, "_", not is_sure), f"{rate} GB/s" + ("" if is_sure else ", uncertain"))]
     if any(may_fit_in_cache(one) for one, _, _ in points):
-        keys.append((Mark(INK, "o", True), "hollow: may run from cache"))
+        keys.append((Symbol(INK, "o", True), "hollow: may run from cache"))
     return keys
 
 

@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from warptune.cli.report.facts import MOST_TIMELINES, ReportData
 from warptune.cli.report.markup import MISSING, Html, folded, join, left_out, legible, note, percent, row, table, tag
-from warptune.cli.report.plotting import BLUE, FAINT, GREY, INK, ORANGE, SKY, WIDTH, Mark, chart, new_axes, svg
+from warptune.cli.report.plotting import BLUE, FAINT, GREY, INK, ORANGE, SKY, WIDTH, Symbol, chart, new_axes, svg
 from warptune.cli.terminal.text import clock, count
 from warptune.orchestrator.monitoring.run_list import RunReport
 from warptune.orchestrator.monitoring.status import DEAD, UNSURE
@@ -48,10 +48,10 @@ def _card(timeline: RunTimeline, report: RunReport) -> Html:
     seconds = {rank: _by_activity(spans) for rank, spans in timeline.spans.items()}
     total, whole = sum(seconds.values(), Counter[str]()), end_s * len(seconds)
     legend = [
-        (Mark(_COLOURS.get(name, GREY)), f"{_MEANINGS.get(name, name)} {percent(spent, whole)}")
+        (Symbol(_COLOURS.get(name, GREY)), f"{_MEANINGS.get(name, name)} {percent(spent, whole)}")
         for name, spent in total.most_common(len(_COLOURS) + 2)
     ]
-    legend.append((Mark(FAINT), f"idle {percent(max(0.0, whole - total.total()), whole)}"))
+    legend.append((Symbol(FAINT), f"idle {percent(max(0.0, whole - total.total()), whole)}"))
     shown = dict(list(timeline.spans.items())[:_MOST_RANKS])
     drawings = join(
         tag(f"div.{kind}", _drawing(shown, end_s, width, f"{timeline.run}-{kind}"))

@@ -29,7 +29,7 @@ def count(amount: int, noun: str, plural: str = "") -> str:
 
 
 def number(value: float | None) -> str:
-    """Three significant digits, or all before the point."""
+    """A number as text: three significant digits, or all before the point."""
     if value is None or not math.isfinite(value):
         return MISSING
     if value and not 0.001 <= abs(value) < 1e9:
@@ -71,7 +71,7 @@ def choice(solver: str, config: Mapping[str, Scalar]) -> str:
 
 
 def short_geometry(geometry: Mapping[str, Scalar], fields: Mapping[str, Field]) -> str:
-    """In the fields' order, and without the values that are their field's default."""
+    """A geometry as text, in the fields' order, and without the values that are their field's default."""
     ordered = {name: geometry[name] for name in fields if name in geometry} | dict(geometry)
     given = {name: value for name, value in ordered.items() if name not in fields or value != fields[name].default}
     return as_text(given or ordered)

@@ -103,7 +103,7 @@ class RankActor:
         time.sleep(pause_s)
         path = self._context.scratch / f"rank{rank}"
         wait_for_end(path)
-        backend = self._backend(former_bytes)  # first, so that a failure leaves the black box to the next attempt
+        backend = self._backend(former_bytes)  # first, so that a failure leaves the post-mortem to the next attempt
         death = read_post_mortem(path, killed)
         box = Watchdog(path)
         box.take_over_signals()

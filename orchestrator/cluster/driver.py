@@ -64,13 +64,7 @@ class Driver:
         patience = max(1.0, options.timeout_s / DEFAULT_TIMEOUT_S)
         self.binaries = Binaries(self.pool, assignment.cache, self._scheduler.ledger, patience, options.retune)
         self._datasets = Datasets(self.pool, self._scheduler, assignment.datasets, patience)
-        settings = RunnerSettings(
-            max_error=options.max_error,
-            timeout_s=options.timeout_s,
-            cold=options.cold,
-            cooldown_s=options.cooldown_s,
-            solvers=tuple(options.solvers),
-        )
+        settings = RunnerSettings.of(options)
         self._rank_pool = RankPool(
             self._calls, self._scheduler, settings, self.binaries, self._datasets, assignment.on_device
         )

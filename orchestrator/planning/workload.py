@@ -29,7 +29,7 @@ ShapeSource = str | os.PathLike[str] | Mapping[str, object]
 def make_workload(
     operations: Sequence[Operation], sources: Sequence[ShapeSource], columns: Assignments = (), values: Assignments = ()
 ) -> tuple[dict[Operation, list[Shape]], list[str]]:
-    """Each source goes to every operation whose fields it fits; with none, each has its own. Also returns notes.
+    """Each operation's shapes, and notes: those of every source that fits its fields, or with no source its own.
 
     `columns` and `values` are those of `--column` and `--set`.
     """

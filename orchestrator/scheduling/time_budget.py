@@ -10,8 +10,8 @@ from warptune.orchestrator.scheduling.state import Phase, SearchState
 _LEAST_GAIN = 0.05  # that is expected of a first trial, however sure a model is that there is none
 _CLOSING_SLACK = 1.3  # on the time of a final alone
 _OVERTIME_S = 3.0  # past --time, for finals to begin
-_BULKY_BYTES = 1 << 27  # moved by one call: from here on, inputs take seconds to make
-_LEAST_SHARE = 0.25  # of an equal one, however little is at stake
+_LARGE_BYTES = 1 << 27  # moved by one call: from here on, inputs take seconds to make
+_LEAST_SHARE = 0.25  # of an equal one, however small its weighted time
 
 
 class NoTimeBudget:
@@ -46,7 +46,7 @@ class NoTimeBudget:
 
 
 class TimeBudget(NoTimeBudget):
-    """Shares the time up to a deadline by what is at stake, and keeps back enough for every final."""
+    """Shares the time to a deadline by each problem's weighted run time, and keeps back enough for every final."""
 
     takes_turns = True
 
@@ -56,19 +56,19 @@ class TimeBudget(NoTimeBudget):
         self.paused: set[SearchState] = set()
         self.held: set[SearchState] = set()
         self._closing: set[SearchState] = set()  # their searches were cut off
-        self._unfinished, self._stake = 0, 0.0  # of the open and the waiting
+        self._unfinished, self._total_weight = 0, 0.0  # of the open and the waiting
         self._closing_s = 0.5  # a rank's time for one problem's set-up, defaults and final
         self._finals = 0
         self._spare_s = math.inf  # what the finals of all are expected to leave
 
     def add(self, state: SearchState) -> tuple[int, float]:
         self._unfinished += 1
-        self._stake += _stake(state)
-        return _bulk(state), -_stake(state)
+        self._total_weight += _weighted_time(state)
+        return _size_class(state), -_weighted_time(state)
 
     def remove(self, states: Sequence[SearchState]) -> None:
         self._unfinished -= len(states)
-        self._stake -= sum(map(_stake, states))
+        self._total_weight -= sum(map(_weighted_time, states))
 
     def saw_final(self, seconds: float) -> None:
         self._finals += 1
@@ -76,17 +76,17 @@ class TimeBudget(NoTimeBudget):
 
     def in_order(self, states: Iterable[SearchState]) -> Iterable[SearchState]:
         def time_per_stake(state: SearchState) -> float:
-            return state.spent * (state.residency.trial_s or 0) / max(_stake(state), 1e-9)
+            return state.spent * (state.residency.trial_s or 0) / max(_weighted_time(state), 1e-9)
 
         return sorted(states, key=lambda state: (state not in self._closing, time_per_stake(state)))
 
     def holds_back(self, state: SearchState, preparers: int) -> bool:
-        # A bulky one's inputs take the compilers' time and its trials the ranks', so it waits for smaller ones.
+        # A large one's inputs take the compilers' time and its trials the ranks', so it waits for smaller ones.
         # Few are open at once: if time runs out, it is better to have finished some than to have begun all.
-        if not (bulk := _bulk(state)):
+        if not (size_class := _size_class(state)):
             return False
         is_crowded = len(self._open) >= max(len(self._ranks) + 1, preparers)
-        smaller = (other for other in self._open if _bulk(other) < bulk)
+        smaller = (other for other in self._open if _size_class(other) < size_class)
         return is_crowded or any(other.pending or other.reserved or other.phase == Phase.SEARCHING for other in smaller)
 
     def is_pressed(self, state: SearchState) -> bool:
@@ -106,13 +106,13 @@ class TimeBudget(NoTimeBudget):
         if self._ranks and now <= self.deadline:
             ready_at = min(rank.joined_at for rank in self._ranks)
             for state in searching:
-                part = max(_stake(state) / max(self._stake, 1e-9), _LEAST_SHARE / self._unfinished)
+                part = max(_weighted_time(state) / max(self._total_weight, 1e-9), _LEAST_SHARE / self._unfinished)
                 share = min(1.0, part * opened) if waiting else 1.0
                 began = max(state.residency.opened_at, ready_at)
                 if now - began >= share * (self.deadline - reserve_s - began):
                     due.append(state)
             self.held = self.held.difference(searching).union(due)
-            due = heapq.nsmallest(len(self._ranks) + 1 - (opened - len(searching)), due, key=_stake)
+            due = heapq.nsmallest(len(self._ranks) + 1 - (opened - len(searching)), due, key=_weighted_time)
         self._closing.update(due)
         self.held.difference_update(due)
         self.paused.difference_update(due)
@@ -137,13 +137,13 @@ class TimeBudget(NoTimeBudget):
         return max(self._closing_s, 10 * (state.residency.trial_s or 0))
 
 
-def _bulk(state: SearchState) -> int:
+def _size_class(state: SearchState) -> int:
     """A problem's size class: 0 for most, then one for each factor of four."""
     moved = state.problem.work.bytes
-    return 0 if moved < _BULKY_BYTES else 1 + int(math.log2(moved / _BULKY_BYTES) / 2)
+    return 0 if moved < _LARGE_BYTES else 1 + int(math.log2(moved / _LARGE_BYTES) / 2)
 
 
-def _stake(state: SearchState) -> float:
+def _weighted_time(state: SearchState) -> float:
     """A problem's part in the weighted total time, as far as that can be told before anything is measured."""
     work = state.problem.work
     return state.problem.weight * (work.flops + work.bytes + work.points or 1.0)

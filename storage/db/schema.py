@@ -175,8 +175,4 @@ _ENCODE: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(_JSON_COLUMNS, _dump),
     "contestants": lambda contestants: [_contestant_values(contestant) for contestant in contestants],
 }
-_DECODE: dict[str, Callable[[Any], Any]] = {
-    "options": json.loads,
-    "operations": _load_operations,
-    "totals": json.loads,
-}
+_DECODE: dict[str, Callable[[Any], Any]] = {"options": json.loads, "operations": _load_operations, "totals": json.loads}

@@ -34,7 +34,7 @@ def weights(method: str, points: Sequence[Sequence[int]], levels: Sequence[int])
 
 
 def cheapest_first(shares: Sequence[int], costs: Sequence[Sequence[int]]) -> list[int]:
-    """`costs` has, for each config, a constant and then a number for each tuned geometry."""
+    """Ranks configs by cost. Each row of `costs` is a constant, and then a number for each tuned geometry."""
     factors = [1, *shares]
     totals = [sum(map(operator.mul, factors, row)) for row in costs]
     return sorted(range(len(totals)), key=totals.__getitem__)

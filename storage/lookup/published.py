@@ -107,7 +107,7 @@ class _Entries(Mapping[Key, EntryValues]):
         return _entry(self._documents[number - 1], f"entry {number}", self._operations)
 
     def _key(self, document: Any, number: int) -> Key:
-        """A geometry with the names and types of one that needed no converting is taken as it is."""
+        """An entry's key. A geometry with the names and types of one that needed no converting is taken as it is."""
         try:
             subject, given = (document["operation"], document["device"]), document["geometry"]
             if (subject, *given, *map(type, given.values())) in self._typed:

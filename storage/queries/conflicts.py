@@ -42,7 +42,7 @@ class Conflict:
 
 
 def conflicts(selection: Selection) -> list[Conflict]:
-    """The conflicts among our own finals. `formats.list_conflicts` has those of other tools' files."""
+    """The conflicts among our own finals. `list_conflicts` in formats/registry.py has those of other tools."""
     found = []
     for contest in sorted(key for key, finals in selection.finals.items() if any(one.checked for one in finals)):
         ranked = selection.verdicts(contest)

@@ -25,7 +25,7 @@ SHARED_WITH_COMPILERS = "this run's compilers or another program on its cores"
 
 
 class Status(StrEnum):
-    """Records hold a status as `str`, since readers accept ones that they do not know."""
+    """How a trial ended. Records hold it as `str`, since readers accept ones that they do not know."""
 
     OK = "ok"
     COMPILE_ERROR = "compile_error"
@@ -52,7 +52,7 @@ class Objective(StrEnum):
 
 
 def score(time_us: float, energy_uj: float | None) -> float:
-    """What configs are ranked by. Only results of the energy objective have an energy."""
+    """The figure by which configs are ranked: their energy if that was the objective, and otherwise their time."""
     return time_us if energy_uj is None else energy_uj
 
 
@@ -67,6 +67,8 @@ class Mark(StrEnum):
 
 
 class RunState(StrEnum):
+    """How far a run got."""
+
     STARTED = "started"
     FINISHED = "finished"
     PARTIAL = "partial"  # `--time` ran out
@@ -111,6 +113,8 @@ class Trial:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Contestant:
+    """One config in a final, with its paired samples."""
+
     solver: str
     build: str
     config: str
@@ -180,7 +184,7 @@ class OperationRecord:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Run:
-    """A run writes one of these when it starts and, unless it is killed, one when it ends."""
+    """The record that a run writes when it starts and, unless it is killed, when it ends."""
 
     state: str
     at_us: int = 0  # since 1970. The writer sets it, later than every record that the db holds

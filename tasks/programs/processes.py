@@ -17,6 +17,8 @@ _POLL_S = 0.05
 
 
 class ProcessEnd(NamedTuple):
+    """A process's exit status, and how long it ran."""
+
     code: int  # negative for a signal
     seconds: float
 
@@ -27,6 +29,8 @@ class ProcessEnd(NamedTuple):
 
 
 class Finished(NamedTuple):
+    """How a supervised command ended, and what it printed."""
+
     exit: ProcessEnd | None  # None if it was stopped
     timed_out: bool
     output: str  # stdout and stderr
@@ -64,12 +68,12 @@ def run_tree(
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,
-    ) as keeper:
-        assert keeper.stdin is not None and keeper.stdout is not None
-        in_time = _drain(keeper.stdout.fileno(), output, deadline, is_done)
-        keeper.stdin.close()
-        if not _drain(keeper.stdout.fileno(), output, time.monotonic() + _CLEAN_UP_S, lambda: False):
-            keeper.kill()
+    ) as supervisor:
+        assert supervisor.stdin is not None and supervisor.stdout is not None
+        in_time = _drain(supervisor.stdout.fileno(), output, deadline, is_done)
+        supervisor.stdin.close()
+        if not _drain(supervisor.stdout.fileno(), output, time.monotonic() + _CLEAN_UP_S, lambda: False):
+            supervisor.kill()
     return Finished(read_exit(notes, "tree"), not in_time, output.decode(errors="replace").strip())
 
 
@@ -87,7 +91,7 @@ def start_error(notes: Path) -> str:
 
 
 def _drain(pipe: int, output: bytearray, deadline: float | None, is_done: Callable[[], bool]) -> bool:
-    """Whether the pipe closed, or the work was done, in time."""
+    """Reads a pipe into `output`. Returns whether it closed, or the work was done, in time."""
     while deadline is None or time.monotonic() < deadline:
         if select.select([pipe], [], [], _POLL_S)[0]:
             if not (chunk := os.read(pipe, _KEPT_BYTES)):

@@ -198,7 +198,7 @@ class Arena:
         return argument
 
     def _guards(self, name: str, array: Array) -> Bytes:
-        """Guards hold ordinary numbers that differ per array: `y[n] += x[n]` would leave a NaN as it was."""
+        """Makes guards of ordinary numbers that differ per array, since `y[n] += x[n]` would leave a NaN as it was."""
         rng = np.random.default_rng(list(self.dataset.arguments).index(name))
         if is_float(array.dtype):
             real = as_reals(array).dtype
@@ -221,7 +221,7 @@ class Arena:
         return Comparison(got, wanted, tolerance.rtol, tolerance.atol, shifts)
 
     def _describe(self, failed: list[int]) -> str:
-        """The device finds which comparisons fail; only then does the host look, to say how."""
+        """Says on the host how the comparisons that `failed` on the device did so."""
         for workspace in self._workspaces.values():
             if damage := workspace.find_damage():
                 return damage
@@ -256,7 +256,7 @@ class Arena:
         return describe_mismatch(name, self.download(name), expected, self.dataset.tolerances[name], poison)
 
     def _require_intact(self, on_device: DeviceArray, on_host: Bytes) -> None:
-        """A stray write by an earlier config must not be held against this one."""
+        """Raises CorruptedError if our own copy has changed: an earlier config's stray write is not this one's."""
         if not same_bytes(self.backend.download(on_device), on_host):
             raise CorruptedError("memory outside the kernel's arguments was overwritten")
 

@@ -64,14 +64,14 @@ def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | 
     The first call on new inputs is compared with later ones on the same, after the same writes to memory. So neither
     the caches nor a time that depends on the data count against it.
     """
-    home, started, claimed_us = sampler.arena, time.monotonic(), sampler.time_us
+    original, started, claimed_us = sampler.arena, time.monotonic(), sampler.time_us
     firsts: list[float] = []
     replays: list[float] = []
     try:
         while len(firsts) < (_TRIES if time.monotonic() - started < _PATIENCE_S else _FEWEST_TRIES):
             if (arena := unseen()) is None:
                 return
-            sampler.use(home)
+            sampler.use(original)
             sampler.warm_up()  # its code, and its threads
             sampler.use(arena)
             arena.reset()
@@ -82,7 +82,7 @@ def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | 
             if firsts[-1] <= UNSEEN_MARGIN * replays[-1] + _TIMER_US:
                 return
     finally:
-        sampler.use(home)
+        sampler.use(original)
     first_us, replay_us = statistics.median(firsts), statistics.median(replays)
     times = f"{first_us:,.1f} us on inputs that it has not seen, and {replay_us:,.1f} us when they come again"
     is_memo = [

@@ -41,13 +41,15 @@ class Comparison:
 
 @dataclass(frozen=True, slots=True)
 class Telemetry:
+    """A device's condition at one moment."""
+
     clock_mhz: int | None = None
     temperature_c: int | None = None
     throttle: tuple[str, ...] = ()  # reasons for which the clock is being held down now
     waited_s: float = 0.0  # for a core that another program had, since the previous reading
 
 
-class Kernel(Protocol):
+class BoundKernel(Protocol):
     """A candidate, bound to its arguments. Its methods may raise LaunchError, CorruptedError or MemoryError."""
 
     is_host_bound: bool  # whether a GPU's latest samples were set by the host's work and waits, and not by its own
@@ -67,7 +69,9 @@ class Kernel(Protocol):
 
 
 class EnergyMeter(Protocol):
-    def measure(self, kernel: Kernel, repeats: int, call_us: float, before: Callable[[], None] | None) -> float:
+    """Measures a kernel's energy on one device."""
+
+    def measure(self, kernel: BoundKernel, repeats: int, call_us: float, before: Callable[[], None] | None) -> float:
         """One sample of microjoules per call. What `before` queues ahead of every `repeats` calls is not counted."""
 
     def longest_s(self, step_us: float) -> float:
@@ -115,20 +119,20 @@ class Backend(Protocol):
     def set_constant(self, module: Any, symbol: str, array: DeviceArray) -> None:
         """Queues a copy to a `__constant__` variable. May raise LaunchError."""
 
-    def bind(self, module: Any, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> Kernel:
-        """C calls `entry`; CUDA starts each launch's own. `arguments` are device arrays and NumPy scalars."""
+    def bind(self, module: Any, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> BoundKernel:
+        """Binds a module to device arrays and NumPy scalars. C calls `entry`; CUDA starts each launch's own."""
 
-    def bind_python(self, call: Callable[[], object]) -> Kernel:
-        """Whatever `call` raises, short of running out of memory or corrupting the device, is a LaunchError."""
+    def bind_python(self, call: Callable[[], object]) -> BoundKernel:
+        """Wraps a Python call. All that it raises is a LaunchError, but for lack of memory or a corrupt device."""
 
     def require_room_for_programs(self) -> None:
         """Raises SetupError if this process's hold on the device keeps an outside program from using it."""
 
     def energy_meter(self) -> EnergyMeter:
-        """Raises SetupError if the device's energy cannot be read."""
+        """The device's energy meter. Raises SetupError if it has none that can be read."""
 
     def telemetry(self) -> Telemetry:
-        """Called after every trial, so it must be cheap."""
+        """The device's condition now. It is read after every trial, so it must be cheap."""
 
     def warnings(self) -> list[str]:
         """What may disturb timings now, such as another process on the GPU. Called every few seconds."""

@@ -24,14 +24,14 @@ _MOST_LATE_ROUNDS = 21
 _PATIENCE_S = 0.5
 _ROUNDS_WITH_A_PROGRAM = 5
 
-Sampler = KernelSampler | ProgramSampler
+AnySampler = KernelSampler | ProgramSampler
 
 
-def _scores(sampler: Sampler) -> list[float]:
+def _scores(sampler: AnySampler) -> list[float]:
     return sampler.samples_uj if isinstance(sampler, KernelSampler) and sampler.samples_uj else sampler.samples
 
 
-def turns(samplers: Mapping[int, Sampler]) -> Iterator[int]:
+def turns(samplers: Mapping[int, AnySampler]) -> Iterator[int]:
     """Jobs to take one sample of, in alternation. The caller removes from `samplers` any that fails."""
     started = time.perf_counter()
     running = list(samplers)
@@ -68,7 +68,7 @@ class Speedup:
 
     @property
     def is_tie(self) -> bool:
-        """The whole interval must clear the smallest gain, since a final looks at it after every round."""
+        """Whether the interval fails to clear the smallest gain. All of it must, since every round looks at it."""
         return self.low <= SMALLEST_GAIN and self.high >= 1 / SMALLEST_GAIN
 
 
@@ -87,15 +87,15 @@ def speedup(faster: Sequence[float], slower: Sequence[float]) -> Speedup:
 
 
 def fastest(samples: Sequence[Sequence[float]]) -> int:
-    """Of those that stayed to the last round, the one that was fastest relative to each round's own pace.
+    """The contestant that stayed to the last round, and was fastest relative to each round's geometric mean.
 
     One that left early still wins if it led that one until then: what outclassed it may since have proved wrong.
     """
     rounds = max(map(len, samples))
     stayers = [n for n, own in enumerate(samples) if len(own) == rounds]
-    paces = [statistics.geometric_mean(samples[n][turn] for n in stayers) for turn in range(rounds)]
+    round_means = [statistics.geometric_mean(samples[n][turn] for n in stayers) for turn in range(rounds)]
     best = min(
-        stayers, key=lambda n: statistics.median(own / pace for own, pace in zip(samples[n], paces, strict=True))
+        stayers, key=lambda n: statistics.median(own / mean for own, mean in zip(samples[n], round_means, strict=True))
     )
     for n, own in enumerate(samples):
         if len(own) < rounds and speedup(own, samples[best]).ratio > 1:

@@ -1,8 +1,8 @@
 """What the driver sends to a rank, and what comes back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple, Self
 
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.records import Section
@@ -17,11 +17,17 @@ FIRST_CALL_S = 60.0  # besides the timeout, for a Python solver on a GPU: CuPy a
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunnerSettings:
+    """The options of a run that reach its ranks, each under its name in `Options`."""
+
     timeout_s: float
     cold: bool = False
     cooldown_s: float = 0.0
     solvers: tuple[str, ...] = ()  # the names of those that were chosen; none for all
     max_error: float | None = None  # with it, every trial's error is measured, and not only a finalist's
+
+    @classmethod
+    def of(cls, options: object) -> Self:
+        return cls(**{one.name: getattr(options, one.name) for one in fields(cls)})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,6 +49,8 @@ class DeviceSlot(NamedTuple):
 
 
 class Job(NamedTuple):
+    """One config for a rank to check and time."""
+
     id: int
     solver: str
     config: Mapping[str, Scalar]
@@ -69,6 +77,8 @@ class Batch:
 
 
 class Outcome(NamedTuple):
+    """A rank's answer to a `Job`. The scheduler makes it a `Trial` or a `Contestant`."""
+
     job: int
     status: str
     time_us: float | None = None
@@ -91,7 +101,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class GeometryFailure:
-    """No config can be measured on this geometry."""
+    """Why no config can be measured on a geometry."""
 
     reason: str
     bad_spec: bool = False

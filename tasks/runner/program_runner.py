@@ -31,6 +31,8 @@ _OUTPUT_SHOWN = 2000  # characters, from its end
 
 
 class ProgramError(Exception):
+    """An outside program's run failed, with this status."""
+
     def __init__(self, status: Status, detail: str) -> None:
         super().__init__(detail)
         self.status = status

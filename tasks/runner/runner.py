@@ -17,8 +17,8 @@ from warptune.tasks.core.values import Values
 from warptune.tasks.runner import audit
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.arena_cache import ArenaCache
-from warptune.tasks.runner.backend import Backend, CorruptedError, EnergyMeter, Kernel, LaunchError
-from warptune.tasks.runner.finals import Sampler, turns
+from warptune.tasks.runner.backend import Backend, BoundKernel, CorruptedError, EnergyMeter, LaunchError
+from warptune.tasks.runner.finals import AnySampler, turns
 from warptune.tasks.runner.messages import (
     FIRST_CALL_S,
     Batch,
@@ -166,7 +166,7 @@ class Runner:
 
     def _final(self, batch: Batch, inputs: Callable[[int], Arena]) -> Iterator[Outcome | None]:
         jobs = {job.id: job for job in batch.jobs}
-        samplers: dict[int, Sampler] = {}
+        samplers: dict[int, AnySampler] = {}
         failures: list[Outcome] = []
         accuracies: dict[int, dict[str, Any]] = {}
 
@@ -237,18 +237,18 @@ class Runner:
         if self._has_room and dataset.making_s <= most_s and dataset.footprint <= most_bytes:
             audit.charge_for_remembering(sampler, partial(self._unseen, sampler.arena, sampler.may_compile))
 
-    def _unseen(self, home: Arena, may_compile: bool) -> Arena | None:
-        """New inputs in the arrays of `home`; None if there are none that would be a fair test."""
+    def _unseen(self, original: Arena, may_compile: bool) -> Arena | None:
+        """New inputs in the arrays of `original`; None if there are none that would be a fair test."""
         try:
             with self._watchdog.outside_job():
-                dataset = audit.unseen_dataset(home.operation, home.g, home.dataset)
-            if may_compile and audit.layout_of(dataset.arguments) != audit.layout_of(home.dataset.arguments):
+                dataset = audit.unseen_dataset(original.operation, original.g, original.dataset)
+            if may_compile and audit.layout_of(dataset.arguments) != audit.layout_of(original.dataset.arguments):
                 return None
-            return self._arenas.build(home.operation, home.g, dataset, home.memory)
+            return self._arenas.build(original.operation, original.g, dataset, original.memory)
         except (SpecError, MemoryError):  # no config's fault, and the spec may know only its first seeds
             return None
 
-    def _outcome(self, job: Job, sampler: Sampler) -> Outcome:
+    def _outcome(self, job: Job, sampler: AnySampler) -> Outcome:
         outcome, solver = sampler.outcome(job.id), f"{sampler.arena.operation.name}'s solver {job.solver}"
         if outcome.detail == HOST_BOUND:
             self._warnings.append(
@@ -262,7 +262,7 @@ class Runner:
             )
         return outcome
 
-    def _checked(self, job: Job, arena: Arena, leader_us: float | None, when: str = "") -> Sampler:
+    def _checked(self, job: Job, arena: Arena, leader_us: float | None, when: str = "") -> AnySampler:
         """A sampler for a config that has just given the right result."""
         self._watchdog.start(job.id)
         solver = next(solver for solver in arena.operation.solvers if solver.name == job.solver)
@@ -283,11 +283,11 @@ class Runner:
         _check(sampler, arena, when)
         return sampler
 
-    def _take_energy(self, sampler: Sampler) -> None:
+    def _take_energy(self, sampler: AnySampler) -> None:
         if self._meter and isinstance(sampler, KernelSampler):
             sampler.take_energy(self._meter)
 
-    def _kernel(self, solver: Solver, job: Job, arena: Arena) -> Kernel:
+    def _kernel(self, solver: Solver, job: Job, arena: Arena) -> BoundKernel:
         workspace = None if job.workspace is None else self._arenas.workspace(arena, job.workspace)
         arguments = solver.parameters(arena.arguments, workspace)
         if isinstance(solver, Python):
@@ -348,7 +348,7 @@ class Runner:
         return Report(outcomes=tuple(outcomes), notes=notes, sections=dict(sections), warnings=tuple(warnings))
 
 
-def _check(sampler: Sampler, arena: Arena, when: str) -> None:
+def _check(sampler: AnySampler, arena: Arena, when: str) -> None:
     arena.reset(SECOND_POISON if when else FIRST_POISON)
     sampler.run_once()
     reject(arena.find_fault(), when)

@@ -9,7 +9,7 @@ from functools import partial
 
 from warptune.tasks.core.records import HOST_BOUND, SHARED_CORE, Status
 from warptune.tasks.runner.arena import Arena
-from warptune.tasks.runner.backend import Backend, EnergyMeter, Kernel, LaunchError, Step, Telemetry
+from warptune.tasks.runner.backend import Backend, BoundKernel, EnergyMeter, LaunchError, Step, Telemetry
 from warptune.tasks.runner.messages import RESTART_COST_S, TOO_SLOW_FACTOR, Outcome, RunnerSettings
 from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.runner.workspace import SECOND_POISON
@@ -27,7 +27,7 @@ _LASTING_SHARE = 0.25  # one busy program takes half of a core
 
 
 class WrongResultError(Exception):
-    pass
+    """A kernel failed a check. The message says how."""
 
 
 def reject(fault: str, when: str = "") -> None:
@@ -93,7 +93,7 @@ class KernelSampler:
 
     def __init__(
         self,
-        bind: Callable[[Arena], Kernel],
+        bind: Callable[[Arena], BoundKernel],
         arena: Arena,
         settings: RunnerSettings,
         watchdog: Watchdog,

@@ -117,7 +117,7 @@ def _require_small(size: int) -> None:
 
 
 def _is_called_by_a_run() -> bool:
-    """As opposed to by a spec or a script that is being loaded."""
+    """Whether a run is calling the spec's functions, as opposed to a spec or a script being loaded."""
     frame = inspect.currentframe()
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))

@@ -40,6 +40,8 @@ Reference = Callable[[dict[str, Any]], object]  # may change the arrays that it 
 
 @dataclass(frozen=True, slots=True)
 class Dataset:
+    """One geometry's arguments for one seed, with the expected results and their tolerances."""
+
     arguments: Mapping[str, Any]  # contiguous arrays, NumPy scalars, and `Out`s with a tuple and a dtype
     expected: Mapping[str, Array] = field(default_factory=dict)  # empty while a GPU is still to compute it
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
@@ -83,7 +85,7 @@ class Dataset:
 def make_dataset(
     operation: Operation, g: Values, seed: int, with_reference: bool = True, room: float = math.inf
 ) -> Dataset:
-    """Raises MemoryError as soon as its footprint is known to pass `room`."""
+    """Makes a geometry's dataset. Raises MemoryError as soon as its footprint is known to pass `room`."""
     dataset = _make(operation, g, "", operation.arguments, seed, with_reference, room)
     further = []
     for number, function in enumerate(operation.check_arguments if seed == RECHECK_SEED else ()):
@@ -114,7 +116,7 @@ def _make(
 
 
 def _require_alike(operation: Operation, dataset: Dataset, other: Dataset) -> None:
-    """A kernel is compiled and launched for the geometry, whichever function made its arguments."""
+    """Raises SpecError unless two datasets have the same shapes and dtypes: one binary and launch serve both."""
 
     def outline(one: Dataset) -> list[str]:
         return [
@@ -132,7 +134,7 @@ def _require_alike(operation: Operation, dataset: Dataset, other: Dataset) -> No
 
 
 def room_for_footprint() -> int:
-    """A run needs up to 2.7 times a footprint: two datasets in Ray's object store, and their makers' copies."""
+    """The largest footprint that fits. A run needs 2.7 times one: two datasets in Ray, and their makers' copies."""
     return usable_memory_bytes() // 4
 
 
@@ -291,7 +293,7 @@ def custom_verdict(operation: Operation, g: Values, after: Mapping[str, Any], ex
 
 
 def require_working_check(operation: Operation, g: Values, dataset: Dataset) -> None:
-    """A `check` must accept the reference's own results, and reject a kernel that does nothing."""
+    """Raises SpecError unless `check` accepts the reference's own results, and rejects a kernel that does nothing."""
     if operation.check is None:
         return
     before = {name: dataset.initial(name) for name in dataset.arguments}

@@ -15,7 +15,7 @@ _MODULE_NAME = "__warptune_spec__"
 
 
 def spec_file(spec: str | Path) -> Path | None:
-    """None for a built-in."""
+    """A spec's path, or None for a built-in."""
     return None if isinstance(spec, str) and spec in builtins.NAMES else Path(spec)
 
 
@@ -60,7 +60,7 @@ def run_file(file: str, text: bytes) -> types.ModuleType:
 
 
 def named(operations: list[Operation], name: str | None) -> list[Operation]:
-    """The one that --operation names, or without it all."""
+    """The operation that --operation names, or without it all of them."""
     chosen = [operation for operation in operations if name in (None, operation.name)]
     if not chosen:
         names = (operation.name for operation in operations)

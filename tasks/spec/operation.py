@@ -38,7 +38,7 @@ class Work:
 
 
 class Operation:
-    """See docs/specs.md. `gpu_reference` is `reference` for CuPy arrays, which GPU ranks use in its place."""
+    """What is computed: its geometry's fields, its arguments, its reference and its solvers. See docs/specs.md."""
 
     def __init__(
         self,

@@ -29,6 +29,8 @@ class ArgumentError(WarptuneError):
 
 @dataclass(frozen=True, slots=True)
 class ScalarParameter:
+    """A scalar that a callable kernel takes."""
+
     name: str
     dtype: np.dtype[Any]
     value: Any  # as `arguments` gave it
@@ -55,6 +57,8 @@ class ScalarParameter:
 
 @dataclass(frozen=True, slots=True)
 class ArrayParameter:
+    """An array that a callable kernel takes."""
+
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...] | None  # None if it depends on the data
@@ -103,7 +107,7 @@ def parameters_of(operation: Operation, g: Values) -> tuple[Parameter, ...]:
 
 @lru_cache(1024)
 def written_by(operation: Operation, g: Values) -> frozenset[str]:
-    """Only the reference knows which arguments change in place, so it is asked, about a small geometry if it can be."""
+    """The arguments that a kernel writes. Only the reference knows, so it is run, on a small geometry if it can be."""
     with contextlib.suppress(WarptuneError):
         return frozenset(make_dataset(operation, _resized(operation, g, _SMALL_FIELD), 0).expected)
     return frozenset(make_dataset(operation, g, 0).expected)
@@ -120,7 +124,7 @@ def _following_geometry(operation: Operation, g: Values, whole: Mapping[str, Any
 
 
 def _resized(operation: Operation, g: Values, most: int | None) -> Values:
-    """With each size cut to `most`, or else halved."""
+    """A geometry with each size cut to `most`, or else halved."""
     sizes = {
         name: int(max(min(g[name], most) if most else g[name] // 2 or g[name] + 1, field.minimum or 0))
         for name, field in operation.fields.items()
@@ -130,7 +134,7 @@ def _resized(operation: Operation, g: Values, most: int | None) -> Values:
 
 
 def _variants(operation: Operation, g: Values) -> Iterator[dict[str, Parameter]]:
-    """One, if nothing depends on random values. Otherwise one for each of a few seeds."""
+    """Yields the parameters: once if nothing depends on random values, and otherwise for each of a few seeds."""
     if specs := infer_array_specs(operation, g):
         yield _as_parameters(specs)
         return

@@ -26,12 +26,12 @@ class ArraySpec:
 
 
 def array_specs(arguments: Mapping[str, Any]) -> dict[str, ArraySpec | np.generic]:
-    """Scalars stay as they are."""
+    """The arguments with an `ArraySpec` in place of each array."""
     return {name: value if is_number(value) else _array_spec(value) for name, value in arguments.items()}
 
 
 def infer_array_specs(operation: Operation, g: Values) -> dict[str, ArraySpec | np.generic] | None:
-    """None if more than the arrays' values depends on random numbers."""
+    """A geometry's `array_specs`, or None if more than the arrays' values depends on random numbers."""
     try:
         return array_specs(operation.arguments(g, FakeGenerator()))
     except (NeedsValues, Exception, SystemExit):  # a fault of the spec shows again with a real generator
@@ -46,7 +46,7 @@ def _array_spec(array: Any) -> ArraySpec:
 
 
 class NeedsValues(BaseException):
-    """Not an Exception, so that a spec's own handlers let it through."""
+    """A spec read a `FakeArray`'s values. It is no Exception, so that the spec's own handlers let it through."""
 
 
 def _refuse(*_: object, **__: object) -> Any:
@@ -54,7 +54,7 @@ def _refuse(*_: object, **__: object) -> Any:
 
 
 class FakeArray(np.lib.mixins.NDArrayOperatorsMixin):
-    """`sample` has at most two elements along each axis, and NumPy works out dtypes and orders on it."""
+    """An array with no values. NumPy works out its dtype and order on `sample`, of at most two elements an axis."""
 
     def __init__(self, shape: tuple[int, ...], sample: Any) -> None:
         self.shape, self.sample, self.dtype = shape, sample, sample.dtype
@@ -84,6 +84,8 @@ class FakeArray(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 class FakeGenerator:
+    """Stands in for NumPy's generator, and draws `FakeArray`s."""
+
     def __getattr__(self, name: str) -> Callable[..., FakeArray]:
         return partial(_draw, name) if name in _SIZE_POSITIONS else _refuse()
 

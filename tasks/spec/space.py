@@ -37,7 +37,7 @@ class Space:
         return positions[::-1]
 
     def index(self, config: Mapping[str, Scalar]) -> int | None:
-        """None if the config is not in this space."""
+        """A config's index, or None if it is not in this space."""
         if config.keys() != self.params.keys():
             return None
         index = 0
@@ -77,7 +77,7 @@ class Constraint:
         return not self._solver.refusal(self._device, g, self._space.values(index))
 
     def _for_any_geometry(self, index: int) -> bool | None:
-        """None if it depends on the geometry."""
+        """Whether a config is valid, or None if that depends on the geometry."""
         try:
             return not self._solver.refusal(self._device, _UNREADABLE, self._space.values(index))
         except (_GeometryRead, Exception):
@@ -85,7 +85,7 @@ class Constraint:
 
 
 class _GeometryRead(BaseException):
-    """Not an Exception, so that users' own handlers let it through."""
+    """`valid` read the geometry. It is no Exception, so that users' own handlers let it through."""
 
 
 class _Unreadable:

@@ -74,13 +74,9 @@ def fields_of(array: Array, name: str = "") -> Iterator[tuple[str, Array]]:
 
 
 def tolerance_for(
-    expected: Array,
-    rtol: float | None,
-    atol: float | None,
-    before: Array | None = None,
-    perturbed: Perturbed = tuple,
+    expected: Array, rtol: float | None, atol: float | None, before: Array | None = None, perturbed: Perturbed = tuple
 ) -> Tolerance:
-    """Fills in the defaults. `before` is what an in-place argument starts with."""
+    """An output's tolerance, with defaults for a missing `rtol` or `atol`. An in-place one starts as `before`."""
     if expected.dtype.names is not None:
 
         def of_field(field: str) -> tuple[Tolerance, ...]:
@@ -134,7 +130,7 @@ def mismatched(got: Array, expected: Array, rtol: float, atol: float, shifts: Sh
 
 
 def floats_match(got: Array, expected: Array, rtol: float, atol: float, shifts: Shifts | None = None) -> bool:
-    """`not mismatched(...).any()`, several times faster when every element is well inside `atol`."""
+    """Whether nothing is `mismatched`: several times faster than that when every element is well inside `atol`."""
     with np.errstate(all="ignore"):
         for part, wanted, own in _together(got, expected, shifts):
             error = part - wanted
@@ -145,7 +141,7 @@ def floats_match(got: Array, expected: Array, rtol: float, atol: float, shifts: 
 
 
 def would_pass(got: Array, expected: Array, tolerance: Tolerance) -> bool:
-    """Stops at the first chunk with a wrong element."""
+    """Whether `got` is within the tolerance. Stops at the first chunk with a wrong element."""
     return not any(
         mismatched(part, wanted, own.rtol, own.atol, shifts).any()
         for _, ours, theirs, own in _by_field("", got, expected, tolerance)
@@ -154,7 +150,7 @@ def would_pass(got: Array, expected: Array, tolerance: Tolerance) -> bool:
 
 
 def same_bytes(first: Array, second: Array) -> bool:
-    """Of two contiguous arrays of one size, with no temporary of that size."""
+    """Whether two contiguous arrays of one size hold the same bytes. Needs no temporary of that size."""
     return all(map(np.array_equal, chunks(as_bytes(first)), chunks(as_bytes(second))))
 
 
@@ -166,7 +162,7 @@ def describe_mismatch(name: str, got: Array, expected: Array, tolerance: Toleran
 
 
 def accuracy_of(got: Array, expected: Array, tolerance: Tolerance, whole: bool = True) -> Accuracy:
-    """Over the finite floats of an output that has passed its check. Unless `whole`, a large one is sampled."""
+    """The error of the finite floats of an output that has passed its check. Unless `whole`, a large one is sampled."""
     worst = Accuracy()
     for _, ours, theirs, own in _by_field("", got, expected, tolerance):
         if number_kind(theirs.dtype) not in "fc":
@@ -290,7 +286,7 @@ def _shifted(like: Array, amount: float, shifts: Shifts | None) -> Any:
 
 
 def _distance(first: Array, second: Array) -> Array:
-    """Between integers, exactly: float64 would round those beyond 2**53."""
+    """The exact distance between integers: float64 would round those beyond 2**53."""
     if first.itemsize < 8:
         first, second = first.astype(np.int64), second.astype(np.int64)
     distance: Array = (np.maximum(first, second) - np.minimum(first, second)).view(np.uint64)

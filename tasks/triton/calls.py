@@ -144,8 +144,8 @@ class TritonCalls:
 
     def _arguments(self, g: Values) -> list[dict[str, ArraySpec | np.generic]]:
         """The arguments' specs: one set if no scalar is random, and otherwise both that a rank gets."""
-        if not self._operation.check_arguments and (hollow := infer_array_specs(self._operation, g)):
-            return [hollow]
+        if not self._operation.check_arguments and (inferred := infer_array_specs(self._operation, g)):
+            return [inferred]
         seeds = (SEARCH_SEED, RECHECK_SEED)
         try:
             datasets = (make_dataset(self._operation, g, seed, with_reference=False) for seed in seeds)
@@ -155,7 +155,7 @@ class TritonCalls:
                 f"the arguments for {g!r} do not fit in this machine's memory. Leave that geometry out."
             ) from None
 
-    def _stand_in(self, parameter: compat.Parameter, name: str, variants: list[Any]) -> Any:
+    def _stand_in(self, parameter: compat.JitParameter, name: str, variants: list[Any]) -> Any:
         """What Triton specialises on in an argument's place. A scalar becomes a Python number."""
         first = variants[0]
         is_scalar = isinstance(first, np.generic)

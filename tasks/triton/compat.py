@@ -21,7 +21,9 @@ _COMPILER_OPTIONS = (
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
-class Parameter(NamedTuple):
+class JitParameter(NamedTuple):
+    """A parameter of a JIT function."""
+
     name: str
     is_constexpr: bool
     has_default: bool
@@ -29,6 +31,8 @@ class Parameter(NamedTuple):
 
 
 class Binary(NamedTuple):
+    """A compiled Triton kernel, and what launching it takes."""
+
     cubin: bytes
     symbol: str
     threads: int
@@ -113,8 +117,8 @@ def make_kernel(function: Any, settings: Mapping[str, Any]) -> Any:
     return JITFunction(function, **settings["options"])
 
 
-def parameters_of(kernel: Any) -> list[Parameter]:
-    return [Parameter(one.name, one.is_constexpr, one.has_default, one.default) for one in kernel.params]
+def parameters_of(kernel: Any) -> list[JitParameter]:
+    return [JitParameter(one.name, one.is_constexpr, one.has_default, one.default) for one in kernel.params]
 
 
 def specialiser(kernel: Any) -> Callable[[Mapping[str, Any]], list[Specialisation]]:

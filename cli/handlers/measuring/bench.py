@@ -15,7 +15,7 @@ from warptune.cli.terminal.text import MISSING, choice, count, microseconds, sho
 from warptune.cli.views import rates
 from warptune.cli.views.dashboard import observe
 from warptune.cli.views.entries import RATE_HEADERS, rate_cells
-from warptune.orchestrator.debug_trial import ForegroundTrial, choose
+from warptune.orchestrator.debug_trial import DebugTrial, choose
 from warptune.orchestrator.model.options import BenchKeywords, Options
 from warptune.orchestrator.model.results import Rates, Unsolved
 from warptune.orchestrator.planning.workload import make_workload
@@ -119,7 +119,7 @@ def run_one(
 
 @contextlib.contextmanager
 def _ended_by_ctrl_c() -> Iterator[None]:
-    """Python's own handler would wait for a kernel that hangs."""
+    """Lets Ctrl-C end the process at once: Python's own handler would wait for a kernel that hangs."""
     previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         yield
@@ -127,7 +127,7 @@ def _ended_by_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def _title(trial: ForegroundTrial) -> Iterator[str]:
+def _title(trial: DebugTrial) -> Iterator[str]:
     problem, build = trial.problem, trial.build
     yield styled(f"{problem.device_op.operation.name} {problem.text} on {build.device.id}", "bold")
     yield choice(build.name, build.space.config(trial.config))
@@ -135,7 +135,7 @@ def _title(trial: ForegroundTrial) -> Iterator[str]:
         yield f"{INDENT}{launch.entry}: grid={launch.grid}, block={launch.block}, shared={launch.shared}"
 
 
-def _result(trial: ForegroundTrial, outcome: Outcome) -> Iterator[str]:
+def _result(trial: DebugTrial, outcome: Outcome) -> Iterator[str]:
     if outcome.time_us is None:
         yield styled(outcome.status, "red")
         yield from (INDENT + line for line in outcome.detail.expandtabs().splitlines())
@@ -149,7 +149,7 @@ def _result(trial: ForegroundTrial, outcome: Outcome) -> Iterator[str]:
         yield f"error {outcome.error:.1e}"
 
 
-def _document(trial: ForegroundTrial, outcome: Outcome, log: str) -> dict[str, Any]:
+def _document(trial: DebugTrial, outcome: Outcome, log: str) -> dict[str, Any]:
     return {
         "operation": trial.problem.device_op.operation.name,
         "device": trial.build.device.id,

@@ -29,7 +29,7 @@ def run(db: str, address: str | None, *, as_json: bool) -> Exit:
 
 
 def _lines(machines: Sequence[Machine], width: int) -> Iterator[str]:
-    """Nodes that are alike are shown once."""
+    """Yields each machine's findings. Nodes that are alike are shown once."""
     alike: dict[tuple[Finding, ...], list[str]] = {}
     for machine in machines:
         name = f"node {machine.host} ({machine.node[:8]})" if machine.node else f"this machine ({machine.host})"

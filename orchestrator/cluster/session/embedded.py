@@ -155,7 +155,7 @@ def _require_token() -> None:
 
 
 def _check_process(command: list[str], kind: str) -> None:
-    """Raises IsolationError for any but the known ones, told to listen on loopback and to start nothing unknown."""
+    """Raises IsolationError unless a process is known, and told to listen on loopback and to start nothing unknown."""
     if kind == ray_constants.PROCESS_TYPE_REAPER:  # it has no socket
         return
     if kind not in (ray_constants.PROCESS_TYPE_GCS_SERVER, ray_constants.PROCESS_TYPE_RAYLET):

@@ -33,7 +33,7 @@ def connect(**options: Any) -> None:
 
 
 def free_resources() -> dict[str, dict[str, float]]:
-    """By node id. Ray's public calls give only the cluster's sum, which is the fallback's bound for each node.
+    """Each node's free resources, by id. Ray's public calls give only their sum, the fallback's bound for each node.
 
     Reserving by trial is no substitute: a request that does not fit stays pending, and makes an autoscaler add nodes.
     """

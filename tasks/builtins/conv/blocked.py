@@ -8,7 +8,7 @@ DEFAULT = {"vectors": 2, "columns": 6, "block": 128, "block_k": 128}
 
 
 def valid(g: wt.Values, c: wt.Values) -> bool | wt.Skip:
-    """Every geometry compiles its own binaries, so configs that cannot differ much are left out."""
+    """Leaves out configs that cannot differ much, since every geometry compiles its own binaries."""
     _, rows, channels, depth = products(g)
     if (c.block > 128 and max(rows, channels) <= 128) or (c.block_k > 128 and depth <= 128):
         return wt.Skip("a smaller block holds the whole product")

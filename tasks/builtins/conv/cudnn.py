@@ -10,7 +10,7 @@ from .geometry import COMPUTED, is_nhwc
 
 
 def convolve(g: wt.Values, c: wt.Values, **arrays: Any) -> None:
-    """With cuDNN's fastest algorithm, found in the first call, and in full precision whatever the program has set."""
+    """Runs cuDNN's fastest algorithm, found in the first call, in full precision whatever the program has set."""
     import torch
 
     # Not `cudnn.flags`, which raises in a program that has set an `fp32_precision`. Those came with PyTorch 2.9.
@@ -32,7 +32,7 @@ def convolve(g: wt.Values, c: wt.Values, **arrays: Any) -> None:
 
 
 def convolve_tensors(g: wt.Values, tensors: Mapping[str, Any]) -> None:
-    """PyTorch's convolutions return new tensors, so the result is copied."""
+    """Convolves with PyTorch, and copies the new tensor that it returns to the output."""
     import torch
 
     computed = COMPUTED[g.direction]

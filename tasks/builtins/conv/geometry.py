@@ -36,7 +36,7 @@ def reach(g: wt.Values, axis: str) -> int:
 
 
 def out_size(g: wt.Values, axis: str) -> int:
-    """Zero if the filter does not fit."""
+    """The size of y along an axis: zero if the filter does not fit."""
     return int(max((g[axis] + 2 * g[f"pad_{axis}"] - reach(g, axis)) // g[f"stride_{axis}"] + 1, 0))
 
 
@@ -46,7 +46,7 @@ def tap_step(g: wt.Values, axis: str) -> int:
 
 
 def tensor_shapes(g: wt.Values) -> dict[str, tuple[int, int, int, int]]:
-    """In NCHW order."""
+    """The shapes of x, filters and y, in NCHW order."""
     return {
         "x": (g.n, g.c, g.h, g.w),
         "filters": (g.k, g.c // g.groups, g.filter_h, g.filter_w),

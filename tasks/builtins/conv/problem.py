@@ -36,7 +36,7 @@ def nchw_views(g: wt.Values, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def batches(g: wt.Values, block: int, per_image: int) -> list[slice]:
-    """`per_image` is the size of the largest temporary, other than x and y themselves."""
+    """Splits the images into batches. `per_image` is the size of the largest temporary, other than x and y."""
     padded_size = g.c * (g.h + 2 * g.pad_h) * (g.w + 2 * g.pad_w)
     images = max(block // max(per_image, padded_size, math.prod(tensor_shapes(g)["y"][1:])), 1)
     return [slice(start, start + images) for start in range(0, g.n, images)]
@@ -66,7 +66,7 @@ def windows(g: wt.Values, padded_images: Any) -> Iterator[Any]:
 
 
 def by_group(g: wt.Values, images: Any) -> Any:
-    """Of the shape (images, groups, all else, pixels of y)."""
+    """Reshapes images to (images, groups, all else, pixels of y)."""
     return images.reshape(len(images), g.groups, -1, out_size(g, "h") * out_size(g, "w"))
 
 

@@ -37,7 +37,7 @@ def with_splits(first_kernel: FirstKernel) -> dict[str, Any]:
 
 
 def splits_anew(first_kernel: FirstKernel, g: wt.Values, c: wt.Values, device: wt.Device, least: int) -> bool | wt.Skip:
-    """Each value of blocks_per_sm is four times the one before."""
+    """Whether blocks_per_sm splits the sums differently from the value before it, which is a quarter of it."""
     fewer = wt.Values({**c, "blocks_per_sm": c.blocks_per_sm // 4})
     is_new = c.blocks_per_sm == least or first_kernel(g, c, device) != first_kernel(g, fewer, device)
     return is_new or wt.Skip("splits the sums as a smaller blocks_per_sm does")

@@ -17,7 +17,7 @@ def ceil_div(size: int, step: int) -> int:
 
 
 def widths(g: wt.Values) -> tuple[int, int]:
-    """Of the vectors in which `a` and `b` can be read."""
+    """The widths of the vectors in which `a` and `b` can be read."""
     widest = 16 // ITEM_BYTES[g.dtype]
     return math.gcd(g.k if g.a_t else g.m, widest), math.gcd(g.n if g.b_t else g.k, widest)
 
@@ -36,7 +36,7 @@ def tile_count(g: wt.Values, c: wt.Values) -> int:
 
 
 def tile_suits(g: wt.Values, c: wt.Values) -> bool | wt.Skip:
-    """Small tiles are for small outputs: split-K is the cheaper way to more blocks."""
+    """Whether a tile suits the output. Small tiles are for small outputs: split-K is the cheaper way to more blocks."""
     if c.tile_m >= 2 * max(g.m, 16) or c.tile_n >= 2 * max(g.n, 16):
         return wt.Skip("half of the tile or more would be empty")
     side = 128 if g.batch * g.m * g.n > 1 << 19 else 64

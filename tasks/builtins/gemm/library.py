@@ -24,7 +24,7 @@ def product(g: wt.Values, c: wt.Values, out: Any, a: Any, b: Any, **sizes: Any) 
 
 
 def cublas_product(g: wt.Values, c: wt.Values, out: Any, a: Any, b: Any, **sizes: Any) -> None:
-    """Not cupy.matmul, which copies transposed operands and uses TF32 if CUPY_TF32 is set."""
+    """Calls cuBLAS directly: cupy.matmul copies transposed operands, and uses TF32 if CUPY_TF32 is set."""
     prepared_call(g, out.data.device_id, threading.get_ident())(out.data.ptr, a.data.ptr, b.data.ptr)
 
 
@@ -46,7 +46,7 @@ def prepared_call(g: wt.Values, gpu: int, thread: int) -> Callable[[int, int, in
 
 @cache
 def own_handle(gpu: int, thread: int) -> int:
-    """Of the current GPU. Not CuPy's, so that its math mode can stay set."""
+    """A cuBLAS handle for the current GPU. It is not CuPy's, so that its math mode can stay set."""
     from cupy.cuda import cublas
 
     handle: int = cublas.create()

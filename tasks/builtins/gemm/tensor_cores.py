@@ -20,7 +20,7 @@ def warps(c: wt.Values) -> int:
 
 
 def shared_bytes(g: wt.Values, c: wt.Values) -> int:
-    """Each contiguous line is padded by eight elements."""
+    """A block's shared memory, in which each contiguous line is padded by eight elements."""
     lines = (c.tile_m if g.a_t else c.tile_k) + (c.tile_k if g.b_t else c.tile_n)
     return int(2 * c.stages * (c.tile_k * (c.tile_m + c.tile_n) + 8 * lines))
 

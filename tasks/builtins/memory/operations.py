@@ -31,7 +31,7 @@ def array_bytes(g: wt.Values) -> int:
 
 
 def noise(dtype: str, n: int, rng: np.random.Generator, spare_bits: int) -> Any:
-    """No element is 0, and floats can grow by `spare_bits` and stay exact.
+    """Random whole numbers, none of them 0. As floats they can grow by `spare_bits` and stay exact.
 
     It repeats, since drawing a gigabyte would take longer than tuning. A period sums to 1, so long sums stay small.
     """
@@ -119,7 +119,7 @@ def saxpy_library(g: wt.Values, c: wt.Values, y: Any, x: Any, a: Any, n: Any) ->
 
 @functools.cache
 def cupy_axpy() -> Any:
-    """For what cuBLAS does not take. `y += a * x` would be two kernels, which move five arrays and not three."""
+    """One kernel for dtypes that cuBLAS lacks. `y += a * x` would be two, which move five arrays and not three."""
     import cupy
 
     return cupy.ElementwiseKernel("T a, T x", "T y", "y += a * x", "axpy")

@@ -68,7 +68,7 @@ def arguments(g: wt.Values, rng: np.random.Generator) -> dict[str, Any]:
 
 
 def weights(reach: int) -> list[float]:
-    """Of the central difference for a second derivative, from the centre outwards."""
+    """The weights of the central difference for a second derivative, from the centre outwards."""
     outer = [
         -2 * (-1) ** r * math.comb(2 * reach, reach - r) / (r * r * math.comb(2 * reach, reach))
         for r in range(1, reach + 1)
@@ -77,7 +77,7 @@ def weights(reach: int) -> list[float]:
 
 
 def reference(g: wt.Values, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """In float64, a few planes at a time. Works on NumPy and on CuPy arrays."""
+    """Takes the step in float64, a few planes at a time. Works on NumPy and on CuPy arrays."""
     result, (planes, rows, columns) = arrays["previous"].copy(), inside(g)
     depth = ceil_div(REFERENCE_BLOCK, g.nx * g.ny)
     for z in range(planes.start, planes.stop, depth):

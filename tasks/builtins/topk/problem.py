@@ -63,7 +63,7 @@ def best_places(g: wt.Values, x: Any) -> Any:
 
 
 def best_places_by_floats(g: wt.Values, x: Any) -> Any:
-    """NumPy orders floats as topk does, so it needs no keys. But a single NaN costs argpartition its vector code."""
+    """The best places by NumPy's order of floats, which is topk's. A single NaN costs argpartition its vector code."""
     kth, best = (g.length - g.k, slice(-g.k, None)) if g.largest else (g.k - 1, slice(g.k))
     places = np.fmin(x, np.inf).argpartition(kth, axis=1)
     if not (x[np.arange(g.rows), places[:, kth]] < np.inf).all():  # only then does it matter that NaN became infinity
@@ -83,7 +83,7 @@ def reference(g: wt.Values, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check(g: wt.Values, arrays: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:
-    """Any of several equal values may be picked, in any order. Reads only k values of each row."""
+    """Accepts any of several equal values, in any order. Reads only k values of each row."""
     values, indices = arrays["values"], arrays["indices"]
     if at := first(differ(values, expected["values"])):
         return f"values{list(at)} is {values[at]}, not {expected['values'][at]}"

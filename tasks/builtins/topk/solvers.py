@@ -27,7 +27,7 @@ def tile(c: wt.Values) -> int:
 
 
 def fits(g: wt.Values) -> bool | wt.Skip:
-    """Places in a row have 32 bits, and a grid has at most 2^31 - 1 blocks. Offsets between rows have 64 bits."""
+    """Whether places in a row fit 32 bits, and the grid 2^31 - 1 blocks. Offsets between rows have 64 bits."""
     is_small = g.length < 2**31 and g.rows * ceil_div(g.length, SMALLEST_TILE) < 2**31
     return k_fits(g) and (is_small or wt.Skip("needs rows shorter than 2^31, and fewer than 2^38 values"))
 
@@ -41,7 +41,7 @@ def tile_fits(c: wt.Values) -> bool | wt.Skip:
 
 
 def tile_suits(g: wt.Values, c: wt.Values) -> bool | wt.Skip:
-    """Radix select stops once what it keeps fits a tile, so a roomy one saves passes, but has more to sort."""
+    """Whether a tile suits k and the row. A roomy one saves passes of radix select, but has more to sort."""
     is_useful = tile(c) <= min(max(16 * g.k, 2048), max(4 * g.length, 512))
     return tile_fits(c) and (is_useful or wt.Skip("the tile is far larger than k or the row"))
 

@@ -19,7 +19,7 @@ from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.core.host import largest_cache_bytes, usable_memory_bytes
 from warptune.tasks.platforms.cpu.c import build_timer
 from warptune.tasks.platforms.cpu.contention import ContentionMonitor
-from warptune.tasks.runner.backend import Bytes, Comparison, CorruptedError, Kernel, LaunchError, Step, Telemetry
+from warptune.tasks.runner.backend import BoundKernel, Bytes, Comparison, CorruptedError, LaunchError, Step, Telemetry
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.spec.tolerance import Array, floats_match
 
@@ -52,7 +52,7 @@ class CpuBackend:
         _libc.fegetenv(self._rounding)
 
     def allocate(self, size: int) -> Bytes:
-        """Between unmapped pages, so that a far overrun is a crash and not damage to something else."""
+        """Allocates between unmapped pages, so that a far overrun is a crash and not damage to something else."""
         inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         try:
             memory = mmap.mmap(-1, inner + 2 * _FENCE, flags=mmap.MAP_PRIVATE)
@@ -114,7 +114,7 @@ class CpuBackend:
     def set_constant(self, module: Any, symbol: str, array: Array) -> None:
         raise LaunchError("a CPU has no constant memory")
 
-    def bind(self, module: Any, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> Kernel:
+    def bind(self, module: Any, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> BoundKernel:
         try:
             function = ctypes.cast(module[entry], ctypes.c_void_p)
         except AttributeError:
@@ -134,7 +134,7 @@ class CpuBackend:
         interleave = partial(_interleave_c, partial(timer.warptune_interleave, function, addresses))
         return _CpuKernel(partial(timer.warptune_time, function, addresses), interleave, self._own_rounding)
 
-    def bind_python(self, call: Callable[[], object]) -> Kernel:
+    def bind_python(self, call: Callable[[], object]) -> BoundKernel:
         return _CpuKernel(partial(_time_python, call), partial(_interleave_python, call), self._own_rounding)
 
     def require_room_for_programs(self) -> None:
@@ -155,7 +155,7 @@ class CpuBackend:
 
     @contextmanager
     def _own_rounding(self) -> Iterator[None]:
-        """A library built with -ffast-math, or a kernel, can change how this whole thread treats floats."""
+        """Restores this thread's floating-point mode, which a kernel or a -ffast-math library can change."""
         try:
             yield
         finally:

@@ -38,7 +38,7 @@ def uses_openmp(tree: SourceTree, flags: Sequence[str]) -> bool:
 
 
 def compile_job(job: CompileJob, root: Path) -> Compiled:
-    """`root` holds the job's tree."""
+    """Compiles a job, whose tree is in `root`, to a shared library."""
     libraries = ("-lstdc++", "-lm") if job.tree.main.endswith(_CPP_SUFFIXES) else ("-lm",)
     compiled = _build([*_arguments(job), "-g" if job.for_debugging else "-s", *_LINK, *libraries], root)
     return replace(compiled, log=job.shortened(compiled.log))

@@ -18,7 +18,7 @@ from warptune.tasks.platforms.cuda.driver.nvml import Monitor
 from warptune.tasks.platforms.cuda.energy import CudaEnergyMeter
 from warptune.tasks.platforms.cuda.kernels import CompiledKernel, PythonKernel
 from warptune.tasks.platforms.cuda.timer import MAX_REPEATS, RACE_MARGIN, SAMPLE_US, Timer
-from warptune.tasks.runner.backend import Backend, Bytes, Comparison, DeviceArray, EnergyMeter, Kernel, Telemetry
+from warptune.tasks.runner.backend import Backend, BoundKernel, Bytes, Comparison, DeviceArray, EnergyMeter, Telemetry
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Launch
@@ -30,25 +30,17 @@ _FLUSH_TIMES_L2 = 3  # replacement is not strictly oldest-first, so once over is
 THREADS = 256
 _BYTES_PER_BLOCK = THREADS * 64
 _BLOCKS_PER_SM = 16
-_DTYPES = ("uint8", "float16", "bfloat16", "float32", "float64")  # in the order of `Type` in cuda_helpers.cu
+_DTYPES = ("uint8", "float16", "bfloat16", "float32", "float64")  # in the order of `Type` in helpers.cu
 
-# The same layout as `Comparison` in cuda_helpers.cu.
+# The same layout as `Comparison` in helpers.cu.
 ROW = np.dtype(
-    [
-        ("got", np.uint64),
-        ("expected", np.uint64),
-        ("shifts", np.uint64),
-        ("count", np.uint64),
-        ("rtol", np.float64),
-        ("atol", np.float64),
-        ("type", np.uint32),
-        ("end_block", np.uint32),
-    ]
+    [(name, np.uint64) for name in ("got", "expected", "shifts", "count")]
+    + [("rtol", np.float64), ("atol", np.float64), ("type", np.uint32), ("end_block", np.uint32)]
 )
 
 
 class CudaBackend:
-    """See `base.Backend`."""
+    """The `Backend` for kernels on an NVIDIA GPU."""
 
     sample_us = SAMPLE_US
     max_repeats = MAX_REPEATS
@@ -122,12 +114,12 @@ class CudaBackend:
         with self._context.errors(of_candidate=True):
             module.set_constant(symbol, array, self._context.stream)
 
-    def bind(self, module: Module, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> Kernel:
+    def bind(self, module: Module, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> BoundKernel:
         named = [one if one.entry else Launch(one.grid, one.block, one.shared, entry) for one in launches]
         with self._context.errors(of_candidate=True):
             return CompiledKernel(self._context, self._timer, module, named, tuple(arguments.values()))
 
-    def bind_python(self, call: Callable[[], object]) -> Kernel:
+    def bind_python(self, call: Callable[[], object]) -> BoundKernel:
         return PythonKernel(self._context, self._timer, call)
 
     def require_room_for_programs(self) -> None:

@@ -15,7 +15,7 @@ from warptune.tasks.platforms.cuda.context import Context
 from warptune.tasks.platforms.cuda.driver.nvml import Monitor
 from warptune.tasks.platforms.cuda.kernels import CompiledKernel, PythonKernel
 from warptune.tasks.platforms.cuda.timer import GATE_US, Timer, Work
-from warptune.tasks.runner.backend import Kernel, LaunchError
+from warptune.tasks.runner.backend import BoundKernel, LaunchError
 
 _SETTLE_S = 0.15  # for clocks and power to rise, and for a step of the counter that began before the work to pass
 _WINDOW_S = 0.3
@@ -47,7 +47,7 @@ class _Gauge:
         return time.perf_counter() - self._began >= _SETTLE_S
 
     def poll(self) -> float | None:
-        """Watts, once the window is over."""
+        """Reads the GPU, and gives the mean watts once the window is over."""
         return self._poll_power() if self._joules is None else self._poll_counter()
 
     def _poll_counter(self) -> float | None:
@@ -74,7 +74,7 @@ class _Gauge:
 
 
 class CudaEnergyMeter:
-    """See `base.EnergyMeter`."""
+    """The `EnergyMeter` for an NVIDIA GPU, through NVML."""
 
     def __init__(self, context: Context, timer: Timer, monitor: Monitor) -> None:
         self._context, self._timer, self._monitor = context, timer, monitor
@@ -83,7 +83,7 @@ class CudaEnergyMeter:
     def longest_s(self, step_us: float) -> float:
         return 2 * (_STUCK_S + _AVERAGED_S + _WINDOW_S) + 8 * step_us / 1e6
 
-    def measure(self, kernel: Kernel, repeats: int, call_us: float, before: Work | None) -> float:
+    def measure(self, kernel: BoundKernel, repeats: int, call_us: float, before: Work | None) -> float:
         assert isinstance(kernel, CompiledKernel | PythonKernel)
         try:
             with kernel.queueing(repeats) as work:

@@ -24,7 +24,7 @@ extern "C" __global__ void evict(Pack<unsigned>* zeros, Size count) {
 
 enum Type : unsigned { BYTES, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 
-// The same layout as ROW in cuda_compare.py.
+// The same layout as ROW in backend.py.
 struct Comparison {
   const void *got, *expected;
   const unsigned short* shifts;  // null, or for each item the power of two by which its atol is larger

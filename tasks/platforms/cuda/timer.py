@@ -35,6 +35,8 @@ _NEGLIGIBLE = 0.005  # of a sample
 
 @dataclass(frozen=True, slots=True)
 class Reading:
+    """One sample, by the GPU's events and by the host's clock."""
+
     device_us: float
     host_us: float  # to queue the work
     held: bool  # all of it was queued before the GPU began
@@ -77,7 +79,7 @@ class Timer:
     def measure(
         self, work: Work, count: int, before: Work | None = None, *, gate_us: float = GATE_US, warm_up: bool = False
     ) -> list[Reading]:
-        """`count` readings. Those for which the gate opened too early are taken again behind a longer one.
+        """Takes `count` readings. Those for which the gate opened too early are taken again behind a longer one.
 
         If it never holds, as when `work` waits for the GPU, the readings that are not `clean` say so.
         """
@@ -93,7 +95,7 @@ class Timer:
         return kept + spoiled
 
     def read(self, work: Work, count: int, before: Work | None, gate_us: float, warm_up: bool) -> list[Reading]:
-        """One attempt. `gate_us` is per sample. A warm-up also serves as a gate, but none may follow `before`."""
+        """One attempt to measure. `gate_us` is per sample. A warm-up is a gate too, but none may follow `before`."""
         stream = self._context.stream
         self._events += [self._context.cupy.cuda.Event() for _ in range(2 * count - len(self._events))]
         pairs = [(self._events[2 * n], self._events[2 * n + 1]) for n in range(count)]
@@ -130,7 +132,7 @@ class Timer:
         return Probe(returned, ours_done + stray_us, stray_us)
 
     def _wait_for_ours(self) -> None:
-        """Our stream waits for the default one, which PyTorch uses, only once something is queued on it."""
+        """Waits for our stream, with an event on it: only then does it wait for the default one, which PyTorch uses."""
         self._joining.record(self._context.stream)
         self._context.stream.synchronize()
 

@@ -16,8 +16,10 @@ _THROTTLES = {0x04: "power cap", 0x08: "hardware slowdown", 0x10: "sync boost", 
 
 
 class Monitor:
+    """Reads one GPU's clock, temperature, power and other users."""
+
     def __init__(self, pci_bus_id: str, has_context: bool = True) -> None:
-        """By bus id, since NVML's ordinals ignore CUDA_VISIBLE_DEVICES."""
+        """Finds the GPU by bus id, since NVML's ordinals ignore CUDA_VISIBLE_DEVICES."""
         self._nvml: Any = None
         self._handle: Any = None
         self._telemetry, self._read_at = Telemetry(), -FRESH_S
@@ -63,12 +65,12 @@ class Monitor:
             self.power_w()
 
     def energy_j(self) -> float | None:
-        """The whole board's, since the driver was loaded."""
+        """The whole board's energy since the driver was loaded."""
         millijoules = self._ask("nvmlDeviceGetTotalEnergyConsumption")
         return None if millijoules is None else millijoules / 1e3
 
     def power_w(self) -> float:
-        """Raises SetupError if it cannot be read, since only a run that needs it asks."""
+        """The board's power draw. Raises SetupError if it cannot be read, since only a run that needs it asks."""
         if milliwatts := self._ask("nvmlDeviceGetPowerUsage"):
             return float(milliwatts / 1e3)
         cause = (
@@ -79,7 +81,7 @@ class Monitor:
         raise SetupError(f"--objective energy needs the GPU's energy or power, but {cause}, or tune for time.")
 
     def warnings(self) -> list[str]:
-        """A process must be seen twice running, because a rank that was just replaced takes a moment to go."""
+        """Warns of other processes that are seen twice running: a rank that was just replaced takes a moment to go."""
         others = self._count_others()
         lasting, self._others_before = min(others, self._others_before), others
         if not lasting:
