@@ -105,9 +105,9 @@ class RankActor:
         wait_for_end(path)
         backend = self._backend(former_bytes)  # first, so that a failure leaves the post-mortem to the next attempt
         death = read_post_mortem(path, killed)
-        box = Watchdog(path)
-        box.take_over_signals()
-        self._runner = Runner(backend, self._operations, self._settings, box)
+        watchdog = Watchdog(path)
+        watchdog.take_over_signals()
+        self._runner = Runner(backend, self._operations, self._settings, watchdog)
         host = socket.gethostname()
         return RankInfo(
             device=backend.device, host=host, slot=backend.slot, capacity_bytes=backend.capacity_bytes
