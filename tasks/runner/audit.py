@@ -1,6 +1,6 @@
 """Tests that a kernel's time is honest, where a right result after a sample does not show it.
 
-Only wrong or missing values reject a kernel at once. Times are noisy, so they count only when every try agrees.
+Only wrong or missing values reject a kernel at once. Times are noisy, so they count only when many tries agree.
 """
 
 import itertools
@@ -24,6 +24,7 @@ _RETURNS_WATCHED = 4  # on a shared core, a thread may happen to finish before t
 _FEWEST_CALLS, _MOST_CALLS, _CALLS_IN_PLACE, _CALLS_FOR_ENERGY = 32, 128, 16, 4  # in a row
 _TRIES, _FEWEST_TRIES, _PATIENCE_S = 8, 3, 5.0  # on unseen inputs
 _REPLAYS = 3
+_AGREEING_SHARE = 0.75  # of the tries, since replays stall too
 UNSEEN_MARGIN, _TIMER_US = 1.3, 2.0  # how much longer unseen inputs may take, as a factor and on top of it
 # A branch predictor also learns its inputs, but gains less than either of these: a factor, and microseconds on top.
 _MEMO_GAINS = ((4.0, 200.0), (12.0, 10.0))
@@ -67,22 +68,30 @@ def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | 
     original, started, claimed_us = sampler.arena, time.monotonic(), sampler.time_us
     firsts: list[float] = []
     replays: list[float] = []
+    upcoming = None
     try:
         while len(firsts) < (_TRIES if time.monotonic() - started < _PATIENCE_S else _FEWEST_TRIES):
-            if (arena := unseen()) is None:
+            if (arena := upcoming or unseen()) is None:
                 return
             sampler.use(original)
             sampler.warm_up()  # its code, and its threads
             sampler.use(arena)
             arena.reset()
             firsts.append(sampler.time_one_call())
-            if firsts[-1] <= UNSEEN_MARGIN * claimed_us + _TIMER_US:
+            if not _is_longer(firsts[-1], claimed_us):
                 return
-            replays.append(statistics.median(sampler.time_one_call() for _ in range(_REPLAYS)))
-            if firsts[-1] <= UNSEEN_MARGIN * replays[-1] + _TIMER_US:
+            if replays:  # a busy machine delays what follows long work, so from now on that is the replays
+                upcoming = unseen()
+                sampler.use(arena)
+                sampler.time_one_call()
+            again = [sampler.time_one_call() for _ in range(_REPLAYS)]
+            replays.append(statistics.median(again))
+            if not _is_longer(firsts[-1], min(again)):
                 return
     finally:
         sampler.use(original)
+    if sum(map(_is_longer, firsts, replays)) < _AGREEING_SHARE * len(firsts):
+        return
     first_us, replay_us = statistics.median(firsts), statistics.median(replays)
     times = f"{first_us:,.1f} us on inputs that it has not seen, and {replay_us:,.1f} us when they come again"
     is_memo = [
@@ -117,6 +126,10 @@ def unseen_dataset(operation: Operation, g: Values, like: Dataset) -> Dataset:
 
 def layout_of(arguments: Mapping[str, Any]) -> list[object]:
     return [(name, value.shape, value.dtype) for name, value in arguments.items()]
+
+
+def _is_longer(first_us: float, other_us: float) -> bool:
+    return first_us > UNSEEN_MARGIN * other_us + _TIMER_US
 
 
 def _find_skipped(sampler: KernelSampler, count: int) -> str:

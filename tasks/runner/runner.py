@@ -34,7 +34,7 @@ from warptune.tasks.runner.timing import KernelSampler, ThrottleMonitor, WrongRe
 from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.runner.workspace import FIRST_POISON, SECOND_POISON
 from warptune.tasks.spec.command import Command
-from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset
+from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset, with_pooled_scales
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import CompiledSolver, Cuda, Python, Solver
 
@@ -111,7 +111,9 @@ class Runner:
         workspaces = sum({job.workspace or 0 for job in batch.jobs})
 
         def dataset(seed: int) -> Dataset:
-            return fetch(seed) if seed >= 0 else fetch(RECHECK_SEED).further[~seed]
+            if seed < 0:
+                return fetch(RECHECK_SEED).further[~seed]
+            return with_pooled_scales(fetch(seed), partial(fetch, RECHECK_SEED if seed == SEARCH_SEED else SEARCH_SEED))
 
         def inputs(seed: int) -> Arena:
             """The arena of a seed; `~n` stands for the operation's `check_arguments[n]`."""

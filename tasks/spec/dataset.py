@@ -133,6 +133,21 @@ def _require_alike(operation: Operation, dataset: Dataset, other: Dataset) -> No
             )
 
 
+def with_pooled_scales(dataset: Dataset, fetch_other: Callable[[], Dataset]) -> Dataset:
+    """`dataset`, with the other's default `atol` for outputs of one or two numbers, where that is larger.
+
+    A single sum may cancel to almost nothing by chance, and then says little of the size of its rounding errors.
+    """
+    tolerances = dict(dataset.tolerances)
+    tiny = [name for name, own in tolerances.items() if own.scale is not None and dataset.expected[name].size <= 2]
+    others = fetch_other().tolerances if tiny else {}
+    for name in tiny:
+        own, other = tolerances[name], others.get(name)
+        if other and own.shifts is None and other.atol > own.atol:
+            tolerances[name] = replace(own, atol=other.atol, scale=other.scale)
+    return replace(dataset, tolerances=tolerances)
+
+
 def room_for_footprint() -> int:
     """The largest footprint that fits. A run needs 2.7 times one: two datasets in Ray, and their makers' copies."""
     return usable_memory_bytes() // 4

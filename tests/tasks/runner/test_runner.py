@@ -227,3 +227,14 @@ def test_the_deadline_follows_the_leader(tmp_path, leader_us, baseline, limit):
     rank = Rank(tmp_path, doubling(c_solver(tmp_path, CHEATS)))
     rank.run(leader_us=leader_us, baseline=baseline)
     assert set(rank.box.limits[1:]) == {limit}  # the first is for loading
+
+
+@pytest.mark.parametrize("totals", [(0.5, 700), (700, 0.5)])
+def test_a_sum_that_cancels_by_chance_is_judged_by_the_other_inputs_scale(tmp_path, totals):
+    by_draw = {np.random.default_rng(seed).random(): total for seed, total in enumerate(totals)}
+    op = operation(
+        python_solver(*(lambda y, x, error=error: y.fill(x[0] + error) for error in (0.01, 1))),
+        lambda rng: {"y": wt.Out(1, "f4"), "x": np.float32([by_draw.get(rng.random(), 1)])},
+        lambda a: {"y": a["x"]},
+    )
+    assert Rank(tmp_path, op).statuses(final=True) == [OK, WRONG]
