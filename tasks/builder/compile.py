@@ -18,6 +18,8 @@ from warptune.tasks.triton import compiler as triton
 
 
 class KernelUsage(NamedTuple):
+    """What one kernel of a binary takes of a GPU."""
+
     registers: int  # per thread
     spill_bytes: int  # a thread's local memory: spilled registers, and arrays that could not be held in registers
     shared_bytes: int  # per block, before what a launch adds

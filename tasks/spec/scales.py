@@ -51,7 +51,7 @@ class _Cluster:
 
 
 class Scales:
-    """Of flat real `values`, which lie in memory as an array of `shape` in C order does.
+    """The typical magnitudes of flat real `values`, which lie in memory as an array of `shape` in C order does.
 
     With `minus`, `overall` and `typical` are those of the difference.
     """
@@ -95,7 +95,7 @@ class Scales:
         return scales
 
     def _effects(self, cluster: _Cluster) -> tuple[Array, Array] | None:
-        """For each element, how far its row and column lie from a cluster's mean, and the doubt in that.
+        """For each element, how far its row and column lie from a cluster's mean, and the uncertainty of that.
 
         None if no row or column differs by more than chance.
         """
@@ -105,7 +105,7 @@ class Scales:
         depths = np.zeros(-(-size // self._width) * self._width, np.uint8)  # octaves below the top; 0 for others
         for part, (_, exponents) in zip(chunks(depths[:size]), _split(chunks(self._values)), strict=True):
             part[:] = np.minimum(top + 1 - exponents, 255) * ((exponents >= low) & (exponents <= top))
-        table, effect, doubt, found = depths.reshape(-1, self._width), np.zeros((1, 1)), np.zeros((1, 1)), False
+        table, effect, error, found = depths.reshape(-1, self._width), np.zeros((1, 1)), np.zeros((1, 1)), False
         levels = np.minimum(cluster.exponents[-1] + 1 - cluster.exponents, 255)
         mean = np.average(levels, weights=cluster.counts)
         variance = np.average((levels - mean) ** 2, weights=cluster.counts)
@@ -116,12 +116,12 @@ class Scales:
             within = max(_NORMAL_VARIANCE, variance - (counts * offsets**2).sum() / cluster.size)
             deviations = np.sqrt(within / np.maximum(counts, 1))
             if (np.abs(offsets) > 1 + 5.6 * deviations).any():
-                effect, doubt = effect + offsets, doubt + 2.5 * deviations * (counts >= 4)
+                effect, error = effect + offsets, error + 2.5 * deviations * (counts >= 4)
                 variance = within
                 found = True
         if not found:
             return None
-        first, second = (np.broadcast_to(one, table.shape).astype(np.float32).ravel()[:size] for one in (effect, doubt))
+        first, second = (np.broadcast_to(one, table.shape).astype(np.float32).ravel()[:size] for one in (effect, error))
         return first, second
 
 
@@ -179,7 +179,7 @@ def _clusters(rest: _Cluster) -> list[_Cluster]:
 
 
 def _row_length(shape: tuple[int, ...]) -> int:
-    """Of the last axes, as few as give a sample of some size. A flat array is cut into blocks."""
+    """The length of as few last axes as give a sample of some size. A flat array is cut into blocks."""
     length = 1
     for extent in [extent for extent in shape if extent > 1][:0:-1]:
         length *= extent

@@ -9,7 +9,7 @@ from typing import Any
 
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.errors import SetupError, SpecError, install_hint
-from warptune.tasks.platforms.cuda.context import Module, Step
+from warptune.tasks.platforms.cuda.context import LoadedLaunch, Module
 from warptune.tasks.platforms.cuda.driver import libcuda
 from warptune.tasks.platforms.cuda.driver.devices import fitting_extra
 from warptune.tasks.runner.backend import LaunchError
@@ -69,7 +69,7 @@ class OnGpu:
                 self._run_with(values, allocator)
 
     def _run_with(self, values: Sequence[Any], allocator: Callable[[int], Any] | None) -> object:
-        """Inside a graph's capture, CuPy's pool may not grow, and would reuse memory that the graph still needs."""
+        """Runs with `allocator`. In a graph's capture, CuPy's pool may not grow, and would reuse live memory."""
         cuda = self._cupy.cuda
         if allocator is None:
             stream = cuda.get_current_stream()
@@ -110,7 +110,7 @@ class Launcher:
         names = [one.name for one in parameters]
         self._constants = {symbol: names.index(name) for symbol, name in constants.items()}
         self._modules: dict[int, Module] = {}
-        self._steps: dict[int, list[Step]] = {}
+        self._steps: dict[int, list[LoadedLaunch]] = {}
 
     def __call__(self, *values: Any) -> None:
         for position, name in self._arrays:
@@ -135,12 +135,12 @@ class Launcher:
                 raise ArgumentError(str(error)) from None
             step.queue(parameters)
 
-    def _load(self, ordinal: int) -> list[Step]:
+    def _load(self, ordinal: int) -> list[LoadedLaunch]:
         arch = f"sm_{self._cuda.Device(ordinal).compute_capability}"
         if arch != self._arch:
             raise ArgumentError(f"the arrays are on GPU {ordinal}, an {arch}, and the kernel is for {self._arch}.")
         module = self._modules[ordinal] = _module(_cupy(), self._binary, ordinal)
-        self._steps[ordinal] = [Step(_cupy(), module, launch) for launch in self._launches]
+        self._steps[ordinal] = [LoadedLaunch(_cupy(), module, launch) for launch in self._launches]
         return self._steps[ordinal]
 
 
@@ -153,7 +153,7 @@ def new_bytes(size: int) -> Any:
 
 
 def _torch_memory(cuda: Any, torch: Any, device: Any, size: int) -> Any:
-    """PyTorch keeps what it gives out during a capture for as long as the graph lives."""
+    """Allocates from PyTorch, which keeps what it gives out during a capture for as long as the graph lives."""
     tensor = torch.empty(size, dtype=torch.uint8, device=device)
     return cuda.MemoryPointer(cuda.UnownedMemory(tensor.data_ptr(), size, tensor, device.index), 0)
 

@@ -113,8 +113,8 @@ class Context:
             raise CorruptedError(str(error)) from error
 
 
-class Step:
-    """Raises LaunchError if the GPU would refuse it."""
+class LoadedLaunch:
+    """One launch of a loaded kernel. Making it raises LaunchError if the GPU would refuse it."""
 
     def __init__(self, cupy: Any, module: Module, launch: Launch) -> None:
         self._launch, self.grid, self.block, self.shared = launch, launch.grid, launch.block, launch.shared

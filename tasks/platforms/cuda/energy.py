@@ -14,7 +14,7 @@ from warptune.tasks.core.errors import SetupError
 from warptune.tasks.platforms.cuda.context import Context
 from warptune.tasks.platforms.cuda.driver.nvml import Monitor
 from warptune.tasks.platforms.cuda.kernels import CompiledKernel, PythonKernel
-from warptune.tasks.platforms.cuda.timer import GATE_US, Timer, Work
+from warptune.tasks.platforms.cuda.timer import GATE_US, Queuer, Timer
 from warptune.tasks.runner.backend import BoundKernel, LaunchError
 
 _SETTLE_S = 0.15  # for clocks and power to rise, and for a step of the counter that began before the work to pass
@@ -83,7 +83,7 @@ class CudaEnergyMeter:
     def longest_s(self, step_us: float) -> float:
         return 2 * (_STUCK_S + _AVERAGED_S + _WINDOW_S) + 8 * step_us / 1e6
 
-    def measure(self, kernel: BoundKernel, repeats: int, call_us: float, before: Work | None) -> float:
+    def measure(self, kernel: BoundKernel, repeats: int, call_us: float, before: Queuer | None) -> float:
         assert isinstance(kernel, CompiledKernel | PythonKernel)
         try:
             with kernel.queueing(repeats) as work:
@@ -93,7 +93,7 @@ class CudaEnergyMeter:
                 raise error.__cause__ from None
             raise
 
-    def _energy_uj(self, work: Work, work_us: float, before: Work | None) -> float:
+    def _energy_uj(self, work: Queuer, work_us: float, before: Queuer | None) -> float:
         before_us = 0.0 if before is None else self._timer.read(before, 1, None, GATE_US, warm_up=False)[0].device_us
         draw = self._sustain(work, before, work_us + before_us)
         # Events miss what a Python solver leaves on other streams, and `work_us` does not.
@@ -103,7 +103,7 @@ class CudaEnergyMeter:
         # The power was a blend of the kernel's and that of restoring its arguments, which is taken out.
         return energy_uj + (draw.watts - self._sustain(before, None, before_us).watts) * draw.other_us
 
-    def _sustain(self, work: Work, before: Work | None, step_us: float) -> _Draw:
+    def _sustain(self, work: Queuer, before: Queuer | None, step_us: float) -> _Draw:
         """Repeats `before` and `work` until the power is known. A window holds at least one such step."""
         cuda, stream = self._context.cupy.cuda, self._context.stream
         gauge = _Gauge(self._monitor, max(_WINDOW_S, step_us / 1e6))

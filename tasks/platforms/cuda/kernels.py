@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from warptune.tasks.platforms.cuda.context import Context, Module, Step
+from warptune.tasks.platforms.cuda.context import Context, LoadedLaunch, Module
 from warptune.tasks.platforms.cuda.timer import (
     GATE_US,
     HOST_CLOCK_ABOVE_US,
@@ -16,11 +16,10 @@ from warptune.tasks.platforms.cuda.timer import (
     WAIT_ALLOWANCE_US,
     WARM_UP_BELOW_US,
     Probe,
+    Queuer,
     Timer,
-    Work,
 )
-from warptune.tasks.runner.backend import LaunchError
-from warptune.tasks.runner.backend import Step as CallOrCopy
+from warptune.tasks.runner.backend import LaunchError, Step
 from warptune.tasks.spec.solvers import Launch
 
 _PROBES = 3
@@ -28,13 +27,15 @@ _HOST_BOUND = 1.1  # times what the GPU took
 
 
 class CompiledKernel:
+    """A binary's launches, bound to their arguments. Calls in a row are captured in a graph."""
+
     is_host_bound = False
 
     def __init__(
         self, context: Context, timer: Timer, module: Module, launches: Sequence[Launch], arguments: tuple[Any, ...]
     ) -> None:
         self._context, self._timer = context, timer
-        steps = [Step(context.cupy, module, launch) for launch in launches]
+        steps = [LoadedLaunch(context.cupy, module, launch) for launch in launches]
         self._steps = [(step, step.parameters(arguments, context.allocate)) for step in steps]
         self._graphs: dict[int, Any] = {}
         self._rough_us = 0.0
@@ -58,7 +59,7 @@ class CompiledKernel:
         self._rough_us = min(samples)  # that of `run` may have included a wait for the host
         return samples
 
-    def interleave(self, steps: Sequence[CallOrCopy]) -> None:
+    def interleave(self, steps: Sequence[Step]) -> None:
         def work() -> None:
             for step in steps:
                 _copy(self._context, *step) if step else self._queue(1, self._context.stream)
@@ -67,7 +68,7 @@ class CompiledKernel:
             self._timer.read(work, 1, None, self._gate_us(len(steps)), warm_up=False)
 
     @contextlib.contextmanager
-    def queueing(self, repeats: int) -> Iterator[Work]:
+    def queueing(self, repeats: int) -> Iterator[Queuer]:
         """Gives a function that queues `repeats` calls, and does not wait for them."""
         with self._context.errors(of_candidate=True):
             graph = self._graph(repeats) if repeats > 1 else None
@@ -76,7 +77,7 @@ class CompiledKernel:
     def _gate_us(self, repeats: int) -> float:
         return GATE_US + HOST_US_PER_LAUNCH * (repeats * len(self._steps) - 1)
 
-    def _plain(self, repeats: int) -> Work:
+    def _plain(self, repeats: int) -> Queuer:
         return lambda: self._queue(repeats, self._context.stream)
 
     def _queue(self, repeats: int, stream: Any) -> None:
@@ -87,7 +88,7 @@ class CompiledKernel:
                 raise LaunchError(f"{error} ({step})") from error
 
     def _graph(self, repeats: int) -> Any:
-        """None if the launches cannot be captured. Plain ones then work, or show the real fault."""
+        """A graph of `repeats` calls, or None if they cannot be captured: plain ones then work, or show the fault."""
         if repeats not in self._graphs:
             try:
                 self._graphs[repeats] = self._capture(repeats)
@@ -114,7 +115,7 @@ class PythonKernel:
     leaves work on other streams, or queues none on ours, gets no allowance.
     """
 
-    def __init__(self, context: Context, timer: Timer, call: Work) -> None:
+    def __init__(self, context: Context, timer: Timer, call: Queuer) -> None:
         self._context, self._timer, self._call = context, timer, call
         self.is_host_bound = False
 
@@ -140,23 +141,23 @@ class PythonKernel:
                 self.is_host_bound = all(probe.host_us > probe.total_us / 2 for probe in probes)
         return [total_us / repeats for total_us in totals_us]
 
-    def interleave(self, steps: Sequence[CallOrCopy]) -> None:
+    def interleave(self, steps: Sequence[Step]) -> None:
         with self._calling():
             self._context.synchronize()
             for step in steps:
                 self._finish(partial(_copy, self._context, *step) if step else self._call)
 
     @contextlib.contextmanager
-    def queueing(self, repeats: int) -> Iterator[Work]:
+    def queueing(self, repeats: int) -> Iterator[Queuer]:
         with self._calling():
             yield lambda: [self._call() for _ in range(repeats)]
 
-    def _finish(self, work: Work) -> None:
+    def _finish(self, work: Queuer) -> None:
         """Waits for `work`, since the call may use a stream that does not wait for ours."""
         work()
         self._context.synchronize()
 
-    def _gated(self, work: Work, repeats: int, count: int, before: Work | None, probes: list[Probe]) -> list[float]:
+    def _gated(self, work: Queuer, repeats: int, count: int, before: Queuer | None, probes: list[Probe]) -> list[float]:
         # The least of each, since a busy host only ever adds to them.
         host_us, total_us = min(probe.host_us for probe in probes), min(probe.total_us for probe in probes)
         strays = min(probe.stray_us for probe in probes) > STRAY_US

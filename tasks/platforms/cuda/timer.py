@@ -11,7 +11,7 @@ import numpy as np
 
 from warptune.tasks.platforms.cuda.context import Context
 
-Work = Callable[[], object]
+Queuer = Callable[[], object]
 
 # What timing assumes of a GPU and its host.
 SAMPLE_US = 100.0  # a pair of events adds about 2 us
@@ -73,11 +73,11 @@ class Timer:
         """How late other streams seem to finish when they have no work: a first wait for them may cost more."""
         return statistics.median(self._probe(lambda: self._hold(1.0), None, 0.0).stray_us for _ in range(5))
 
-    def probe(self, work: Work, before: Work | None = None) -> Probe:
+    def probe(self, work: Queuer, before: Queuer | None = None) -> Probe:
         return self._probe(work, before, self.idle_stray_us)
 
     def measure(
-        self, work: Work, count: int, before: Work | None = None, *, gate_us: float = GATE_US, warm_up: bool = False
+        self, work: Queuer, count: int, before: Queuer | None = None, *, gate_us: float = GATE_US, warm_up: bool = False
     ) -> list[Reading]:
         """Takes `count` readings. Those for which the gate opened too early are taken again behind a longer one.
 
@@ -94,7 +94,7 @@ class Timer:
             gate_us = min(2 * max(gate_us, *(reading.host_us for reading in spoiled)), _MAX_GATE_US)
         return kept + spoiled
 
-    def read(self, work: Work, count: int, before: Work | None, gate_us: float, warm_up: bool) -> list[Reading]:
+    def read(self, work: Queuer, count: int, before: Queuer | None, gate_us: float, warm_up: bool) -> list[Reading]:
         """One attempt to measure. `gate_us` is per sample. A warm-up is a gate too, but none may follow `before`."""
         stream = self._context.stream
         self._events += [self._context.cupy.cuda.Event() for _ in range(2 * count - len(self._events))]
@@ -117,7 +117,7 @@ class Timer:
         elapsed_ms = self._context.cupy.cuda.get_elapsed_time
         return [Reading(1e3 * elapsed_ms(*pair), *queueing) for pair, queueing in zip(pairs, queued, strict=True)]
 
-    def _probe(self, work: Work, before: Work | None, idle_stray_us: float) -> Probe:
+    def _probe(self, work: Queuer, before: Queuer | None, idle_stray_us: float) -> Probe:
         if before is not None:
             before()
         synchronize = self._context.synchronize
