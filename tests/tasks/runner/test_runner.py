@@ -238,3 +238,22 @@ def test_a_sum_that_cancels_by_chance_is_judged_by_the_other_inputs_scale(tmp_pa
         lambda a: {"y": a["x"]},
     )
     assert Rank(tmp_path, op).statuses(final=True) == [OK, WRONG]
+
+
+def test_a_geometry_that_only_just_fits_still_gets_both_inputs_in_its_final(tmp_path):
+    rank = Rank(tmp_path, doubling(c_solver(tmp_path, CHEATS, [0, 2])))
+    rank.backend.capacity_bytes = 20_100  # one footprint
+    assert rank.statuses(0) == [OK]
+    assert rank.statuses(final=True) == [OK, WRONG]
+
+
+@pytest.mark.parametrize("final", [False, True])
+def test_shapes_and_scalars_may_change_with_the_seed(tmp_path, final):
+    def arguments(rng):
+        n = rng.integers(500, 1000)
+        return {"out": wt.Out(n, "f4"), "x": rng.random(n, "f4"), "n": np.int32(n)}
+
+    for name, solver in {"c": c_solver(tmp_path, CHEATS), "python": python_solver(double)}.items():
+        (folder := tmp_path / name).mkdir()
+        op = operation(solver, arguments, lambda a: {"out": 2 * a["x"]})
+        assert Rank(folder, op).statuses(final=final) == [OK]
