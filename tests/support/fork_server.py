@@ -23,7 +23,8 @@ _LIMIT_S = 240
 
 
 def _start_up_settings(environment):
-    return {name: value for name, value in environment.items() if name.startswith(_READ_AT_START)}
+    names = environment.keys() - {"RAY_CLIENT_MODE"}  # which importing Ray sets, as collecting the tests does
+    return {name: environment[name] for name in names if name.startswith(_READ_AT_START)}
 
 
 def suits(environment):

@@ -51,13 +51,13 @@ import warptune as wt
 
 def nap(g, c, out):
     time.sleep(g.ms / 1000 * (1 + c.step / 100) + (0 if c.step == 0 else g.ms / 1000))
-    out[:] = g.id
+    out[:] = g.id + 1
 
 nap_op = wt.Operation(
     name="nap",
     fields={"id": int, "ms": 5},
     arguments=lambda g, rng: {"out": wt.Out(4, np.float32)},
-    reference=lambda g, a: {"out": np.full(4, g.id)},
+    reference=lambda g, a: {"out": np.full(4, g.id + 1)},
     shapes=[{"id": n} for n in range(GEOMETRIES)],
     solvers=[wt.Python(name="nap", call=nap, params={"step": range(STEPS)}, default={"step": 1})],
 )
