@@ -237,11 +237,12 @@ def test_a_problem_refuses_a_transition_that_its_phase_does_not_have():
 
 
 def test_model_workers_start_only_once_a_strategy_has_a_job():
-    pool, started = mock.Mock(workers=[], count=lambda _: 0), []
+    started = []
+    pool = mock.Mock(workers=[], count=lambda _: 0, add=started.append)
     with contextlib.closing(ModelJobs(pool, mock.Mock())) as jobs:
-        jobs.allow_workers(1, lambda: started.append("a"))
-        jobs.allow_workers(3, lambda: started.append("b"))
+        jobs.allow_workers(1, mock.Mock(), (0,))
+        jobs.allow_workers(3, mock.Mock(), (1,))
         assert started == []
         jobs.start(None, int)
         jobs.start(None, int)
-    assert sorted(started) == ["a", "b", "b"]
+    assert sorted(worker.cpus for worker in started) == [(0,), (1,), (1,)]

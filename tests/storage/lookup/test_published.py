@@ -171,7 +171,7 @@ def test_an_exact_answer_is_the_entry(db, text, tmp_path):
     ],
 )
 def test_only_this_machines_devices_answer(text, tmp_path, monkeypatch, machine, n, device, solver, config, why):
-    monkeypatch.setattr(resolver, "local_devices", lambda: machine)
+    monkeypatch.setattr(resolver, "local_devices", lambda *_: machine)
 
     answer = read(tmp_path, text).lookup("scale", {"n": n}, None).to_json()
 
