@@ -12,7 +12,7 @@ import stat
 import sys
 import tempfile
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, ValuesView
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,9 @@ _OUTPUT_FOLDER = re.compile(
     r"(?i)(?:.*[-_.])?(?:out|outputs?|build|caches?|tmp|temp|scratch|logs?|results|perfdb)(?:[-_].*)?"
 )
 _MARKS_OUTPUT = re.compile(r"warptune-format-[0-9]+|CACHEDIR\.TAG|pyvenv\.cfg")
-_DATA_FILE = re.compile(r"[^\n\0]{1,999}\.(?:np[yz]|bin|raw|dat|[ct]sv|mtx|pth?|pkl|h5|hdf5|mat|parquet|safetensors)")
+_DATA_FILE = re.compile(
+    r"[^\n\0]{1,999}\.(?:np[yz]|bin|raw|dat|[ct]sv|txt|json|mtx|pth?|pkl|h5|hdf5|mat|parquet|safetensors|png|jpe?g|wav)"
+)
 _REPR_IS_WHOLE = {"dtype", "finfo", "iinfo", "device", "Device", "Stream", "Version"}  # or they hold no data
 _HOLD_NO_DATA = {"warptune", "triton", "cupy", "cupy_backends", "numba", "cffi", "_cffi_backend", "mpi4py", "ray"}
 _UNSEEDED_BITS = 96  # NumPy draws 128 bits from the system
@@ -88,10 +90,20 @@ def content_of(path: Path, code_file: str | None) -> str:
     return digest(*hashes) if hashes else ""
 
 
-def refuse_text_path(text: str) -> None:
-    """Most text is no path, so none is hashed as one. Text that plainly names a data file is reported."""
-    if _DATA_FILE.fullmatch(text) and os.path.isfile(text):
-        raise Untracked(f"{text}, whose path is text and not a pathlib.Path")
+def refuse_text_paths(values: Iterable[object], code_file: str | None) -> None:
+    """Most text is no path, so none is hashed as one. The first that plainly names a data file is reported."""
+    folders = "", os.path.dirname(code_file or "")
+    for text in (value for value in values if isinstance(value, str) and _DATA_FILE.fullmatch(value)):
+        if any(os.path.isfile(os.path.join(folder, text)) for folder in folders):
+            raise Untracked(f"{text}, whose path is text and not a pathlib.Path made outside the function")
+
+
+def arrays_of(archive: Any) -> dict[str, object]:
+    """The arrays in what `np.load` gives for an .npz file."""
+    try:
+        return dict(archive)
+    except Exception as error:
+        raise Untracked(f"{archive!r}, whose content cannot be read ({error})") from None
 
 
 def _generator_state(generator: Any) -> object:
@@ -116,7 +128,7 @@ def _tensor_state(tensor: Any) -> object:
 
 
 def _standard_state(thing: Any) -> object:
-    if isinstance(thing, collections.deque):
+    if isinstance(thing, collections.deque | collections.UserList | ValuesView):
         return list(thing)
     if isinstance(thing, io.BytesIO | io.StringIO):
         return thing.getvalue()

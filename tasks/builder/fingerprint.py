@@ -82,6 +82,8 @@ class Fingerprint:
             return self._module(thing, depth, attributes)
         if isinstance(thing, ctypes.CDLL):
             return digest(os.path.basename(thing._name or ""), _own_binary(thing._name))
+        if isinstance(thing, tuple | list | dict):
+            self._report_paths(thing.values() if isinstance(thing, dict) else thing)
         if isinstance(thing, tuple):
             return digest(*map(inner, thing))
         if id(thing) in self._seen:
@@ -118,6 +120,8 @@ class Fingerprint:
             owner = getattr(thing, "__self__", None)  # np.add.reduce is not np.maximum.reduce
             is_method = owner is not None and not isinstance(owner, types.ModuleType)
             return [module.partition(".")[0], getattr(thing, "__name__", ""), owner if is_method else None]
+        if type(thing).__name__ == "NpzFile":
+            return [self._read(data.arrays_of, thing)]
         if self._follows(type(thing).__module__) or isinstance(thing, types.SimpleNamespace | Mapping):
             slots = {name: getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ())}
             return [type(thing), getattr(thing, "__dict__", slots)]
@@ -140,8 +144,11 @@ class Fingerprint:
         if node and isinstance(value, os.PathLike):
             return _UsedPath(Path(value), [Path(value, below) for below in syntax.paths_read(node, name)])
         if node and isinstance(value, str) and self._with_data and "." in value and syntax.paths_read(node, name):
-            self._read(data.refuse_text_path, value)
+            self._report_paths([value])
         return value
+
+    def _report_paths(self, values: Iterable[object]) -> None:
+        self._read(data.refuse_text_paths, values, self._file)
 
     def _function(self, function: types.FunctionType, depth: int) -> str:
         codes, node = list(syntax.nested_code(function.__code__)), syntax.node_of(function.__code__)
@@ -161,6 +168,7 @@ class Fingerprint:
         imports = [self._imported(name or scope.get("__package__") or "") for name in names]
         outer, self._file = self._file, scope.get("__file__")
         described = [self._describe(value, depth + 1, attributes) for value in reached]
+        self._report_paths(syntax.texts_read(node, {*scope, *function.__code__.co_freevars}) if node else ())
         self._file = outer
         return digest(syntax.function_text(node) if node else syntax.bytecode_text(codes), *imports, *described)
 

@@ -4,7 +4,7 @@ import ast
 import functools
 import linecache
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 Function = ast.Lambda | ast.FunctionDef
@@ -140,6 +140,21 @@ def paths_read(function: ast.AST, name: str) -> list[str]:
         elif getattr(parents[node], "attr", "") not in _READ_NO_CONTENT:
             read.add("/".join(parts))
     return sorted(read - written)
+
+
+def texts_read(function: ast.AST, outer: Container[str]) -> list[str]:
+    """A function's constant texts, less paths that it writes, and those that it joins to an `outer` name with `/`."""
+    parents = {child: parent for parent in ast.walk(function) for child in ast.iter_child_nodes(parent)}
+    read, others = set[str](), set[str]()
+    for node, parent in parents.items():
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and "." in node.value:
+            path = parent if isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Div) else node
+            root: ast.AST = path
+            while isinstance(root, ast.BinOp):
+                root = root.left
+            is_joined = isinstance(root, ast.Name) and root.id in outer
+            (others if is_joined or _is_written(path, parents) else read).add(node.value)
+    return sorted(read - others)
 
 
 def _is_written(path: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:

@@ -88,6 +88,8 @@ CHANGES = {
     "keys of a dict": "P = {'«t|u»': 1}\nf = lambda: list(P)",
     "sparse matrix": "import scipy.sparse as s\nK = s.random(50, 50, 0.1, 'csr', random_state=«1|2»)\nf = lambda: K",
     "sparse dict": "import scipy.sparse as s\nK = s.dok_array((9, 9)); K[2, 3] = «1|2»\nf = lambda: K",
+    "archive": HERE + "np.savez(HERE / 'x.npz', a=«1|2»); K = np.load(HERE / 'x.npz')\nf = lambda: K['a']",
+    "data file": (HERE + "f = lambda: np.load(HERE / 'x.npy')", {"x.npy": "«1|2»"}),
     "data frame": "import pandas\nK = pandas.DataFrame({'code': ['a'] * 999}); K.iloc[500] = '«b|c»'\nf = lambda: K",
     "Arrow table": "import pyarrow\nK = pyarrow.table({'a': [0] * 500 + [«1|2»] + [0] * 500})\nf = lambda: K",
     "NumPy generator": "draw = np.random.default_rng(«1|2»).random\nf = lambda: draw()",
@@ -127,6 +129,7 @@ NO_CHANGES = {
     "SciPy's cache": "import scipy.sparse as s\nK = s.csr_array(np.eye(3)); «K|K.has_sorted_indices»\nf = lambda: K",
     "another file beside the spec": (HERE + "f = lambda: open(HERE / 'x')", {"x": "1", "y": "«1|2»"}),
     "output": (HERE + "K = HERE / 'x'\nf = lambda: K.open('a')", {"x": "«1|2»"}),
+    "output named in the function": ("f = lambda: np.save('x.npy', 1)", {"x.npy": "«1|2»"}),
     "cache": (HERE + "K = HERE / 'c'\nf = lambda n: (np.load(K / n), np.save(str(K / n), 1))", {"c/x": "«1|2»"}),
     "perf-db in a folder": (HERE + "f = lambda: HERE / 'a'", {"a/x": "", "a/db/warptune-format-1": "«1|2»"}),
     "parameter names": "P = {'t': [1«|, 2»]}\nf = lambda g, c: ({n: c[n] for n in P}, len(P), 't' in P, P.keys())",
@@ -168,9 +171,19 @@ def test_data_that_cannot_be_tracked_is_reported(fingerprint_of, monkeypatch, me
     assert first == second or message == "working folder"  # a folder's name counts
 
 
-def test_a_path_that_is_text_is_reported(fingerprint_of):
+@pytest.mark.parametrize(
+    "text",
+    [
+        "K = str(HERE / 'x.npy')\nf = lambda: np.load(K)",
+        "K = {8: ['x.npy']}\nf = lambda n: np.load(K[n][0])",
+        "f = functools.partial(np.load, str(HERE / 'x.npy'))",
+        "f = lambda: np.load('x.npy')",
+        "f = lambda: np.load(pathlib.Path(__file__).parent / 'x.npy')",
+    ],
+)
+def test_a_path_that_is_text_is_reported(fingerprint_of, text):
     with pytest.warns(SpecWarning, match="x.npy, whose path is text"):
-        fingerprint_of(HERE + "K = str(HERE / 'x.npy')\nf = lambda: np.load(K)", {"x.npy": ""})
+        fingerprint_of(HERE + text, {"x.npy": ""})
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
