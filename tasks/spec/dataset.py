@@ -181,9 +181,12 @@ def with_results(operation: Operation, g: Values, dataset: Dataset, reference: R
     fault = "" if operation.allow_non_finite or dataset.maker else next(filter(None, doubts), "")
     del results
     perturbed = cache(partial(_perturbed_results, operation, g, dataset, expected, reference))
+    has_floats = any(True for array in expected.values() for _ in _floats_in(array))
 
     def tolerance_of(name: str) -> Tolerance:
         before = None if isinstance(dataset.arguments[name], Out) else dataset.arguments[name]
+        if not has_floats and expected[name].dtype.names is None:  # so `rtol` can be meant for nothing else
+            return Tolerance(operation.rtol or 0.0, operation.atol or 0.0)
         return tolerance_for(
             expected[name], operation.rtol, operation.atol, before, lambda: [(one[name], by) for one, by in perturbed()]
         )
@@ -205,13 +208,17 @@ def _perturbed_results(
     floats = [one for array in (*inputs, *expected.values()) for one in _floats_in(array)]
     step, rng = min(0.25, 8 * max(float(limits_of(one.dtype).eps) for one in floats)), np.random.default_rng(0)
 
+    # Whole numbers may be flags or indices, which the reference tests for equality. They move only if nothing else can.
+    parts = (part for array in inputs for one in _floats_in(array) for part in chunks(as_reals(one)))
+    has_fractions = any((part != np.rint(part)).any() for part in parts)
+
     def perturbed(value: Any) -> Any:
         value = copy.copy(value)
         for reals in _floats_in(value) if isinstance(value, np.ndarray) else ():
             wide = reals.astype(np.float32) if reals.itemsize < 4 else reals
             moved = (wide + wide * (step * (2 * rng.random(wide.shape, np.float32) - 1))).astype(reals.dtype)
-            # Whole numbers may be flags, indices or masks, which the reference tests for equality.
-            np.copyto(reals, moved, where=(wide != np.rint(wide)) & np.isfinite(moved))
+            is_data = wide != np.rint(wide) if has_fractions else np.abs(wide) > 1
+            np.copyto(reals, moved, where=is_data & np.isfinite(moved))
         return value
 
     try:

@@ -118,7 +118,9 @@ def mismatched(got: Array, expected: Array, rtol: float, atol: float, shifts: Sh
     kind = number_kind(got.dtype)
     with np.errstate(all="ignore"):
         differs: Array = got != expected
-        if kind == "i" and atol:
+        if kind == "i" and rtol:
+            differs = _distance(got, expected) > atol + rtol * np.abs(_wide(expected))
+        elif kind == "i" and atol:
             return _distance(got, expected) > math.floor(min(atol, 2**64 - 1))
         if kind != "f":
             return differs

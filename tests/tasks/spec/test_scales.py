@@ -113,6 +113,7 @@ HONEST = {
     "running sum": (lambda x: np.cumsum(x, -1), [normal(4, 5000)]),
     "identity": (lambda q: q @ q.T, [lambda rng: np.linalg.qr(rng.standard_normal((64, 64)))[0]]),
     "tone": (lambda x: np.fft.rfft(x).real, [lambda rng: np.cos(np.arange(4096) * np.pi * rng.integers(1, 99) / 2048)]),
+    "pixels": (lambda x: np.fft.rfft(x).real, [lambda rng: np.tile(rng.integers(0, 16, 12), 250)]),
     "table": (lambda k: np.sin(k * np.pi / 2), [lambda rng: rng.integers(0, 5, 1000)]),
 }
 

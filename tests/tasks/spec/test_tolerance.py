@@ -134,9 +134,11 @@ def test_overrides(tmp_path, overrides, passes, fails):
     assert statuses(tmp_path, np.full(3, 100, np.float32), passes, fails, None, **overrides) == [OK, WRONG, WRONG]
 
 
-def test_integers_take_atol_but_never_rtol(tmp_path):
+def test_integers_take_atol_and_an_rtol_that_no_float_needs(tmp_path):
     expected = np.array([1000, 2000], np.int32)
-    assert statuses(tmp_path, expected, expected + 1, rtol=0.01) == [WRONG]
+    assert statuses(tmp_path, expected, expected + 10, expected + 11, rtol=0.01) == [OK, WRONG]
+    pairs = np.array([(1, 1000)], "f4,i4")
+    assert statuses(tmp_path, pairs, np.array([(1, 1001)], pairs.dtype), rtol=0.01) == [WRONG]
     assert statuses(tmp_path, expected, expected + 1, expected + 2, atol=1) == [OK, WRONG]
 
 
