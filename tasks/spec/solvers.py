@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -303,9 +303,9 @@ def as_scalar(value: Any) -> Scalar:
 
 def _conditions(answer: Any) -> list[object]:
     """What `applies` or `valid` returned, as a flat list: Python would take [False] for true."""
-    if isinstance(answer, list | tuple | set | frozenset | Iterator) or getattr(answer, "ndim", None):
+    if isinstance(answer, list | tuple | set | frozenset | Iterator | ValuesView) or getattr(answer, "ndim", None):
         return [condition for part in answer for condition in _conditions(part)]
-    return [answer]
+    return [answer is not Skip and answer]
 
 
 def _has_device_parameter(function: Any) -> bool:
