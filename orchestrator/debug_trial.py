@@ -22,7 +22,7 @@ from warptune.tasks.core.platform import all_kinds
 from warptune.tasks.core.records import Status
 from warptune.tasks.core.values import Scalar, value_text
 from warptune.tasks.runner.backend import CorruptedError
-from warptune.tasks.runner.messages import Batch, DeviceSlot, Job, Outcome, RunnerSettings
+from warptune.tasks.runner.messages import Batch, DeviceSlot, Job, Outcome, Report, RunnerSettings
 from warptune.tasks.runner.runner import Runner
 from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.spec.dataset import make_dataset
@@ -58,13 +58,16 @@ class DebugTrial:
             runner = Runner(backend, operations, settings, _NoDeadline(folder / "watchdog"))
             try:
                 reports = list(runner.run(batch, {job.binary: binary}, fetch))
+                if device_op.operation.check_arguments and any(one.time_us for one in _outcomes(reports)):
+                    reports += runner.run(replace(batch, final=True), {}, fetch)  # only a final tries further inputs
             except CorruptedError as error:
                 return Outcome(job.id, Status.CRASHED, detail=str(error))
-        for text in (text for report in reports for text in report.notes):
+        for text in dict.fromkeys(text for report in reports for text in report.notes):
             note(text)
         if failure := reports[-1].failure:
             raise (SpecError if failure.bad_spec else SetupError)(f"{self.problem.text}: {failure.reason}")
-        return next(outcome for report in reports for outcome in report.outcomes)
+        outcomes = _outcomes(reports)
+        return next((one for one in outcomes if one.status != Status.OK), outcomes[0])
 
     def _job(self) -> CompileJob:
         return replace(self.build.compile_job(self.build.defines(self.problem.g), self.config), for_debugging=True)
@@ -105,6 +108,10 @@ def choose(workload: Workload, given: Mapping[str, str], options: Options, note:
     device_op.problems[0] = replace(problem, solvers=[device_op.builds.index(build)])  # to check no other solver
     preflight(device_op)
     return DebugTrial(problem, build, config, options)
+
+
+def _outcomes(reports: Sequence[Report]) -> list[Outcome]:
+    return [outcome for report in reports for outcome in report.outcomes]
 
 
 def _having(given: Mapping[str, str], solvers: Sequence[Solver]) -> list[Solver]:

@@ -80,10 +80,6 @@ class DeviceOperation:
     def __post_init__(self, budget: int | None, shapes: Iterable[tuple[int, Shape, Part]]) -> None:
         self.problems.extend(_make_problem(self, number, *each, budget) for number, each in enumerate(shapes))
 
-    def admits(self, error: float | None) -> bool:
-        """Whether a result is known to be within --max-error."""
-        return self.max_error is None or (error is not None and error <= self.max_error)
-
     def candidate(self, solver: str, config_key: str) -> Candidate | None:
         """The candidate that a stored solver and config stand for, or None if today's spec lacks either."""
         for position, build in enumerate(self.builds):

@@ -43,7 +43,7 @@ def is_settled(state: SearchState, wanted: Sequence[Candidate]) -> bool:
         return False
     if state.plan.stops_itself and _mark(state) not in ("", final.search):
         return False  # only a final can tell the next run that this search has ended
-    if final.max_error != state.device_op.max_error and not state.device_op.is_retiming:
+    if final.max_error != state.max_error:
         return False  # rules are published under the standing final's limit
     default = None if final.default is None else final.contestants[final.default]
     for candidate in state.problem.defaults[:1]:
@@ -60,7 +60,7 @@ def carried_over(state: SearchState, wanted: Sequence[Candidate]) -> Final | Non
     if not state.finals.usable or len(state.finals.standing) > 1:
         return None
     last = state.finals.usable[-1]
-    met = {one.executable: one for one in last.contestants if state.device_op.admits(one.error)}
+    met = {one.executable: one for one in last.contestants if state.admits(one.error)}
     if not _executables(state, wanted) <= met.keys():
         return None
     timed = {candidate: met[state.results[candidate].executable] for candidate in wanted}
@@ -132,7 +132,7 @@ def decide(state: SearchState, timed: Mapping[Candidate, Outcome | Contestant]) 
         bytes=state.problem.work.bytes,
         points=state.problem.work.points,
         reference_fault=best.reference_fault if isinstance(best, Outcome) else "",
-        max_error=device_op.max_error,
+        max_error=state.max_error,
         throttle=",".join(sorted(reasons - {""})),
         search=_mark(state),
         supersedes=tuple(final.id for final in state.finals.standing),

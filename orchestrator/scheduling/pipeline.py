@@ -41,7 +41,7 @@ class Ledger:
         """Notes what may hold for many geometries of an operation, with the first of them."""
         if (key := (problem.device_op.operation.name, text)) not in self._noted:
             self._noted.add(key)
-            self.note(f"{problem.text}: {text}")
+            self.note(f"{key[0]} {problem.text}".rstrip() + f": {text}")
 
     def add_failure(self, task: Task, status: str, detail: str) -> None:
         self.by_status[status] += 1

@@ -244,9 +244,22 @@ class SearchState:
         problem = self.problem
         return candidate in problem.defaults or candidate in problem.substitutes or candidate in self.finals.incumbents
 
+    @property
+    def max_error(self) -> float | None:
+        """The run's --max-error. `bench` has none, and keeps the one under which its winners were selected."""
+        if not self.device_op.is_retiming:
+            return self.device_op.max_error
+        return min((final.max_error for final in self.finals.standing if final.max_error is not None), default=None)
+
+    def admits(self, error: float | None) -> bool:
+        """Whether a result is known to be within `max_error`. Under `bench`, an unknown one waits for the final."""
+        if (limit := self.max_error) is None:
+            return True
+        return self.device_op.is_retiming if error is None else error <= limit
+
     def is_inexact(self, result: Trial | PastTrial | Outcome) -> bool:
         """Whether it works, and --max-error refuses it. That bars it from this run only."""
-        return result.status == Status.OK and not self.device_op.admits(result.error)
+        return result.status == Status.OK and not self.admits(result.error)
 
     def is_wanted(self, task: Task) -> bool:
         return self.pending.get(task.candidate) is task

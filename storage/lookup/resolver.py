@@ -307,7 +307,8 @@ def matching_devices(wanted: str | None, known: Collection[str]) -> list[str]:
 
 def choice_of(row: EntryValues) -> Choice:
     """An entry's solver, build and config. Another tool's result has no build of ours."""
-    return Choice(row["solver"], row["build"] if row["checked"] else "", ReadOnly(row["config"]))
+    is_ours = row["checked"] or "bad_reference" in row["marks"]
+    return Choice(row["solver"], row["build"] if is_ours else "", ReadOnly(row["config"]))
 
 
 def have_same_types(ours: Mapping[str, Field], theirs: Mapping[str, Field]) -> bool:

@@ -12,10 +12,10 @@ from warptune.storage.fileio import MAX_BYTES, reason, replace_file
 from warptune.storage.lookup.published import read_published, render
 from warptune.storage.publish.heuristics.learning import MaxConfigsCost, RuleScore, learn
 from warptune.storage.queries.diff import Change, ChangeKind, Diff, diff
-from warptune.storage.queries.marks import is_impossible, named
+from warptune.storage.queries.marks import is_impossible, mark_notes, named
 from warptune.storage.queries.selection import Contest, Selection
 from warptune.tasks.core.errors import StorageError
-from warptune.tasks.core.records import Entry
+from warptune.tasks.core.records import Entry, Mark
 from warptune.tasks.core.values import as_key, as_text
 
 T = TypeVar("T")
@@ -83,6 +83,7 @@ def selected(
 ) -> tuple[list[Entry], list[Entry]]:
     """The entries to publish, and those that are held back."""
     if entries := selection.entries():
+        db.notes.extend(mark_notes(entries, (Mark.INEXACT, Mark.BAD_REFERENCE)))
         return hold_back(entries, path, force)
     raise StorageError(f"{db.path} has nothing to publish, so {path} was not written: {_why_empty(db)}")
 
@@ -167,7 +168,9 @@ def require_not_wrong_since(db: PerfDb, entries: Sequence[Entry], path: str | os
 
 def _is_objection(change: Change, selection: Selection) -> bool:
     if change.kind == ChangeKind.SLOWER and change.old and change.is_new_winner:
-        return not selection.is_wrong(change.old) and not selection.has_beaten(change.entry, change.old)
+        limit = selection.verdict_of(change.entry).final.max_error
+        is_refused = limit is not None and (change.old.error or 0) > limit
+        return not (is_refused or selection.is_wrong(change.old) or selection.has_beaten(change.entry, change.old))
     return change.kind == ChangeKind.REMOVED or change.is_new_objective
 
 

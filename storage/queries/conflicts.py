@@ -56,7 +56,7 @@ def conflicts(selection: Selection) -> list[Conflict]:
 
 def stale_finals(selection: Selection) -> int:
     return sum(
-        is_stale(selection.operations, *contest.subject, *(final.winning_build() or ("", "")), final.checked)
+        is_stale(selection.operations, *contest.subject, *(final.winning_build() or ("", "")))
         for contest, finals in selection.finals.items()
         for final in finals
     )
@@ -65,9 +65,9 @@ def stale_finals(selection: Selection) -> int:
 def stale_trials(db: PerfDb, operations: Operations) -> int:
     stale = 0
     for stream in (TRIALS, WRONG):
-        for _, table in batches(db.scan(stream, [*_BUILD, "checked"], _BUILD)):
-            if len(ours := table.filter(table["checked"]) if "checked" in table.schema.names else table):
-                stale += int(map_rows(ours.combine_chunks(), _BUILD, partial(is_stale, operations, checked=True)).sum())
+        for _, table in batches(db.scan(stream, _BUILD, _BUILD)):
+            if len(table):
+                stale += int(map_rows(table.combine_chunks(), _BUILD, partial(is_stale, operations)).sum())
     return stale
 
 

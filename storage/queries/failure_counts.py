@@ -65,17 +65,16 @@ def failures_in(statuses: Counter[str]) -> int:
 def outcomes(db: PerfDb, selection: Selection, wanted: Wanted) -> Outcomes:
     found, causes = Outcomes(), dict[tuple[str, ...], Cause]()
     for stream in (WRONG, TRIALS):
-        for _, table in batches(db.scan(stream, (*_TEXTS, "checked"), _TEXTS)):
-            checked = to_values(table["checked"]) if "checked" in table.schema.names else [True] * len(table)
-            keys = list(zip(*(to_values(table[name]) for name in _KEY), checked, strict=True))
+        for _, table in batches(db.scan(stream, _TEXTS, _TEXTS)):
+            keys = list(zip(*(to_values(table[name]) for name in _KEY), strict=True))
             failing = set()
             details = to_values(table["detail"])
             host_bound = {key for key, detail in zip(keys, details, strict=True) if detail == HOST_BOUND}
             for key, count in Counter(keys).items():
-                operation, device, geometry, solver, build, status, objective, is_checked = key
+                operation, device, geometry, solver, build, status, objective = key
                 if not wanted(operation, device, geometry):
                     continue
-                if is_stale(selection.operations, operation, device, solver, build, is_checked):
+                if is_stale(selection.operations, operation, device, solver, build):
                     found.stale += count
                     continue
                 found.statuses[operation, solver][status] += count

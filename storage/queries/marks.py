@@ -106,10 +106,11 @@ def named(entry: Entry) -> str:
     return f"{entry.operation} {as_text(entry.geometry)} on {entry.device}: {'; '.join([config, *described(entry)])}"
 
 
-def mark_notes(entries: Iterable[Entry]) -> Iterator[str]:
+def mark_notes(entries: Iterable[Entry], marks: Iterable[Mark] = _ADVICE) -> Iterator[str]:
     """One note for each mark that the entries have, which says what to do and names the first of them."""
     marked = [entry for entry in entries if entry.marks]
-    for mark, advice in _ADVICE.items():
+    for mark in marks:
         if own := [entry for entry in marked if mark in entry.marks]:
             amount, which = ("1 entry has", "It is") if len(own) == 1 else (f"{len(own):,} entries have", "One is")
-            yield f"{amount} {advice} {which} {own[0].operation} {as_text(own[0].geometry)}: {own[0].marks[mark]}."
+            first = f"{own[0].operation} {as_text(own[0].geometry)}: {own[0].marks[mark]}"
+            yield f"{amount} {_ADVICE[mark]} {which} {first}."

@@ -22,6 +22,7 @@ Operations = dict[tuple[str, str], OperationRecord]  # by name and device
 Wanted = Callable[[str, str, str], bool]  # is given an operation, a device and a geometry's key
 _Candidate = tuple[str, str, str]  # solver, build, config
 _SUBJECT = ("operation", "device")
+_IMPORTED_BUILDS = {"kernel-tuner", "miopen-perfdb", "miopen-finddb", "perf_dispatch"}  # each names its format
 
 
 class Verdict(NamedTuple):
@@ -174,10 +175,10 @@ class Selection:
         return found
 
 
-def is_stale(operations: Operations, operation: str, device: str, solver: str, build: str, checked: bool) -> bool:
+def is_stale(operations: Operations, operation: str, device: str, solver: str, build: str) -> bool:
     """Whether a trial's solver has changed or gone since. Another tool's results never count as stale."""
     record = operations.get((operation, device))
-    return checked and (record is None or record.builds.get(solver) != build)
+    return build not in _IMPORTED_BUILDS and (record is None or record.builds.get(solver) != build)
 
 
 def is_confirmed(ranked: list[Verdict]) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import warptune as wt
 from warptune.storage.db.perfdb import PerfDb
 
 pytestmark = pytest.mark.slow
@@ -15,7 +16,7 @@ import numpy as np
 import warptune as wt
 
 def third(g, c, y, x):
-    time.sleep({"exact": 0.03, "half": 0.001, "positive": 0.001}[c.how])
+    time.sleep({"exact": 0.03, "half": 0.003, "positive": 0.001}[c.how])
     y[:] = (x / 3).astype(np.float16) if c.how == "half" else (abs(x) if c.how == "positive" else x) / 3
 
 def drawn(sign):
@@ -44,19 +45,36 @@ def test_results_against_a_reference_without_finite_values_are_not_checked_unles
     copy_sample(project, "reference-all-nan-or-inf")
     result = project.tune()
     assert [entry["checked"] for entry in result["selected"]] == [False, False]
-    assert all(words in " ".join(result["notes"]) for words in ("has no finite value", "overflows float16"))
+    notes = "normalise n=1000: the reference for y has no finite", "row_sums n=1000: the reference for y overflows"
+    assert all(words in " ".join(result["notes"]) for words in notes)
     assert not any(trial.checked for trial in project.trials())
-    project.run("publish", "-o", "tuned.json")
+    assert "2 entries have a reference that overflows" in project.run("publish", "-o", "tuned.json")[1]
     assert not any(entry["checked"] for entry in json.loads((project.folder / "tuned.json").read_text())["entries"])
 
     project.edit("spec.py", 'name="normalise",', 'name="normalise", allow_non_finite=True,')
     assert {e["operation"]: e["checked"] for e in project.tune()["selected"]} == {"row_sums": False, "normalise": True}
+    trials = project.json("show", "--trials")
+    assert sorted((one["operation"], one["checked"], one["stale"]) for one in trials) == [
+        ("normalise", False, True),
+        ("normalise", True, False),
+        ("row_sums", False, False),
+    ]
+    with pytest.warns(UserWarning, match="entries of normalise fall back to the default. An entry is stale"):
+        wt.load(project.folder / "tuned.json", spec=project.folder / "spec.py")
 
 
 @pytest.mark.parametrize("operation", ["quantise", "points"])
 def test_fp8_and_structs_take_the_tolerance(project, operation):
     copy_sample(project, "tolerance-ignored-fp8-struct")
     assert project.json("bench", "spec.py", "--operation", operation, "--config", "default")["status"] == "ok"
+
+
+def test_bench_tries_further_inputs_on_one_config(project):
+    project.write("spec.py", THIRDS)
+    assert project.json("bench", "spec.py", "--config", "how=half")["status"] == "ok"
+    assert (
+        "on check_arguments[0], y differs" in project.run("bench", "spec.py", "--config", "how=positive", status=1)[0]
+    )
 
 
 def test_an_inexact_winner_is_marked_refused_under_a_limit_and_selected_again_without_it(project):
@@ -69,15 +87,19 @@ def test_an_inexact_winner_is_marked_refused_under_a_limit_and_selected_again_wi
     assert all(1e-4 < entry["error"] < 5e-4 for entry in result["selected"])
     assert "on check_arguments[0], y differs" in result["failures"][0]["cause"]
     assert "inexact: its error is" in project.run("show")[0]
+    project.run("publish", "-o", "tuned.json")
 
+    project.edit("spec.py", '["exact", "half",', '["half", "exact",')  # a default meets the winner in `bench`
     project.tune("--max-error", "1e-5")
+    project.run("bench", "spec.py")
     assert winners(project.json("show")) == {("exact",)}
     assert all(
         len(final.contestants) == 1 for final in PerfDb.open(project.folder / "perfdb").finals() if final.max_error
     )
+    project.run("publish", "-o", "tuned.json")
     assert project.tune("--max-error", "1e-5")["measured"] == 0
     project.run("publish", "-o", "tuned.json", "--max-configs", "1")
-    assert "half" not in (project.folder / "tuned.json").read_text()
+    assert "half" not in str(json.loads((project.folder / "tuned.json").read_text()) | {"operations": None})
 
     result = project.tune()
     assert winners(result["selected"]) == {("half", "inexact")} and result["measured"] == 0

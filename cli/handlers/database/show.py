@@ -127,7 +127,7 @@ def _resources(trial: Trial) -> str:
 
 
 def _is_stale(trial: Trial, operations: Operations) -> bool:
-    return is_stale(operations, trial.operation, trial.device, trial.solver, trial.build, trial.checked)
+    return is_stale(operations, trial.operation, trial.device, trial.solver, trial.build)
 
 
 def csv_lines(documents: Iterable[Mapping[str, Any]], columns: Sequence[str], fields: Sequence[str]) -> Iterator[str]:
