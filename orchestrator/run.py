@@ -1,6 +1,7 @@
 """One run, from planning to its snapshot."""
 
 import contextlib
+import gc
 import signal
 import threading
 import time
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from warptune.orchestrator.cluster.driver import Driver
 
 _SHUTDOWN_S = 1.0  # kept back from --time
+_MANY_GEOMETRIES, _OBJECTS_BETWEEN_COLLECTIONS = 2000, 100_000
 
 
 class TuningRun:
@@ -57,12 +59,16 @@ class TuningRun:
         self._planner = Planner(workload, options, self.note)
         self._datasets: dict[Problem, Dataset] = {}
         self._stop = threading.Event()
+        self._planning = contextlib.ExitStack()  # closed when the driver starts
 
     def execute(self) -> TuneResult:
         try:
-            if self._options.dry_run:
-                return self._dry_run()
-            return self._compile_only() if self._options.compile_only else self._tune()
+            with contextlib.ExitStack() as run, self._planning:
+                if sum(map(len, self._planner.workload.values())) >= _MANY_GEOMETRIES:
+                    self._planning.enter_context(long_lived_objects(run))
+                if self._options.dry_run:
+                    return self._dry_run()
+                return self._compile_only() if self._options.compile_only else self._tune()
         finally:
             self._monitor.show_notes()
 
@@ -80,13 +86,16 @@ class TuningRun:
         # Only as many problems are admitted as it takes to find work. The rest follow while Ray starts.
         admissions = self._admit(device_ops, recorder.db)
         has_work = not self._is_local or any(not self._scheduler.is_finished for _ in admissions)
-        if has_work:
+        if has_work or self._is_late():
             self._preflight(device_ops)
         with stop_requests(self._stop):
             try:
                 if device_ops:
                     recorder.begin(device_ops)
-                if has_work:
+                if self._is_local and self._is_late():
+                    list(admissions)
+                    self._scheduler.step(time.monotonic())  # ends those that were admitted in time
+                elif has_work:
                     with self._ray(device_ops, admissions) as session:
                         if session:
                             self._measure(session, recorder, device_ops)
@@ -103,6 +112,8 @@ class TuningRun:
                 found = self._planner.device_ops(device)
                 recorder.begin(found)
                 for _ in self._admit(found, recorder.db):
+                    if self._stop.is_set():
+                        break
                     self._monitor.report("starting")
 
         if not device_ops:  # a cluster's devices are known only as its ranks start
@@ -170,7 +181,12 @@ class TuningRun:
     def _admit(self, device_ops: Sequence[DeviceOperation], db: PerfDb | None) -> Iterator[object]:
         """Gives the scheduler one problem at each step, so that the caller can start Ray as soon as one needs it."""
         for device_op in device_ops:
-            yield from self._planner.admit(device_op, self._scheduler, db)
+            yield from self._planner.admit(device_op, self._scheduler, db, is_late=self._is_late)
+
+    def _is_late(self) -> bool:
+        """Whether --time leaves no room to measure anything."""
+        deadline, options = self._scheduler.deadline, self._options
+        return deadline is not None and time.monotonic() > deadline and not (options.dry_run or options.compile_only)
 
     @contextlib.contextmanager
     def _ray(self, device_ops: Sequence[DeviceOperation], meanwhile: Iterator[object]) -> Iterator[Session | None]:
@@ -199,6 +215,7 @@ class TuningRun:
     ) -> Iterator["Driver"]:
         from warptune.orchestrator.cluster.driver import Assignment, Driver
 
+        self._planning.close()
         assignment = Assignment(
             options=self._options,
             scheduler=self._scheduler,
@@ -222,6 +239,22 @@ class TuningRun:
         threads, compiles = any(build.is_threaded for build in builds), any(build.is_compiled for build in builds)
         widest = hardware.widest_cpu_trial(device_ops, self._scheduler.states)
         return CpuNeeds(threads=threads, compiles=compiles, cores=self._options.cores, widest=widest)
+
+
+@contextlib.contextmanager
+def long_lived_objects(owner: contextlib.ExitStack) -> Iterator[None]:
+    """Hides the objects made meanwhile from Python's cycle collector, until `owner` is closed.
+
+    Problems last the whole run, and visiting them again and again costs more than making them.
+    """
+    before = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, _OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        owner.callback(gc.unfreeze)
+        gc.set_threshold(*before)
 
 
 @contextlib.contextmanager

@@ -43,9 +43,9 @@ class ProgressMonitor:
             return
         self._reported_at = now
         self.show_notes()
-        states = scheduler.states.values()
-        done = sum(state.spent for state in states) if binaries is None else ledger.compiled + ledger.cached
-        planned = sum(max(state.planned, state.spent) for state in states) if binaries is None else binaries
+        plans = scheduler.plans
+        done = sum(plan.spent for plan in plans) if binaries is None else ledger.compiled + ledger.cached
+        planned = sum(plan.planned for plan in plans) if binaries is None else binaries
         if phase != "starting":
             self._rates.add(Counts(now, done, ledger.measured, ledger.compiled))
         progress = Progress(
@@ -61,8 +61,8 @@ class ProgressMonitor:
             compilers=scheduler.compilers,
             compiles_per_s=self._rates.rate("compiled", events=0),
             trials_per_s=self._rates.rate("measured"),
-            geometries_total=len(states),
-            geometries_done=sum(state.has_ended for state in states),
+            geometries_total=len(scheduler.states),
+            geometries_done=sum(plan.ended for plan in plans),
             failures=dict(ledger.by_status),
             ranks=tuple(_rank_progress(rank, now) for rank in scheduler.ranks.values()),
             geometries=tuple(map(_geometry_progress, scheduler.recent())),
@@ -103,7 +103,7 @@ def _geometry_progress(state: SearchState) -> GeometryProgress:
         geometry=state.problem.text,
         state="searching" if state.is_before_final else state.phase,
         done=state.spent,
-        planned=max(state.planned, state.spent),
+        planned=state.planned,
         best=state.device_op.describe(state.best) if state.best else "",
         best_us=state.best_us,
         default_us=state.default_us,

@@ -1,10 +1,11 @@
 """From operations, shapes and options to the problems of each device."""
 
 import itertools
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from warptune.orchestrator.model.options import Options
-from warptune.orchestrator.model.problem import DeviceOperation, Problem, parse_shard, share
+from warptune.orchestrator.model.problem import WHOLE, DeviceOperation, Problem, parse_shard, share
 from warptune.orchestrator.planning import resume
 from warptune.orchestrator.planning.resume import hints_for
 from warptune.orchestrator.scheduling.scheduler import Scheduler
@@ -28,6 +29,7 @@ from warptune.tasks.spec.solvers import Solver
 
 _COUNTED_EXACTLY = 200_000  # calls of `valid` for a progress bar; past that, a sample
 _FEWEST_SAMPLED, _MOST_SAMPLED = 200, 10_000
+_MOST_COUNTED = 500  # geometries
 
 
 class Planner:
@@ -39,7 +41,8 @@ class Planner:
         self.workload, self._options, self._note = workload, options, note
         self.needs_gpu = options.objective == Objective.ENERGY
         self._ids = itertools.count()
-        self._parts = share(workload, parse_shard(options.shard))
+        shard = parse_shard(options.shard)
+        self._parts = None if shard == WHOLE else share(workload, shard)
         known = [solver.name for operation in workload for solver in operation.solvers]
         for name in options.solvers:
             if name not in known:
@@ -66,9 +69,17 @@ class Planner:
         return [self._device_op(op, device) for op in self.workload if self.chosen(op, device.kind)]
 
     def admit(
-        self, device_op: DeviceOperation, scheduler: Scheduler, db: PerfDb | None = None, hints: Sequence[Hint] = ()
+        self,
+        device_op: DeviceOperation,
+        scheduler: Scheduler,
+        db: PerfDb | None = None,
+        hints: Sequence[Hint] = (),
+        is_late: Callable[[], bool] = lambda: False,
     ) -> Iterator[SearchState]:
-        """Resumes the problems and gives them to the scheduler, one at each step. `hints` are added to the db's."""
+        """Resumes the problems and gives them to the scheduler, one at each step.
+
+        `hints` are added to the db's. Once `is_late`, the rest end as out of time, and their trials are not read.
+        """
         options, record = self._options, device_op.record
         only_runs = resume.unfinished_retunes(db.runs(), record.name) if db and options.retune else None
         if only_runs:
@@ -92,6 +103,9 @@ class Planner:
         rows = zip(problems, finals, _count_valid(device_op, problems), strict=True)
         scheduler.add_plan(plan := SearchPlan(device_op, options, rows, history, all_hints, scheduler.cost_s))
         for state in plan.states:
+            if is_late():
+                scheduler.pass_over(state)
+                continue
             if history and not state.has_ended:
                 state.resume(resume.recall_trials(state, history.past(state.problem.key), options.timeout_s, only_runs))
             scheduler.admit(state)
@@ -123,7 +137,8 @@ class Planner:
             default_config=dict(first.default),
         )
         parts = (
-            (shape, self._parts.get((operation.name, as_key(shape.geometry)))) for shape in self.workload[operation]
+            (shape, WHOLE if self._parts is None else self._parts.get((operation.name, as_key(shape.geometry))))
+            for shape in self.workload[operation]
         )
         return DeviceOperation(
             operation=operation,
@@ -152,7 +167,10 @@ class Planner:
 
 
 def _count_valid(device_op: DeviceOperation, problems: Sequence[Problem]) -> list[int]:
-    """How many configs are valid for each problem's part: exactly if that is cheap, otherwise from a sample."""
+    """How many configs are valid for each problem's part: exactly if that is cheap, otherwise from a sample.
+
+    Of very many problems only some are counted, and the others get their mean.
+    """
     counts = dict.fromkeys(problems, 0)
     for solver, build in enumerate(device_op.builds[: device_op.chosen]):
         users = [problem for problem in problems if solver in problem.solvers]
@@ -162,12 +180,20 @@ def _count_valid(device_op: DeviceOperation, problems: Sequence[Problem]) -> lis
             size, calls = population(build.space), _COUNTED_EXACTLY // (len(problems) if varies else 10)
             calls = max(_FEWEST_SAMPLED, calls if size <= calls else min(calls, _MOST_SAMPLED))
             sample = [Candidate(solver, config) for config in itertools.islice(build.space.shuffled("count"), calls)]
-        for problem in users:
-            if sample and (varies or problem is users[0]):
+        own: dict[Problem, int] = {}
+        if sample:
+            for problem in _some_of(users) if varies else users[:1]:
                 # Too few may be valid to show in a sample, and such a space is never cheap to list.
-                valid = max(sum(map(problem.is_valid, sample)), size > len(sample)) * size // len(sample)
-            counts[problem] += valid
+                own[problem] = max(sum(map(problem.is_valid, sample)), size > len(sample)) * size // len(sample)
+            valid = -(-sum(own.values()) // len(own))
+        for problem in users:
+            counts[problem] += own.get(problem, valid)
     return [problem.part.of(count) for problem, count in counts.items()]
+
+
+def _some_of(problems: Sequence[Problem]) -> Sequence[Problem]:
+    """All of the problems if they are few, or else a fixed sample."""
+    return problems if len(problems) <= _MOST_COUNTED else random.Random(0).sample(problems, _MOST_COUNTED)
 
 
 def _search_mark(builds: Sequence[Build], options: Options) -> str:

@@ -20,6 +20,7 @@ from warptune.tasks.runner.messages import GeometryFailure, Outcome, PostMortem,
 _MOST_LOST_DATASETS = 8
 _LEAST_COST_S = 1e-3
 _COST_UNDER_A_BUDGET = 0.1  # an exponent
+_NEVER_OPENED = GeometryFailure(f"{OUT_OF_TIME} before its turn")
 
 
 class Scheduler:
@@ -72,6 +73,12 @@ class Scheduler:
         self.ledger.reused += state.spent
         if not state.has_ended:
             self._stages.admit(state)
+
+    def pass_over(self, state: SearchState) -> None:
+        """Ends one of a plan's problems in place of admitting it, because --time has run out."""
+        if not state.has_ended:
+            state.end(_NEVER_OPENED, out_of_time=True)
+        self.admit(state)
 
     def step(self, now: float) -> list[SchedulerCommand]:
         self._now = now
@@ -208,7 +215,7 @@ class Scheduler:
         for state in budget.refocus():
             self._stages.wake(state)
         for state in window.abandon_waiting() if self._now > budget.deadline else ():
-            state.end(GeometryFailure(f"{OUT_OF_TIME} before its turn"), out_of_time=True)
+            state.end(_NEVER_OPENED, out_of_time=True)
         for state in budget.overdue(self._now):
             self._stages.close(state, GeometryFailure(f"{OUT_OF_TIME} before its final"), out_of_time=True)
 

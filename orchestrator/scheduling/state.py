@@ -34,6 +34,7 @@ class Phase(StrEnum):
 
 
 _BEFORE_FINAL = (Phase.SEARCHING, Phase.DRAINING, Phase.PARKED)
+_ENDED = (Phase.DONE, Phase.FAILED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,9 @@ class RecalledTrials:
     before_edit: Sequence[Candidate] = ()  # what this same guided search tried with the previous build
     retries: Sequence[Candidate] = ()  # lacked memory, which another process may have held
     too_large: Collection[Candidate] = ()  # lacked memory in too many runs to be tried again
+
+
+_NO_TRIALS = RecalledTrials()
 
 
 @dataclass(eq=False, slots=True)
@@ -158,6 +162,10 @@ class SearchPlan:
         self.ignores_results = isinstance(strategy, Exhaustive)  # so it can be asked far ahead
         self.stops_itself = bool(device_op.search_mark) and not self.ignores_results and options.budget is None
         self.model_jobs = 0  # that are out
+        # Sums over the states, which keep them up to date, so that a progress report visits none.
+        self.spent = sum(state.spent for state in self.states)
+        self.planned = sum(state.planned for state in self.states)
+        self.ended = sum(state.has_ended for state in self.states)
 
     def next_model_job(self) -> Callable[[], object] | None:
         job = self.modeller.next_job() if self.modeller else None
@@ -175,7 +183,7 @@ class SearchState:
 
     def __init__(self, plan: SearchPlan, problem: Problem, finals: RecalledFinals, valid_configs: int) -> None:
         self.plan, self.problem, self.device_op, self.valid_configs = plan, problem, problem.device_op, valid_configs
-        self.finals, self.past, self.residency = finals, RecalledTrials(), Residency()
+        self.finals, self.past, self.residency = finals, _NO_TRIALS, Residency()
         self.view = SearchProblem(
             number=problem.number,
             geometry=problem.geometry,
@@ -216,7 +224,7 @@ class SearchState:
 
     @property
     def has_ended(self) -> bool:
-        return self.phase in (Phase.DONE, Phase.FAILED)
+        return self.phase in _ENDED
 
     @property
     def is_before_final(self) -> bool:
@@ -225,7 +233,7 @@ class SearchState:
     @property
     def planned(self) -> int:
         """How many trials it takes in all: an estimate, until it ends."""
-        return self.spent if self.has_ended else self._estimate
+        return self.spent if self.has_ended else max(self.spent, self._estimate)
 
     @cached_property
     def _estimate(self) -> int:
@@ -327,9 +335,11 @@ class SearchState:
 
     def end(self, failure: GeometryFailure | None = None, out_of_time: bool = False) -> None:
         """Ends the problem, and keeps only what progress reports need, so that memory does not grow with the run."""
+        self.plan.planned -= self.planned - self.spent
+        self.plan.ended += 1
         self._enter(Phase.FAILED if failure else Phase.DONE, *_BEFORE_FINAL, Phase.FINAL)
         self.failure, self.cut_short = failure, self.cut_short or out_of_time
-        self.past, self.results, self._outcomes, self.pending, self._originals = RecalledTrials(), {}, {}, {}, {}
+        self.past, self.results, self._outcomes, self.pending, self._originals = _NO_TRIALS, {}, {}, {}, {}
         self._proposed, self.ready, self.finalists = deque(), deque(), ()
 
     def _enter(self, phase: Phase, *sources: Phase) -> None:
@@ -404,6 +414,8 @@ class SearchState:
         time_us = None if candidate in self._barred else trial.time_us
         own = None if time_us is None else score(time_us, trial.energy_uj)
         if is_new and candidate.solver < self.device_op.chosen:
+            self.plan.planned += self.spent == self.planned
+            self.plan.spent += 1
             self.spent += 1
             self.plan.strategy.tell(self.view, candidate, own)
         if candidate in self.problem.defaults[:1]:

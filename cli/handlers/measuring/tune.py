@@ -1,5 +1,7 @@
 """Runs `tune` and reports on it. With `--detach`, the run goes on in a session of its own, and writes to a log."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -52,6 +54,7 @@ class TuneRequest(NamedTuple):
 
 def run(request: TuneRequest, *, as_json: bool, profile: bool) -> Exit:
     output = Output()
+    atexit.register(gc.freeze)  # or Python takes seconds to free a large run's problems as it exits
     with observe() as observer:
         result = request.tune(observer)
     return report(result, output, as_json=as_json, profile=profile, dry_run=request.keywords["dry_run"])
