@@ -101,5 +101,6 @@ def test_an_inexact_winner_is_marked_refused_under_a_limit_and_selected_again_wi
     project.run("publish", "-o", "tuned.json", "--max-configs", "1")
     assert "half" not in str(json.loads((project.folder / "tuned.json").read_text()) | {"operations": None})
 
+    project.write("spec.py", THIRDS)
     result = project.tune()
     assert winners(result["selected"]) == {("half", "inexact")} and result["measured"] == 0

@@ -34,6 +34,10 @@ def test_a_generator_may_read_the_geometry_or_fail():
         allowed(lambda g, c: (g.n % k == 0 for k in (1, 0)))
 
 
+def test_a_dicts_values_and_a_bare_skip_can_refuse():
+    assert allowed(lambda g, c: {"fits": c.tile < 9}.values()) == allowed(lambda g, c: c.tile < 9 or wt.Skip) == [8]
+
+
 def test_a_skip_among_them_gives_its_reason():
     assert solver(applies=lambda g: [True, False, wt.Skip("too short")]).refusal(CPU, G) == "too short"
 
