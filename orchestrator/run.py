@@ -38,7 +38,7 @@ from warptune.tasks.spec.dataset import Dataset
 if TYPE_CHECKING:
     from warptune.orchestrator.cluster.driver import Driver
 
-_SHUTDOWN_S = 1.0  # kept back from --time
+_SHUTDOWN_S, _SUMMARY_S = 1.0, 2e-5  # kept back from --time: once, and for each geometry
 _MANY_GEOMETRIES, _OBJECTS_BETWEEN_COLLECTIONS = 2000, 100_000
 
 
@@ -51,7 +51,8 @@ class TuningRun:
         """Takes as `started` the moment when the user's wait began, by `time.monotonic`."""
         self._spec, self._options, self._started = spec, options, started
         self._is_local = options.address is None and not is_ray_running()
-        deadline = options.time_s and started + options.time_s - _SHUTDOWN_S
+        self._geometries = sum(map(len, workload.values()))
+        deadline = options.time_s and started + options.time_s - _SHUTDOWN_S - _SUMMARY_S * self._geometries
         self._scheduler = Scheduler(options.timeout_s, deadline)
         self.note = self._scheduler.ledger.note
         self._monitor = ProgressMonitor(observer, self._scheduler, started)
@@ -64,7 +65,7 @@ class TuningRun:
     def execute(self) -> TuneResult:
         try:
             with contextlib.ExitStack() as run, self._planning:
-                if sum(map(len, self._planner.workload.values())) >= _MANY_GEOMETRIES:
+                if self._geometries >= _MANY_GEOMETRIES:
                     self._planning.enter_context(long_lived_objects(run))
                 if self._options.dry_run:
                     return self._dry_run()
