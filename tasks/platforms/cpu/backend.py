@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from time import perf_counter_ns  # by name, so that a solver that patches `time` changes nothing
+from resource import RUSAGE_THREAD, getrusage
+from time import perf_counter_ns, thread_time_ns  # by name, so that a solver that patches `time` changes nothing
 from typing import Any, NoReturn
 
 import numpy as np
@@ -175,7 +176,12 @@ class _CpuKernel:
         self._time_calls, self._interleave, self._isolate = time_calls, interleave, isolate
 
     def run(self) -> float:
-        return self.sample(1, 1, None)[0]
+        """One call's time. If the system took its core away, and it never slept, at most the processor time."""
+        before, started_ns = getrusage(RUSAGE_THREAD), thread_time_ns()
+        (wall_us,) = self.sample(1, 1, None)
+        busy_us, after = (thread_time_ns() - started_ns) / 1e3, getrusage(RUSAGE_THREAD)
+        was_preempted = after.ru_nivcsw > before.ru_nivcsw and after.ru_nvcsw == before.ru_nvcsw
+        return min(wall_us, busy_us) if was_preempted else wall_us
 
     def sample(self, repeats: int, count: int, before: Callable[[], None] | None) -> list[float]:
         samples = []

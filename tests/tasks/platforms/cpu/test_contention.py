@@ -14,6 +14,7 @@ import pytest
 from support.cpu_rank import Rank, doubling, python_solver
 from support.simulated import FAST, Cluster, Toy
 from warptune.tasks.core.records import SHARED_CORE, SHARED_WITH_COMPILERS, Final
+from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cpu.contention import ContentionMonitor
 from warptune.tasks.runner import timing
 from warptune.tasks.runner.backend import Telemetry
@@ -70,6 +71,18 @@ def test_a_final_beside_a_busy_process_is_marked_and_never_sleeps(tmp_path, monk
         outcomes = rank.run(final=True)
 
     assert SHARED_CORE in [outcome.throttle for outcome in outcomes]
+
+
+def test_a_single_call_is_not_charged_for_another_programs_turn_but_is_for_its_own_sleep(tmp_path):
+    def spin():
+        end_s = time.thread_time() + 0.05
+        while time.thread_time() < end_s:
+            pass
+
+    backend = CpuBackend(tmp_path)
+    with busy_process():
+        assert 50_000 <= min(backend.bind_python(spin).run() for _ in range(3)) < 70_000
+        assert backend.bind_python(lambda: (spin(), time.sleep(0.05))).run() >= 100_000
 
 
 def test_a_busy_process_is_noticed_while_only_another_thread_works():
