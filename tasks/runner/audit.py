@@ -4,10 +4,12 @@ Only wrong or missing values reject a kernel at once. Times are noisy, so they c
 """
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ import numpy as np
 from warptune.tasks.core.values import Values
 from warptune.tasks.runner.arena import Arena, Spot
 from warptune.tasks.runner.backend import Comparison, DeviceArray, Step
+from warptune.tasks.runner.messages import CHARGED
 from warptune.tasks.runner.timing import KernelSampler, reject
 from warptune.tasks.spec.dataset import Dataset, make_dataset
 from warptune.tasks.spec.operation import Operation, Out
@@ -25,7 +28,8 @@ _FEWEST_CALLS, _MOST_CALLS, _CALLS_IN_PLACE, _CALLS_FOR_ENERGY = 32, 128, 16, 4 
 _TRIES, _FEWEST_TRIES, _PATIENCE_S = 8, 3, 5.0  # on unseen inputs
 _REPLAYS = 3
 _AGREEING_SHARE = 0.75  # of the tries, since replays stall too
-UNSEEN_MARGIN, _TIMER_US = 1.3, 2.0  # how much longer unseen inputs may take, as a factor and on top of it
+UNSEEN_MARGIN = 1.3  # how many times as long unseen inputs may take
+_JITTER_US, _JITTER_IN_C_US = 2.0, 0.3  # on top of that: a single call's, and less with no launch or interpreter in it
 # A branch predictor also learns its inputs, but gains less than either of these: a factor, and microseconds on top.
 _MEMO_GAINS = ((4.0, 200.0), (12.0, 10.0))
 
@@ -65,10 +69,12 @@ def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | 
     The first call on new inputs is compared with later ones on the same, after the same writes to memory. So neither
     the caches nor a time that depends on the data count against it.
     """
-    original, started, claimed_us = sampler.arena, time.monotonic(), sampler.time_us
+    original, started = sampler.arena, time.monotonic()
+    is_c = not (sampler.may_compile or original.backend.device.platform.is_gpu)
+    is_longer = partial(_is_longer, jitter_us=_JITTER_IN_C_US if is_c else _JITTER_US)
     firsts: list[float] = []
     replays: list[float] = []
-    upcoming = None
+    upcoming, fastest_us = None, math.inf
     try:
         while len(firsts) < (_TRIES if time.monotonic() - started < _PATIENCE_S else _FEWEST_TRIES):
             if (arena := upcoming or unseen()) is None:
@@ -78,19 +84,22 @@ def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | 
             sampler.use(arena)
             arena.reset()
             firsts.append(sampler.time_one_call())
-            if not _is_longer(firsts[-1], claimed_us):
-                return
+            if not sampler.is_short and not is_longer(firsts[-1], min(sampler.samples)):
+                return  # replays would be surer, since the machine's speed drifts, but they cost too much
             if replays:  # a busy machine delays what follows long work, so from now on that is the replays
                 upcoming = unseen()
                 sampler.use(arena)
                 sampler.time_one_call()
             again = [sampler.time_one_call() for _ in range(_REPLAYS)]
             replays.append(statistics.median(again))
-            if not _is_longer(firsts[-1], min(again)):
+            fastest_us = min(fastest_us, *again)
+            if not is_longer(min(firsts), fastest_us):  # noise only adds time
+                return
+            if len(firsts) - sum(map(is_longer, firsts, replays)) > (1 - _AGREEING_SHARE) * _TRIES:
                 return
     finally:
         sampler.use(original)
-    if sum(map(_is_longer, firsts, replays)) < _AGREEING_SHARE * len(firsts):
+    if sum(map(is_longer, firsts, replays)) < _AGREEING_SHARE * len(firsts):
         return
     first_us, replay_us = statistics.median(firsts), statistics.median(replays)
     times = f"{first_us:,.1f} us on inputs that it has not seen, and {replay_us:,.1f} us when they come again"
@@ -100,7 +109,9 @@ def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | 
     ]
     if len(firsts) == _TRIES and all(is_memo):
         reject(f"it remembers its results: a call takes {times}")
-    sampler.charge(first_us, f"charged for new inputs: a call takes {times}")
+    # A ratio holds however busy the machine was for its samples, but in a tiny call the timer's own cost shrinks it.
+    ratio = statistics.median(first / replay for first, replay in zip(firsts, replays, strict=True))
+    sampler.charge(max(ratio * sampler.time_us, min(firsts)), f"{CHARGED}: a call takes {times}")
 
 
 def unseen_dataset(operation: Operation, g: Values, like: Dataset) -> Dataset:
@@ -128,8 +139,8 @@ def layout_of(arguments: Mapping[str, Any]) -> list[object]:
     return [(name, value.shape, value.dtype) for name, value in arguments.items()]
 
 
-def _is_longer(first_us: float, other_us: float) -> bool:
-    return first_us > UNSEEN_MARGIN * other_us + _TIMER_US
+def _is_longer(first_us: float, other_us: float, jitter_us: float) -> bool:
+    return first_us > UNSEEN_MARGIN * other_us + jitter_us
 
 
 def _find_skipped(sampler: KernelSampler, count: int) -> str:

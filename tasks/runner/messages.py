@@ -12,6 +12,7 @@ from warptune.tasks.spec.solvers import Launch
 # Replacing a rank costs about this much, so stopping a slow config sooner would save nothing.
 RESTART_COST_S = 2.0
 TOO_SLOW_FACTOR = 1000
+CHARGED = "charged for new inputs"  # how the detail of such an outcome starts
 FIRST_CALL_S = 60.0  # besides the timeout, for a Python solver on a GPU: CuPy and PyTorch compile or search in it
 
 

@@ -20,6 +20,7 @@ from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.backend import Backend, BoundKernel, CorruptedError, EnergyMeter, LaunchError
 from warptune.tasks.runner.finals import AnySampler, turns
 from warptune.tasks.runner.messages import (
+    CHARGED,
     FIRST_CALL_S,
     Batch,
     DeviceSlot,
@@ -192,6 +193,11 @@ class Runner:
             self._take_energy(samplers[job.id])
             self._cool_down()
 
+        def inspect_calls_in_a_row(job: Job, arena: Arena) -> None:
+            if isinstance(sampler := samplers[job.id], KernelSampler):
+                sampler.use(arena)
+                audit.require_work_in_every_call(sampler)
+
         def inspect(job: Job, arena: Arena) -> None:
             if isinstance(sampler := samplers[job.id], KernelSampler):
                 sampler.use(arena)
@@ -205,6 +211,9 @@ class Runner:
         for job_id in turns(samplers) if samplers else ():
             finished = len(samplers[job_id].samples)  # rounds. Without room, the datasets change places only once
             attempt(job_id, RECHECK_SEED if finished % 2 or (finished and not self._has_room) else SEARCH_SEED, sample)
+            yield None
+        for job_id in list(samplers) if self._has_room else ():  # whether a kernel skips may depend on its inputs
+            attempt(job_id, SEARCH_SEED, inspect_calls_in_a_row)
             yield None
         for job_id in sorted(samplers, key=lambda job_id: statistics.median(samplers[job_id].samples)):
             attempt(job_id, RECHECK_SEED, inspect)
@@ -257,7 +266,7 @@ class Runner:
                 f"some times of {solver} are host-bound, so speed-ups over it "
                 "include Python's own time. `show --trials` marks them."
             )
-        elif outcome.detail:
+        elif outcome.detail.startswith(CHARGED):
             self._warnings.append(
                 f"some configs of {solver} are faster on inputs that they have seen, so they are charged their time "
                 "on new ones."

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,8 +16,11 @@ import pytest
 import warptune as wt
 from support import stub_gpu
 from support.cpu_rank import Rank, c_solver, doubling, operation, python_solver
+from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.platforms.cuda.backend import CudaBackend
+from warptune.tasks.runner import audit
 from warptune.tasks.runner.timing import KernelSampler
+from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, make_dataset
 
 HERE = Path(__file__).parent
 STEPS = 200
@@ -138,6 +142,55 @@ def test_configs_that_share_a_memo_gain_nothing_from_each_other(tmp_path, final)
     shared = memo(np.ndarray.tobytes)
     outcomes = Rank(tmp_path, recurrence(python_solver(shared, shared, shared), 2048)).run(final=final)
     assert all("on inputs that it has not seen" in outcome.detail for outcome in outcomes)
+
+
+@pytest.mark.parametrize("seed", [SEARCH_SEED, RECHECK_SEED])
+def test_a_final_finds_work_that_is_skipped_on_only_one_set_of_inputs(tmp_path, seed):
+    def skipping(y, x):
+        if np.isnan(y[0]) or x[0] != first:
+            compute(y, x)
+
+    op = recurrence(python_solver(compute, skipping), 2048)
+    first = make_dataset(op, wt.Values({}), seed).arguments["x"][0]
+    rank = Rank(tmp_path, op)
+    rank.backend.max_repeats, rank.backend.sample_us = 4, 1e6
+    assert_caught(rank, 1, True, "skips work")
+
+
+class Scripted:
+    """A sampler whose single calls take the given times: for each try, that of its first call and of its replays."""
+
+    is_short, may_compile = True, False
+
+    def __init__(self, sample_us, tries):
+        self.samples, self.time_us, self.tries, self.charged_us = [sample_us], sample_us, iter(tries), None
+        self.arena = SimpleNamespace(backend=SimpleNamespace(device=cpu_device()), reset=self.next_try)
+        self.use = self.warm_up = lambda *_: None
+
+    def next_try(self):
+        first_us, replay_us = next(self.tries)
+        self.time_one_call = itertools.chain([first_us], itertools.repeat(replay_us)).__next__
+
+    def charge(self, time_us, note):
+        self.charged_us = time_us
+
+
+@pytest.mark.parametrize(
+    ("sample_us", "tries", "charged_us"),
+    [
+        pytest.param(50, [(100, 50)] * 8, 100, id="steady"),
+        pytest.param(100, [(100, 50)] * 8, 200, id="busy for the samples of all"),
+        pytest.param(50, [(100, 50)] + [(200, 100)] * 7, 100, id="busy for the tries"),
+        pytest.param(50, [(100, 50), (100, 100), (100, 100)] + [(100, 50)] * 5, 100, id="replays stall twice"),
+        pytest.param(0.01, [(1, 0.1)] * 8, 1, id="a microsecond"),
+        pytest.param(50, [(60, 50)], None, id="honest"),
+        pytest.param(50, [(900, 50)] + [(50, 50)] * 3, None, id="honest after a stall"),
+    ],
+)
+def test_a_charge_does_not_follow_the_load(sample_us, tries, charged_us):
+    sampler = Scripted(sample_us, tries)
+    audit.charge_for_remembering(sampler, lambda: sampler.arena)
+    assert sampler.charged_us == charged_us
 
 
 def test_a_memo_is_found_though_the_spec_ignores_its_generator(tmp_path):
