@@ -7,8 +7,9 @@ from dataclasses import replace
 from warptune.orchestrator.scheduling.state import SearchState
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.core.records import Contestant, Final, Status
+from warptune.tasks.runner.audit import UNSEEN_MARGIN
 from warptune.tasks.runner.finals import pick_winner, relative_noise, speedup
-from warptune.tasks.runner.messages import Outcome
+from warptune.tasks.runner.messages import CHARGED, Outcome
 from warptune.tasks.spec.solvers import Python, Solver
 
 _LEADERS_WHEN_PRESSED = 2
@@ -23,12 +24,18 @@ def finalists(state: SearchState, is_pressed: bool = False) -> list[Candidate]:
     most, margin = platform.finalists, platform.finalist_margin
     works = {candidate for _, candidate in working}
     required = [candidate for candidate in (*state.finals.incumbents, *state.problem.defaults) if candidate in works]
-    if state.device_op.is_retiming:
+    if state.device_op.is_retiming and not state.has_overturned:
         return _distinct(state, required)
     close = [candidate for score, candidate in working if score <= margin * working[0][0]]
     leaders = _distinct(state, close)[: _LEADERS_WHEN_PRESSED if is_pressed else most]
     best_of_kind = {is_baseline(state.device_op.builds[c.solver].solver): c for _, c in reversed(working)}
     return _distinct(state, [*required, *leaders, *best_of_kind.values()])
+
+
+def is_exposed(state: SearchState, candidate: Candidate, outcome: Outcome) -> bool:
+    """Whether a finalist owes its place to a time on inputs that it had seen, as one that a db recalls may be."""
+    claimed_us = state.results[candidate].time_us or 0
+    return outcome.detail.startswith(CHARGED) and (outcome.time_us or 0) > UNSEEN_MARGIN * claimed_us
 
 
 def is_baseline(solver: Solver) -> bool:

@@ -144,8 +144,9 @@ class Pipeline:
             self._copy(duplicate, outcome)
 
     def overturn(self, task: Task, outcome: Outcome) -> None:
-        """Stores a finalist's failure, for every config of the same executable."""
+        """Stores a finalist's failure or charge, for every config of the same executable."""
         state = task.state
+        state.has_overturned = True
         executable = task.executable = state.results[task.candidate].executable
         self._store(task, outcome)
         for candidate, result in list(state.results.items()):

@@ -106,12 +106,19 @@ class Stages:
         self.wake(state)
 
     def conclude(self, rank: Rank, batch: InFlightBatch, outcomes: Sequence[Outcome]) -> None:
-        """Stores a final's verdict and ends its problem, unless --max-error now refuses a finalist."""
+        """Stores a final's verdict and ends its problem, unless what it has shown calls for other finalists."""
         if inexact := list(filter(batch.state.is_inexact, outcomes)):
             for outcome in inexact:  # the final is held again when its batch is complete
                 self._pipeline.overturn(batch.tasks[outcome.job], rank.sign(outcome))
             return
-        final = finals.decide(batch.state, {batch.tasks[one.job].candidate: one for one in outcomes})
+        timed = {batch.tasks[one.job].candidate: one for one in outcomes}
+        if exposed := [one for candidate, one in timed.items() if finals.is_exposed(batch.state, candidate, one)]:
+            for outcome in exposed:
+                self._pipeline.overturn(batch.tasks[outcome.job], rank.sign(outcome))
+            is_pressed = self.window_of(batch.state).time.is_pressed(batch.state)
+            if not timed.keys() >= set(finals.finalists(batch.state, is_pressed)):
+                return
+        final = finals.decide(batch.state, timed)
         if rank.shares_cores and self._pipeline.compilers and any(b.is_compiled for b in batch.state.device_op.builds):
             final = replace(final, throttle=final.throttle.replace(SHARED_CORE, SHARED_WITH_COMPILERS))
         self._outbox.append(replace(final, rank=rank.number, host=rank.info.host))

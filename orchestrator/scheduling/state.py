@@ -196,6 +196,7 @@ class SearchState:
         self.phase = Phase.SEARCHING
         self.failure: GeometryFailure | None = None
         self.cut_short = False  # --time ended its search, and there was more to try
+        self.has_overturned = False  # a final has shown a result to be false
         self.awaits_strategy = False  # which had too little when it was last asked
         self.reserved = 0  # trials kept back for the other geometries' winners
         self.before_edit: Sequence[Candidate] = ()  # until it is known whether the edit changed a binary
@@ -405,7 +406,7 @@ class SearchState:
             self._outcomes[task.executable] = outcome
 
     def accept(self, candidate: Candidate, trial: Trial | PastTrial) -> None:
-        """Takes a first result, or a failure in the final that overturns one."""
+        """Takes a first result, or one from the final that overturns it."""
         is_new = candidate not in self.results
         self.results[candidate] = trial
         self.pending.pop(candidate, None)
@@ -422,7 +423,7 @@ class SearchState:
             self.default_us = time_us
         if own is not None and own < self._best_score:
             self.best, self.best_us, self._best_score = candidate, time_us, own
-        elif candidate == self.best and own is None:
+        elif candidate == self.best:
             self._best_score, self.best = min(self.working(), default=(math.inf, None))
             self.best_us = self.results[self.best].time_us if self.best else None
 
