@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from resource import RUSAGE_THREAD, getrusage
-from time import perf_counter_ns, thread_time_ns  # by name, so that a solver that patches `time` changes nothing
+from time import perf_counter_ns, process_time_ns  # by name, so that a solver that patches `time` changes nothing
 from typing import Any, NoReturn
 
 import numpy as np
@@ -176,10 +176,10 @@ class _CpuKernel:
         self._time_calls, self._interleave, self._isolate = time_calls, interleave, isolate
 
     def run(self) -> float:
-        """One call's time. If the system took its core away, and it never slept, at most the processor time."""
-        before, started_ns = getrusage(RUSAGE_THREAD), thread_time_ns()
+        """One call's time. If it lost its core, and never slept, at most the CPU time of all threads."""
+        before, started_ns = getrusage(RUSAGE_THREAD), process_time_ns()
         (wall_us,) = self.sample(1, 1, None)
-        busy_us, after = (thread_time_ns() - started_ns) / 1e3, getrusage(RUSAGE_THREAD)
+        busy_us, after = (process_time_ns() - started_ns) / 1e3, getrusage(RUSAGE_THREAD)
         was_preempted = after.ru_nivcsw > before.ru_nivcsw and after.ru_nvcsw == before.ru_nvcsw
         return min(wall_us, busy_us) if was_preempted else wall_us
 

@@ -74,15 +74,16 @@ def test_a_final_beside_a_busy_process_is_marked_and_never_sleeps(tmp_path, monk
 
 
 def test_a_single_call_is_not_charged_for_another_programs_turn_but_is_for_its_own_sleep(tmp_path):
-    def spin():
-        end_s = time.thread_time() + 0.05
-        while time.thread_time() < end_s:
-            pass
+    backend, data, busy_us = CpuBackend(tmp_path), DATA * 32, []
 
-    backend = CpuBackend(tmp_path)
+    def work():
+        started_s = time.thread_time()
+        hashlib.sha256(data).digest()  # without the GIL, since to wait for that is to sleep
+        busy_us.append(1e6 * (time.thread_time() - started_s))
+
     with busy_process():
-        assert 50_000 <= min(backend.bind_python(spin).run() for _ in range(3)) < 70_000
-        assert backend.bind_python(lambda: (spin(), time.sleep(0.05))).run() >= 100_000
+        assert any(backend.bind_python(work).run() < 1.2 * busy_us[-1] for _ in range(50))
+        assert backend.bind_python(lambda: (work(), time.sleep(0.05))).run() >= 50_000 + 0.9 * busy_us[-1]
 
 
 def test_a_busy_process_is_noticed_while_only_another_thread_works():
