@@ -17,7 +17,6 @@ from warptune.cli.terminal.text import (
     speedup,
 )
 from warptune.orchestrator.model.results import Breakdown, ProgramRank, ProgramSection, Rates, Winner
-from warptune.storage.queries.marks import described
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.records import CacheMode, Entry, Mark, Objective
 from warptune.tasks.core.values import as_text, grouped
@@ -47,7 +46,7 @@ def remarks(entry: Entry) -> list[str]:
         default = f", default {microjoules(entry.default_energy_uj)}" if entry.default_energy_uj else ""
         tied.insert(0, f"{microjoules(entry.energy_uj)} a call{default}")
     doubts = ["not checked by warptune"] if not entry.checked else [] if entry.confirmed else ["unconfirmed"]
-    return tied + doubts + described(entry)
+    return tied + doubts + entry.mark_texts
 
 
 def winners(all_winners: Sequence[Winner], width: int, most: int, *, whole: bool) -> Iterator[str]:

@@ -96,14 +96,10 @@ def is_impossible(entry: Entry) -> bool:
     return Mark.IMPOSSIBLE_RATE in entry.marks
 
 
-def described(entry: Entry) -> list[str]:
-    return [f"{mark.replace('_', ' ')}: {why}" for mark, why in entry.marks.items()]
-
-
 def named(entry: Entry) -> str:
     """An entry and its marks, in a line that stands alone."""
     config = f"{entry.solver} {as_text(entry.config)}".rstrip()
-    return f"{entry.operation} {as_text(entry.geometry)} on {entry.device}: {'; '.join([config, *described(entry)])}"
+    return f"{entry.operation} {as_text(entry.geometry)} on {entry.device}: {'; '.join([config, *entry.mark_texts])}"
 
 
 def mark_notes(entries: Iterable[Entry], marks: Iterable[Mark] = _ADVICE) -> Iterator[str]:

@@ -268,6 +268,10 @@ class Entry:
     def score(self) -> float:
         return score(self.time_us, self.energy_uj)
 
+    @property
+    def mark_texts(self) -> list[str]:
+        return [f"{mark.replace('_', ' ')}: {why}" for mark, why in self.marks.items()]
+
     def to_json(self) -> dict[str, Any]:
         document = {name: getattr(self, name) for name in self.__dataclass_fields__}
         interval = self.speedup_interval and list(self.speedup_interval)
