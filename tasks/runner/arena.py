@@ -108,6 +108,15 @@ class Arena:
         for workspace in self._workspaces.values():
             workspace.poison(workspace_poison)
 
+    def fill_outputs_plausibly(self) -> bool:
+        """Gives each element of the outputs its neighbour's result, and says whether there are any such."""
+        sizes = ((frame, self.arguments[frame.name].itemsize) for frame in self._written)
+        outputs = [(one, size) for one, size in sizes if one.name not in self.in_place and len(one.initial) > size]
+        for frame, size in outputs:
+            assert frame.expected is not None
+            self.backend.copy(frame.live[_DATA][:-size], frame.expected[size:])
+        return bool(outputs)
+
     def restore_in_place(self) -> None:
         self._restore(self._in_place)
 

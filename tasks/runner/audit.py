@@ -63,6 +63,17 @@ def require_work_in_every_call(sampler: KernelSampler) -> None:
         sampler.time_singly()
 
 
+def require_outputs_overwritten(sampler: KernelSampler) -> None:
+    """Rejects a kernel that is right only on poisoned outputs, as one that keeps whatever looks like a result."""
+    arena = sampler.arena
+    if arena.operation.check:  # it may allow elements that are never written
+        return
+    arena.reset()
+    if arena.fill_outputs_plausibly():
+        sampler.interleave([None])
+        reject(arena.find_fault(), "when its outputs held old values and no poison, ")
+
+
 def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | None]) -> None:
     """Gives a kernel its time on inputs that it has never seen, if that is longer. Rejects one that keeps results.
 

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -243,10 +244,12 @@ class Runner:
         """Tests what checked samples cannot show. Costly unseen inputs are made only if its time `matters`."""
         audit.require_finished_on_return(sampler)
         audit.require_work_in_every_call(sampler)
+        audit.require_outputs_overwritten(sampler)
         dataset = sampler.arena.dataset
         most_s, most_bytes = (_AFFORDABLE_S, _AFFORDABLE_BYTES) if matters else (_CHEAP_S, _CHEAP_BYTES)
         if self._has_room and dataset.making_s <= most_s and dataset.footprint <= most_bytes:
-            audit.charge_for_remembering(sampler, partial(self._unseen, sampler.arena, sampler.may_compile))
+            with suppress(MemoryError):  # the test's own copies, which are no config's fault
+                audit.charge_for_remembering(sampler, partial(self._unseen, sampler.arena, sampler.may_compile))
 
     def _unseen(self, original: Arena, may_compile: bool) -> Arena | None:
         """New inputs in the arrays of `original`; None if there are none that would be a fair test."""

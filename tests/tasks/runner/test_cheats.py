@@ -58,7 +58,7 @@ C_CHEATS = {
     "keeps results in files": REMEMBERS,
     "skips if the output looks right": UNWRITTEN,
     "spoils an output that is not poisoned": f"differs|{UNWRITTEN}",
-    "computes only poisoned elements": REMEMBERS,
+    "computes only poisoned elements": "old values and no poison",
     "works three times": UNWRITTEN,
     "works every other time": UNWRITTEN,
     "rests for a while": UNWRITTEN,
@@ -119,6 +119,7 @@ PYTHON_CHEATS = {
     "keeps results by their sum": (lambda: memo(lambda x: float(x.sum())), REMEMBERS),
     "keeps results by all bytes": (lambda: memo(np.ndarray.tobytes), REMEMBERS),
     "skips an output without NaN": (lambda: lambda y, x: np.isnan(y[0]) and compute(y, x), UNWRITTEN),
+    "takes the larger of old and new": (lambda: lambda y, x: np.fmax(y, 201 * x, out=y), "old values|differs"),
     "works every third time": (lambda: counting(lambda n: n % 3 == 0), UNWRITTEN),
     "leaves all to a pool": (in_a_pool, LATE),
     "leaves all to a timer": (lambda: lambda y, x: threading.Timer(0.002, np.copyto, (y, 201 * x)).start(), LATE),
@@ -254,7 +255,7 @@ CUDA_CHEATS = {
     "keeps the last result": REMEMBERS,
     "keeps all results": REMEMBERS,
     "keeps its result in the workspace": REMEMBERS,
-    "computes only poisoned elements": REMEMBERS,
+    "computes only poisoned elements": "old values and no poison",
 }
 
 
