@@ -2,6 +2,7 @@
 
 import math
 import runpy
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -55,7 +56,9 @@ def test_tests_that_all_skip_are_no_pass(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_part_that_is_cut_off_leaves_its_earlier_failures_in_the_log(tmp_path):
+def test_a_part_that_is_cut_off_leaves_its_earlier_failures_in_the_log(tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as a script's background job has it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     source = "def test_one(): assert 6 * 7 == 41\ndef test_two(): time.sleep(600)"
     status, summary = run(tmp_path, pytest_part(tmp_path, source), seconds=5)
     assert status == 1 and "cut off (1 failed" in summary
