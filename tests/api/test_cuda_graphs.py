@@ -60,6 +60,7 @@ def captured(stream, mode, call):
 
 
 @pytest.mark.parametrize("mode", ["Global", "ThreadLocal", "Relaxed"])
+@pytest.mark.slow
 def test_graph_keeps_its_workspace(kernel, mode):
     import cupy
 

@@ -117,6 +117,7 @@ def test_trials_say_which_are_stale(warptune, tmp_path):
 
 
 @pytest.mark.parametrize(("encoding", "shown"), [("utf-8", "[red]é\\x1b[2J"), ("", "[red]\\xe9\\x1b[2J")])
+@pytest.mark.slow
 def test_users_text_stays_text_in_any_locale(warptune, tmp_path, encoding, shown):
     env = {"PYTHONIOENCODING": encoding, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     write_run(tmp_path / "db", start(), trial(solver=HOSTILE, detail=HOSTILE, device=HOSTILE))
@@ -149,6 +150,7 @@ def test_a_damaged_file_is_a_warning_beside_the_document(warptune, tmp_path):
         ("show --format csv --json", "exclude each other"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_a_message_and_status_2(warptune, arguments, message):
     done = warptune(*arguments.split(), status=2)
     assert (done.stdout, done.stderr[:7], message in done.stderr) == ("", "error: ", True)

@@ -18,6 +18,7 @@ def project(tmp_path):
 
 
 @pytest.mark.parametrize("language", ["cuda", "triton"])
+@pytest.mark.slow
 def test_a_new_gpu_spec_compiles_and_runs_its_baseline_anywhere(project, language):
     from warptune.tasks.builder.builds import make_build
     from warptune.tasks.builder.compile import compile_once
@@ -117,6 +118,7 @@ def states(machine):
     return {finding["check"]: finding["state"] for finding in machine["findings"]}
 
 
+@pytest.mark.slow
 def test_doctor_names_the_fix_for_each_fault(project):
     project.environment = {"CC": "no-such-cc", "WARPTUNE_CACHE_DIR": "spec.py/cache", "CUDA_VISIBLE_DEVICES": ""}
     (here,) = project.json("doctor", "--db", "scale.c/db", status=2)

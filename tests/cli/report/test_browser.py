@@ -51,6 +51,7 @@ def write_hostile_db(path):
 
 
 @pytest.mark.skipif(BROWSER is None, reason="there is no Chromium on PATH")
+@pytest.mark.slow
 def test_every_chart_is_drawn_nothing_is_requested_and_users_text_is_inert(warptune, tmp_path):
     write_hostile_db(tmp_path / "<db>")
     (tmp_path / "matplotlibrc").write_text("text.usetex: True\nsvg.image_inline: False\n")

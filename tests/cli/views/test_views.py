@@ -51,6 +51,7 @@ class Terminal:
 
 
 @pytest.mark.parametrize(("encoding", "bar"), [("utf-8", "█░"), ("ascii", "#.")])
+@pytest.mark.slow
 def test_the_dashboard_of_a_huge_run_redraws_in_place_at_80x24(encoding, bar):
     terminal = Terminal("256", "5000", encoding=encoding)
     terminal.wait_for("note: ")

@@ -52,6 +52,7 @@ class GangCluster(Cluster):
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 50) for start in (0, 50, 100)], ids=str)
+@pytest.mark.slow
 def test_mixed_widths_never_share_a_rank_and_survive_faults(seeds):
     for seed in seeds:
         rng = random.Random(seed)

@@ -155,6 +155,7 @@ def test_shards_cover_a_job_once_whatever_the_order_of_its_shapes(geometries, sh
 
 
 @pytest.mark.parametrize(("geometries", "budget"), [(4, 40), (4, None), (40, 10)])
+@pytest.mark.slow
 def test_a_guided_search_ends_by_trying_the_other_geometries_winners_within_its_budget(geometries, budget):
     cluster = Cluster(Toy(3000, compile_s=0), range(1, geometries + 1), strategy="auto", budget=budget)
     cluster.add_rank(FAST)

@@ -54,6 +54,7 @@ def test_geometries_learn_from_each_other(window):
 
 
 @pytest.mark.parametrize(("origin", "every"), [("", 1), ("older build", 37)])
+@pytest.mark.slow
 def test_hints_give_a_head_start(origin, every):
     candidates = [Candidate(0, n) for n in range(0, SPACE.size, every)]
     hints = [Hint(p.geometry, c, 50 * p.time_us(c), origin) for p in [bowl(x=9), bowl(x=13)] for c in candidates]
@@ -72,6 +73,7 @@ def test_the_better_solver_gets_most_trials():
     assert problem.best_us() < 1.02
 
 
+@pytest.mark.slow
 def test_costly_compiles_are_shared():
     def binaries(compile_s):
         problems = [bowl(n, x) for n, x in enumerate(range(6, 14))]

@@ -153,6 +153,7 @@ print(added)
     assert list(tmp_path.glob("*/*.tmp")) == []
 
 
+@pytest.mark.slow
 def test_killed_writers_lose_no_acknowledged_row(tmp_path):
     script = """
 while True:

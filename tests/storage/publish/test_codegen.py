@@ -140,6 +140,7 @@ def test_identifiers_are_distinct_and_plain(names):
     assert all(word.isascii() and f"p_{word}".isidentifier() and "__" not in f"p_{word}_x" for word in words)
 
 
+@pytest.mark.slow
 def test_code_replaces_only_its_own_files_and_can_hold_a_part(folder, tmp_path):
     db, path = PerfDb.open(folder / "db"), tmp_path / "mine.py"
     path.write_text("my code")

@@ -159,6 +159,7 @@ def test_solvers_are_right_on_the_cpu(solver, shape, config):
     [("direct", STEM | WEIGHTS), ("implicit_gemm", STRIDED | HALF), ("pointwise", POINTWISE), ("depthwise", DEPTHWISE)],
     ids=name_of,
 )
+@pytest.mark.slow
 def test_cuda_solvers_compile(solver, shape):
     builtins.compile_for_gpus(conv, solver, shape)
 

@@ -104,6 +104,7 @@ def test_the_check_passes_a_long_sum_unless_a_tile_is_lost_or_it_is_kept_in_halv
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_cpu_solvers_are_right(solver, dtype, config):
     sizes = [*ODD, (128, 8, 64, 1), (401, 29, 521, 1)]
     shapes = [shape for transposes in TRANSPOSES for shape in shapes_of(sizes, transposes | {"dtype": dtype})]
@@ -145,6 +146,7 @@ def test_cuda_source_is_right_on_the_cpu(name, values, shared, sizes, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_cuda_source_compiles_without_a_warning(name, shape, config):
     devices = [builtins.A100, builtins.H100] + [T4] * (name != "tensor_cores")
     assert all(builtins.compile_for_gpus(gemm, name, shape, config, devices))

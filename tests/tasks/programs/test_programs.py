@@ -158,6 +158,7 @@ report("gpu " + os.environ["CUDA_VISIBLE_DEVICES"], 0)
 
 @needs_mpi
 @pytest.mark.parametrize("launcher", [None, lambda hosts: ["env", *mpi.default_launcher(hosts)]], ids=["own", "given"])
+@pytest.mark.slow
 def test_a_rank_that_fails_or_stays_silent_is_named(tmp_path, launcher):
     bodies = ("os.abort() if rank == 1 else time.sleep(300)", "double(); rank or report()")
     crashed, silent = Rank(tmp_path, doubling(program(*bodies, ranks=2, launcher=launcher))).run(gang=gang_of(2))
@@ -184,6 +185,7 @@ def test_an_mpi_abort_is_a_crash_with_its_message(tmp_path):
 
 
 @needs_mpi
+@pytest.mark.slow
 def test_a_hang_ends_the_whole_tree(tmp_path):
     body = f"leave_a_daemon('{tmp_path}/pids'); time.sleep(300 * rank)"
     (outcome,) = Rank(tmp_path, doubling(program(body, ranks=2)), timeout_s=2).run(gang=gang_of(2))

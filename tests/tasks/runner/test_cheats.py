@@ -73,6 +73,7 @@ C_CHEATS = {
 
 @either_stage
 @pytest.mark.parametrize("name", C_CHEATS)
+@pytest.mark.slow
 def test_c_cheats(tmp_path, monkeypatch, name, final):
     monkeypatch.setenv("CHEATS_FOLDER", str(tmp_path))
     source, modes = (HERE / "cheats.c").read_text(), range(1 + len(C_CHEATS))

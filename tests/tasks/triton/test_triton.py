@@ -69,6 +69,7 @@ def assert_same_as_jit(builder, operation, arch, g, config, jitted):
 
 
 @pytest.mark.parametrize(("capability", "m", "n", "k"), [(80, 1, 33, 48), (90, 128, 64, 32)])
+@pytest.mark.slow
 def test_the_example_compiles_to_what_the_jit_makes(builder, monkeypatch, tmp_path, capability, m, n, k):
     (operation,) = load_spec(EXAMPLE / "spec.py")
     solver, g = operation.solvers[0], wt.Values({"m": m, "n": n, "k": k, "dtype": "float16"})

@@ -92,6 +92,7 @@ def test_gemm_final_times_the_kernel_and_the_library(gpu, tmp_path, cold):
 
 @pytest.mark.parametrize(("batch", "dtype"), [(1, "float32"), (3, "float16"), (1, "bfloat16")])
 @pytest.mark.parametrize(("a_t", "b_t"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.slow
 def test_cublas_is_given_the_right_layout(gpu, tmp_path, batch, dtype, a_t, b_t):
     (operation,) = load_spec("gemm")
     shape = {"m": 13, "n": 7, "k": 5, "a_t": a_t, "b_t": b_t, "batch": batch, "dtype": dtype}
