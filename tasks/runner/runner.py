@@ -1,12 +1,11 @@
 """A rank's work: checks and times batches of configs, on whichever back end it was given."""
 
 import math
-import statistics
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,8 @@ from warptune.tasks.runner import audit
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.backend import Backend, BoundKernel, CorruptedError, EnergyMeter, LaunchError
-from warptune.tasks.runner.finals import AnySampler, turns
+from warptune.tasks.runner.final_runner import FinalRunner
+from warptune.tasks.runner.finals import AnySampler
 from warptune.tasks.runner.messages import (
     CHARGED,
     FIRST_CALL_S,
@@ -45,7 +45,6 @@ _AGAIN, _ON_FRESH_INPUTS = "when it was called again, ", "on fresh inputs after 
 # Unseen inputs are made on the rank: freely within the first bounds, sparingly within the second, and beyond, never.
 _CHEAP_S, _CHEAP_BYTES = 0.1, 64 << 20
 _AFFORDABLE_S, _AFFORDABLE_BYTES = 5.0, 1 << 30
-_MAY_WIN = 1.1  # times the fastest of a final
 _SETTLING_S, _LONGEST_SETTLING_S = 0.001, 0.25
 
 
@@ -71,7 +70,7 @@ class Runner:
         self._warnings: list[str] = []  # for the next report
         self._notes: dict[str, None] = {}  # likewise
         self._gang: tuple[DeviceSlot, ...] = ()
-        self._has_room = True  # for all datasets of the batch's geometry at once
+        self.has_room = True  # for all datasets of the batch's geometry at once
         self._meter: EnergyMeter | None = None
         self._sections: defaultdict[str, float] = defaultdict(float)
         self._section_started = self._warned_at = 0.0
@@ -123,11 +122,15 @@ class Runner:
                 return self._arenas.get(batch.problem, seed, operation, g, partial(dataset, seed), workspaces)
 
         self._notes |= dict.fromkeys(inputs(SEARCH_SEED).dataset.notes)
-        self._has_room = self._arenas.has_room_for_several(inputs(SEARCH_SEED), workspaces)
+        self.has_room = self._arenas.has_room_for_several(inputs(SEARCH_SEED), workspaces)
         self._end_section("setup")
         yield None
         if batch.final:
-            yield from self._final(batch, inputs)
+            final = FinalRunner(self, batch.jobs, inputs)
+            yield from final.run()
+            self._notes |= dict.fromkeys(final.notes)
+            self._arenas.release([batch.problem])
+            yield from final.outcomes()
             return
         leader_us = batch.leader_us
         max_error = math.inf if self._settings.max_error is None else self._settings.max_error
@@ -135,23 +138,23 @@ class Runner:
             outcome = self._trial(job, inputs, leader_us)
             if outcome.time_us is not None and (outcome.error or 0) <= max_error:
                 leader_us = min(outcome.time_us, leader_us or outcome.time_us)
-            self._cool_down()
+            self.cool_down()
             yield outcome
 
     def _trial(self, job: Job, inputs: Callable[[int], Arena], leader_us: float | None) -> Outcome:
         arena = inputs(SEARCH_SEED)
         arena.free_workspaces(keep=job.workspace)
         try:
-            sampler = self._checked(job, arena, leader_us)
-            accuracy = {} if self._settings.max_error is None else self._accuracy(arena)
+            sampler = self.checked(job, arena, leader_us)
+            accuracy = {} if self._settings.max_error is None else self.accuracy(arena)
             self._end_section("check")
             sampler.race(None if job.baseline else leader_us)
-            self._take_energy(sampler)
+            self.take_energy(sampler)
             self._end_section("timing")
             reject(arena.find_damage(), _AGAIN + "it ")
             if isinstance(sampler, KernelSampler) and (self._meter or sampler.time_us < (leader_us or math.inf)):
                 self._confirm_lead(sampler, inputs, math.inf if self._meter else leader_us or math.inf)
-            return self._outcome(job, sampler)._replace(reference_fault=arena.dataset.reference_fault, **accuracy)
+            return self.outcome(job, sampler)._replace(reference_fault=arena.dataset.reference_fault, **accuracy)
         except _FAILURES as error:
             return self._failed(job, inputs(SEARCH_SEED), error)
         finally:
@@ -162,92 +165,37 @@ class Runner:
         for _ in range(sampler.discard_samples()):
             sampler.take_checked(_AGAIN)
         if sampler.time_us < leader_us:
-            self._audit(sampler, matters=sampler.time_us * audit.UNSEEN_MARGIN < leader_us)
-        if sampler.time_us < leader_us and self._has_room:
+            self.audit(sampler, matters=sampler.time_us * audit.UNSEEN_MARGIN < leader_us)
+        if sampler.time_us < leader_us and self.has_room:
             sampler.use(inputs(RECHECK_SEED))
             sampler.take_checked(_ON_FRESH_INPUTS)
             sampler.samples.pop()  # its rivals are timed on the other inputs
 
-    def _final(self, batch: Batch, inputs: Callable[[int], Arena]) -> Iterator[Outcome | None]:
-        jobs = {job.id: job for job in batch.jobs}
-        samplers: dict[int, AnySampler] = {}
-        failures: list[Outcome] = []
-        accuracies: dict[int, dict[str, Any]] = {}
-
-        def attempt(job_id: int, seed: int, step: Callable[[Job, Arena], object]) -> None:
-            arena = inputs(seed)
-            self._watchdog.start(job_id)
-            try:
-                step(jobs[job_id], arena)
-            except _FAILURES as error:
-                samplers.pop(job_id, None)
-                failures.append(self._failed(jobs[job_id], arena, error))
+    @contextmanager
+    def attempt(self, job: Job, arena: Arena, failures: list[Outcome]) -> Iterator[None]:
+        """One step of a final. A config's failure ends it, and is added to `failures`."""
+        self._watchdog.start(job.id)
+        try:
+            yield
+        except _FAILURES as error:
+            failures.append(self._failed(job, arena, error))
+        finally:
             self._end_section("finals")
 
-        def enter(job: Job, arena: Arena) -> None:
-            samplers[job.id] = self._checked(job, arena, None)
-            accuracies[job.id] = self._accuracy(arena)
-
-        def sample(job: Job, arena: Arena) -> None:
-            samplers[job.id].use(arena)
-            samplers[job.id].take_checked("in the final, ")
-            self._take_energy(samplers[job.id])
-            self._cool_down()
-
-        def inspect_calls_in_a_row(job: Job, arena: Arena) -> None:
-            if isinstance(sampler := samplers[job.id], KernelSampler):
-                sampler.use(arena)
-                audit.require_work_in_every_call(sampler)
-
-        def inspect(job: Job, arena: Arena) -> None:
-            if isinstance(sampler := samplers[job.id], KernelSampler):
-                sampler.use(arena)
-                rivals = (other for other in samplers.values() if isinstance(other, KernelSampler))
-                self._audit(sampler, matters=sampler.time_us <= _MAY_WIN * min(other.time_us for other in rivals))
-
-        fault = inputs(SEARCH_SEED).dataset.reference_fault
-        for job_id in jobs:
-            attempt(job_id, SEARCH_SEED, enter)
-            yield None
-        for job_id in turns(samplers) if samplers else ():
-            finished = len(samplers[job_id].samples)  # rounds. Without room, the datasets change places only once
-            attempt(job_id, RECHECK_SEED if finished % 2 or (finished and not self._has_room) else SEARCH_SEED, sample)
-            yield None
-        for job_id in list(samplers) if self._has_room else ():  # whether a kernel skips may depend on its inputs
-            attempt(job_id, SEARCH_SEED, inspect_calls_in_a_row)
-            yield None
-        for job_id in sorted(samplers, key=lambda job_id: statistics.median(samplers[job_id].samples)):
-            attempt(job_id, RECHECK_SEED, inspect)
-            yield None
-        for job_id in list(samplers):
-            attempt(job_id, RECHECK_SEED, lambda job, arena: self._checked(job, arena, None, _ON_FRESH_INPUTS))
-            yield None
-        fresh = inputs(RECHECK_SEED).dataset
-        self._notes |= dict.fromkeys(fresh.notes if fresh.reference_fault else ())
-        fault = fault or fresh.reference_fault
-        for number, further in enumerate(fresh.further):
-            for job_id in list(samplers):
-                attempt(job_id, ~number, partial(self._checked, leader_us=None, when=f"on {further.maker}, "))
-                yield None
-        self._arenas.release([batch.problem])
-        yield from failures
-        for job_id, sampler in samplers.items():
-            yield self._outcome(jobs[job_id], sampler)._replace(reference_fault=fault, **accuracies[job_id])
-
-    def _accuracy(self, arena: Arena) -> dict[str, Any]:
+    def accuracy(self, arena: Arena) -> dict[str, Any]:
         """The fields of an `Outcome` for the result that has just been checked."""
         if arena.operation.check:
             return {}
         return arena.dataset.accuracy(arena.download, whole=self._settings.max_error is not None)._asdict()
 
-    def _audit(self, sampler: KernelSampler, matters: bool) -> None:
+    def audit(self, sampler: KernelSampler, matters: bool) -> None:
         """Tests what checked samples cannot show. Costly unseen inputs are made only if its time `matters`."""
         audit.require_finished_on_return(sampler)
         audit.require_work_in_every_call(sampler)
         audit.require_outputs_overwritten(sampler)
         dataset = sampler.arena.dataset
         most_s, most_bytes = (_AFFORDABLE_S, _AFFORDABLE_BYTES) if matters else (_CHEAP_S, _CHEAP_BYTES)
-        if self._has_room and dataset.making_s <= most_s and dataset.footprint <= most_bytes:
+        if self.has_room and dataset.making_s <= most_s and dataset.footprint <= most_bytes:
             with suppress(MemoryError):  # the test's own copies, which are no config's fault
                 audit.charge_for_remembering(sampler, partial(self._unseen, sampler.arena, sampler.may_compile))
 
@@ -262,7 +210,8 @@ class Runner:
         except (SpecError, MemoryError):  # no config's fault, and the spec may know only its first seeds
             return None
 
-    def _outcome(self, job: Job, sampler: AnySampler) -> Outcome:
+    def outcome(self, job: Job, sampler: AnySampler) -> Outcome:
+        """A config's result. What the user should know of its time goes into the next report's warnings."""
         outcome, solver = sampler.outcome(job.id), f"{sampler.arena.operation.name}'s solver {job.solver}"
         if outcome.detail == HOST_BOUND:
             self._warnings.append(
@@ -276,7 +225,7 @@ class Runner:
             )
         return outcome
 
-    def _checked(self, job: Job, arena: Arena, leader_us: float | None, when: str = "") -> AnySampler:
+    def checked(self, job: Job, arena: Arena, leader_us: float | None = None, when: str = "") -> AnySampler:
         """A sampler for a config that has just given the right result."""
         self._watchdog.start(job.id)
         solver = next(solver for solver in arena.operation.solvers if solver.name == job.solver)
@@ -297,7 +246,7 @@ class Runner:
         _check(sampler, arena, when)
         return sampler
 
-    def _take_energy(self, sampler: AnySampler) -> None:
+    def take_energy(self, sampler: AnySampler) -> None:
         if self._meter and isinstance(sampler, KernelSampler):
             sampler.take_energy(self._meter)
 
@@ -342,7 +291,7 @@ class Runner:
         status = Status.LAUNCH_ERROR if isinstance(error, LaunchError) else Status.WRONG_RESULT
         return Outcome(job.id, status, detail=str(error))
 
-    def _cool_down(self) -> None:
+    def cool_down(self) -> None:
         if self._settings.cooldown_s:
             time.sleep(self._settings.cooldown_s)
             self._end_section("cooldown")
