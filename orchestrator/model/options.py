@@ -12,6 +12,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self, TypedDict
 
+from warptune.orchestrator.search.effort import DEFAULT_EFFORT, EFFORTS
 from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.platform import BUILT_IN, all_kinds, is_kind, platform_of
@@ -54,6 +55,7 @@ class SearchKeywords(TypedDict, total=False):
     """The options that `replay` takes."""
 
     strategy: "str | StrategyFactory"
+    effort: str
     budget: int | None
     seed: int
 
@@ -82,6 +84,9 @@ class Options:
     strategy: Annotated[
         "str | StrategyFactory", Flag("--strategy", "NAME", f"{', '.join(STRATEGIES)} or FILE.py:NAME.", STRATEGIES)
     ] = "auto"
+    effort: Annotated[str, Flag("--effort", "LEVEL", f"How long to search: {', '.join(EFFORTS)}.", tuple(EFFORTS))] = (
+        DEFAULT_EFFORT
+    )
     objective: Annotated[
         str, Flag("--objective", "NAME", "What to minimise: time, or energy on a GPU.", OBJECTIVES)
     ] = "time"
@@ -135,6 +140,7 @@ class Options:
     def __post_init__(self) -> None:
         for flag, choice, choices in (
             ("strategy", self.strategy, STRATEGIES),
+            ("effort", self.effort, tuple(EFFORTS)),
             ("objective", self.objective, OBJECTIVES),
             ("device", self.device, DEVICES if self.device in DEVICES else ("auto", *all_kinds(), "all")),
         ):
@@ -166,6 +172,11 @@ class Options:
             raise OptionError(
                 "--arch goes with --compile-only or --dry-run: a run that measures takes it from the GPU."
             )
+
+    @property
+    def follows_effort(self) -> bool:
+        """Whether --effort decides when the search ends. A budget, a time limit or another strategy overrides it."""
+        return self.strategy == "auto" and self.budget is None and self.time_s is None
 
     def to_json(self) -> dict[str, Any]:
         strategy = getattr(self.strategy, "__name__", str(self.strategy))

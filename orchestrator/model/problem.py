@@ -8,6 +8,7 @@ from dataclasses import InitVar, dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from warptune.orchestrator.search.effort import DEFAULT_EFFORT, EFFORTS
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.orchestrator.search.sampling import valid_near
 from warptune.storage.shapes import Shape
@@ -122,6 +123,11 @@ class Problem:
         mark = self.device_op.search_mark
         return mark if self.part == WHOLE or not mark else f"{self.part.position}/{self.part.parts}-{mark}"
 
+    def is_closed_by(self, mark: str) -> bool:
+        """Whether a search that ended with this mark was this one, or the same with more effort."""
+        (ours, our_effort), (theirs, their_effort) = _split_effort(self.search_mark), _split_effort(mark)
+        return bool(mark) and ours == theirs and their_effort >= our_effort
+
     def has_work_of(self, final: Final) -> bool:
         """Whether a final's rates still hold. No build covers `work`, so that an edit of it costs no measurement."""
         return (final.flops, final.bytes, final.points) == (self.work.flops, self.work.bytes, self.work.points)
@@ -129,6 +135,17 @@ class Problem:
     def is_valid(self, candidate: Candidate) -> bool:
         solver, config = candidate
         return solver in self.defines and self.device_op.builds[solver].constraint.allows(self.g, config)
+
+
+def effort_tag(effort: str) -> str:
+    """An effort, as part of a search's mark. The default has none, like the marks from before there was a choice."""
+    return "" if effort == DEFAULT_EFFORT else f"~{effort}"
+
+
+def _split_effort(mark: str) -> tuple[str, int]:
+    """A mark without its effort, and that effort's place in their rising order."""
+    effort = next((effort for effort in EFFORTS if f"~{effort}." in mark), DEFAULT_EFFORT)
+    return mark.replace(effort_tag(effort), ""), list(EFFORTS).index(effort)
 
 
 def _make_problem(

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from warptune.orchestrator.model.options import Options
-from warptune.orchestrator.model.problem import WHOLE, DeviceOperation, Problem, parse_shard, share
+from warptune.orchestrator.model.problem import WHOLE, DeviceOperation, Problem, effort_tag, parse_shard, share
 from warptune.orchestrator.planning import resume
 from warptune.orchestrator.planning.resume import hints_for
 from warptune.orchestrator.scheduling.scheduler import Scheduler
@@ -204,7 +204,8 @@ def _search_mark(builds: Sequence[Build], options: Options) -> str:
     filters = Fingerprint(*(rule for build in builds for rule in (build.solver.applies, build.solver.valid)))
     settings = [options.to_json()[name] for name in ("strategy", "budget", "timeout_s")]
     settings += [] if options.max_error is None else [options.max_error]
-    return f"{digest(repr(spaces), filters.digest, repr(settings))}.{digest(*(build.id for build in builds))}"
+    effort = effort_tag(options.effort) if options.follows_effort else ""
+    return f"{digest(repr(spaces), filters.digest, repr(settings))}{effort}.{digest(*(build.id for build in builds))}"
 
 
 def _require_valid_config(build: Build) -> None:

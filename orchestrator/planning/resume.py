@@ -141,7 +141,7 @@ class EarlierFinals:
         ]
         if len(standing) == 1 and verdicts[0].upheld and standing[0] in usable and incumbents:
             mark, _, trials = standing[0].search.partition(":")
-            if mark and mark == problem.search_mark and trials.isdigit() and problem.has_work_of(standing[0]):
+            if problem.is_closed_by(mark) and trials.isdigit() and problem.has_work_of(standing[0]):
                 return RecalledFinals(standing, incumbents, usable, closed_after=int(trials))
         return RecalledFinals(standing, incumbents, usable)
 

@@ -48,7 +48,7 @@ def is_settled(state: SearchState, wanted: Sequence[Candidate]) -> bool:
     standing, builds = state.finals.standing, state.device_op.builds
     if len(standing) != 1 or (final := standing[0]) not in state.finals.usable or not state.problem.has_work_of(final):
         return False
-    if state.plan.stops_itself and _mark(state) not in ("", final.search):
+    if state.plan.stops_itself and _mark(state) not in ("", final.search) and not state.has_tried_all:
         return False  # only a final can tell the next run that this search has ended
     if final.max_error != state.max_error:
         return False  # rules are published under the standing final's limit

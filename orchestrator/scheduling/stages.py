@@ -45,7 +45,7 @@ class Stages:
         state.propose([*problem.defaults, *state.finals.incumbents])
         if not is_retiming:
             state.propose([*problem.substitutes, *state.past.retries])
-        if is_retiming or not problem.solvers:
+        if is_retiming or not problem.solvers or (not state.plan.ignores_results and state.has_tried_all):
             state.drain()
         elif not state.pending and (state.plan.ignores_results or state.spent >= (problem.budget or math.inf)):
             state.ask(1)

@@ -9,17 +9,16 @@ from functools import cached_property, partial
 
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.model.problem import DeviceOperation, Problem
+from warptune.orchestrator.search.effort import EFFORTS
 from warptune.orchestrator.search.protocol import Candidate, Forecasting, Hint, Modelling, Search, SearchProblem
 from warptune.orchestrator.search.registry import make_strategy
-from warptune.orchestrator.search.sampling import Exhaustive
+from warptune.orchestrator.search.sampling import Exhaustive, can_list
 from warptune.storage.queries.history import History, PastTrial
 from warptune.tasks.builder.builds import Build
 from warptune.tasks.builder.compile import Resources
 from warptune.tasks.core.records import Final, Status, Trial, score
 from warptune.tasks.runner.messages import GeometryFailure, Outcome
 from warptune.tasks.spec.solvers import Launch
-
-_TYPICAL_SEARCH = 60  # trials before the model-guided search stops by itself, for the progress bar
 
 
 class Phase(StrEnum):
@@ -156,7 +155,8 @@ class SearchPlan:
             hints=hints,
         )
         most_valid = max((state.valid_configs for state in self.states), default=0)
-        self.strategy = strategy = make_strategy(options.strategy, self.search, most_valid)
+        self.effort = EFFORTS[options.effort]
+        self.strategy = strategy = make_strategy(options.strategy, self.search, self.effort, most_valid)
         self.modeller = strategy if isinstance(strategy, Modelling) else None
         self.forecaster = strategy if isinstance(strategy, Forecasting) else None
         self.ignores_results = isinstance(strategy, Exhaustive)  # so it can be asked far ahead
@@ -238,8 +238,16 @@ class SearchState:
 
     @cached_property
     def _estimate(self) -> int:
-        most = self.problem.budget or (_TYPICAL_SEARCH if self.plan.stops_itself else self.valid_configs)
+        typical = self.plan.effort.typical_trials(len(self.plan.states))
+        most = self.problem.budget or (typical if self.plan.stops_itself else self.valid_configs)
         return max(min(self.valid_configs, 0 if self.device_op.is_retiming else most), len(self.problem.defaults))
+
+    @property
+    def has_tried_all(self) -> bool:
+        """Whether no valid config is left, as after an exhaustive run."""
+        search = self.plan.search
+        is_likely = self.spent >= self.valid_configs and all(map(can_list, search.spaces))
+        return is_likely and not Exhaustive(search).ask(self.view, 1)
 
     def is_tried(self, candidate: Candidate) -> bool:
         """Whether the config has a result, is pending, or belongs to another shard."""

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from warptune.tasks.core.values import Scalar
 from warptune.tasks.spec.space import Space
 
+ANY_CONFIG = -1  # for `cost_s`: one that has not been compiled
+
 
 class Candidate(NamedTuple):
     """One config of one solver."""
@@ -26,7 +28,7 @@ class SearchProblem:
     is_valid: Callable[[Candidate], bool]
     is_tried: Callable[[Candidate], bool]  # whether it has a result or is on its way to one
     # What trying it adds to the run: a mean trial, plus a mean compile unless its binary exists or is on its way.
-    # Each is divided by the number of workers that do it. Above zero; only ratios matter.
+    # Each is divided by the number of workers that do it. Above zero; under a budget only ratios matter.
     cost_s: Callable[[Candidate], float]
 
 

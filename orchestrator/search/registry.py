@@ -8,25 +8,23 @@ from pathlib import Path
 from typing import cast
 
 from warptune.orchestrator.search import protocol
+from warptune.orchestrator.search.effort import Effort
 from warptune.orchestrator.search.guided.strategy import Guided
 from warptune.orchestrator.search.sampling import Exhaustive, Random, can_list
 from warptune.tasks.core.errors import OptionError, SpecError, call_spec, suggest
 from warptune.tasks.spec.loading import run_file
 
-CHEAP_CONFIGS = 200  # valid ones per geometry: a model would need a good part of them anyway
-
 
 def make_strategy(
-    choice: str | protocol.StrategyFactory, search: protocol.Search, most_valid: int
+    choice: str | protocol.StrategyFactory, search: protocol.Search, effort: Effort, most_valid: int
 ) -> protocol.Strategy:
     """Makes the chosen strategy. `most_valid` is about how many valid configs the geometry with the most has."""
     if not isinstance(choice, str):
         return _Supervised(choice, search)
-    is_cheap = most_valid <= (search.budget or CHEAP_CONFIGS) and all(map(can_list, search.spaces))
-    if choice == "auto" and is_cheap and not search.timed:
-        choice = "exhaustive"
-    named: dict[str, protocol.StrategyFactory] = {"exhaustive": Exhaustive, "random": Random, "auto": Guided}
-    return named[choice](search)
+    is_small = most_valid <= (search.budget or effort.small_space) and all(map(can_list, search.spaces))
+    if choice == "auto" and (search.timed or not is_small):
+        return Guided(search, effort, most_valid)
+    return Random(search) if choice == "random" else Exhaustive(search)
 
 
 class _Supervised:

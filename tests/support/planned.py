@@ -21,14 +21,17 @@ def solver(name="bowl", call=print, params=PARAMS, **others):
 
 
 class Tuning:
-    def __init__(self, offered, sizes=(11,), db=None, device=CARD, time_us=None, **options):
+    def __init__(self, offered, sizes=(11,), db=None, device=CARD, time_us=None, trial_s=0.01, **options):
+        self.trial_s = trial_s
         self.time_us, self.trials = time_us or (lambda n, job: bowl_us(n, job.config)), []
         operation = wt.Operation(name="op", fields={"n": int}, arguments=print, reference=print, solvers=offered)
         planner = Planner({operation: [Shape({"n": n}) for n in sizes]}, Options(**options), print)
         scheduler, (self.device_op,) = Scheduler(timeout_s=30), planner.device_ops(device)
         db, records = db and PerfDb.create(db), [Run(state="started", operations=(self.device_op.record,))]
         self.states = list(planner.admit(self.device_op, scheduler, db))
+        self.had_work = not scheduler.is_finished
         simulation = Simulation(scheduler, self, records.append, 1, Costs())
+        simulation.tick_s = max(simulation.tick_s, trial_s)
         simulation.add_rank(device)
         simulation.run()
         self.trials = [record for record in records if isinstance(record, Trial)]
@@ -47,5 +50,5 @@ class Tuning:
         """`time_us` may give a status in place of a time."""
         time_us = self.time_us(problem.g.n, job)
         if isinstance(time_us, str):
-            return Outcome(job.id, time_us), 0.01
-        return Outcome(job.id, "ok", time_us, (time_us,)), 0.01
+            return Outcome(job.id, time_us), self.trial_s
+        return Outcome(job.id, "ok", time_us, (time_us,)), self.trial_s

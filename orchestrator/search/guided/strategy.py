@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
 
+from warptune.orchestrator.search.effort import DEFAULT_EFFORT, EFFORTS, Effort
 from warptune.orchestrator.search.guided.features import geometry_features
 from warptune.orchestrator.search.guided.learner import Learner, ModelJob, RankingRequest
 from warptune.orchestrator.search.guided.ranking import Ranking
-from warptune.orchestrator.search.protocol import Candidate, Search, SearchProblem
+from warptune.orchestrator.search.protocol import ANY_CONFIG, Candidate, Search, SearchProblem
 from warptune.orchestrator.search.sampling import Sampler
 
 _RERANK_AFTER = 2  # results
@@ -18,10 +19,10 @@ _RANKED = 16
 _MOST_RANKED = 128
 
 _NOISE = 0.01  # a smaller improvement is no reason to go on
-_PATIENCE = 16  # trials without one, for a geometry with many neighbours to learn from
-_LONE_PATIENCE = 48  # more, for one with none
 _WORTHWHILE_GAIN = 0.002
-_MOST_PATIENCE = 3  # times as long, while the model still expects that gain
+_MOST_PATIENCE = 3  # times the effort's own, while the model expects a gain that pays
+_MOST_FAILURES = 200  # before a geometry on which nothing has worked is given up, whatever the effort
+_MODELLING_S = 0.003  # what it takes to choose a trial
 _FAIR_TRIALS = 4  # that a solver gets before its times count against it
 
 
@@ -40,6 +41,7 @@ class SolverSearch:
         self._job_out = False
         self._found_nothing = False  # the latest job had nothing to offer
         self._gain: float | None = None
+        self.gain_per_s = math.inf  # of the latest ranking's best value
         self.exhausted = False
 
     @property
@@ -84,6 +86,7 @@ class SolverSearch:
         self._ranked = [entry for entry in ranking.configs if self._is_open(entry[0])]
         self._job_out, self._found_nothing = False, not self._ranked
         self._gain = max((gain for _, gain in self._ranked), default=0.0)
+        self.gain_per_s = max(self._values(), default=0.0)
 
     def _is_stale(self) -> bool:
         if self._ranked_at is None or (len(self._ranked) <= len(self._pending) // 2 and not self._found_nothing):
@@ -102,7 +105,8 @@ class SolverSearch:
 
     def _offers(self) -> Iterator[int]:
         while self._ranked:
-            yield self._ranked.pop(self._best_value())[0]
+            values = self._values()
+            yield self._ranked.pop(values.index(max(values)))[0]
         if not self._learner.can_model:
             yield from self._learner.starts(self._allows)
         elif not self._found_nothing:
@@ -112,10 +116,9 @@ class SolverSearch:
             yield drawn[0]
         self.exhausted = True
 
-    def _best_value(self) -> int:
-        """The place in the ranking with the most gain for a second's work."""
-        worth = [gain / self._problem.cost_s(Candidate(self.solver, config)) for config, gain in self._ranked]
-        return worth.index(max(worth))
+    def _values(self) -> list[float]:
+        """Each ranked config's gain for a second's work."""
+        return [gain / self._problem.cost_s(Candidate(self.solver, config)) for config, gain in self._ranked]
 
 
 @dataclass(slots=True)
@@ -129,8 +132,8 @@ class _Progress:
 class Guided:
     """Bayesian optimisation, with one Gaussian process for each solver over all geometries."""
 
-    def __init__(self, search: Search) -> None:
-        self._search = search
+    def __init__(self, search: Search, effort: Effort = EFFORTS[DEFAULT_EFFORT], most_valid: float = math.inf) -> None:
+        self._search, self._effort, self._most_valid = search, effort, most_valid
         self._learners: list[Learner] = []  # made on the first `ask`: a run with nothing to do needs none
         self._told_early: list[tuple[SearchProblem, Candidate, float | None]] = []
         self._searches: dict[int, dict[int, SolverSearch]] = {}
@@ -199,14 +202,28 @@ class Guided:
         return max((one.gain * _promise(one, progress.best_us) for one in searches), default=0.0)
 
     def _has_converged(self, problem: SearchProblem) -> bool:
-        search, progress = self._search, self._progress[problem.number]
+        search, effort, progress = self._search, self._effort, self._progress[problem.number]
         idle = progress.results - progress.marked_at
-        if search.budget is not None or search.timed or idle < _PATIENCE:
+        if search.budget is not None or search.timed or idle < effort.patience or self._is_rest_cheap(problem):
             return False
         neighbours = max(len(self._learners[solver].neighbours(problem.number)) for solver in problem.solvers)
-        patience = _PATIENCE + _LONE_PATIENCE / (1 + neighbours)
-        hopeful = progress.best_us == math.inf or self.expected_gain(problem) >= _WORTHWHILE_GAIN
-        return idle >= patience * (_MOST_PATIENCE if hopeful else 1)
+        patience = effort.patience + effort.lone_patience / (1 + neighbours)
+        if progress.best_us == math.inf:
+            return idle >= _MOST_FAILURES
+        return idle >= patience * (_MOST_PATIENCE if self._pays(problem) else 1)
+
+    def _pays(self, problem: SearchProblem) -> bool:
+        """Whether the gain that the model expects of one more trial is worth its seconds."""
+        best_us = self._progress[problem.number].best_us
+        searches = [one for one in self._searches[problem.number].values() if not one.exhausted]
+        percent_per_s = 100 * max((one.gain_per_s * _promise(one, best_us) for one in searches), default=0.0)
+        return self.expected_gain(problem) >= _WORTHWHILE_GAIN and percent_per_s >= 1 / self._effort.percent_s
+
+    def _is_rest_cheap(self, problem: SearchProblem) -> bool:
+        """Whether it would take little time to measure all that is left, if the other geometries are like this one."""
+        left = (self._most_valid - self._progress[problem.number].results) * len(self._search.problems)
+        cost_s = max(problem.cost_s(Candidate(solver, ANY_CONFIG)) for solver in problem.solvers)
+        return left * max(cost_s, _MODELLING_S) <= self._effort.cheap_s
 
 
 def _promise(solver_search: SolverSearch, best_us: float) -> float:

@@ -79,10 +79,10 @@ def test_with_no_budget_it_stops_and_stays_stopped_until_the_space_grows(tmp_pat
     assert not {(t.geometry, t.config) for t in grown.trials} & {(t.geometry, t.config) for t in first.trials}
 
 
-@pytest.mark.parametrize(("budget", "is_exhaustive"), [(None, True), (96, True), (95, False)])
-def test_auto_is_exhaustive_where_that_is_cheap(budget, is_exhaustive):
+@pytest.mark.parametrize(("budget", "is_exhaustive"), [(96, True), (95, False)])
+def test_auto_is_exhaustive_where_the_budget_allows(budget, is_exhaustive):
     run = Tuning([solver(valid=lambda g, c: c.x == 1)], budget=budget)
-    assert (run.plan.ignores_results, len(run.trials)) == (is_exhaustive, budget or 96)
+    assert (run.plan.ignores_results, len(run.trials)) == (is_exhaustive, budget)
 
 
 def test_the_documented_strategy_replays(tmp_path):
