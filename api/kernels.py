@@ -15,7 +15,7 @@ from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.fields import make_geometry
-from warptune.tasks.core.values import Scalar, Values, as_text
+from warptune.tasks.core.values import Value, Values, as_text
 from warptune.tasks.runner.workspace import UNTYPED
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.operation import Operation
@@ -28,7 +28,7 @@ from warptune.tasks.spec.parameters import (
     written_by,
 )
 from warptune.tasks.spec.solvers import Cuda, Launch, Python, Solver
-from warptune.tasks.spec.space import Space
+from warptune.tasks.spec.space import Space, space_of
 
 __all__ = ["ArgumentError", "Kernel", "bind"]
 
@@ -89,7 +89,7 @@ class Kernel:
 def bind(
     operation: Operation,
     solver_name: str,
-    config: Mapping[str, Scalar],
+    config: Mapping[str, Value],
     geometry: Mapping[str, object],
     device: Device,
     build: Build | None = None,
@@ -100,7 +100,7 @@ def bind(
     """
     g = Values(make_geometry(operation.fields, geometry, operation.name))
     solver = _solver(operation, solver_name, device)
-    space = Space(solver.params)
+    space = space_of(solver)
     index = _index(solver, space, {name: config[name] for name in config}, g, device)
     c, parameters = space.values(index), parameters_of(operation, g)
     names = [parameter.name for parameter in parameters]
@@ -132,7 +132,7 @@ def _solver(operation: Operation, name: str, device: Device) -> Solver:
     return solver
 
 
-def _index(solver: Solver, space: Space, config: dict[str, Scalar], g: Values, device: Device) -> int:
+def _index(solver: Solver, space: Space, config: dict[str, Value], g: Values, device: Device) -> int:
     index = space.index(config)
     if index is None:
         raise solver.error(f"the config {as_text(config) or '{}'} is outside its params. Tune and publish again.")

@@ -13,7 +13,7 @@ from warptune.storage.lookup.resolver import Answer, Legal
 from warptune.table import Table, TableWarning
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
 from warptune.tasks.core.platform import platforms
-from warptune.tasks.core.values import Scalar
+from warptune.tasks.core.values import Scalar, Value
 from warptune.tasks.triton import compat
 
 if TYPE_CHECKING:
@@ -158,6 +158,6 @@ def _layers(kernel: Any) -> list[Any]:
 
 
 def _is_legal(
-    ours: str, legal: Legal | None, operation: str, geometry: dict[str, Scalar], solver: str, config: dict[str, Scalar]
+    ours: str, legal: Legal | None, operation: str, geometry: dict[str, Scalar], solver: str, config: dict[str, Value]
 ) -> object:
     return solver == ours and (legal is None or legal(operation, geometry, solver, config))

@@ -17,7 +17,7 @@ from warptune.tasks.core.values import Scalar, Values
 from warptune.tasks.spec.loading import load_spec, require_distinct_names
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Solver
-from warptune.tasks.spec.space import Space
+from warptune.tasks.spec.space import space_of
 
 SpecSource = str | os.PathLike[str] | Operation | Sequence[Operation]
 
@@ -60,7 +60,7 @@ class CurrentSpec:
     def __init__(self, operation: Operation) -> None:
         self.operation, self.fields = operation, operation.fields
         self._solvers = {solver.name: solver for solver in operation.solvers}
-        self._spaces = {solver.name: Space(solver.params) for solver in operation.solvers}
+        self._spaces = {solver.name: space_of(solver) for solver in operation.solvers}
         self._builds: dict[tuple[str, Kind], Build | None] = {}
         self._doubts: dict[str, str] = {}  # by solver: why its build is unknown
 
@@ -76,7 +76,8 @@ class CurrentSpec:
         if solver.refusal(parse_device(device), g):
             return f"is inapplicable, since `applies` of {solver.name!r} rejects the geometry"
         if self._spaces[solver.name].index(choice.config) is None:
-            return f"is not valid, since its config is outside the params of {solver.name!r}"
+            space = "configs" if solver.configs else "params"
+            return f"is not valid, since its config is outside the {space} of {solver.name!r}"
         if solver.refusal(parse_device(device), g, Values(choice.config)):
             return f"is not valid, since `valid` of {solver.name!r} rejects it"
         return ""

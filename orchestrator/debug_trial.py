@@ -13,6 +13,7 @@ from warptune.orchestrator.planning import hardware
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.preflight import needs_host_reference, preflight
 from warptune.orchestrator.planning.workload import Workload
+from warptune.storage.shapes.configs import value_named
 from warptune.tasks.builder.builds import Build
 from warptune.tasks.builder.compile import compile_once, kernels_in, launch_refusal
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
@@ -20,7 +21,7 @@ from warptune.tasks.core.errors import OptionError, SetupError, SpecError, sugge
 from warptune.tasks.core.host import scratch_folder
 from warptune.tasks.core.platform import all_kinds
 from warptune.tasks.core.records import Status
-from warptune.tasks.core.values import Scalar, value_text
+from warptune.tasks.core.values import as_text
 from warptune.tasks.runner.backend import CorruptedError
 from warptune.tasks.runner.messages import Batch, DeviceSlot, Job, Outcome, Report, RunnerSettings
 from warptune.tasks.runner.runner import Runner
@@ -124,16 +125,23 @@ def _having(given: Mapping[str, str], solvers: Sequence[Solver]) -> list[Solver]
 
 
 def _config(build: Build, given: Mapping[str, str]) -> int:
-    config: dict[str, Scalar] = dict(build.solver.default)
-    for name, text in given.items():
-        values = build.solver.params[name]
-        by_text = {str(value): value for value in values} | {value_text(value): value for value in values}
-        if text not in by_text:
-            raise OptionError(
-                f"--config: {name}={text} is outside the space. {suggest(text, map(value_text, values[:50]))}"
-            )
-        config[name] = by_text[text]
-    return build.space.index(config) or 0
+    """The config with the `given` values that is most like the default."""
+    solver = build.solver
+    named = {name: value_named(name, text, solver.params[name]) for name, text in given.items()}
+    wanted = {**solver.default, **named}
+    if not solver.configs:
+        return build.space.index(wanted) or 0
+    fitting = [
+        one for one in solver.configs if all(name in one and repr(one[name]) == repr(named[name]) for name in named)
+    ]
+    if not fitting:
+        raise OptionError(
+            f"--config: no config of {solver.name} has {as_text(named)}. `warptune list SPEC` shows them."
+        )
+    nearest = min(
+        fitting, key=lambda one: (bool(named) and one.keys() != named.keys(), len(one.items() ^ wanted.items()))
+    )
+    return build.space.index(nearest) or 0
 
 
 class _NoDeadline(Watchdog):

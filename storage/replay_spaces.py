@@ -22,8 +22,8 @@ from warptune.storage.queries.history import History
 from warptune.storage.queries.selection import current_operations
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
 from warptune.tasks.core.records import OperationRecord, Status
-from warptune.tasks.core.values import Scalar, as_key, from_key
-from warptune.tasks.spec.space import Space
+from warptune.tasks.core.values import Scalar, Value, as_key, from_key, value_order
+from warptune.tasks.spec.space import Listed, Space
 
 MOST_ROWS = 5_000_000
 RECORDED = "recorded"  # the solver and build of a Parquet space
@@ -184,7 +184,8 @@ def _from_db(db: PerfDb, operation: str | None, device: str | None) -> Recording
     solvers = []
     for name in sorted(by_solver, key=lambda name: (name != record.default_solver, record.solvers.index(name))):
         default = record.default_config if name == record.default_solver else None
-        solvers.append(_solver(name, record.builds[name], record.parameters.get(name, ()), by_solver[name], default))
+        names, rows = record.parameters.get(name, ()), by_solver[name]
+        solvers.append(_solver(name, record.builds[name], names, rows, default, name in record.listed))
     if not solvers:
         raise StorageError(f"{db.path} has no trial of {record.name}'s current build on {record.device}. Tune first.")
     geometries = _geometries((row for rows in by_solver.values() for row in rows), list(record.fields))
@@ -236,18 +237,26 @@ def _geometries(rows: Iterable[_Row], fields: Sequence[str]) -> dict[str, dict[s
     return {key: _in_order(from_key(key), fields) for key in dict.fromkeys(geometry for geometry, _, _ in rows)}
 
 
-def _in_order(values: Mapping[str, Scalar], names: Sequence[str]) -> dict[str, Scalar]:
+def _in_order(values: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     return {name: values[name] for name in (*names, *values) if name in values}
 
 
 def _solver(
-    name: str, build: str, names: Sequence[str], rows: Sequence[_Row], default: Mapping[str, Scalar] | None = None
+    name: str,
+    build: str,
+    names: Sequence[str],
+    rows: Sequence[_Row],
+    default: Mapping[str, Value] | None = None,
+    is_listed: bool = False,
 ) -> RecordedSolver:
-    """Builds a solver's space from the configs that have all of today's parameters. Of repeats, the fastest counts."""
+    """Builds a solver's space from the configs that have today's parameters. Of repeats, the fastest counts."""
     configs = {key: from_key(key) for key in dict.fromkeys(config for _, config, _ in rows)}
     wanted = max(configs.values(), key=lambda config: (config.keys() == set(names), len(config)))
     fitting = [config for config in configs.values() if config.keys() == wanted.keys()]
-    space = Space({param: _sorted(config[param] for config in fitting) for param in _in_order(wanted, names)})
+    if is_listed and names:
+        wanted, fitting = dict.fromkeys(names), [config for config in configs.values() if config.keys() <= set(names)]
+    lists = {param: _sorted(one[param] for one in fitting if param in one) for param in _in_order(wanted, names)}
+    space = Space(Listed.of(lists, fitting).params)
     indices = {key: index for key, config in configs.items() if (index := space.index(config)) is not None}
     readings: defaultdict[str, dict[int, RecordedTrial]] = defaultdict(dict)
     for geometry, key, reading in rows:
@@ -259,6 +268,6 @@ def _solver(
     return RecordedSolver(name=name, build=build, space=space, default=first, readings=dict(readings))
 
 
-def _sorted(values: Iterable[Scalar]) -> list[Scalar]:
+def _sorted(values: Iterable[Value]) -> list[Value]:
     distinct = {repr(value): value for value in values}.values()
-    return sorted(distinct, key=lambda value: (isinstance(value, str), value, repr(value)))
+    return sorted(distinct, key=lambda value: (value_order(value), repr(value)))

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping
 
 from warptune.tasks.core.fields import Field
-from warptune.tasks.core.values import Scalar, as_text
+from warptune.tasks.core.values import Scalar, Value, as_text
 
 MISSING = "-"
 
@@ -66,7 +66,7 @@ def speedup(slow_us: float | None, fast_us: float | None) -> float | None:
     return slow_us / fast_us if slow_us and fast_us else None
 
 
-def choice(solver: str, config: Mapping[str, Scalar]) -> str:
+def choice(solver: str, config: Mapping[str, Value]) -> str:
     return f"{solver} {as_text(config)}".rstrip()
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from warptune.tasks.core.records import Entry, RunState
-from warptune.tasks.core.values import Scalar
+from warptune.tasks.core.values import Scalar, Value
 
 OUT_OF_TIME = "--time ran out"  # starts the reason of such an `Unsolved`
 
@@ -123,7 +123,7 @@ class FailureGroup:
     count: int
     example: str  # one geometry and config, as text
     device: str = ""  # this and the next: under --compile-only, which leaves no trials to look them up in
-    configs: tuple[dict[str, Scalar], ...] = ()
+    configs: tuple[dict[str, Value], ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -145,7 +145,7 @@ class BinaryLine:
     operation: str
     device: str
     solver: str
-    config: dict[str, Scalar]
+    config: dict[str, Value]
     geometry: dict[str, Scalar]  # the first of them
     geometries: int
     status: str  # `ok` if nothing is known to stop it from starting

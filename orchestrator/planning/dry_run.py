@@ -14,7 +14,7 @@ from warptune.orchestrator.search.protocol import Candidate, Strategy
 from warptune.orchestrator.search.sampling import Exhaustive, Random
 from warptune.tasks.builder.builds import Build
 from warptune.tasks.core.errors import OptionError
-from warptune.tasks.spec.space import Space
+from warptune.tasks.spec.space import space_of
 
 MOST_LISTED = 10_000_000
 _MOST_ASKED = 50_000  # calls of a solver's `valid`
@@ -32,7 +32,7 @@ def plan_lines(plans: Sequence[SearchPlan]) -> Iterator[PlanLine]:
         for position, build in enumerate(device_op.builds[: device_op.chosen]):
             yield line(
                 solver=build.name,
-                space=build.space.size,
+                space=build.space.count,
                 geometries=sum(position in problem.solvers for problem in device_op.problems),
                 trials=trials[position],
                 skipped=_skipped(device_op, build),
@@ -43,7 +43,7 @@ def plan_lines(plans: Sequence[SearchPlan]) -> Iterator[PlanLine]:
                 needed = next((platform.noun for platform in solver.platforms()), "another platform")
                 reason = "--solver leaves it out" if solver.runs_on(device_op.device.kind) else f"it needs {needed}"
                 skipped = {reason: len(device_op.problems)}
-                yield line(solver=solver.name, space=Space(solver.params).size, geometries=0, trials=0, skipped=skipped)
+                yield line(solver=solver.name, space=space_of(solver).count, geometries=0, trials=0, skipped=skipped)
 
 
 def _skipped(device_op: DeviceOperation, build: Build) -> dict[str, int]:
@@ -80,7 +80,7 @@ def compile_requests(state: SearchState) -> list[Compile]:
 def _remaining(state: SearchState, strategy: Strategy, most: int | None, flag: str) -> list[Candidate]:
     """The candidates that a run would still measure. Ends the problem."""
     problem = state.problem
-    listed = sum(problem.device_op.builds[solver].space.size for solver in problem.solvers)
+    listed = sum(problem.device_op.builds[solver].space.count for solver in problem.solvers)
     if min(listed, most or listed) > MOST_LISTED:
         raise OptionError(
             f"{flag} lists up to {MOST_LISTED:,} configs, and {problem.text} has {listed:,}. "

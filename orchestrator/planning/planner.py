@@ -11,7 +11,7 @@ from warptune.orchestrator.planning.resume import hints_for
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.scheduling.state import SearchPlan, SearchState
 from warptune.orchestrator.search.protocol import Candidate, Hint
-from warptune.orchestrator.search.sampling import Sampler, population
+from warptune.orchestrator.search.sampling import Sampler
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.history import History
 from warptune.storage.queries.selection import Selection
@@ -133,6 +133,7 @@ class Planner:
             builds={build.name: build.id for build in builds},
             parameters={solver.name: list(solver.params) for solver in solvers},
             conditional=tuple(solver.name for solver in operation.solvers if solver.applies),
+            listed=tuple(solver.name for solver in operation.solvers if solver.configs),
             default_solver=first.name,
             default_config=dict(first.default),
         )
@@ -174,10 +175,10 @@ def _count_valid(device_op: DeviceOperation, problems: Sequence[Problem]) -> lis
     counts = dict.fromkeys(problems, 0)
     for solver, build in enumerate(device_op.builds[: device_op.chosen]):
         users = [problem for problem in problems if solver in problem.solvers]
-        varies, valid = build.constraint.reads_geometry, build.space.size
+        varies, valid = build.constraint.reads_geometry, build.space.count
         sample: list[Candidate] = []
         if users and (varies or build.solver.valid is not None):
-            size, calls = population(build.space), _COUNTED_EXACTLY // (len(problems) if varies else 10)
+            size, calls = build.space.count, _COUNTED_EXACTLY // (len(problems) if varies else 10)
             calls = max(_FEWEST_SAMPLED, calls if size <= calls else min(calls, _MOST_SAMPLED))
             sample = [Candidate(solver, config) for config in itertools.islice(build.space.shuffled("count"), calls)]
         own: dict[Problem, int] = {}
@@ -200,7 +201,8 @@ def _search_mark(builds: Sequence[Build], options: Options) -> str:
     """A hash of what decides which configs a search tries, a dot, and a hash of the builds."""
     if options.time_s is not None or options.bench:
         return ""
-    spaces = [(build.name, build.space.params, build.default) for build in builds]
+    spaces: list[object] = [(build.name, build.space.params, build.default) for build in builds]
+    spaces += [(build.name, list(build.space.indices())) for build in builds if build.solver.configs]
     filters = Fingerprint(*(rule for build in builds for rule in (build.solver.applies, build.solver.valid)))
     settings = [options.to_json()[name] for name in ("strategy", "budget", "timeout_s")]
     settings += [] if options.max_error is None else [options.max_error]

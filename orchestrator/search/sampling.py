@@ -1,14 +1,15 @@
 """Random valid configs from a space of any size, and the two strategies that ignore results: exhaustive and random."""
 
 import itertools
+import operator
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from warptune.orchestrator.search.protocol import Candidate, Search, SearchProblem
-from warptune.tasks.core.values import Scalar
-from warptune.tasks.spec.space import Space
+from warptune.tasks.core.values import value_order
+from warptune.tasks.spec.space import Listed, Space
 
 _LISTED = 1 << 17  # a space up to this size is shuffled, so that every valid config comes up
 _MOST_MISSES = 60_000  # in a row, before a larger one is given up
@@ -16,22 +17,6 @@ _UNIFORM_MISSES = 256  # in a row, before uniform draws give way to a walk
 _WALK_STEPS = 4  # for each parameter, between two samples
 _WALKERS = 64
 _NEAR_CHECKS = 1024  # of each kind: steps from a config, then random draws
-
-
-class Listed(Space):
-    """A space in which only `members` can be valid, as in a recording."""
-
-    def __init__(self, params: Mapping[str, Sequence[Scalar]], members: Sequence[int]) -> None:
-        super().__init__(params)
-        self.members, self._places = members, Space({"place": range(len(members))})
-
-    def shuffled(self, seed: str) -> Iterator[int]:
-        return map(self.members.__getitem__, self._places.shuffled(seed))
-
-
-def population(space: Space) -> int:
-    """How many configs `shuffled` gives."""
-    return len(space.members) if isinstance(space, Listed) else space.size
 
 
 def can_list(space: Space) -> bool:
@@ -75,7 +60,7 @@ class Sampler:
         if self._found or not self.finished:
             return None
         if self._lists_all:
-            return f"`valid` refuses all {population(self._space):,} configs"
+            return f"`valid` refuses all {self._space.count:,} configs"
         return f"no valid config found in {self.checked:,} tries among {self._space.size:,}; give a valid default"
 
     def _shuffle(self, seed: str) -> Iterator[int | None]:
@@ -119,7 +104,7 @@ class Sampler:
     def _guesses(self) -> Iterator[int]:
         """Configs of the kinds that constraints tend to allow: small, round, equal, or near an anchor."""
         rng, lists = self._rng, list(self._space.params.values())
-        ascending = [sorted(range(len(v)), key=[(isinstance(x, str), x) for x in v].__getitem__) for v in lists]
+        ascending = [sorted(range(len(v)), key=[*map(value_order, v)].__getitem__) for v in lists]
         round_ones = [[n for n in order if _is_round(v[n])] or order for order, v in zip(ascending, lists, strict=True)]
         while True:
             orders = rng.choice([ascending, round_ones])
@@ -159,6 +144,10 @@ class Sampler:
 
 def valid_near(space: Space, config: int, allows: Callable[[int], bool]) -> int | None:
     """The nearest valid config by breadth-first search; failing that, any. None if a short look finds none."""
+    if isinstance(space, Listed):  # its members are seldom a step apart
+        ours = space.positions(config)
+        by_distance = sorted(space.members, key=lambda other: sum(map(operator.ne, ours, space.positions(other))))
+        return next(filter(allows, by_distance), None)
     axes, seen, waiting = strides(space), {config}, deque([config])
     while waiting and len(seen) < _NEAR_CHECKS:
         here = waiting.popleft()
@@ -200,8 +189,7 @@ class Exhaustive:
         pass
 
     def _order(self, problem: SearchProblem, solver: int) -> Iterator[int]:
-        space = self._search.spaces[solver]
-        return iter(space.members if isinstance(space, Listed) else range(space.size))
+        return self._search.spaces[solver].indices()
 
     def _in_turn(self, problem: SearchProblem) -> Iterator[Candidate]:
         streams = [self._untried(problem, solver) for solver in problem.solvers]

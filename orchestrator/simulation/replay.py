@@ -10,7 +10,6 @@ from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.scheduling.commands import Compile
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.search.protocol import Hint
-from warptune.orchestrator.search.sampling import Listed
 from warptune.orchestrator.simulation.simulator import Costs, Simulation
 from warptune.storage.replay_spaces import RecordedSolver, RecordedTrial, Recording
 from warptune.storage.shapes import Shape
@@ -23,7 +22,7 @@ from warptune.tasks.core.values import Values, from_key
 from warptune.tasks.runner.messages import Job, Outcome
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Python
-from warptune.tasks.spec.space import Constraint
+from warptune.tasks.spec.space import Constraint, Listed
 
 _DEVICE = Device(DEFAULT_GPU, "Recorded", "", 1)
 _TRIAL_OVERHEAD_S = 0.002  # loading, checking and setting up the timers
@@ -184,7 +183,7 @@ def _entry(recording: Recording, final: Final) -> Entry:
         geometry=recording.geometries[final.geometry],
         solver=solver.name,
         build=solver.build,
-        config={name: config[name] for name in solver.space.params},
+        config={name: config[name] for name in solver.space.params if name in config},
         time_us=time_us(final.winner),
         default_time_us=None if final.default is None else time_us(final.default),
         noise=0.0,

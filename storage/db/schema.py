@@ -18,6 +18,7 @@ import pyarrow as pa
 from warptune.tasks.core import records
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.text import escape_surrogates
+from warptune.tasks.core.values import as_config
 
 RowValues = tuple[Any, ...]
 
@@ -162,7 +163,8 @@ def _plain(value: Any) -> object:
 def _load_operation(document: dict[str, Any]) -> records.OperationRecord:
     known = {name: value for name, value in document.items() if name in records.OperationRecord.__dataclass_fields__}
     known["fields"] = {name: Field.from_json(field) for name, field in known["fields"].items()}
-    known |= {name: tuple(known[name]) for name in ("solvers", "conditional") if name in known}
+    known["default_config"] = as_config(known["default_config"])
+    known |= {name: tuple(known[name]) for name in ("solvers", "conditional", "listed") if name in known}
     return records.OperationRecord(**known)
 
 

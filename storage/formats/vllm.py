@@ -18,7 +18,7 @@ from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.devices import parse_device
 from warptune.tasks.core.errors import StorageError, suggest
 from warptune.tasks.core.records import Entry
-from warptune.tasks.core.values import Scalar, as_key, as_text
+from warptune.tasks.core.values import Value, as_key, as_text
 
 _TOKEN_FIELDS = ("m", "tokens", "num_tokens")
 _REQUIRED = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
@@ -78,7 +78,7 @@ def _one_layer(db: PerfDb, entries: list[Entry], filters: Filters) -> tuple[list
     return [entry for _, entry in fitting], tokens
 
 
-def _configs(db: PerfDb, entries: Sequence[Entry], tokens: str, solver: str | None) -> dict[int, dict[str, Scalar]]:
+def _configs(db: PerfDb, entries: Sequence[Entry], tokens: str, solver: str | None) -> dict[int, dict[str, Value]]:
     """The configs by token count, in numeric order, since of two equally near keys vLLM takes the first."""
     configs = {}
     for entry in entries:
@@ -126,7 +126,7 @@ def _as_entries(data: bytes, like: Entry, tokens: str) -> list[Entry]:
     return [replace(blank, geometry={**like.geometry, tokens: count}, config=one) for count, one in configs.items()]
 
 
-def _parse(data: bytes) -> dict[int, dict[str, Scalar]]:
+def _parse(data: bytes) -> dict[int, dict[str, Value]]:
     try:
         configs = {int(key): config for key, config in json.loads(data).items() if key != "triton_version"}
         if all(type(value) is int for config in configs.values() for value in config.values()):

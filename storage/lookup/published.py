@@ -14,7 +14,7 @@ from warptune.storage.fileio import read_json, require_format
 from warptune.storage.lookup.resolver import Definition, EntryValues, Key, Published, PublishedOperation, RuleKey
 from warptune.tasks.core.errors import ShapesError, SpecError, StorageError
 from warptune.tasks.core.fields import Field, make_geometry
-from warptune.tasks.core.values import Scalar, grouped
+from warptune.tasks.core.values import Scalar, Value, as_config, grouped
 
 if TYPE_CHECKING:
     from warptune.tasks.core.records import Entry, OperationRecord
@@ -190,7 +190,7 @@ def _definition(document: object, where: str, general: Definition | None) -> Def
         if general and declared is None
         else {name: _field(field, f"{where}, field {name!r}") for name, field in declared.items()},
         default_solver=_member(document, "default_solver", str, where),
-        default_config=_values(document, "default_config", where),
+        default_config=_config(document, "default_config", where),
         conditional=_member(document, "conditional", list, where, []),
     )
 
@@ -230,7 +230,7 @@ def _entry(document: object, where: str, operations: Mapping[str, PublishedOpera
         "geometry": geometry,
         "solver": _member(document, "solver", str, where),
         "build": _member(document, "build", str, where),
-        "config": _values(document, "config", where),
+        "config": _config(document, "config", where),
         "time_us": time_us,
         "default_time_us": _number(document, "default_time_us", where),
         "noise": _number(document, "noise", where) or 0.0,
@@ -273,6 +273,14 @@ def _values(document: object, name: str, where: str) -> dict[str, Scalar]:
         if not isinstance(value, (str, int)) and not (isinstance(value, float) and math.isfinite(value)):
             raise ValueError(f'{where}: {key!r} in "{name}" must be a number, text, true or false')
     return values
+
+
+def _config(document: object, name: str, where: str) -> dict[str, Value]:
+    values = _member(document, name, dict, where)
+    try:
+        return as_config(values)
+    except ValueError as error:
+        raise ValueError(f'{where}: in "{name}", {error}') from None
 
 
 def _is_number(value: Any) -> bool:

@@ -9,7 +9,7 @@ from warptune.tasks.core.devices import is_gpu, local_devices, most_alike, parse
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
 from warptune.tasks.core.fields import Field, make_geometry
 from warptune.tasks.core.platform import BUILT_IN, HOST, is_kind, platform_of
-from warptune.tasks.core.values import Scalar, as_text
+from warptune.tasks.core.values import Scalar, Value, as_text
 
 if TYPE_CHECKING:
     from warptune.tasks.core.records import Entry
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 EntryValues = dict[str, Any]  # an `Entry`'s values. Importing the records would take a tenth of a program's start-up
 Key = tuple[Any, ...]  # an operation, a device, and a geometry's values in the fields' order
 RuleKey = tuple[str, str, frozenset[tuple[str, Scalar]]]  # an operation, a device and a category
-Legal = Callable[[str, dict[str, Scalar], str, dict[str, Scalar]], object]  # operation, geometry, solver, config
+Legal = Callable[[str, dict[str, Scalar], str, dict[str, Value]], object]  # operation, geometry, solver, config
 
 
 def as_entry(row: EntryValues) -> "Entry":
@@ -26,7 +26,7 @@ def as_entry(row: EntryValues) -> "Entry":
     return Entry(**row)
 
 
-class ReadOnly(dict[str, Scalar]):
+class ReadOnly(dict[str, Any]):
     """A dict that refuses changes. Answers are cached, so a caller's change would reach every later caller."""
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
@@ -34,7 +34,7 @@ class ReadOnly(dict[str, Scalar]):
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
-    def __reduce__(self) -> tuple[type, tuple[dict[str, Scalar]]]:
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
         return dict, (dict(self),)
 
 
@@ -42,7 +42,7 @@ class Answer(NamedTuple):
     """The solver and config that a look-up gives, and how they matched."""
 
     solver: str
-    config: dict[str, Scalar]
+    config: dict[str, Value]
     match: str  # "exact", "predicted" or "default"
     why: str  # empty if exact
     operation: str
@@ -75,7 +75,7 @@ class Definition(NamedTuple):
 
     fields: Mapping[str, Field]
     default_solver: str
-    default_config: Mapping[str, Scalar]
+    default_config: Mapping[str, Value]
     conditional: Sequence[str] = ()  # the solvers that have `applies`
 
 

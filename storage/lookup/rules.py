@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from warptune.storage.lookup.arithmetic import cheapest_first, level, weights
 from warptune.tasks.core.fields import Field
-from warptune.tasks.core.values import Scalar
+from warptune.tasks.core.values import Scalar, Value, as_config
 
 # In order of preference among equals.
 METHODS = {
@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 
     solver: str
     build: str
-    config: dict[str, Scalar]
+    config: dict[str, Value]
 
 
 class Rule(NamedTuple):
@@ -84,12 +84,12 @@ def read_rule(document: Mapping[str, Any], fields: Mapping[str, Field]) -> Rule:
     try:
         rule = Rule(**{name: document[name] for name in Rule._fields if name in document})
         rule = rule._replace(
-            choices=[Choice(one["solver"], one["build"], one["config"]) for one in document["choices"]]
+            choices=[Choice(one["solver"], one["build"], as_config(one["config"])) for one in document["choices"]]
         )
         numeric = {name: field.type for name, field in fields.items() if not is_categorical(field)}
         if rule.method in METHODS and all(map(_is_choice, rule.choices)) and _is_sound(rule, numeric):
             return rule
-    except (TypeError, KeyError, AttributeError, RecursionError):
+    except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
         pass
     raise ValueError("its rule is damaged, or is from a newer warptune")
 
@@ -101,8 +101,7 @@ def _passes(node: TreeNode, geometry: Mapping[str, Any]) -> bool:
 
 
 def _is_choice(choice: Choice) -> bool:
-    is_plain = all(isinstance(one, int | str) or abs(one) < float("inf") for one in choice.config.values())
-    return is_plain and isinstance(choice.solver, str) and isinstance(choice.build, str)
+    return isinstance(choice.solver, str) and isinstance(choice.build, str)
 
 
 def _is_sound(rule: Rule, numeric: Mapping[str, type]) -> bool:

@@ -9,7 +9,7 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.scanner import batches, map_rows
 from warptune.storage.db.schema import TRIALS, WRONG
 from warptune.storage.queries.selection import Operations, Selection, Verdict, is_confirmed, is_stale
-from warptune.tasks.core.values import Scalar, from_key
+from warptune.tasks.core.values import Scalar, Value, from_key
 
 _BUILD = ("operation", "device", "solver", "build")
 
@@ -19,7 +19,7 @@ class StandingWinner:
     """The winner of one standing final."""
 
     solver: str
-    config: dict[str, Scalar]
+    config: dict[str, Value]
     time_us: float | None
     energy_uj: float | None
     wrong: bool  # it has given a wrong result, or its time is impossible
@@ -37,7 +37,7 @@ class Conflict:
     cache: str
     objective: str
     solver: str | None  # what is selected, if anything is
-    config: dict[str, Scalar] | None
+    config: dict[str, Value] | None
     winners: tuple[StandingWinner, ...]
 
 

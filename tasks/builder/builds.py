@@ -19,7 +19,7 @@ from warptune.tasks.programs import archives
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import CompiledSolver, Cuda, Launch, Python, Solver, defines_of
-from warptune.tasks.spec.space import Constraint, Space
+from warptune.tasks.spec.space import Constraint, space_of
 from warptune.tasks.triton import compiler as triton
 from warptune.tasks.triton.calls import TritonCalls
 from warptune.tasks.triton.solver import Triton
@@ -40,7 +40,7 @@ class Build:
 
     def __init__(self, operation: Operation, solver: Solver, device: Device) -> None:
         self.solver, self.name, self.device = solver, solver.name, device
-        self.space = Space(solver.params)
+        self.space = space_of(solver)
         self.constraint = Constraint(solver, self.space, device)
         self.default = self.space.index(solver.default) or 0
         references = (operation.reference, operation.gpu_reference if device.platform.arrays == "cupy" else None)
@@ -98,12 +98,10 @@ class _SourceBuild(Build):
     solver: CompiledSolver
 
     def defines(self, g: Values) -> Macros:
-        return tuple(
-            self.solver.macro(name, value) for name, value in defines_of(self.solver, self.solver.defines, g).items()
-        )
+        return self.solver.macros(defines_of(self.solver, self.solver.defines, g))
 
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
-        macros = (*defines, *(self.solver.macro(name, value) for name, value in self.space.config(config).items()))
+        macros = (*defines, *self.solver.macros(self.space.config(config)))
         return self._job(self.toolchain, self.solver.entries, flags=(*self._target_flags, *self._flags), macros=macros)
 
     def launches(self, g: Values, config: int) -> tuple[Launch, ...]:

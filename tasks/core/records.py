@@ -11,7 +11,7 @@ from enum import StrEnum
 from typing import Any
 
 from warptune.tasks.core.fields import Field
-from warptune.tasks.core.values import Scalar
+from warptune.tasks.core.values import Scalar, Value
 
 # The `detail` of such a trial. Perf-dbs hold it, so it must not change.
 HOST_BOUND = "host-bound: this time includes Python's work or waits on the host, so the GPU's own may be much shorter"
@@ -176,9 +176,10 @@ class OperationRecord:
     solvers: tuple[str, ...]  # all in the spec; one that is not listed has been removed
     builds: Mapping[str, str]  # by solver; a listed solver with no build here keeps its last known one
     default_solver: str
-    default_config: Mapping[str, Scalar]
+    default_config: Mapping[str, Value]
     parameters: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by solver, in the spec's order
     conditional: tuple[str, ...] = ()  # the solvers that have `applies`, which only the spec can evaluate
+    listed: tuple[str, ...] = ()  # the solvers that have `configs`, which may lack some of their parameters
     imported: bool = False  # from another tool's file: it adds solvers, and removes none
 
 
@@ -249,7 +250,7 @@ class Entry:
     geometry: dict[str, Scalar]
     solver: str
     build: str
-    config: dict[str, Scalar]
+    config: dict[str, Value]
     time_us: float
     default_time_us: float | None
     noise: float

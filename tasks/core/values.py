@@ -1,10 +1,13 @@
 """Geometries and configs: as users' code sees them, as keys, and as text."""
 
+import enum
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 Scalar = int | float | bool | str
+Value = Scalar | None | tuple["Value", ...]  # of a parameter. A geometry has only scalars
 K = TypeVar("K")
 T = TypeVar("T")
 
@@ -14,7 +17,7 @@ _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=Fals
 class Values(Mapping[str, Any]):
     """The `g` and `c` of a spec: read-only, by attribute or by key."""
 
-    def __init__(self, values: Mapping[str, Scalar]) -> None:
+    def __init__(self, values: Mapping[str, Value]) -> None:
         self.__dict__.update(values)
 
     def __getattr__(self, name: str) -> Any:
@@ -43,23 +46,48 @@ class Values(Mapping[str, Any]):
         return as_text(self.__dict__)
 
 
-def as_key(values: Mapping[str, Scalar]) -> str:
+def as_key(values: Mapping[str, Value]) -> str:
     """Compact JSON with sorted names: how records and the perf-db hold a geometry or a config."""
     return _encode({name: values[name] for name in values})
 
 
-def from_key(key: str) -> dict[str, Scalar]:
-    values: dict[str, Scalar] = json.loads(key)
-    return values
+def from_key(key: str) -> dict[str, Any]:
+    values: dict[str, Any] = json.loads(key)
+    return as_config(values) if "[" in key else values
 
 
-def as_text(values: Mapping[str, Scalar]) -> str:
+def as_config(values: Mapping[str, Any]) -> dict[str, Value]:
+    """A config that was read from JSON, with its tuples back. Raises ValueError for what no parameter can be."""
+    return {name: as_value(value) for name, value in values.items()}
+
+
+def as_value(value: Any) -> Value:
+    """A plain Python value, also for a NumPy one, a list or an enum's member: configs must survive JSON unchanged."""
+    if isinstance(value, tuple | list):
+        return tuple(map(as_value, value))
+    value = value.value if isinstance(value, enum.Enum) and isinstance(value, int | str) else value
+    plain = value.item() if hasattr(value, "dtype") and getattr(value, "ndim", None) == 0 else value
+    if not isinstance(plain, int | float | str | None) or (isinstance(plain, float) and not math.isfinite(plain)):
+        raise ValueError(f"{value!r} is not an integer, a finite float, a boolean, a string, None or a tuple of these.")
+    return plain
+
+
+def value_order(value: object) -> tuple[int, Any]:
+    """A sort key for values of any type: None, numbers, strings and then tuples."""
+    if isinstance(value, tuple):
+        return 3, [value_order(item) for item in value]
+    return (2, value) if isinstance(value, str) else (1, value) if isinstance(value, int | float) else (0, 0)
+
+
+def as_text(values: Mapping[str, Value]) -> str:
     """Values as text, such as `m=64,n=8`, as `--shape` takes them."""
     return ",".join(f"{name}={value_text(values[name])}" for name in values)
 
 
-def value_text(value: Scalar) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def value_text(value: Value) -> str:
+    if isinstance(value, tuple):
+        return f"({','.join(map(value_text, value))}{',' * (len(value) == 1)})"
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
 def digest(*parts: str | bytes, size: int = 8) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.records import Section
-from warptune.tasks.core.values import Scalar
+from warptune.tasks.core.values import Scalar, Value
 from warptune.tasks.spec.solvers import Launch
 
 # Replacing a rank costs about this much, so stopping a slow config sooner would save nothing.
@@ -54,7 +54,7 @@ class Job(NamedTuple):
 
     id: int
     solver: str
-    config: Mapping[str, Scalar]
+    config: Mapping[str, Value]
     binary: str  # its hash; empty for a Python solver
     launches: tuple[Launch, ...]
     baseline: bool  # a default: its time is wanted however slow it is

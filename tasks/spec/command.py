@@ -9,8 +9,8 @@ from typing import Any
 from warptune.tasks.core.devices import Kind
 from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.platform import HOST
-from warptune.tasks.core.values import Scalar, Values
-from warptune.tasks.spec.solvers import Solver, as_scalar, callers_folder
+from warptune.tasks.core.values import Scalar, Values, as_value
+from warptune.tasks.spec.solvers import Solver, callers_folder
 
 MOST_RANKS = 4096
 
@@ -76,11 +76,15 @@ class Command(Solver):
                 f'{name} must be a list of arguments, as in ["./solver", "--tile", 8], not {given!r}. No shell is used.'
             )
         try:
-            words = tuple(
-                os.fsdecode(word) if isinstance(word, os.PathLike) else str(as_scalar(word)) for word in given
-            )
+            words = tuple(map(_word, given))
         except ValueError as error:
             raise self.error(f"{name}: {error}") from None
         if not words[0] or any("\0" in word for word in words):
             raise self.error(f"{name} must start with a program, and hold no NUL character: {given!r}.")
         return words
+
+
+def _word(given: object) -> str:
+    if isinstance(given, tuple | list | None):
+        raise ValueError(f"{given!r} cannot be one argument. Leave out None, and spread a tuple, as in [*c.tile].")
+    return os.fsdecode(given) if isinstance(given, os.PathLike) else str(as_value(given))

@@ -1,8 +1,6 @@
 """The kinds of solver that a spec may list."""
 
-import enum
 import inspect
-import math
 import numbers
 import os
 import re
@@ -16,7 +14,7 @@ from typing import Any, ClassVar
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.errors import SpecError, SpecWarning, call_spec, suggest
 from warptune.tasks.core.platform import Platform, all_kinds, is_kind, platform_of, platforms
-from warptune.tasks.core.values import Scalar, Values
+from warptune.tasks.core.values import Value, Values, as_text, as_value, value_order
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _MAY_TAKE_DEVICE = ("applies", "valid", "workspace", "launch", "grid")
@@ -55,11 +53,12 @@ class Launch:
 
 @dataclass(kw_only=True, eq=False)
 class Solver:
-    """One implementation of an operation. Without a `default`, each parameter's first value is it."""
+    """One implementation of an operation. Without a `default`, its first values or its first config are it."""
 
     name: str
-    params: Mapping[str, Sequence[Scalar]] = field(default_factory=dict)
-    default: Mapping[str, Scalar] = field(default_factory=dict)
+    params: Mapping[str, Sequence[Value]] = field(default_factory=dict)
+    configs: Sequence[Mapping[str, Value]] | None = None  # in place of `params`, which then holds the values in them
+    default: Mapping[str, Value] = field(default_factory=dict)
     applies: Callable[..., object] | None = None  # (g)
     valid: Callable[..., object] | None = None  # (g, c)
     workspace: Callable[..., object] | None = None  # (g, c)
@@ -73,6 +72,8 @@ class Solver:
         if not isinstance(self.params or {}, Mapping) or not isinstance(self.default or {}, Mapping):
             raise self.error("params and default must be dicts, as in params={'tile': [8, 16]}, default={'tile': 8}.")
         self.params = {name: self._values_of(name, values) for name, values in (self.params or {}).items()}
+        if self.configs is not None:
+            self._read_configs(self.configs)
         self.default_given = bool(self.default)
         self.default = self._whole_default(self.default or {})
 
@@ -134,30 +135,49 @@ class Solver:
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise self.error(f"{name} must be a function, not {getattr(self, name)!r}.")
 
-    def _values_of(self, name: str, values: object) -> tuple[Scalar, ...]:
+    def _values_of(self, name: str, values: object) -> tuple[Value, ...]:
         if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name):
             raise self.error(f"parameter name {name!r} must be made of letters, digits and underscores.")
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
             raise self.error(f"parameter {name} must be a list of values, as in [{values!r}].")
         try:
-            plain = [as_scalar(value) for value in values]
+            plain = [as_value(value) for value in values]
             if isinstance(values, set | frozenset):
-                plain.sort(key=lambda value: (isinstance(value, str), value))
+                plain.sort(key=value_order)
         except ValueError as error:
             raise self.error(f"parameter {name}: {error}") from None
         if not plain:
             raise self.error(f"parameter {name} has no values. List at least one.")
         return tuple({repr(value): value for value in plain}.values())
 
-    def _whole_default(self, given: Mapping[str, Scalar]) -> dict[str, Scalar]:
+    def _read_configs(self, given: object) -> None:
+        listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else []
+        if not listed or not all(isinstance(config, Mapping) for config in listed):
+            wrong = next((config for config in listed if not isinstance(config, Mapping)), given)
+            raise self.error(f"configs must be a list of dicts, as in [{{'tile': 8}}, {{'tile': 16}}], not {wrong!r}.")
+        names = dict.fromkeys(name for config in listed for name in config)
+        params = {name: self._values_of(name, [one[name] for one in listed if name in one]) for name in names}
+        if self.params and self.params != params:  # `dataclasses.replace` passes both
+            raise self.error("it has both params and configs. Put every parameter in the configs, and remove params.")
+        plain = ({name: as_value(config[name]) for name in names if name in config} for config in listed)
+        self.params, self.configs = params, tuple({repr(config): config for config in plain}.values())
+
+    def _whole_default(self, given: Mapping[str, Value]) -> dict[str, Value]:
+        given = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
         for name, value in given.items():
             if name not in self.params:
                 raise self.error(f"the default sets {name!r}, which is no parameter. {suggest(str(name), self.params)}")
             if value not in self.params[name]:
                 raise self.error(
                     f"the default {name}={value!r} is outside the space. "
-                    f"Add it to params, or choose from {list(self.params[name][:20])}."
+                    f"Add it to {'configs' if self.configs else 'params'}, "
+                    f"or choose from {list(self.params[name][:20])}."
                 )
+        if self.configs:
+            fitting = [config for config in self.configs if given.items() <= config.items()]
+            if not fitting:
+                raise self.error(f"the default {as_text(given)} is in none of the configs. Add it, or choose one.")
+            return dict(next((config for config in fitting if given and config == given), fitting[0]))
         return {name: values[values.index(given.get(name, values[0]))] for name, values in self.params.items()}
 
 
@@ -170,7 +190,7 @@ class CompiledSolver(Solver):
     source: str | os.PathLike[str]
     entry: str | Sequence[str]
     flags: Sequence[str] = ()
-    defines: Callable[[Values], Mapping[str, Scalar]] | None = None
+    defines: Callable[[Values], Mapping[str, Value]] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -184,18 +204,28 @@ class CompiledSolver(Solver):
             raise self.error("entry must name the kernel's function.")
         for name, values in self.params.items():
             for value in values:
-                self.macro(name, value)
+                if clashes := [other for other, _ in self.macros({name: value})[1:] if other in self.params]:
+                    raise self.error(f"{clashes[0]} is a parameter, and the macro for an item of {name}. Rename one.")
 
     def runs_on(self, kind: Kind) -> bool:
         return kind == self.kind
 
-    def macro(self, name: str, value: object) -> tuple[str, str]:
+    def macros(self, values: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
+        """Values as macros. None defines none, and a tuple also gives one for each item: NAME_0, NAME_1, ..."""
+        macros = []
+        for name in values:
+            if (value := values[name]) is not None:
+                macros.append(self._macro(name, value))
+            if isinstance(value, tuple | list):
+                macros += self.macros({f"{name}_{place}": item for place, item in enumerate(value)})
+        return tuple(macros)
+
+    def _macro(self, name: str, value: object) -> tuple[str, str]:
         """A macro's name and text. Strings are pasted as code, so nothing in them may reach past the line."""
         try:
-            scalar = as_scalar(value)
+            text = _macro_text(as_value(value))
         except ValueError as error:
             raise self.error(f"macro {name}: {error}") from None
-        text = str(int(scalar) if isinstance(scalar, bool) else scalar)
         if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name) or _ESCAPES_A_MACRO.search(text):
             raise self.error(
                 f"{name!r}={value!r} cannot be a macro. Use a C identifier, and a value of one line "
@@ -292,13 +322,13 @@ def defines_of(solver: Solver, function: Callable[[Values], object] | None, g: V
     return defines
 
 
-def as_scalar(value: Any) -> Scalar:
-    """A plain Python value, also for a NumPy one or an enum's member: configs must come back from JSON unchanged."""
-    value = value.value if isinstance(value, enum.Enum) and isinstance(value, int | str) else value
-    plain = value.item() if hasattr(value, "dtype") and getattr(value, "ndim", None) == 0 else value
-    if not isinstance(plain, int | float | str) or (isinstance(plain, float) and not math.isfinite(plain)):
-        raise ValueError(f"{value!r} is not an integer, a finite float, a boolean or a string.")
-    return plain
+def _macro_text(value: Value) -> str:
+    """A value as code. A tuple is its items and commas, to put in braces or among a template's arguments."""
+    if value is None:
+        raise ValueError("None inside a tuple has no text in C.")
+    if isinstance(value, tuple):
+        return ",".join(f"{{{_macro_text(one)}}}" if isinstance(one, tuple) else _macro_text(one) for one in value)
+    return str(int(value) if isinstance(value, bool) else value)
 
 
 def _conditions(answer: Any) -> list[object]:

@@ -1,5 +1,6 @@
 """A solver's configs, numbered so that a space of any size needs no list."""
 
+import enum
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,26 +8,41 @@ from functools import lru_cache
 from typing import Any, cast
 
 from warptune.tasks.core.devices import Device
-from warptune.tasks.core.values import Scalar, Values, as_key, from_key
+from warptune.tasks.core.values import Value, Values, as_key, from_key
 from warptune.tasks.spec.solvers import Solver
 
 _REMEMBERED = 1 << 16
 
 
+class Absent(enum.Enum):
+    """Stands among a parameter's values for the listed configs that lack it."""
+
+    ABSENT = "absent"
+
+
 class Space:
     """The product of the parameters' values. The last parameter changes fastest."""
 
-    def __init__(self, params: Mapping[str, Sequence[Scalar]]) -> None:
+    def __init__(self, params: Mapping[str, Sequence[Any]]) -> None:
         self.params = {name: tuple(values) for name, values in params.items()}
         self.size = math.prod(len(values) for values in self.params.values())
+        self.count = self.size  # of its configs. Their indices are below `size`
         # By repr, since 1, 1.0 and True are equal but are different macros.
         self._positions = {name: {repr(v): n for n, v in enumerate(values)} for name, values in self.params.items()}
         self.values = lru_cache(_REMEMBERED)(lambda index: Values(self.config(index)))
         self.key = lru_cache(_REMEMBERED)(lambda index: as_key(self.config(index)))
         self.index_of_key = lru_cache(_REMEMBERED)(lambda key: self.index(from_key(key)))
 
-    def config(self, index: int) -> dict[str, Scalar]:
-        return {name: values[n] for (name, values), n in zip(self.params.items(), self.positions(index), strict=True)}
+    def __contains__(self, index: int) -> bool:
+        return 0 <= index < self.size
+
+    def indices(self) -> Iterator[int]:
+        """Every index, in the spec's order."""
+        return iter(range(self.size))
+
+    def config(self, index: int) -> dict[str, Value]:
+        chosen = zip(self.params.items(), self.positions(index), strict=True)
+        return {name: values[n] for (name, values), n in chosen if values[n] is not Absent.ABSENT}
 
     def positions(self, index: int) -> list[int]:
         """Where each of a config's values is in its parameter's list."""
@@ -36,17 +52,17 @@ class Space:
             positions.append(position)
         return positions[::-1]
 
-    def index(self, config: Mapping[str, Scalar]) -> int | None:
+    def index(self, config: Mapping[str, Value]) -> int | None:
         """A config's index, or None if it is not in this space."""
-        if config.keys() != self.params.keys():
+        if not config.keys() <= self.params.keys():
             return None
         index = 0
         for name, positions in self._positions.items():
-            position = positions.get(repr(config[name]))
+            position = positions.get(repr(config.get(name, Absent.ABSENT)))
             if position is None:
                 return None
             index = index * len(positions) + position
-        return index
+        return index if index in self else None
 
     def shuffled(self, seed: str) -> Iterator[int]:
         """Every index once, in a seeded order, with memory only for those drawn so far."""
@@ -58,8 +74,37 @@ class Space:
             moved[drawn] = moved.pop(start, start)
 
 
+class Listed(Space):
+    """Some members of a product. They keep its numbering, so that a search can tell which of them are neighbours."""
+
+    def __init__(self, params: Mapping[str, Sequence[Any]], members: Sequence[int]) -> None:
+        super().__init__(params)
+        self.members, self.count = members, len(members)
+        self._members = frozenset(members)
+
+    @classmethod
+    def of(cls, params: Mapping[str, Sequence[Value]], configs: Sequence[Mapping[str, Value]]) -> "Listed":
+        """The space of `configs`, which may lack each other's keys. `params` has all of their values."""
+        lacking = {name for config in configs for name in params if name not in config}
+        product = Space({name: [*values, *[Absent.ABSENT] * (name in lacking)] for name, values in params.items()})
+        return cls(product.params, [index for config in configs if (index := product.index(config)) is not None])
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._members
+
+    def indices(self) -> Iterator[int]:
+        return iter(self.members)
+
+    def shuffled(self, seed: str) -> Iterator[int]:
+        return map(self.members.__getitem__, Space({"place": range(self.count)}).shuffled(seed))
+
+
+def space_of(solver: Solver) -> Space:
+    return Listed.of(solver.params, solver.configs) if solver.configs else Space(solver.params)
+
+
 class Constraint:
-    """A solver's `valid`. Answers that did not depend on the geometry are remembered for all geometries."""
+    """A solver's space and `valid`. Answers that did not depend on the geometry are remembered for all geometries."""
 
     def __init__(self, solver: Solver, space: Space, device: Device) -> None:
         self._solver, self._space, self._device = solver, space, device
@@ -67,6 +112,8 @@ class Constraint:
         self.for_any_geometry = lru_cache(_REMEMBERED)(self._for_any_geometry)
 
     def allows(self, g: Values, index: int) -> bool:
+        if index not in self._space:
+            return False
         if self._solver.valid is None:
             return True
         if not self.reads_geometry:

@@ -21,7 +21,7 @@ from warptune.orchestrator.model.results import Rates, Unsolved
 from warptune.orchestrator.planning.workload import make_workload
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.selection import current_operations
-from warptune.storage.shapes.ranges import parse_assignments
+from warptune.storage.shapes.configs import parse_config
 from warptune.tasks.core.errors import OptionError, StorageError
 from warptune.tasks.core.records import RunState, Status
 from warptune.tasks.core.values import as_key
@@ -98,7 +98,7 @@ def run_one(
     as_json: bool,
 ) -> Exit:
     output = Output(as_json)
-    given = {} if config == DEFAULT_CONFIG else parse_assignments(config, "--config")
+    given = {} if config == DEFAULT_CONFIG else parse_config(config)
     options = replace(Options.parse(keywords), solvers=(solver,) if solver else ())
     workload, _ = make_workload(named(load_spec(spec), operation), [shape] if shape else [])
     trial = choose(workload, given, options, lambda note: warn(f"note: {note}"))

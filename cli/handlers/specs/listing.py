@@ -11,12 +11,13 @@ from warptune.storage.shapes import Overrides, ShapeList, best_fits, read_shapes
 from warptune.tasks import builtins
 from warptune.tasks.core.errors import OptionError, ShapesError
 from warptune.tasks.core.fields import Field
-from warptune.tasks.core.values import Scalar, as_text, value_text
+from warptune.tasks.core.values import Value, as_text, value_text
 from warptune.tasks.spec.loading import load_spec, named
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Solver
-from warptune.tasks.spec.space import Space
+from warptune.tasks.spec.space import space_of
 
+_MOST_CONFIGS = 50
 _MOST_VALUES = 16
 
 
@@ -44,7 +45,7 @@ def _lines(operation: Operation, width: int, *, in_detail: bool) -> Iterator[str
     yield from wrap(f"fields: {fields or 'none'}; {count(len(operation.shapes), 'default shape')}", width)
     rows = [
         Row(
-            [solver.name, type(solver).__name__, ", ".join(_devices(solver)), f"{Space(solver.params).size:,}"],
+            [solver.name, type(solver).__name__, ", ".join(_devices(solver)), f"{space_of(solver).count:,}"],
             list(_parameters(solver)) if in_detail else (),
         )
         for solver in operation.solvers
@@ -61,11 +62,17 @@ def _field(name: str, field: Field, in_detail: bool) -> str:
 
 
 def _parameters(solver: Solver) -> Iterator[str]:
+    if solver.configs:
+        others = [as_text(config) or "no parameters" for config in solver.configs if config != solver.default]
+        yield f"{as_text(solver.default) or 'no parameters'} (the default)"
+        yield from others[:_MOST_CONFIGS]
+        yield from [f"... and {len(others) - _MOST_CONFIGS:,} more, which --json gives"] * (len(others) > _MOST_CONFIGS)
+        return
     for name, values in solver.params.items():
         yield f"{as_text({name: solver.default[name]})} of {_listed(values)}"
 
 
-def _listed(values: Iterable[Scalar]) -> str:
+def _listed(values: Iterable[Value]) -> str:
     texts = [value_text(value) for value in values]
     return " | ".join(texts if len(texts) <= _MOST_VALUES else [*texts[: _MOST_VALUES - 1], "...", texts[-1]])
 
@@ -86,8 +93,9 @@ def _document(spec: str, operation: Operation) -> dict[str, Any]:
                 "kind": type(solver).__name__,
                 "devices": _devices(solver),
                 "params": solver.params,
+                **({"configs": solver.configs} if solver.configs else {}),
                 "default": solver.default,
-                "space": Space(solver.params).size,
+                "space": space_of(solver).count,
             }
             for solver in operation.solvers
         ],

@@ -22,29 +22,28 @@ class ConfigEncoder:
     Products of two parameters are features too: what counts is often a block's or a tile's size, whatever its shape.
     """
 
-    def __init__(self, lists: Sequence[Sequence[Scalar]]) -> None:
-        self._tables: list[Floats] = []
-        self._odd: list[Floats] = []
+    def __init__(self, lists: Sequence[Sequence[object]]) -> None:
+        self._tables: list[tuple[int, Floats]] = []  # each with its parameter's place
+        self._odd: list[tuple[int, Floats]] = []
         factors: list[tuple[int, Floats]] = []
-        for place, values in enumerate(lists):
+        for place, values in ((place, part) for place, listed in enumerate(lists) for part in _parts(listed)):
             numbers = _numbers(values)
             if numbers is None:
-                self._tables.append(_labels(values))
-                self._odd.append(np.zeros(len(values)))
+                self._tables.append((place, _labels(values)))
             else:
                 ranks = np.unique(numbers, return_inverse=True)[1].astype(np.float64)
                 odd = _is_odd(numbers)
-                self._tables.append(_varying([ranks, odd]))
-                self._odd.append(odd - odd.min())
+                self._tables.append((place, _varying([ranks, odd])))
+                self._odd.append((place, odd - odd.min()))
                 if ranks.max() > 1 and numbers.min() > 0:
                     factors.append((place, np.log(numbers) - np.log(numbers.min())))
         widest = sorted(factors, key=lambda factor: -factor[1].max())[:_MOST_FACTORS]
         self._products = list(combinations(widest, 2))
-        self.width = sum(table.shape[1] for table in self._tables) + len(self._products)
+        self.width = sum(table.shape[1] for _, table in self._tables) + len(self._products)
 
     def features(self, positions: Ints) -> Floats:
         """A row of features for each config, each from 0 to about 1."""
-        columns = [table[positions[:, n]] for n, table in enumerate(self._tables)]
+        columns = [table[positions[:, n]] for n, table in self._tables]
         for (one, logs), (other, other_logs) in self._products:
             product = logs[positions[:, [one]]] + other_logs[positions[:, [other]]]
             columns.append(product * _PRODUCT_RANGE / (logs.max() + other_logs.max()))
@@ -52,7 +51,7 @@ class ConfigEncoder:
 
     def oddness(self, positions: Ints) -> Floats:
         """How many of each config's values could have been a power of two, and are not."""
-        return sum((odd[positions[:, n]] for n, odd in enumerate(self._odd)), np.zeros(len(positions)))
+        return sum((odd[positions[:, n]] for n, odd in self._odd), np.zeros(len(positions)))
 
 
 def identities(positions: Ints) -> Ints:
@@ -73,8 +72,20 @@ def geometry_features(geometries: Sequence[Mapping[str, Scalar]], origins: Seque
     return np.hstack(columns)
 
 
-def _numbers(values: Sequence[Scalar]) -> Floats | None:
-    if any(isinstance(value, str) for value in values):
+def _parts(values: Sequence[object]) -> list[Sequence[object]]:
+    """A parameter's values as lists of scalars: one for each item of a tuple, and one for whether it is a number."""
+    if width := max((len(value) for value in values if isinstance(value, tuple)), default=0):
+        rows = [(*(value if isinstance(value, tuple) else [value]), *[None] * width) for value in values]
+        return [part for item in range(width) for part in _parts([row[item] for row in rows])]
+    numbers = [value for value in values if isinstance(value, int | float)]
+    if 1 < len(numbers) < len(values) and not any(isinstance(value, str) for value in values):
+        kinds = ["" if isinstance(value, int | float) else repr(value) for value in values]
+        return [kinds, [min(numbers) if kind else value for kind, value in zip(kinds, values, strict=True)]]
+    return [values]
+
+
+def _numbers(values: Sequence[object]) -> Floats | None:
+    if not all(isinstance(value, int | float) for value in values):
         return None
     return np.nan_to_num(np.array(values, dtype=np.float64))
 
@@ -84,7 +95,7 @@ def _is_odd(numbers: Floats) -> Floats:
     return np.asarray((np.frexp(numbers)[0] > 0.5) & (numbers % 1 == 0).all(), dtype=np.float64)
 
 
-def _labels(values: Sequence[Scalar]) -> Floats:
+def _labels(values: Sequence[object]) -> Floats:
     """A column for each label, or, for very many, for each bit of its number."""
     codes = np.unique([repr(value) for value in values], return_inverse=True)[1]
     count = int(codes.max(initial=0)) + 1

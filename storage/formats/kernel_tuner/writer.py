@@ -14,7 +14,7 @@ from warptune.storage.queries.selection import current_operations
 from warptune.tasks.core.devices import is_gpu, parse_device
 from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.records import Objective, OperationRecord, Status, Trial
-from warptune.tasks.core.values import as_text, from_key
+from warptune.tasks.core.values import as_text, from_key, value_order
 
 Entries = dict[str, dict[str, Any]]
 
@@ -102,7 +102,12 @@ def _as_ours(record: OperationRecord, trials: list[Trial]) -> tuple[dict[str, An
     configs = [from_key(trial.config) for trial in trials]
     names = list(record.parameters.get(solver) or (record.default_config if solver == record.default_solver else ()))
     names = names if set(names) == set(configs[0]) else list(configs[0])
-    pairs = sorted(zip(configs, trials, strict=True), key=lambda pair: [_order(pair[0][name]) for name in names])
+    if any(config.keys() != configs[0].keys() for config in configs):
+        raise StorageError(
+            f"the configs of {solver!r} lack each other's parameters, which a Kernel Tuner cache cannot hold. "
+            "Give every config every parameter, or use another format."
+        )
+    pairs = sorted(zip(configs, trials, strict=True), key=lambda pair: [value_order(pair[0][name]) for name in names])
     entries = {_key(config, names): {name: config[name] for name in names} | _outcome(trial) for config, trial in pairs}
     sizes = [geometry[name] for name, field in record.fields.items() if field.type is int and field.default is None]
     header = {
@@ -112,7 +117,8 @@ def _as_ours(record: OperationRecord, trials: list[Trial]) -> tuple[dict[str, An
         "problem_size": sizes[0] if len(sizes) == 1 else sizes,
         "tune_params_keys": names,
         "tune_params": {
-            name: sorted(values, key=_order) for name, values in _lists({name: [] for name in names}, entries).items()
+            name: sorted(values, key=value_order)
+            for name, values in _lists({name: [] for name in names}, entries).items()
         },
         "objective": ["time"],
     }
@@ -125,10 +131,6 @@ def _outcome(trial: Trial) -> dict[str, Any]:
         return {"time": trial.time_us / 1000, "times": [sample / 1000 for sample in trial.samples_us], **overheads}
     failure = "CompilationFailedConfig" if trial.status == Status.COMPILE_ERROR else "RuntimeFailedConfig"
     return {"__error__": failure, **overheads}
-
-
-def _order(value: Any) -> tuple[bool, Any]:
-    return isinstance(value, str), value
 
 
 def _key(values: Mapping[str, Any], names: list[str]) -> str:

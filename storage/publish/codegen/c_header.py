@@ -2,13 +2,14 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.resources import files
+from typing import Any, NamedTuple
 
 from warptune.storage.lookup.rules import Rule, TreeNode
 from warptune.storage.publish.codegen import model
 from warptune.tasks.core.errors import OptionError
-from warptune.tasks.core.values import Scalar, as_key, digest
+from warptune.tasks.core.values import Scalar, Value, as_key, digest, value_text
 
 _TYPES = {int: "int64_t ", float: "double ", bool: "int ", str: "const char *"}
 
@@ -103,18 +104,16 @@ class _Writer:
         for _, config in self._table.configs:
             for name, value in config.items():
                 values[name].append(value)
-        kinds = {name: _common_type(values[name]) for name in sorted(values)}
+        words = model.identifiers(sorted(values))
+        members = [member for name, word in words.items() for member in _members(name, word, values[name])]
         yield "typedef struct {"
         yield "  const char *solver;"
         yield "  const char *json; /* the whole config. Below, another solver's parameter is 0 or NULL */"
-        yield from (
-            f"  {_TYPES[kinds[name]]}p_{word}; /* {model.remark(name)} */"
-            for name, word in model.identifiers(kinds).items()
-        )
+        yield from (f"  {member.declaration}" for member in members)
         yield f"}} {self._op}_config;\n"
         yield f"static const {self._op}_config {self._op}_configs[] = {{"
         for number, (solver, config) in enumerate(self._table.configs):
-            own = (_literal(kind(config[name])) if name in config else "0" for name, kind in kinds.items())
+            own = (member.literal(config.get(member.parameter)) for member in members)
             yield f"  {{{', '.join([_literal(solver), _literal(as_key(config)), *own])}}}, /* {number} */"
         yield "};"
 
@@ -212,7 +211,34 @@ class _Writer:
         return f"!strcmp({ours}, {theirs})" if isinstance(value, str) else f"{ours} == {theirs}"
 
 
-def _common_type(values: Sequence[Scalar]) -> type:
+class _Member(NamedTuple):
+    """A member of the struct of configs."""
+
+    parameter: str
+    declaration: str
+    literal: Callable[[Any], str]  # of the parameter's value, or of None for a config that lacks it
+
+
+def _members(name: str, word: str, values: Sequence[Value]) -> Iterator[_Member]:
+    """A parameter's member, which is an array for flat tuples of one length. If it may be None, a flag follows."""
+    given = [value for value in values if value is not None]
+    rows = [one for one in given if isinstance(one, tuple) and all(isinstance(item, Scalar) for item in one)]
+    length = len(rows[0]) if len(rows) == len(given) and len(set(map(len, rows))) == 1 else 0
+    kind = _common_type([item for row in rows for item in row] if length else given)
+
+    def scalar(value: Value) -> str:
+        return "0" if value is None else _literal(value_text(value) if isinstance(value, tuple) else kind(value))
+
+    def array(value: Sequence[Value] | None) -> str:
+        return f"{{{', '.join(map(scalar, value or [None] * length))}}}"
+
+    declared = f"{_TYPES[kind]}p_{word}{f'[{length}]' if length else ''}"
+    yield _Member(name, f"{declared}; /* {model.remark(name)} */", array if length else scalar)
+    if None in values:
+        yield _Member(name, f"int has_{word}; /* 0 for None */", lambda value: str(int(value is not None)))
+
+
+def _common_type(values: Sequence[Value]) -> type:
     """The C type that holds all of a parameter's values: text, where no number does."""
     if all(isinstance(value, int) and abs(value) < 2**63 for value in values):
         return int

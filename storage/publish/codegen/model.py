@@ -11,7 +11,7 @@ from warptune.tasks.core.devices import is_gpu
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.records import Entry, OperationRecord
-from warptune.tasks.core.values import Scalar, as_key, as_text
+from warptune.tasks.core.values import Scalar, Value, as_key, as_text
 
 MARK = "Written by `warptune publish`. Publish again instead of editing it."
 
@@ -21,7 +21,7 @@ class OperationTable(NamedTuple):
 
     name: str
     fields: Mapping[str, Field]
-    configs: list[tuple[str, dict[str, Scalar]]]  # each with its solver
+    configs: list[tuple[str, dict[str, Value]]]  # each with its solver
     defaults: dict[str, int]  # by device, sorted
     gpu_default: int  # for devices that are not listed
     cpu_default: int
@@ -68,7 +68,7 @@ def title(rule: Rule) -> str:
     return remark(f"By {METHODS[rule.method]}: {rule.operation} on {rule.device}{where}")
 
 
-def describe(solver: str, config: Mapping[str, Scalar]) -> str:
+def describe(solver: str, config: Mapping[str, Value]) -> str:
     return remark(f"{solver} {as_text(config)}".strip())
 
 
@@ -107,9 +107,9 @@ def _table(records: list[OperationRecord], entries: list[Entry], rules: list[Rul
             "geometry for each operation. Choose a device with --device, or tune both with one spec."
         )
     numbers: dict[tuple[str, str], int] = {}
-    configs: list[tuple[str, dict[str, Scalar]]] = []
+    configs: list[tuple[str, dict[str, Value]]] = []
 
-    def number(solver: str, config: Mapping[str, Scalar]) -> int:
+    def number(solver: str, config: Mapping[str, Value]) -> int:
         if (key := (solver, as_key(config))) not in numbers:
             numbers[key] = len(configs)
             configs.append((solver, dict(sorted(config.items()))))
