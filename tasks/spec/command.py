@@ -86,5 +86,5 @@ class Command(Solver):
 
 def _word(given: object) -> str:
     if isinstance(given, tuple | list | None):
-        raise ValueError(f"{given!r} cannot be one argument. Leave out None, and spread a tuple, as in [*c.tile].")
+        raise ValueError(f"{given!r} is not one argument. Leave out None, and spread a tuple, as in [*c.tile].")
     return os.fsdecode(given) if isinstance(given, os.PathLike) else str(as_value(given))

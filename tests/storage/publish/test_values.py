@@ -48,7 +48,7 @@ def test_entries_predictions_and_defaults_keep_their_values(folder):
     assert table.select("op", n=90).match == "predicted"
     for n in (90, 100, 200, 300, 310):
         assert table.select("op", n=n).config == select("op", n=n).config in CONFIGS
-    assert wt.load(folder / "tuned.json", device="other").select("op", n=1).config == CONFIGS[0]
+    assert wt.load(folder / "tuned.json", device="cpu").select("op", n=1).config == CONFIGS[0]
 
 
 def test_a_c_program_reads_tuples_as_arrays_and_tells_none_from_zero(folder):
