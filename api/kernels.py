@@ -13,7 +13,7 @@ from warptune.tasks.builder.signature import require_fit
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.devices import Device
-from warptune.tasks.core.errors import OptionError, suggest
+from warptune.tasks.core.errors import OptionError, SpecError, suggest
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.core.values import Value, Values, as_text
 from warptune.tasks.runner.workspace import UNTYPED
@@ -108,7 +108,10 @@ def bind(
     binding: Binding = device.platform.binding
     passed = parameters if workspace is None else (*parameters, _WORKSPACE)
     if isinstance(solver, Python):
-        run = _python_function(solver.call_on(device.kind), g, c, [parameter.name for parameter in passed])
+        built = solver.with_built({}, partial(solver.ask, "build", device, g, c))
+        run = _python_function(
+            partial(solver.call_on(device.kind), **built), g, c, [parameter.name for parameter in passed]
+        )
     else:
         run = _compiled_function(build or make_build(operation, solver, device), index, g, passed)
     if workspace is not None:
@@ -154,6 +157,8 @@ def _with_workspace(run: Callable[..., object], allocate: Callable[[], Any]) -> 
 
 def _compiled_function(build: Build, index: int, g: Values, parameters: Sequence[Parameter]) -> Callable[..., object]:
     job = build.compile_job(build.defines(g), index)
+    if job.fault:
+        raise SpecError(job.fault)
     binary = _binary(build, index, job, parameters)
     constants = build.solver.constants if isinstance(build.solver, Cuda) else {}
     binding: Binding = build.device.platform.binding
@@ -167,7 +172,7 @@ def _binary(build: Build, index: int, job: CompileJob, parameters: Sequence[Para
         if compiled is None:
             if not job.is_triton:
                 _require_fit(build, job, parameters)
-            is_apart = not job.is_triton and compiler_for(job.kind).changes_folder
+            is_apart = not job.is_triton and compiler_for(job.kind, job.compiler).changes_folder
             compiled = compile_apart(job) if is_apart else compile_once(job)
             if compiled.repeatable:
                 cache.put(job.key(), compiled)

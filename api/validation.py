@@ -61,7 +61,7 @@ class CurrentSpec:
         self.operation, self.fields = operation, operation.fields
         self._solvers = {solver.name: solver for solver in operation.solvers}
         self._spaces = {solver.name: space_of(solver) for solver in operation.solvers}
-        self._builds: dict[tuple[str, Kind], Build | None] = {}
+        self._builds: dict[tuple[str, Kind, str], Build | None] = {}
         self._doubts: dict[str, str] = {}  # by solver: why its build is unknown
 
     def runs_on(self, device: str) -> bool:
@@ -71,7 +71,7 @@ class CurrentSpec:
         solver, g = self._solvers.get(choice.solver), Values(geometry)
         if solver is None or not solver.runs_on(parse_device(device).kind):
             return f"is stale, since the spec has no solver {choice.solver!r} for this kind of device"
-        if choice.build and (build := self._build(solver, parse_device(device).kind)) and build.id != choice.build:
+        if choice.build and (build := self._build(solver, parse_device(device))) and build.id != choice.build:
             return f"is stale, since the code, flags or compiler of {solver.name!r} have changed"
         if solver.refusal(parse_device(device), g):
             return f"is inapplicable, since `applies` of {solver.name!r} rejects the geometry"
@@ -96,7 +96,7 @@ class CurrentSpec:
 
     def build_on(self, solver: str, device: Device) -> Build | None:
         """The source against which answers are checked, whatever has since happened to its files."""
-        if build := copy.copy(self._build(self._solvers[solver], device.kind)):
+        if build := copy.copy(self._build(self._solvers[solver], device)):
             build.device = device
         return build
 
@@ -126,11 +126,11 @@ class CurrentSpec:
         except StorageError:
             return "is damaged"
 
-    def _build(self, solver: Solver, kind: Kind) -> Build | None:
-        """A solver's build for a kind of device, or None on a machine that lacks its compiler or source."""
-        if (solver.name, kind) not in self._builds:
+    def _build(self, solver: Solver, device: Device) -> Build | None:
+        """A solver's build for an architecture, or None on a machine that lacks its compiler or source."""
+        if (key := (solver.name, device.kind, device.arch)) not in self._builds:
             try:
-                self._builds[solver.name, kind] = make_build(self.operation, solver, Device(kind, "", "", 0))
+                self._builds[key] = make_build(self.operation, solver, device)
             except (SetupError, SpecError) as error:
-                self._builds[solver.name, kind], self._doubts[solver.name] = None, str(error)
-        return self._builds[solver.name, kind]
+                self._builds[key], self._doubts[solver.name] = None, str(error)
+        return self._builds[key]

@@ -16,6 +16,7 @@ from warptune.orchestrator.planning.workload import Workload
 from warptune.storage.shapes.configs import value_named
 from warptune.tasks.builder.builds import Build
 from warptune.tasks.builder.compile import compile_once, kernels_in, launch_refusal
+from warptune.tasks.builder.python import PythonBuilder
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.core.errors import OptionError, SetupError, SpecError, suggest
 from warptune.tasks.core.host import scratch_folder
@@ -40,7 +41,9 @@ class DebugTrial:
     options: Options
 
     def compile(self) -> Compiled:
-        return compile_once(self._job()) if self.build.is_compiled else Compiled(b"")
+        operation = self.problem.device_op.operation
+        python = PythonBuilder({operation.name: operation}, _dumps)
+        return compile_once(self._job(), python) if self.build.is_compiled else Compiled(b"")
 
     def measure(self, binary: bytes, note: Callable[[str], None]) -> Outcome:
         """Checks and times the config as a rank would."""
@@ -109,6 +112,13 @@ def choose(workload: Workload, given: Mapping[str, str], options: Options, note:
     device_op.problems[0] = replace(problem, solvers=[device_op.builds.index(build)])  # to check no other solver
     preflight(device_op)
     return DebugTrial(problem, build, config, options)
+
+
+def _dumps(built: object) -> bytes:
+    """Pickles as a compile actor does."""
+    from ray import cloudpickle
+
+    return bytes(cloudpickle.dumps(built))
 
 
 def _outcomes(reports: Sequence[Report]) -> list[Outcome]:

@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import RayError
 from threadpoolctl import threadpool_limits
 
 from warptune.orchestrator.cluster.placement import Placement
 from warptune.orchestrator.cluster.spec_bundle import SpecBundle
 from warptune.tasks.builder.compile import LocalBuilder
+from warptune.tasks.builder.python import PythonBuilder
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.host import pin_process
@@ -52,9 +54,9 @@ class WorkerActor:
         if shares_cores:
             os.nice(_BEHIND_RANKS)
         folder = _enter_node(context)
-        self._builder = LocalBuilder(folder)
         self._trees: dict[int, SourceTree] = {}
         self._operations = context.bundle.open(folder)
+        self._builder = LocalBuilder(folder, PythonBuilder(self._operations, cloudpickle.dumps))
 
     def compile(self, job: CompileJob, tree: int) -> tuple[Compiled, float]:
         """A job's result, and the seconds that it took. Only the first job of each `tree` brings its files."""

@@ -25,7 +25,7 @@ from warptune.tasks.core.records import CacheMode, Objective, OperationRecord
 from warptune.tasks.core.values import as_key, as_text, digest
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.operation import Operation
-from warptune.tasks.spec.solvers import Solver
+from warptune.tasks.spec.solvers import CompiledSolver, Solver
 
 _COUNTED_EXACTLY = 200_000  # calls of `valid` for a progress bar; past that, a sample
 _FEWEST_SAMPLED, _MOST_SAMPLED = 200, 10_000
@@ -133,6 +133,7 @@ class Planner:
             builds={build.name: build.id for build in builds},
             parameters={solver.name: list(solver.params) for solver in solvers},
             conditional=tuple(solver.name for solver in operation.solvers if solver.applies),
+            has_recipes=any(isinstance(one, CompiledSolver) and one.has_recipes for one in operation.solvers),
             listed=tuple(solver.name for solver in operation.solvers if solver.configs),
             default_solver=first.name,
             default_config=dict(first.default),

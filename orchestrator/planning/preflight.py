@@ -14,6 +14,7 @@ from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.builder.compile import LocalBuilder, compiler_for
 from warptune.tasks.builder.signature import require_fit
 from warptune.tasks.core.devices import Kind
+from warptune.tasks.core.errors import SpecError
 from warptune.tasks.programs import mpi
 from warptune.tasks.runner.program_runner import MANIFEST
 from warptune.tasks.runner.workspace import UNTYPED
@@ -60,14 +61,16 @@ def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
         build.launches(problem.g, build.default)
         build.workspace_bytes(problem.g, build.default)
     if isinstance(solver, Python):
-        return _check_call(solver, build.device.kind, parameters)
+        return _check_call(solver, build.device.kind, solver.with_built(parameters, object))
     if isinstance(solver, Command):
         return _check_command(solver, problem, position, dataset)
     if not isinstance(solver, CompiledSolver):
         return  # a Triton kernel's arguments were matched when its problems were planned
     job = build.compile_job(problem.defines[position], build.default)
+    if job.fault and problem.is_valid(Candidate(position, build.default)):
+        raise SpecError(job.fault)
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
-        source = compiler_for(job.kind).preprocess(job, LocalBuilder(Path(folder)).root_of(job.tree))
+        source = compiler_for(job.kind, job.compiler).preprocess(job, LocalBuilder(Path(folder)).root_of(job.tree))
     if source is None:
         macros = (f"#define {name} {text}" for name, text in job.macros)
         source = "\n".join([*macros, *(content.decode(errors="replace") for _, content in job.tree.files), *job.flags])

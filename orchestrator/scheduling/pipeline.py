@@ -182,6 +182,7 @@ class Pipeline:
         build, history = task.build, task.state.plan.history
         assert history is not None
         names = {"solver": build.name, "build": build.id, "config": task.config_key, "toolchain": build.toolchain}
+        names["recipe"] = build.recipe(task.state.problem.g, task.candidate.config)
         self._outbox.append(CopyTrial(history, known.row, names | task.resources._asdict() | {"copied": True}))
         task.state.accept(task.candidate, known)
 
@@ -205,6 +206,7 @@ class Pipeline:
             host=outcome.host,
             toolchain=build.toolchain,
             executable=task.executable,
+            recipe=build.recipe(task.state.problem.g, task.candidate.config),
             copied=copied,
             timeout_s=self._timeout_s if outcome.status == Status.TIMEOUT else None,
             clock_mhz=outcome.clock_mhz,

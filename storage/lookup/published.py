@@ -17,6 +17,7 @@ from warptune.tasks.core.fields import Field, make_geometry
 from warptune.tasks.core.values import Scalar, Value, as_config, grouped
 
 if TYPE_CHECKING:
+    from warptune.storage.lookup.rules import DefaultRecipes
     from warptune.tasks.core.records import Entry, OperationRecord
 
 FORMAT = 1
@@ -50,10 +51,11 @@ def render(
     entries: Iterable[Entry],
     heuristics: Sequence[object] = (),
     rules: Sequence[object] = (),
+    recipes: DefaultRecipes | None = None,
 ) -> bytes:
     """Writes a published file. The same operations and entries give the same bytes, in whatever order."""
     by_name = grouped(sorted(operations, key=lambda record: (record.name, record.device)), lambda record: record.name)
-    described = (f"{_dump(name)}: {_dump(_describe(records))}" for name, records in by_name.items())
+    described = (f"{_dump(name)}: {_dump(_describe(records, recipes or {}))}" for name, records in by_name.items())
     listed = (
         _dump(entry.to_json() | {"config": dict(sorted(entry.config.items()))})
         for entry in sorted(entries, key=entry_order)
@@ -156,7 +158,7 @@ def _lines(items: Iterable[str]) -> str:
     return ",".join(f"\n    {item}" for item in items) + "\n  "
 
 
-def _describe(records: list[OperationRecord]) -> dict[str, Any]:
+def _describe(records: list[OperationRecord], recipes: DefaultRecipes) -> dict[str, Any]:
     """The first device's definition, and each device's own. Fields are repeated only where they differ."""
     devices = {
         record.device: {
@@ -165,9 +167,10 @@ def _describe(records: list[OperationRecord]) -> dict[str, Any]:
             "default_config": dict(sorted(record.default_config.items())),
         }
         | ({"conditional": list(record.conditional)} if record.conditional else {})
+        | ({"default_recipe": recipe} if (recipe := recipes.get((record.name, record.device))) else {})
         for record in records
     }
-    general = dict(devices[records[0].device])
+    general = {name: value for name, value in devices[records[0].device].items() if name != "default_recipe"}
     for definition in devices.values():
         if definition["fields"] == general["fields"]:
             del definition["fields"]
@@ -192,6 +195,7 @@ def _definition(document: object, where: str, general: Definition | None) -> Def
         default_solver=_member(document, "default_solver", str, where),
         default_config=_config(document, "default_config", where),
         conditional=_member(document, "conditional", list, where, []),
+        default_recipe=_member(document, "default_recipe", dict, where, None),
     )
 
 
@@ -244,6 +248,7 @@ def _entry(document: object, where: str, operations: Mapping[str, PublishedOpera
         "default_energy_uj": _number(document, "default_energy_uj", where) or None,
         "error": _number(document, "error", where),
         "marks": _member(document, "marks", dict, where, {}),
+        "recipe": _member(document, "recipe", dict, where, None),
     }
 
 

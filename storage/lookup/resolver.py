@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
-from warptune.storage.lookup.rules import METHODS, Choice, Rule, category, read_rule
+from warptune.storage.lookup.rules import METHODS, Choice, Recipe, Rule, category, read_rule
 from warptune.tasks.core.devices import is_gpu, local_devices, most_alike, parse_device
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
 from warptune.tasks.core.fields import Field, make_geometry
@@ -52,6 +52,7 @@ class Answer(NamedTuple):
     ranking: tuple[Choice, ...] = ()  # if predicted: best first, legal or not, and then the default
     is_legal: bool = True  # false if the spec or the caller refused even the default
     doubt: str = ""  # the end of `why`, if the solver may not apply and nothing checked that
+    recipe: Recipe | None = None  # how to build it, if the file says
 
     @property
     def entry(self) -> "Entry | None":
@@ -63,6 +64,8 @@ class Answer(NamedTuple):
         if self.entry:
             return self.entry.to_json() | {"match": self.match}
         known = {name: getattr(self, name, None) for name in Entry.__dataclass_fields__}
+        if self.recipe is None:
+            del known["recipe"]
         ranking = [{"solver": choice.solver, "config": choice.config} for choice in self.ranking]
         return known | {"confirmed": False, "ties": 0, "match": self.match, "why": self.why, "ranking": ranking}
 
@@ -77,6 +80,7 @@ class Definition(NamedTuple):
     default_solver: str
     default_config: Mapping[str, Value]
     conditional: Sequence[str] = ()  # the solvers that have `applies`
+    default_recipe: Recipe | None = None
 
 
 class PublishedOperation(NamedTuple):
@@ -89,7 +93,8 @@ class PublishedOperation(NamedTuple):
         """The definition for a device. One that is not listed takes that of its kind: a CUDA default fits no CPU."""
         if device in self.devices:
             return self.devices[device]
-        return next((self.devices[other] for other in most_alike(self.devices, [device])), self.general)
+        alike = next((self.devices[other] for other in most_alike(self.devices, [device])), self.general)
+        return alike._replace(default_recipe=None)  # it is for another target
 
 
 class SpecCheck(Protocol):
@@ -259,7 +264,9 @@ class _Lookup:
             choices = self._spec.defaults(self._device, self._geometry, definition and definition.default_solver)
         else:
             assert definition
-            choices = [Choice(definition.default_solver, "", ReadOnly(definition.default_config))]
+            choices = [
+                Choice(definition.default_solver, "", ReadOnly(definition.default_config), definition.default_recipe)
+            ]
         first = None
         for choice in choices:
             if not (fault := self._fault(choice)):
@@ -277,6 +284,7 @@ class _Lookup:
 
     def _answer(self, choice: Choice, match: str, why: str) -> Answer:
         answer = Answer(choice.solver, choice.config, match, why, self._operation, self._device, self._geometry)
+        answer = answer._replace(recipe=choice.recipe) if choice.recipe else answer
         if (
             match != "exact"
             and self._is_unchecked
@@ -308,7 +316,7 @@ def matching_devices(wanted: str | None, known: Collection[str]) -> list[str]:
 def choice_of(row: EntryValues) -> Choice:
     """An entry's solver, build and config. Another tool's result has no build of ours."""
     is_ours = row["checked"] or "bad_reference" in row["marks"]
-    return Choice(row["solver"], row["build"] if is_ours else "", ReadOnly(row["config"]))
+    return Choice(row["solver"], row["build"] if is_ours else "", ReadOnly(row["config"]), row["recipe"])
 
 
 def have_same_types(ours: Mapping[str, Field], theirs: Mapping[str, Field]) -> bool:

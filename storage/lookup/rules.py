@@ -20,6 +20,9 @@ METHODS = {
 # {"field": name, "multiple_of": n} and {"powers": {name: 1 or -1}, "below": the level of their product}
 TreeNode = dict[str, Any]
 
+Recipe = dict[str, Any]  # how to build a config: "compiler", "source", "entries" and "arguments"
+DefaultRecipes = Mapping[tuple[str, str], Recipe | None]  # by operation and device
+
 _LARGEST = 2**40
 
 
@@ -29,6 +32,10 @@ class Choice(NamedTuple):
     solver: str
     build: str
     config: dict[str, Value]
+    recipe: Recipe | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
 
 class Rule(NamedTuple):
@@ -67,7 +74,7 @@ class Rule(NamedTuple):
         unused = ["axes", "points", "costs"] if self.tree else ["tree"]
         unused += [] if self.ranges else ["ranges"]
         document = {name: value for name, value in self._asdict().items() if name not in unused}
-        return document | {"choices": [choice._asdict() for choice in self.choices]}
+        return document | {"choices": [choice.to_json() for choice in self.choices]}
 
 
 def is_categorical(field: Field) -> bool:
@@ -84,7 +91,10 @@ def read_rule(document: Mapping[str, Any], fields: Mapping[str, Field]) -> Rule:
     try:
         rule = Rule(**{name: document[name] for name in Rule._fields if name in document})
         rule = rule._replace(
-            choices=[Choice(one["solver"], one["build"], as_config(one["config"])) for one in document["choices"]]
+            choices=[
+                Choice(one["solver"], one["build"], as_config(one["config"]), one.get("recipe"))
+                for one in document["choices"]
+            ]
         )
         numeric = {name: field.type for name, field in fields.items() if not is_categorical(field)}
         if rule.method in METHODS and all(map(_is_choice, rule.choices)) and _is_sound(rule, numeric):
@@ -101,7 +111,7 @@ def _passes(node: TreeNode, geometry: Mapping[str, Any]) -> bool:
 
 
 def _is_choice(choice: Choice) -> bool:
-    return isinstance(choice.solver, str) and isinstance(choice.build, str)
+    return isinstance(choice.recipe, dict | None) and isinstance(choice.solver, str) and isinstance(choice.build, str)
 
 
 def _is_sound(rule: Rule, numeric: Mapping[str, type]) -> bool:

@@ -11,6 +11,7 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.fileio import MAX_BYTES, reason, replace_file
 from warptune.storage.lookup.published import read_published, render
 from warptune.storage.publish.heuristics.learning import MaxConfigsCost, RuleScore, learn
+from warptune.storage.publish.recipes import Recipes
 from warptune.storage.queries.diff import Change, ChangeKind, Diff, diff
 from warptune.storage.queries.marks import is_impossible, mark_notes, named
 from warptune.storage.queries.selection import Contest, Selection
@@ -57,11 +58,13 @@ def prepare(
     selection = Selection(db)
     offered, held_back = selected(db, selection, path, force)
     learnt = learn(db, selection, offered, max_configs, rule, held_back)
-    entries = learnt.entries
+    recipes = Recipes(db, selection.operations)
+    entries = list(map(recipes.in_entry, learnt.entries))
     if not force:
         require_not_wrong_since(db, entries, path)
-    reports, rules = [report._asdict() for report in learnt.reports], [one.to_json() for one in learnt.rules]
-    data = render(selection.operations.values(), entries, reports, rules)
+    reports = [report._asdict() for report in learnt.reports]
+    rules = [recipes.in_rule(one).to_json() for one in learnt.rules]
+    data = render(selection.operations.values(), entries, reports, rules, recipes.defaults)
     old = read_present(Path(path), force, lambda present: entries if present == data else read_published(path).entries)
     changes = diff(old, entries, selection.fields)
     objections = tuple(change for change in not_held_back(changes, held_back) if _is_objection(change, selection))

@@ -4,16 +4,21 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import json
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 from warptune.tasks.builder.compile import compiler_for
-from warptune.tasks.builder.fingerprint import Fingerprint
+from warptune.tasks.builder.fingerprint import Fingerprint, reads_geometry
 from warptune.tasks.builder.sources import collect_files, collect_sources
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.compilers.jobs import Macros as Macros
 from warptune.tasks.core.devices import Device
+from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.values import Values, as_key, digest, from_key
 from warptune.tasks.programs import archives
 from warptune.tasks.spec.command import Command
@@ -26,6 +31,7 @@ from warptune.tasks.triton.solver import Triton
 
 # Built-in functions that were rewritten and do what they did, so that their results stay current. Another edit ends it.
 _FORMER_DIGESTS = {"537da41ea2d96da9": "36373a3b520d31ef"}  # gemm's library on a CPU
+_GEOMETRY = "whole geometry"  # no macro can have this name
 _DISTRIBUTIONS = {"cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy", "nvidia-cublas", "nvidia-cublas-cu12")}
 
 
@@ -62,6 +68,10 @@ class Build:
     def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
         return ()
 
+    def recipe(self, g: Values, config: int) -> str:
+        """How to build a config without warptune, as `Trial.recipe` holds it."""
+        return ""
+
     def workspace_bytes(self, g: Values, config: int) -> int | None:
         return self.solver.workspace_bytes(self.device, g, self.space.values(config))
 
@@ -84,12 +94,26 @@ class Build:
 
 class _PythonBuild(Build):
     solver: Python
-    is_compiled = False
+
+    def defines(self, g: Values) -> Macros:
+        return (("geometry", as_key(g if reads_geometry(self.solver.build) else {})),) if self.solver.build else ()
+
+    def compile_job(self, defines: Macros, config: int) -> CompileJob:
+        macros = (*defines, ("config", self.space.key(config)), ("device", self.device.id))
+        return self._job(self._builder, self._names, macros=macros, is_python=True)
 
     def _read_solver(self, operation: Operation) -> str:
         call = Fingerprint(self.solver.call_on(self.device.kind))
-        self.toolchain = _library_versions(call.libraries, self.device)
-        return _FORMER_DIGESTS.get(call.digest, call.digest)
+        self.is_compiled = self.is_threaded = self.solver.build is not None
+        if not self.is_compiled:
+            self.toolchain = _library_versions(call.libraries, self.device)
+            return _FORMER_DIGESTS.get(call.digest, call.digest)
+        build = Fingerprint(self.solver.build)
+        self.toolchain = _library_versions(call.libraries | build.libraries, self.device)
+        self._tree, self._names = SourceTree("", ()), (operation.name, self.name)
+        # A pickle may hold bytecode, and the solver's classes, which `call` may be alone in using.
+        self._builder = digest(self.toolchain, sys.version, build.digest, call.digest)
+        return digest(call.digest, build.digest)
 
 
 class _SourceBuild(Build):
@@ -98,11 +122,40 @@ class _SourceBuild(Build):
     solver: CompiledSolver
 
     def defines(self, g: Values) -> Macros:
-        return self.solver.macros(defines_of(self.solver, self.solver.defines, g))
+        macros = self.solver.macros(defines_of(self.solver, self.solver.defines, g))
+        return (*macros, (_GEOMETRY, as_key(g))) if self._flags_read_geometry else macros
 
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
-        macros = (*defines, *self.solver.macros(self.space.config(config)))
-        return self._job(self.toolchain, self.solver.entries, flags=(*self._target_flags, *self._flags), macros=macros)
+        try:
+            job = self._as_written(defines, config)
+            return replace(job, flags=self._sources.relative_flags(self.solver, job.flags))
+        except SpecError as error:
+            return self._job(self.toolchain, self.solver.entries, fault=str(error))
+
+    def recipe(self, g: Values, config: int) -> str:
+        solver = self.solver
+        if not solver.has_recipes:
+            return ""
+        source = os.path.relpath(solver.folder / solver.source, solver.folder)
+        try:
+            job = self._as_written(self.defines(g), config)
+        except SpecError:
+            return ""
+        arguments = self._compiler.arguments(replace(job, tree=SourceTree(source, self._tree.files)))
+        recipe = {"compiler": self.toolchain, "source": source, "entries": solver.entries, "arguments": arguments}
+        return json.dumps(recipe | {"any_geometry": not (solver.defines or self._flags_read_geometry)})
+
+    def _as_written(self, defines: Macros, config: int) -> CompileJob:
+        """A config's job, with the paths in its flags as the spec gives them."""
+        solver, c = self.solver, self.space.values(config)
+        flags = solver.flags_for(self.device, Values(from_key(dict(defines).get(_GEOMETRY, "{}"))), c)
+        return self._job(
+            self.toolchain,
+            solver.entries,
+            compiler=solver.compiler_name,
+            flags=(*self._compiler.target_flags(self.device, flags), *flags),
+            macros=(*(macro for macro in defines if macro[0] != _GEOMETRY), *solver.macros(c)),
+        )
 
     def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
         if not isinstance(self.solver, Cuda):
@@ -114,17 +167,33 @@ class _SourceBuild(Build):
         return digest(f"{self._harness}{binary}{started}{workspace}{self._constants}")
 
     def _read_solver(self, operation: Operation) -> str:
-        solver, compiler = self.solver, compiler_for(self.solver.kind)
-        self._tree, self._flags = collect_sources(solver)
-        self.compiler, self.toolchain = solver.kind, compiler.toolchain()
-        self.is_threaded = compiler.uses_threads(self._tree, self._flags)
+        solver = self.solver
+        compiler = self._compiler = compiler_for(solver.kind, solver.compiler_name)
+        is_tuned, given = callable(solver.flags), self._typical_flags(operation)
+        self._flags_read_geometry = is_tuned and reads_geometry(solver.flags)
+        self._sources = collect_sources(solver, given)
+        self._tree, flags = self._sources.tree, self._sources.relative_flags(solver, given)
+        self.compiler = "/".join(filter(None, [solver.kind, solver.compiler_name]))
+        self.toolchain, self.is_threaded = compiler.toolchain(), compiler.uses_threads(self._tree, flags)
         launch, constants = (solver.launch, solver.constants) if isinstance(solver, Cuda) else (None, {})
         self._constants = sorted(constants.items())
-        code = Fingerprint(solver.defines, launch).digest
-        self._target_flags = compiler.target_flags(self.device, self._flags)
-        if self._target_flags and compiler.tests_features(self._tree):
-            code += repr(self._target_flags)  # for any other source, results from the plain target hold
-        return digest(self._tree.digest, repr((solver.entries, self._flags, self._constants)), code)
+        code = Fingerprint(solver.defines, launch, *[solver.flags] * is_tuned).digest
+        fixed = () if is_tuned else flags
+        if (target_flags := compiler.target_flags(self.device, fixed)) and compiler.tests_features(self._tree):
+            code += repr(target_flags)  # for any other source, results from the plain target hold
+        return digest(self._tree.digest, repr((solver.entries, fixed, self._constants)), code)
+
+    def _typical_flags(self, operation: Operation) -> tuple[str, ...]:
+        """The flags of some config and geometry, which tell where its headers are."""
+        made_up = {
+            name: next(one for one in (field.default, *(field.choices or ()), field.type(1024)) if one is not None)
+            for name, field in operation.fields.items()
+        }
+        for g in (*operation.shapes[:1], made_up):
+            for config in chain([self.default], islice(self.space.shuffled("flags"), 16)):
+                with contextlib.suppress(SpecError):
+                    return self.solver.flags_for(self.device, Values(g), self.space.values(config))
+        return ()  # each job has the fault
 
 
 class _TritonBuild(Build):

@@ -5,10 +5,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, cast
 
+from warptune.tasks.builder.python import PythonBuilder
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.platform import platform_of
@@ -51,6 +52,8 @@ class Compiler:
 
     toolchain: Callable[[], str]  # its name and version, which are part of a build's id
     compile_job: Callable[[CompileJob, Path], Compiled]  # the folder holds `job.tree`
+    arguments: Callable[[CompileJob], list[str]] = lambda job: list(job.flags)  # to build the same without warptune
+    others: Mapping[str, "Compiler"] = field(default_factory=dict)  # that a solver may name in its place
     changes_folder: bool = False  # the process's working folder, while it compiles
     supports: Callable[[str], bool] = lambda arch: True
     preprocess: Callable[[CompileJob, Path], str | None] = lambda job, root: None
@@ -62,17 +65,20 @@ class Compiler:
     launch_refusal: Callable[[Device, Kernels, Sequence[Launch]], str] = lambda device, kernels, launches: ""
 
 
-def compiler_for(kind: Kind) -> Compiler:
-    return cast(Compiler, platform_of(kind).compiler)
+def compiler_for(kind: Kind, name: str = "") -> Compiler:
+    usual = cast(Compiler, platform_of(kind).compiler)
+    return usual.others[name] if name else usual
 
 
 def toolchain_of(compiler: str) -> str:
-    """The toolchain of a kind of device, or of `triton`."""
-    return triton.toolchain() if compiler == "triton" else compiler_for(compiler).toolchain()
+    """The toolchain of a kind of device, of one of its other compilers as `kind/name`, or of `triton`."""
+    return triton.toolchain() if compiler == "triton" else compiler_for(*compiler.split("/")).toolchain()
 
 
 def kernels_in(job: CompileJob, binary: bytes | None) -> Kernels:
-    return {} if binary is None or job.command is not None else compiler_for(job.kind).kernels_in(job, binary)
+    if binary is None or job.command is not None or job.is_python:
+        return {}
+    return compiler_for(job.kind).kernels_in(job, binary)
 
 
 def launch_refusal(device: Device, kernels: Kernels, launches: Sequence[Launch]) -> str:
@@ -83,19 +89,24 @@ def launch_refusal(device: Device, kernels: Kernels, launches: Sequence[Launch])
 class LocalBuilder:
     """Compiles jobs of every kind, under one folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, python: PythonBuilder | None = None) -> None:
+        self._folder, self._python = folder, python
         self._roots: dict[SourceTree, Path] = {}
         self._tritons: dict[tuple[str, ...], triton.TritonCompiler] = {}  # by flags
 
     def compile(self, job: CompileJob) -> Compiled:
+        if job.fault:
+            return Compiled(None, job.fault, repeatable=False)
+        if job.is_python:
+            assert self._python is not None
+            return self._python.compile(job)
         if job.command is not None:
             return archives.build(job, self._folder)
         if job.is_triton:
             if job.flags not in self._tritons:
                 self._tritons[job.flags] = triton.TritonCompiler(self._folder, job.flags)
             return self._tritons[job.flags].compile(job)
-        return compiler_for(job.kind).compile_job(job, self.root_of(job.tree))
+        return compiler_for(job.kind, job.compiler).compile_job(job, self.root_of(job.tree))
 
     def root_of(self, tree: SourceTree) -> Path:
         if tree not in self._roots:
@@ -105,9 +116,9 @@ class LocalBuilder:
         return self._roots[tree]
 
 
-def compile_once(job: CompileJob) -> Compiled:
+def compile_once(job: CompileJob, python: PythonBuilder | None = None) -> Compiled:
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
-        return LocalBuilder(Path(folder)).compile(job)
+        return LocalBuilder(Path(folder), python).compile(job)
 
 
 def compile_apart(job: CompileJob) -> Compiled:

@@ -45,6 +45,16 @@ def is_users_module(name: str | None) -> bool:
     return _is_users_file(name or "", _home(getattr(module, "__file__", None), getattr(module, "__path__", ())))
 
 
+def reads_geometry(function: object) -> bool:
+    """Whether a function of (g, ...) may use `g`. If not, all geometries can share its result."""
+    if not inspect.isfunction(function) or not (code := function.__code__).co_argcount:
+        return True
+    name, steps = code.co_varnames[0], (step for step in dis.get_instructions(code) if "FAST" in step.opname)
+    if name in code.co_cellvars or {"locals", "vars", "eval", "exec"} & set(code.co_names):
+        return True
+    return any(name in (step.argval if isinstance(step.argval, tuple) else [step.argval]) for step in steps)
+
+
 class _UsedPath(NamedTuple):
     """A path, and the paths at or below it that a function may read."""
 

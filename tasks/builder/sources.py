@@ -6,8 +6,10 @@ there when the tree compiles, so a missed header is a compile error and never a 
 
 import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from warptune.tasks.compilers.jobs import SourceTree
 from warptune.tasks.core.errors import SpecError
@@ -24,14 +26,33 @@ _FOLDER_FLAG = re.compile(r"(?:-I|-isystem|-iquote|--include-path)=?(.*)")
 _LINKED_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp", ".cuh", ".s", ".S", ".o", ".a")
 
 
-def collect_sources(solver: CompiledSolver) -> tuple[SourceTree, tuple[str, ...]]:
-    """The solver's tree, and its flags as they read from the tree's root."""
+class Sources(NamedTuple):
+    """A solver's tree, and where it was found."""
+
+    tree: SourceTree
+    root: Path
+
+    def relative_flags(self, solver: CompiledSolver, given: Sequence[str]) -> tuple[str, ...]:
+        """Flags as they read from the tree's root. Any files and folders in them must be the tree's."""
+        folders, flags = _split_flags(solver, given)
+        files = {self.root / name for name, _ in self.tree.files}
+        if folders != [self.root / folder for folder in self.tree.include_folders] or any(
+            isinstance(flag, Path) and flag not in files for flag in flags
+        ):
+            raise solver.error(
+                f"flags must name the same include folders and files for every config and geometry, "
+                f"and gave {shlex.join(given)}. Choose among files with #if."
+            )
+        return tuple(f"./{flag.relative_to(self.root)}" if isinstance(flag, Path) else flag for flag in flags)
+
+
+def collect_sources(solver: CompiledSolver, given_flags: Sequence[str]) -> Sources:
     main = _absolute(solver.folder, solver.source)
     if not os.path.isfile(main):
         raise SpecError(
             f"solver {solver.name!r}: the source file {main} does not exist. Its path is relative to the spec's folder."
         )
-    folders, flags = _split_flags(solver)
+    folders, flags = _split_flags(solver, given_flags)
     named_by_params = " ".join(str(value) for values in solver.params.values() for value in values).encode()
     files: dict[Path, bytes] = {}
     queue = [main, *(flag for flag in flags if isinstance(flag, Path))]
@@ -46,7 +67,7 @@ def collect_sources(solver: CompiledSolver) -> tuple[SourceTree, tuple[str, ...]
         tuple((str(path.relative_to(root)), content) for path, content in files.items()),
         tuple(str(folder.relative_to(root)) for folder in folders),
     )
-    return tree, tuple(f"./{flag.relative_to(root)}" if isinstance(flag, Path) else flag for flag in flags)
+    return Sources(tree, root)
 
 
 def collect_files(solver: Command) -> SourceTree:
@@ -69,11 +90,11 @@ def _files_in(folder: Path) -> Iterator[Path]:
         yield from (path for name in names if not name.startswith(".") and os.path.isfile(path := Path(parent, name)))
 
 
-def _split_flags(solver: CompiledSolver) -> tuple[list[Path], list[str | Path]]:
+def _split_flags(solver: CompiledSolver, given_flags: Sequence[str]) -> tuple[list[Path], list[str | Path]]:
     """The include folders, and the other flags, in which those that name a file to compile or link are paths."""
     folders: list[Path] = []
     flags: list[str | Path] = []
-    given = iter(solver.flags)
+    given = iter(given_flags)
     for flag in given:
         if match := _FOLDER_FLAG.fullmatch(flag):
             folders.append(_absolute(solver.folder, match[1] or next(given, ".")))

@@ -46,6 +46,9 @@ class CompileJob:
     macros: Macros = ()
     is_triton: bool = False
     command: tuple[str, ...] | None = None  # builds an outside program; empty for one that needs no build
+    is_python: bool = False  # `entries` name an operation and its solver, and `macros` are what its `build` gets
+    compiler: str = ""  # one of the platform's `Compiler.others`
+    fault: str = ""  # why the spec could give no job for this config, which is then a compile error
     for_debugging: bool = False  # the whole log, and symbols; the same code. Never cached
 
     def shortened(self, log: str) -> str:
@@ -56,7 +59,7 @@ class CompileJob:
         details = repr((self.entries, self.flags, sorted(self.macros)))
         if self.command is not None:
             details = repr((self.command, [name for name, _ in self.tree.files]))
-        return digest(self.kind, self.target, self.toolchain, self.tree.digest, details, size=16)
+        return digest(self.kind, self.target, self.toolchain, self.tree.digest, details + self.fault, size=16)
 
 
 @dataclass(frozen=True, slots=True)

@@ -107,6 +107,7 @@ class Trial:
     spill_bytes: int | None = None  # a thread's local memory
     shared_bytes: int | None = None  # per block, static and dynamic
     error: float | None = None  # as a contestant's; measured only under --max-error
+    recipe: str = ""  # JSON: how to build it, and whether that holds for `any_geometry`. Empty for most solvers
     run: str = ""
     seq: int = 0
 
@@ -179,6 +180,7 @@ class OperationRecord:
     default_config: Mapping[str, Value]
     parameters: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by solver, in the spec's order
     conditional: tuple[str, ...] = ()  # the solvers that have `applies`, which only the spec can evaluate
+    has_recipes: bool = False  # whether any solver's trials have a `recipe`
     listed: tuple[str, ...] = ()  # the solvers that have `configs`, which may lack some of their parameters
     imported: bool = False  # from another tool's file: it adds solvers, and removes none
 
@@ -264,6 +266,7 @@ class Entry:
     default_energy_uj: float | None = None
     error: float | None = None  # the largest relative one, against the reference
     marks: dict[str, str] = field(default_factory=dict)  # an explanation for each `Mark` that it has
+    recipe: dict[str, Any] | None = None  # how to build it. Only in a published file, and only for some solvers
 
     @property
     def score(self) -> float:
@@ -275,6 +278,8 @@ class Entry:
 
     def to_json(self) -> dict[str, Any]:
         document = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        if self.recipe is None:
+            del document["recipe"]
         interval = self.speedup_interval and list(self.speedup_interval)
         return document | {"geometry": dict(self.geometry), "config": dict(self.config), "speedup_interval": interval}
 

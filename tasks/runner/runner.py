@@ -1,6 +1,7 @@
 """A rank's work: checks and times batches of configs, on whichever back end it was given."""
 
 import math
+import pickle
 import tempfile
 import time
 from collections import defaultdict
@@ -11,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from warptune.tasks.core.errors import SetupError, SpecError
+from warptune.tasks.core.errors import SetupError, SpecError, describe_exception
 from warptune.tasks.core.records import HOST_BOUND, Status
 from warptune.tasks.core.values import Values
 from warptune.tasks.runner import audit
@@ -255,18 +256,19 @@ class Runner:
         arguments = solver.parameters(arena.arguments, workspace)
         if isinstance(solver, Python):
             call = solver.call_on(self._backend.device.kind)
-            return self._backend.bind_python(partial(call, arena.g, Values(job.config), **arguments))
-        module = self._module(job.binary)
+            passed = solver.with_built(arguments, partial(self._module, job.binary, _unpickled))
+            return self._backend.bind_python(partial(call, arena.g, Values(job.config), **passed))
+        module = self._module(job.binary, self._backend.load)
         for symbol, name in solver.constants.items() if isinstance(solver, Cuda) else ():
             self._backend.set_constant(module, symbol, arena.arguments[name])
         entry = solver.entries[0] if isinstance(solver, CompiledSolver) else ""
         return self._backend.bind(module, entry, job.launches, arguments)
 
-    def _module(self, binary: str) -> Any:
+    def _module(self, binary: str, load: Callable[[bytes], object]) -> Any:
         if binary not in self._modules:
             self._watchdog.arm(self._settings.timeout_s, is_timeout=True)  # loading runs a library's constructors
             try:
-                self._modules[binary] = self._backend.load(self._binaries[binary])
+                self._modules[binary] = load(self._binaries[binary])
             finally:
                 self._watchdog.disarm()
             del self._binaries[binary]
@@ -315,6 +317,14 @@ def _check(sampler: AnySampler, arena: Arena, when: str) -> None:
     arena.reset(SECOND_POISON if when else FIRST_POISON)
     sampler.run_once()
     reject(arena.find_fault(), when)
+
+
+def _unpickled(binary: bytes) -> object:
+    """What a Python solver's `build` gave."""
+    try:
+        return pickle.loads(binary)
+    except Exception as error:
+        raise LaunchError(f"the result of build cannot be unpickled: {describe_exception(error)}") from None
 
 
 def _wait_for_threads() -> None:

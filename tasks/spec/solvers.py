@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.errors import SpecError, SpecWarning, call_spec, suggest
@@ -17,7 +17,7 @@ from warptune.tasks.core.platform import Platform, all_kinds, is_kind, platform_
 from warptune.tasks.core.values import Value, Values, as_text, as_value, value_order
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_MAY_TAKE_DEVICE = ("applies", "valid", "workspace", "launch", "grid")
+_MAY_TAKE_DEVICE = ("applies", "valid", "workspace", "launch", "grid", "flags", "build")
 _ESCAPES_A_MACRO = re.compile(r"[\x00-\x1f]|\\\s*$|/\*|//")
 
 
@@ -135,6 +135,13 @@ class Solver:
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise self.error(f"{name} must be a function, not {getattr(self, name)!r}.")
 
+    def _require_signature(self, name: str) -> None:
+        named = {"device": None} if name in self._take_device else {}
+        try:
+            inspect.signature(getattr(self, name)).bind("g", "c", **named)
+        except (TypeError, ValueError) as error:
+            raise self.error(f"{name} must be a function of (g, c): {error}.") from None
+
     def _values_of(self, name: str, values: object) -> tuple[Value, ...]:
         if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name):
             raise self.error(f"parameter name {name!r} must be made of letters, digits and underscores.")
@@ -189,7 +196,7 @@ class CompiledSolver(Solver):
 
     source: str | os.PathLike[str]
     entry: str | Sequence[str]
-    flags: Sequence[str] = ()
+    flags: Sequence[str] | Callable[..., Sequence[str]] = ()  # (g, c)
     defines: Callable[[Values], Mapping[str, Value]] | None = None
 
     def __post_init__(self) -> None:
@@ -199,7 +206,10 @@ class CompiledSolver(Solver):
             raise self.error(f"source must be the path of a file, not {self.source!r}.")
         self.folder = callers_folder()
         self.entries = self._texts("entry", [self.entry] if isinstance(self.entry, str) else self.entry)
-        self.flags = self._texts("flags", shlex.split(self.flags) if isinstance(self.flags, str) else self.flags or ())
+        if callable(self.flags):
+            self._require_signature("flags")
+        else:
+            self.flags = self._read_flags(self.flags)
         if not self.entries:
             raise self.error("entry must name the kernel's function.")
         for name, values in self.params.items():
@@ -209,6 +219,25 @@ class CompiledSolver(Solver):
 
     def runs_on(self, kind: Kind) -> bool:
         return kind == self.kind
+
+    @property
+    def compiler_name(self) -> str:
+        """Which of its platform's compilers builds it. Empty for the usual one."""
+        return ""
+
+    @property
+    def has_recipes(self) -> bool:
+        """Whether its trials record how they were built, since a config's values do not say it."""
+        return callable(self.flags) or bool(self.compiler_name)
+
+    def flags_for(self, device: Device, g: Values, c: Values) -> tuple[str, ...]:
+        return self._read_flags(self.ask("flags", device, g, c) if callable(self.flags) else self.flags)
+
+    def _read_flags(self, given: object) -> tuple[str, ...]:
+        try:
+            return self._texts("flags", shlex.split(given) if isinstance(given, str) else given or ())
+        except ValueError as error:
+            raise self.error(f"flags {given!r} cannot be split into words ({error}). Give a list.") from None
 
     def macros(self, values: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
         """Values as macros. None defines none, and a tuple also gives one for each item: NAME_0, NAME_1, ..."""
@@ -253,15 +282,24 @@ class C(CompiledSolver):
 
 @dataclass(kw_only=True, eq=False)
 class Cuda(CompiledSolver):
-    """One CUDA kernel, or several that run in turn with the same arguments, built by NVRTC."""
+    """One CUDA kernel, or several that run in turn with the same arguments, built by NVRTC or nvcc."""
 
     kind: ClassVar[Kind] = "cuda"
 
     launch: Callable[..., Launch | Sequence[Launch]]  # (g, c)
     constants: Mapping[str, str] = field(default_factory=dict)  # arguments' names, by __constant__ variable
+    compiler: Literal["nvrtc", "nvcc"] = "nvrtc"
+
+    @property
+    def compiler_name(self) -> str:
+        return "" if self.compiler == "nvrtc" else self.compiler
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.compiler not in ("nvrtc", "nvcc"):
+            raise self.error(
+                f'compiler must be "nvrtc" or "nvcc", not {self.compiler!r}. CUDA_HOME chooses among nvccs.'
+            )
         if not callable(self.launch):
             raise self.error("launch must be a function of (g, c) that returns wt.Launch(grid=, block=).")
         if not isinstance(self.constants, Mapping) or not all(
@@ -298,17 +336,28 @@ class Python(Solver):
     call: Callable[..., object]
     gpu_call: Callable[..., object] | None = None  # in place of `call`, on a GPU
     device: Kind | None = None
+    build: Callable[..., object] | None = None  # (g, c). Its result reaches `call` as `built`
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not callable(self.call):
             raise self.error("call must be a function of (g, c, **arguments).")
-        self._require_functions("gpu_call")
+        self._require_functions("gpu_call", "build")
+        if self.build is not None:
+            self._require_signature("build")
         if self.device is not None:
             self._require_kind(self.device)
 
     def runs_on(self, kind: Kind) -> bool:
         return kind == self.device if self.device else platform_of(kind).arrays in ("numpy", "cupy")
+
+    def with_built(self, parameters: Mapping[str, Any], built: Callable[[], object]) -> Mapping[str, Any]:
+        """What `call` gets: `parameters`, and what `build` gave if there is one."""
+        if self.build is None:
+            return parameters
+        if "built" in parameters:
+            raise self.error("call gets the result of build as `built`, which is an argument too. Rename the argument.")
+        return {**parameters, "built": built()}
 
     def call_on(self, kind: Kind) -> Callable[..., object]:
         return self.gpu_call if self.gpu_call and platform_of(kind).arrays == "cupy" else self.call

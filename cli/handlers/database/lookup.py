@@ -1,5 +1,6 @@
 """Runs `lookup`."""
 
+import shlex
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -36,6 +37,9 @@ def _facts(answer: Answer) -> Iterator[tuple[str, str]]:
     yield "geometry", as_text(answer.geometry)
     yield "solver", answer.solver
     yield "config", as_text(answer.config)
+    if answer.recipe:
+        yield "compiler", str(answer.recipe.get("compiler", ""))
+        yield "arguments", shlex.join(map(str, answer.recipe.get("arguments") or ()))
     if answer.entry:
         yield "time", "; ".join([microseconds(answer.entry.time_us), *remarks(answer.entry)])
         yield "vs default", against_default(answer.entry)

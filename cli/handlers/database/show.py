@@ -1,5 +1,6 @@
 """Runs `show`, which prints tables, JSON or CSV."""
 
+import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -87,6 +88,7 @@ def show_trials(query: Query, format: str) -> None:
 
 def _trial_to_json(trial: Trial, operations: Operations) -> dict[str, Any]:
     document = {name: getattr(trial, name) for name in _NAMES}
+    document["recipe"] = json.loads(trial.recipe) if trial.recipe else None
     document.update(geometry=_values(trial.geometry), config=_values(trial.config), stale=_is_stale(trial, operations))
     return document
 

@@ -11,6 +11,7 @@ from warptune.storage.publish.codegen.model import MARK, caution, operation_tabl
 from warptune.storage.publish.codegen.python_module import render_python
 from warptune.storage.publish.gate import Release, all_held_back, present_contents, require_not_wrong_since, selected
 from warptune.storage.publish.heuristics.learning import Learnt, learn
+from warptune.storage.publish.recipes import Recipes
 from warptune.storage.queries.diff import diff
 from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
@@ -44,7 +45,10 @@ def prepare_code(
         raise all_held_back(held_back, path)
     if not force:
         require_not_wrong_since(db, learnt.entries, path)
-    written = operation_tables(map(selection.operations.__getitem__, wanted), learnt.entries, learnt.rules)
+    records = {subject: selection.operations[subject] for subject in wanted}
+    recipes = Recipes(db, records)
+    entries, rules = list(map(recipes.in_entry, learnt.entries)), list(map(recipes.in_rule, learnt.rules))
+    written = operation_tables(records.values(), entries, rules, recipes.defaults)
     return Release(
         path=Path(path),
         data=RENDERERS[format](written).encode(),

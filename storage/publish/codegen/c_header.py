@@ -106,16 +106,34 @@ class _Writer:
                 values[name].append(value)
         words = model.identifiers(sorted(values))
         members = [member for name, word in words.items() for member in _members(name, word, values[name])]
+        recipes = self._table.recipes
+        yield from self._recipes() if recipes else ()
         yield "typedef struct {"
         yield "  const char *solver;"
         yield "  const char *json; /* the whole config. Below, another solver's parameter is 0 or NULL */"
         yield from (f"  {member.declaration}" for member in members)
+        if recipes:
+            yield f"  const {self._op}_recipe *recipe; /* NULL if it is not known for this geometry */"
         yield f"}} {self._op}_config;\n"
         yield f"static const {self._op}_config {self._op}_configs[] = {{"
         for number, (solver, config) in enumerate(self._table.configs):
-            own = (member.literal(config.get(member.parameter)) for member in members)
+            own = [member.literal(config.get(member.parameter)) for member in members]
+            own += [f"&{self._op}_recipe{number}" if number in recipes else "0"] if recipes else []
             yield f"  {{{', '.join([_literal(solver), _literal(as_key(config)), *own])}}}, /* {number} */"
         yield "};"
+
+    def _recipes(self) -> Iterator[str]:
+        op = self._op
+        yield "/* How to build a config, in the spec's folder. Both lists end with NULL. */"
+        yield "typedef struct {\n  const char *compiler, *source;\n  const char *const *entries, *const *arguments;"
+        yield f"}} {op}_recipe;\n"
+        for number, recipe in self._table.recipes.items():
+            for name in ("entries", "arguments"):
+                texts = ", ".join([*map(_literal, recipe[name]), "0"])
+                yield f"static const char *const {op}_{name}{number}[] = {{{texts}}};"
+            texts = f"{_literal(recipe['compiler'])}, {_literal(recipe['source'])}"
+            lists = f"{op}_entries{number}, {op}_arguments{number}"
+            yield f"static const {op}_recipe {op}_recipe{number} = {{{texts}, {lists}}};\n"
 
     def _interface(self) -> Iterator[str]:
         op, table = self._op, self._table

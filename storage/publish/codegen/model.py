@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from warptune.storage.lookup.arithmetic import OCTAVE
 from warptune.storage.lookup.published import entry_order
-from warptune.storage.lookup.rules import METHODS, Rule, TreeNode
+from warptune.storage.lookup.rules import METHODS, DefaultRecipes, Recipe, Rule, TreeNode
 from warptune.tasks.core.devices import is_gpu
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.fields import Field
@@ -28,10 +28,11 @@ class OperationTable(NamedTuple):
     entries: list[tuple[str, tuple[Scalar, ...], int]]  # device, geometry, config; sorted
     rules: list[tuple[Rule, list[int]]]  # each with the config of each of its choices
     conditional: list[str]  # the solvers that have `applies`
+    recipes: dict[int, Recipe]  # by config, for those that have one
 
 
 def operation_tables(
-    records: Iterable[OperationRecord], entries: Sequence[Entry], rules: Sequence[Rule]
+    records: Iterable[OperationRecord], entries: Sequence[Entry], rules: Sequence[Rule], recipes: DefaultRecipes
 ) -> list[OperationTable]:
     ordered = sorted(records, key=lambda record: (record.name, record.device))
     return [
@@ -39,6 +40,7 @@ def operation_tables(
             [record for record in ordered if record.name == name],
             sorted((entry for entry in entries if entry.operation == name), key=entry_order),
             [rule for rule in rules if rule.operation == name],
+            recipes,
         )
         for name in dict.fromkeys(record.name for record in ordered)
     ]
@@ -99,25 +101,36 @@ def caution(table: OperationTable) -> str:
     )
 
 
-def _table(records: list[OperationRecord], entries: list[Entry], rules: list[Rule]) -> OperationTable:
+def _table(
+    records: list[OperationRecord], entries: list[Entry], rules: list[Rule], default_recipes: DefaultRecipes
+) -> OperationTable:
     first = records[0]
     if other := next((one for one in records if list(one.fields.items()) != list(first.fields.items())), None):
         raise OptionError(
             f"{first.name} has other fields on {other.device} than on {first.device}, and generated code has one "
             "geometry for each operation. Choose a device with --device, or tune both with one spec."
         )
-    numbers: dict[tuple[str, str], int] = {}
+    numbers: dict[tuple[str, str, str], int] = {}
+    recipes: dict[int, Recipe] = {}
     configs: list[tuple[str, dict[str, Value]]] = []
 
-    def number(solver: str, config: Mapping[str, Value]) -> int:
-        if (key := (solver, as_key(config))) not in numbers:
+    def number(solver: str, config: Mapping[str, Value], recipe: Recipe | None) -> int:
+        if (key := (solver, as_key(config), repr(recipe))) not in numbers:
             numbers[key] = len(configs)
+            recipes.update({len(configs): recipe} if recipe else {})
             configs.append((solver, dict(sorted(config.items()))))
         return numbers[key]
 
-    defaults = {record.device: number(record.default_solver, record.default_config) for record in records}
+    defaults = {
+        record.device: number(
+            record.default_solver, record.default_config, default_recipes.get((record.name, record.device))
+        )
+        for record in records
+    }
     gpu, cpu = (next((n for device, n in defaults.items() if is_gpu(device) == kind), 0) for kind in (True, False))
-    listed = [(one.device, tuple(one.geometry.values()), number(one.solver, one.config)) for one in entries]
-    numbered = [(rule, [number(choice.solver, choice.config) for choice in rule.choices]) for rule in rules]
+    listed = [(one.device, tuple(one.geometry.values()), number(one.solver, one.config, one.recipe)) for one in entries]
+    numbered = [
+        (rule, [number(choice.solver, choice.config, choice.recipe) for choice in rule.choices]) for rule in rules
+    ]
     conditional = sorted({solver for record in records for solver in record.conditional} & dict(configs).keys())
-    return OperationTable(first.name, first.fields, configs, defaults, gpu, cpu, listed, numbered, conditional)
+    return OperationTable(first.name, first.fields, configs, defaults, gpu, cpu, listed, numbered, conditional, recipes)

@@ -66,7 +66,11 @@ def _geometry(fields, given):
 
 def render_python(operations: Sequence[model.OperationTable]) -> str:
     shared = (arithmetic.level, arithmetic.weights, arithmetic.cheapest_first)
-    parts = [_START.rstrip(), *(inspect.getsource(function).rstrip() for function in shared)]
+    start = _START.rstrip()
+    if any(table.recipes for table in operations):
+        start = start.replace('config match"', 'config match recipe"')
+        start = start.replace("(config), match)", '(config), match, table.get("recipes", {}).get(number))')
+    parts = [start, *(inspect.getsource(function).rstrip() for function in shared)]
     tables: list[str] = []
     for place, table in enumerate(operations):
         names = [f"_rule_{place}_{number}" for number in range(len(table.rules))]
@@ -85,6 +89,10 @@ def _table(table: model.OperationTable, rules: Sequence[str]) -> Iterator[str]:
     yield '    "configs": ['
     yield from (f"        {config!a},  # {number}" for number, config in enumerate(table.configs))
     yield "    ],"
+    if table.recipes:
+        yield '    "recipes": {'
+        yield from (f"        {number}: {recipe!a}," for number, recipe in table.recipes.items())
+        yield "    },"
     yield f'    "defaults": {table.defaults!a},'
     yield f'    "gpu_default": {table.gpu_default},'
     yield f'    "cpu_default": {table.cpu_default},'

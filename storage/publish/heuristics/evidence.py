@@ -184,7 +184,7 @@ def limited(times: TimeMatrix, most: int) -> tuple[TimeMatrix, list[Entry]]:
     for cell in np.argsort(kept.scores, kind="stable").tolist():
         row, time_us = int(kept.rows[cell]), float(kept.times_us[cell])
         if row not in entries and time_us < np.inf:
-            solver, build, config = times.choice(kept.columns[cell])
+            solver, build, config, _ = times.choice(kept.columns[cell])
             entries[row] = replace(
                 times.entries[row],
                 solver=solver,

@@ -39,9 +39,13 @@ def uses_openmp(tree: SourceTree, flags: Sequence[str]) -> bool:
 
 def compile_job(job: CompileJob, root: Path) -> Compiled:
     """Compiles a job, whose tree is in `root`, to a shared library."""
-    libraries = ("-lstdc++", "-lm") if job.tree.main.endswith(_CPP_SUFFIXES) else ("-lm",)
-    compiled = _build([*_arguments(job), "-g" if job.for_debugging else "-s", *_LINK, *libraries], root)
+    compiled = _build(library_arguments(job), root)
     return replace(compiled, log=job.shortened(compiled.log))
+
+
+def library_arguments(job: CompileJob) -> list[str]:
+    libraries = ("-lstdc++", "-lm") if job.tree.main.endswith(_CPP_SUFFIXES) else ("-lm",)
+    return [*_arguments(job), "-g" if job.for_debugging else "-s", *_LINK, *libraries]
 
 
 def preprocess(job: CompileJob, root: Path) -> str | None:
@@ -134,4 +138,10 @@ def _version(command: tuple[str, ...]) -> str:
     return " ".join([re.sub(r"^\S+ \(", "gcc (", banner) if "Free Software" in output.stdout else banner, *command[1:]])
 
 
-COMPILER = Compiler(toolchain=toolchain, compile_job=compile_job, preprocess=preprocess, uses_threads=uses_openmp)
+COMPILER = Compiler(
+    toolchain=toolchain,
+    compile_job=compile_job,
+    arguments=library_arguments,
+    preprocess=preprocess,
+    uses_threads=uses_openmp,
+)

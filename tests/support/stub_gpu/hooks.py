@@ -42,6 +42,7 @@ def install():
 @functools.cache
 def watch_nvrtc():
     _patch({"cupy_backends.cuda.libs.nvrtc": sources.watch_cupy, "cuda.bindings.nvrtc": sources.watch_bindings})
+    _patch({"warptune.tasks.platforms.cuda.compiler.nvcc": sources.watch_nvcc})
 
 
 def _patch(patches):

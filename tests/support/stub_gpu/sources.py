@@ -1,5 +1,6 @@
-"""Records what NVRTC made each cubin from, so that whichever process loads it can build the same for the CPU."""
+"""Records what NVRTC or nvcc made each cubin from, so that any process that loads it can build the same for the CPU."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -35,6 +36,20 @@ def watch_cupy(nvrtc):
     _after(nvrtc, "addNameExpression", lambda _, one, entry: programs[one].entries.append(entry))
     _after(nvrtc, "compileProgram", lambda _, one, options: programs[one].read_files(options))
     _after(nvrtc, "getCUBIN", lambda got, one: programs[one].save(got, lambda entry: nvrtc.getLoweredName(one, entry)))
+
+
+def watch_nvcc(nvcc):
+    def save(compiled, job, folder):
+        if compiled.binary:
+            symbols, cubin = nvcc.nvrtc.unpack(compiled.binary)
+            macros = "".join(f"#define {name} {text}\n" for name, text in job.macros)
+            program = _Program(macros + _text(dict(job.tree.files)[job.tree.main]))
+            program.entries = list(job.entries)
+            with contextlib.chdir(folder):
+                program.read_files([*(f"-I{one or '.'}" for one in job.tree.include_folders), *job.flags])
+            program.save(cubin, symbols.get)
+
+    _after(nvcc, "_compile", save)
 
 
 class _Program:

@@ -25,6 +25,9 @@ _HAS_SEED_AND_CACHE = (12, 9)  # from here on there are --frandom-seed, a cache 
 _PUBLIC_FUNCTION = 'extern "C" __device__ void warptune() {}\n'
 _PROBE = b"#include <cuda_fp16.h>\nnamespace { template <int n> __global__ void probe(__half* x) { *x = n; } }\n"
 _FIRST_WITH_SPECIFIC_FEATURES = 90
+_NEEDS_NVCC = re.compile(
+    r"not allowed in JIT mode|considered a host|/(cub|thrust|cute|cutlass)/\S+\(\d+\): [a-z ]*error"
+)
 _FEATURE_MACRO = re.compile(rb"__CUDA_ARCH_(FEAT_|SPECIFIC__|FAMILY_SPECIFIC__|HAS_FEATURE__)")
 
 
@@ -59,7 +62,7 @@ def supports(arch: str) -> bool:
 
 def target_flags(device: Device, flags: Sequence[str]) -> tuple[str, ...]:
     """What to add to `flags` so that an sm_90 GPU gets `sm_90a`: only that has all its instructions, such as wgmma."""
-    is_specific = device.capability >= _FIRST_WITH_SPECIFIC_FEATURES and not _names_target(flags)
+    is_specific = device.capability >= _FIRST_WITH_SPECIFIC_FEATURES and not names_target(flags)
     return (f"--gpu-architecture=sm_{device.capability}a",) if is_specific else ()
 
 
@@ -82,6 +85,19 @@ def compile_job(job: CompileJob, root: Path) -> Compiled:
         return _compile(program, job, root)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def arguments(job: CompileJob) -> list[str]:
+    """The options that decide a job's code."""
+    return [*target_of(job), *(f"-D{name}={text}" for name, text in job.macros), *job.flags]
+
+
+def target_of(job: CompileJob) -> list[str]:
+    return [] if names_target(job.flags) else [f"--gpu-architecture={job.target}"]
+
+
+def pack(symbols: dict[str, str], cubin: bytes) -> bytes:
+    return json.dumps(symbols, sort_keys=True).encode() + b"\n" + cubin
 
 
 def unpack(binary: bytes) -> tuple[dict[str, str], bytes]:
@@ -121,14 +137,13 @@ def _clean_headers(tree: SourceTree, root: Path) -> None:
             os.replace(file.name, root / name)
 
 
-def _names_target(flags: Sequence[str]) -> bool:
-    return any(flag.startswith(("-arch", "--gpu-architecture")) for flag in flags)
+def names_target(flags: Sequence[str]) -> bool:
+    return any(flag.startswith(("-arch", "--gpu-architecture", "-gencode", "--generate-code")) for flag in flags)
 
 
 def _options(job: CompileJob) -> list[str]:
     options = [f"-I{folder or '.'}" for folder in (*job.tree.include_folders, *_cuda_include_folders())]
-    if not _names_target(job.flags):
-        options.append(f"--gpu-architecture={job.target}")
+    options += target_of(job)
     if job.for_debugging:
         options += ["--generate-line-info", "--ptxas-options=--verbose"]
     if version() >= _HAS_SEED_AND_CACHE:
@@ -155,21 +170,26 @@ def _compile(program: Any, job: CompileJob, root: Path) -> Compiled:
     symbols = {entry: nvrtc.nvrtcGetLoweredName(program, entry.encode())[1] for entry in job.entries}
     for entry, symbol in symbols.items():
         if not symbol:
-            return Compiled(None, _no_such_kernel(entry, job))
-    header = json.dumps({entry: symbol.decode() for entry, symbol in symbols.items()}, sort_keys=True)
-    return Compiled(header.encode() + b"\n" + cubin, job.shortened(log))
+            return Compiled(None, no_such_kernel(entry, job))
+    return Compiled(pack({entry: symbol.decode() for entry, symbol in symbols.items()}, cubin), job.shortened(log))
 
 
 def _explain(log: str, job: CompileJob) -> str:
-    """Puts plain words first if the first error is in NVRTC's own list of entries, and so not in the source."""
-    first_error = re.search(r"^(.*?)\(\d+\): (catastrophic )?error", log, re.MULTILINE)
+    """Puts plain words first if the first error is in NVRTC's own list of entries, or if the source needs nvcc."""
+    first_error = re.search(r"^(.*?)\(\d+\): (catastrophic )?error.*", log, re.MULTILINE)
     entry = re.search(r"#pragma nv_mangled_name (.*)", log)
     if first_error and first_error[1] == "__nv_name_map" and entry:
-        return f"{_no_such_kernel(entry[1].strip(), job)}\n{log[first_error.start() :]}"
+        return f"{no_such_kernel(entry[1].strip(), job)}\n{log[first_error.start() :]}"
+    line = first_error[0] if first_error else ""
+    missing = re.search(r'cannot open source file "(.*)"', line)
+    is_system_header = missing and not any(f'"{missing[1]}"'.encode() in content for _, content in job.tree.files)
+    if is_system_header or _NEEDS_NVCC.search(line):
+        what = f"cannot find <{missing[1]}>, and takes no host headers" if missing else "takes only device code"
+        return f'{job.tree.main}: error: NVRTC {what}. For host code, CUB, Thrust or CuTe, set compiler="nvcc".\n{log}'
     return log
 
 
-def _no_such_kernel(entry: str, job: CompileJob) -> str:
+def no_such_kernel(entry: str, job: CompileJob) -> str:
     return f"{job.tree.main}: error: entry {entry!r} names no single __global__ function. Check the solver's entry."
 
 

@@ -7,7 +7,7 @@ from warptune.tasks.builder.compile import Compiler, Kernels, KernelUsage
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.platform import platform_of
-from warptune.tasks.platforms.cuda.compiler import elf, nvrtc
+from warptune.tasks.platforms.cuda.compiler import elf, nvcc, nvrtc
 from warptune.tasks.spec.solvers import Launch
 
 # The compute capabilities whose limits the CUDA programming guide gives. They differ only in shared memory.
@@ -65,9 +65,18 @@ def _round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
+_NVCC = Compiler(
+    toolchain=nvcc.toolchain,
+    compile_job=nvcc.compile_job,
+    arguments=nvcc.arguments,
+    target_flags=nvrtc.target_flags,
+    tests_features=lambda tree: False,  # no result of it is from the plain target
+)
 COMPILER = Compiler(
     toolchain=nvrtc.toolchain,
     compile_job=nvrtc.compile_job,
+    arguments=nvrtc.arguments,
+    others={"nvcc": _NVCC},
     changes_folder=True,
     supports=nvrtc.supports,
     target_flags=nvrtc.target_flags,
