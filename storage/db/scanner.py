@@ -198,6 +198,7 @@ class GroupReader:
         with reading(file.path, verify=verify) as source:
             self._metadata = pq.read_metadata(source)
             self._bounds = list(_bounds(self._metadata))
+            self._names = set(self._metadata.schema.names)
 
     def pieces(self, span: Span) -> Iterator[Piece]:
         """Yields the pieces that together make up `span`."""
@@ -234,7 +235,7 @@ class GroupReader:
         return pq.ParquetFile(
             source,
             metadata=self._metadata,
-            read_dictionary=self._coded,
+            read_dictionary=[name for name in self._coded if name in self._names],  # an older file lacks some
             page_checksum_verification=True,
             pre_buffer=False,
         )
