@@ -129,8 +129,7 @@ def test_compile_only_builds_for_a_gpu_that_is_not_here(project):
 def test_kill_9_loses_no_finished_trial_and_leaves_no_process(project):
     process = project.with_naps(geometries=4, steps=50).start("tune", "spec.py", "--strategy", "exhaustive")
     project.wait_for_trials(20, process)
-    # A spare that is still connecting to Ray takes longer to give up.
-    family = [member for member in descendants(process) if "default_worker.py" not in " ".join(member.cmdline())]
+    family = descendants(process)
     process.kill()
     process.communicate()
     with contextlib.suppress(AssertionError):

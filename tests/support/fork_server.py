@@ -76,11 +76,13 @@ def _import_all(with_ray):
         importlib.import_module(name)
     assert "ray" not in sys.modules
     if with_ray:
-        from warptune.orchestrator.cluster.session import connect
+        from warptune.orchestrator.cluster.session import connect, fork_server
 
-        with connect._environment(connect._ALWAYS | connect._EMBEDDED):  # as the product imports it
+        settings = connect._ALWAYS | connect._EMBEDDED | fork_server.READ_ON_IMPORT
+        with connect._environment(settings):  # as the product imports it
             importlib.import_module("warptune.orchestrator.cluster.session.embedded")
             importlib.import_module("warptune.orchestrator.cluster.driver")
+            importlib.import_module("ray._private.workers.default_worker")
     gc.freeze()
 
 
@@ -101,13 +103,49 @@ def _next_request():
     sys.exit()
 
 
+def _stand_in_for_rays_server():
+    """Forks the server of Ray's workers too, now, while this process has one thread and has run no spec."""
+    import psutil
+    import threadpoolctl
+
+    from warptune.orchestrator.cluster.session import fork_server
+
+    driver, (ours, theirs) = os.getpid(), socket.socketpair(type=socket.SOCK_SEQPACKET)
+    if pid := os.fork():
+        theirs.close()
+
+        def spawn(listener):
+            fork_server._spawn = usual
+            with ours:
+                socket.send_fds(ours, [json.dumps(dict(os.environ)).encode()], [listener.fileno()])
+            return psutil.Process(pid)
+
+        usual, fork_server._spawn = fork_server._spawn, spawn
+        return
+    try:
+        ours.close()
+        os.setsid()
+        os.dup2(0, 1), os.dup2(0, 2)
+        with theirs:
+            environment, (listener,), *_ = socket.recv_fds(theirs, 1 << 20, 1)  # or the command needed no Ray
+        os.dup2(listener, 0), os.close(listener)
+        os.environ.update(json.loads(environment))
+        del sys.path[0]
+        threadpoolctl.threadpool_limits(1)
+        fork_server.serve(driver)
+    finally:
+        os._exit(0)
+
+
 def _serve():
-    _import_all(with_ray="ray" in sys.argv)
+    _import_all(with_ray := "ray" in sys.argv)
     sys.argv[1:], folder, environment, may_import_ray = _next_request()
     os.chdir(folder)
     sys.path.insert(0, folder)
     os.environ.clear()
     os.environ.update(environment)
+    if with_ray:
+        _stand_in_for_rays_server()
     if not may_import_ray:
         sys.modules["ray"] = None
     runpy.run_module("warptune.cli", run_name="__main__", alter_sys=True)

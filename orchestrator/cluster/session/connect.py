@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from importlib.metadata import version
 from pathlib import Path
 
+from warptune.orchestrator.cluster.session import fork_server
 from warptune.tasks.core.errors import IsolationError, SetupError, describe_exception
 from warptune.tasks.core.host import scratch_folder
 from warptune.tasks.core.versions import RAY
@@ -70,10 +71,12 @@ class Session:
             is_ours = not is_ray_running()
             if is_ours:
                 stack.enter_context(_environment(_ALWAYS | (_EMBEDDED if self._address is None else _JOINED)))
+            if is_ours and self._address is None:
+                stack.enter_context(self._embedded())
             from warptune.orchestrator.cluster.session import joining
 
-            if is_ours:
-                stack.enter_context(self._embedded() if self._address is None else joining.joined(self._address))
+            if is_ours and self._address is not None:
+                stack.enter_context(joining.joined(self._address))
             RAY.require(version("ray"), joining.self_test)
             yield
 
@@ -81,10 +84,11 @@ class Session:
     def _embedded(self) -> Iterator[None]:
         short = len(os.fsencode(tempfile.gettempdir())) + len("/warptune-12345678") <= _LONGEST_FOLDER
         with scratch_folder(None if short else "/tmp") as self.folder, contextlib.ExitStack() as stack:
+            server = stack.enter_context(fork_server.started(self.folder))  # it imports Ray while this process does
             try:
                 from warptune.orchestrator.cluster.session import embedded
 
-                stack.enter_context(embedded.started(self.folder, self._processes))
+                stack.enter_context(embedded.started(self.folder, self._processes, server))
                 if RAY.is_newer(version("ray")):
                     embedded.self_test()
             except (ImportError, AttributeError, TypeError, IsolationError) as error:

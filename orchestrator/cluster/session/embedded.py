@@ -6,12 +6,13 @@ That takes Ray's private parts, which any version may change. So each process is
 import contextlib
 import ipaddress
 import os
+import shlex
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,8 +24,10 @@ from ray._private import ray_constants, services, worker
 from ray._private.accelerators.tpu import TPUAcceleratorManager
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray._private.node import Node
+from ray.util import serialization_addons
 
 from warptune.orchestrator.cluster.session import joining
+from warptune.orchestrator.cluster.session.fork_server import ForkServer
 from warptune.tasks.core.errors import IsolationError
 from warptune.tasks.core.host import usable_memory_bytes
 
@@ -55,20 +58,21 @@ def object_store_bytes() -> int:
 
 
 @contextlib.contextmanager
-def started(folder: Path, processes: int) -> Iterator[None]:
+def started(folder: Path, processes: int, server: ForkServer) -> Iterator[None]:
     """A Ray of two processes and its workers. Raises IsolationError, or AttributeError if a private part is gone."""
-    family: list[psutil.Process] = []
+    family = [psutil.Process(server.pid)]
     with contextlib.ExitStack() as stack:
         # Also for a host program that imported Ray before the environment was set.
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         stack.enter_context(mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        stack.enter_context(mock.patch.object(serialization_addons, "apply", _nothing))  # it imports pydantic
         _require_token()
         unused_port = stack.enter_context(socket.socket())
         unused_port.bind(("127.0.0.1", 0))
         host_programs_own = _listening([psutil.Process()])
         stack.callback(_shut_down, family)
         with (
-            trimmed(unused_port.getsockname()[1], family),
+            trimmed(unused_port.getsockname()[1], family, server.client),
             _without_connections(),
             mock.patch.object(worker, "listen_error_messages", _nothing),  # it prints each worker's death on stdout
             mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
@@ -108,10 +112,11 @@ def confine_new_workers(cpus: tuple[int, ...]) -> None:
 
 
 @contextlib.contextmanager
-def trimmed(port: int, family: list[psutil.Process]) -> Iterator[None]:
+def trimmed(port: int, family: list[psutil.Process], launcher: Sequence[str] = ()) -> Iterator[None]:
     """Leaves out the dashboard, which asks cloud metadata addresses where it is, as does the look-up of TPUs.
 
     The monitors and agents go too: they are half of the start-up time, and outlive a killed driver by a minute.
+    `launcher` goes before each worker's command.
     """
     start_process: Callable[..., Any] = services.start_ray_process
     start_raylet: Callable[..., None] = Node.start_raylet
@@ -122,6 +127,8 @@ def trimmed(port: int, family: list[psutil.Process]) -> Iterator[None]:
             flags = dict.fromkeys(_AGENT_COMMANDS, _IDLE_AGENT) | dict.fromkeys(_AGENT_PORTS, str(port))
             command = [part for part in command if part.partition("=")[0] not in flags]
             command += [f"{name}={value}" for name, value in flags.items()]
+            workers = f"{_WORKER_COMMANDS[0]}="
+            command = [part.replace(workers, f"{workers}{shlex.join(launcher)} ", 1) for part in command]
         info = start_process(command, kind, **options)
         family.append(psutil.Process(info.process.pid))
         return info
