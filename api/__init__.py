@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from warptune.tasks.spec.operation import Operation as Operation, Out as Out, Work as Work
     from warptune.tasks.spec.solvers import C as C, Cuda as Cuda, Launch as Launch, Python as Python, Skip as Skip
     from warptune.tasks.triton.solver import Triton as Triton
+    from warptune.tasks.triton.solver import TritonLaunch as TritonLaunch
     from warptune.triton_decorator import tuned as tuned
     from warptune.tuning import bench as bench, tune as tune
 
@@ -42,7 +43,7 @@ _EXPORTS = {
     "tasks.spec.command": ["Command"],
     "tasks.spec.operation": ["Operation", "Out", "Work"],
     "tasks.spec.solvers": ["C", "Cuda", "Launch", "Python", "Skip"],
-    "tasks.triton.solver": ["Triton"],
+    "tasks.triton.solver": ["Triton", "TritonLaunch"],
     "triton_decorator": ["tuned"],
     "tuning": ["bench", "tune"],
 }

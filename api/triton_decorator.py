@@ -100,7 +100,7 @@ class TunedKernel:
         published = read_published(self._path, lazy=True)
         if self._operation not in published.operations:
             raise self._error(f"there is no such operation. {suggest(self._operation, published.operations)}")
-        present = (one.kind for one in platforms() if one.runs_triton and one.discover())
+        present = (one.kind for one in platforms() if one.runs_triton and one.is_gpu and one.discover())
         device = self._loading["device"] or next(present, None)  # the interpreter needs no GPU
         definition = published.operations[self._operation].on(published.devices_for(self._operation, device)[0])
         solver = self._solver or definition.default_solver

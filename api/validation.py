@@ -18,6 +18,7 @@ from warptune.tasks.spec.loading import load_spec, require_distinct_names
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Solver
 from warptune.tasks.spec.space import space_of
+from warptune.tasks.triton.solver import Triton
 
 SpecSource = str | os.PathLike[str] | Operation | Sequence[Operation]
 
@@ -80,6 +81,9 @@ class CurrentSpec:
             return f"is not valid, since its config is outside the {space} of {solver.name!r}"
         if solver.refusal(parse_device(device), g, Values(choice.config)):
             return f"is not valid, since `valid` of {solver.name!r} rejects it"
+        build = self._build(solver, parse_device(device)) if isinstance(solver, Triton) and solver.pruning else None
+        if build and build.constraint.is_pruned(g, Values(choice.config)):
+            return f"is not valid, since the kernel of {solver.name!r} prunes it"
         return ""
 
     def defaults(self, device: str, geometry: dict[str, Scalar], preferred: str | None) -> Iterator[Choice]:
@@ -89,7 +93,7 @@ class CurrentSpec:
         for solver in solvers or self.operation.solvers[:1]:
             yield Choice(solver.name, "", ReadOnly(solver.default))
         for solver in solvers:
-            if solver.valid and not solver.refusal(parse_device(device), Values(geometry)):
+            if (solver.valid or solver.configs) and not solver.refusal(parse_device(device), Values(geometry)):
                 space = self._spaces[solver.name]
                 for index in islice(space.shuffled("default"), _CONFIGS_TRIED):
                     yield Choice(solver.name, "", ReadOnly(space.config(index)))

@@ -24,7 +24,8 @@ def choose_kinds(
     planner: Planner, choice: str, require: Callable[[Platform], None], note: Callable[[str], None] | None = None
 ) -> list[Kind]:
     """The kinds of device for --device. `require` raises SetupError for a platform that cannot be used."""
-    wanted = [one for one in platforms() if choice in (one.kind, "auto", "all") and planner.can_use(one.kind)]
+    named = (one for one in platforms() if choice == one.kind or (choice in ("auto", "all") and not one.is_emulated))
+    wanted = [one for one in named if planner.can_use(one.kind)]
     if not wanted:
         raise OptionError(f"none of the chosen solvers runs on --device {choice}. {_OTHER_SOLVERS}")
     kinds: list[Kind] = []
@@ -38,7 +39,10 @@ def choose_kinds(
                 problems[platform] = error
     if not kinds:
         cause = next(iter(problems.values()), SetupError(f"none of the chosen solvers runs on one. {_OTHER_SOLVERS}"))
-        raise SetupError(f"--objective energy needs an NVIDIA GPU, but {cause}") if planner.needs_gpu else cause
+        if planner.needs_gpu:
+            raise SetupError(f"--objective energy needs an NVIDIA GPU, but {cause}")
+        emulated = (one.kind for one in platforms() if one.is_emulated and planner.can_use(one.kind))
+        raise SetupError(" ".join([str(cause), *(f"--device {kind} checks configs with no GPU." for kind in emulated)]))
     for platform, problem in problems.items():
         if note and platform.discover():
             note(f"tuning on {platform_of(kinds[0]).noun}, since {problem}")

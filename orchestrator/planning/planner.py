@@ -204,7 +204,8 @@ def _search_mark(builds: Sequence[Build], options: Options) -> str:
         return ""
     spaces: list[object] = [(build.name, build.space.params, build.default) for build in builds]
     spaces += [(build.name, list(build.space.indices())) for build in builds if build.solver.configs]
-    filters = Fingerprint(*(rule for build in builds for rule in (build.solver.applies, build.solver.valid)))
+    rules = ((build.solver.applies, build.solver.valid, *build.constraint.pruning) for build in builds)
+    filters = Fingerprint(*itertools.chain(*rules))
     settings = [options.to_json()[name] for name in ("strategy", "budget", "timeout_s")]
     settings += [] if options.max_error is None else [options.max_error]
     effort = effort_tag(options.effort) if options.follows_effort else ""

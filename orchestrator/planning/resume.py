@@ -13,6 +13,7 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.formats.kernel_tuner.reader import KERNEL_TUNER
 from warptune.storage.queries.history import History, PastTrial
 from warptune.storage.queries.selection import Contest, Selection, Verdict, current_operations, last_finals
+from warptune.tasks.core.devices import parse_device
 from warptune.tasks.core.records import OperationRecord, Run, RunState, Status
 from warptune.tasks.core.values import Scalar, from_key
 
@@ -165,7 +166,7 @@ def hints_for(device_op: DeviceOperation, db: PerfDb, own: History | None, recal
     others = [
         other
         for (name, device), other in current_operations(db).items()
-        if name == record.name and device != record.device
+        if name == record.name and device != record.device and not parse_device(device).platform.is_emulated
     ]
     others = [other for other in others if other.builds.keys() & record.builds.keys()][:_MOST_DEVICES]
     for source in (record, *others):

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 from warptune.storage.lookup.rules import METHODS, Choice, Recipe, Rule, category, read_rule
-from warptune.tasks.core.devices import is_gpu, local_devices, most_alike, parse_device
+from warptune.tasks.core.devices import is_gpu, local_devices, most_alike, parse_device, real_kinds
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
 from warptune.tasks.core.fields import Field, make_geometry
 from warptune.tasks.core.platform import BUILT_IN, HOST, is_kind, platform_of
@@ -189,7 +189,8 @@ class Published:
     @cached_property
     def _local(self) -> list[str]:
         is_ours = self.devices and all(parse_device(one).kind in BUILT_IN for one in self.devices)
-        return [device.id for device in local_devices(BUILT_IN if is_ours else ())]  # entry points are slow to read
+        kinds = real_kinds(BUILT_IN) if is_ours else ()  # entry points are slow to read
+        return [device.id for device in local_devices(kinds)]
 
 
 class _Lookup:

@@ -27,6 +27,7 @@ from warptune.tasks.spec.solvers import CompiledSolver, Cuda, Launch, Python, So
 from warptune.tasks.spec.space import Constraint, space_of
 from warptune.tasks.triton import compiler as triton
 from warptune.tasks.triton.calls import TritonCalls
+from warptune.tasks.triton.launch import Part, as_job
 from warptune.tasks.triton.solver import Triton
 
 # Built-in functions that were rewritten and do what they did, so that their results stay current. Another edit ends it.
@@ -204,23 +205,35 @@ class _TritonBuild(Build):
         return self._calls.defines(g)
 
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
-        macros = self._calls.macros(defines, self.space.values(config))
-        return self._job(self.toolchain, (self.solver.entry,), flags=self._flags, macros=macros, is_triton=True)
+        tree, entries, macros = as_job(self._calls.parts(defines, self.space.values(config)))
+        return replace(self._job(self.toolchain, entries, flags=self._flags, macros=macros, is_triton=True), tree=tree)
 
     def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
-        c = self.space.values(config)
-        return (self._calls.launch(g, c, self.solver.ask("grid", self.device, g, c)),)
+        return self._calls.launches(g, self.space.values(config))
 
     def executable(self, config: int, binary: str, launches: tuple[Launch, ...], workspace: int | None = None) -> str:
         return digest(f"{self._harness}{binary}{launches}{workspace}")
 
     def _read_solver(self, operation: Operation) -> str:
-        solver = self.solver
-        self._tree = SourceTree("kernel.json", (("kernel.json", solver.code.encode()),))
+        solver, kernels = self.solver, self.solver.kernels
+        self._tree = as_job([Part(kernel.name, kernel.code, ()) for kernel in kernels])[0]
         self.toolchain, self._flags = triton.toolchain(), triton.settings()
-        self._calls = TritonCalls(operation, solver)
-        code = Fingerprint(solver.defines, solver.grid, solver.heuristics).digest
-        return digest(self._tree.digest, repr(self._flags), code)
+        self._calls = TritonCalls(operation, solver, self.device)
+        if solver.pruning:
+            self.constraint.prune(solver.pruning, self._calls.is_pruned)
+        code = Fingerprint(solver.defines, solver.launch or solver.grid, *(one.heuristics for one in kernels)).digest
+        return digest(self._tree.digest, repr(self._flags), code + self._hooks())
+
+    def _hooks(self) -> str:
+        """A hash of what runs before the launches. Empty if nothing does, and for a solver with `params`."""
+        solver = self.solver
+        tuners = [one.tuner for one in solver.kernels if one.tuner and (solver.configs or solver.launch)]
+        resets = [(one.reset_to_zero, one.pre_hook) for one in tuners if one.reset_to_zero or one.pre_hook]
+        digests = {hook: Fingerprint(hook).digest for hook in set(solver.hooks.values())}
+        hooks = {key: digests[hook] for key, hook in solver.hooks.items()}
+        is_uniform = len(hooks) == len(solver.configs or ()) and len(set(hooks.values())) == 1  # so the list may grow
+        described = set(hooks.values()) if is_uniform else sorted(hooks.items())
+        return Fingerprint(resets, described).digest if resets or hooks else ""
 
 
 class _ProgramBuild(Build):

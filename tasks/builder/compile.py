@@ -102,7 +102,7 @@ class LocalBuilder:
             return self._python.compile(job)
         if job.command is not None:
             return archives.build(job, self._folder)
-        if job.is_triton:
+        if job.is_triton and not platform_of(job.kind).is_emulated:
             if job.flags not in self._tritons:
                 self._tritons[job.flags] = triton.TritonCompiler(self._folder, job.flags)
             return self._tritons[job.flags].compile(job)

@@ -65,8 +65,12 @@ def is_gpu(id: str) -> bool:
 def most_alike(ids: Iterable[str], others: Iterable[str]) -> list[str]:
     """The `ids` of a kind that `others` has. Failing that, those that are a GPU or a CPU as one of `others` is."""
     ids, others = list(ids), list(others)
-    kinds, sides = {parse_device(one).kind for one in others}, set(map(is_gpu, others))
-    return [one for one in ids if parse_device(one).kind in kinds] or [one for one in ids if is_gpu(one) in sides]
+    kinds, sides = {parse_device(one).kind for one in others}, set(map(_side, others))
+    return [one for one in ids if parse_device(one).kind in kinds] or [one for one in ids if _side(one) in sides]
+
+
+def _side(id: str) -> tuple[bool, bool]:
+    return is_gpu(id), parse_device(id).platform.is_emulated
 
 
 def typical_device(kind: Kind, arch: str = "", name: str = "") -> Device:
@@ -96,8 +100,14 @@ def cpu_device() -> Device:
 
 def local_devices(kinds: Iterable[Kind] = ()) -> list[Device]:
     """Each model of device on this machine, GPUs first. Initialises no driver, so that a program can still fork."""
-    return list(dict.fromkeys(one for kind in kinds or all_kinds() for one in devices_of(kind, may_initialise=False)))
+    kinds = kinds or real_kinds(all_kinds())
+    return list(dict.fromkeys(one for kind in kinds for one in devices_of(kind, may_initialise=False)))
+
+
+def real_kinds(kinds: Iterable[Kind]) -> list[Kind]:
+    return [kind for kind in kinds if not platform_of(kind).is_emulated]
 
 
 def gpu_slots(kinds: Iterable[Kind]) -> tuple[GpuSlot, ...]:
-    return tuple((kind, slot) for kind in kinds if platform_of(kind).is_gpu for slot in platform_of(kind).slots())
+    """The devices that are one rank each, which all are but the host."""
+    return tuple((kind, slot) for kind in kinds if kind != HOST for slot in platform_of(kind).slots())

@@ -19,6 +19,7 @@ UNKNOWN = ""  # the kind of a GPU whose results we hold, and for which no platfo
 BUILT_IN = {
     DEFAULT_GPU: "warptune.tasks.platforms.cuda.platform:CudaPlatform",
     HOST: "warptune.tasks.platforms.cpu.platform:CpuPlatform",
+    "interpreter": "warptune.tasks.platforms.interpreter.platform:InterpreterPlatform",
 }
 _ENTRY_POINTS = "warptune.platforms"
 
@@ -39,7 +40,8 @@ class Platform:
 
     name, noun, product = "GPU", "a GPU", "GPU"  # in messages
     unit = "units"  # what a device's id counts
-    is_gpu = True  # each device is one rank. Only the host is not
+    is_gpu = True
+    is_emulated = False  # it is used only by name, and its times mean little, so calls are made only to check them
     is_ray_gpu = False  # whether Ray counts and reserves these devices, as its resource `GPU`
     visibility_variable = ""  # the environment variable that lists the devices that a process may use
     arch_pattern = ""  # a regular expression for what --arch takes
@@ -93,7 +95,7 @@ class Platform:
         return None
 
     def triton_target(self, arch: str) -> tuple[str, int | str, int]:
-        """Triton's back end, architecture and warp size, if `runs_triton`."""
+        """Triton's back end, architecture and warp size, if `runs_triton` and it is not emulated."""
         raise NotImplementedError
 
 
@@ -117,8 +119,8 @@ def is_kind(name: object) -> bool:
 
 
 def all_kinds() -> list[Kind]:
-    """Every kind, in the order that `--device auto` prefers: the host is last."""
-    return sorted({**BUILT_IN, **_plugins()}, key=lambda kind: kind == HOST)
+    """Every kind, in the order that `--device auto` prefers: the host follows all GPUs."""
+    return sorted({**BUILT_IN, **_plugins()}, key=lambda kind: kind in BUILT_IN and not platform_of(kind).is_gpu)
 
 
 def platforms() -> list[Platform]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from warptune.tasks.runner.emulated import EmulatedSampler
 from warptune.tasks.runner.program_runner import ProgramSampler
 from warptune.tasks.runner.timing import KernelSampler
 
@@ -39,7 +40,7 @@ def turns(samplers: Mapping[int, AnySampler]) -> Iterator[int]:
         shift = finished % len(running)  # so that nobody always goes first
         yield from running[shift:] + running[:shift]
         running = [job for job in running if job in samplers]
-        if not running:
+        if not running or isinstance(samplers[running[0]], EmulatedSampler):
             return
         if finished < _OPENING_ROUNDS:
             continue

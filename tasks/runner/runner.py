@@ -19,6 +19,7 @@ from warptune.tasks.runner import audit
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.backend import Backend, BoundKernel, CorruptedError, EnergyMeter, LaunchError
+from warptune.tasks.runner.emulated import EmulatedSampler
 from warptune.tasks.runner.final_runner import FinalRunner
 from warptune.tasks.runner.finals import AnySampler
 from warptune.tasks.runner.messages import (
@@ -163,6 +164,8 @@ class Runner:
 
     def _confirm_lead(self, sampler: KernelSampler, inputs: Callable[[int], Arena], leader_us: float) -> None:
         """Times a config again as a final would, since as the leader a cheat would cut honest configs short."""
+        if isinstance(sampler, EmulatedSampler):  # none is cut short
+            return
         for _ in range(sampler.discard_samples()):
             sampler.take_checked(_AGAIN)
         if sampler.time_us < leader_us:
@@ -191,6 +194,8 @@ class Runner:
 
     def audit(self, sampler: KernelSampler, matters: bool) -> None:
         """Tests what checked samples cannot show. Costly unseen inputs are made only if its time `matters`."""
+        if isinstance(sampler, EmulatedSampler):  # the other tests are of its time
+            return audit.require_outputs_overwritten(sampler)
         audit.require_finished_on_return(sampler)
         audit.require_work_in_every_call(sampler)
         audit.require_outputs_overwritten(sampler)
@@ -236,7 +241,7 @@ class Runner:
             program = ProgramSampler(solver, Values(job.config), archive, self._gang, arena, self._settings)
             _check(program, arena, when)
             return program
-        sampler = KernelSampler(
+        sampler = (EmulatedSampler if self._backend.device.platform.is_emulated else KernelSampler)(
             partial(self._kernel, solver, job), arena, self._settings, self._watchdog, self._throttle
         )
         # A Python solver's first call may compile or load a library, which says nothing of its speed.

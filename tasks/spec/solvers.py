@@ -349,7 +349,9 @@ class Python(Solver):
             self._require_kind(self.device)
 
     def runs_on(self, kind: Kind) -> bool:
-        return kind == self.device if self.device else platform_of(kind).arrays in ("numpy", "cupy")
+        if self.device:
+            return kind == self.device
+        return platform_of(kind).arrays in ("numpy", "cupy") and not platform_of(kind).is_emulated
 
     def with_built(self, parameters: Mapping[str, Any], built: Callable[[], object]) -> Mapping[str, Any]:
         """What `call` gets: `parameters`, and what `build` gave if there is one."""

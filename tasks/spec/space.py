@@ -3,7 +3,7 @@
 import enum
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, cast
 
@@ -110,9 +110,15 @@ class Constraint:
         self._solver, self._space, self._device = solver, space, device
         self.reads_geometry = False
         self.for_any_geometry = lru_cache(_REMEMBERED)(self._for_any_geometry)
+        self.pruning: tuple[object, ...] = ()  # the code behind `is_pruned`
+        self.is_pruned: Callable[[Values, Values], bool] = lambda g, c: False
+
+    def prune(self, pruning: tuple[object, ...], is_pruned: Callable[[Values, Values], bool]) -> None:
+        """Also leaves out the configs that the kernel's own library would."""
+        self.pruning, self.is_pruned, self.reads_geometry = pruning, is_pruned, True
 
     def allows(self, g: Values, index: int) -> bool:
-        if index not in self._space:
+        if index not in self._space or (self.pruning and self.is_pruned(g, self._space.values(index))):
             return False
         if self._solver.valid is None:
             return True

@@ -1,148 +1,207 @@
-"""Works out what Triton's JIT would make of a call, with no arrays and no GPU."""
+"""Works out a solver's launches for a geometry and a config, with no arrays and no GPU."""
 
-import math
-from collections.abc import Container, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from warptune.tasks.compilers.jobs import Macros
-from warptune.tasks.core.errors import SpecError, call_spec, describe_exception
+from warptune.tasks.core.devices import Device
+from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.values import Values, as_key, from_key
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, make_dataset
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.shape_inference import ArraySpec, array_specs, infer_array_specs
 from warptune.tasks.spec.solvers import defines_of
-from warptune.tasks.triton import compat, packing
-from warptune.tasks.triton.launch import Slot, TritonLaunch
-from warptune.tasks.triton.solver import Triton
+from warptune.tasks.triton import compat
+from warptune.tasks.triton.arguments import Fill, Number, Tensor, for_users, stand_in
+from warptune.tasks.triton.kernel import Kernel, layers_of
+from warptune.tasks.triton.launch import CompiledLaunch, Part
+from warptune.tasks.triton.solver import Triton, TritonLaunch
+from warptune.tasks.triton.specialising import Call
 
 _WHOLE_GEOMETRY = ""  # a macro's name
 _REMEMBERED = 4096
 _WORKSPACE = ArraySpec((0,), np.dtype(np.uint8))
 
 
-class _Tensor(ArraySpec):
-    """What Triton, and heuristics, ask of an array on a rank."""
-
-    def data_ptr(self) -> int:
-        return 0
-
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    def stride(self, axis: int | None = None) -> Any:
-        axes = range(len(self.shape))
-        strides = tuple(math.prod(self.shape[:n] if self.is_fortran else self.shape[n + 1 :]) for n in axes)
-        return strides if axis is None else strides[axis]
-
-
 class TritonCalls:
-    """A macro's text is packed code for a constant, and otherwise a type and a hint, as in `i32 D`.
+    """A solver's calls of its kernels, as its decorators, hooks and `launch` make them."""
 
-    One that is named `-option` is for the compiler. A keyword such as `num_stages` may go to the kernel as well.
-    """
-
-    def __init__(self, operation: Operation, solver: Triton) -> None:
-        self._operation, self._solver = operation, solver
-        try:
-            self._function = packing.unpack(solver.code)
-        except Exception as error:
-            raise solver.error(
-                f"{solver.entry} cannot be rebuilt from its source: {describe_exception(error)}"
-            ) from error
-        self._specialiser = compat.specialiser(self._function)
-        self._of_geometry = lru_cache(_REMEMBERED)(self._bind)
+    def __init__(self, operation: Operation, solver: Triton, device: Device) -> None:
+        self._operation, self._solver, self._device = operation, solver, device
+        self._first = first = solver.kernels[0]
+        for kernel in solver.kernels:
+            _ = kernel.specialiser  # a kernel that cannot be rebuilt is refused now
+        has_hooks = solver.hooks or (first.tuner and (first.tuner.reset_to_zero or first.tuner.pre_hook))
+        # Whether geometry and config decide the binary apart from each other.
+        self._is_separable = not (first.heuristics or solver.launch or has_hooks)
+        self._of_geometry = lru_cache(_REMEMBERED)(lambda g: self._bind(g, self._stand_ins(self._specs(g))))
+        self._specs = lru_cache(_REMEMBERED)(self._find_specs)
+        self._planned = lru_cache(_REMEMBERED)(self._plan)
+        self._kept = lru_cache(_REMEMBERED)(self._prune)
 
     def defines(self, g: Values) -> Macros:
-        """Macros that are equal for geometries that share binaries. Heuristics read the config too, so come later."""
-        macros = self._macros(*self._of_geometry(g))
-        return ((_WHOLE_GEOMETRY, as_key(g)),) if self._solver.heuristics else macros
+        """Macros that are equal for geometries that share binaries, or else the geometry itself."""
+        macros = () if self._solver.launch else self._of_geometry(g).macros()
+        return macros if self._is_separable else ((_WHOLE_GEOMETRY, as_key(g)),)
 
-    def macros(self, defines: Macros, c: Values) -> Macros:
-        if not self._solver.heuristics:
-            return *defines, *self._macros(vars(c), ())
-        g = Values(from_key(defines[0][1]))
-        return self._macros(self._whole_call(g, c), self._of_geometry(g)[1])
+    def parts(self, defines: Macros, c: Values) -> list[Part]:
+        """What to compile: one part for each launch."""
+        if not self._is_separable:
+            return [part for part, _ in self._planned(Values(from_key(defines[0][1])), c)]
+        call = Call(self._solver, self._first, self._keywords(self._first, c))
+        return [Part(self._first.name, self._first.code, (*defines, *call.macros()))]
 
-    def launch(self, g: Values, c: Values, grid: object) -> TritonLaunch:
-        given, (_, positions) = self._whole_call(g, c), self._of_geometry(g)
-        self._macros({name: given[name] for name in self._solver.heuristics}, ())  # a fault here is only this trial's
-        slots = tuple(
-            Slot(name, kind, positions.get(name), None if kind[0] == "*" else given[name], hint == "D")
-            for name, (kind, hint) in self._specialise(given).items()
-            if kind != "constexpr" or positions.get(name) is not None
-        )
-        try:
-            return TritonLaunch(grid, self._solver.entry, slots)
-        except SpecError:
-            raise self._solver.error(f"grid must return one to three whole numbers, not {grid!r}.") from None
+    def launches(self, g: Values, c: Values) -> tuple[CompiledLaunch, ...]:
+        return tuple(launch for _, launch in self._planned(g, c))
 
-    def _whole_call(self, g: Values, c: Values) -> dict[str, Any]:
-        given = self._of_geometry(g)[0] | vars(c)
-        for name, heuristic in self._solver.heuristics.items():
-            value = call_spec(f"solver {self._solver.name!r}: the heuristic {name}", heuristic, dict(given))
-            if isinstance(value, _Tensor):
+    def is_pruned(self, g: Values, c: Values) -> bool:
+        """Whether the kernel's autotuner would leave out this config."""
+        return bool(self._solver.pruning) and as_key(c) not in self._kept(g)
+
+    def _plan(self, g: Values, c: Values) -> list[tuple[Part, CompiledLaunch]]:
+        planned: list[tuple[Part, CompiledLaunch]] = []
+        for call, grid in self._launched(g, c):
+            name, is_taken = call.kernel.name, any(part.entry == call.kernel.name for part, _ in planned)
+            entry = f"{name}#{len(planned) + 1}" if is_taken else name
+            macros = () if self._is_separable else call.macros()
+            planned.append((Part(entry, call.kernel.code, macros), call.launch(entry, grid)))
+        return planned
+
+    def _launched(self, g: Values, c: Values) -> Iterator[tuple[Call, object]]:
+        """Each call in turn, with its grid."""
+        solver = self._solver
+        if not solver.launch:
+            call = self._of_geometry(g).adding(self._keywords(self._first, c))
+            yield from self._decorated(call, solver.ask("grid", self._device, g, c), solver.hooks.get(as_key(c)))
+            return
+        arguments: Any = self._stand_ins(self._specs(g))
+        given = solver.ask("launch", self._device, g, c, arguments)
+        launches = list(given) if isinstance(given, list | tuple) else [given]
+        if not launches or not all(isinstance(launch, TritonLaunch) for launch in launches):
+            raise solver.error(f"launch must return a wt.TritonLaunch or a list of them, not {given!r}.")
+        for launch in launches:
+            yield from self._decorated(self._call_of(launch), launch.grid, None)
+
+    def _decorated(self, call: Call, grid: Any, hook: Callable[..., object] | None) -> Iterator[tuple[Call, object]]:
+        """The fills that hooks ask for, and then the call with what heuristics add."""
+        call, tuner = self._with_heuristics(call, call.kernel.heuristics), call.kernel.tuner
+        fills: list[Fill] = []
+        shown = for_users(call.given, fills)
+        for one in filter(None, (hook, tuner and tuner.pre_hook)):
+            call_spec(f"solver {self._solver.name!r}: the pre_hook", one, shown)
+        for name in tuner.reset_to_zero if tuner and not tuner.pre_hook else ():
+            # A spec with `params` gives an array's starting values itself, unless it is a wt.Out.
+            if isinstance(tensor := shown.get(name), Tensor) and (self._solver.configs or tensor.spec.is_output):
+                tensor.zero_()
+        yield from map(self._filling, {fill.tensor.position: fill for fill in fills}.values())
+        if callable(grid):
+            grid = call_spec(f"solver {self._solver.name!r}: the grid", grid, shown)
+        yield call.adding({name: one for name, one in shown.items() if compat.is_descriptor(one)}), grid
+
+    def _with_heuristics(self, call: Call, names: Iterable[str]) -> Call:
+        for name in names:
+            what, heuristic = f"solver {self._solver.name!r}: the heuristic {name}", call.kernel.heuristics[name]
+            if isinstance(value := call_spec(what, heuristic, for_users(call.given)), Tensor):
                 raise self._solver.error(f"the heuristic {name} returns an array. Give {name} in arguments.")
-            given[name] = _as_python(value)
-        return given
+            call = call.adding({name: value})
+        return call
 
-    def _macros(self, given: Mapping[str, Any], not_keywords: Container[str]) -> Macros:
-        pack = self._solver.pack
-        options = [
-            (f"-{name}", pack(name, given[name]))
-            for name in compat.compiler_options()
-            if name in given and name not in not_keywords
-        ]
-        parameters = [
-            (name, pack(name, given[name]) if kind == "constexpr" else f"{kind} {'D' * (hint == 'D')}")
-            for name, (kind, hint) in self._specialise(given).items()
-        ]
-        return *parameters, *options
+    def _filling(self, fill: Fill) -> tuple[Call, object]:
+        from warptune.tasks.triton.fill import BLOCK
 
-    def _specialise(self, given: Mapping[str, Any]) -> dict[str, tuple[str, object]]:
-        """Each argument's specialisation, by Triton's rules and in the kernel's order, without compiler options."""
-        names = self._function.arg_names
-        try:
-            kinds = self._specialiser({name: given.get(name) for name in names})
-        except (TypeError, KeyError, OverflowError) as error:
-            raise self._solver.error(f"Triton cannot take an argument ({describe_exception(error)}).") from None
-        for name, (kind, _) in zip(names, kinds, strict=True):
-            if not isinstance(kind, str):
-                raise self._solver.error(f"{name} is a tuple. Pass its items one by one, or make it a tl.constexpr.")
-            if name in given and (wanted := _misfit(kind, given[name])):
-                what = "an array" if isinstance(given[name], _Tensor) else repr(given[name])
-                raise self._solver.error(f"{name} is annotated as {kind}, and is given {what}. Give it {wanted}.")
-        return {name: kind for name, kind in zip(names, kinds, strict=True) if name in given}
+        tensor, count = fill.tensor, fill.tensor.numel()
+        axes = [] if tensor.is_contiguous() else list(zip(tensor.shape, tensor.stride(), strict=True))[::-1]
+        value = float(fill.value) if tensor.is_floating_point() else int(fill.value)
+        given = {"array": tensor, "count": count, "VALUE": value, "AXES": sum(axes, ()), "RANK": len(axes)}
+        return Call(self._solver, self._fill, given | {"BLOCK": BLOCK}), -(-count // BLOCK)
 
-    def _bind(self, g: Values) -> tuple[dict[str, Any], dict[str, int | None]]:
-        """All that the geometry decides, by the kernel's names, and the argument that each that is no keyword takes."""
-        solver, defines = self._solver, self._defines(g)
-        variants = [solver.parameters(one, _WORKSPACE) for one in self._arguments(g)]
-        named = {*solver.params, *solver.heuristics, *defines}
-        free = {one.name: one for one in compat.parameters_of(self._function) if one.name not in named}
-        spare = iter(name for name in free if name not in variants[0])
-        takers = [name if name in free else next(spare, "") for name in variants[0]]
+    @cached_property
+    def _fill(self) -> Kernel:
+        from warptune.tasks.triton.fill import warptune_fill
+
+        return Kernel(warptune_fill, self._solver.error)
+
+    def _prune(self, g: Values) -> Collection[str]:
+        """The keys of the configs that the kernel's autotuner keeps."""
+        assert self._first.tuner
+        call = self._with_heuristics(self._of_geometry(g), self._first.heuristics_above_tuner)
+        configs = {as_key(one): compat.make_config(one) for one in self._solver.configs}
+        what = f"solver {self._solver.name!r}: prune_configs_by, for {g!r},"
+        kept = call_spec(what, self._first.tuner.prune, [*configs.values()], for_users(call.given))
+        values = [one.all_kwargs() for one in kept]  # it may return copies
+        return {key for key, config in configs.items() if config.all_kwargs() in values}
+
+    def _call_of(self, launch: TritonLaunch) -> Call:
+        solver, function = self._solver, layers_of(launch.kernel)[-1]
+        kernel = next((one for one in solver.kernels if one.original is function), None)
+        if kernel is None:
+            raise solver.error(f"launch starts {getattr(function, '__name__', function)}. Add it to the list kernel=.")
+        if len(launch.arguments) > len(kernel.parameters):
+            raise solver.error(f"{kernel.name} takes {len(kernel.parameters)} arguments, and is given more.")
+        positional = dict(zip(kernel.parameters, launch.arguments, strict=False))
+        for name in launch.named:
+            kernel.require_parameter("launch", name)
+            if name in positional:
+                raise solver.error(f"launch gives {kernel.name} its {name} twice.")
+        given = positional | launch.named
+        others = [one for name, one in kernel.parameters.items() if name not in given and name not in kernel.heuristics]
+        if missing := [one.name for one in others if not one.has_default]:
+            raise solver.error(f"launch gives {kernel.name} no {', '.join(missing)}.")
+        defaults = {one.name: one.default for one in others}
+        return Call(solver, kernel, defaults, {*positional, *defaults}).adding(given)
+
+    def _keywords(self, kernel: Kernel, c: Values) -> dict[str, Any]:
+        """A config, with the kernel's defaults for what only other configs set."""
+        lacking = [one for name, one in kernel.parameters.items() if name in self._solver.params and name not in c]
+        if missing := [one.name for one in lacking if not one.has_default and one.name not in kernel.heuristics]:
+            raise self._solver.error(f"the config {c!r} lacks {missing[0]}, for which {kernel.name} has no default.")
+        return {one.name: one.default for one in lacking if one.has_default} | vars(c)
+
+    def _bind(self, g: Values, arguments: Mapping[str, Any]) -> Call:
+        """The only kernel's call, less the config. An argument goes to its name, and the others fill what is left."""
+        solver, kernel, defines = self._solver, self._first, self._defines(g, arguments)
+        named = {*solver.params, *kernel.heuristics, *defines}
+        free = {name: one for name, one in kernel.parameters.items() if name not in named}
+        spare = iter(name for name in free if name not in arguments)
+        takers = [name if name in free else next(spare, "") for name in arguments]
         missing = [name for name, one in free.items() if name not in takers and not one.has_default]
         if missing or "" in takers:
             fix = f"Give {missing[0]} in arguments, params or defines." if missing else "Leave out those that it lacks."
             raise solver.error(
-                f"besides its params and defines, {solver.entry} takes ({', '.join(free)}), "
-                f"and the arguments are ({', '.join(variants[0])}). {fix}"
+                f"besides its params and defines, {kernel.name} takes ({', '.join(free)}), "
+                f"and the arguments are ({', '.join(arguments)}). {fix}"
             )
-        given = {name: one.default for name, one in free.items() if name not in takers} | defines
-        for taker, name in zip(takers, variants[0], strict=True):
-            given[taker] = self._stand_in(free[taker], name, [one[name] for one in variants])
-        return given, {name: takers.index(name) if name in takers else None for name in free}
+        given = {name: one.default for name, one in free.items() if name not in takers}
+        return Call(solver, kernel, given, free.keys()).adding(
+            defines | dict(zip(takers, arguments.values(), strict=True))
+        )
 
-    def _defines(self, g: Values) -> dict[str, Any]:
-        defines = defines_of(self._solver, self._solver.defines, g)
+    def _defines(self, g: Values, arguments: Collection[str]) -> dict[str, Any]:
+        solver = self._solver
+        if solver.has_own_configs:
+            given = call_spec(f"solver {solver.name!r}: defines", solver.defines, g) if solver.defines else {}
+            if twice := [
+                name for name in solver.params if name in arguments or (isinstance(given, Mapping) and name in given)
+            ]:
+                raise solver.error(
+                    f"both the spec and @triton.autotune set {twice[0]}. "
+                    "Leave it out of the spec, or give params={} to ignore the autotuner's list."
+                )
+        defines = defines_of(solver, solver.defines, g)
         for name in defines:
-            self._solver.require_parameter("defines", name)
-        return {name: _as_python(value) for name, value in defines.items()}
+            self._first.require_parameter("defines", name)
+        return dict(defines)
 
-    def _arguments(self, g: Values) -> list[dict[str, ArraySpec | np.generic]]:
+    def _stand_ins(self, specs: list[dict[str, Any]]) -> dict[str, Tensor | Number | None]:
+        variants = [self._solver.parameters(one, _WORKSPACE) for one in specs]
+        if structs := [name for name, one in variants[0].items() if isinstance(one, np.void) and one.dtype.names]:
+            raise self._solver.error(f"{structs[0]} is a struct, which Triton cannot take. Pass its fields one by one.")
+        return {name: stand_in(name, n, [one[name] for one in variants]) for n, name in enumerate(variants[0])}
+
+    def _find_specs(self, g: Values) -> list[dict[str, Any]]:
         """The arguments' specs: one set if no scalar is random, and otherwise both that a rank gets."""
         if not self._operation.check_arguments and (inferred := infer_array_specs(self._operation, g)):
             return [inferred]
@@ -154,32 +213,3 @@ class TritonCalls:
             raise self._solver.error(
                 f"the arguments for {g!r} do not fit in this machine's memory. Leave that geometry out."
             ) from None
-
-    def _stand_in(self, parameter: compat.JitParameter, name: str, variants: list[Any]) -> Any:
-        """What Triton specialises on in an argument's place. A scalar becomes a Python number."""
-        first = variants[0]
-        is_scalar = isinstance(first, np.generic)
-        is_random = is_scalar and any(first.tobytes() != other.tobytes() for other in variants)
-        if parameter.is_constexpr and (is_random or not is_scalar):
-            what = "random" if is_random else "an array"
-            raise self._solver.error(f"{parameter.name} is a tl.constexpr, but its argument, {name}, is {what}.")
-        if not is_scalar:
-            return _Tensor(first.shape, first.dtype, first.is_fortran)
-        if is_random and first.dtype.kind in "iu":
-            return max(abs(int(one)) for one in variants) | 3  # as wide, and neither 1 nor a multiple of 16
-        return first.item()
-
-
-def _as_python(value: object) -> object:
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _misfit(kind: str, value: object) -> str:
-    """What a parameter takes, if not `value`. Triton believes an annotation, and leaves checking to its launcher."""
-    if kind == "constexpr":
-        return ""
-    if kind.startswith("*"):
-        return "" if isinstance(value, _Tensor | None) else "an array or None"
-    if kind.startswith(("fp", "bf")):
-        return "" if isinstance(value, int | float) else "a number"
-    return "" if isinstance(value, int) else "a whole number"

@@ -48,6 +48,7 @@ class _Packer:
         """A value as JSON. Of a module, only the `attributes` that the code mentions are taken."""
         import triton.language as tl
 
+        value = compat.as_compiled(value)
         if value is None or type(value) in (bool, int, float, str):
             return value
         if type(value) in (tuple, list):
@@ -178,7 +179,7 @@ def _place_in_library(value: Any) -> tuple[str, str] | None:
     name = "" if is_module else getattr(value, "__qualname__", None)
     if not isinstance(module, str) or not isinstance(name, str) or module.partition(".")[0] not in _EVERYWHERE:
         return None
-    return (module, name) if _imported(module, name) is value else None
+    return (module, name) if compat.as_compiled(_imported(module, name)) is value else None
 
 
 def _imported(module: str, name: str) -> Any:

@@ -8,12 +8,13 @@ import resource
 import signal
 import sys
 import warnings
-from functools import cache
+from functools import cache, lru_cache
 
-from warptune.tasks.compilers.jobs import Compiled, CompileJob
+from warptune.tasks.compilers.jobs import Compiled, CompileJob, Macros
 from warptune.tasks.core.errors import describe_exception
 from warptune.tasks.core.platform import platform_of
 from warptune.tasks.triton import compat, packing
+from warptune.tasks.triton.launch import join_binaries, parts_of
 
 _PR_SET_PDEATHSIG = 1
 _TENSOR_MEMORY_COLUMNS = {"sm_107": 576}  # and 512 on the others
@@ -22,29 +23,37 @@ _kernel_in = cache(packing.unpack)
 
 
 def compile_job(job: CompileJob) -> Compiled:
-    """Compiles a job to a binary in NVRTC's layout, with its `LaunchNeeds` as the symbol of the empty name."""
-    try:
-        made = _compile(job)
-    except Exception as error:
-        is_machines_fault = isinstance(error, OSError | MemoryError) or "failed with error code -" in str(error)
-        return Compiled(None, _explain(error), repeatable=not is_machines_fault)
-    if refusal := _refusal(made, job.target):
-        return Compiled(None, f"error: {refusal}")
-    needs = f"{made.threads} {made.shared} {made.scratch}"
-    return Compiled(json.dumps({job.entries[0]: made.symbol, "": needs}).encode() + b"\n" + made.cubin)
+    """Compiles each launch to a line of JSON and the GPU's code.
+
+    The line gives the entry's symbol, its `LaunchNeeds` under the empty name, and any tensor maps' layouts under `*`.
+    """
+    binaries, target = [], platform_of(job.kind).triton_target(job.target)
+    for entry, code, macros in parts_of(job):
+        try:
+            made = _compile(code, macros, target)
+        except Exception as error:
+            is_machines_fault = isinstance(error, OSError | MemoryError) or "failed with error code -" in str(error)
+            return Compiled(None, _explain(error), repeatable=not is_machines_fault)
+        if refusal := _refusal(made, job.target):
+            return Compiled(None, f"error: {refusal}")
+        symbols = {entry: made.symbol, "": f"{made.threads} {made.shared} {made.scratch}"}
+        maps = {"*": json.dumps(made.tensor_maps)} if made.tensor_maps else {}
+        binaries.append(json.dumps(symbols | maps).encode() + b"\n" + made.code)
+    return Compiled(join_binaries(binaries))
 
 
-def _compile(job: CompileJob) -> compat.Binary:
-    kernel = _kernel_in(job.tree.files[0][1].decode())
-    given = {name: _specialisation(text) for name, text in job.macros}
+@lru_cache(64)  # a fill or an activation is the same in many configs
+def _compile(code: str, macros: Macros, target: compat.Target) -> compat.Binary:
+    kernel = _kernel_in(code)
+    given = {name: _specialisation(text) for name, text in macros}
     kinds = [given.pop(name) for name in kernel.arg_names]
     options = {name.removeprefix("-"): value for name, (_, value) in given.items()}
-    return compat.compile_kernel(kernel, platform_of(job.kind).triton_target(job.target), kinds, options)
+    return compat.compile_kernel(kernel, target, kinds, options)
 
 
 def _specialisation(text: str) -> compat.Specialisation:
     """Parses a macro: packed code for a constant, and otherwise a type and perhaps a hint."""
-    kind, _, hint = text.partition(" ")
+    kind, _, hint = text.rpartition(" ")
     return ("constexpr", packing.unpack(text)) if text.startswith("[") else (kind, hint or None)
 
 

@@ -1,73 +1,90 @@
-"""A solver that is a Triton kernel. Importing this does not import Triton."""
+"""A solver of one or several Triton launches. Importing this does not import Triton."""
 
-import inspect
+import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from warptune.tasks.core.devices import Kind
-from warptune.tasks.core.errors import suggest
 from warptune.tasks.core.platform import platform_of
-from warptune.tasks.core.values import Values
+from warptune.tasks.core.values import Values, as_key, as_value
 from warptune.tasks.spec.solvers import Solver
-from warptune.tasks.triton import compat, compiler, packing
+from warptune.tasks.triton import compat, compiler
+from warptune.tasks.triton.kernel import Kernel
+
+_NOT_GIVEN: Any = type("NotGiven", (dict,), {})()  # `params={}` means no parameters, and not the autotuner's
+
+
+class TritonLaunch:
+    """One launch of a `wt.Triton` solver: `kernel[grid](*arguments, **named)`."""
+
+    def __init__(self, kernel: Any, grid: object, /, *arguments: Any, **named: Any) -> None:
+        self.kernel, self.grid, self.arguments, self.named = kernel, grid, arguments, named
 
 
 @dataclass(kw_only=True, eq=False)
 class Triton(Solver):
-    """A `@triton.jit` function. `params` and `defines(g)` are passed to it by name, and the arguments fill the rest."""
+    """A `@triton.jit` function. `params` and `defines(g)` are passed to it by name, and the arguments fill the rest.
+
+    With `launch`, `kernel` may be a list, and each launch says what its kernel is passed.
+    """
 
     kernel: Any
-    grid: Callable[..., object]  # (g, c)
+    params: Mapping[str, Any] = field(default_factory=lambda: _NOT_GIVEN)
+    configs: Any = None  # dicts, or `triton.Config`s
+    grid: Callable[..., object] | None = None  # (g, c)
     defines: Callable[[Values], Mapping[str, object]] | None = None
+    launch: Callable[..., object] | None = None  # (g, c, a)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_functions("defines")
-        if not callable(self.grid):
-            raise self.error("grid must be a function of (g, c) that returns one to three whole numbers.")
         compiler.toolchain()
-        function, self.heuristics = self._unwrap(self.kernel)
-        self.entry: str = function.__name__
-        self._kernel_parameters: list[str] = function.arg_names
-        self.code = self.pack(self.entry, function)
-        for name in [*self.params, *self.heuristics]:
-            self.require_parameter("params" if name in self.params else "@triton.heuristics", name)
-        if set(self.params.get("num_ctas", ())) - {1}:
-            raise self.error("clusters of blocks are not supported, so num_ctas can only be 1. Leave it out.")
+        listed = self.kernel if isinstance(self.kernel, list | tuple) and self.kernel else [self.kernel]
+        self.kernels = [Kernel(one, self.error) for one in listed]
+        tuner = None if self.launch else self.kernels[0].tuner
+        self.has_own_configs = bool(tuner) and self.params is _NOT_GIVEN and self.configs is None
+        if tuner and self.has_own_configs:
+            self.configs = tuner.configs
+        self.hooks: dict[str, Callable[..., object]] = {}  # by config
+        if isinstance(self.configs, list | tuple):
+            self.configs = list(map(self._as_dict, self.configs))
+        super().__post_init__()
+        self._require_functions("defines", "launch")
+        self._check_launching()
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the functions that only the driver uses: Triton's objects in them cannot be pickled."""
-        left_out = dict.fromkeys(("kernel", "heuristics", "grid", "defines", "applies", "valid"))
+        left_out = dict.fromkeys(("kernel", "kernels", "hooks", "grid", "defines", "launch", "applies", "valid"))
         return vars(self) | left_out | {"workspace": self.workspace and True}  # a rank asks only if there is one
+
+    @property
+    def pruning(self) -> tuple[Any, ...]:
+        """What its kernel's autotuner prunes configs by. A product of `params` is not pruned."""
+        tuner = self.kernels[0].tuner
+        return tuner.pruning if tuner and self.configs and not self.launch else ()
 
     def runs_on(self, kind: Kind) -> bool:
         return platform_of(kind).runs_triton
 
-    def pack(self, name: str, value: object) -> str:
-        try:
-            return packing.pack(name, value)
-        except packing.PackingError as error:
-            raise self.error(str(error)) from None
+    def _as_dict(self, config: Any) -> Any:
+        if not compat.is_config(config):
+            return config
+        values = {name: value for name, value in config.all_kwargs().items() if (name, value) != ("num_ctas", 1)}
+        if config.pre_hook:
+            with contextlib.suppress(ValueError):  # the value is named when all configs are read
+                self.hooks[as_key({name: as_value(value) for name, value in values.items()})] = config.pre_hook
+        return values
 
-    def require_parameter(self, giver: str, name: object) -> None:
-        if name not in (known := [*self._kernel_parameters, *compat.compiler_options()]):
-            raise self.error(f"{giver} sets {name!r}, which {self.entry} does not take. {suggest(str(name), known)}")
-
-    def _unwrap(self, kernel: Any) -> tuple[Any, dict[str, Callable[[dict[str, Any]], object]]]:
-        """The function under any decorators, and their heuristics, outermost first."""
-        heuristics: dict[str, Any] = {}
-        while not compat.is_kernel(kernel):
-            if compat.is_interpreted(kernel):
-                raise self.error("an interpreted kernel cannot be tuned. Unset TRITON_INTERPRET.")
-            if not hasattr(kernel, "fn") or not hasattr(kernel, "arg_names"):
-                raise self.error(f"kernel must be a function under @triton.jit, not {kernel!r}.")
-            heuristics |= compat.heuristics_of(kernel)
-            kernel = kernel.fn
-        if compat.is_gluon(kernel):
-            raise self.error("Gluon kernels are not supported. Launch it from a wt.Python solver.")
-        if any(
-            one.kind is inspect.Parameter.VAR_POSITIONAL for one in inspect.signature(kernel.fn).parameters.values()
-        ):
-            raise self.error(f"{kernel.__name__} takes *arguments, which is not supported. Name each of them.")
-        return kernel, heuristics
+    def _check_launching(self) -> None:
+        if self.launch and (self.grid or self.defines):
+            raise self.error("each launch has its own grid and keywords. Remove grid and defines, or launch.")
+        if self.launch and self.hooks:
+            raise self.error("a config's pre_hook cannot tell the launches apart. Do its work in a launch of its own.")
+        if not self.launch and len(self.kernels) > 1:
+            raise self.error("several kernels need launch(g, c, a), which returns a wt.TritonLaunch for each.")
+        if not self.launch and not callable(self.grid):
+            raise self.error("grid must be a function of (g, c) that returns one to three whole numbers.")
+        for name in () if self.launch else self.params:
+            self.kernels[0].require_parameter("a config" if self.configs else "params", name)
+        # In a list, such a config is only one that fails to compile.
+        if not self.configs and set(self.params.get("num_ctas", ())) - {1}:
+            raise self.error("clusters of blocks are not supported, so num_ctas can only be 1. Leave it out.")

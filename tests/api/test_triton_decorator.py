@@ -93,7 +93,7 @@ def test_with_the_spec_stale_entries_give_way_to_its_default(file):
 def test_a_spec_takes_a_decorated_kernel_before_anything_is_published(tmp_path):
     kernel = wt.tuned(tmp_path / "tuned.json", "shift")(shift)
     autotuned = triton.autotune([triton.Config({"BLOCK": 8})], key=["n"])(shift)
-    assert len({shifting(one).solvers[0].code for one in (kernel, autotuned, shift)}) == 1
+    assert len({shifting(one).solvers[0].kernels[0].code for one in (kernel, autotuned, shift)}) == 1
     with pytest.raises(wt.WarptuneError, match=r"does not exist\. Run `warptune tune`"):
         kernel[(1,)](X, X, 1, 10)
     with pytest.raises(wt.WarptuneError, match=r"place of @triton\.autotune"):

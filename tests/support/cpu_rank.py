@@ -74,11 +74,11 @@ class Rank:
         build, jobs, binaries = self._build, [], {}
         for config in range(build.space.size) if configs is None else configs:
             if build.is_compiled:
-                compiled = self._builder.compile(build.compile_job((), config))
+                compiled = self._builder.compile(build.compile_job(build.defines(wt.Values({})), config))
                 assert compiled.binary, compiled.log
                 binaries[str(config)] = compiled.binary
             workspace = build.workspace_bytes(wt.Values({}), config)
-            launches = build.launches(wt.Values({}), config) if isinstance(build.solver, wt.Cuda) else ()
+            launches = build.launches(wt.Values({}), config) if isinstance(build.solver, wt.Cuda | wt.Triton) else ()
             jobs.append(Job(config, build.name, build.space.config(config), str(config), launches, baseline, workspace))
         batch = Batch(problem=problem, operation="op", geometry={}, jobs=tuple(jobs), **batch)
         return list(self._runner.run(batch, binaries, partial(make_dataset, self._operation, wt.Values({}))))

@@ -1,6 +1,7 @@
 """This process's GPU: its stream, memory, modules and launches, and what its errors mean."""
 
 import contextlib
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -14,9 +15,10 @@ from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.platforms.cuda.compiler.elf import variable_sizes
+from warptune.tasks.platforms.cuda.driver.tensor_maps import tensor_map
 from warptune.tasks.runner.backend import Bytes, CorruptedError, DeviceArray, LaunchError
 from warptune.tasks.spec.solvers import Launch
-from warptune.tasks.triton.launch import LaunchNeeds, TritonLaunch
+from warptune.tasks.triton.launch import CompiledLaunch, LaunchNeeds, MakeMap, split_binary
 
 HELPERS = Path(__file__).with_name("helpers.cu")
 _OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_STATUS_ALLOC_FAILED")
@@ -38,7 +40,9 @@ class Module:
     """A loaded binary, whose kernels go by the names that the spec gave. It is unloaded with its last reference."""
 
     def __init__(self, cupy: Any, binary: bytes) -> None:
-        self._symbols, cubin = nvrtc.unpack(binary)
+        first, *others = split_binary(binary)  # each of a Triton solver's launches has a module of its own
+        self._others = [Module(cupy, other) for other in others]
+        self._symbols, cubin = nvrtc.unpack(first)
         self._cupy, self._cubin = cupy, cubin
         self._module = cupy.cuda.Module()
         self._module.load(cubin)
@@ -46,8 +50,13 @@ class Module:
     def function(self, entry: str) -> Any:
         return self._module.get_function(self._symbols.get(entry, entry))
 
-    def triton_needs(self) -> LaunchNeeds:
-        return LaunchNeeds(*map(int, self._symbols[""].split()))
+    def holding(self, entry: str | None) -> "Module":
+        return next((other for other in self._others if entry in other._symbols), self)
+
+    def triton_needs(self) -> tuple[LaunchNeeds, MakeMap | None]:
+        layouts = json.loads(self._symbols.get("*", "[]"))
+        make_map: MakeMap = lambda n, descriptor, array: tensor_map(layouts[n], descriptor, array.data.ptr)  # noqa: E731
+        return LaunchNeeds(*map(int, self._symbols[""].split())), make_map if layouts else None
 
     def set_constant(self, symbol: str, array: DeviceArray, stream: Any) -> None:
         size = self._variables.get(symbol)
@@ -119,8 +128,9 @@ class LoadedLaunch:
     def __init__(self, cupy: Any, module: Module, launch: Launch) -> None:
         self._launch, self.grid, self.block, self.shared = launch, launch.grid, launch.block, launch.shared
         self._scratch_bytes, self._is_empty = 0, False
-        if isinstance(launch, TritonLaunch):
-            needs = module.triton_needs()
+        if isinstance(launch, CompiledLaunch):
+            module = module.holding(launch.entry)
+            needs, self._make_map = module.triton_needs()
             self.block, self.shared = (needs.threads, 1, 1), needs.shared
             self._scratch_bytes = needs.scratch * math.prod(launch.grid)
             self._is_empty = min(launch.grid) == 0  # Triton's launcher then does nothing
@@ -132,9 +142,10 @@ class LoadedLaunch:
             self._allow_shared(cupy.cuda.driver)
 
     def parameters(self, arguments: Sequence[Any], allocate: Callable[[int], DeviceArray]) -> tuple[Any, ...]:
-        if not isinstance(self._launch, TritonLaunch):
+        if not isinstance(self._launch, CompiledLaunch):
             return tuple(arguments)
-        return self._launch.parameters(arguments, allocate(self._scratch_bytes) if self._scratch_bytes else None)
+        scratch = allocate(self._scratch_bytes) if self._scratch_bytes else None
+        return self._launch.parameters(arguments, scratch, self._make_map)
 
     def queue(self, parameters: tuple[Any, ...], stream: Any = None) -> None:
         if not self._is_empty:
@@ -145,7 +156,7 @@ class LoadedLaunch:
             # Only ever raised, since other geometries' kernels share the function.
             if self.shared > driver.funcGetAttribute(_MAX_DYNAMIC_SHARED, self._function.ptr):
                 driver.funcSetAttribute(self._function.ptr, _MAX_DYNAMIC_SHARED, self.shared)
-            if isinstance(self._launch, TritonLaunch) and self.shared > _SHARED_WITHOUT_OPT_IN:
+            if isinstance(self._launch, CompiledLaunch) and self.shared > _SHARED_WITHOUT_OPT_IN:
                 driver.funcSetAttribute(self._function.ptr, _PREFERRED_CARVEOUT, 100)  # Triton prefers it to L1 too
         except RuntimeError as error:
             raise LaunchError(f"the GPU refused {self.shared} bytes of shared memory: {error}") from error

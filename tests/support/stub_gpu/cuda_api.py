@@ -123,6 +123,15 @@ def cuDriverGetVersion(m, out):
 cudaDriverGetVersion = cuDriverGetVersion
 
 
+def cuTensorMapEncodeTiled(m, out, kind: c_int, rank: c_int, address, shape, strides, box):
+    """The map's words are the address, a word of ones, the type, and then the shape, the strides and the box."""
+    lists = [struct.unpack(f"{n}{code}", ctypes.string_at(at, n * struct.calcsize(code)))
+             for at, n, code in ((shape, rank, "Q"), (strides, rank - 1, "Q"), (box, rank, "I"))]  # fmt: skip
+    require(out % 64 == 0 and address % 16 == 0 and not any(one % 16 for one in lists[1]), Code.InvalidValue)
+    for n, word in enumerate([address, 2**64 - 1, kind, *itertools.chain(*lists)]):
+        put(out + 8 * n, word)
+
+
 def cudaGetDeviceCount(m, out):
     put(out, len(m.initialise()), c_int)
 

@@ -9,6 +9,7 @@ from warptune.tasks.core.devices import Device
 from warptune.tasks.core.platform import platform_of
 from warptune.tasks.platforms.cuda.compiler import elf, nvcc, nvrtc
 from warptune.tasks.spec.solvers import Launch
+from warptune.tasks.triton.launch import split_binary
 
 # The compute capabilities whose limits the CUDA programming guide gives. They differ only in shared memory.
 _KNOWN = frozenset({70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121})
@@ -19,14 +20,16 @@ _REGISTER_UNIT, _THREAD_UNIT = 8, 128  # a thread gets registers in eights, and 
 
 def kernels_in(job: CompileJob, binary: bytes) -> Kernels:
     """Reads the cubin itself, so that one from the cache tells as much as a new one."""
-    symbols, cubin = nvrtc.unpack(binary)
-    found = elf.kernels(cubin, platform_of(job.kind).capability(job.target))
-    threads, dynamic_bytes = map(int, symbols[""].split()[:2]) if job.is_triton else (None, 0)
-    return {
-        entry: kernel._replace(shared_bytes=kernel.shared_bytes + dynamic_bytes, threads=threads)
-        for entry in job.entries
-        if (kernel := found.get(symbols[entry]))
-    }
+    kernels: dict[str, KernelUsage] = {}
+    for symbols, cubin in map(nvrtc.unpack, split_binary(binary)):
+        found = elf.kernels(cubin, platform_of(job.kind).capability(job.target))
+        threads, dynamic_bytes = map(int, symbols[""].split()[:2]) if job.is_triton else (None, 0)
+        kernels |= {
+            entry: kernel._replace(shared_bytes=kernel.shared_bytes + dynamic_bytes, threads=threads)
+            for entry in job.entries
+            if (kernel := found.get(symbols.get(entry, "")))
+        }
+    return kernels
 
 
 def launch_refusal(device: Device, kernels: Kernels, launches: Sequence[Launch]) -> str:

@@ -51,7 +51,7 @@ def check() -> None:
     jitted = compat.compile_by_jit(
         probe, build.device.platform.triton_target(build.device.arch), array, *_SCALARS.values(), **_CONFIG
     )
-    if nvrtc.unpack(ours.binary)[1] != compat.binary_of(jitted).cubin:
+    if nvrtc.unpack(ours.binary)[1] != compat.binary_of(jitted).code:
         raise SetupError("a small kernel's binary differs from the JIT's")
 
     (launch,) = build.launches(g, 0)

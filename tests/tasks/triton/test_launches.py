@@ -1,0 +1,284 @@
+"""Autotuned kernels with their hooks, and solvers of several launches: interpreted, compiled, and on the stub GPU."""
+
+import struct
+
+import numpy as np
+import pytest
+import triton
+import triton.language as tl
+from triton.runtime.autotuner import Autotuner
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import warptune as wt
+from support import stub_gpu
+from support.cpu_rank import Rank, operation
+from support.gpus import to_device
+from support.triton_kernels import parameter_sizes
+from warptune.kernels import bind
+from warptune.tasks.builder.builds import make_build
+from warptune.tasks.builder.compile import compile_once, kernels_in
+from warptune.tasks.core.devices import typical_device, typical_gpu
+from warptune.tasks.platforms.cuda.backend import CudaBackend
+from warptune.tasks.platforms.cuda.compiler import nvrtc
+from warptune.tasks.platforms.interpreter.backend import InterpreterBackend
+from warptune.validation import CurrentSpec
+
+INTERPRETER, G = typical_device("interpreter"), wt.Values({})
+
+
+def build_of(op, device=INTERPRETER):
+    return make_build(op, op.solvers[0], device)
+
+
+def interpreted(folder, op):
+    """Each config's status."""
+    configs = list(build_of(op).space.indices())
+    outcomes = {one.job: one for one in Rank(folder, op, InterpreterBackend(folder)).run(*configs)}
+    return [outcomes[config].detail or outcomes[config].status for config in configs]
+
+
+@triton.jit
+def column_sums(out, x, rows, ROWS: tl.constexpr, EVEN: tl.constexpr = False, HALF: tl.constexpr = False):
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, 4)
+    tl.atomic_add(out + column, tl.sum(tl.load(x + 4 * row + column, row < rows, 0), 0))
+
+
+def summing(kernel, start=None, **solver):
+    def arguments(rng):
+        out = wt.Out(4, "f4") if start is None else np.full(4, start, "f4")
+        return {"out": out, "x": rng.random((24, 4), "f4"), "rows": np.int32(24)}
+
+    solver = wt.Triton(name="t", kernel=kernel, grid=lambda g, c: triton.cdiv(24, c.ROWS), **solver)
+    return operation(solver, arguments, lambda a: {"out": a["x"].sum(0)})
+
+
+def zero(arguments):
+    arguments["out"].zero_()
+
+
+def rows(*counts, **settings):
+    return [triton.Config({"ROWS": count}, **settings) for count in counts]
+
+
+class Subclass(Autotuner):
+    pass
+
+
+ZEROED = {
+    "reset_to_zero": summing(triton.autotune(rows(8, 16), [], reset_to_zero=["out"])(column_sums), start=5),
+    "a config's hook": summing(column_sums, configs=rows(8, 16, pre_hook=zero)),
+    "the tuner's hook": summing(triton.autotune(rows(8, 16), [], pre_hook=zero)(column_sums)),
+    "params": summing(
+        Subclass(column_sums, column_sums.arg_names, rows(2), [], ["out"], None), params={"ROWS": [8, 16]}
+    ),
+}
+
+
+@pytest.mark.parametrize("op", ZEROED.values(), ids=ZEROED)
+def test_hooks_run_before_each_call_in_tuning_and_in_a_program(tmp_path, op):
+    assert interpreted(tmp_path, op) == ["ok", "ok"]
+    kernel, out = bind(op, "t", op.solvers[0].default, {}, INTERPRETER), np.full(4, 7, "f4")
+    for _ in range(2):
+        kernel(out, np.ones((24, 4), "f4"), 24)
+    assert out.tolist() == [24] * 4
+
+
+def test_only_the_config_with_the_hook_gets_it_and_hooks_are_part_of_the_build(tmp_path):
+    mixed = summing(column_sums, configs=[*rows(8, pre_hook=zero), *rows(16)])
+    first, second = interpreted(tmp_path, mixed)
+    assert first == "ok" != second
+
+    def id_of(configs):
+        return build_of(summing(column_sums, configs=configs)).id
+
+    assert id_of(rows(8, pre_hook=zero)) == id_of(rows(8, 16, pre_hook=zero))
+    others = [rows(8), rows(8, pre_hook=zero), rows(8, pre_hook=lambda a: a["out"].fill_(1))]
+    assert len({build_of(mixed).id, *map(id_of, others)}) == 4
+    assert {build_of(op).id for op in (ZEROED["params"], summing(column_sums, params={"ROWS": [8]}))} == {
+        id_of(rows(8))
+    }
+
+
+@triton.jit
+def doubled(x, BLOCK: tl.constexpr, bias=None):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, 2 * tl.load(x + at))
+
+
+def test_an_argument_under_restore_value_starts_each_call_as_it_was(tmp_path):
+    kernel = triton.autotune([triton.Config({"BLOCK": n}) for n in (4, 8)], [], restore_value=["x"])(doubled)
+    solver = wt.Triton(name="t", kernel=kernel, grid=lambda g, c: 8 // c.BLOCK)
+    op = operation(solver, lambda rng: {"x": rng.random(8, "f4")}, lambda a: {"x": 2 * a["x"]})
+    assert interpreted(tmp_path, op) == ["ok", "ok"]
+
+
+def test_the_kernels_own_list_is_pruned_as_triton_would_with_heuristics_above_and_below():
+    def early(configs, named, **keywords):
+        assert keywords["HALF"] is False and "EVEN" not in named
+        return [one for one in configs if one.kwargs["ROWS"] <= named["rows"]]
+
+    pruning = {"early_config_prune": early, "perf_model": lambda ROWS, **_: -ROWS, "top_k": 2}
+    below = triton.heuristics({"EVEN": lambda a: a["rows"] % a["ROWS"] == 0})(column_sums)
+    tuned = triton.autotune([*rows(4, 8, 32), *rows(16, maxnreg=64)], [], pruning)(below)
+    op = summing(triton.heuristics({"HALF": lambda a: a["x"].dtype != tl.float32 or a["x"].element_size() < 4})(tuned))
+    build = build_of(op, typical_gpu())
+
+    kept = [index for index in build.space.indices() if build.constraint.allows(G, index)]
+    usual = {"num_warps": 4, "num_stages": 3}
+    assert list(map(build.space.config, kept)) == [{"ROWS": 8, **usual}, {"ROWS": 16, **usual, "maxnreg": 64}]
+    macros = [dict(build.compile_job(build.defines(G), index).macros) for index in kept]
+    assert [(one["EVEN"], one.get("-maxnreg")) for one in macros] == [("[true]", None), ("[false]", "[64]")]
+    spec = CurrentSpec(op)
+    assert "prunes it" in spec.fault(INTERPRETER.id, {}, next(spec.defaults(INTERPRETER.id, {}, None)))
+
+
+def test_none_is_tritons_default_for_an_option():
+    build = build_of(summing(column_sums, params={"ROWS": [8], "maxnreg": [None, 32]}), typical_gpu())
+    assert ["-maxnreg" in dict(build.compile_job(build.defines(G), n).macros) for n in (0, 1)] == [False, True]
+
+
+@triton.jit
+def scale(target, source, by, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + at, by * tl.load(source + at))
+
+
+@triton.jit
+def relu(x, N: tl.constexpr):
+    tl.store(x + tl.arange(0, N), tl.maximum(tl.load(x + tl.arange(0, N)), 0))
+
+
+def layer_launches(g, c, a):
+    return [
+        wt.TritonLaunch(scale, 64 // c.BLOCK, a["middle"], a["x"], a["by"], **c),
+        wt.TritonLaunch(relu, 1, a["middle"], N=a["x"].numel()),
+        wt.TritonLaunch(scale, lambda meta: (64 // meta["BLOCK"],), source=a["middle"], target=a["out"], by=3.0, **c),
+    ]
+
+
+def layer(launch=layer_launches, **solver):
+    def arguments(rng):
+        outputs = {name: wt.Out(64, "f4") for name in ("out", "middle")}
+        return outputs | {"x": rng.standard_normal(64, "f4"), "by": np.float32(rng.random())}
+
+    def reference(a):
+        return {"middle": (middle := np.maximum(a["by"] * a["x"], 0)), "out": 3 * middle}
+
+    solver = {"kernel": [scale, relu], "params": {"BLOCK": [16, 32]}} | solver
+    return operation(wt.Triton(name="t", launch=launch, **solver), arguments, reference)
+
+
+def test_each_launch_has_its_own_kernel_grid_and_arguments(tmp_path):
+    assert interpreted(tmp_path, layer()) == ["ok", "ok"]
+    out, middle, x = np.empty(64, "f4"), np.empty(64, "f4"), np.arange(-32, 32, dtype="f4")
+    bind(layer(), "t", {"BLOCK": 32}, {}, INTERPRETER)(out, middle, x, -2.0)
+    assert out.tolist() == np.maximum(-6 * x, 0).tolist()
+
+
+def simulate_scale(launch):
+    assert launch.grid == (4, 1, 1)
+    launch.array(0, "f4", 64)[...] = launch.scalar(2, "f4") * launch.array(1, "f4", 64)
+    return 5.0
+
+
+def simulate_relu(launch):
+    np.maximum(x := launch.array(0, "f4", 64), 0, out=x)
+    return 2.0
+
+
+@pytest.mark.slow
+def test_a_gpu_times_the_launches_together_and_a_program_makes_them_all(monkeypatch, tmp_path):
+    stub_gpu.install(monkeypatch).teach(scale=simulate_scale, relu=simulate_relu)
+    (outcome,) = Rank(tmp_path, layer(), CudaBackend()).run(0)
+    assert outcome.time_us == pytest.approx(12, abs=1), outcome.detail
+
+    out, middle, x = (to_device(np.arange(-32, 32, dtype="f4")) for _ in range(3))
+    bind(layer(), "t", {"BLOCK": 16}, {}, stub_gpu.device())(out, middle, x, 2.0)
+    assert out.get().tolist() == np.maximum(6 * x.get(), 0).tolist()
+
+
+@pytest.mark.slow
+def test_a_hooks_fill_compiles_for_a_gpu():
+    build = build_of(ZEROED["reset_to_zero"], typical_gpu())
+    compiled = compile_once(job := build.compile_job(build.defines(G), 0))
+    assert list(kernels_in(job, compiled.binary)) == ["warptune_fill", "column_sums"], compiled.log
+
+
+@triton.jit
+def negate_tiles(out, x, ROWS: tl.constexpr):
+    out.store([tl.program_id(0) * ROWS, 0], -x.load([tl.program_id(0) * ROWS, 0]))
+
+
+def negating(**solver):
+    def arguments(rng):
+        return {"out": wt.Out((24, 16), "f4"), "x": rng.random((24, 16), "f4")}
+
+    return operation(wt.Triton(name="t", kernel=negate_tiles, **solver), arguments, lambda a: {"out": -a["x"]})
+
+
+def by_descriptors(g, c, a):
+    descriptors = (TensorDescriptor.from_tensor(a[name], [c.ROWS, 16]) for name in ("out", "x"))
+    return wt.TritonLaunch(negate_tiles, triton.cdiv(24, c.ROWS), *descriptors, **c)
+
+
+DESCRIBED = {"launch": negating(params={"ROWS": [16, 8]}, launch=by_descriptors)}
+
+
+@pytest.mark.parametrize("op", DESCRIBED.values(), ids=DESCRIBED)
+def test_descriptors_from_the_host_are_interpreted(tmp_path, op):
+    assert interpreted(tmp_path, op) == ["ok", "ok"]
+    out = np.empty((24, 16), "f4")
+    bind(op, "t", op.solvers[0].default, {}, INTERPRETER)(out, np.ones_like(out))
+    assert (out == -1).all()
+
+
+@pytest.mark.slow
+def test_without_tma_a_descriptor_is_passed_as_the_jit_takes_it_apart():
+    build = build_of(DESCRIBED["launch"], typical_gpu("sm_80"))
+    symbols, cubin = nvrtc.unpack(compile_once(build.compile_job(build.defines(G), 0)).binary)
+    passed = build.launches(G, 0)[0].parameters([np.uint64(0)] * 2, None)
+    assert [one.itemsize for one in passed] == parameter_sizes(cubin, symbols["negate_tiles"])
+
+
+@pytest.mark.slow
+def test_with_tma_a_descriptor_is_passed_as_a_tensor_map(monkeypatch):
+    seen = []
+    stub_gpu.install(monkeypatch).teach(negate_tiles=lambda launch: seen.extend(map(bytes, launch.values)) or 1.0)
+    out, x = (to_device(np.ones((24, 16), "f4")) for _ in range(2))
+    bind(DESCRIBED["launch"], "t", {"ROWS": 16}, {}, stub_gpu.device())(out, x)
+
+    assert list(map(len, seen)) == [*[128, 4, 4, 8, 8] * 2, 8, 8]
+    address, _, *layout = struct.unpack_from("8Q", seen[5])
+    assert (address, layout) == (
+        x.data.ptr,
+        [7, 16, 24, 64, 16, 16],
+    )  # float32; shape, strides and box, last axis first
+    assert struct.unpack("iiqq", b"".join(seen[6:10])) == (24, 16, 16, 1)
+
+
+def launching(*arguments, **named):
+    return lambda: layer(lambda g, c, a: wt.TritonLaunch(scale, 1, a["out"], *arguments, **named))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: layer(kernel=scale), "launch starts relu. Add it to the list"),
+        (lambda: layer(None, grid=lambda g, c: 1), "several kernels need launch"),
+        (lambda: layer(grid=lambda g, c: 1), "Remove grid and defines, or launch"),
+        (lambda: layer(lambda g, c, a: wt.Launch(1, 1)), "must return a wt.TritonLaunch"),
+        (lambda: layer(lambda g, c, a: 2 * a["by"]), "unsupported operand"),
+        (launching(BLOCK=8), "gives scale no source, by"),
+        (launching(target=None), "its target twice"),
+        (launching(BLOK=8), "Did you mean 'BLOCK'"),
+        (launching(np.ones(3), 1, 8), "source is an array that is none of the arguments"),
+        (lambda: summing(column_sums, configs=rows(8, pre_hook=lambda a: a["out"].copy_(0))), "no 'copy_' here"),
+        (lambda: summing(column_sums, configs=[triton.Config({"ROW": 8})]), "Did you mean 'ROWS'"),
+        (lambda: summing(column_sums, configs=[{"EVEN": True}, {"ROWS": 8}]), "lacks ROWS"),
+        (lambda: summing(triton.autotune(rows(8), [])(column_sums), defines=lambda g: {"ROWS": 4}), "params={}"),
+    ],
+)
+def test_mistakes_are_named(make, message):
+    with pytest.raises(wt.WarptuneError, match=message):
+        build = build_of(make())
+        build.launches(G, build.default)
