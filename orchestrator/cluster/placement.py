@@ -20,6 +20,7 @@ class Placement:
     cpus: tuple[int, ...] = ()  # empty: not pinned
     neighbours: int = 1  # ranks of its kind on the node
     shares_cores: bool = False  # with compilers
+    lends_cores: bool = False  # to compilers, between its batches
     openmp: bool = False
 
 
@@ -49,13 +50,16 @@ def place_ranks(cores: Cores, gpus: tuple[GpuSlot, ...], cpu_ranks: int, needs: 
     spare = cores[: max(0, len(cores) - each * cpu_ranks)]
     order = itertools.cycle(reversed(cores))
     placements = [Placement(kind=kind, gpu=gpu, neighbours=len(gpus)) for kind, gpu in gpus]
+    lends = bool(spare) and needs.compiles and needs.widest == 1  # a gang's ranks look idle while its program runs
     for _ in range(cpu_ranks):
         cpus = tuple(sorted(core[0] for core in itertools.islice(order, each)))
         placements.append(
-            Placement(kind=HOST, cpus=cpus, neighbours=cpu_ranks, shares_cores=not spare, openmp=needs.threads)
+            Placement(kind=HOST, cpus=cpus, neighbours=cpu_ranks, shares_cores=not spare, lends_cores=lends, openmp=needs.threads)
         )
     compiler_cpus = tuple(cpu for core in spare or cores for cpu in core)
-    return NodeLayout(tuple(placements), max(1, len(compiler_cpus) - len(gpus)), compiler_cpus)
+    compilers = max(1, len(compiler_cpus) - len(gpus))
+    compilers += min(compilers, each * cpu_ranks) * lends  # with no core lent, a compile takes at most twice as long
+    return NodeLayout(tuple(placements), compilers, compiler_cpus)
 
 
 def cpu_ranks_for(needs: CpuNeeds, cores: int, placed: int, nodes_left: int) -> int:

@@ -6,13 +6,11 @@ The server only imports: it never connects to Ray, opens a GPU or runs a spec. F
 
 import contextlib
 import ctypes
-import fcntl
 import gc
 import importlib
 import marshal
 import os
 import runpy
-import select
 import signal
 import socket
 import subprocess
@@ -20,6 +18,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from warptune.tasks.core.lifeline import kill_at_end_of
 
 # Nothing here may initialise a GPU's driver or gRPC, neither of which survives a fork.
 _PRELOADED = (
@@ -93,11 +93,12 @@ def _take_place_of(client: socket.socket) -> list[str]:
     _, (*streams, lifeline), _, _ = socket.recv_fds(client, 1, 4)
     with client.makefile("rb") as request:
         command, environment, cpus = marshal.load(request)
-    client.detach()  # it stays open, so that the client sees this process end
+    os.set_inheritable(client.detach(), False)  # it stays open, so that the client sees this process end
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
-    _die_at_end_of(lifeline)
+    os.set_inheritable(lifeline, False)
+    kill_at_end_of(lifeline, os.getpid())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setpgid(0, 0)  # Ray may end a worker's whole group
     os.sched_setaffinity(0, cpus)
@@ -108,16 +109,6 @@ def _take_place_of(client: socket.socket) -> list[str]:
     os.environ.update({name: value for name, value in environment.items() if os.environ.get(name) != value})
     sys.modules["numpy.random"].seed()
     return list(command)
-
-
-def _die_at_end_of(pipe: int) -> None:
-    """Has the kernel kill this process when the pipe's writer goes, even in the middle of C code."""
-    os.set_inheritable(pipe, False)
-    fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
-    if select.select([pipe], [], [], 0)[0]:
-        sys.exit()
 
 
 if __name__ == "__main__":
