@@ -1,24 +1,31 @@
 """One config of one solver as a function of the caller's own arrays."""
 
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 
+from warptune.tasks.arrays.layouts import address_of, shaped
+from warptune.tasks.arrays.tensors import as_tensor, as_tensors, is_tensor
 from warptune.tasks.builder.builds import Build, make_build
 from warptune.tasks.builder.compile import compile_apart, compile_once, compiler_for
 from warptune.tasks.builder.signature import require_fit
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.devices import Device
+from warptune.tasks.core.dtypes import is_array
 from warptune.tasks.core.errors import OptionError, SpecError, suggest
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.core.values import Value, Values, as_text
-from warptune.tasks.runner.workspace import UNTYPED
+from warptune.tasks.runner.buffers import UNTYPED
 from warptune.tasks.spec.command import Command
-from warptune.tasks.spec.operation import Operation
+from warptune.tasks.spec.dataset import as_dataset
+from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.parameters import (
     ArgumentError,
     ArrayParameter,
@@ -27,8 +34,10 @@ from warptune.tasks.spec.parameters import (
     parameters_of,
     written_by,
 )
+from warptune.tasks.spec.preparation import Arguments, derive, host_value
 from warptune.tasks.spec.solvers import Cuda, Launch, Python, Solver
 from warptune.tasks.spec.space import Space, space_of
+from warptune.tasks.spec.tolerance import as_bytes
 
 __all__ = ["ArgumentError", "Kernel", "bind"]
 
@@ -54,6 +63,12 @@ class Binding(Protocol):
     ) -> Callable[..., object]: ...
 
     def new_bytes(self, size: int) -> Any: ...
+
+    # For `prepare` and arrays="torch".
+    def upload(self, data: Any) -> Any: ...
+    def download(self, array: Any) -> Any: ...
+    def from_device_tensor(self, name: str, tensor: Any) -> Any: ...
+    def on_current_stream(self) -> AbstractContextManager[object]: ...
 
 
 class Kernel:
@@ -106,16 +121,24 @@ def bind(
     names = [parameter.name for parameter in parameters]
     workspace = solver.workspace_bytes(device, g, c)
     binding: Binding = device.platform.binding
-    passed = parameters if workspace is None else (*parameters, _WORKSPACE)
     if isinstance(solver, Python):
         built = solver.with_built({}, partial(solver.ask, "build", device, g, c))
-        run = _python_function(
-            partial(solver.call_on(device.kind), **built), g, c, [parameter.name for parameter in passed]
-        )
+        call = partial(solver.call_on(device.kind), **built)
+        function_for = partial(_python_function, call, g, c, operation.arrays == "torch")
     else:
-        run = _compiled_function(build or make_build(operation, solver, device), index, g, passed)
-    if workspace is not None:
-        run = _with_workspace(run, partial(binding.new_bytes, workspace))
+        function_for = partial(_compiled_function, build or make_build(operation, solver, device), index, g)
+
+    def runner(parameters: tuple[Parameter, ...]) -> Callable[..., object]:
+        if workspace is None:
+            return function_for(parameters)
+        return _with_workspace(function_for((*parameters, _WORKSPACE)), partial(binding.new_bytes, workspace))
+
+    if solver.prepare:
+        run = _with_prepared(cache(runner), parameters, partial(_prepare, binding, operation, solver, g, c, parameters))
+    else:
+        run = runner(parameters)
+    if operation.arrays == "torch" and (solver.prepare or isinstance(solver, Python)):
+        run = partial(_inside, binding.on_current_stream, run)
     start = binding.checked_call(parameters, run, lambda name: name in written_by(operation, g))
     return Kernel(f"{operation.name}({g!r})", solver.name, c, names, start)
 
@@ -146,8 +169,79 @@ def _index(solver: Solver, space: Space, config: dict[str, Value], g: Values, de
     return index
 
 
-def _python_function(call: Callable[..., object], g: Values, c: Values, names: Sequence[str]) -> Callable[..., object]:
+def _python_function(
+    call: Callable[..., object], g: Values, c: Values, takes_tensors: bool, parameters: Sequence[Parameter]
+) -> Callable[..., object]:
+    names = [parameter.name for parameter in parameters]
+    if takes_tensors:
+        return lambda *values: call(g, c, **as_tensors(dict(zip(names, values, strict=True))))
     return lambda *values: call(g, c, **dict(zip(names, values, strict=True)))
+
+
+def _inside(context: Callable[[], AbstractContextManager[object]], run: Callable[..., object], *values: Any) -> object:
+    with context():
+        return run(*values)
+
+
+def _with_prepared(
+    runner: Callable[[tuple[Parameter, ...]], Callable[..., object]],
+    parameters: Sequence[Parameter],
+    prepare: Callable[..., dict[str, Any]],
+) -> Callable[..., object]:
+    """Calls `prepare` each time, since it may read any value. Only then are the kernel's parameters known."""
+
+    def run(*values: Any) -> object:
+        arguments = prepare(*values)
+        callers = {id(value): one for one, value in zip(parameters, values, strict=True) if is_array(value)}
+        passed = (
+            replace(callers[id(value)], name=name) if id(value) in callers else _parameter_like(name, value)
+            for name, value in arguments.items()
+        )
+        return runner(tuple(passed))(*arguments.values())
+
+    return run
+
+
+def _parameter_like(name: str, value: Any) -> Parameter:
+    """A parameter that holds only the type, so that one function serves all values."""
+    if is_array(value):
+        return ArrayParameter(name, value.dtype, None, False, False, alignment=1)
+    dtype = np.asarray(value).dtype
+    return ScalarParameter(name, dtype, None if value is None else np.zeros((), dtype)[()])
+
+
+def _prepare(
+    binding: Binding,
+    operation: Operation,
+    solver: Solver,
+    g: Values,
+    c: Values,
+    parameters: Sequence[Parameter],
+    *values: Any,
+) -> dict[str, Any]:
+    """The caller's arguments, with what `prepare` makes of them, on their device."""
+    given = {parameter.name: value for parameter, value in zip(parameters, values, strict=True)}
+
+    def fetch(name: str) -> Any:
+        if operation.arrays == "torch" or not is_array(given[name]):
+            return as_tensor(given[name])
+        return host_value(operation, binding.download(given[name]))
+
+    outputs = [one.name for one in parameters if isinstance(one, ArrayParameter) and one.is_output]
+    derived = derive(solver, g, c, Arguments(given, fetch, lambda name: address_of(given[name])), outputs)
+    on_gpu = {name: one for name, one in derived.values.items() if is_tensor(one) and not one.is_cpu}
+    rest = {name: one for name, one in derived.values.items() if name not in on_gpu}
+    dataset = as_dataset(f"solver {solver.name!r}: prepare's", rest, operation.keep_strides)
+    own = {**dataset.arguments, **{name: binding.from_device_tensor(name, one) for name, one in on_gpu.items()}}
+    buffers = [binding.upload(buffer) for buffer in dataset.buffers]
+    for name in dataset.arrays:
+        if layout := dataset.layouts.get(name):
+            own[name] = layout.on(buffers[layout.buffer])
+        elif isinstance(one := own[name], Out):
+            own[name] = shaped(binding.new_bytes(math.prod(one.shape) * one.dtype.itemsize), one)
+        else:
+            own[name] = shaped(binding.upload(as_bytes(one)), one)
+    return derived.merged(given, own)
 
 
 def _with_workspace(run: Callable[..., object], allocate: Callable[[], Any]) -> Callable[..., object]:

@@ -1,6 +1,7 @@
 """Tries a spec on its smallest geometry, so that its mistakes show before Ray starts."""
 
 import inspect
+import itertools
 import math
 import re
 import tempfile
@@ -16,15 +17,18 @@ from warptune.tasks.builder.signature import require_fit
 from warptune.tasks.core.devices import Kind
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.programs import mpi
+from warptune.tasks.runner.buffers import UNTYPED
 from warptune.tasks.runner.program_runner import MANIFEST
-from warptune.tasks.runner.workspace import UNTYPED
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.dataset import SEARCH_SEED, Dataset, make_dataset, require_working_check, room_for_footprint
+from warptune.tasks.spec.preparation import try_on_host
 from warptune.tasks.spec.solvers import CompiledSolver, Python
+
+_CONFIGS_TRIED = 10_000  # for one that `prepare` can be called with, if the default is not valid
 
 
 def needs_host_reference(device_op: DeviceOperation) -> bool:
-    return device_op.device.platform.arrays != "cupy" or device_op.operation.gpu_reference is None
+    return device_op.device.platform.arrays != "cupy" or not device_op.operation.has_device_reference
 
 
 def preflight(device_op: DeviceOperation) -> dict[Problem, Dataset]:
@@ -56,6 +60,14 @@ def _size(problem: Problem) -> tuple[float, float]:
 def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
     build = problem.device_op.builds[position]
     solver = build.solver
+    if solver.prepare:
+        configs = itertools.chain([build.default], range(min(build.space.size, _CONFIGS_TRIED)))
+        config = next((one for one in configs if problem.is_valid(Candidate(position, one))), None)
+        operation, g = problem.device_op.operation, problem.g
+        prepared = None if config is None else try_on_host(operation, solver, g, build.space.values(config), dataset)
+        if prepared is None:
+            return  # its types are unknown until a rank calls it
+        dataset = prepared
     parameters = solver.parameters(dataset.arguments, np.empty(0, UNTYPED))
     if problem.is_valid(Candidate(position, build.default)):
         build.launches(problem.g, build.default)
@@ -85,7 +97,10 @@ def _check_command(solver: Command, problem: Problem, position: int, dataset: Da
         solver.run_words(problem.g, build.space.values(build.default))
     if solver.ranks is not None and solver.launcher is None:
         mpi.find_mpiexec()
-    for name in dataset.arguments:
+    for name, value in dataset.arguments.items():
+        if value is None or name in dataset.layouts:
+            what = "None" if value is None else "a view that keeps its strides"
+            raise solver.error(f"the argument {name!r} becomes a file, so it cannot be {what}. Give a dense array.")
         if not re.fullmatch(r"\w{1,60}", name):
             raise solver.error(f"the argument {name!r} becomes a file. Name it with letters, digits and underscores.")
     taken = {MANIFEST, *(f"{name}.bin" for name in dataset.arguments)}

@@ -53,6 +53,8 @@ class Build:
         references = (operation.reference, operation.gpu_reference if device.platform.arrays == "cupy" else None)
         # Nothing where they are not used, so that those specs keep their builds.
         extras = (*operation.check_arguments, *["allow_non_finite"] * operation.allow_non_finite)
+        extras += (*["keep_strides"] * operation.keep_strides, *["torch"] * (operation.arrays == "torch"))
+        extras += (("prepare", solver.prepare),) if solver.prepare else ()
         self._harness = Fingerprint(
             operation.arguments, *references, operation.check, operation.rtol, operation.atol, *extras
         ).digest
@@ -84,6 +86,10 @@ class Build:
         """A hash that is equal for configs that would measure the same thing on one geometry and device."""
         return digest(self.id + self.space.key(config))
 
+    def _harness_of(self, config: int) -> str:
+        """A hash of a config's inputs and checks. With `prepare`, one binary and launch may serve different work."""
+        return self._harness + (self.space.key(config) if self.solver.prepare else "")
+
     def _job(self, toolchain: str, entries: tuple[str, ...], **details: Any) -> CompileJob:
         kind, target = self.device.kind, self.device.compile_target
         return CompileJob(kind=kind, target=target, toolchain=toolchain, tree=self._tree, entries=entries, **details)
@@ -105,12 +111,13 @@ class _PythonBuild(Build):
 
     def _read_solver(self, operation: Operation) -> str:
         call = Fingerprint(self.solver.call_on(self.device.kind))
+        libraries = call.libraries | {operation.arrays}
         self.is_compiled = self.is_threaded = self.solver.build is not None
         if not self.is_compiled:
-            self.toolchain = _library_versions(call.libraries, self.device)
+            self.toolchain = _library_versions(libraries, self.device)
             return _FORMER_DIGESTS.get(call.digest, call.digest)
         build = Fingerprint(self.solver.build)
-        self.toolchain = _library_versions(call.libraries | build.libraries, self.device)
+        self.toolchain = _library_versions(libraries | build.libraries, self.device)
         self._tree, self._names = SourceTree("", ()), (operation.name, self.name)
         # A pickle may hold bytecode, and the solver's classes, which `call` may be alone in using.
         self._builder = digest(self.toolchain, sys.version, build.digest, call.digest)
@@ -165,7 +172,7 @@ class _SourceBuild(Build):
 
     def executable(self, config: int, binary: str, launches: tuple[Launch, ...], workspace: int | None = None) -> str:
         started = [(one.entry, one.grid, one.block, one.shared) for one in launches] or self.solver.entries
-        return digest(f"{self._harness}{binary}{started}{workspace}{self._constants}")
+        return digest(f"{self._harness_of(config)}{binary}{started}{workspace}{self._constants}")
 
     def _read_solver(self, operation: Operation) -> str:
         solver = self.solver
@@ -212,7 +219,7 @@ class _TritonBuild(Build):
         return self._calls.launches(g, self.space.values(config))
 
     def executable(self, config: int, binary: str, launches: tuple[Launch, ...], workspace: int | None = None) -> str:
-        return digest(f"{self._harness}{binary}{launches}{workspace}")
+        return digest(f"{self._harness_of(config)}{binary}{launches}{workspace}")
 
     def _read_solver(self, operation: Operation) -> str:
         solver, kernels = self.solver, self.solver.kernels

@@ -1,12 +1,13 @@
 """Compares a kernel's parameter list with the spec's arguments. What it cannot read, it lets pass."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from warptune.tasks.core.dtypes import is_bfloat16, kind_of
+from warptune.tasks.core.dtypes import alignment_of, is_array, is_bfloat16, is_struct, kind_of
 from warptune.tasks.core.errors import SpecError
 
 _C_TYPES = {
@@ -42,10 +43,27 @@ _DEFINED = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.M)
 
 
 def c_type_of(argument: Any) -> str:
-    if isinstance(argument, np.ndarray):
-        return "void*"
+    return "void*" if argument is None or isinstance(argument, np.ndarray) else _c_type(argument.dtype)
+
+
+def members_of(dtype: np.dtype[Any]) -> Iterator[tuple[np.dtype[Any], int]]:
+    """The type and count of each member of a C struct with this layout. Only padding that C would not add is one."""
+    end, alignment, byte = 0, 1, np.dtype(np.uint8)
+    for one, offset, *_ in sorted((dtype.fields or {}).values(), key=lambda field: field[1]):
+        if offset - end >= alignment_of(one):
+            yield byte, offset - end
+        yield one.base, math.prod(one.shape)
+        end, alignment = offset + one.itemsize, max(alignment, alignment_of(one))
+    if dtype.itemsize - end >= alignment:
+        yield byte, dtype.itemsize - end
+
+
+def _c_type(dtype: np.dtype[Any]) -> str:
+    if dtype.type is np.void:
+        members = (f"{_c_type(one)} m{n}[{count}];" for n, (one, count) in enumerate(members_of(dtype)))
+        return f"struct {{ {' '.join(members)} }}"
     # A __bf16, which fewer compilers have, is passed as a _Float16 is.
-    return _C_TYPES.get("f2" if is_bfloat16(argument.dtype) else argument.dtype.str[1:], "long double")
+    return _C_TYPES.get("f2" if is_bfloat16(dtype) else dtype.str[1:], "char" if dtype.itemsize == 1 else "long double")
 
 
 def require_fit(where: str, source: str, entry: str, arguments: Mapping[str, Any]) -> None:
@@ -80,11 +98,16 @@ def _misfit(parameters: list[str] | None, arguments: Mapping[str, Any]) -> str:
             f"({', '.join(arguments)}). Return one value for each, in call order."
         )
     for parameter, (name, value) in zip(parameters, arguments.items(), strict=True):
-        is_pointer, is_array = bool(re.search(r"[*\[&]", parameter)), not isinstance(value, np.generic)
-        wanted = _dtype_of(parameter)
-        if is_pointer != is_array and (is_pointer or wanted):
-            given, fix = ("an array", "a NumPy scalar") if is_array else ("a scalar", "an array")
+        is_pointer, wanted = bool(re.search(r"[*\[&]", parameter)), _dtype_of(parameter)
+        if is_pointer != (value is None or is_array(value)) and (is_pointer or wanted):
+            given = "None" if value is None else "an array" if is_array(value) else "a scalar"
+            given, fix = (
+                "a struct by value" if is_struct(value) else given,
+                "an array" if is_pointer else "a NumPy scalar",
+            )
             return f"Its parameter `{parameter}` is given {name!r}, {given}. Give {fix}, or correct the order."
+        if value is None:
+            continue
         opaque = is_pointer and wanted and _may_reinterpret(parameter, wanted, value.dtype)
         if wanted and not opaque and wanted != _family(value.dtype, is_pointer):
             fix = f"{'ml_dtypes' if wanted == 'bfloat16' else 'np'}.{wanted}"

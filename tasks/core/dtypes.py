@@ -25,6 +25,22 @@ def is_number(value: object) -> TypeGuard[np.generic]:
     return isinstance(value, np.number | np.bool_) or (isinstance(value, np.generic) and is_bfloat16(value.dtype))
 
 
+def is_struct(value: object) -> TypeGuard[np.void]:
+    """Whether it is one record, or plain bytes, which a kernel takes by value."""
+    return isinstance(value, np.void)
+
+
+def is_array(argument: object) -> bool:
+    """Whether an argument is passed by its address, unlike a number, a struct or None."""
+    return argument is not None and not isinstance(argument, np.generic)
+
+
+def alignment_of(dtype: np.dtype[Any]) -> int:
+    """A type's alignment in C. NumPy gives 1 for a struct that was not made with `align=True`."""
+    members = (dtype.base.fields or {}).values()
+    return max((alignment_of(member[0]) for member in members), default=dtype.base.alignment)
+
+
 def limits_of(dtype: np.dtype[Any]) -> Any:
     """Like np.finfo. Its `dtype` is that of a complex number's parts."""
     if dtype.type.__module__ != "ml_dtypes":

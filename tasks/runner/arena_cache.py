@@ -3,15 +3,16 @@
 import gc
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from warptune.tasks.arrays.layouts import shaped
+from warptune.tasks.arrays.tensors import release_cached_memory, share_cupy_stream
 from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.values import Values
-from warptune.tasks.runner.arena import Arena, KernelMemory, shaped
+from warptune.tasks.runner.arena import Arena, KernelMemory
 from warptune.tasks.runner.backend import Backend, DeviceArray
-from warptune.tasks.spec.dataset import Dataset, with_results
+from warptune.tasks.spec.dataset import Dataset, as_given, reference_arguments, results_as_numpy, with_results
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.tolerance import as_bytes
 
@@ -91,20 +92,29 @@ class ArenaCache:
 
     def _completed(self, operation: Operation, g: Values, dataset: Dataset) -> Dataset:
         """The dataset with the results of `gpu_reference`, if it was left to this rank."""
+        if operation.arrays == "torch" and self._backend.device.platform.arrays == "cupy":
+            share_cupy_stream()
         if dataset.expected:
             return dataset
-        return with_results(operation, g, dataset, partial(self._gpu_reference, operation, g))
+        completed = with_results(operation, g, dataset, partial(self._gpu_reference, operation, g))
+        if operation.arrays == "torch":
+            release_cached_memory()
+        return completed
 
-    def _gpu_reference(self, operation: Operation, g: Values, arguments: Mapping[str, Any]) -> object:
-        assert operation.gpu_reference is not None
-        on_device = {
-            name: value if isinstance(value, np.generic) else shaped(self._backend.upload(as_bytes(value), True), value)
-            for name, value in arguments.items()
-        }
+    def _gpu_reference(self, operation: Operation, g: Values, dataset: Dataset) -> object:
+        buffers, on_device = [self._backend.upload(one, True) for one in dataset.buffers], reference_arguments(dataset)
+        for name in dataset.arrays:
+            if layout := dataset.layouts.get(name):
+                on_device[name] = layout.on(buffers[layout.buffer])
+            else:
+                on_device[name] = shaped(self._backend.upload(as_bytes(on_device[name]), True), on_device[name])
+        where = f"{operation.name}: {'gpu_reference' if operation.gpu_reference else 'reference'}"
         try:
-            results: object = call_spec(f"{operation.name}: gpu_reference", operation.gpu_reference, g, on_device)
+            results = call_spec(
+                where, operation.gpu_reference or operation.reference, g, as_given(operation, on_device)
+            )
         finally:
             self._backend.download(self._backend.upload(np.zeros(1, np.uint8), True))  # raises if it broke the device
-        if isinstance(results, Mapping):
-            results = {name: self._backend.download(value) for name, value in results.items()}
-        return results
+        if isinstance(on_host := results_as_numpy(where, results), Mapping):
+            return {name: self._backend.download(value) for name, value in on_host.items()}
+        return on_host

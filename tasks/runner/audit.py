@@ -51,7 +51,7 @@ def require_finished_on_return(sampler: KernelSampler) -> None:
 def require_work_in_every_call(sampler: KernelSampler) -> None:
     """Rejects a kernel that skips work in calls in a row. Where that cannot be told, its calls are timed singly."""
     arena, repeats = sampler.arena, sampler.most_in_a_row
-    if repeats == 1 and not sampler.samples_uj:
+    if repeats == 1 and (arena.needs_restoring or not sampler.samples_uj):
         return
     if not arena.in_place:
         count = min(max(repeats, _FEWEST_CALLS), _MOST_CALLS) if repeats > 1 else _CALLS_FOR_ENERGY
@@ -128,26 +128,27 @@ def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | 
 def unseen_dataset(operation: Operation, g: Values, like: Dataset) -> Dataset:
     """Inputs that no process has seen, for timing only: its expected results are not theirs."""
     rng = np.random.default_rng()
-    arguments = dict(make_dataset(operation, g, int(rng.integers(2**63)), with_reference=False).arguments)
-    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
-    if layout_of(arguments) == layout_of(like.arguments) and all(
-        same_bytes(array, like.arguments[name]) for name, array in arrays.items()
+    dataset = make_dataset(operation, g, int(rng.integers(2**63)), with_reference=False)
+    names = [name for name, value in dataset.arguments.items() if isinstance(value, np.ndarray)]
+    if layout_of(dataset.arguments) == layout_of(like.arguments) and all(
+        same_bytes(dataset.arguments[name], like.arguments[name]) for name in names
     ):  # `arguments` ignores its generator. Scaling keeps order, symmetry, zeros and bounds
-        factor = float(rng.uniform(0.5, 1))
-        for name, array in arrays.items():
-            if is_float(array.dtype):
+        factor, original, dataset = float(rng.uniform(0.5, 1)), dataset.arguments, dataset.copy()
+        for name in names:
+            if is_float(original[name].dtype):
                 with np.errstate(all="ignore"):
-                    arguments[name] = np.multiply(array, factor, out=np.empty_like(array), casting="unsafe")
-    written = {name: arguments[name] for name in like.expected}
+                    dataset.arguments[name][...] = original[name] * factor
+    written = {name: dataset.arguments[name] for name in like.expected}
     expected = {
-        name: np.zeros(one.shape, one.dtype) if isinstance(one, Out) else np.asarray(one)
+        name: np.zeros(one.shape, one.dtype) if isinstance(one, Out) or not one.flags.forc else one
         for name, one in written.items()
     }
-    return replace(like, arguments=arguments, expected=expected, tolerances={})
+    given = {name: getattr(dataset, name) for name in ("arguments", "buffers", "layouts")}
+    return replace(like, **given, expected=expected, tolerances={})
 
 
 def layout_of(arguments: Mapping[str, Any]) -> list[object]:
-    return [(name, value.shape, value.dtype) for name, value in arguments.items()]
+    return [(name, value.shape, value.dtype) for name, value in arguments.items() if value is not None]
 
 
 def _is_longer(first_us: float, other_us: float, jitter_us: float) -> bool:

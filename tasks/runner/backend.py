@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
+from warptune.tasks.arrays.layouts import Layout
 from warptune.tasks.core.devices import Device
 from warptune.tasks.spec.solvers import Launch
 
@@ -107,6 +108,9 @@ class Backend(Protocol):
     def copy(self, target: DeviceArray, source: DeviceArray) -> None:
         """Queues a copy between flat uint8 arrays of one length."""
 
+    def copy_strided(self, target: DeviceArray, to: Layout, source: DeviceArray, of: Layout) -> None:
+        """Queues a copy of the elements of a view of one flat uint8 array, to a like view of another."""
+
     def comparer(self, comparisons: Sequence[Comparison]) -> Callable[[], list[int]]:
         """A function that waits for queued work, and returns the indices of the comparisons that fail."""
 
@@ -120,7 +124,7 @@ class Backend(Protocol):
         """Queues a copy to a `__constant__` variable. May raise LaunchError."""
 
     def bind(self, module: Any, entry: str, launches: Sequence[Launch], arguments: Mapping[str, Any]) -> BoundKernel:
-        """Binds a module to device arrays and NumPy scalars. C calls `entry`; CUDA starts each launch's own."""
+        """Binds a module to device arrays, NumPy scalars and None. C calls `entry`; CUDA starts each launch's own."""
 
     def bind_python(self, call: Callable[[], object]) -> BoundKernel:
         """Wraps a Python call. All that it raises is a LaunchError, but for lack of memory or a corrupt device."""

@@ -1,7 +1,7 @@
 """Samples on an emulated device, where calls are slow and times mean little."""
 
+from warptune.tasks.runner.buffers import SECOND_POISON
 from warptune.tasks.runner.timing import KernelSampler, reject
-from warptune.tasks.runner.workspace import SECOND_POISON
 
 
 class EmulatedSampler(KernelSampler):

@@ -52,6 +52,7 @@ class ProgramSampler:
     ) -> None:
         """Its folders are made beside `archive`. With no `gang`, it runs where this process does."""
         self._archive, self.arena, self._timeout_s = archive, arena, settings.timeout_s
+        self._solver, self._config, self._arguments = solver, config, arena.prepare(solver, config)
         self._places = (list(gang) or [DeviceSlot(socket.gethostname())])[: solver.width(arena.g, config)]
         self._hosts = [place.host for place in self._places]
         try:
@@ -83,7 +84,7 @@ class ProgramSampler:
     def use(self, arena: Arena) -> None:
         """Turns to another dataset of the geometry."""
         arena.activate()
-        self.arena = arena
+        self.arena, self._arguments = arena, arena.prepare(self._solver, self._config)
 
     def take_checked(self, when: str) -> None:
         self.take(1)
@@ -143,15 +144,19 @@ class ProgramSampler:
 
     def _write_arguments(self, folder: Path) -> None:
         manifest = {}
-        for name, value in self.arena.arguments.items():
-            array = np.asarray(value) if isinstance(value, np.generic) else self.arena.download(name)
+        for name, value in self._arguments.items():
+            array = np.asarray(value) if isinstance(value, np.generic) else self.arena.download(self._source_of(name))
             (folder / f"{name}.bin").write_bytes(as_bytes(array).data)
             order = "C" if array.flags.c_contiguous else "F"
             manifest[name] = {"dtype": array.dtype.name, "shape": array.shape, "order": order}
         (folder / MANIFEST).write_text(json.dumps(manifest))
 
+    def _source_of(self, name: str) -> str:
+        """The argument's name in the arena, which `prepare` may have passed under a second one."""
+        return next((own for own, array in self.arena.arguments.items() if array is self._arguments[name]), name)
+
     def _read_arguments(self, folder: Path) -> None:
-        for name, value in self.arena.arguments.items():
+        for name, value in self._arguments.items():
             if isinstance(value, np.generic):
                 continue
             path = folder / f"{name}.bin"
@@ -163,7 +168,8 @@ class ProgramSampler:
                     f"{path.name} has the wrong size: {size:,} bytes, not the {value.nbytes:,} of {value.size:,} "
                     f"{value.dtype} values with no header",
                 )
-            self.arena.overwrite(name, np.fromfile(path, np.uint8))
+            if self._source_of(name) == name:
+                self.arena.overwrite(name, np.fromfile(path, np.uint8))
 
     def _is_done(self, notes: Path) -> bool:
         """Whether the run has succeeded, under a launcher that is not worth waiting for."""

@@ -19,6 +19,7 @@ from warptune.tasks.runner import audit
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.backend import Backend, BoundKernel, CorruptedError, EnergyMeter, LaunchError
+from warptune.tasks.runner.buffers import FIRST_POISON, SECOND_POISON
 from warptune.tasks.runner.emulated import EmulatedSampler
 from warptune.tasks.runner.final_runner import FinalRunner
 from warptune.tasks.runner.finals import AnySampler
@@ -36,9 +37,8 @@ from warptune.tasks.runner.messages import (
 from warptune.tasks.runner.program_runner import ProgramError, ProgramSampler
 from warptune.tasks.runner.timing import KernelSampler, ThrottleMonitor, WrongResultError, reject
 from warptune.tasks.runner.watchdog import Watchdog
-from warptune.tasks.runner.workspace import FIRST_POISON, SECOND_POISON
 from warptune.tasks.spec.command import Command
-from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset, with_pooled_scales
+from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset, as_given, with_pooled_scales
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import CompiledSolver, Cuda, Python, Solver
 
@@ -238,6 +238,7 @@ class Runner:
         if isinstance(solver, Command):
             self._backend.require_room_for_programs()
             archive = self._archive(job.binary)
+            self._prepared(solver, job, arena)
             program = ProgramSampler(solver, Values(job.config), archive, self._gang, arena, self._settings)
             _check(program, arena, when)
             return program
@@ -258,16 +259,27 @@ class Runner:
 
     def _kernel(self, solver: Solver, job: Job, arena: Arena) -> BoundKernel:
         workspace = None if job.workspace is None else self._arenas.workspace(arena, job.workspace)
-        arguments = solver.parameters(arena.arguments, workspace)
+        given = self._prepared(solver, job, arena)
+        arguments = solver.parameters(given, workspace)
         if isinstance(solver, Python):
             call = solver.call_on(self._backend.device.kind)
-            passed = solver.with_built(arguments, partial(self._module, job.binary, _unpickled))
+            passed = solver.with_built(
+                as_given(arena.operation, arguments), partial(self._module, job.binary, _unpickled)
+            )
             return self._backend.bind_python(partial(call, arena.g, Values(job.config), **passed))
         module = self._module(job.binary, self._backend.load)
         for symbol, name in solver.constants.items() if isinstance(solver, Cuda) else ():
-            self._backend.set_constant(module, symbol, arena.arguments[name])
+            self._backend.set_constant(module, symbol, given[name])
         entry = solver.entries[0] if isinstance(solver, CompiledSolver) else ""
         return self._backend.bind(module, entry, job.launches, arguments)
+
+    def _prepared(self, solver: Solver, job: Job, arena: Arena) -> dict[str, Any]:
+        if solver.prepare:
+            self._watchdog.arm(self._settings.timeout_s, True, FIRST_CALL_S * self._backend.device.platform.is_gpu)
+        try:
+            return arena.prepare(solver, Values(job.config))
+        finally:
+            self._watchdog.disarm()
 
     def _module(self, binary: str, load: Callable[[bytes], object]) -> Any:
         if binary not in self._modules:

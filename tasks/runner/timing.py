@@ -10,9 +10,9 @@ from functools import partial
 from warptune.tasks.core.records import HOST_BOUND, SHARED_CORE, Status
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.backend import Backend, BoundKernel, EnergyMeter, LaunchError, Step, Telemetry
+from warptune.tasks.runner.buffers import SECOND_POISON
 from warptune.tasks.runner.messages import RESTART_COST_S, TOO_SLOW_FACTOR, Outcome, RunnerSettings
 from warptune.tasks.runner.watchdog import Watchdog
-from warptune.tasks.runner.workspace import SECOND_POISON
 
 _MORE_SAMPLES = (2, 4)  # after the first, while the config stays close to the leader
 _SAMPLING_US = 500_000  # slow kernels get fewer samples: they are less noisy too
@@ -282,6 +282,8 @@ class KernelSampler:
 
     def _repeats(self) -> int:
         """How many calls in a row the next sample takes."""
+        if self.arena.needs_restoring:
+            return 1
         wanted = min(self._most_repeats, math.ceil(self._backend.sample_us / self._call_us))
         drifting = self.arena.memory.drifting_repeats
         return wanted if drifting is None else min(wanted, max(drifting // 2, self.arena.steady_repeats))
@@ -295,4 +297,4 @@ class KernelSampler:
 
         if self._settings.cold:
             return restore_and_flush
-        return restore if poisoned or self.arena.in_place else None
+        return restore if poisoned or self.arena.in_place or self.arena.needs_restoring else None

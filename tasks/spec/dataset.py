@@ -1,18 +1,21 @@
 """One geometry's arguments and what must become of them, on the host."""
 
+import contextlib
 import copy
 import itertools
 import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
-from warptune.tasks.core.dtypes import is_number, limits_of, number_kind
+from warptune.tasks.arrays.layouts import Bytes, Layout, into_buffers
+from warptune.tasks.arrays.tensors import as_dtype, as_numpy, as_tensors, is_tensor, load_torch, seeded_torch
+from warptune.tasks.core.dtypes import alignment_of, is_array, is_number, is_struct, limits_of, number_kind
 from warptune.tasks.core.errors import SpecError, call_spec, describe_exception, suggest
 from warptune.tasks.core.host import usable_memory_bytes
 from warptune.tasks.core.values import Values
@@ -23,6 +26,7 @@ from warptune.tasks.spec.tolerance import (
     Array,
     Tolerance,
     accuracy_of,
+    as_bytes,
     as_reals,
     fields_of,
     is_float,
@@ -34,15 +38,16 @@ from warptune.tasks.spec.tolerance import (
 
 SEARCH_SEED, RECHECK_SEED = 0, 1  # finalists are checked again on inputs that they have never seen
 _PERTURBATIONS = 3
+_OVERLAP_WORK = 1_000_000  # for NumPy's exact test, which can take exponential time
 
-Reference = Callable[[dict[str, Any]], object]  # may change the arrays that it is given
+Reference = Callable[["Dataset"], object]  # may change the arrays that it is given
 
 
 @dataclass(frozen=True, slots=True)
 class Dataset:
     """One geometry's arguments for one seed, with the expected results and their tolerances."""
 
-    arguments: Mapping[str, Any]  # contiguous arrays, NumPy scalars, and `Out`s with a tuple and a dtype
+    arguments: Mapping[str, Any]  # arrays, NumPy scalars, None, and `Out`s with a tuple and a dtype
     expected: Mapping[str, Array] = field(default_factory=dict)  # empty while a GPU is still to compute it
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     making_s: float = field(default=0.0, compare=False)  # that the arguments took
@@ -50,14 +55,34 @@ class Dataset:
     weak_spots: tuple[str, ...] = ()  # useless kernels that would pass
     further: tuple["Dataset", ...] = ()  # from the operation's `check_arguments`, with the seed of the recheck only
     maker: str = ""  # of a further one: which of those made it
+    buffers: tuple[Bytes, ...] = ()  # behind the arguments that keep their strides, with zeros for outputs
+    layouts: Mapping[str, Layout] = field(default_factory=dict)  # of those arguments. All others are dense
+    copied: tuple[str, ...] = ()  # how views were changed, for lack of `keep_strides`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves out the views, which pickle would make dense copies of."""
+        state = {one.name: getattr(self, one.name) for one in fields(self)}
+        state["arguments"] = {name: None if self._is_view(name) else one for name, one in self.arguments.items()}
+        return _unpickled, (state,)
+
+    @property
+    def arrays(self) -> list[str]:
+        return [name for name, value in self.arguments.items() if is_array(value)]
+
+    @property
+    def written(self) -> list[str]:
+        """The outputs, and once the reference has run, the in-place arguments."""
+        return list(self.expected) or [name for name, value in self.arguments.items() if isinstance(value, Out)]
 
     @property
     def footprint(self) -> int:
         """Bytes on a rank: each array, a copy to restore it from, and the expected results."""
-        sizes = {name: _size(value) for name, value in self.arguments.items()}
-        written = self.expected or [name for name, value in self.arguments.items() if isinstance(value, Out)]
-        shifts = sum(tolerance.nbytes for tolerance in self.tolerances.values())
-        return 2 * sum(sizes.values()) + sum(sizes[name] for name in written) + shifts
+        dense = sum(_size(one) for name, one in self.arguments.items() if one is not None and name not in self.layouts)
+        # A view that is written is compared as a dense copy, and the rest of its buffer with a third copy of that.
+        results = sum(_size(self.arguments[name]) * (1 + (name in self.layouts)) for name in self.written)
+        written_buffers = {self.layouts[name].buffer for name in self.written if name in self.layouts}
+        shared = sum(len(one) * (2 + (number in written_buffers)) for number, one in enumerate(self.buffers))
+        return 2 * dense + shared + results + sum(tolerance.nbytes for tolerance in self.tolerances.values())
 
     @property
     def notes(self) -> list[str]:
@@ -67,6 +92,7 @@ class Dataset:
             "dtype, or give the operation allow_non_finite=True if this is meant."
         )
         return [
+            *(f"{change}. To pass it as it is, give the operation keep_strides=True." for change in self.copied),
             *filter(None, [fault]),
             *(f"{spot}. Choose other inputs, or tighten the tolerance." for spot in self.weak_spots),
         ]
@@ -79,7 +105,38 @@ class Dataset:
     def initial(self, name: str) -> Any:
         """What an argument holds when the kernel starts."""
         value = self.arguments[name]
-        return poison_for(self.expected[name]) if isinstance(value, Out) else value
+        if not isinstance(value, Out):
+            return value
+        if name in self.expected:
+            return poison_for(self.expected[name])
+        scratch = np.empty(value.shape, value.dtype)
+        as_bytes(scratch).fill(0xFF)
+        return scratch
+
+    def initial_buffer(self, number: int) -> Bytes:
+        """What a buffer holds when the kernel starts."""
+        outputs = [name for name, one in self.layouts.items() if one.buffer == number and not self._is_view(name)]
+        buffer = self.buffers[number].copy() if outputs else self.buffers[number]
+        for name in outputs:
+            raw = self.layouts[name].raw()
+            raw.on(buffer)[...] = self.initial(name).view(raw.dtype)
+        return buffer
+
+    def with_buffers(self, buffers: tuple[Bytes, ...]) -> "Dataset":
+        views = {name: one.on(buffers[one.buffer]) for name, one in self.layouts.items() if self._is_view(name)}
+        return replace(self, arguments={**self.arguments, **views}, buffers=buffers)
+
+    def copy(self) -> "Dataset":
+        """The same with arguments of its own, which may be changed."""
+        arguments = {name: one if name in self.layouts else copy.copy(one) for name, one in self.arguments.items()}
+        return replace(self, arguments=arguments).with_buffers(tuple(one.copy() for one in self.buffers))
+
+    def _is_view(self, name: str) -> bool:
+        return name in self.layouts and not isinstance(self.arguments[name], Out)
+
+
+def _unpickled(state: dict[str, Any]) -> Dataset:
+    return Dataset(**state).with_buffers(state["buffers"])
 
 
 def make_dataset(
@@ -99,20 +156,46 @@ def _make(
 ) -> Dataset:
     where = f"{operation.name}: {maker or 'arguments'}"
     started = time.perf_counter()
-    given = call_spec(where, function, g, np.random.default_rng(seed))
+    if operation.arrays == "torch":
+        load_torch()
+    with seeded_torch(seed):
+        given = call_spec(where, function, g, np.random.default_rng(seed))
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise SpecError(
             f"{where} must return a dict from names to values, in call order, not a {type(given).__name__}."
         )
-    dataset = Dataset({name: _argument(operation, name, value) for name, value in given.items()}, maker=maker)
-    dataset = replace(dataset, making_s=time.perf_counter() - started)
+    for name, value in given.items():
+        if is_tensor(tensor := value.shape if isinstance(value, Out) else value) and not tensor.is_cpu:
+            raise SpecError(f"{where} makes {name!r} on {tensor.device}. Make it on the CPU: each rank gets a copy.")
+    dataset = as_dataset(f"{operation.name}: argument", given, operation.keep_strides)
+    del given
+    for name, layout in dataset.layouts.items() if operation.arrays == "torch" else ():
+        if any(stride < 0 or stride % layout.dtype.itemsize for stride in layout.strides):
+            raise SpecError(f"{where} gives {name!r} strides of {layout.strides} bytes, which no tensor can have.")
+    dataset = replace(dataset, maker=maker, making_s=time.perf_counter() - started)
     _require_room(dataset, room)
     if not with_reference:
         return dataset
     where = f"{operation.name}: reference{maker and f' on {maker}'}"
-    dataset = with_results(operation, g, dataset, partial(call_spec, where, operation.reference, g))
+    dataset = with_results(operation, g, dataset, partial(_host_reference, where, operation, g))
     _require_room(dataset, room)  # only now is it known which arguments are updated in place
     return dataset
+
+
+def _host_reference(where: str, operation: Operation, g: Values, dataset: Dataset) -> object:
+    results = call_spec(where, operation.reference, g, as_given(operation, reference_arguments(dataset)))
+    return results_as_numpy(where, results)
+
+
+def as_given(operation: Operation, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Arguments as the spec's functions get them."""
+    return as_tensors(arguments) if operation.arrays == "torch" else arguments
+
+
+def results_as_numpy(where: str, results: object) -> object:
+    if not isinstance(results, Mapping):
+        return results
+    return {name: _from_tensor(f"{where}: {name!r}", value) for name, value in results.items()}
 
 
 def _require_alike(operation: Operation, dataset: Dataset, other: Dataset) -> None:
@@ -120,8 +203,9 @@ def _require_alike(operation: Operation, dataset: Dataset, other: Dataset) -> No
 
     def outline(one: Dataset) -> list[str]:
         return [
-            f"{name}: {'output' if isinstance(value, Out) else 'input'} {value.dtype}"
-            + ("" if isinstance(value, np.generic) else str(list(value.shape)))
+            f"{name}: {'output' if isinstance(value, Out) else 'input'} {getattr(value, 'dtype', None)}"
+            + (str(list(value.shape)) if is_array(value) else "")
+            + (f" with strides {view.strides} at byte {view.offset}" if (view := one.layouts.get(name)) else "")
             for name, value in one.arguments.items()
         ]
 
@@ -163,9 +247,10 @@ def _require_room(dataset: Dataset, room: float) -> None:
 
 def reference_arguments(dataset: Dataset) -> dict[str, Any]:
     """The arguments as a reference gets them, with zeros for the outputs."""
+    views = {name: layout.on(dataset.buffers[layout.buffer]) for name, layout in dataset.layouts.items()}
     return {
         name: np.zeros(value.shape, value.dtype) if isinstance(value, Out) else value
-        for name, value in dataset.arguments.items()
+        for name, value in {**dataset.arguments, **views}.items()
     }
 
 
@@ -173,7 +258,7 @@ def with_results(operation: Operation, g: Values, dataset: Dataset, reference: R
     """`dataset` with what `reference` returns, or a SpecError if that does not fit the arguments."""
     flags: list[str] = []
     with np.errstate(over="call", call=lambda flag, _: flags.append(flag)):
-        results = _run(dataset, reference, copy.copy)
+        results: Any = reference(dataset.copy())
     expected = _all_expected(operation, g, dataset, results)
     doubts = (
         _non_finite(name, np.asarray(results[name]), array, bool(flags), dataset) for name, array in expected.items()
@@ -196,10 +281,6 @@ def with_results(operation: Operation, g: Values, dataset: Dataset, reference: R
     return dataset if dataset.maker else replace(dataset, weak_spots=tuple(_weak_spots(operation, g, dataset)))
 
 
-def _run(dataset: Dataset, reference: Reference, copied: Callable[[Any], Any]) -> Any:
-    return reference(reference_arguments(Dataset({name: copied(value) for name, value in dataset.arguments.items()})))
-
-
 def _perturbed_results(
     operation: Operation, g: Values, dataset: Dataset, expected: Mapping[str, Array], reference: Reference
 ) -> list[tuple[dict[str, Array], float]]:
@@ -212,20 +293,20 @@ def _perturbed_results(
     parts = (part for array in inputs for one in _floats_in(array) for part in chunks(as_reals(one)))
     has_fractions = any((part != np.rint(part)).any() for part in parts)
 
-    def perturbed(value: Any) -> Any:
-        value = copy.copy(value)
-        for reals in _floats_in(value) if isinstance(value, np.ndarray) else ():
+    def perturbed() -> Dataset:
+        own = dataset.copy()
+        for reals in (
+            part for one in own.arguments.values() if isinstance(one, np.ndarray) for part in _floats_in(one)
+        ):
             wide = reals.astype(np.float32) if reals.itemsize < 4 else reals
             moved = (wide + wide * (step * (2 * rng.random(wide.shape, np.float32) - 1))).astype(reals.dtype)
             is_data = wide != np.rint(wide) if has_fractions else np.abs(wide) > 1
             np.copyto(reals, moved, where=is_data & np.isfinite(moved))
-        return value
+        return own
 
     try:
         with np.errstate(all="ignore"):
-            found = [
-                _all_expected(operation, g, dataset, _run(dataset, reference, perturbed)) for _ in range(_PERTURBATIONS)
-            ]
+            found = [_all_expected(operation, g, dataset, reference(perturbed())) for _ in range(_PERTURBATIONS)]
     except SpecError:  # it may insist on inputs that are, say, exactly symmetric
         return []
     return [(one, step) for one in found if one.keys() == expected.keys()]
@@ -290,7 +371,7 @@ def _weak_spots(operation: Operation, g: Values, dataset: Dataset) -> Iterator[s
 
 def _all_expected(operation: Operation, g: Values, dataset: Dataset, results: object) -> dict[str, Array]:
     where = f"{operation.name}: the reference for {g!r}"
-    arrays = {name: value for name, value in dataset.arguments.items() if not isinstance(value, np.generic)}
+    arrays = {name: dataset.arguments[name] for name in dataset.arrays}
     if not isinstance(results, Mapping) or not results:
         raise SpecError(f"{where} must return a dict from the names of the outputs to their values.")
     for name in results:
@@ -306,7 +387,7 @@ def custom_verdict(operation: Operation, g: Values, after: Mapping[str, Any], ex
     """Why the operation's own `check` rejects a result; empty if it accepts it."""
     assert operation.check is not None
     try:
-        verdict = operation.check(g, after, expected)
+        verdict = as_numpy(operation.check(g, as_given(operation, after), as_given(operation, expected)))
         if isinstance(verdict, str):
             return verdict and f"check failed: {verdict}"
         return "" if verdict is None or np.all(np.asarray(verdict)) else "check failed: it returned False"
@@ -331,27 +412,98 @@ def require_working_check(operation: Operation, g: Values, dataset: Dataset) -> 
         )
 
 
-def _argument(operation: Operation, name: str, value: object) -> Any:
-    where = f"{operation.name}: argument {name!r}"
+def as_dataset(where: str, given: Mapping[str, Any], keep_strides: bool) -> Dataset:
+    """Checks what a spec gave as arguments, and brings it into a dataset's form. `where` precedes a faulty name."""
+    arguments: dict[str, Any] = {}
+    kept: dict[str, Array] = {}
+    others: dict[str, Array] = {}
+    for name, value in given.items():
+        is_output = isinstance(value, Out) and value.dtype is ...
+        source = value.shape if is_output else value
+        array = _from_tensor(f"{where} {name!r}", source)
+        if isinstance(array, np.ndarray):
+            (kept if keep_strides or is_tensor(source) else others)[name] = np.asarray(array)
+            array = Out(array.shape, array.dtype) if is_output else array
+        arguments[name] = _argument(f"{where} {name!r}", array if is_tensor(source) or name in kept | others else value)
+    # A dense wt.Out is in C order, so one in Fortran order counts as strided.
+    outputs = {name: one for name, one in (kept | others).items() if isinstance(arguments[name], Out)}
+    transposed = [name for name, one in outputs.items() if np.isfortran(one)]
+    buffers, layouts = into_buffers(kept, transposed)
+    for name, layout in layouts.items():
+        if isinstance(arguments[name], Out):
+            _require_own_elements(f"{where} {name!r}", name, kept)
+            layout.raw().on(buffers[layout.buffer])[...] = np.zeros((), layout.raw().dtype)
+    copied = []
+    for number, (name, array) in enumerate(others.items()):
+        if not array.flags.forc or name in transposed:
+            arguments[name] = arguments[name] if isinstance(arguments[name], Out) else np.ascontiguousarray(array)
+            copied.append(f"{name} is a strided view, and was repacked in C order")
+        elif shared := [other for other in list(others)[:number] if _overlap(array, others[other])]:
+            copied.append(f"{name} shares memory with {shared[0]}, and was given its own")
+    return Dataset(arguments, layouts=layouts, copied=tuple(copied)).with_buffers(buffers)
+
+
+def _from_tensor(where: str, value: object) -> Any:
+    try:
+        return as_numpy(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SpecError(
+            f"{where} is a tensor that no kernel can take ({describe_exception(error)}). Give a dense one of numbers."
+        ) from None
+
+
+def _require_own_elements(where: str, name: str, arrays: Mapping[str, Array]) -> None:
+    array = arrays[name]
+    shared = [repr(other) for other in arrays if other != name and _overlap(array, arrays[other])]
+    shared += ["itself" for size, stride in zip(array.shape, array.strides, strict=True) if size > 1 and not stride]
+    if shared:
+        raise SpecError(
+            f"{where} is a wt.Out that overlaps {shared[0]}, so it cannot be poisoned. "
+            "Give the view without wt.Out, as an argument that is updated in place."
+        )
+
+
+def _overlap(first: Array, second: Array) -> bool:
+    with contextlib.suppress(np.exceptions.TooHardError):
+        return bool(np.shares_memory(first, second, _OVERLAP_WORK))  # type: ignore[arg-type]
+    return False
+
+
+def _argument(where: str, value: object) -> Any:
+    if value is None:
+        return None
     if isinstance(value, Out):
         try:
-            dtype = np.dtype(value.dtype)
+            dtype = as_dtype(value.dtype)
             value = Out((*np.broadcast_shapes(value.shape), *dtype.shape), dtype.base)
         except (TypeError, ValueError) as error:
-            raise SpecError(f"{where}: wt.Out takes a shape of whole numbers and a NumPy dtype ({error}).") from None
+            raise SpecError(
+                f"{where}: wt.Out takes a shape of whole numbers and a NumPy dtype, or one array ({error})."
+            ) from None
         if _size(value) > sys.maxsize:  # NumPy would raise a ValueError
-            raise MemoryError(f"{name} alone takes {_size(value):.3g} bytes")
+            raise MemoryError(f"{where} alone takes {_size(value):.3g} bytes")
     elif isinstance(value, np.ndarray):
-        value = np.asarray(value) if value.flags.forc else np.ascontiguousarray(value)
+        value = np.asarray(value)
+    elif is_struct(value):
+        _require_aligned(where, value.dtype)
+        value = value.copy()  # it may be a view of an array
     elif not is_number(value):
         example = "np.float32(x)" if isinstance(value, float) else "np.int32(n)"
         raise SpecError(
-            f"{where} is a Python {type(value).__name__}. Give a NumPy array, wt.Out(shape, dtype), "
-            f"or a sized scalar such as {example}."
+            f"{where} is a Python {type(value).__name__}. Give a NumPy array, a tensor, wt.Out(shape, dtype), None, "
+            f"one record of a structured dtype, or a sized scalar such as {example}."
         )
     if value.dtype.hasobject or not value.dtype.isnative:
         raise SpecError(f"{where} has the dtype {value.dtype}, which no kernel can take. Convert it with astype.")
     return value
+
+
+def _require_aligned(where: str, dtype: np.dtype[Any]) -> None:
+    """Raises SpecError if a compiler would put a struct's fields elsewhere than NumPy does."""
+    for member, offset, *_ in (dtype.fields or {}).values():
+        if offset % alignment_of(member) or dtype.itemsize % alignment_of(member):
+            raise SpecError(f"{where} is a struct without C's padding. Make its dtype with np.dtype(..., align=True).")
+        _require_aligned(where, member.base)
 
 
 def _expected(where: str, name: str, result: object, argument: Any) -> Array:
@@ -362,7 +514,7 @@ def _expected(where: str, name: str, result: object, argument: Any) -> Array:
     shape = tuple(argument.shape)
     if array.shape != shape and not (array.size == 1 and np.prod(shape) == 1):
         raise SpecError(f"{where} gives {name!r} the shape {array.shape}, but the argument has the shape {shape}.")
-    fortran = isinstance(argument, np.ndarray) and not argument.flags.c_contiguous
+    fortran = isinstance(argument, np.ndarray) and np.isfortran(argument)
     kinds = number_kind(array.dtype) + number_kind(argument.dtype)
     whole = kinds[1] in "bi"
     if (

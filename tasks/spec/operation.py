@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from warptune.tasks.core.errors import SpecError, call_spec
 from warptune.tasks.core.fields import Field, as_field, make_geometry
@@ -15,10 +15,10 @@ Arrays = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Out:
-    """An argument that the kernel must fill. It starts poisoned."""
+    """An argument that the kernel must fill. It starts poisoned. `Out(view)` takes the place of an array or tensor."""
 
-    shape: int | Sequence[int]
-    dtype: Any
+    shape: Any
+    dtype: Any = ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,6 +56,8 @@ class Operation:
         gpu_reference: Callable[[Values, Arrays], Arrays] | None = None,
         check_arguments: Sequence[Callable[[Values, Any], Arrays]] = (),
         allow_non_finite: bool = False,
+        arrays: Literal["numpy", "torch"] = "numpy",
+        keep_strides: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise SpecError(f"an operation's name must be text, not {name!r}.")
@@ -63,6 +65,7 @@ class Operation:
         self.arguments, self.reference, self.gpu_reference = arguments, reference, gpu_reference
         self.work, self.rtol, self.atol, self.check = work, rtol, atol, check
         self.check_arguments, self.allow_non_finite = check_arguments, allow_non_finite
+        self.arrays, self.keep_strides = arrays, keep_strides
         self._check_settings()
         self.fields = self._read_fields(fields)
         self.solvers = self._read_solvers(solvers)
@@ -70,6 +73,11 @@ class Operation:
 
     def __repr__(self) -> str:
         return f"<Operation {self.name}: {', '.join(solver.name for solver in self.solvers)}>"
+
+    @property
+    def has_device_reference(self) -> bool:
+        """Whether a GPU's rank runs the reference itself."""
+        return self.gpu_reference is not None or self.arrays == "torch"
 
     def work_of(self, g: Values) -> Work:
         if self.work is None:
@@ -91,8 +99,11 @@ class Operation:
             raise self._error(
                 f"check_arguments must be a list of functions like `arguments`, not {self.check_arguments!r}."
             )
-        if not isinstance(self.allow_non_finite, bool):
-            raise self._error(f"allow_non_finite must be True or False, not {self.allow_non_finite!r}.")
+        for name in ("allow_non_finite", "keep_strides"):
+            if not isinstance(getattr(self, name), bool):
+                raise self._error(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if not isinstance(self.arrays, str) or self.arrays not in ("numpy", "torch"):
+            raise self._error(f'arrays must be "numpy" or "torch", not {self.arrays!r}.')
         for name in ("rtol", "atol"):
             limit = getattr(self, name)
             if limit is not None and not (isinstance(limit, numbers.Real) and 0 <= float(limit) < float("inf")):

@@ -1,14 +1,17 @@
 """The shapes, dtypes and orders of a geometry's arguments, learnt with a generator whose arrays take no memory."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from warptune.tasks.core.dtypes import is_number
+from warptune.tasks.arrays.layouts import ALIGNMENT
+from warptune.tasks.arrays.tensors import as_dtype, is_tensor
+from warptune.tasks.core.dtypes import is_array
 from warptune.tasks.core.values import Values
+from warptune.tasks.spec.dataset import Dataset
 from warptune.tasks.spec.operation import Operation, Out
 
 _ELEMENTWISE_DRAWS = ("random", "standard_normal", "normal", "uniform", "integers", "exponential", "lognormal")
@@ -23,24 +26,45 @@ class ArraySpec:
     dtype: np.dtype[Any]
     is_fortran: bool = False
     is_output: bool = False
+    strides: tuple[int, ...] | None = None  # in bytes, of a view that keeps them
+    offset: int = 0  # bytes by which its address passes a multiple of ALIGNMENT
 
 
-def array_specs(arguments: Mapping[str, Any]) -> dict[str, ArraySpec | np.generic]:
-    """The arguments with an `ArraySpec` in place of each array."""
-    return {name: value if is_number(value) else _array_spec(value) for name, value in arguments.items()}
+Specs = dict[str, ArraySpec | np.generic | None]
 
 
-def infer_array_specs(operation: Operation, g: Values) -> dict[str, ArraySpec | np.generic] | None:
-    """A geometry's `array_specs`, or None if more than the arrays' values depends on random numbers."""
+def array_specs(arguments: Mapping[str, Any]) -> Specs:
+    """Dense arguments with an `ArraySpec` in place of each array."""
+    return {name: _array_spec(value) if is_array(value) else value for name, value in arguments.items()}
+
+
+def dataset_specs(dataset: Dataset) -> Specs:
+    """A dataset's `array_specs`, with the strides and offsets of its views."""
+    return array_specs(dataset.arguments) | {
+        name: replace(_array_spec(dataset.arguments[name]), strides=layout.strides, offset=layout.offset % ALIGNMENT)
+        for name, layout in dataset.layouts.items()
+    }
+
+
+def infer_array_specs(operation: Operation, g: Values) -> Specs | None:
+    """A geometry's `dataset_specs`, or None if more than the arrays' values may depend on random numbers."""
     try:
-        return array_specs(operation.arguments(g, FakeGenerator()))
+        given = operation.arguments(g, FakeGenerator())
+        return None if any(_needs_dataset(operation, value) for value in given.values()) else array_specs(given)
     except (NeedsValues, Exception, SystemExit):  # a fault of the spec shows again with a real generator
         return None
 
 
+def _needs_dataset(operation: Operation, value: object) -> bool:
+    """Whether it may be a view that keeps its strides, or come from PyTorch's generator."""
+    if isinstance(value, Out):
+        return value.dtype is ...
+    return is_tensor(value) or (operation.keep_strides and isinstance(value, np.ndarray) and value.base is not None)
+
+
 def _array_spec(array: Any) -> ArraySpec:
     if isinstance(array, Out):
-        return ArraySpec(np.broadcast_shapes(array.shape), np.dtype(array.dtype), is_output=True)
+        return ArraySpec(np.broadcast_shapes(array.shape), as_dtype(array.dtype), is_output=True)
     flags = (array.sample if isinstance(array, FakeArray) else array).flags
     return ArraySpec(array.shape, array.dtype, flags.f_contiguous and not flags.c_contiguous)
 

@@ -62,11 +62,12 @@ class Solver:
     applies: Callable[..., object] | None = None  # (g)
     valid: Callable[..., object] | None = None  # (g, c)
     workspace: Callable[..., object] | None = None  # (g, c)
+    prepare: Callable[..., object] | None = None  # (g, c, a)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise SpecError(f"a solver's name must be text, not {self.name!r}.")
-        self._require_functions("applies", "valid", "workspace")
+        self._require_functions("applies", "valid", "workspace", "prepare")
         self._gave_text: set[str] = set()
         self._take_device = {name for name in _MAY_TAKE_DEVICE if _has_device_parameter(getattr(self, name, None))}
         if not isinstance(self.params or {}, Mapping) or not isinstance(self.default or {}, Mapping):
@@ -113,6 +114,11 @@ class Solver:
         if not isinstance(size, numbers.Integral) or not 0 <= int(size) < 2**62:
             raise self.error(f"workspace must return a whole number of bytes, not {size!r}. Divide with //.")
         return int(size)
+
+    def prepared(self, g: Values, c: Values, a: Mapping[str, Any]) -> object:
+        """The arguments that `prepare` adds or replaces."""
+        assert self.prepare is not None
+        return call_spec(f"solver {self.name!r}: prepare", self.prepare, g, c, a)
 
     def parameters(self, arguments: Mapping[str, Any], workspace: Any) -> dict[str, Any]:
         """What its kernel is called with, given the operation's arguments."""

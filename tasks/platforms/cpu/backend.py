@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from warptune.tasks.arrays.layouts import Layout
 from warptune.tasks.builder.signature import c_type_of
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import SetupError, describe_exception
@@ -84,6 +85,9 @@ class CpuBackend:
     def copy(self, target: Bytes, source: Bytes) -> None:
         target[:] = source
 
+    def copy_strided(self, target: Bytes, to: Layout, source: Bytes, of: Layout) -> None:
+        to.raw().on(target)[...] = of.raw().on(source)
+
     def comparer(self, comparisons: Sequence[Comparison]) -> Callable[[], list[int]]:
         tests = [
             partial(_same_bytes, one.got.ctypes.data, one.expected.ctypes.data, len(one.got))
@@ -129,7 +133,7 @@ class CpuBackend:
             timer.warptune_time.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long)
             timer.warptune_interleave.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long)
         held = [value if isinstance(value, np.ndarray) else np.array(value) for value in arguments.values()]
-        addresses = (ctypes.c_void_p * len(held))(*(array.ctypes.data for array in held))
+        addresses = (ctypes.c_void_p * len(held))(*(0 if one.dtype.hasobject else one.ctypes.data for one in held))
         addresses.held = held  # type: ignore[attr-defined]
         timer = self._timers[types]
         interleave = partial(_interleave_c, partial(timer.warptune_interleave, function, addresses))

@@ -2,14 +2,17 @@
 
 import ctypes
 import re
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from warptune.tasks.arrays.layouts import ALIGNMENT
+from warptune.tasks.arrays.tensors import as_numpy, is_tensor
+from warptune.tasks.builder.signature import members_of
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.dtypes import is_bfloat16
 from warptune.tasks.core.errors import SetupError, SpecError
@@ -17,7 +20,7 @@ from warptune.tasks.spec.parameters import ArgumentError, ArrayParameter, Parame
 
 _ALIGNED_ACCESS = re.compile(rb"\b_mm(256|512|)_(?:load|store|stream)_(?:p[sd]|si\d+|epi\d+)\b")
 _DLPACK_CPU = 1
-_ALIGNMENT = 256
+_IN_REGISTERS = 16  # bytes of a struct, at most
 
 _libc = ctypes.CDLL(None)
 
@@ -60,10 +63,9 @@ def _as_numpy(name: str, given: Any) -> Any:
     """A NumPy view, and never a copy, in which the results would be lost."""
     if isinstance(given, np.ndarray):
         return np.asarray(given)
-    torch = sys.modules.get("torch")
     try:
-        if torch and isinstance(given, torch.Tensor) and given.is_cpu:
-            return _view_of_tensor(torch, given.detach())
+        if is_tensor(given) and given.is_cpu:
+            return _view_of_tensor(given.detach())
         if hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] == _DLPACK_CPU:
             return np.from_dlpack(given)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
@@ -72,21 +74,22 @@ def _as_numpy(name: str, given: Any) -> Any:
     raise ArgumentError(f"{name} must be a NumPy array or a tensor on the CPU, not {describe(given)}{place}.")
 
 
-def _view_of_tensor(torch: Any, tensor: Any) -> Any:
-    if tensor.dtype != torch.bfloat16:
+def _view_of_tensor(tensor: Any) -> Any:
+    try:
         return tensor.numpy()
-    import ml_dtypes
-
-    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)  # PyTorch does not know NumPy's bfloat16
+    except TypeError:  # PyTorch does not know NumPy's bfloat16 and FP8
+        return as_numpy(tensor)
 
 
 def _passer(parameter: Parameter, alignment: int) -> Callable[[Any], Any]:
     if isinstance(parameter, ArrayParameter):
-        return partial(_address, parameter.name, max(alignment, parameter.dtype.alignment))
+        return partial(_address, parameter.name, min(max(alignment, parameter.dtype.alignment), parameter.alignment))
     dtype = parameter.dtype
-    if dtype == np.float16 or is_bfloat16(dtype):  # in the low half of the register that a float would take
+    if parameter.value is None:
+        return lambda _: None
+    if _is_half(dtype):  # in the low half of the register that a float would take
         return lambda value: ctypes.c_float.from_buffer_copy(value.tobytes() + b"\0\0")
-    kind: Any = _complex_type(dtype) if dtype.kind == "c" else np.ctypeslib.as_ctypes_type(dtype)
+    kind = _as_ctype(dtype, parameter)
     if parameter.fixed is not None:
         fixed = kind(parameter.value.item())
         return lambda _: fixed
@@ -103,10 +106,22 @@ def _address(name: str, alignment: int, array: Any) -> ctypes.c_void_p:
     return ctypes.c_void_p(address)
 
 
-def _complex_type(dtype: np.dtype[Any]) -> type:
-    """C passes a complex number as it does a struct of its parts."""
-    part = np.ctypeslib.as_ctypes_type(np.finfo(dtype).dtype)
-    return type("Complex", (ctypes.Structure,), {"_fields_": [("real", part), ("imag", part)]})
+def _as_ctype(dtype: np.dtype[Any], parameter: Parameter) -> Any:
+    if dtype.kind == "c":  # C passes a complex number as it does a struct of its parts
+        dtype = np.dtype([("parts", np.finfo(dtype).dtype, 2)])
+    if dtype.type is np.void:
+        members = [(_as_ctype(one, parameter), count) for one, count in members_of(dtype)]
+        fields = [(f"m{n}", kind if count == 1 else kind * count) for n, (kind, count) in enumerate(members)]
+        return type("Struct", (ctypes.Structure,), {"_fields_": fields})
+    if _is_half(dtype) and parameter.dtype.itemsize <= _IN_REGISTERS:
+        raise SpecError(f"{parameter.name} is a small struct with 16-bit floats, which ctypes cannot pass. Widen them.")
+    return np.ctypeslib.as_ctypes_type(
+        np.dtype(f"u{dtype.itemsize}") if dtype.itemsize <= 2 and dtype.kind in "fV" else dtype
+    )
+
+
+def _is_half(dtype: np.dtype[Any]) -> bool:
+    return bool(dtype == np.float16) or is_bfloat16(dtype)
 
 
 @cache  # libraries cannot be unloaded safely, so each is loaded once
@@ -128,5 +143,23 @@ def _load(binary: bytes) -> ctypes.CDLL:
 
 def new_bytes(size: int) -> Any:
     """A workspace, aligned as on a rank."""
-    padded = np.empty(size + _ALIGNMENT, np.uint8)
-    return padded[-padded.ctypes.data % _ALIGNMENT :][:size]
+    padded = np.empty(size + ALIGNMENT, np.uint8)
+    return padded[-padded.ctypes.data % ALIGNMENT :][:size]
+
+
+def upload(data: Any) -> Any:
+    array = new_bytes(len(data))
+    array[:] = data
+    return array
+
+
+def download(array: Any) -> Any:
+    return array
+
+
+def from_device_tensor(name: str, tensor: Any) -> Any:
+    return _as_numpy(name, tensor)
+
+
+def on_current_stream() -> AbstractContextManager[object]:
+    return nullcontext()

@@ -55,9 +55,12 @@ def preprocess(job: CompileJob, root: Path) -> str | None:
 
 def build_timer(types: Sequence[str], folder: Path) -> bytes:
     """A library that calls a function of these C types in a loop: a call through ctypes takes a microsecond."""
-    values = [f"a[{n}]" if kind == "void*" else f"*({kind}*)a[{n}]" for n, kind in enumerate(types)]
+    values = [f"a[{n}]" if kind == "void*" else f"*(t{n}*)a[{n}]" for n, kind in enumerate(types)]
+    named = " ".join(f"typedef {kind} t{n};" for n, kind in enumerate(types))
+    types = [f"t{n}" for n in range(len(types))]
     source = f"""#include <string.h>
 #include <time.h>
+{named}
 double warptune_time(void (*kernel)({", ".join(types) or "void"}), void** a, long repeats) {{
   struct timespec start, end;
   clock_gettime(CLOCK_MONOTONIC, &start);

@@ -1,5 +1,6 @@
 """The back ends for an NVIDIA GPU: device 0 of CUDA_VISIBLE_DEVICES. Importing this does not import CuPy."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from warptune.tasks.arrays.layouts import Layout
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.platforms.cpu.backend import CpuBackend
@@ -37,6 +39,9 @@ ROW = np.dtype(
     [(name, np.uint64) for name in ("got", "expected", "shifts", "count")]
     + [("rtol", np.float64), ("atol", np.float64), ("type", np.uint32), ("end_block", np.uint32)]
 )
+# The same layout as `Axis` and `StridedCopy` in helpers.cu. More axes than these would have 2**32 elements.
+_AXIS = np.dtype([(name, np.int64) for name in ("length", "target_stride", "source_stride")])
+_STRIDED_COPY = np.dtype([(name, np.uint64) for name in ("target", "source", "count", "word")] + [("axes", _AXIS, 32)])
 
 
 class CudaBackend:
@@ -92,6 +97,12 @@ class CudaBackend:
             raise ValueError(f"cannot copy {source.nbytes} bytes into {target.nbytes}")
         with self._context.errors():
             target.data.copy_from_device_async(source.data, source.nbytes, self._context.stream)
+
+    def copy_strided(self, target: DeviceArray, to: Layout, source: DeviceArray, of: Layout) -> None:
+        copy = _strided_copy(target.data.ptr, to, source.data.ptr, of)
+        blocks = min(-(-int(copy["count"]) // THREADS), _BLOCKS_PER_SM * self.device.units)
+        with self._context.errors():
+            self._context.helpers.function("copy_strided")((blocks,), (THREADS,), (copy,), 0, self._context.stream)
 
     def comparer(self, comparisons: Sequence[Comparison]) -> Callable[[], list[int]]:
         with self._context.errors():
@@ -171,7 +182,7 @@ def gpu_backend(
     """Picks the back end for the chosen `solvers`; none means all. See `CudaBackend` for `former_bytes`."""
     names = set(solvers)
     needs_context = any(
-        operation.gpu_reference or not isinstance(solver, Command)
+        operation.has_device_reference or not isinstance(solver, Command)
         for operation in operations
         for solver in operation.solvers
         if solver.runs_on("cuda") and (not names or solver.name in names)
@@ -207,6 +218,21 @@ class Comparer:
             self._kernel((self._blocks,), (THREADS,), (self._table, self._flags, np.uint64(self._stamp)), 0, stream)
             flags = self._flags.get(stream).view(np.uint64).tolist()
         return [index for index, flag in enumerate(flags) if flag == self._stamp]
+
+
+def _strided_copy(target: int, to: Layout, source: int, of: Layout) -> npt.NDArray[Any]:
+    """The argument of `copy_strided`, which moves words that are as wide as the strides allow."""
+    run, axes = to.dtype.itemsize, []  # bytes in a row in both
+    for length, ours, theirs in sorted(zip(to.shape, to.strides, of.strides, strict=True), key=lambda one: abs(one[1])):
+        if ours == theirs == run:
+            run *= length
+        elif length > 1:
+            axes.append((length, ours, theirs))
+    target, source = target + to.offset, source + of.offset
+    word = math.gcd(16, run, target, source, *(stride for axis in axes for stride in axis[1:]))
+    axes.insert(0, (run // word, word, word))
+    count = math.prod(axis[0] for axis in axes)
+    return np.array((target, source, count, word, axes + [(1, 0, 0)] * (32 - len(axes))), _STRIDED_COPY)
 
 
 def _require_comparable(comparison: Comparison) -> None:

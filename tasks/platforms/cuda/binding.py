@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from warptune.tasks.arrays.tensors import as_dtype
+from warptune.tasks.builtins.torch_views import on_cupy_stream
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.core.errors import SetupError, SpecError, install_hint
 from warptune.tasks.platforms.cuda.context import LoadedLaunch, Module
@@ -19,6 +21,7 @@ from warptune.tasks.spec.solvers import Launch
 _DLPACK_GPU = (2, 13)  # device and managed memory
 _RELAXED_CAPTURE = 2  # CUstreamCaptureMode
 _KEPT_FOR_GRAPHS: list[Any] = []
+_BYTE_FLOATS = ("torch.float8", "torch.float4")
 _WIDEST_ACCESS = 16  # bytes. A misaligned one ends the process's use of the GPU
 
 
@@ -55,7 +58,7 @@ class OnGpu:
         values, places = [], {}
         for parameter, value in zip(self._parameters, given, strict=True):
             if isinstance(parameter, ArrayParameter):
-                values.append(parameter.fit(self._as_cupy(parameter.name, value)))
+                values.append(parameter.fit(_as_cupy(self._cupy, parameter.name, value)))
                 places[values[-1].data.device_id] = parameter.name
             else:
                 values.append(parameter.convert(value))
@@ -79,19 +82,22 @@ class OnGpu:
         with cuda.using_allocator(allocator):
             return self._run(*values)
 
-    def _as_cupy(self, name: str, given: Any) -> Any:
-        if isinstance(given, self._cupy.ndarray):
-            return given
-        try:
-            if hasattr(given, "__dlpack_device__"):
-                if given.__dlpack_device__()[0] in _DLPACK_GPU:
-                    return self._cupy.from_dlpack(given)
-            elif hasattr(given, "__cuda_array_interface__"):
-                return self._cupy.asarray(given)
-        except (TypeError, ValueError, RuntimeError, BufferError) as error:
-            raise ArgumentError(f"{name} cannot be seen as a CuPy array: {error}") from None
-        place = " on the CPU" if hasattr(given, "__dlpack_device__") else ""
-        raise ArgumentError(f"{name} must be an array on a GPU, not {describe(given)}{place}.")
+
+def _as_cupy(cupy: Any, name: str, given: Any) -> Any:
+    if isinstance(given, cupy.ndarray):
+        return given
+    try:
+        if hasattr(given, "__dlpack_device__"):
+            if given.__dlpack_device__()[0] in _DLPACK_GPU:
+                if str(getattr(given, "dtype", "")).startswith(_BYTE_FLOATS):  # CuPy's DLPack has none of them
+                    return cupy.from_dlpack(given.view(sys.modules["torch"].uint8)).view(as_dtype(given.dtype))
+                return cupy.from_dlpack(given)
+        elif hasattr(given, "__cuda_array_interface__"):
+            return cupy.asarray(given)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise ArgumentError(f"{name} cannot be seen as a CuPy array: {error}") from None
+    place = " on the CPU" if hasattr(given, "__dlpack_device__") else ""
+    raise ArgumentError(f"{name} must be an array on a GPU, not {describe(given)}{place}.")
 
 
 class Launcher:
@@ -106,16 +112,20 @@ class Launcher:
         constants: Mapping[str, str],
     ) -> None:
         self._cuda, self._binary, self._arch, self._launches = _cupy().cuda, binary, job.target, launches
-        self._arrays = [(n, one.name) for n, one in enumerate(parameters) if isinstance(one, ArrayParameter)]
+        self._arrays = [
+            (n, one.name, min(one.alignment, _WIDEST_ACCESS))
+            for n, one in enumerate(parameters)
+            if isinstance(one, ArrayParameter)
+        ]
         names = [one.name for one in parameters]
         self._constants = {symbol: names.index(name) for symbol, name in constants.items()}
         self._modules: dict[int, Module] = {}
         self._steps: dict[int, list[LoadedLaunch]] = {}
 
     def __call__(self, *values: Any) -> None:
-        for position, name in self._arrays:
-            if values[position].data.ptr % _WIDEST_ACCESS:
-                raise ArgumentError(f"{name} must start at a multiple of {_WIDEST_ACCESS} bytes. Pass a copy.")
+        for position, name, alignment in self._arrays:
+            if values[position].data.ptr % alignment:
+                raise ArgumentError(f"{name} must start at a multiple of {alignment} bytes. Pass a copy.")
         try:
             self._start(values)
         except LaunchError as error:
@@ -144,12 +154,26 @@ class Launcher:
         return self._steps[ordinal]
 
 
-checked_call, compiled_function = OnGpu, Launcher
+checked_call, compiled_function, on_current_stream = OnGpu, Launcher, on_cupy_stream
 
 
 def new_bytes(size: int) -> Any:
     """A workspace from the call's allocator, which hands freed memory only to later work on the same stream."""
     return _cupy().empty(size, "uint8")
+
+
+def upload(data: Any) -> Any:
+    array = new_bytes(len(data))
+    array.set(data)
+    return array
+
+
+def download(array: Any) -> Any:
+    return array.get(order="F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C")
+
+
+def from_device_tensor(name: str, tensor: Any) -> Any:
+    return _as_cupy(_cupy(), name, tensor.detach())
 
 
 def _torch_memory(cuda: Any, torch: Any, device: Any, size: int) -> Any:

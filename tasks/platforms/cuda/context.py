@@ -12,6 +12,7 @@ import numpy as np
 
 from warptune.tasks.builder.compile import compile_once
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
+from warptune.tasks.core.dtypes import is_struct
 from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.platforms.cuda.compiler.elf import variable_sizes
@@ -29,7 +30,9 @@ _SHARED_WITHOUT_OPT_IN = 48 * 1024
 
 def compile_helpers(arch: str) -> bytes:
     tree = SourceTree(HELPERS.name, ((HELPERS.name, HELPERS.read_bytes()),))
-    job = CompileJob(kind="cuda", target=arch, toolchain="", tree=tree, entries=("gate", "evict", "compare"))
+    job = CompileJob(
+        kind="cuda", target=arch, toolchain="", tree=tree, entries=("gate", "evict", "compare", "copy_strided")
+    )
     compiled = compile_once(job)
     if compiled.binary is None:
         raise SetupError(f"{nvrtc.toolchain()} cannot compile for this GPU ({arch}): {compiled.log}")
@@ -143,7 +146,7 @@ class LoadedLaunch:
 
     def parameters(self, arguments: Sequence[Any], allocate: Callable[[int], DeviceArray]) -> tuple[Any, ...]:
         if not isinstance(self._launch, CompiledLaunch):
-            return tuple(arguments)
+            return tuple(np.array(one) if is_struct(one) else one for one in arguments)  # CuPy's form of a struct
         scratch = allocate(self._scratch_bytes) if self._scratch_bytes else None
         return self._launch.parameters(arguments, scratch, self._make_map)
 

@@ -95,3 +95,34 @@ extern "C" __global__ void compare(const Comparison* comparisons, Size* flags, S
                                           : any_differ<double>(c, thread, threads);
   if (found) flags[index] = stamp;
 }
+
+// The same layout as _STRIDED_COPY in backend.py. The fastest axis is first, and strides count bytes.
+struct Axis {
+  long long length, target_stride, source_stride;
+};
+
+struct StridedCopy {
+  char* target;
+  const char* source;
+  Size count, word;  // how many words, and the bytes in one
+  Axis axes[32];
+};
+
+extern "C" __global__ void copy_strided(const StridedCopy copy) {
+  for (Size i = (Size)blockIdx.x * blockDim.x + threadIdx.x; i < copy.count; i += (Size)gridDim.x * blockDim.x) {
+    char* target = copy.target;
+    const char* source = copy.source;
+    Size rest = i;
+    for (unsigned n = 0; rest; n++) {
+      const long long at = rest % copy.axes[n].length;
+      rest /= copy.axes[n].length;
+      target += at * copy.axes[n].target_stride;
+      source += at * copy.axes[n].source_stride;
+    }
+    if (copy.word == 16) *(Pack<unsigned>*)target = *(const Pack<unsigned>*)source;
+    else if (copy.word == 8) *(Size*)target = *(const Size*)source;
+    else if (copy.word == 4) *(unsigned*)target = *(const unsigned*)source;
+    else if (copy.word == 2) *(unsigned short*)target = *(const unsigned short*)source;
+    else *target = *source;
+  }
+}

@@ -14,7 +14,7 @@ X = np.array([1, 2, 300], "f4")
 
 
 def dataset_of(reference, y, seed=SEARCH_SEED, **settings):
-    y = y if isinstance(y, np.ndarray) else wt.Out(3, y)
+    y = y.copy() if isinstance(y, np.ndarray) else wt.Out(3, y)
     op = operation(python_solver(print), lambda rng: {"y": y, "x": X}, lambda a: {"y": reference(a["x"])}, **settings)
     with np.errstate(invalid="ignore"):
         return make_dataset(op, wt.Values({}), seed)

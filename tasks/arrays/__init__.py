@@ -1,0 +1,1 @@
+"""Arrays as kernels take them: views of flat bytes, and tensors."""
