@@ -21,6 +21,7 @@ from warptune.orchestrator.cluster.spec_bundle import SpecBundle
 from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.builder.python import PythonBuilder
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
+from warptune.tasks.compilers.lending import IdleCores, borrow_from
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.host import pin_process
 from warptune.tasks.core.platform import platform_of, visibility
@@ -29,6 +30,7 @@ from warptune.tasks.runner.backend import Backend
 from warptune.tasks.runner.messages import Batch, GeometryFailure, PostMortem, RankInfo, Report, RunnerSettings
 from warptune.tasks.runner.runner import DatasetLostError, Runner
 from warptune.tasks.runner.watchdog import Watchdog, read_post_mortem, wait_for_end
+from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.dataset import Dataset, make_dataset, room_for_footprint
 
 _PR_SET_PDEATHSIG = 1
@@ -54,6 +56,7 @@ class WorkerActor:
         if shares_cores:
             os.nice(_BEHIND_RANKS)
         folder = _enter_node(context)
+        borrow_from(_idle_cores(context))
         self._trees: dict[int, SourceTree] = {}
         self._operations = context.bundle.open(folder)
         self._builder = LocalBuilder(folder, PythonBuilder(self._operations, cloudpickle.dumps))
@@ -94,6 +97,9 @@ class RankActor:
         self._operations = context.bundle.open(self._folder)
         self._open_backend: Callable[..., Backend] = platform_of(placement.kind).open_backend
         platform_of(placement.kind).preload()
+        # A gang's ranks look idle while its program runs on their cores.
+        has_gangs = any(isinstance(one, Command) for op in self._operations.values() for one in op.solvers)
+        self._lender = _idle_cores(context) if placement.lends_cores and not has_gangs else None
 
     def start(
         self, rank: int, killed: bool, former_bytes: int, pause_s: float, prepared: None
@@ -110,6 +116,8 @@ class RankActor:
         watchdog = Watchdog(path)
         watchdog.take_over_signals()
         self._runner = Runner(backend, self._operations, self._settings, watchdog)
+        self._telemetry = backend.telemetry
+        self._lend()
         host = socket.gethostname()
         return RankInfo(
             device=backend.device, host=host, slot=backend.slot, capacity_bytes=backend.capacity_bytes
@@ -125,7 +133,15 @@ class RankActor:
                 raise DatasetLostError(seed) from None
             return dataset
 
+        if self._lender:
+            self._lender.reclaim(self._placement.cpus)
+            self._telemetry()  # so that the wait for its own core does not count against the first sample
         yield from self._runner.run(batch, binaries, fetch)
+        self._lend()
+
+    def _lend(self) -> None:
+        if self._lender:
+            self._lender.lend(self._placement.cpus)
 
     def _backend(self, former_bytes: int) -> Backend:
         place, operations = self._placement, self._operations.values()
@@ -135,6 +151,10 @@ class RankActor:
         if place.openmp:  # two spinning threads that land on one core are a thousand times slower
             os.environ.setdefault("OMP_PROC_BIND", "true")
         return self._open_backend(operations, self._settings.solvers, self._folder, place.neighbours, former_bytes)
+
+
+def _idle_cores(context: NodeContext) -> IdleCores:
+    return IdleCores(context.scratch / "idle-cores")
 
 
 def _enter_node(context: NodeContext) -> Path:

@@ -50,11 +50,18 @@ def place_ranks(cores: Cores, gpus: tuple[GpuSlot, ...], cpu_ranks: int, needs: 
     spare = cores[: max(0, len(cores) - each * cpu_ranks)]
     order = itertools.cycle(reversed(cores))
     placements = [Placement(kind=kind, gpu=gpu, neighbours=len(gpus)) for kind, gpu in gpus]
-    lends = bool(spare) and needs.compiles and needs.widest == 1  # a gang's ranks look idle while its program runs
+    lends = bool(spare) and needs.compiles and needs.widest == 1
     for _ in range(cpu_ranks):
         cpus = tuple(sorted(core[0] for core in itertools.islice(order, each)))
         placements.append(
-            Placement(kind=HOST, cpus=cpus, neighbours=cpu_ranks, shares_cores=not spare, lends_cores=lends, openmp=needs.threads)
+            Placement(
+                kind=HOST,
+                cpus=cpus,
+                neighbours=cpu_ranks,
+                shares_cores=not spare,
+                lends_cores=lends,
+                openmp=needs.threads,
+            )
         )
     compiler_cpus = tuple(cpu for core in spare or cores for cpu in core)
     compilers = max(1, len(compiler_cpus) - len(gpus))

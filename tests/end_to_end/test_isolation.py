@@ -13,6 +13,38 @@ import pytest
 from support.projects import COMMAND, descendants, finish, identities
 from warptune.tasks.core.host import physical_cores
 
+# The first config's compiler logs its CPUs, and stays until another config's kernel has seen it.
+LINGERING_CC = """#!/bin/sh
+case "$*" in *-z,defs*)
+  mkdir "$LOG.first" 2>/dev/null || { until [ -s "$PIDS" ]; do sleep 0.05; done; exec cc "$@"; }
+  echo $$ >"$PIDS"
+  for _ in $(seq 600); do
+    grep 'Cpus_allowed:' /proc/$$/status >>"$LOG"
+    [ -e "$LOG.seen" ] && [ $((rounds += 1)) -gt 5 ] && break
+    sleep 0.05
+  done;;
+esac
+exec cc "$@"
+"""
+WATCH_COMPILERS = """#define _GNU_SOURCE
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include "factor.h"
+static void watch(void) {
+  static int pid;
+  char seen[4096];
+  cpu_set_t allowed;
+  if (!pid) {
+    FILE* file = fopen(getenv("PIDS"), "r");
+    if (fscanf(file, "%d", &pid) != 1 || fclose(file)) abort();
+    snprintf(seen, sizeof seen, "%s.seen", getenv("LOG"));
+    if (!sched_getaffinity(pid, sizeof allowed, &allowed)) fclose(fopen(seen, "w"));
+  }
+  if (!sched_getaffinity(pid, sizeof allowed, &allowed) && CPU_ISSET(sched_getcpu(), &allowed)) abort();
+}
+"""
+
 
 def statuses(project):
     return {json.loads(trial.config)["waste"]: trial.status for trial in project.trials()}
@@ -96,13 +128,12 @@ def test_embedded_ray_is_on_loopback_with_a_token_and_leaves_the_home_folder_alo
 
 
 @pytest.mark.skipif(len(physical_cores()) < 2, reason="needs two cores")
-def test_a_rank_is_pinned_away_from_the_compilers_and_references_are_made_once(project):
-    project.with_scale().write(
-        "cc",
-        '#!/bin/sh\ncase "$*" in *-z,defs*) grep Cpus_allowed_list /proc/self/status >>"$LOG";; esac\nexec cc "$@"\n',
-    )
+def test_compilers_borrow_a_ranks_core_only_between_its_calls_and_references_are_made_once(project):
+    project.with_scale().write("cc", LINGERING_CC)
     (project.folder / "cc").chmod(0o755)
-    project.environment = {"CC": "./cc", "LOG": str(project.folder / "cpus")}
+    project.environment = {"CC": "./cc", "LOG": str(project.folder / "cpus"), "PIDS": str(project.folder / "pids")}
+    project.edit("scale.c", '#include "factor.h"', WATCH_COMPILERS)
+    project.edit("scale.c", "  for (volatile", "  watch();\n  for (volatile")
     project.edit(
         "spec.py",
         '{"out": 2 * a["x"]}',
@@ -111,9 +142,10 @@ def test_a_rank_is_pinned_away_from_the_compilers_and_references_are_made_once(p
 
     (rank,) = project.tune()["ranks"]
 
-    (allowed,) = {line.split()[1] for line in (project.folder / "cpus").read_text().splitlines()}
-    spans = [[int(end) for end in span.split("-")] for span in allowed.split(",")]
-    assert not any(span[0] <= int(rank["slot"].removeprefix("core ")) <= span[-1] for span in spans)
+    assert {trial.status for trial in project.trials()} == {"ok"}
+    assert (project.folder / "cpus.seen").exists()
+    masks = [int(line.split()[1].replace(",", ""), 16) for line in (project.folder / "cpus").read_text().splitlines()]
+    assert any(mask >> int(rank["slot"].removeprefix("core ")) & 1 for mask in masks)
     # One for the search, and one for the finalists' fresh inputs.
     assert sorted((project.folder / "calls").read_text().split()) == ["100", "100", "1000", "1000"]
 

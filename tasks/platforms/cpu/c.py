@@ -13,6 +13,7 @@ from pathlib import Path
 
 from warptune.tasks.builder.compile import Compiler
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
+from warptune.tasks.compilers.lending import run_compiler
 from warptune.tasks.core.errors import SetupError
 
 # A solver's own flags come later and so override these.
@@ -107,11 +108,10 @@ def _build(arguments: list[str], root: Path, source: str = "") -> Compiled:
 
 
 def _run(arguments: list[str], folder: Path, source: str = "") -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
+    return run_compiler(
         [*_command(), *arguments],
+        source,
         cwd=folder,
-        input=source,
-        capture_output=True,
         encoding="utf-8",
         errors="replace",
         env=os.environ | {"LC_ALL": "C", "TMPDIR": str(folder)},
