@@ -1,29 +1,29 @@
 """Kills, crowds and damages a perf-db, and checks that no acknowledged row is lost and no answer changes unannounced.
 
-    python benchmarks/durability.py [--kills 200] [--writers 8] [--faults 1000] [--seed 0]
+    python benchmarks/durability.py [--kills 200] [--writers 8] [--faults 1000] [--seed 0] [--at s3://BUCKET/PREFIX]
 
 It stops with status 1 at the first loss. A kill counts only if the process was still at work.
 """
 
 import argparse
 import contextlib
+import io
 import itertools
 import multiprocessing
 import random
 import resource
-import shutil
 import signal
 import tempfile
 import time
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import pyarrow.parquet as pq
 
 from warptune.storage.db import compaction
 from warptune.storage.db import writer as writing
 from warptune.storage.db.compaction import compact
+from warptune.storage.db.locations import is_folder, locate, names_in
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.verify import verify
 from warptune.storage.merge import merge
@@ -39,6 +39,7 @@ compaction.FAN_IN, writing.FLUSH_EVERY_S = 4, 0.01
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([f"warptune.storage.{name}" for name in ("merge", "db.writer")] + ["pyarrow.compute"])
+TABLES = ("finals", "ranks", "runs", "sections", "snapshots", "trials")
 PLACE = {"operation": "scale", "device": "GPU (sm_90, 132 SMs)"}
 OPERATION = OperationRecord(
     name="scale",
@@ -54,6 +55,17 @@ OPERATION = OperationRecord(
 def require(condition, message):
     if not condition:
         raise SystemExit(f"FAILED: {message}")
+
+
+def copy_tree(source, target):
+    """Copies a folder or a prefix file by file, so that nothing of what is tested takes part."""
+    target.mkdir(parents=True)
+    for name in names_in(source):
+        if "." not in name and is_folder(source / name):
+            copy_tree(source / name, target / name)
+        else:
+            (target / name).write_bytes((source / name).read_bytes())
+    return target
 
 
 def batch(seed, step):
@@ -119,7 +131,7 @@ def do_compact(folder, pipe):
 
 
 def do_publish(folder, pipe):
-    releases = [prepare(PerfDb.open(folder / name), folder / "tuned.json") for name in ("other", "db")]
+    releases = [prepare(PerfDb.open(folder / name), str(folder / "tuned.json")) for name in ("other", "db")]
     for release in releases * 20:  # or nearly every kill would come before the write
         release.write()
 
@@ -156,23 +168,23 @@ def make_base(folder):
     for seed in range(3):
         append(folder / "db", seed, 3)
     PerfDb.open(folder / "db").tag("before")
-    append(shutil.copytree(folder / "db", folder / "longer"), 3, 3)
+    append(copy_tree(folder / "db", folder / "longer"), 3, 3)
     for seed in (4, 5):
         append(folder / "other", seed, 3)
-    prepare(PerfDb.open(folder / "db"), folder / "tuned.json").write()
+    prepare(PerfDb.open(folder / "db"), str(folder / "tuned.json")).write()
 
 
 def kills(root, wanted, rng):
-    base, folder = root / "base", root / "work"
+    base, folders = root / "base", (root / f"work-{number}" for number in itertools.count())
     before = answers(base / "db")
-    files = {prepare(PerfDb.open(base / name), base / "tuned.json").data for name in ("db", "other")}
-    do_merge(shutil.copytree(base, root / "merged"), None)
+    files = {prepare(PerfDb.open(base / name), str(base / "tuned.json")).data for name in ("db", "other")}
+    do_merge(copy_tree(base, root / "merged"), None)
     merged = answers(root / "merged/db")
     landed, takes_s, acknowledged = Counter(), {}, 0
     for action in itertools.islice(itertools.cycle((do_append, do_merge, do_compact, do_publish)), wanted):
         killed = False
         while not killed:
-            shutil.copytree(base, folder)
+            folder = copy_tree(base, next(folders))
             delay_s = rng.uniform(0, takes_s[action]) if action in takes_s else None
             killed, took_s, rows = attempt(action, folder, delay_s)
             if not killed:
@@ -190,7 +202,6 @@ def kills(root, wanted, rng):
                 require(answers(folder / "db") == before, "a killed compaction changed an answer")
                 do_compact(folder, None)
                 require(answers(folder / "db") == before, "compacting again changed an answer")
-            shutil.rmtree(folder)
         landed[action.__name__.removeprefix("do_")] += 1
     return f"{landed.total()} kills {dict(landed)}: none of {acknowledged:,} acknowledged rows lost"
 
@@ -232,15 +243,16 @@ def crowd(root, writers, runs):
 
 
 def faults(root, wanted, rng):
-    path = shutil.copytree(root / "base/db", root / "damaged")
+    path = copy_tree(root / "base/db", root / "damaged")
     compact(PerfDb.open(path))
     append(path, 9, 3)
     readers = dict.fromkeys((str(path), f"{path}@before"), (rows_of, select))
     truth = {(name, read): read(PerfDb.open(name)) for name, reads in readers.items() for read in reads}
-    files, outcomes = sorted(path.glob("*/*.parquet")), Counter()
+    files, outcomes = [path / table / name for table in TABLES for name in sorted(names_in(path / table))], Counter()
     for number in range(wanted):
         file = rng.choice(files)
-        data, table = file.read_bytes(), pq.ParquetFile(file).read()
+        data = file.read_bytes()
+        table = pq.ParquetFile(io.BytesIO(data)).read()
         held = {(row["run"], row.get("seq")) for row in table.to_pylist()}
         at = rng.randrange(len(data))
         file.write_bytes(
@@ -275,10 +287,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, default in {"kills": 200, "writers": 8, "runs": 5, "faults": 1000, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="by each writer" if name == "runs" else None)
+    parser.add_argument("--at", help="an empty prefix on S3 to work under, which is not cleared afterwards")
     options = parser.parse_args()
     rng, started = random.Random(options.seed), time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="warptune-durability-") as folder:
-        root = Path(folder)
+        root = locate(options.at or folder)
         make_base(root / "base")
         print(kills(root, options.kills, rng), flush=True)
         print(crowd(root, options.writers, options.runs), flush=True)

@@ -12,10 +12,12 @@ from pathlib import Path
 import psutil
 
 from warptune.orchestrator.cluster.session.connect import Session
+from warptune.storage.db.locations import ObjectPath, locate, replace_file
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.fileio import reason
 from warptune.tasks.core.errors import SetupError, StorageError
 from warptune.tasks.core.platform import visibility
+from warptune.tasks.core.text import is_address
 from warptune.tasks.core.versions import RAY
 from warptune.tasks.doctor import Finding, State, check_machine, examine, require_writable, with_remark
 
@@ -40,7 +42,9 @@ def diagnose(db: str, address: str | None) -> list[Machine]:
         session.started.result()
         from warptune.orchestrator.cluster.pending_calls import broadcast  # only now may Ray be imported
 
-        visits = broadcast(partial(_check_node, Path(db).absolute()) if address else list)
+        visits = broadcast(
+            partial(_check_node, db if is_address(db) else str(Path(db).absolute())) if address else list
+        )
         if address is None:
             if visits[0].failure:
                 raise SetupError(f"Ray starts, but runs no worker: {visits[0].failure}")
@@ -65,8 +69,23 @@ def _versions() -> Finding:
 
 
 def _db(path: str) -> str:
-    folder = Path(path)
+    folder = locate(path)
     db = PerfDb.open(path) if PerfDb.exists(path) else None
+    room = _room(folder, path)
+    if db is not None:
+        db.runs(), db.final_summaries()
+        if db.damage:
+            raise StorageError(f"{db.damage[0]}\n`warptune db verify` lists all that is damaged.")
+    return f"{path} {'can be made' if db is None else 'opens and can be written'}{room}"
+
+
+def _room(folder: Path | ObjectPath, path: str) -> str:
+    """Checks that a perf-db can be written, and says how much room it has."""
+    if isinstance(folder, ObjectPath):
+        probe = folder / f".{os.urandom(8).hex()}.tmp"
+        replace_file(probe, b"probe")
+        probe.unlink()
+        return ""
     try:
         free_bytes = shutil.disk_usage(require_writable(folder)).free
     except OSError as error:
@@ -75,17 +94,15 @@ def _db(path: str) -> str:
         ) from None
     if free_bytes < _LEAST_FREE_BYTES:
         raise StorageError(f"the disk of {path} has {free_bytes / 1e6:.0f} MB free. Free some, or give another --db.")
-    if db is not None:
-        db.runs(), db.final_summaries()
-        if db.damage:
-            raise StorageError(f"{db.damage[0]}\n`warptune db verify` lists all that is damaged.")
-    return f"{path} {'can be made' if db is None else 'opens and can be written'}; {free_bytes / 1e9:.3g} GB free"
+    return f"; {free_bytes / 1e9:.3g} GB free"
 
 
-def _check_node(db: Path) -> list[Finding]:
+def _check_node(db: str) -> list[Finding]:
     """Checks one node. Only the driver writes the perf-db, so a node need not see it."""
     _reveal_gpus()
-    if PerfDb.exists(db):
+    if is_address(db):
+        shared = Finding("perf-db", State.OK, "on object storage, which only the driver needs to reach")
+    elif PerfDb.exists(db):
         shared = Finding("perf-db", State.OK, f"{db} is here too")
     else:
         shared = Finding("perf-db", State.ABSENT, f"{db} is not here. Tuning needs no shared folder; `watch` does.")

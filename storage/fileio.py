@@ -83,6 +83,11 @@ def read_json(path: Path, remedy: str) -> Any:
             data = None if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise StorageError(f"cannot read {path}: {reason(error)}. {remedy}") from None
+    return parse_json(data, path, remedy)
+
+
+def parse_json(data: bytes | None, path: object, remedy: str) -> Any:
+    """Parses the contents of `path`, which are None if it is too large to be read."""
     if data is None or len(data) > MAX_BYTES:
         raise StorageError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. {remedy}")
     try:

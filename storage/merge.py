@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from pathlib import Path
 
 from warptune.storage.db.compaction import tidy, write_files
 from warptune.storage.db.files import DataFile, Piece, copy_file
-from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.locations import Location, ObjectPath, is_same
+from warptune.storage.db.perfdb import Name, PerfDb
 from warptune.storage.db.scanner import held_by
 from warptune.storage.db.schema import FINALS, RUNS, STREAMS, TRIALS, WRONG, Stream, stream_of, to_row, to_table
 from warptune.storage.db.snapshots import FOLDER, ambiguity, flatten, list_snapshots, readable_snapshots, write_snapshot
@@ -121,16 +121,16 @@ class _FileSource:
 _Source = _DbSource | _FileSource
 
 
-def merge(sources: Sequence[str | os.PathLike[str]], target: str | os.PathLike[str]) -> MergeReport:
+def merge(sources: Sequence[Name], target: Name) -> MergeReport:
     """Adds to `target` every row of `sources` that it lacks. If it is cut short, running it again finishes it.
 
     A source is a perf-db, a snapshot of one, or another tool's file.
     """
     if not sources:
         raise StorageError("there is nothing to merge. Give at least one perf-db.")
-    checked = [_FileSource(read_foreign(one)) if _is_file(one) else _DbSource(PerfDb.open(one)) for one in sources]
+    checked = list(map(_source, sources))
     db = PerfDb.create(target)
-    others = [source for source in checked if isinstance(source, _FileSource) or not source.db.path.samefile(db.path)]
+    others = [source for source in checked if isinstance(source, _FileSource) or not is_same(source.db.path, db.path)]
     new, new_runs = _add(others, db)
     if db.damage:  # the sources may have replaced files that were found damaged
         db = PerfDb(db.path)
@@ -158,8 +158,10 @@ def merge(sources: Sequence[str | os.PathLike[str]], target: str | os.PathLike[s
     )
 
 
-def _is_file(source: str | os.PathLike[str]) -> bool:
-    return os.path.exists(source) and not os.path.isdir(source)
+def _source(name: Name) -> _Source:
+    if not isinstance(name, ObjectPath) and os.path.exists(name) and not os.path.isdir(name):
+        return _FileSource(read_foreign(name))
+    return _DbSource(PerfDb.open(name))
 
 
 def _add(sources: list[_Source], db: PerfDb) -> tuple[Counter[Stream], int]:
@@ -197,7 +199,7 @@ def _as_pieces(stream: Stream, records: list[Record], span: Span) -> Iterator[Pi
         first = last + 1
 
 
-def _readable_contents(snapshots: list[Path]) -> set[tuple[object, ...]]:
+def _readable_contents(snapshots: list[Location]) -> set[tuple[object, ...]]:
     return {tuple(flatten(contents)) for contents in readable_snapshots(snapshots)}
 
 

@@ -22,6 +22,7 @@ from warptune.storage.queries.history import History
 from warptune.storage.queries.selection import current_operations
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
 from warptune.tasks.core.records import OperationRecord, Status
+from warptune.tasks.core.text import is_address
 from warptune.tasks.core.values import Scalar, Value, as_key, from_key, value_order
 from warptune.tasks.spec.space import Listed, Space
 
@@ -76,7 +77,7 @@ _Row = tuple[str, str, RecordedTrial]  # the keys of its geometry and config
 
 def read_recording(path: str | os.PathLike[str], operation: str | None = None, device: str | None = None) -> Recording:
     """Reads a recorded space. `operation` and a part of `device`'s name choose among those of a perf-db."""
-    if os.path.isdir(path) or (not os.path.lexists(path) and "@" in os.fspath(path)):
+    if os.path.isdir(path) or is_address(os.fspath(path)) or (not os.path.lexists(path) and "@" in os.fspath(path)):
         return _from_db(PerfDb.open(path), operation, device)
     recording = _from_parquet(Path(path)) if _is_parquet(Path(path)) else _from_kernel_tuner(Path(path))
     _choose(path, [(recording.operation, recording.device)], operation, device)

@@ -25,7 +25,7 @@ from warptune.cli.commands.app import (
 from warptune.orchestrator.model.options import DEFAULT_DB, BenchKeywords, SearchKeywords, TuneKeywords
 from warptune.tasks.core.errors import OptionError
 
-LiveDb = Annotated[str, argument("DB", "The perf-db's folder, here or on a shared file system.")]
+LiveDb = Annotated[str, argument("DB", "The perf-db's folder, here, on a shared file system or at s3://.")]
 
 
 @command("tune gemm --shapes shapes.csv --budget 40", "tune my_spec.py --shape 'm=128..4096*2,n=64' --time 10m")

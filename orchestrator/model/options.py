@@ -16,6 +16,7 @@ from warptune.orchestrator.search.effort import DEFAULT_EFFORT, EFFORTS
 from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.platform import BUILT_IN, all_kinds, is_kind, platform_of
+from warptune.tasks.core.text import is_address
 
 if TYPE_CHECKING:
     from warptune.orchestrator.search.protocol import StrategyFactory
@@ -28,6 +29,7 @@ DEFAULT_TIMEOUT_S = 30.0
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_SECONDS = 365 * 86400
+_LONGEST_LABEL = 200
 
 
 class Flag(NamedTuple):
@@ -43,6 +45,7 @@ class BenchKeywords(TypedDict, total=False):
     """The options that `wt.bench` takes."""
 
     db: str | os.PathLike[str]
+    label: str | None
     timeout: str | float
     device: str
     ranks: int | None
@@ -80,7 +83,10 @@ class Options:
     """A run's options, parsed and checked. A field's keyword is its name without the unit `_s`."""
 
     solvers: Annotated[tuple[str, ...], Flag("--solver", "NAME", "Tune only this solver. Repeatable.")] = ()
-    db: Annotated[Path, Flag("--db", "DIR", "The perf-db to resume from and add to.")] = Path(DEFAULT_DB)
+    db: Annotated[Path | str, Flag("--db", "DIR", "The perf-db to resume from and add to, or s3://BUCKET/PREFIX.")] = (
+        Path(DEFAULT_DB)
+    )
+    label: Annotated[str | None, Flag("--label", "TEXT", "A name for the run, such as a commit.")] = None
     strategy: Annotated[
         "str | StrategyFactory", Flag("--strategy", "NAME", f"{', '.join(STRATEGIES)} or FILE.py:NAME.", STRATEGIES)
     ] = "auto"
@@ -131,7 +137,7 @@ class Options:
             elif keyword == "max_error" and value is not None:
                 value = _parse_error(value)
             elif keyword == "db":
-                value = Path(value)
+                value = value if is_address(os.fspath(value)) else Path(value)
             elif keyword == "strategy":
                 value = load_strategy(value)
             values[field.name] = value
@@ -156,6 +162,8 @@ class Options:
         ):
             if seconds is not None and not 0 < seconds <= _MAX_SECONDS:
                 raise OptionError(f"--{flag} must be more than 0 seconds and at most a year, not {seconds!r}.")
+        if self.label is not None and not (isinstance(self.label, str) and 0 < len(self.label) <= _LONGEST_LABEL):
+            raise OptionError(f"--label must be text of 1 to {_LONGEST_LABEL} characters, such as a commit's hash.")
         for arch in self.archs:
             typical_gpu(arch)  # raises unless a platform knows it
         if (

@@ -28,6 +28,7 @@ class RunReport:
     operations: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     snapshot: str | None = None
+    label: str | None = None
     totals: Mapping[str, Any] = field(default_factory=dict)  # as stored when it ended
     live: LiveStatus | None = None
 
@@ -58,6 +59,7 @@ class RunReport:
             "devices": list(self.devices),
             **self.counts,
             "snapshot": self.snapshot,
+            "label": self.label,
             "error": (self.live and self.live.error) or None,
             "notes": list(self.live.notes if self.live else ()),
             "progress": self.live and asdict(self.live.progress),
@@ -110,5 +112,6 @@ def _stored(records: Sequence[Run], has_snapshot: bool, is_past: bool) -> RunRep
         operations=tuple(dict.fromkeys(operation.name for operation in operations)),
         devices=tuple(dict.fromkeys(operation.device for operation in operations)),
         snapshot=first.run if has_snapshot else None,
+        label=str(label) if (label := first.options.get("label")) else None,
         totals=last.totals,
     )

@@ -16,7 +16,8 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from warptune.orchestrator.monitoring.progress import Progress
-from warptune.storage.fileio import read_json, reason
+from warptune.storage.db.locations import Location, ObjectPath, is_there, names_in, reaching, read_regular
+from warptune.storage.fileio import parse_json, reason
 from warptune.tasks.core.errors import StorageError, describe_exception
 from warptune.tasks.core.records import RunState
 
@@ -58,11 +59,13 @@ def encode(status: LiveStatus) -> str:
     return json.dumps(status, default=lambda item: {field.name: getattr(item, field.name) for field in fields(item)})
 
 
-def read_status(path: Path) -> LiveStatus:
-    if not os.path.isfile(path):  # a pipe would block
-        raise StorageError(f"{path} is not a file. {_REMEDY}")
+def read_status(path: Location) -> LiveStatus:
+    with reaching(path):
+        if not path.is_file():  # a pipe would block
+            raise StorageError(f"{path} is not a file. {_REMEDY}")
+        data = read_regular(path)
     try:
-        status: LiveStatus = _decode(read_json(path, _REMEDY), LiveStatus, "status")
+        status: LiveStatus = _decode(parse_json(data, path, _REMEDY), LiveStatus, "status")
     except ValueError as error:
         raise StorageError(f"{path} is damaged: {error}. {_REMEDY}") from None
     return status
@@ -112,7 +115,7 @@ def birth_of(pid: int) -> str:
 class RunLiveness:
     """A run's latest status, and whether it is alive."""
 
-    path: Path
+    path: Location
     status: LiveStatus
     state: str  # RUNNING, DEAD, UNSURE, or the RunState that it ended in
     silent_s: float  # since this reader saw it change
@@ -125,10 +128,10 @@ class RunLiveness:
 class LivenessTracker:
     """Judges runs by whether their status files change, and never by a file's time, which is another machine's."""
 
-    def __init__(self, db: Path, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, db: Location, clock: Callable[[], float] = time.monotonic) -> None:
         self._folder, self._clock, self._machine = db / FOLDER, clock, this_machine()
-        self._seen: dict[Path, tuple[LiveStatus, float, bool]] = {}  # the status, since when, and if it ever changed
-        self.damaged: dict[Path, str] = {}  # at the last look
+        self._seen: dict[Location, tuple[LiveStatus, float, bool]] = {}  # the status, since when, and if it changed
+        self.damaged: dict[Location, str] = {}  # at the last look
 
     def look(self) -> list[RunLiveness]:
         """Reads and judges every status file, oldest run first."""
@@ -141,7 +144,7 @@ class LivenessTracker:
 
     def settle(self, on_wait: Callable[[RunLiveness], None]) -> list[RunLiveness]:
         """Looks until it is sure of every run. `on_wait` hears once of each that keeps it waiting."""
-        told: set[Path] = set()
+        told: set[Location] = set()
         while True:
             live_runs = self.look()
             unsure = [liveness for liveness in live_runs if liveness.state == UNSURE]
@@ -153,9 +156,9 @@ class LivenessTracker:
                     on_wait(liveness)
             time.sleep(POLL_S)
 
-    def _paths(self) -> list[Path]:
+    def _paths(self) -> list[Location]:
         try:
-            names = os.listdir(self._folder)
+            names = names_in(self._folder)
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
@@ -163,18 +166,21 @@ class LivenessTracker:
             return list(self._seen)
         return [self._folder / name for name in names if name.endswith(STATUS) and not name.startswith(".")]
 
-    def _read(self, path: Path) -> None:
+    def _read(self, path: Location) -> None:
         """Reads one status file. One that cannot be read counts as unchanged."""
         try:
             status = read_status(path)
-        except StorageError as error:
-            if os.path.lexists(path):
-                self.damaged[path] = str(error)
-            return
+        except StorageError:
+            try:  # an object that is replaced while it is read comes out cut short
+                status = read_status(path)
+            except StorageError as error:
+                if _is_known(path):
+                    self.damaged[path] = str(error)
+                return
         if path not in self._seen or self._seen[path][0].beat != status.beat:
             self._seen[path] = status, self._clock(), path in self._seen
 
-    def _judge(self, path: Path) -> RunLiveness:
+    def _judge(self, path: Location) -> RunLiveness:
         status, since, has_changed = self._seen[path]
         silent_s = self._clock() - since
         if status.ending:
@@ -186,10 +192,21 @@ class LivenessTracker:
         return RunLiveness(path, status, state, silent_s)
 
 
+def _is_known(path: Location) -> bool:
+    """Whether a file is known to be there, which it is not while its storage cannot be reached."""
+    try:
+        return is_there(path)
+    except StorageError:
+        return False
+
+
 def request_stop(liveness: RunLiveness) -> None:
     request, status = liveness.path.with_suffix(STOP), liveness.status
     try:
-        request.open("x").close()  # empty, so that it fits on a full disk
+        if isinstance(request, ObjectPath):
+            request.write_bytes(b"")
+        else:
+            request.open("x").close()  # empty, so that it fits on a full disk
     except FileExistsError:
         pass
     except OSError as error:
@@ -199,17 +216,30 @@ def request_stop(liveness: RunLiveness) -> None:
         ) from None
 
 
-def forget(path: Path) -> None:
+def forget(path: Location) -> None:
     """Removes a run's status file, its stop request and its unfinished write."""
     for suffix in (STATUS, STOP, ".tmp"):
         with contextlib.suppress(OSError):
             path.with_suffix(suffix).unlink()
 
 
+def _replace(path: Location, data: bytes) -> None:
+    """Replaces a status file, with no fsync: it is worthless after a power cut."""
+    if isinstance(path, ObjectPath):
+        return path.write_bytes(data)
+    path.parent.mkdir(exist_ok=True)
+    temporary = path.with_suffix(".tmp")
+    try:
+        temporary.write_bytes(data)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
 class Heartbeat:
     """Writes the status file from a thread, so that a busy driver looks alive. It never fails a run."""
 
-    def __init__(self, db: Path, operations: Sequence[str], stop: threading.Event, started: float) -> None:
+    def __init__(self, db: Location, operations: Sequence[str], stop: threading.Event, started: float) -> None:
         """Sets `stop` on request. `started` is by `time.monotonic`."""
         self._path = db.absolute() / FOLDER / f"{os.urandom(8).hex()}{STATUS}"
         self._tracker = LivenessTracker(db.absolute())
@@ -262,7 +292,7 @@ class Heartbeat:
 
     def _live(self) -> None:
         while not self._closing.wait(_EVERY_S):
-            if os.path.lexists(self._path.with_suffix(STOP)):
+            if _is_known(self._path.with_suffix(STOP)):
                 self._stop.set()
             self._write()
             if self._status.beat % _SWEEP_EVERY == 0:
@@ -273,14 +303,9 @@ class Heartbeat:
             progress = replace(self._progress, elapsed_s=time.monotonic() - self._started)
             notes = tuple(self._notes[-_MOST_NOTES:])
             self._status = replace(self._status, beat=self._status.beat + 1, progress=progress, notes=notes)
-            temporary = self._path.with_suffix(".tmp")
             try:
-                self._path.parent.mkdir(exist_ok=True)
-                temporary.write_text(encode(self._status), "ascii")
-                temporary.replace(self._path)
+                _replace(self._path, encode(self._status).encode("ascii"))
             except OSError:
-                with contextlib.suppress(OSError):
-                    temporary.unlink()
                 return False
             return True
 

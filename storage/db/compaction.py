@@ -9,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from warptune.storage.db.files import DataFile, Piece, write_pieces
+from warptune.storage.db.locations import Location, is_there
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.scanner import Scanner, held_by
 from warptune.storage.db.schema import STREAMS, Stream
@@ -22,7 +23,7 @@ _TIDIED_ROWS = 8192  # in a larger file, the rows cost more to read than the fil
 _ABANDONED_AFTER_S = 24 * 3600
 
 
-def write_files(db: Path, stream: Stream, pieces: Iterable[Piece]) -> list[DataFile]:
+def write_files(db: Location, stream: Stream, pieces: Iterable[Piece]) -> list[DataFile]:
     """Writes pieces, given in order of id, as files of about `FULL_ROWS` rows and one schema each."""
     groups = groupby(_numbered(pieces), key=lambda pair: (pair[0], pair[1].table.schema))
     written = [write_pieces(db, stream, (piece for _, piece in group)) for _, group in groups]
@@ -54,7 +55,7 @@ def _numbered(pieces: Iterable[Piece]) -> Iterator[tuple[int, Piece]]:
 class Compactor:
     """Tiered compaction of one run's stream: `FAN_IN` files at a time, so a row is rewritten only a few times."""
 
-    def __init__(self, db: Path, stream: Stream, damage: list[str]) -> None:
+    def __init__(self, db: Location, stream: Stream, damage: list[str]) -> None:
         self._db = db
         self._stream = stream
         self._damage = damage
@@ -90,7 +91,7 @@ class Compactor:
         self._join(files)
 
     def _join(self, files: list[DataFile]) -> list[DataFile]:
-        files = [file for file in files if file.path.exists()]  # compaction may have taken some
+        files = [file for file in files if is_there(file.path)]  # compaction may have taken some
         return replace_files(Scanner(self._db, self._damage), self._stream, files)[0] if len(files) > 1 else files
 
 
@@ -133,6 +134,8 @@ def tidy(db: PerfDb) -> None:
 
 
 def unfinished_writes(db: PerfDb) -> list[Path]:
+    if not isinstance(db.path, Path):  # an object appears only when it is whole
+        return []
     folders = sorted({FOLDER, *(stream.table for stream in STREAMS)})
     return [path for folder in folders for path in sorted((db.path / folder).glob(".*.tmp"))]
 

@@ -19,9 +19,10 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from warptune.storage.db.locations import Location, ObjectPath, commit, is_there, reaching, remedy, staging
 from warptune.storage.db.schema import Stream
 from warptune.storage.db.spans import Span, Spans
-from warptune.storage.fileio import commit, reason, require_format, temporary_in
+from warptune.storage.fileio import reason, require_format
 from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.values import digest
 
@@ -31,6 +32,9 @@ NAME = re.compile(r"(?P<label>[\w.-]+)\.(?P<hash>[0-9a-f]{16})\.parquet", re.ASC
 _RUN_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _GROUP_ROWS, _GROUP_BYTES = 32_768, 32 << 20
 _NO_DICTIONARY = {"seq": "DELTA_BINARY_PACKED", "time_us": "BYTE_STREAM_SPLIT"}
+_FOOTER_BYTES, _DOWNLOADS_BYTES = 256 << 10, 128 << 20
+
+_downloads: dict[ObjectPath, bytes] = {}  # of objects that match their names, and so can never change
 
 
 class FileGone(Exception):
@@ -52,7 +56,7 @@ class Piece(NamedTuple):
 class DataFile:
     """A Parquet file of a perf-db, as its footer describes it."""
 
-    path: Path
+    path: Location
     spans: Spans
     rows: int
     subjects: frozenset[tuple[str, str]]  # the operations and devices of its rows, where they have them
@@ -60,15 +64,15 @@ class DataFile:
 
 
 @contextlib.contextmanager
-def reading(path: Path, *, verify: bool) -> Iterator[pa.NativeFile]:
+def reading(path: Location, *, verify: bool, footer_only: bool = False) -> Iterator[pa.NativeFile]:
     """Opens a file. Whatever goes wrong with it inside the block becomes `FileGone` or `FileDamaged`."""
     try:
-        with pa.OSFile(os.fsencode(path)) as source:
-            if verify and not path.name.endswith(f".{_hash(source)}.parquet"):
+        with _open(path, afresh=verify, footer_only=footer_only) as source:
+            if verify and not _is_named_for(path, source):
                 raise ValueError("its bytes do not match the hash in its name")
             yield source
     except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ESTALE) and not os.path.lexists(path):
+        if isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ESTALE) and not is_there(path):
             raise FileGone from None
         raise FileDamaged(
             f"{path} is damaged or unreadable ({reason(error)}), so its rows are left out. "
@@ -76,22 +80,44 @@ def reading(path: Path, *, verify: bool) -> Iterator[pa.NativeFile]:
         ) from None
 
 
+def _open(path: Location, *, afresh: bool, footer_only: bool) -> pa.NativeFile:
+    """Opens a file, or downloads an object at once: each read would be a request, and a lost link is no damage."""
+    if isinstance(path, Path):
+        return pa.OSFile(os.fsencode(path))
+    if not afresh and (known := _downloads.get(path)):
+        return pa.BufferReader(known)
+    with reaching(path):
+        try:
+            data = path.read_bytes(_FOOTER_BYTES if footer_only else None)
+            if footer_only and int.from_bytes(data[-8:-4], "little") + 8 > len(data):
+                data = path.read_bytes()
+        except OSError:
+            if path.exists():
+                raise
+            raise FileGone from None
+    if _is_named_for(path, pa.BufferReader(data)):
+        if sum(map(len, list(_downloads.values()))) > _DOWNLOADS_BYTES:
+            _downloads.clear()
+        _downloads[path] = data
+    return pa.BufferReader(data)
+
+
 @contextlib.contextmanager
-def writing(folder: Path) -> Iterator[Path]:
-    """Yields a temporary name in `folder`. Whatever goes wrong inside the block becomes a `StorageError`."""
+def writing(folder: Location) -> Iterator[Path]:
+    """Yields a temporary name for a file of `folder`. Whatever goes wrong inside the block becomes a `StorageError`."""
     try:
         folder.mkdir(exist_ok=True)
-        with temporary_in(folder) as temporary:
+        with staging(folder) as temporary:
             yield temporary
     except OSError as error:
+        advice = remedy(folder, "Free some space or fix the folder's permissions, then run the command again.")
         raise StorageError(
-            f"cannot write to {folder}: {reason(error)}. What was saved before is whole. "
-            "Free some space or fix the folder's permissions, then run the command again."
+            f"cannot write to {folder}: {reason(error)}. What was saved before is whole. {advice}"
         ) from None
 
 
-def describe(path: Path) -> DataFile:
-    with reading(path, verify=False) as source:
+def describe(path: Location) -> DataFile:
+    with reading(path, verify=False, footer_only=True) as source:
         parquet = pq.read_metadata(source)
         metadata = parquet.metadata or {}
         text = metadata.get(b"warptune", b"")
@@ -106,7 +132,7 @@ def describe(path: Path) -> DataFile:
         return DataFile(path, spans, int(footer["rows"]), subjects, parquet.num_columns)
 
 
-def write_pieces(db: Path, stream: Stream, pieces: Iterable[Piece]) -> DataFile | None:
+def write_pieces(db: Location, stream: Stream, pieces: Iterable[Piece]) -> DataFile | None:
     """One new file of pieces that share a schema and come in order of id. Holds one row group in memory.
 
     Its bytes, and so its name, are unlike any other file's. Otherwise one join could write the very file that another
@@ -132,7 +158,7 @@ def write_pieces(db: Path, stream: Stream, pieces: Iterable[Piece]) -> DataFile 
             footer = {"format": FORMAT, "spans": list(Spans(spans)), "rows": rows, "subjects": sorted(subjects)}
             text = json.dumps(footer | {"nonce": os.urandom(8).hex()})
             writer.add_key_value_metadata({"warptune": text, "warptune.checksum": digest(text)})
-        path = seal(temporary, f"{stream.name}.{spans[0].run}.{spans[0].first}-{spans[-1].last}")
+        path = seal(temporary, db / stream.table, f"{stream.name}.{spans[0].run}.{spans[0].first}-{spans[-1].last}")
     return DataFile(path, Spans(spans), rows, frozenset(subjects), _count_columns(table.schema))
 
 
@@ -149,28 +175,32 @@ def parquet_writer(sink: pa.NativeFile, schema: pa.Schema) -> pq.ParquetWriter:
     )
 
 
-def seal(temporary: Path, label: str) -> Path:
+def seal(temporary: Path, folder: Location, label: str) -> Location:
     """Gives a finished file its lasting name."""
     with pa.OSFile(os.fsencode(temporary)) as source:
-        path = temporary.with_name(f"{label}.{_hash(source)}.parquet")
+        path = folder / f"{label}.{_hash(source)}.parquet"
     commit(temporary, path)
     return path
 
 
-def copy_file(path: Path, folder: Path) -> bool:
+def copy_file(path: Location, folder: Location) -> bool:
     """Copies and verifies a file, over a damaged one of its name. False if the source is gone or damaged."""
     with writing(folder) as temporary:
         try:
-            source = path.open("rb")
-        except OSError:
+            source = _open(path, afresh=False, footer_only=False)
+        except (OSError, FileGone):
             return False
         with source, temporary.open("wb") as sink:
             shutil.copyfileobj(source, sink, 1 << 20)
         with pa.OSFile(os.fsencode(temporary)) as copy:
-            if not path.name.endswith(f".{_hash(copy)}.parquet"):
+            if not _is_named_for(path, copy):
                 return False
         commit(temporary, folder / path.name)
     return True
+
+
+def _is_named_for(path: Location, source: pa.NativeFile) -> bool:
+    return path.name.endswith(f".{_hash(source)}.parquet")
 
 
 def _hash(source: pa.NativeFile) -> str:

@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +14,18 @@ import pyarrow as pa
 from warptune.storage.db import schema
 from warptune.storage.db.files import FORMAT, DataFile, FileDamaged, FileGone, Piece
 from warptune.storage.db.finals import Contest, FinalSummary, summarise
+from warptune.storage.db.locations import (
+    Location,
+    ObjectPath,
+    is_file,
+    is_folder,
+    is_there,
+    locate,
+    names_in,
+    reaching,
+    remedy,
+    staging,
+)
 from warptune.storage.db.scanner import Scanner, batches, held_by, matching
 from warptune.storage.db.snapshots import (
     FOLDER,
@@ -26,7 +37,7 @@ from warptune.storage.db.snapshots import (
     write_snapshot,
 )
 from warptune.storage.db.spans import Spans
-from warptune.storage.fileio import reason, require_format, temporary_in
+from warptune.storage.fileio import reason, require_format
 from warptune.tasks.core.errors import StorageError, suggest
 from warptune.tasks.core.records import Final, RankSummary, Run, Section, Trial
 
@@ -38,13 +49,14 @@ _TAG = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 _RECORDS_AT_ONCE = 4096
 _SNAPSHOTS_SUGGESTED = 10
 _WRONG_COLUMNS = ("operation", "device", "geometry", "solver", "build", "config")
+Name = str | os.PathLike[str] | ObjectPath
 _by_id = attrgetter("run", "seq")
 
 
 class PerfDb:
     """A view of a perf-db. Each call sees what writers have saved by then, unless it is limited to a snapshot."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self.snapshot: str | None = None
         self.damage: list[str] = []  # a message for each fault that reading has met
@@ -57,14 +69,14 @@ class PerfDb:
         self._wrong: defaultdict[tuple[str, ...], set[tuple[str, str, str]]] = defaultdict(set)
 
     @staticmethod
-    def exists(path: str | os.PathLike[str]) -> bool:
-        return os.path.isdir(path) and _is_perf_db(Path(path))
+    def exists(path: Name) -> bool:
+        return is_folder(locate(path)) and _is_perf_db(locate(path))
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "PerfDb":
+    def open(cls, path: Name) -> "PerfDb":
         """Opens an existing perf-db, or as `DB@SNAPSHOT` a part of one. Writes nothing."""
         folder, snapshot = _split(path)
-        if not os.path.lexists(folder):
+        if not is_there(folder):
             raise StorageError(f"there is no perf-db at {folder}. Check the path, or make one with `warptune tune`.")
         if not _is_perf_db(folder):
             raise StorageError(
@@ -78,25 +90,23 @@ class PerfDb:
         return db
 
     @classmethod
-    def create(cls, path: str | os.PathLike[str]) -> "PerfDb":
+    def create(cls, path: Name) -> "PerfDb":
         """Opens the perf-db for writing, and makes it if there is none."""
         folder, snapshot = _split(path)
         if snapshot is not None:
             raise StorageError(f"{path} names a snapshot, which cannot change. To add to the perf-db, give {folder}.")
-        known = os.path.lexists(folder) and _is_perf_db(folder)
+        known = is_there(folder) and _is_perf_db(folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if not known:
-                (folder / f"warptune-format-{FORMAT}").touch()
+            if not known or isinstance(folder, ObjectPath):  # there, only an upload shows that it may be written
+                (folder / f"warptune-format-{FORMAT}").write_bytes(b"")
             for name in {FOLDER, *(stream.table for stream in schema.STREAMS)}:
                 (folder / name).mkdir(exist_ok=True)
-                with temporary_in(folder / name) as probe:
+                with staging(folder / name) as probe:
                     probe.write_bytes(b"probe")
         except OSError as error:
-            raise StorageError(
-                f"cannot write a perf-db at {folder}: {reason(error)}. "
-                "Choose a folder that you can write to, on a disk with free space."
-            ) from None
+            advice = remedy(folder, "Choose a folder that you can write to, on a disk with free space.")
+            raise StorageError(f"cannot write a perf-db at {folder}: {reason(error)}. {advice}") from None
         return cls(folder)
 
     def runs(self) -> list[Run]:
@@ -155,7 +165,7 @@ class PerfDb:
             return
         paths = [path for named in list_snapshots(self.path, self.scanner).values() for path in named]
         with contextlib.suppress(FileDamaged, FileGone):  # that changes no answer, and `db verify` names it
-            newest = read_snapshot(max(paths)) if paths else dict.fromkeys(streams, Spans())
+            newest = read_snapshot(max(paths, key=str)) if paths else dict.fromkeys(streams, Spans())
             for stream in streams:
                 lost = newest[stream] - self.listing(stream)[1]
                 if lost and not self.damage:
@@ -230,23 +240,27 @@ class PerfDb:
         return first
 
 
-def _split(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
+def _split(path: Name) -> tuple[Location, str | None]:
     """Splits `DB@SNAPSHOT`. A folder's name may hold an @, so only one after an existing perf-db counts."""
-    text = os.fspath(path)
+    text = str(path) if isinstance(path, ObjectPath) else os.fspath(path)
     if not text or "\0" in text:
         raise StorageError(f"{text!r} cannot be the path of a perf-db. Give the name of a folder.")
     folder, _, snapshot = text.rpartition("@")
-    if os.path.lexists(text) or os.sep in snapshot or not os.path.isdir(folder) or not _is_perf_db(Path(folder)):
-        return Path(text), None
-    return Path(folder), snapshot
+    if not folder or os.sep in snapshot or not PerfDb.exists(folder) or _is_taken(folder, snapshot):
+        return locate(text), None
+    return locate(folder), snapshot
 
 
-def _is_perf_db(folder: Path) -> bool:
-    try:
-        versions = [int(match[1]) for match in map(_MARKER.fullmatch, os.listdir(folder)) if match]
-    except NotADirectoryError:
-        raise StorageError(f"{folder} is a file, but a perf-db is a folder. Give the path of a folder.") from None
-    except OSError as error:
-        raise StorageError(f"cannot read {folder}: {reason(error)}. Check the path and its permissions.") from None
+def _is_taken(folder: str, snapshot: str) -> bool:
+    """Whether a folder has the whole name. No bucket's name holds an @."""
+    path = locate(folder)
+    return not (isinstance(path, ObjectPath) and len(path.key.parts) == 1) and is_there(locate(f"{folder}@{snapshot}"))
+
+
+def _is_perf_db(folder: Location) -> bool:
+    if is_file(folder):
+        raise StorageError(f"{folder} is a file, but a perf-db is a folder. Give the path of a folder.")
+    with reaching(folder):
+        versions = [int(match[1]) for match in map(_MARKER.fullmatch, names_in(folder)) if match]
     require_format(folder, max(versions, default=0), FORMAT)
     return bool(versions)

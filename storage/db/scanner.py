@@ -1,10 +1,8 @@
 """Reads each row of a perf-db's folder once, while writers add files and replace small ones by larger ones."""
 
-import os
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from warptune.storage.db.files import NAME, DataFile, FileDamaged, FileGone, Piece, describe, reading
+from warptune.storage.db.locations import Location, names_in, reaching
 from warptune.storage.db.schema import STREAMS, Stream, to_numbers, to_values
 from warptune.storage.db.spans import Span, Spans
-from warptune.storage.fileio import reason
-from warptune.tasks.core.errors import StorageError
 
 _LISTING_TRIES = 20
 _BATCH_ROWS = 16_384
@@ -28,11 +25,11 @@ def held_by(files: Sequence[DataFile]) -> Spans:
 class Scanner:
     """Lists and reads a perf-db's files, and caches their footers, which never change. For one thread at a time."""
 
-    def __init__(self, path: Path, damage: list[str]) -> None:
+    def __init__(self, path: Location, damage: list[str]) -> None:
         self.path = path
         self._damage = damage
         self._described: dict[tuple[str, str], DataFile | None] = {}  # None if it is damaged
-        self._verified: set[Path] = set()
+        self._verified: set[Location] = set()
 
     def report(self, message: str) -> None:
         if message not in self._damage:
@@ -56,7 +53,7 @@ class Scanner:
                 continue
             return [file for file in found if file]
 
-    def trust(self, path: Path) -> None:
+    def trust(self, path: Location) -> None:
         """Marks a file whose hash has just been checked as verified."""
         self._verified.add(path)
 
@@ -100,12 +97,11 @@ class Scanner:
                     holders[run] = [other for other in holders[run] if other[1] is not file]
 
     def _list(self, folder: str) -> set[str]:
-        try:
-            names = os.listdir(self.path / folder)
-        except FileNotFoundError:  # git and some archivers drop empty folders
-            return set()
-        except OSError as error:
-            raise StorageError(f"cannot read {self.path / folder}: {reason(error)}. Check its permissions.") from None
+        with reaching(self.path / folder):
+            try:
+                names = names_in(self.path / folder)
+            except FileNotFoundError:  # git and some archivers drop empty folders
+                return set()
         return {name for name in names if name.endswith(".parquet") and not name.startswith(".")}
 
     def _describe(self, stream: Stream, name: str) -> DataFile | None:

@@ -5,13 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from warptune.storage.db.files import NAME, FileDamaged, FileGone, parquet_writer, reading, seal, writing
+from warptune.storage.db.locations import Location, is_there
 from warptune.storage.db.scanner import Scanner
 from warptune.storage.db.schema import RUNS, STREAMS, Stream, to_values
 from warptune.storage.db.spans import Span, Spans
@@ -37,7 +37,7 @@ def timestamp() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
 
 
-def list_snapshots(db: Path, scanner: Scanner) -> dict[str, list[Path]]:
+def list_snapshots(db: Location, scanner: Scanner) -> dict[str, list[Location]]:
     """The files of each name, oldest first. A name has several if it was given in two dbs that were then merged."""
     files = defaultdict(list)
     for name in scanner.names(FOLDER):
@@ -49,15 +49,15 @@ def list_snapshots(db: Path, scanner: Scanner) -> dict[str, list[Path]]:
     return dict(files)
 
 
-def describe_snapshots(db: Path, scanner: Scanner) -> Iterator[SnapshotInfo]:
+def describe_snapshots(db: Location, scanner: Scanner) -> Iterator[SnapshotInfo]:
     for name, (path, *_) in list_snapshots(db, scanner).items():
         runs = next((len(contents[RUNS].runs) for contents in readable_snapshots([path], scanner)), None)
-        if runs is None and not os.path.lexists(path):
+        if runs is None and not is_there(path):
             continue
         yield SnapshotInfo(name, _TIMESTAMP.sub(r"\1-\2-\3T\4:\5:\6Z", path.name.partition(".")[0]), runs)
 
 
-def readable_snapshots(paths: Iterable[Path], scanner: Scanner | None = None) -> Iterator[Contents]:
+def readable_snapshots(paths: Iterable[Location], scanner: Scanner | None = None) -> Iterator[Contents]:
     """Yields the contents of those that are whole. With a `scanner`, it reports the damaged ones."""
     for path in paths:
         try:
@@ -67,7 +67,7 @@ def readable_snapshots(paths: Iterable[Path], scanner: Scanner | None = None) ->
                 scanner.report(str(error))
 
 
-def ambiguity(db: Path, name: str, paths: list[Path]) -> str:
+def ambiguity(db: Location, name: str, paths: list[Location]) -> str:
     return f"{db} has different snapshots named {name!r}. Keep one of: {', '.join(map(str, paths))}."
 
 
@@ -75,15 +75,15 @@ def flatten(contents: Contents) -> list[tuple[str, str, int, int]]:
     return [(stream.name, *span) for stream in STREAMS for span in contents[stream]]
 
 
-def write_snapshot(db: Path, name: str, contents: Contents) -> None:
+def write_snapshot(db: Location, name: str, contents: Contents) -> None:
     table = pa.Table.from_struct_array(pa.array(flatten(contents), pa.struct(_SCHEMA)))
     with writing(db / FOLDER) as temporary:
         with pa.OSFile(os.fsencode(temporary), "wb") as sink, parquet_writer(sink, _SCHEMA) as writer:
             writer.write_table(table)
-        seal(temporary, f"{timestamp()}.{name}")
+        seal(temporary, db / FOLDER, f"{timestamp()}.{name}")
 
 
-def read_snapshot(path: Path) -> Contents:
+def read_snapshot(path: Location) -> Contents:
     with reading(path, verify=True) as source:
         table = pq.ParquetFile(source).read(use_threads=False)
         rows = list(zip(*(to_values(table[name]) for name in _SCHEMA.names), strict=True))

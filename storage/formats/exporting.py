@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from warptune.storage.db.locations import Location, locate
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.fileio import replace_file
 from warptune.storage.formats.registry import PUBLISHABLE, read_foreign
@@ -27,7 +28,7 @@ def prepare_export(
 
     For a format with no gate of its own, a slower winner passes if the new file holds the old one too.
     """
-    prepare, write, path = PUBLISHABLE[format].prepare, PUBLISHABLE[format].write, Path(name)
+    prepare, write, path = PUBLISHABLE[format].prepare, PUBLISHABLE[format].write, locate(name)
     if prepare:
         return prepare(db, name, force=force, **options)
     assert write
@@ -36,7 +37,8 @@ def prepare_export(
         options["keep"] = holder.keep
     data = write(db, **options).encode()
     held_back = holder.held_back
-    new, old = _as_read(data, path), read_present(path, force, lambda _: _trials(path))
+    new = _as_read(data, path)
+    old = read_present(path, force, lambda now: _trials(path) if isinstance(path, Path) else _as_read(now, path))
     changes, objections = _compare(old, new)
     if held_back:  # the old file may hold the very times that are left out now
         objections = tuple(one for one in objections if one.old and not holder.is_left_out(one.old))
@@ -59,7 +61,7 @@ def prepare_export(
 class TrialHolder:
     """Holds back trials with an impossible rate, since another tool would select the fastest that it is given."""
 
-    def __init__(self, db: PerfDb, path: Path, force: bool) -> None:
+    def __init__(self, db: PerfDb, path: Location, force: bool) -> None:
         self._db, self._path, self._force = db, path, force
         self.held_back: list[Entry] = []
 
@@ -102,7 +104,7 @@ def _compare(old: list[Trial], new: list[Trial]) -> tuple[Diff, tuple[Change, ..
     )
 
 
-def _as_read(data: bytes, path: Path) -> list[Trial]:
+def _as_read(data: bytes, path: Location) -> list[Trial]:
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
         draft = Path(folder, path.name if path.name not in ("", "..") else "draft")  # MIOpen's names give the device
         replace_file(draft, data)

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Unpack
 
+from warptune.storage.db.locations import is_folder, locate
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.formats.filters import Filters, has_values, one_device, only
 from warptune.storage.publish import gate
@@ -36,13 +36,13 @@ def prepare_vllm(db: PerfDb, path: str, *, force: bool = False, **filters: Unpac
     if not force:
         gate.require_not_wrong_since(db, entries, path)
     configs = _configs(db, entries, tokens, filters.get("solver"))
-    name, is_folder = _file_name(db, entries[0]), path.endswith(os.sep) or os.path.isdir(path)
-    if is_folder and name is None:
+    name, in_folder = _file_name(db, entries[0]), path.endswith(os.sep) or is_folder(locate(path))
+    if in_folder and name is None:
         raise StorageError(
             f"vLLM's name for a file needs the fields E (experts) and N (intermediate size), and "
             f"{entries[0].operation} has {', '.join(entries[0].geometry)}. Add them, or give the whole name with -o."
         )
-    file = Path(path, name) if is_folder and name else Path(path)
+    file = locate(path) / name if in_folder and name else locate(path)
     changes = diff(gate.read_present(file, force, lambda data: _as_entries(data, entries[0], tokens)), entries)
     objections = tuple(change for change in gate.not_held_back(changes, held_back) if change.kind == ChangeKind.REMOVED)
     misnamed = [] if name in (None, file.name) else [f"vLLM finds it only as {name}. Give a folder with -o for that."]

@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from warptune.storage.fileio import read_json, require_format
+from warptune.storage.fileio import parse_json, read_json, require_format
 from warptune.storage.lookup.resolver import Definition, EntryValues, Key, Published, PublishedOperation, RuleKey
 from warptune.tasks.core.errors import ShapesError, SpecError, StorageError
 from warptune.tasks.core.fields import Field, make_geometry
+from warptune.tasks.core.text import is_address
 from warptune.tasks.core.values import Scalar, Value, as_config, grouped
 
 if TYPE_CHECKING:
@@ -67,12 +68,15 @@ def render(
     return ("{\n  " + ",\n  ".join(members) + "\n}\n").encode()
 
 
-def read_published(path: str | os.PathLike[str], *, lazy: bool = False) -> Published:
+def read_published(path: str | os.PathLike[str], *, lazy: bool = False, data: bytes | None = None) -> Published:
     """Reads and validates a published file.
 
     With `lazy`, an entry is validated only when it is used: a program needs few, and a damaged one costs only itself.
+    `data` is the file's contents, if they have been read already.
     """
-    document = read_json(Path(path), _REMEDY)
+    if data is None and is_address(os.fspath(path)):
+        raise StorageError(f"{path} is an address, but a look-up reads a local file. Download it first.")
+    document = read_json(Path(path), _REMEDY) if data is None else parse_json(data, path, _REMEDY)
     with _explained(str(path)):
         operations, rules = _header(str(path), document)
         entries = _Entries(str(path), operations, _member(document, "entries", list, "the file"))

@@ -4,11 +4,10 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
+from warptune.storage.db.locations import Location, is_file, locate, reaching, read_regular, replace_file
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.fileio import MAX_BYTES, reason, replace_file
 from warptune.storage.lookup.published import read_published, render
 from warptune.storage.publish.heuristics.learning import MaxConfigsCost, RuleScore, learn
 from warptune.storage.publish.recipes import Recipes
@@ -26,7 +25,7 @@ T = TypeVar("T")
 class Release:
     """A file's next contents, and how they compare with what it holds now."""
 
-    path: Path
+    path: Location
     data: bytes
     entries: int
     diff: Diff
@@ -65,11 +64,12 @@ def prepare(
     reports = [report._asdict() for report in learnt.reports]
     rules = [recipes.in_rule(one).to_json() for one in learnt.rules]
     data = render(selection.operations.values(), entries, reports, rules, recipes.defaults)
-    old = read_present(Path(path), force, lambda present: entries if present == data else read_published(path).entries)
+    file = locate(path)
+    old = read_present(file, force, lambda now: entries if now == data else read_published(path, data=now).entries)
     changes = diff(old, entries, selection.fields)
     objections = tuple(change for change in not_held_back(changes, held_back) if _is_objection(change, selection))
     return Release(
-        path=Path(path),
+        path=file,
         data=data,
         entries=len(entries),
         diff=changes,
@@ -99,7 +99,7 @@ def hold_back(entries: list[Entry], path: str | os.PathLike[str], force: bool) -
     return [entry for entry in entries if force or not is_impossible(entry)], held_back
 
 
-def all_held_back(held_back: Sequence[Entry], path: str | os.PathLike[str]) -> StorageError:
+def all_held_back(held_back: Sequence[Entry], path: object) -> StorageError:
     return StorageError(
         f"{path} was not written, since all that it would hold is held back, such as {named(held_back[0])}. "
         "Mend the kernel or the operation's `work` and tune again, or give --force."
@@ -133,19 +133,16 @@ def is_rollback(db: PerfDb, changes: Diff, objections: Sequence[Change]) -> bool
     return all(map(undoes, objections)) if objections else any(map(undoes, changes.changes))
 
 
-def present_contents(path: Path) -> bytes:
+def present_contents(path: Location) -> bytes:
     """A file's bytes: none if it is missing or blank, and cut short if it is too large to be ours."""
-    try:
-        if not os.path.isfile(path):
-            return b""
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        return b"" if data.isspace() else data
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {reason(error)}.") from None
+    if not is_file(path):
+        return b""
+    with reaching(path):
+        data = read_regular(path) if path.is_file() else b""
+    return b"" if data.isspace() else data
 
 
-def read_present(path: Path, force: bool, read: Callable[[bytes], list[T]]) -> list[T]:
+def read_present(path: Location, force: bool, read: Callable[[bytes], list[T]]) -> list[T]:
     """What `read` finds in the file that is to be replaced. With `force`, one that cannot be read counts as empty."""
     try:
         return read(present) if (present := present_contents(path)) else []

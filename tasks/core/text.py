@@ -16,3 +16,9 @@ def read_text(data: bytes) -> str:
 def escape_surrogates(text: str) -> str:
     """Writes lone surrogates as escapes, since UTF-8, and so Parquet, cannot hold them."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def is_address(name: str) -> bool:
+    """Whether a name starts as `s3://` does, and so is no local path."""
+    scheme, found, _ = name.partition("://")
+    return bool(found) and scheme.replace("+", "").isalnum()

@@ -28,6 +28,7 @@ from warptune.storage.queries.diff import Change, ChangeKind, Diff, Fields, diff
 from warptune.tasks.core.devices import is_gpu
 from warptune.tasks.core.errors import OptionError, StorageError
 from warptune.tasks.core.records import Entry
+from warptune.tasks.core.text import is_address
 from warptune.tasks.core.values import as_key
 
 EntryKey = tuple[str, str, str]  # operation, device and geometry
@@ -65,13 +66,24 @@ def place_of(entry: Entry) -> EntryKey:
 
 
 def read_side(name: str) -> Side:
-    if os.path.exists(name) and not os.path.isdir(name):
-        published = read_published(name)
+    data = _downloaded(name) if is_address(name) else None
+    if data is not None or (os.path.exists(name) and not os.path.isdir(name)):
+        published = read_published(name, data=data)
         places = {(entry.operation, entry.device) for entry in published.entries}
         return Side(published.entries, {(one, on): published.operations[one].on(on).fields for one, on in places})
-    if not os.path.lexists(name) and "@" not in name:
+    if not os.path.lexists(name) and "@" not in name and not is_address(name):
         raise StorageError(f"there is no perf-db or published file at {name}. Check the path.")
     return read_db(name)
+
+
+def _downloaded(address: str) -> bytes | None:
+    """The bytes of the file at an address, or None if it is no file."""
+    from warptune.storage.db.locations import is_file, locate, reaching, read_regular
+
+    if "@" in address.rpartition("/")[2] or not is_file(path := locate(address)):
+        return None
+    with reaching(path):
+        return read_regular(path)
 
 
 def read_db(name: str) -> Side:

@@ -1,13 +1,13 @@
 """Runs `publish`."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from warptune.cli.handlers.database import diff
 from warptune.cli.terminal.output import Exit, Output, warn, warn_of
 from warptune.cli.terminal.text import count
 from warptune.cli.views.filters import opened
+from warptune.storage.db.locations import locate
 from warptune.storage.formats.exporting import prepare_export
 from warptune.storage.formats.registry import PUBLISHABLE
 from warptune.storage.lookup.rules import METHODS
@@ -32,7 +32,7 @@ def run(
         release = prepare_export(db, path, format, force=force, **options)
     warn_of(f"{release.path}: {warning}" for warning in release.warnings)
     warn_of(_held_back(release.held_back))
-    if Path(path) != release.path:  # a format may name the file itself, in the folder that it was given
+    if locate(path) != release.path:  # a format may name the file itself, in the folder that it was given
         path = str(release.path)
     allowed = (release.passes and not db.damage) or force
     if allowed and not dry_run:

@@ -23,8 +23,7 @@ from warptune.orchestrator.monitoring.progress import Observer, Progress
 from warptune.storage.fileio import reason
 from warptune.tasks.core.errors import OptionError, SetupError, StorageError
 from warptune.tasks.core.records import RunState
-
-_LOGS = "logs"
+from warptune.tasks.core.text import is_address
 
 
 class TuneRequest(NamedTuple):
@@ -134,16 +133,21 @@ def run_detached(request: TuneRequest, *, as_json: bool, profile: bool) -> int:
     os.setsid()
     _print_to(early.fileno())
     sys.stdout = sys.stderr
-    result = request.tune(_Handover(Path(db), early, tell))
+    result = request.tune(_Handover(Path(_log_folder(db)), early, tell))
     return report(result, Output(), as_json=False, profile=profile, dry_run=False)
+
+
+def _log_folder(db: str) -> str:
+    """Where a detached run's log goes. An object cannot be appended to."""
+    return "warptune-logs" if is_address(db) else os.path.join(db, "logs")
 
 
 class _Handover(PlainLines):
     """An observer that moves output to the log once a rank is up, and tells the foreground the log's path."""
 
-    def __init__(self, db: Path, early: BinaryIO, tell: int) -> None:
+    def __init__(self, logs: Path, early: BinaryIO, tell: int) -> None:
         super().__init__()
-        self._log = db.absolute() / _LOGS / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+        self._log = logs.absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
         self._early = early
         self._tell: int | None = tell
 
@@ -182,7 +186,7 @@ def _foreground(pid: int, hear: int, early: BinaryIO, db: str, as_json: bool) ->
         raise SetupError(f"the run was killed as it started ({signal.strsignal(-status)}). Try it without --detach.")
     if status in (Exit.DONE, Exit.FAILED):
         commands = {verb: command(verb, as_argument(db)) for verb in ("watch", "stop")}
-        log = os.path.join(db, _LOGS, name) if name else None
+        log = os.path.join(_log_folder(db), name) if name else None
         document = {"running": bool(name), "pid": pid, "db": db, "log": log, **commands}
         output.result(document, _announcement(pid, log, commands))
     return status

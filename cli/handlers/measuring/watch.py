@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from warptune.cli.terminal.layout import Row, crop, styled, table
 from warptune.cli.terminal.output import Exit, Output, PipeClosed, warn, warn_of
@@ -21,6 +20,7 @@ from warptune.orchestrator.monitoring.status import (
     RunLiveness,
     request_stop,
 )
+from warptune.storage.db.locations import Location, locate
 from warptune.storage.db.perfdb import PerfDb
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.records import RunState
@@ -85,7 +85,7 @@ def _open(name: str) -> PerfDb:
 
 def _await_start(name: str) -> None:
     """Waits briefly for a run, so that `tune ... & watch DB` works even before the folder is there."""
-    tracker, deadline = LivenessTracker(Path(name)), time.monotonic() + _START_WAIT_S
+    tracker, deadline = LivenessTracker(locate(name)), time.monotonic() + _START_WAIT_S
     is_first = True
     while not any(liveness.may_be_running for liveness in tracker.look()) and time.monotonic() < deadline:
         if is_first:
@@ -96,8 +96,8 @@ def _await_start(name: str) -> None:
 
 def _follow(tracker: LivenessTracker) -> list[RunLiveness]:
     """Shows the runs until none is left, and gives the last status of each that was alive."""
-    followed: dict[Path, RunLiveness] = {}
-    plain: dict[Path, PlainLines] = {}
+    followed: dict[Location, RunLiveness] = {}
+    plain: dict[Location, PlainLines] = {}
     noted: set[str] = set()
     with observe() as view:
         while live_runs := [liveness for liveness in tracker.look() if liveness.may_be_running]:
@@ -207,4 +207,7 @@ def _row(report: RunReport) -> Row:
     ]
     name = f"snapshot {report.snapshot}" if report.snapshot else f"run {report.run}" if report.run else ""
     what = f"{', '.join(report.operations)} on {report.host}".strip()
-    return Row(cells, [f"{what}; {name}" if name else what, *(report.live.error.splitlines() if report.live else ())])
+    label = f"label {report.label}" if report.label else ""
+    return Row(
+        cells, ["; ".join(filter(None, (what, label, name))), *(report.live.error.splitlines() if report.live else ())]
+    )

@@ -1,9 +1,9 @@
 """A published table and its rules as source code with no dependency. docs/run-time.md describes both formats."""
 
 import os
-from pathlib import Path
 from typing import Any
 
+from warptune.storage.db.locations import locate
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.lookup.resolver import matching_devices
 from warptune.storage.publish.codegen.c_header import render_c_header
@@ -31,7 +31,7 @@ def prepare_code(
     device: str | None = None,
 ) -> Release:
     """Prepares a release as C or Python source. Code holds no times, so the gate compares nothing."""
-    if not force and (present := present_contents(Path(path))) and MARK.encode() not in present[:200]:
+    if not force and (present := present_contents(locate(path))) and MARK.encode() not in present[:200]:
         raise StorageError(f"{path} was not replaced, since `publish` did not write it as code. --force replaces it.")
     selection = Selection(db)
     offered, held_back = selected(db, selection, path, force)
@@ -50,7 +50,7 @@ def prepare_code(
     entries, rules = list(map(recipes.in_entry, learnt.entries)), list(map(recipes.in_rule, learnt.rules))
     written = operation_tables(records.values(), entries, rules, recipes.defaults)
     return Release(
-        path=Path(path),
+        path=locate(path),
         data=RENDERERS[format](written).encode(),
         entries=len(learnt.entries),
         diff=diff([], learnt.entries),

@@ -1,0 +1,132 @@
+"""Perf-dbs at addresses. Those tests that need a server run under tests/support/with-s3, as .ci/s3 does."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.perfdb_records import contestant, end, everything, final, one_of_each, start, trial, write_run
+from support.projects import ROOT, Project, finish, wait_until
+from warptune.storage.db.locations import locate, names_in
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.verify import verify
+from warptune.storage.lookup.published import read_published
+from warptune.storage.merge import merge
+from warptune.storage.queries.selection import select
+from warptune.tasks.core.errors import StorageError
+
+
+@pytest.fixture
+def prefix(request):
+    if "WARPTUNE_TEST_BUCKET" not in os.environ:
+        pytest.skip("needs an S3 server")
+    return f"{os.environ['WARPTUNE_TEST_BUCKET']}/{request.node.name}"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("gs://bucket/db", "gs:// addresses are not supported"),
+        ("file:///tmp/db", "file:// addresses are not supported"),
+        ("s3://", "s3://BUCKET/PREFIX"),
+        ("s3://key:hunter2@bucket/db", "no credentials"),
+        ("s3://bucket/db?secret=hunter2", "no credentials"),
+        ("s3://bucket/a/../db", "s3://BUCKET/PREFIX"),
+        (Path("s3://bucket/db"), "not as a Path"),
+    ],
+)
+def test_an_address_that_cannot_be_served_never_becomes_a_folder(name, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    with pytest.raises(StorageError, match=message) as refusal:
+        PerfDb.create(name)
+
+    assert "hunter2" not in str(refusal.value)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_look_up_says_that_it_needs_a_local_file():
+    with pytest.raises(StorageError, match="Download it first"):
+        read_published("s3://bucket/tuned.json")
+
+
+def test_rows_and_tags_survive_a_merge_up_and_down(prefix, tmp_path):
+    write_run(tmp_path / "here", *one_of_each())
+    PerfDb.open(tmp_path / "here").tag("v1")
+    first = everything(PerfDb.open(tmp_path / "here"))
+    merge([tmp_path / "here"], f"{prefix}/a b/")
+    write_run(f"{prefix}/a b", start(), trial(), final(contestant(1, 1.0), n=8), end())
+
+    assert merge([f"{prefix}/a b", tmp_path / "here"], f"{prefix}/copy").new_runs == 2
+    assert merge([f"{prefix}/copy"], f"{prefix}/copy").new_runs == 0
+    assert merge([f"{prefix}/copy"], tmp_path / "here").new_runs == 1
+
+    assert everything(PerfDb.open(f"{prefix}/copy")) == everything(PerfDb.open(tmp_path / "here"))
+    assert everything(PerfDb.open(f"{prefix}/copy@v1")) == first
+    assert not verify(PerfDb.open(f"{prefix}/copy")).problems
+
+
+def test_a_damaged_object_is_named_and_a_merge_repairs_it(prefix, tmp_path):
+    write_run(tmp_path, start(), final(contestant(1, 1.0)), end())
+    merge([tmp_path], prefix)
+    (name,) = names_in(locate(prefix) / "finals")
+    damaged = locate(prefix) / "finals" / name
+    damaged.write_bytes(b"x" + damaged.read_bytes()[1:])
+
+    assert str(damaged) in verify(PerfDb.open(prefix)).problems[0]
+    merge([tmp_path], prefix)
+    assert not verify(PerfDb.open(prefix)).problems
+    assert select(PerfDb.open(prefix)) == select(PerfDb.open(tmp_path))
+
+
+def test_a_missing_bucket_or_a_wrong_key_is_an_error_with_a_remedy(prefix, tmp_path):
+    project = Project(tmp_path)
+    write_run(tmp_path / "here", start(), end())
+
+    assert "there is no perf-db at s3://no-such-bucket/db" in project.run("show", "s3://no-such-bucket/db", status=2)[1]
+    project.environment["AWS_SECRET_ACCESS_KEY"] = "wrong"
+    assert "AWS_SECRET_ACCESS_KEY" in finish(project.start("merge", "here", "-o", prefix), 2)[1]
+    assert os.listdir(tmp_path) == ["here"]
+
+
+def test_every_command_takes_an_address(prefix, tmp_path):
+    project, db, file = Project(tmp_path).with_naps(3, 3), f"{prefix}/db", f"{prefix}/tuned.json"
+
+    tuned = project.tune("--db", db, "--label", "c0ffee")
+    assert (tuned["measured"], project.tune("--db", db)["measured"]) == (9, 0)
+    project.run("db", "tag", db, "v1")
+    assert project.json("publish", f"{db}@v1", "-o", file)["written"]
+    project.run("publish", db, "-o", "tuned.json")
+    assert locate(file).read_bytes() == (tmp_path / "tuned.json").read_bytes()
+    assert len(project.json("show", db)) == 3
+    assert [run["label"] for run in project.json("show", db, "--runs")] == ["c0ffee", None]
+    project.run("diff", file, f"{db}@v1", "--fail-slower", "1")
+    project.run("publish", db, "-o", f"{prefix}/tuned.py", "--format", "python")
+    project.run("replay", db)
+    write_run(f"{prefix}/other", start(), final(contestant(1, 1.0)), end())
+    assert "It covers 3 geometries" in project.run("publish", f"{prefix}/other", "-o", file, status=1)[1]
+
+    project.with_naps(2000, 3)
+    assert project.json("tune", "spec.py", "--db", db, "--detach")["log"].startswith("warptune-logs/")
+    try:
+        wait_until(lambda: project.json("watch", db)["runs"][0]["state"] == "running")
+    finally:
+        stopped = project.json("stop", db)
+    assert [run["state"] for run in stopped["runs"]] == ["interrupted"]
+    project.run("db", "compact", db)
+    project.run("db", "verify", db)
+    assert json.loads(project.run("show", f"{db}@v1", "--json")[0]) == project.json("show", f"{db}@{tuned['snapshot']}")
+    assert not list(tmp_path.glob("s3*"))
+
+
+def test_kills_and_concurrent_writers_lose_nothing(prefix):
+    script = ROOT / "benchmarks/durability.py"
+    counts = ["--kills", "5", "--writers", "3", "--runs", "1", "--faults", "4"]
+
+    done = subprocess.run([sys.executable, script, "--at", prefix, *counts], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    assert [line.split()[:2] for line in done.stdout.splitlines()[:2]] == [["5", "kills"], ["3", "writers"]]
