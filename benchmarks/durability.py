@@ -27,6 +27,7 @@ from warptune.storage.db.locations import is_folder, locate, names_in
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.verify import verify
 from warptune.storage.merge import merge
+from warptune.storage.pruning import prune
 from warptune.storage.publish.gate import prepare
 from warptune.storage.queries.selection import select
 from warptune.tasks.core.errors import StorageError
@@ -130,6 +131,10 @@ def do_compact(folder, pipe):
     compact(PerfDb.open(folder / "db"))
 
 
+def do_prune(folder, pipe):
+    prune(PerfDb.open(folder / "nightly"), keep=1)
+
+
 def do_publish(folder, pipe):
     releases = [prepare(PerfDb.open(folder / name), str(folder / "tuned.json")) for name in ("other", "db")]
     for release in releases * 20:  # or nearly every kill would come before the write
@@ -174,6 +179,48 @@ def make_base(folder):
     prepare(PerfDb.open(folder / "db"), str(folder / "tuned.json")).write()
 
 
+def make_nightly(path):
+    """A db in which each final supersedes the night before's, with a tag that holds some of the old ones."""
+    older = ()
+    for night in range(4):
+        writer = writing.RunWriter(PerfDb.create(path))
+        writer.add(Run(state="started", operations=(OPERATION,)))
+        older = (writer.add(replace(batch(night, 0)[-1], geometry=as_key({"n": 1}), supersedes=older)),)
+        writer.add(Run(state="finished"))
+        writer.close()
+        if night == 1:
+            PerfDb.open(path).tag("before")
+
+
+def kill_until_it_lands(action, base, folders, takes_s, rng):
+    """Yields a copy of `base` after each attempt, with the rows that were acknowledged."""
+    killed = False
+    while not killed:
+        folder = copy_tree(base, next(folders))
+        delay_s = rng.uniform(0, takes_s[action]) if action in takes_s else None
+        killed, took_s, rows = attempt(action, folder, delay_s)
+        if not killed:
+            takes_s[action] = took_s
+        yield folder, rows
+
+
+def prune_kills(root, wanted, rng):
+    base, folders, takes_s = root / "unpruned", (root / f"pruned-{number}" for number in itertools.count()), {}
+    make_nightly(base / "nightly")
+    selected, tagged = select(PerfDb.open(base / "nightly")), answers(f"{base}/nightly@before")
+    for _ in range(wanted):
+        for folder, _ in kill_until_it_lands(do_prune, base, folders, takes_s, rng):
+            for is_finished in (False, True):
+                rows, entries = answers(folder / "nightly")
+                require(entries == selected, "a prune changed what is selected")
+                require(answers(f"{folder}/nightly@before") == tagged, "a prune changed a tag")
+                require(not verify(PerfDb.open(folder / "nightly")).problems, "verify fails after a prune")
+                if not is_finished:
+                    do_prune(folder, None)
+            require(sum(isinstance(row, Final) for row in rows.values()) == 1, "pruning again did not finish it")
+    return f"{wanted} kills of a prune: the selection and the tag are unchanged"
+
+
 def kills(root, wanted, rng):
     base, folders = root / "base", (root / f"work-{number}" for number in itertools.count())
     before = answers(base / "db")
@@ -182,13 +229,7 @@ def kills(root, wanted, rng):
     merged = answers(root / "merged/db")
     landed, takes_s, acknowledged = Counter(), {}, 0
     for action in itertools.islice(itertools.cycle((do_append, do_merge, do_compact, do_publish)), wanted):
-        killed = False
-        while not killed:
-            folder = copy_tree(base, next(folders))
-            delay_s = rng.uniform(0, takes_s[action]) if action in takes_s else None
-            killed, took_s, rows = attempt(action, folder, delay_s)
-            if not killed:
-                takes_s[action] = took_s
+        for folder, rows in kill_until_it_lands(action, base, folders, takes_s, rng):
             acknowledged += len(rows)
             found = check_whole(folder / "db", [*before[0].values(), *rows])
             require(not verify(PerfDb.open(folder / "db")).problems, f"verify fails after {action.__name__}")
@@ -295,7 +336,8 @@ def main():
         make_base(root / "base")
         print(kills(root, options.kills, rng), flush=True)
         print(crowd(root, options.writers, options.runs), flush=True)
-        print(faults(root, options.faults, rng))
+        print(faults(root, options.faults, rng), flush=True)
+        print(prune_kills(root, options.kills // 4, rng))
     own_s = sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
     print(f"{time.perf_counter() - started:.0f} s, with {own_s:.0f} s of CPU in the checking process")
 

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 
 from warptune.storage.db.compaction import tidy, write_files
@@ -14,7 +15,18 @@ from warptune.storage.db.locations import Location, ObjectPath, is_same
 from warptune.storage.db.perfdb import Name, PerfDb
 from warptune.storage.db.scanner import held_by
 from warptune.storage.db.schema import FINALS, RUNS, STREAMS, TRIALS, WRONG, Stream, stream_of, to_row, to_table
-from warptune.storage.db.snapshots import FOLDER, ambiguity, flatten, list_snapshots, readable_snapshots, write_snapshot
+from warptune.storage.db.snapshots import (
+    FOLDER,
+    Contents,
+    ambiguity,
+    flatten,
+    is_tag,
+    list_snapshots,
+    overlaps,
+    readable_snapshots,
+    union,
+    write_snapshot,
+)
 from warptune.storage.db.spans import Span, Spans
 from warptune.storage.formats.imported import Imported
 from warptune.storage.formats.registry import list_conflicts, read_foreign
@@ -58,12 +70,23 @@ class _DbSource:
         # Listed first: one that a live run adds later could name rows that are not copied.
         self._snapshots = list_snapshots(db.path, db.scanner)
         for stream in reversed(STREAMS):
+            files, wanted = db.listing(stream)
+            if db.pruned[stream] and db.snapshot is None:
+                wanted |= held_by(files) & self.tagged[stream]
             spans = []
-            for span, table in db.scan(stream, columns=()):
+            for span, table in db.scanner.scan(stream, files, wanted, ()):
                 spans.append(span)
                 self.rows[stream] += len(table)
             self.readable[stream] = Spans(spans)
         db.report_lost(STREAMS)
+        if db.refresh():
+            raise StorageError(f"{db.path} was pruned while it was being read. Run the command again.")
+
+    @cached_property
+    def tagged(self) -> Contents:
+        """The rows of the tags that are copied, which must arrive even if either side has pruned them."""
+        tags = [name for name in self._snapshots if is_tag(name) and self.db.snapshot in (None, name)]
+        return union(readable_snapshots(path for name in tags for path in self._snapshots[name]))
 
     def transfer(self, target: PerfDb, stream: Stream, wanted: Spans) -> list[DataFile]:
         files, folder = self.db.scanner.files(stream), target.path / stream.table
@@ -83,7 +106,10 @@ class _DbSource:
 
     def copy_snapshots(self, target: PerfDb) -> None:
         present = list_snapshots(target.path, target.scanner)
+        pruned = union([self.db.pruned, target.pruned])
         for name, paths in self._snapshots.items():
+            if any(pruned.values()) and not is_tag(name):
+                paths = [path for path in paths if not any(overlaps(one, pruned) for one in readable_snapshots([path]))]
             known = present.get(name, [])
             for path in paths if self.db.snapshot in (None, name) else ():
                 copy = target.path / FOLDER / path.name
@@ -170,7 +196,10 @@ def _add(sources: list[_Source], db: PerfDb) -> tuple[Counter[Stream], int]:
     known_runs, new = held[RUNS].runs, Counter[Stream]()
     for source in sources:
         for stream in STREAMS:
-            added = source.transfer(db, stream, source.readable[stream] - held[stream])
+            unwanted = db.pruned[stream]
+            if unwanted and isinstance(source, _DbSource):
+                unwanted -= source.tagged[stream]
+            added = source.transfer(db, stream, source.readable[stream] - held[stream] - unwanted)
             held[stream] |= held_by(added)
             new[stream] += sum(file.rows for file in added)
         if isinstance(source, _DbSource):

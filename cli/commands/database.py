@@ -161,14 +161,14 @@ def lookup(
 
 
 upkeep = typer.Typer(
-    help="Name, check and tidy a perf-db.",
+    help="Name, check, tidy and prune a perf-db.",
     no_args_is_help=True,
     rich_markup_mode=None,
     epilog=examples("db tag perfdb v1", "db verify perfdb --json"),
 )
 app.add_typer(upkeep, name="db")
 
-WholeDb = Annotated[str, argument("DB", "A perf-db's folder.")]
+WholeDb = Annotated[str, argument("DB", "A perf-db's folder or address.")]
 
 
 @upkeep.command(epilog=examples("db snapshots perfdb"))
@@ -187,6 +187,14 @@ def tag(db: Db, name: Annotated[str, argument("NAME", "To use later as DB@NAME."
     run_tag(db, name, as_json=as_json)
 
 
+@upkeep.command(epilog=examples("db untag perfdb v1"))
+def untag(db: WholeDb, name: Annotated[str, argument("NAME", "The tag.")], as_json: Json = False) -> None:
+    """Remove a tag, so that prune can delete the rows kept for it."""
+    from warptune.cli.handlers.database.upkeep import run_untag
+
+    run_untag(db, name, as_json=as_json)
+
+
 @upkeep.command(epilog=examples("db verify perfdb"))
 def verify(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
     """Read every file. Status 1 if any is damaged or missing."""
@@ -201,3 +209,16 @@ def compact(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
     from warptune.cli.handlers.database.upkeep import run_compact
 
     run_compact(db, as_json=as_json)
+
+
+@upkeep.command(epilog=examples("db prune perfdb --dry-run", "db prune perfdb --keep 60"))
+def prune(
+    db: WholeDb = DEFAULT_DB,
+    keep: Annotated[int, option("--keep", "N", "Keep the newest N runs whole.")] = 30,
+    dry_run: Annotated[bool, flag("--dry-run", "Show what would be dropped, and change nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Drop old history. What is selected, and every tag, stay as they are."""
+    from warptune.cli.handlers.database.upkeep import run_prune
+
+    run_prune(db, keep, dry_run=dry_run, as_json=as_json)

@@ -1,6 +1,6 @@
 """Every run of a perf-db: what it stored about itself, joined with what its status file says."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime, timedelta
@@ -10,7 +10,10 @@ from warptune.orchestrator.model.results import line_to_json
 from warptune.orchestrator.monitoring.status import DEAD, LiveStatus, RunLiveness
 from warptune.orchestrator.recording.summary import rank_line
 from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.schema import TRIALS, WRONG, to_values
+from warptune.storage.db.spans import Spans
 from warptune.storage.queries import timelines
+from warptune.storage.queries.selection import SUPERSEDED
 from warptune.tasks.core.records import Run, RunState
 from warptune.tasks.core.values import grouped
 
@@ -31,6 +34,7 @@ class RunReport:
     label: str | None = None
     totals: Mapping[str, Any] = field(default_factory=dict)  # as stored when it ended
     live: LiveStatus | None = None
+    saved: int | None = None  # the measured trials that a dead run left in the perf-db
 
     @property
     def started(self) -> datetime | None:
@@ -45,7 +49,8 @@ class RunReport:
 
     @property
     def counts(self) -> dict[str, float | None]:
-        return {name: self._figure(name, name) for name in _COUNTS}
+        counts = {name: self._figure(name, name) for name in _COUNTS}
+        return counts if self.saved is None else counts | {"measured": self.saved}
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -73,7 +78,7 @@ class RunReport:
 
 def list_runs(db: PerfDb, live_runs: Sequence[RunLiveness]) -> list[RunReport]:
     """Every run, oldest first. Take `live_runs` beforehand: a run stores its end before it removes its status file."""
-    records = grouped(db.runs(), lambda record: record.run)
+    records = grouped((record for record in db.runs() if SUPERSEDED not in record.options), lambda record: record.run)
     snapshots = set(db.snapshots())
     reports = {run: _stored(its, run in snapshots, db.snapshot is not None) for run, its in records.items()}
     for liveness in live_runs:
@@ -85,7 +90,19 @@ def list_runs(db: PerfDb, live_runs: Sequence[RunLiveness]) -> list[RunReport]:
             )
         report = reports[key]
         reports[key] = replace(report, state=liveness.state if report.state == DEAD else report.state, live=status)
+    for run, measured in _measured(db, {run for run, one in reports.items() if one.state == DEAD}).items():
+        reports[run] = replace(reports[run], saved=measured)
     return sorted(reports.values(), key=lambda report: report.started_us)
+
+
+def _measured(db: PerfDb, runs: set[str]) -> Counter[str]:
+    """How many of the trials that each run saved were measured, and not copied."""
+    counts = Counter(dict.fromkeys(runs, 0))
+    for stream in (TRIALS, WRONG) if runs else ():
+        files, held = db.listing(stream)
+        for span, table in db.scanner.scan(stream, files, Spans(one for one in held if one.run in runs), ["copied"]):
+            counts[span.run] += to_values(table["copied"]).count(False)
+    return counts
 
 
 def rank_lines(db: PerfDb) -> Mapping[str, list[dict[str, Any]]]:

@@ -13,7 +13,7 @@ from warptune.storage.db.locations import Location, is_there
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.scanner import Scanner, held_by
 from warptune.storage.db.schema import STREAMS, Stream
-from warptune.storage.db.snapshots import FOLDER
+from warptune.storage.db.snapshots import FOLDER, PRUNED
 from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.values import grouped
 
@@ -136,7 +136,7 @@ def tidy(db: PerfDb) -> None:
 def unfinished_writes(db: PerfDb) -> list[Path]:
     if not isinstance(db.path, Path):  # an object appears only when it is whole
         return []
-    folders = sorted({FOLDER, *(stream.table for stream in STREAMS)})
+    folders = sorted({FOLDER, PRUNED, *(stream.table for stream in STREAMS)})
     return [path for folder in folders for path in sorted((db.path / folder).glob(".*.tmp"))]
 
 
@@ -156,7 +156,8 @@ def _overlapping(files: list[DataFile]) -> set[DataFile]:
 def _join(db: PerfDb, stream: Stream, files: list[DataFile]) -> int:
     """Joins `files`, and gives the number of repeated rows that went."""
     repeated = 0
-    for alike in grouped(files, lambda file: file.columns).values():  # so that no column is dropped or made up
+    # Only files with the same columns, so that none is dropped or made up. Pruned rows stay apart from the others.
+    for alike in grouped(files, lambda file: (file.columns, bool(file.spans - db.pruned[stream]))).values():
         if len(alike) > 1:
             joined, replaced = replace_files(db.scanner, stream, alike)
             repeated += max(0, sum(file.rows for file in replaced) - sum(file.rows for file in joined))

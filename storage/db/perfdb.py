@@ -29,11 +29,15 @@ from warptune.storage.db.locations import (
 from warptune.storage.db.scanner import Scanner, batches, held_by, matching
 from warptune.storage.db.snapshots import (
     FOLDER,
+    PRUNED,
     Contents,
     ambiguity,
     flatten,
+    is_tag,
     list_snapshots,
+    overlaps,
     read_snapshot,
+    union,
     write_snapshot,
 )
 from warptune.storage.db.spans import Spans
@@ -63,6 +67,11 @@ class PerfDb:
         self.notes: list[str] = []  # sound results that selection has left out
         self.scanner = Scanner(path, self.damage)
         self._limit: Contents | None = None
+        self.pruned_lists: list[Location] = []
+        self._pruned: Contents | None = None
+        self._forget()
+
+    def _forget(self) -> None:
         self._seen = dict.fromkeys(schema.STREAMS, Spans())
         self._loaded: dict[schema.Stream, list[Any]] = {stream: [] for stream in schema.STREAMS}
         self._finals: defaultdict[Contest, list[FinalSummary]] = defaultdict(list)
@@ -109,6 +118,40 @@ class PerfDb:
             raise StorageError(f"cannot write a perf-db at {folder}: {reason(error)}. {advice}") from None
         return cls(folder)
 
+    def only(self, contents: Contents) -> "PerfDb":
+        """A view of these rows alone."""
+        view = PerfDb(self.path)
+        view.damage, view.scanner, view._limit = self.damage, self.scanner, contents
+        return view
+
+    @property
+    def pruned(self) -> Contents:
+        """The ids that pruning has taken out of view, as of the last `refresh`. Only tags still show them."""
+        if self._pruned is None:
+            self.refresh()
+        assert self._pruned is not None
+        return self._pruned
+
+    def refresh(self) -> bool:
+        """Takes note of any prune since the last call, and says whether there was one."""
+        while True:
+            paths = [self.path / PRUNED / name for name in self.scanner.names(PRUNED)]
+            if self._pruned is not None and paths == self.pruned_lists:
+                return False
+            with contextlib.suppress(FileGone):  # another has just replaced it
+                is_news, self._pruned = self._pruned is not None, union(self._read_pruned(paths))
+                self.pruned_lists = paths
+                if is_news:
+                    self._forget()
+                return is_news
+
+    def _read_pruned(self, paths: Sequence[Location]) -> Iterator[Contents]:
+        for path in paths:
+            try:
+                yield read_snapshot(path)
+            except FileDamaged as damage:
+                self.scanner.report(str(damage))
+
     def runs(self) -> list[Run]:
         """The records that start and end runs, oldest first."""
         return sorted(self._records(schema.RUNS), key=attrgetter("at_us", "run", "seq"))
@@ -153,11 +196,27 @@ class PerfDb:
                 f"{name!r} cannot be a tag. Use up to 100 ASCII letters, digits, `_`, `.` and `-`, "
                 "and start with neither of the last two."
             )
+        if not is_tag(name) and name not in self.snapshots():
+            raise StorageError(f"{name!r} cannot be a tag, since it is spelt as a run's or a merge's snapshot is.")
         contents = self._limit or self.contents()
         if name not in self.snapshots():
-            write_snapshot(self.path, name, contents)
+            path = write_snapshot(self.path, name, contents)
+            if self.refresh():  # that prune may not have seen the tag
+                path.unlink()
+                raise StorageError(f"{self.path} was pruned while it was being tagged. Run the command again.")
         elif flatten(self._read_snapshot(name)) != flatten(contents):
             raise StorageError(f"{self.path}@{name} exists, holds other rows and cannot change. Choose another name.")
+
+    def untag(self, name: str) -> None:
+        """Removes a tag. The next prune deletes the rows that were kept only for it."""
+        tags = {tag: paths for tag, paths in list_snapshots(self.path, self.scanner).items() if is_tag(tag)}
+        if name not in tags:
+            raise StorageError(f"{self.path} has no tag {name!r}. {suggest(name, list(tags)[-_SNAPSHOTS_SUGGESTED:])}")
+        try:
+            for path in tags[name]:
+                path.unlink()
+        except OSError as error:
+            raise StorageError(f"cannot delete {path}: {reason(error)}. Check its permissions.") from None
 
     def report_lost(self, streams: Sequence[schema.Stream]) -> None:
         """Reports rows that the newest snapshot names and no file holds. `listing` checks a snapshot in view."""
@@ -167,23 +226,30 @@ class PerfDb:
         with contextlib.suppress(FileDamaged, FileGone):  # that changes no answer, and `db verify` names it
             newest = read_snapshot(max(paths, key=str)) if paths else dict.fromkeys(streams, Spans())
             for stream in streams:
-                lost = newest[stream] - self.listing(stream)[1]
-                if lost and not self.damage:
+                lost = newest[stream] - self.listing(stream)[1] - self.pruned[stream]
+                if lost and not self.damage and not self._was_pruned_since():
                     self.scanner.report(
                         f"{self.path / stream.table} lacks rows of run {min(lost.runs)} that its newest snapshot has: "
                         "a file is missing. Merge a good copy into this perf-db."
                     )
 
+    def _was_pruned_since(self) -> bool:
+        return self.scanner.names(PRUNED) != [path.name for path in self.pruned_lists]
+
     def contents(self) -> Contents:
         """The ids in view, going by the files' footers."""
-        return {stream: self.listing(stream)[1] for stream in reversed(schema.STREAMS)}
+        while True:
+            self.refresh()
+            contents = {stream: self.listing(stream)[1] for stream in reversed(schema.STREAMS)}
+            if not self._was_pruned_since():
+                return contents
 
     def listing(self, stream: schema.Stream) -> tuple[list[DataFile], Spans]:
         """A stream's files, and those of their ids that are in view."""
-        files = self.scanner.files(stream)
+        pruned, files = self.pruned[stream], self.scanner.files(stream)
         held = held_by(files)
         if self._limit is None:
-            return files, held
+            return files, held - pruned if pruned else held
         for run in sorted((self._limit[stream] - held).runs):
             self.scanner.report(
                 f"{self.path}@{self.snapshot} lacks rows of run {run}: a file in {self.path / stream.table} "
@@ -237,6 +303,8 @@ class PerfDb:
             raise StorageError(f"cannot open {self.path}@{name}: {str(error) or 'it was just deleted.'}") from None
         if any(flatten(other) != flatten(first) for other in others):
             raise StorageError(ambiguity(self.path, name, files[name]))
+        if overlaps(first, self.pruned) and not is_tag(name):
+            raise StorageError(f"{self.path}@{name} has been pruned. Only tags outlast `warptune db prune`.")
         return first
 
 

@@ -1,27 +1,31 @@
 """Snapshots: named sets of row ids, which joining or compacting files cannot change."""
 
+import contextlib
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from warptune.storage.db.files import NAME, FileDamaged, FileGone, parquet_writer, reading, seal, writing
-from warptune.storage.db.locations import Location, is_there
+from warptune.storage.db.locations import Location, is_there, names_in
 from warptune.storage.db.scanner import Scanner
 from warptune.storage.db.schema import RUNS, STREAMS, Stream, to_values
 from warptune.storage.db.spans import Span, Spans
 
 FOLDER = "snapshots"
+PRUNED = "pruned"  # a folder of files like snapshots, whose ids are out of view
 
 Contents = Mapping[Stream, Spans]
 
 _SCHEMA = pa.schema({"stream": pa.string(), "run": pa.string(), "first": pa.int64(), "last": pa.int64()})
 _TIMESTAMP = re.compile(r"^(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)-\d+$")
+_TIME = "%Y%m%d-%H%M%S-%f"
+_AUTOMATIC = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{8}|merge-[0-9a-f]{16}", re.ASCII)  # a run's, or a merge's
 
 
 class SnapshotInfo(NamedTuple):
@@ -34,7 +38,25 @@ class SnapshotInfo(NamedTuple):
 
 def timestamp() -> str:
     """The present, as a part of a name that sorts by time."""
-    return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
+    return datetime.now(UTC).strftime(_TIME)
+
+
+def is_tag(name: str) -> bool:
+    return not _AUTOMATIC.fullmatch(name)
+
+
+def union(parts: Iterable[Contents]) -> Contents:
+    listed = list(parts)
+    return {stream: Spans(span for part in listed for span in part[stream]) for stream in STREAMS}
+
+
+def overlaps(one: Contents, other: Contents) -> bool:
+    return any(one[stream] & other[stream] for stream in STREAMS)
+
+
+def tagged_rows(db: Location, scanner: Scanner) -> Contents:
+    tags = [path for name, paths in list_snapshots(db, scanner).items() if is_tag(name) for path in paths]
+    return union(readable_snapshots(tags, scanner))
 
 
 def list_snapshots(db: Location, scanner: Scanner) -> dict[str, list[Location]]:
@@ -75,12 +97,22 @@ def flatten(contents: Contents) -> list[tuple[str, str, int, int]]:
     return [(stream.name, *span) for stream in STREAMS for span in contents[stream]]
 
 
-def write_snapshot(db: Location, name: str, contents: Contents) -> None:
+def write_snapshot(db: Location, name: str, contents: Contents, folder: str = FOLDER) -> Location:
     table = pa.Table.from_struct_array(pa.array(flatten(contents), pa.struct(_SCHEMA)))
-    with writing(db / FOLDER) as temporary:
+    with writing(db / folder) as temporary:
         with pa.OSFile(os.fsencode(temporary), "wb") as sink, parquet_writer(sink, _SCHEMA) as writer:
             writer.write_table(table)
-        seal(temporary, db / FOLDER, f"{timestamp()}.{name}")
+        return seal(temporary, db / folder, f"{_next_timestamp(db / folder)}.{name}")
+
+
+def _next_timestamp(folder: Location) -> str:
+    """A time later than every file's, so that the newest counts as such even where the clock is behind."""
+    now = timestamp()
+    newest = max(filter(_TIMESTAMP.match, (name.partition(".")[0] for name in names_in(folder))), default="")
+    if newest >= now:
+        with contextlib.suppress(ValueError, OverflowError):
+            return (datetime.strptime(newest, _TIME) + timedelta(microseconds=1)).strftime(_TIME)
+    return now
 
 
 def read_snapshot(path: Location) -> Contents:

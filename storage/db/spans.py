@@ -1,5 +1,6 @@
 """Sets of row ids, held as ranges. Reading each row once, merging and snapshots are all arithmetic on these."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -36,6 +37,9 @@ class Spans:
     def __bool__(self) -> bool:
         return bool(self._by_run)
 
+    def has(self, run: str, seq: int) -> bool:
+        return next(self._outside(Span(run, seq, seq)), None) is None
+
     def __or__(self, other: "Spans") -> "Spans":
         return Spans([*self, *other])
 
@@ -47,7 +51,9 @@ class Spans:
 
     def _outside(self, span: Span) -> Iterator[Span]:
         run, first, last = span
-        for own in self._by_run.get(run, ()):
+        spans = self._by_run.get(run, [])
+        for index in range(bisect_left(spans, first, key=lambda own: own.last), len(spans)):
+            own = spans[index]
             if own.first > last:
                 break
             if own.first > first:

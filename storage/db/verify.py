@@ -6,7 +6,7 @@ from warptune.storage.db.compaction import unfinished_writes
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.scanner import held_by
 from warptune.storage.db.schema import STREAMS, Stream
-from warptune.storage.db.snapshots import Contents, ambiguity, flatten, list_snapshots, readable_snapshots
+from warptune.storage.db.snapshots import Contents, ambiguity, flatten, is_tag, list_snapshots, readable_snapshots
 from warptune.storage.db.spans import Spans
 
 
@@ -36,6 +36,7 @@ def verify(db: PerfDb) -> VerifyReport:
         for span, table in db.scanner.scan(stream, listed, held_by(listed)):
             spans.append(span)
             rows[stream.table] += len(table)
+        db.refresh()
         _report_missing(db, stream, Spans(spans), snapshots)
     return VerifyReport(
         files=files,
@@ -58,7 +59,8 @@ def _read_snapshots(db: PerfDb) -> dict[str, Contents]:
 def _report_missing(db: PerfDb, stream: Stream, held: Spans, snapshots: dict[str, Contents]) -> None:
     first_lacking: dict[str, str] = {}
     for name, contents in snapshots.items():
-        for run in (contents[stream] - held).runs:
+        lacking = contents[stream] - held
+        for run in (lacking if is_tag(name) else lacking - db.pruned[stream]).runs:
             first_lacking.setdefault(run, name)
     for run, name in sorted(first_lacking.items()):
         db.scanner.report(

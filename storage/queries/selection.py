@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from warptune.storage.db.finals import Contest as Contest
 from warptune.storage.db.finals import ContestantSummary, FinalSummary
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.schema import FINALS, RUNS, TRIALS, WRONG, to_values
-from warptune.storage.db.spans import Spans
+from warptune.storage.db.spans import Span, Spans
 from warptune.storage.lookup.published import entry_order, exact_geometry
 from warptune.storage.queries.marks import Marker, result_marks
 from warptune.tasks.core.fields import Field
@@ -21,6 +22,7 @@ from warptune.tasks.core.values import as_key, from_key
 Operations = dict[tuple[str, str], OperationRecord]  # by name and device
 Wanted = Callable[[str, str, str], bool]  # is given an operation, a device and a geometry's key
 _Candidate = tuple[str, str, str]  # solver, build, config
+SUPERSEDED = "superseded"  # the option in which a prune's record lists finals, as spans
 _SUBJECT = ("operation", "device")
 _IMPORTED_BUILDS = {"kernel-tuner", "miopen-perfdb", "miopen-finddb", "perf_dispatch"}  # each names its format
 
@@ -42,12 +44,17 @@ class Verdict(NamedTuple):
 class Selection:
     """Selects a config for each contest of a perf-db. A contest is judged when it is first asked for."""
 
-    def __init__(self, db: PerfDb, newest: Iterable[OperationRecord] = ()) -> None:
-        """`newest` count as newer than any in the db."""
-        # Finals are read first: whatever a running writer saved before them is then seen too.
-        self.finals = db.final_summaries()
-        self._wrong = db.wrong_results()
-        self.operations = _current(_RunResults(db, self.finals), newest)
+    def __init__(self, db: PerfDb, newest: Sequence[OperationRecord] = (), superseded: Spans | None = None) -> None:
+        """`newest` count as newer than any in the db, and `superseded` stands in for what its prunes recorded."""
+        while True:
+            # Finals are read first: whatever a running writer saved before them is then seen too.
+            self.finals = db.final_summaries()
+            self._wrong = db.wrong_results()
+            results = _RunResults(db, self.finals)
+            self.operations = _current(results, newest)
+            if not db.refresh():  # or a prune may have deleted rows halfway
+                break
+        self._superseded = results.superseded if superseded is None else superseded
         self.marker = Marker(db)
         db.report_lost((RUNS, WRONG, FINALS))
         self._config = lru_cache(maxsize=None)(from_key)
@@ -69,8 +76,22 @@ class Selection:
         if operation is None:
             return []
         builds, wrong = operation.builds, self._wrong.get(contest.place, ())
-        verdicts = [_verdict(final, builds, wrong) for final in _standing(self.finals.get(contest, []), builds)]
+        standing = _standing(self.finals.get(contest, []), builds)
+        if len(standing) > 1:  # the finals that linked them may have been pruned
+            standing = [final for final in standing if not self._superseded.has(final.run, final.seq)] or standing
+        verdicts = [_verdict(final, builds, wrong) for final in standing]
         return _best_first(verdicts) if len(verdicts) > 1 else verdicts
+
+    def superseded_finals(self) -> Spans:
+        """The ids of the finals that standing ones supersede, and of those that earlier prunes found to be so."""
+        older, standing = set[str](), []
+        for contest, finals in self.finals.items():
+            own = [verdict.final for verdict in self.verdicts(contest)]
+            older |= _ancestors(own, finals)
+            standing += [Span(final.run, final.seq, final.seq) for final in own]
+        ids = [(run, int(seq)) for run, _, seq in (one.rpartition(":") for one in older) if seq.isdecimal()]
+        found = (self._superseded | Spans(Span(run, seq, seq) for run, seq in ids)) - Spans(standing)
+        return _closed(found, self.finals)
 
     def objective(self, operation: str, device: str) -> str:
         """The objective of an operation's entries on a device: the newest run's, unless that selects nothing."""
@@ -204,6 +225,20 @@ def current_operations(db: PerfDb, newest: Iterable[OperationRecord] = ()) -> Op
     return _current(_RunResults(db), newest)
 
 
+def deciding_runs(db: PerfDb, operations: Operations) -> set[str]:
+    """The newest runs that say which builds are current. A copy with more of the older runs needs them to agree."""
+    results, newest = _RunResults(db), dict[tuple[object, ...], str]()
+    for run, record in reversed(results.records):
+        if not record.imported and (current := operations.get((record.name, record.device))):
+            builds = [None, *(record.builds.items() & current.builds.items())]
+            for key in ((record.name, record.device, build) for build in builds):
+                if run in results.finished:
+                    newest.setdefault((*key, "finished"), run)
+                if (*key, "stored") not in newest and results.has_stored(run, record):
+                    newest[(*key, "stored")] = run
+    return set(newest.values())
+
+
 class _RunResults:
     """Says which runs stored results. Finals answer for most, so that trials are seldom read."""
 
@@ -212,6 +247,7 @@ class _RunResults:
         runs = db.runs()
         self.records = [(run.run, record) for run in runs for record in run.operations]
         self.finished = {run.run for run in runs if run.state == RunState.FINISHED}
+        self.superseded = Spans(Span(*span) for run in runs for span in run.options.get(SUPERSEDED, ()))
         self._listing = cache(db.listing)
         self._has_trials = cache(self._finds_trials)
 
@@ -282,6 +318,24 @@ def _standing(finals: Sequence[FinalSummary], builds: Mapping[str, str]) -> list
     valid = valid or [final for final in finals if not final.checked and final.winning_build()]
     if len(valid) < 2:
         return valid
+    superseded = _ancestors(valid, finals)
+    return [final for final in valid if final.id not in superseded]
+
+
+def _closed(ids: Spans, finals: Mapping[Contest, Sequence[FinalSummary]]) -> Spans:
+    """Joins spans that have no final between them, since a run's trials and finals are numbered together."""
+    seqs = defaultdict(list)
+    for final in chain.from_iterable(finals.values()):
+        seqs[final.run].append(final.seq)
+    between: list[Span] = []
+    for run, own in seqs.items():
+        pairs = pairwise(sorted(own))
+        between += [Span(run, low, high) for low, high in pairs if ids.has(run, low) and ids.has(run, high)]
+    return ids | Spans(between)
+
+
+def _ancestors(valid: Sequence[FinalSummary], finals: Sequence[FinalSummary]) -> set[str]:
+    """The ids that `valid` supersede, directly or through other `finals`."""
     supersedes = {final.id: final.supersedes for final in finals}
     superseded: set[str] = set()
     waiting = [older for final in valid for older in final.supersedes]
@@ -289,7 +343,7 @@ def _standing(finals: Sequence[FinalSummary], builds: Mapping[str, str]) -> list
         if (older := waiting.pop()) not in superseded:
             superseded.add(older)
             waiting += supersedes.get(older, ())
-    return [final for final in valid if final.id not in superseded]
+    return superseded
 
 
 def _verdict(final: FinalSummary, builds: Mapping[str, str], wrong: Container[_Candidate]) -> Verdict:

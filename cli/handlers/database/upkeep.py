@@ -1,4 +1,4 @@
-"""Runs `merge`, `db snapshots`, `db tag`, `db verify` and `db compact`."""
+"""Runs `merge` and the commands under `db`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -12,11 +12,12 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.snapshots import describe_snapshots
 from warptune.storage.db.verify import verify
 from warptune.storage.merge import MergeReport, merge
+from warptune.storage.pruning import PruneReport, prune
 from warptune.storage.queries.conflicts import Conflict
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.values import as_text
 
-_CONFLICTS_LISTED = 20
+_CONFLICTS_LISTED, _TAGS_LISTED = 20, 5
 
 
 def run_merge(sources: Sequence[str], target: str, *, as_json: bool) -> None:
@@ -72,6 +73,13 @@ def run_tag(name: str, label: str, *, as_json: bool) -> None:
     output.result({"snapshot": label, "problems": db.damage}, [f"Snapshot: {db.path}@{label}"])
 
 
+def run_untag(name: str, label: str, *, as_json: bool) -> None:
+    output = Output(as_json)
+    with opened(name) as db:
+        _whole(db, "untag").untag(label)
+    output.result({"snapshot": label, "problems": db.damage}, [f"Removed the tag {label} from {db.path}."])
+
+
 def run_verify(name: str, *, as_json: bool) -> Exit:
     output = Output(as_json)
     report = verify(_whole(PerfDb.open(name), "verify"))
@@ -91,6 +99,37 @@ def run_compact(name: str, *, as_json: bool) -> None:
     dropped = f"{count(report.repeated_rows, 'repeated row')} and {count(report.unfinished_writes, 'unfinished write')}"
     line = f"{count(report.files_before, 'file')} became {report.files_after:,}. Dropped {dropped}."
     output.result(asdict(report) | {"problems": db.damage}, [line])
+
+
+def run_prune(name: str, keep: int, *, dry_run: bool, as_json: bool) -> None:
+    from warptune.orchestrator.monitoring.status import LivenessTracker
+
+    output, db = Output(as_json), _whole(PerfDb.open(name), "prune")
+    if keep < 1:
+        raise OptionError(f"--keep must be 1 or more, not {keep}.")
+    collect_rarely()
+    tracker = LivenessTracker(db.path)
+
+    def running() -> list[str | None]:
+        return [one.status.run for one in tracker.settle(lambda _: None) if one.may_be_running]
+
+    report = prune(db, keep, dry_run=dry_run, running=running)
+    warn_of(db.damage)
+    output.result(asdict(report) | {"problems": db.damage}, _prune_lines(report, db, dry_run))
+
+
+def _prune_lines(report: PruneReport, db: PerfDb, dry_run: bool) -> Iterator[str]:
+    rows = f"{count(report.runs, 'run')}, {count(report.trials, 'trial')}, {count(report.finals, 'final')}"
+    drop, keep = ("Would drop", "keep") if dry_run else ("Dropped", "kept")
+    snapshots = count(report.snapshots, "untagged snapshot")
+    yield f"{drop} {rows} and {snapshots}, and {keep} {count(report.runs_kept, 'run')}."
+    if report.tags:
+        names = ", ".join(report.tags[:_TAGS_LISTED]) + ", ..." * (len(report.tags) > _TAGS_LISTED)
+        yield f"Rows stay on disk for {count(len(report.tags), 'tag')} ({names}), until `db untag` and a prune."
+    if not (report.deleted or dry_run):
+        yield "A run is going on, so the next prune frees the space."
+    if report.snapshot:
+        yield f"Snapshot: {db.path}@{report.snapshot}"
 
 
 def _whole(db: PerfDb, command: str) -> PerfDb:
