@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from warptune.orchestrator.cluster.session.connect import Session
+from warptune.orchestrator.cluster.session.connect import Session, cluster_address
 from warptune.storage.db.locations import ObjectPath, locate, replace_file
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.fileio import reason
@@ -35,6 +35,7 @@ class Machine:
 
 
 def diagnose(db: str, address: str | None) -> list[Machine]:
+    address = cluster_address(address)
     here = Machine(socket.gethostname(), None, [_versions(), *check_machine(), examine("perf-db", partial(_db, db))])
     nodes: list[Machine] = []
 

@@ -7,11 +7,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warptune.orchestrator.cluster.placement import CpuNeeds, place_ranks
-from warptune.orchestrator.cluster.session.connect import Session, is_ray_running
+from warptune.orchestrator.cluster.session.connect import Session, cluster_address, is_ray_running
 from warptune.orchestrator.cluster.spec_bundle import pack
 from warptune.orchestrator.compile_only import Precompiler
 from warptune.orchestrator.model.options import Options
@@ -30,6 +31,7 @@ from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.db.perfdb import PerfDb
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.core.devices import Device, Kind, gpu_slots
+from warptune.tasks.core.errors import ClusterError, OptionError
 from warptune.tasks.core.host import physical_cores
 from warptune.tasks.core.platform import HOST
 from warptune.tasks.core.records import Record, RunState
@@ -49,11 +51,14 @@ class TuningRun:
         self, workload: Workload, spec: Path | None, options: Options, observer: Observer | None, started: float
     ) -> None:
         """Takes as `started` the moment when the user's wait began, by `time.monotonic`."""
+        options = replace(options, address=cluster_address(options.address))
         self._spec, self._options, self._started = spec, options, started
         self._is_local = options.address is None and not is_ray_running()
+        if self._is_local and options.exclude:
+            raise OptionError("--exclude names nodes of a cluster. Add --address, or leave it out.")
         self._geometries = sum(map(len, workload.values()))
         deadline = options.time_s and started + options.time_s - _SHUTDOWN_S - _SUMMARY_S * self._geometries
-        self._scheduler = Scheduler(options.timeout_s, deadline)
+        self._scheduler = Scheduler(options.timeout_s, deadline, options.min_ranks)
         self.note = self._scheduler.ledger.note
         self._monitor = ProgressMonitor(observer, self._scheduler, started)
         self._cache = BinaryCache.from_environment()
@@ -103,7 +108,9 @@ class TuningRun:
             except BaseException as error:
                 # A batch system signals all of a job's processes, so Ray may be gone before the driver has acted.
                 if not (self._stop.is_set() and isinstance(error, Exception)):
-                    recorder.fail()
+                    saved = recorder.fail()
+                    if isinstance(error, ClusterError):
+                        error.result = saved
                     raise
             return recorder.end(RunState.INTERRUPTED if self._stop.is_set() else RunState.FINISHED)
 
@@ -118,7 +125,9 @@ class TuningRun:
                     self._monitor.report("starting")
 
         if not device_ops:  # a cluster's devices are known only as its ranks start
-            device_ops = self._device_ops(hardware.stand_ins(self._planner, self._options))
+            from warptune.orchestrator.cluster.session.head import expects_gpus  # only now may Ray be imported
+
+            device_ops = self._device_ops(hardware.stand_ins(self._planner, self._options, expects_gpus, self.note))
             self._preflight(device_ops)
             self._datasets.clear()
         with self._driver(session, device_ops, recorder.add, on_device) as driver:
@@ -131,6 +140,8 @@ class TuningRun:
                 recorder.tuning_ended = time.monotonic()
                 driver.save_results()
             self._monitor.report("saving", force=True)
+            if not self._stop.is_set():
+                driver.require_all_devices_done()
 
     def _dry_run(self) -> TuneResult:
         self._preview(PerfDb.open(self._options.db) if PerfDb.exists(self._options.db) else None)

@@ -92,7 +92,7 @@ def bench(
         raise typer.Exit(run(spec, operation, options, against, fail_slower, across_devices, format))
     comparison = {"against": against, "fail-slower": fail_slower, "across-devices": across_devices or None}
     markdown = {"format markdown": format == "markdown" or None}
-    placement = {name: options.get(name) for name in ("ranks", "cores", "address")}
+    placement = {name: options.get(name) for name in ("ranks", "cores", "address", "wait")}
     _refuse(comparison | markdown | placement, "does not go with --config. Leave it out.")
     from warptune.cli.handlers.measuring.bench import run_one
 

@@ -7,7 +7,7 @@ from warptune.cli.terminal.layout import INDENT, Row, styled, table, wrap
 from warptune.cli.terminal.text import count, number
 from warptune.cli.views import entries, rates
 from warptune.orchestrator.model import results
-from warptune.tasks.core.records import RunState, Status
+from warptune.tasks.core.records import RunState, Status, without_numbers
 from warptune.tasks.core.values import as_text, grouped
 
 MOST_WINNERS = 100  # for each operation and device
@@ -17,6 +17,7 @@ MOST_CONFIGS = 5  # for each cause of failure
 MOST_PROGRAMS = 10
 MOST_REASONS = 8
 MOST_LATE = 3
+MOST_ALIKE = 5  # geometries that failed for one cause
 NOTABLE_SHARE = 0.2
 
 _ENDINGS = {
@@ -119,11 +120,18 @@ def _unsolved(geometries: Sequence[results.Unsolved], width: int) -> Iterator[st
     if len(late) > MOST_LATE:
         yield styled(f"{count(len(late), 'geometry', 'geometries')} for which {results.OUT_OF_TIME}", "red")
         geometries = [geometry for geometry in geometries if not geometry.reason.startswith(results.OUT_OF_TIME)]
-    for geometry in geometries:
-        title = f"{geometry.operation} {as_text(geometry.geometry)} on {geometry.device}"
-        yield from (styled(line, "red") for line in wrap(title, width))
-        for line in geometry.reason.splitlines():
-            yield from wrap(line, width, INDENT)
+    for alike in grouped(geometries, _cause).values():
+        is_many = len(alike) > MOST_ALIKE
+        for geometry in alike[: 1 if is_many else None]:
+            others = f", and {len(alike) - 1:,} more geometries with this cause" * is_many
+            title = f"{geometry.operation} {as_text(geometry.geometry)} on {geometry.device}{others}"
+            yield from (styled(line, "red") for line in wrap(title, width))
+            for line in geometry.reason.splitlines():
+                yield from wrap(line, width, INDENT)
+
+
+def _cause(geometry: results.Unsolved) -> tuple[str, ...]:
+    return geometry.operation, geometry.device, without_numbers(geometry.reason.partition("\n")[0])
 
 
 def _ranks(ranks: Sequence[results.RankLine], width: int) -> Iterator[str]:

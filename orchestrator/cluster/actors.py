@@ -34,6 +34,9 @@ from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.dataset import Dataset, make_dataset, room_for_footprint
 
 _PR_SET_PDEATHSIG = 1
+_FILES_STAY = (
+    "\nData files do not travel to a cluster's nodes. Read them at the top of the spec, as with wt.read_array."
+)
 _BEHIND_RANKS = 10  # niceness
 
 
@@ -45,6 +48,8 @@ class NodeContext:
     host: str
     bundle: SpecBundle
     scratch: Path
+    is_joined: bool = False  # to a cluster, so that errors must name it
+    environment: tuple[tuple[str, str], ...] = ()  # the driver's settings, for a node that has none of its own
 
 
 class WorkerActor:
@@ -57,6 +62,7 @@ class WorkerActor:
             os.nice(_BEHIND_RANKS)
         folder = _enter_node(context)
         borrow_from(_idle_cores(context))
+        self._is_joined = context.is_joined
         self._trees: dict[int, SourceTree] = {}
         self._operations = context.bundle.open(folder)
         self._builder = LocalBuilder(folder, PythonBuilder(self._operations, cloudpickle.dumps))
@@ -79,7 +85,8 @@ class WorkerActor:
                 self._operations[operation], Values(geometry), seed, with_reference, room_for_footprint()
             )
         except SpecError as error:
-            return GeometryFailure(str(error), bad_spec=True), None
+            is_missing = self._is_joined and isinstance(error.__cause__, FileNotFoundError)
+            return GeometryFailure(f"{error}{_FILES_STAY * is_missing}", bad_spec=True), None
         except MemoryError as error:
             return GeometryFailure(f"it does not fit in memory: {error}".removesuffix(": ")), None
         return dataset.footprint, dataset
@@ -160,6 +167,8 @@ def _idle_cores(context: NodeContext) -> IdleCores:
 def _enter_node(context: NodeContext) -> Path:
     # Without this, a busy actor holds its GPU for seconds after its raylet has been killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for name, value in context.environment:
+        os.environ.setdefault(name, value)
     folder = tempfile.mkdtemp(dir=context.scratch)
     os.environ.setdefault("TRITON_HOME", folder)  # for a Python solver that launches a Triton kernel
     return Path(folder)

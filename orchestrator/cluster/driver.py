@@ -11,20 +11,22 @@ from typing import assert_never
 import ray
 
 from warptune.orchestrator.cluster.actors import NodeContext
-from warptune.orchestrator.cluster.nodes import Node, NodeWatcher, describe_node
+from warptune.orchestrator.cluster.membership import Membership
+from warptune.orchestrator.cluster.nodes import Node, describe_node
 from warptune.orchestrator.cluster.pending_calls import PendingCalls
-from warptune.orchestrator.cluster.placement import CpuNeeds, cpu_ranks_for, place_ranks
+from warptune.orchestrator.cluster.placement import CpuNeeds, NodeLayout, place_ranks
 from warptune.orchestrator.cluster.rank_pool import RankPool
+from warptune.orchestrator.cluster.shares import Request, Share
 from warptune.orchestrator.cluster.spec_bundle import SpecBundle
 from warptune.orchestrator.cluster.supplies import Binaries, Datasets, ModelJobs
 from warptune.orchestrator.cluster.worker_pool import PREPARING, Worker, WorkerPool
-from warptune.orchestrator.model.options import DEFAULT_TIMEOUT_S, Options, parse_duration
+from warptune.orchestrator.model.options import DEFAULT_TIMEOUT_S, Options
 from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.scheduling import commands
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.core.devices import Device, Kind
-from warptune.tasks.core.errors import SetupError
+from warptune.tasks.core.errors import ClusterError
 from warptune.tasks.core.platform import HOST, platform_of
 from warptune.tasks.core.records import Final, Record, Trial
 from warptune.tasks.runner.messages import RunnerSettings
@@ -33,7 +35,7 @@ from warptune.tasks.spec.dataset import Dataset
 _TICK_S = 0.1
 _MODELLING_TICK_S = 0.003  # a thread cannot wake Ray's wait
 _RANKS_PER_MODEL_WORKER = 4
-_NODE_WAIT = "60s"  # on a cluster, for a first node, or for one to take the place of the last
+_TRAVELLING = ("WARPTUNE_SHARED_DIR",)  # or a change would need Ray restarted on every node
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,22 +71,23 @@ class Driver:
             self._calls, self._scheduler, settings, self.binaries, self._datasets, assignment.on_device
         )
         self._model_jobs = ModelJobs(self.pool, self._scheduler)
-        self._host_bytes = 0
-        self._node_wait_s = parse_duration(os.environ.get("WARPTUNE_NODE_WAIT") or _NODE_WAIT, "WARPTUNE_NODE_WAIT")
-        self._stuck_since: dict[str, float] = {}
-        self._watcher: NodeWatcher | None = None
-        compilers = list(assignment.toolchains)
+        self._store_bytes = 0
+        self._lacking_since: dict[str, float] = {}
+        self._given_up: ClusterError | None = None  # raised once the other devices' work is done
+        self._cluster: Membership | None = None
         if embedded:
-            self._node_count = 1
-            self._use(describe_node(embedded, compilers, assignment.kinds))
-        else:
-            self._node_count = sum(bool(node["Alive"] and node["Resources"].get("CPU")) for node in ray.nodes())
-            self._watcher = NodeWatcher(self._calls, compilers, assignment.kinds, self._use, self._note)
+            self._use_this_machine(embedded)
+            return
+        request = Request.of(options, assignment.kinds, assignment.needs)
+        pools, toolchains = (self._rank_pool, self.pool), assignment.toolchains
+        self._cluster = Membership(
+            self._calls, self._scheduler, pools, options, request, toolchains, assignment.kinds, self._use_share
+        )
 
     @property
     def is_finished(self) -> bool:
         """Whether all is done. On a cluster, a rank that is still starting may bring a new model of device."""
-        expects_devices = self._watcher is not None and (self._is_gathering or not self._scheduler.ranks)
+        expects_devices = self._cluster is not None and (self._is_gathering or not self._scheduler.ranks)
         return self._scheduler.is_finished and not expects_devices
 
     def turn(self) -> None:
@@ -100,11 +103,11 @@ class Driver:
         self._scheduler.ledger.compile_wait_s += starved * (time.monotonic() - started)
 
     def serve(self) -> None:
-        if self._watcher:
-            self._watcher.poll(time.monotonic())
+        if self._cluster:
+            self._cluster.poll()
         self._calls.expire()
         self.pool.tend()
-        self._scheduler.on_capacity(self.pool.count(PREPARING), self._host_bytes, self._is_gathering)
+        self._report_capacity()
         if error := self.binaries.cache.write_error:
             self._note(
                 f"cannot cache binaries in {self.binaries.cache.folder}: {error.strerror}. Set WARPTUNE_CACHE_DIR."
@@ -112,6 +115,10 @@ class Driver:
         self._calls.wait(_MODELLING_TICK_S if self._model_jobs.is_busy else _TICK_S)
         self._model_jobs.collect()
         self._require_progress()
+
+    def require_all_devices_done(self) -> None:
+        if self._given_up:
+            raise self._given_up
 
     def save_results(self) -> None:
         """Stores what has come in since the last turn, and starts nothing."""
@@ -122,14 +129,12 @@ class Driver:
     def close(self) -> None:
         self.binaries.close()
         self._model_jobs.close()
-        if self._watcher:  # an embedded Ray goes as a whole
-            self._rank_pool.close()
-            self.pool.close()
-            self._watcher.close()
+        if self._cluster:  # an embedded Ray goes as a whole
+            self._cluster.close()
 
     @property
     def _is_gathering(self) -> bool:
-        return self._rank_pool.is_starting or (self._watcher is not None and self._watcher.is_placing)
+        return self._rank_pool.is_starting or (self._cluster is not None and self._cluster.is_placing)
 
     def _execute(self, command: commands.SchedulerCommand) -> None:
         match command:
@@ -156,33 +161,31 @@ class Driver:
             case _:
                 assert_never(command)
 
-    def _use(self, node: Node) -> None:
-        assignment = self._assignment
-        for compiler, wanted in assignment.toolchains.items():
-            if self._watcher and node.toolchains[compiler] != wanted:
-                return self._watcher.leave_out(
-                    node.id, node.host, f"the driver compiles with {wanted}; there: {node.toolchains[compiler]}"
-                )
-        # Half of a footprint is on the host, but there are two datasets; a fifth of the store is left for slack.
-        self._host_bytes = int(0.8 * ray.cluster_resources().get("object_store_memory", 0))
-        limit = assignment.options.ranks
-        free = None if limit is None else max(0, limit - len(self._rank_pool))
-        gpus = node.gpus[:free]
-        cpu_ranks = 0
+    def _use_this_machine(self, folder: Path) -> None:
+        from warptune.orchestrator.cluster.session.embedded import confine_new_workers  # joining needs none of it
+
+        assignment, limit = self._assignment, self._assignment.options.ranks
+        node = describe_node(folder, list(assignment.toolchains), assignment.kinds)
+        self._store_bytes = int(ray.cluster_resources().get("object_store_memory", 0))
+        gpus, cpu_ranks = node.gpus[:limit], 0
         if HOST in assignment.kinds:
-            by_itself = cpu_ranks_for(assignment.needs, len(node.cores), len(self._rank_pool), self._node_count)
-            cpu_ranks = by_itself if free is None or gpus else -(-free // max(1, self._node_count))
-            self._node_count -= 1
-        if cpu_ranks > len(node.cores):
+            cpu_ranks = assignment.needs.widest if limit is None or gpus else limit
+        layout = place_ranks(node.cores, gpus, cpu_ranks, assignment.needs)
+        confine_new_workers(layout.compiler_cpus)
+        self._start(node, NodeContext(node.id, node.host, assignment.bundle, node.scratch), layout)
+
+    def _use_share(self, node: Node, share: Share) -> NodeContext:
+        gpus = node.gpus[: None if self._assignment.options.ranks is None else share.gpus + share.other_ranks]
+        travelling = tuple((name, os.environ[name]) for name in _TRAVELLING if name in os.environ)
+        context = NodeContext(node.id, node.host, self._assignment.bundle, node.scratch, True, travelling)
+        self._start(node, context, place_ranks(node.cores, gpus, share.cpu_ranks, self._assignment.needs))
+        return context
+
+    def _start(self, node: Node, context: NodeContext, layout: NodeLayout) -> None:
+        if (cpu_ranks := sum(place.kind == HOST for place in layout.placements)) > len(node.cores):
             self._note(
                 f"{cpu_ranks} ranks share the {len(node.cores)} cores of {node.host}, so their timings are noisy."
             )
-        layout = place_ranks(node.cores, gpus, cpu_ranks, assignment.needs)
-        context = NodeContext(node.id, node.host, assignment.bundle, node.scratch)
-        if not self._watcher:
-            from warptune.orchestrator.cluster.session.embedded import confine_new_workers  # joining needs none of it
-
-            confine_new_workers(layout.compiler_cpus)
         for place in layout.placements:
             self._rank_pool.add(context, place)
         capabilities = node.compiles_for | {PREPARING}
@@ -190,26 +193,72 @@ class Driver:
         for _ in range(layout.compilers):
             self.pool.add(Worker(context, capabilities, layout.compiler_cpus, shares_cores))
         self._model_jobs.allow_workers(len(self._rank_pool) // _RANKS_PER_MODEL_WORKER, context, layout.compiler_cpus)
-        self._scheduler.on_capacity(self.pool.count(PREPARING), self._host_bytes, True)
+        self._report_capacity()
+
+    def _report_capacity(self) -> None:
+        # Half of a footprint is on the host, but there are two datasets; a fifth of the store is left for slack.
+        host_bytes = int(0.8 * (self._cluster.store_bytes if self._cluster else self._store_bytes))
+        awaits_gang = self._lacks_gang and not self._has_waited("gang")
+        self._scheduler.on_capacity(self.pool.count(PREPARING), host_bytes, self._is_gathering or awaits_gang)
+
+    @property
+    def _lacks_gang(self) -> bool:
+        return HOST in self._assignment.kinds and self._scheduler.rank_count < self._assignment.needs.widest > 1
 
     def _require_progress(self) -> None:
-        """Ends the run with a message, and not with a hang, if there is work that nobody is left to do."""
-        if self._is_stuck("compilers", self.pool.lacks_capability()):
-            raise SetupError(f"no compile actor is left. {self.pool.last_loss or self._nothing_free()}")
-        if self._is_stuck("ranks", bool(self._assignment.kinds) and not self._rank_pool):
-            raise SetupError(f"no rank is left to measure on. {self._rank_pool.last_loss or self._nothing_free()}")
-        for device, window in self._scheduler.windows.items():
-            if self._is_stuck(device, bool(window) and not window.ranks and bool(self._rank_pool)):
-                reason = f"no rank with this device is left. {self._rank_pool.last_loss}"
-                self._scheduler.give_up(device, reason.strip())
+        """Says what the run waits for, and ends it with a message if nobody turns up to do its work."""
+        scheduler, ranks = self._scheduler, self._rank_pool
+        lacks = {
+            "ranks": bool(self._assignment.kinds) and scheduler.is_short_of_ranks and not self.is_finished,
+            "compilers": self.pool.lacks_capability(),
+            "gang": self._lacks_gang,
+            **{device: bool(window) and not window.ranks for device, window in scheduler.windows.items() if ranks},
+        }
+        now = time.monotonic()
+        self._lacking_since = {what: self._lacking_since.get(what, now) for what, lacking in lacks.items() if lacking}
+        self._announce(next((what for what in self._lacking_since if not self._has_waited(what)), None))
+        for what in list(filter(self._has_waited, self._lacking_since)):
+            if what == "ranks" and scheduler.rank_count:
+                fewest = scheduler.min_ranks
+                raise self._failure(
+                    f"--min-ranks is {fewest}, and the run has {scheduler.rank_count}.", ranks.last_loss
+                )
+            if what == "ranks":
+                raise self._failure(
+                    "no rank is left to measure on." if ranks.placed or not self._cluster else "", ranks.last_loss
+                )
+            if what == "compilers":
+                raise self._failure("no compile actor is left." if self.pool.last_loss else "", self.pool.last_loss)
+            if what != "gang":
+                scheduler.give_up(what, f"no rank with this device is left. {ranks.last_loss}".strip())
+                self._given_up = self._failure(f"no rank is left for {what}.", ranks.last_loss)
 
-    def _is_stuck(self, what: str, lacking: bool) -> bool:
-        if not lacking or self._is_gathering:
-            self._stuck_since.pop(what, None)
+    def _has_waited(self, what: str) -> bool:
+        if what not in self._lacking_since or self._is_gathering:
             return False
-        waited_s = time.monotonic() - self._stuck_since.setdefault(what, time.monotonic())
-        return self._watcher is None or waited_s > self._node_wait_s
+        now, deadline = time.monotonic(), self._scheduler.deadline
+        is_late = deadline is not None and now > deadline
+        return self._cluster is None or is_late or now - self._lacking_since[what] >= self._cluster.wait_s
 
-    def _nothing_free(self) -> str:
-        wanted = platform_of(next(iter(self._assignment.kinds), HOST)).name
-        return f"No usable node has had a free {wanted} for {self._node_wait_s:g} s. Add one, or end other jobs."
+    def _announce(self, lack: str | None) -> None:
+        ledger = self._scheduler.ledger
+        if self._cluster is None or lack is None or self._is_gathering:
+            ledger.waiting_for = ""
+            return
+        fewest = self._assignment.needs.widest if lack == "gang" else self._scheduler.min_ranks
+        wanted = f"{fewest} ranks" if fewest > 1 else f"a free {self._device_name}"
+        was_waiting, ledger.waiting_for = bool(ledger.waiting_for), f"{wanted}: {self._cluster.obstacles()}"
+        if not was_waiting:
+            self._note(f"waiting for {ledger.waiting_for}. --wait limits how long.")
+
+    def _failure(self, what: str, loss: str) -> ClusterError:
+        sentences = [what, loss and f"{loss.removesuffix('.')}."]
+        if cluster := self._cluster:
+            sentences = sentences if what else [f"no usable node has had a free {self._device_name}."]
+            sentences.append(f"After {cluster.wait_s:g} s, {cluster.obstacles()}.")
+            sentences.append("Add a node, or give a longer --wait." if cluster.may_recover else "Mend or add a node.")
+        return ClusterError(" ".join(filter(None, sentences)), retryable=bool(cluster and cluster.may_recover))
+
+    @property
+    def _device_name(self) -> str:
+        return platform_of(next(iter(self._assignment.kinds), HOST)).name

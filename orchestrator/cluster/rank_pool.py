@@ -13,7 +13,7 @@ from ray.exceptions import RayTaskError
 from warptune.orchestrator.cluster.actors import NodeContext, RankActor
 from warptune.orchestrator.cluster.pending_calls import PendingCalls, explain, start_actor
 from warptune.orchestrator.cluster.placement import Placement
-from warptune.orchestrator.cluster.supplies import Binaries, Datasets
+from warptune.orchestrator.cluster.supplies import Binaries, Datasets, on_hosts
 from warptune.orchestrator.cluster.worker_pool import START_LIMIT_S
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.core.devices import Device
@@ -26,6 +26,7 @@ _MOST_MODULES = 6000  # they are never unloaded, and a process may have 65,530 m
 _START_ATTEMPTS = 2
 _DEVICE_PAUSES_S = (0.5, 2.0, 6.0, 20.0)  # before each new attempt on a device that a dead rank may still hold
 _PING_LIMIT_S = 10.0
+NODE_LOST = "its node was lost"
 
 
 @dataclass(eq=False)
@@ -95,10 +96,23 @@ class RankPool:
             self._listen(member)
 
     def retire(self, number: int) -> None:
-        member = self._members.pop(number)
+        if (member := self._members.pop(number, None)) is None:
+            return
+        if (rank := self._scheduler.ranks.get(number)) and rank.detail:
+            self.last_loss = f"The last was {member}: {rank.detail}"
         self._calls.forget(member.waiting_for)
         for actor in (member.actor, *(member.spare or ())[:1]):
             ray.kill(actor)
+
+    def on(self, context: NodeContext) -> list[int]:
+        return [member.number for member in self._members.values() if member.context is context]
+
+    def drop(self, context: NodeContext, fault: str | None) -> None:
+        """Ends the ranks of this context: for a fault of their node, or with none because they are no longer needed."""
+        for number in self.on(context):
+            if self._members[number].joined:
+                self._scheduler.on_rank_lost(number, fault) if fault else self._scheduler.release(number)
+            self.retire(number)
 
     def close(self) -> None:
         for number in list(self._members):
@@ -137,7 +151,7 @@ class RankPool:
             return self._start(member)
         self.retire(member.number)
         is_explained = isinstance(error, RayTaskError | TimeoutError)
-        reason = explain(error) if is_explained else "its node was lost, or its process dies on starting"
+        reason = explain(error) if is_explained else f"{NODE_LOST}, or its process dies on starting"
         self.last_loss = f"{member} could not start: {reason}"
         if member.joined:
             self._scheduler.on_rank_lost(member.number, reason)
@@ -182,6 +196,9 @@ class RankPool:
             member.streams.popleft()
         if member.streams:
             self._listen(member)
+        if report.failure and member.context.is_joined and not report.failure.bad_machine:
+            reason = on_hosts(report.failure.reason, member.context.host)
+            report = replace(report, failure=replace(report.failure, reason=reason))
         self._scheduler.on_report(member.number, report)
         if report.last and len(member.loaded) > _MOST_MODULES:
             member.healthy_exit = True

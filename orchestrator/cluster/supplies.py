@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ import ray
 from threadpoolctl import threadpool_limits
 
 from warptune.orchestrator.cluster.actors import NodeContext
-from warptune.orchestrator.cluster.worker_pool import MODELLING, PREPARING, PoolJob, Worker, WorkerPool
+from warptune.orchestrator.cluster.worker_pool import MODELLING, PREPARING, Doubt, PoolJob, Worker, WorkerPool
 from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.planning.preflight import needs_host_reference
 from warptune.orchestrator.scheduling.pipeline import Ledger
@@ -24,6 +25,7 @@ from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.platform import platform_of
+from warptune.tasks.core.records import Status, cause_of
 from warptune.tasks.core.values import digest
 from warptune.tasks.runner.messages import GeometryFailure
 from warptune.tasks.spec.dataset import SEARCH_SEED, Dataset
@@ -34,11 +36,27 @@ OnBinary = Callable[[str, str, float, Kernels], None]
 _COMPILE_LIMIT_S, _PREPARE_LIMIT_S = 120.0, 1800.0  # or this many times --timeout's default, if it was raised
 
 _MODEL_LIMIT_S = 600
+_MANY_NODES = 8  # are asked before a failure is believed that a missing file or a lack of memory could explain
 
 
 def compile_capability(kind: str, target: str) -> str:
     """What a worker must offer to compile for a target: the platform's compiler, or that very device."""
     return kind if platform_of(kind).cross_compiles else target
+
+
+def on_hosts(failure: str, hosts: str) -> str:
+    """Adds to a failure's text where on a cluster it happened."""
+    return f"{failure}\nThis happened on {hosts}." if hosts else failure
+
+
+def _doubt_of_compiler(compiled: Compiled) -> Doubt | None:
+    if compiled.binary is not None:
+        return None
+    return Doubt(cause_of(Status.COMPILE_ERROR, compiled.log), 2 if compiled.repeatable else _MANY_NODES)
+
+
+def _doubt_of_dataset(answer: int | GeometryFailure) -> Doubt | None:
+    return Doubt(answer.reason.partition("\n")[0], _MANY_NODES) if isinstance(answer, GeometryFailure) else None
 
 
 class Binaries:
@@ -68,18 +86,22 @@ class Binaries:
         if hit and not (hit.binary is None and self._retry_refusals):
             self._ledger.cached += 1
             return self._deliver(job, key, hit, 0.0)
-        self._pool.submit(
-            PoolJob(
-                capability=compile_capability(job.kind, job.target),
-                call=partial(self._pool.compile_call, job),
-                on_value=lambda answer: self._built(job, key, *answer),
-                on_failure=lambda why: self._built(
-                    job, key, Compiled(None, f"the compiler failed: {why}", repeatable=False)
-                ),
-                limit_s=_COMPILE_LIMIT_S * self._patience,
-                may_queue=True,
-            )
+
+        def built(compiled: Compiled, seconds: float = 0.0) -> None:
+            if compiled.binary is None and not compiled.repeatable:
+                compiled = replace(compiled, log=on_hosts(compiled.log, pool_job.hosts))
+            self._built(job, key, compiled, seconds)
+
+        pool_job = PoolJob(
+            capability=compile_capability(job.kind, job.target),
+            call=partial(self._pool.compile_call, job),
+            on_value=lambda answer: built(*answer),
+            on_failure=lambda why: built(Compiled(None, f"the compiler failed: {why}", repeatable=False)),
+            doubt=lambda answer: _doubt_of_compiler(answer[0]),
+            limit_s=_COMPILE_LIMIT_S * self._patience,
+            may_queue=True,
         )
+        self._pool.submit(pool_job)
 
     def read(self, binary: str) -> bytes:
         return os.pread(self._spool.fileno(), *self._places[binary])
@@ -127,17 +149,22 @@ class Datasets:
 
         def answered(answer: int | GeometryFailure) -> None:
             if isinstance(answer, GeometryFailure):
-                self._scheduler.on_geometry_failed(problem, answer)
+                self._scheduler.on_geometry_failed(problem, replace(answer, reason=on_hosts(answer.reason, job.hosts)))
             else:
                 self._scheduler.on_prepared(problem, seed, answer)
 
         def failed(why: str) -> None:
             answered(GeometryFailure(f"its inputs and reference could not be made, perhaps for lack of memory: {why}"))
 
-        limit_s = _PREPARE_LIMIT_S * self._patience
-        self._pool.submit(
-            PoolJob(capability=PREPARING, call=call, on_value=answered, on_failure=failed, limit_s=limit_s)
+        job = PoolJob(
+            capability=PREPARING,
+            call=call,
+            on_value=answered,
+            on_failure=failed,
+            doubt=_doubt_of_dataset,
+            limit_s=_PREPARE_LIMIT_S * self._patience,
         )
+        self._pool.submit(job)
 
     def of(self, problem: int) -> dict[int, Any]:
         return self._references.get(problem, {})

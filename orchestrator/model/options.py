@@ -51,6 +51,9 @@ class BenchKeywords(TypedDict, total=False):
     ranks: int | None
     cores: int | None
     address: str | None
+    wait: str | float | None
+    exclude: str | Iterable[str]
+    min_ranks: int
     cold: bool
 
 
@@ -108,6 +111,11 @@ class Options:
     ranks: Annotated[int | None, Flag("--ranks", "N", "How many benchmark actors to use.")] = None
     cores: Annotated[int | None, Flag("--cores", "N", "Cores for each CPU rank.")] = None
     address: Annotated[str | None, Flag("--address", "HOST:PORT", "Join this Ray cluster.")] = None
+    wait_s: Annotated[
+        float | None, Flag("--wait", "DURATION", "How long to queue for a cluster's nodes; by default 60s.")
+    ] = None
+    exclude: Annotated[tuple[str, ...], Flag("--exclude", "HOST", "Leave this node alone. Repeatable.")] = ()
+    min_ranks: Annotated[int, Flag("--min-ranks", "N", "Measure only while there are this many ranks.")] = 1
     shard: Annotated[str | None, Flag("--shard", "I/N", "Do part I of N of the job; merge joins the parts.")] = None
     seed: Annotated[int, Flag("--seed", "N", "Seed of the search.")] = 0
     retune: Annotated[bool, Flag("--retune", "", "Measure afresh what the perf-db already holds.")] = False
@@ -152,18 +160,28 @@ class Options:
         ):
             if choice not in choices and not (flag == "strategy" and callable(choice)):
                 raise OptionError(f"--{flag}: unknown value {choice!r}. {suggest(str(choice), choices)}")
-        for flag, count in (("budget", self.budget), ("ranks", self.ranks), ("cores", self.cores)):
+        for flag, count in (
+            ("budget", self.budget),
+            ("ranks", self.ranks),
+            ("cores", self.cores),
+            ("min-ranks", self.min_ranks),
+        ):
             if count is not None and (not isinstance(count, int) or count < 1):
                 raise OptionError(f"--{flag} must be a whole number, 1 or more, not {count!r}.")
         for flag, seconds in (
             ("time", self.time_s),
             ("timeout", self.timeout_s),
             ("cooldown", self.cooldown_s or None),
+            ("wait", self.wait_s or None),
         ):
             if seconds is not None and not 0 < seconds <= _MAX_SECONDS:
                 raise OptionError(f"--{flag} must be more than 0 seconds and at most a year, not {seconds!r}.")
         if self.label is not None and not (isinstance(self.label, str) and 0 < len(self.label) <= _LONGEST_LABEL):
             raise OptionError(f"--label must be text of 1 to {_LONGEST_LABEL} characters, such as a commit's hash.")
+        if self.min_ranks > (self.ranks or math.inf):
+            raise OptionError(f"--min-ranks {self.min_ranks} is more than --ranks {self.ranks}. Change one of them.")
+        if not all(isinstance(host, str) for host in self.exclude):
+            raise OptionError(f"--exclude takes hosts' names, not {self.exclude!r}.")
         for arch in self.archs:
             typical_gpu(arch)  # raises unless a platform knows it
         if (

@@ -190,6 +190,8 @@ class TuneResult:
     plan: tuple[PlanLine, ...] = ()
     binaries: tuple[BinaryLine, ...] = ()
     notes: tuple[str, ...] = ()
+    error: str = ""  # why the machines failed the run, if they did
+    retryable: bool = False  # the same command, later, may do what this run did not
 
     @property
     def selected(self) -> list[Entry]:
@@ -213,6 +215,8 @@ class TuneResult:
             "plan": [asdict(line) for line in self.plan],
             "binaries": [asdict(line) for line in self.binaries],
             "notes": list(self.notes),
+            "error": self.error or None,
+            "retryable": self.retryable,
         }
 
 

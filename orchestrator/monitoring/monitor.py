@@ -64,6 +64,9 @@ class ProgressMonitor:
             geometries_total=len(scheduler.states),
             geometries_done=sum(plan.ended for plan in plans),
             failures=dict(ledger.by_status),
+            nodes=ledger.nodes,
+            nodes_in_use=ledger.nodes_in_use,
+            waiting_for=ledger.waiting_for,
             ranks=tuple(_rank_progress(rank, now) for rank in scheduler.ranks.values()),
             geometries=tuple(map(_geometry_progress, scheduler.recent())),
         )
@@ -77,7 +80,7 @@ class ProgressMonitor:
 
 def _rank_progress(rank: Rank, now: float) -> RankProgress:
     if rank.left_at is not None:
-        activity = f"left: {rank.detail}"
+        activity = f"left: {rank.detail}" if rank.detail else "released"
     elif not rank.up:
         activity = "restarting"
     elif rank.batches and (task := next(iter(rank.batches[0].tasks.values()), None)):
@@ -93,6 +96,8 @@ def _rank_progress(rank: Rank, now: float) -> RankProgress:
         activity=activity,
         trials=rank.trials,
         busy=rank.busy_s / wall_s if wall_s else 0.0,
+        silent_s=max(0.0, now - rank.heard_at) if rank.batches else 0.0,
+        left=bool(rank.detail),
     )
 
 

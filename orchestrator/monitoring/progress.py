@@ -12,9 +12,11 @@ class RankProgress:
     rank: int
     host: str
     device: str
-    activity: str  # "idle", "restarting", or the geometry, solver and config that it is on
+    activity: str  # "idle", "restarting", "released", "left: WHY", or the geometry, solver and config that it is on
     trials: int
     busy: float  # share of its time so far, from 0 to 1
+    silent_s: float = 0.0  # since its latest report, while it has work
+    left: bool = False  # for a fault, which `activity` gives
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,6 +54,9 @@ class Progress:
     geometries_total: int = 0
     geometries_done: int = 0
     failures: Mapping[str, int] = field(default_factory=dict)  # by status
+    nodes: int = 0  # of a joined cluster, that have what the run needs
+    nodes_in_use: int = 0
+    waiting_for: str = ""  # what the run lacks, while it queues
     ranks: tuple[RankProgress, ...] = ()
     geometries: tuple[GeometryProgress, ...] = ()  # the open ones, then the latest finished; not all of a large run
 

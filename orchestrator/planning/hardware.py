@@ -71,18 +71,38 @@ def local_devices(planner: Planner, options: Options, note: Callable[[str], None
     return [*dict.fromkeys(gpus[: options.ranks]), *([cpu_device()] if HOST in kinds else [])]
 
 
-def stand_ins(planner: Planner, options: Options) -> list[Device]:
-    """One device of each kind that a cluster's run uses, to try the spec on once Ray is up."""
+def stand_ins(
+    planner: Planner, options: Options, expects_gpus: Callable[[], bool], note: Callable[[str], None]
+) -> list[Device]:
+    """One device of each kind that a cluster's run uses, to try the spec on once Ray is up.
+
+    A run that could use a GPU waits for one, unless it can use the CPU too and the cluster is not going to have any.
+    """
     import ray
 
+    may_use_cpu = options.device in ("auto", "all") and planner.can_use(HOST) and not planner.needs_gpu
+    notes = []
+
     def require(platform: Platform) -> None:
-        if platform.is_ray_gpu and not ray.cluster_resources().get("GPU"):
-            raise SetupError("the Ray cluster has no GPU. Add a node with one, or use --device cpu.")
+        if platform.is_ray_gpu and may_use_cpu and not ray.cluster_resources().get("GPU"):
+            if not (_has_compiler(platform) and expects_gpus()):
+                notes.append(f"the Ray cluster has no GPU. To wait for one, give --device {platform.kind}.")
+                raise SetupError(notes[-1])
+            notes.append("the Ray cluster has no GPU yet. To tune its CPUs instead, give --device cpu.")
         if not platform.is_ray_gpu and options.device != platform.kind:
             platform.require()  # Ray cannot tell, so the nodes are taken to be like this machine
 
     kinds = choose_kinds(planner, options.device, require)
+    for text in notes[:1]:
+        note(f"tuning on the CPU, since {text}" if kinds == [HOST] else text)
     return [cpu_device() if kind == HOST else typical_device(kind) for kind in kinds]
+
+
+def _has_compiler(platform: Platform) -> bool:
+    try:
+        return bool(compiler_for(platform.kind).toolchain())
+    except SetupError:
+        return False
 
 
 def _absent_gpus(planner: Planner, options: Options) -> list[Device]:

@@ -71,10 +71,11 @@ class Recorder:
         for span in self._timeline.spans(time.monotonic()):
             self.add(span)
 
-    def fail(self) -> None:
+    def fail(self) -> TuneResult | None:
         """Saves what it can, and raises nothing that would hide why the run failed."""
         with contextlib.suppress(WarptuneError):
-            self.end(RunState.FAILED)
+            return self.end(RunState.FAILED)
+        return None
 
     def end(self, state: RunState) -> TuneResult:
         try:
@@ -134,6 +135,7 @@ class Recorder:
             totals=summary.global_line(ranks, ledger.measured, saved - self._started, totals.setup_s),
             profile=profile,
             notes=tuple(ledger.notes),
+            retryable=state in (RunState.INTERRUPTED, RunState.PARTIAL),
         )
 
     def _tuning_profile(self, tuning_s: float) -> dict[str, float]:

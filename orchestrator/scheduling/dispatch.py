@@ -49,6 +49,8 @@ class BatchDispatcher:
 
     def send(self, rank: Rank, batch: InFlightBatch, now: float) -> None:
         state, problem, is_canary = batch.state, batch.state.problem, batch.purpose == Purpose.CANARY
+        if not rank.batches:
+            rank.heard_at = now
         rank.batches.append(batch)
         state.residency.on_dispatched(now)
         if not is_canary:
@@ -141,7 +143,7 @@ def _choose(rank: Rank, states: Iterable[SearchState], awaits_quiet: bool, in_tu
     most = 0.0
     for state in states:
         holders = state.residency.holders
-        if state.phase == Phase.FINAL and rank.shares_cores and awaits_quiet:
+        if state in rank.refusals or (state.phase == Phase.FINAL and rank.shares_cores and awaits_quiet):
             continue
         if rank.number in holders or (in_turn and not holders):
             return state

@@ -22,6 +22,7 @@ class FaultAttribution:
     def __init__(self, pipeline: Pipeline, stages: Stages) -> None:
         self._pipeline, self._stages = pipeline, stages
         self._strikes: Counter[tuple[SearchState, Candidate | None]] = Counter()  # deaths; None for those in set-up
+        self._disproved: set[tuple[Rank, SearchState]] = set()  # refusals
 
     def clear_strikes(self, state: SearchState, candidate: Candidate | None) -> None:
         self._strikes.pop((state, candidate), None)
@@ -50,6 +51,41 @@ class FaultAttribution:
         """Has failed configs tried again."""
         for task, _, final in suspects:
             self._stages.requeue(task.state, [task], final)
+
+    def refuse(self, rank: Rank, state: SearchState, failure: GeometryFailure) -> None:
+        """Takes a rank's word that it cannot measure a geometry, which is left to the others."""
+        rank.refusals[state] = failure
+        if rank.number in state.residency.holders:
+            state.residency.holders.remove(rank.number)
+            rank.releases.append(state.problem.id)
+
+    def disprove_refusals(self, rank: Rank, state: SearchState) -> list[tuple[Rank, str]]:
+        """Notes that a rank has measured a geometry. Returns the ranks that keep refusing such, each with a reason."""
+        rank.false_refusals, sick = 0, []
+        for other in self._stages.window_of(state).ranks:
+            if other is not rank and (failure := other.refusals.get(state)) and (other, state) not in self._disproved:
+                self._disproved.add((other, state))
+                other.false_refusals += 1
+                if other.false_refusals >= MOST_STRIKES:
+                    cause = failure.reason.partition("\n")[0]
+                    sick.append((other, f"it was set aside, since geometries that others measure fail on it ({cause})"))
+        return sick
+
+    def confirm_refusals(self, window: Window) -> bool:
+        """Ends the geometries that every rank has refused. Returns whether there were any."""
+        first = window.ranks[0].refusals if window.ranks else {}
+        for state in [state for state in first if state.has_ended]:
+            del first[state]
+        refused = [state for state in first if all(state in rank.refusals for rank in window.ranks)]
+        for state in refused:
+            self.fail(state, first.pop(state))
+        return bool(refused)
+
+    def fail(self, state: SearchState, failure: GeometryFailure) -> None:
+        if not state.has_ended:
+            self._stages.close(state, failure)
+        if (canary := self._stages.window_of(state).canary).uses(state):
+            canary.drop()
 
     def confirm_without_canary(self, window: Window) -> bool:
         """Confirms the failures that no canary is going to test. Returns whether there were any."""
@@ -101,7 +137,7 @@ class FaultAttribution:
             return
         self._strikes[state, None] += 1
         if self._strikes[state, None] >= MOST_STRIKES:
-            self._stages.close(state, GeometryFailure(f"ranks keep dying while they set it up: {death.detail}"))
+            self.refuse(rank, state, GeometryFailure(f"ranks keep dying while they set it up: {death.detail}"))
 
 
 def _is_quiet(window: Window) -> bool:

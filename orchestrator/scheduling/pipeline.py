@@ -28,6 +28,8 @@ class Ledger:
         self.compiled = self.cached = 0  # binaries
         self.compile_wait_s = 0.0  # that the mean rank was idle while compilers were busy
         self.cache_s = 0.0  # spent reading the binary cache
+        self.nodes = self.nodes_in_use = 0  # of a joined cluster
+        self.waiting_for = ""  # what the run lacks, while it queues
         self.by_status: Counter[str] = Counter()
         self.notes: list[str] = []
         self._noted: set[tuple[str, str]] = set()

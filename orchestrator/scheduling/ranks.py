@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from warptune.orchestrator.scheduling.state import SearchState, Task
 from warptune.tasks.core.records import RankSummary
-from warptune.tasks.runner.messages import Outcome, RankInfo, Report
+from warptune.tasks.runner.messages import GeometryFailure, Outcome, RankInfo, Report
 from warptune.tasks.spec.operation import Work
 
 
@@ -60,8 +60,11 @@ class Rank:
     releases: list[int] = field(default_factory=list)  # problems whose arrays it may free
     strikes: int = 0  # deaths in a row that no config or geometry explains
     suspects: list[SuspectedFailure] = field(default_factory=list)
+    refusals: dict[SearchState, GeometryFailure] = field(default_factory=dict)  # until other ranks have tried those
+    false_refusals: int = 0  # in a row
+    heard_at: float = 0.0  # its latest report, or when it last had no work
     left_at: float | None = None
-    detail: str = ""  # why it left
+    detail: str = ""  # why it left; empty if it was released
 
     trials: int = 0
     finals: int = 0

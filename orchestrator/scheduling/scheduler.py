@@ -1,6 +1,6 @@
 """The scheduler: a state machine with no Ray, no clock and no I/O."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.model.results import OUT_OF_TIME
@@ -15,6 +15,7 @@ from warptune.orchestrator.scheduling.time_budget import TimeBudget
 from warptune.orchestrator.scheduling.window import Window
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.builder.compile import Kernels
+from warptune.tasks.core.records import Status
 from warptune.tasks.runner.messages import GeometryFailure, Outcome, PostMortem, RankInfo, Report
 
 _MOST_LOST_DATASETS = 8
@@ -26,9 +27,11 @@ _NEVER_OPENED = GeometryFailure(f"{OUT_OF_TIME} before its turn")
 class Scheduler:
     """A shell reports events through the `on_` methods, and carries out the commands that `step` returns."""
 
-    def __init__(self, timeout_s: float, deadline: float | None = None) -> None:
+    def __init__(self, timeout_s: float, deadline: float | None = None, min_ranks: int = 1) -> None:
         """Takes the limit on one run of a kernel, and the end of --time on the clock that `step` is given."""
         self.deadline, self.ledger = deadline, Ledger()
+        self.min_ranks = min_ranks  # with fewer, no work is handed out
+        self.released = 0  # ranks
         self.plans: list[SearchPlan] = []
         self.states: dict[Problem, SearchState] = {}
         self.ranks: dict[int, Rank] = {}
@@ -48,6 +51,35 @@ class Scheduler:
     @property
     def compilers(self) -> int:
         return self._pipeline.compilers
+
+    @property
+    def rank_count(self) -> int:
+        return sum(len(window.ranks) for window in self.windows.values())
+
+    @property
+    def is_short_of_ranks(self) -> bool:
+        return self.rank_count < max(1, self.min_ranks - self.released)
+
+    @property
+    def wants_ranks(self) -> bool:
+        """Whether one more rank could get work."""
+        return self.is_short_of_ranks or any(len(one.ranks) < one.ranks_needed for one in self.windows.values())
+
+    def can_spare(self, numbers: Sequence[int]) -> bool:
+        """Whether the run would end as soon without these ranks, or with none given, without more compilers."""
+        if not numbers or self.is_short_of_ranks or not self.ranks.keys() >= set(numbers):
+            return not self.wants_ranks and not numbers
+        for window in self.windows.values():
+            leaving = [rank for rank in window.ranks if rank.number in numbers]
+            is_idle = all(rank.up and not rank.batches for rank in leaving)
+            if leaving and not (is_idle and len(window.ranks) - len(leaving) >= window.ranks_needed):
+                return False
+        return True
+
+    def release(self, number: int) -> None:
+        """Lets a rank go that `can_spare` has approved."""
+        self.released += 1
+        self._remove(self.ranks[number])
 
     def recent(self) -> Iterator[SearchState]:
         """The open problems, then the last to finish, newest first."""
@@ -81,11 +113,11 @@ class Scheduler:
         self.admit(state)
 
     def step(self, now: float) -> list[SchedulerCommand]:
-        self._now = now
+        self._now, is_paused = now, self.min_ranks > 1 and self.is_short_of_ranks
         for window in self.windows.values():
             if isinstance(window.time, TimeBudget):
                 self._keep_time(window, window.time)
-            while self._turn(window):
+            while not is_paused and self._turn(window):
                 pass
         return self.drain()
 
@@ -116,11 +148,7 @@ class Scheduler:
                 self._stages.wake(state)
 
     def on_geometry_failed(self, problem: Problem, failure: GeometryFailure) -> None:
-        state = self.states[problem]
-        if not state.has_ended:
-            self._stages.close(state, failure)
-        if (canary := self._stages.window_of(state).canary).uses(state):
-            canary.drop()
+        self._faults.fail(self.states[problem], failure)
 
     def on_rank_ready(
         self, number: int, info: RankInfo, now: float, node: str = "", shares_cores: bool = False
@@ -130,9 +158,12 @@ class Scheduler:
 
     def on_report(self, number: int, report: Report) -> None:
         rank = self.ranks[number]
+        if rank.left_at is not None:  # another rank's report has had it set aside, and the shell has yet to end it
+            return
         batch = rank.batches.popleft() if report.last else rank.batches[0]
         problem = batch.state.problem
         rank.add(report, problem.work)
+        rank.heard_at = self._now
         batch.seconds += sum(report.sections.values())
         for peer in batch.gang[1:]:
             peer.add(Report(sections=report.sections), problem.work)
@@ -143,7 +174,7 @@ class Scheduler:
         if report.outcomes:
             self._take_outcomes(rank, batch, report)
         if report.failure:
-            self.on_geometry_failed(problem, report.failure)
+            self._take_failure(rank, batch, report.failure)
         if report.lost_dataset is not None:
             self._replace_dataset(batch.state, report.lost_dataset)
         if report.last:
@@ -159,6 +190,8 @@ class Scheduler:
     def on_rank_restarted(self, number: int, death: PostMortem | None) -> None:
         """Looks into a rank's `death`, which is None if the shell replaced a healthy process."""
         rank = self.ranks[number]
+        if rank.left_at is not None:
+            return
         batches, rank.up = list(rank.batches), True
         rank.batches.clear()
         rank.restarts += 1
@@ -176,10 +209,11 @@ class Scheduler:
     def on_rank_lost(self, number: int, reason: str) -> None:
         """Has a rank's work redone elsewhere, and blames nothing."""
         rank = self.ranks[number]
-        self.on_rank_down(number)
-        self._window_of(rank).ranks.remove(rank)
-        rank.left_at, rank.detail = self._now, reason
-        self.ledger.note(f"rank {number} on {rank.info.host} has left the run: {reason}.")
+        if rank.left_at is not None:
+            return
+        self._remove(rank)
+        rank.detail = reason
+        self.ledger.note(f"rank {number} on {rank.info.host} has left the run: {reason.removesuffix('.')}.")
         self._faults.dismiss(rank.take_suspects())
         while rank.batches:
             self._complete(rank.batches.pop())
@@ -191,6 +225,11 @@ class Scheduler:
             state.end(GeometryFailure(reason))
         for state in list(window.open):
             self._stages.close(state, GeometryFailure(reason))
+
+    def _remove(self, rank: Rank) -> None:
+        self.on_rank_down(rank.number)
+        self._window_of(rank).ranks.remove(rank)
+        rank.left_at = self._now
 
     def _window_of(self, rank: Rank) -> Window:
         return self.windows[rank.info.device.id]
@@ -204,6 +243,8 @@ class Scheduler:
             starved = len(self._pipeline.waiting) < self._pipeline.compile_room
         if window.may_open(starved, self.compilers, self._host_bytes):
             self._stages.open(window, self._now)
+            return True
+        if not self._dispatcher.expects_ranks and self._faults.confirm_refusals(window):
             return True
         is_full = not window.may_open(True, len(window), self._host_bytes)
         return self._stages.unpark(window, is_full) or self._faults.confirm_without_canary(window)
@@ -229,6 +270,8 @@ class Scheduler:
         rank.strikes = 0
         state.residency.on_outcomes()
         self._faults.clear_strikes(state, None)
+        for sick, reason in self._faults.disprove_refusals(rank, state):
+            self._set_aside(sick, reason)
         if batch.purpose == Purpose.PROBE:
             if any(other.purpose == Purpose.PROBE for other in rank.batches):
                 batch.tasks = {}  # only the last one's completion has the final held again
@@ -252,6 +295,16 @@ class Scheduler:
         rank.trials += len(passes)
         state.residency.on_timed(seconds / (len(passes) + len(failures)))
         self._stages.wake(state)
+
+    def _take_failure(self, rank: Rank, batch: InFlightBatch, failure: GeometryFailure) -> None:
+        if failure.bad_machine:
+            self._set_aside(rank, f"it was set aside, since {' '.join(failure.reason.splitlines()[:2])}")
+        elif batch.purpose == Purpose.CANARY:
+            self._judge_canary(rank, batch, Outcome(0, Status.LAUNCH_ERROR, detail=failure.reason), 0.0)
+        elif batch.gang:  # any of its ranks may be the cause, and the next gang may have the same
+            self._faults.fail(batch.state, failure)
+        else:
+            self._faults.refuse(rank, batch.state, failure)
 
     def _replace_dataset(self, state: SearchState, seed: int) -> None:
         residency = state.residency

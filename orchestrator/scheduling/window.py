@@ -1,11 +1,13 @@
 """Which of a device's problems are open: enough to keep its ranks busy, and no more than fit in memory."""
 
 import heapq
+import math
 
 from warptune.orchestrator.scheduling.canary import Canary
 from warptune.orchestrator.scheduling.ranks import InFlightBatch, Rank
 from warptune.orchestrator.scheduling.state import SearchState
 from warptune.orchestrator.scheduling.time_budget import NoTimeBudget, TimeBudget
+from warptune.tasks.spec.command import Command
 
 _OPEN_PER_RANK, _FEWEST_OPEN = 2, 32
 _FOOTPRINT_PER_BYTE_MOVED = 3  # an array, its pristine copy and the expected result
@@ -35,6 +37,20 @@ class Window:
     @property
     def next(self) -> SearchState | None:
         return self._waiting[0][2] if self._waiting else None
+
+    @property
+    def ranks_needed(self) -> float:
+        """The most ranks that the rest of the work can use. It keeps two, to tell a sick rank from a bad config."""
+        if not self:
+            return 0
+        in_doubt = any(rank.suspects or self.canary.is_failing(rank.number) for rank in self.ranks)
+        if self.next or in_doubt or any(rank.refusals.keys() & self.open.keys() for rank in self.ranks):
+            return math.inf
+        solvers = (build.solver for state in self.open for build in state.device_op.builds)
+        if any(isinstance(solver, Command) and solver.ranks is not None for solver in solvers):
+            return math.inf  # a trial may take them all
+        searching = (state for state in self.open if state.is_before_final)
+        return max(2, len(self.open) + sum(max(len(s.pending), s.planned - s.spent) for s in searching))
 
     def add(self, state: SearchState) -> None:
         heapq.heappush(self._waiting, (self.time.add(state), state.problem.id, state))

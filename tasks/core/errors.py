@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from warptune.tasks.core.values import Values
 
@@ -27,6 +27,15 @@ class OptionError(WarptuneError):
 
 class SetupError(WarptuneError):
     """The machine or cluster lacks something: a compiler, a driver, a package, a device."""
+
+
+class ClusterError(SetupError):
+    """The machines failed a run, or could not be had. `retryable`: whether the same command may succeed later."""
+
+    def __init__(self, message: str, retryable: bool = False) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+        self.result: Any = None  # the `TuneResult` of what was saved, if the run had begun
 
 
 class IsolationError(SetupError):

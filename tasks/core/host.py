@@ -16,7 +16,7 @@ _PREFIX, _LOCK = "warptune-", "owner.lock"
 _GRACE_S = 10  # a killed driver's workers take a moment to go
 
 
-def physical_cores() -> tuple[tuple[int, ...], ...]:
+def physical_cores(within_quota: bool = True) -> tuple[tuple[int, ...], ...]:
     """The CPUs that this process may use, grouped by the core whose hardware threads they are.
 
     In a container with a CPU quota, only as many as that pays for.
@@ -25,6 +25,8 @@ def physical_cores() -> tuple[tuple[int, ...], ...]:
     for cpu in sorted(os.sched_getaffinity(0)):
         cores.setdefault(_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu), []).append(cpu)
     groups = [tuple(cpus) for cpus in cores.values()]
+    if not within_quota:
+        return tuple(groups)
     return tuple(groups[: max(1, math.ceil(min(len(groups), _cpu_quota() / len(groups[0]))))])
 
 

@@ -106,6 +106,7 @@ class GeometryFailure:
 
     reason: str
     bad_spec: bool = False
+    bad_machine: bool = False  # the rank can measure no other geometry either
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -121,7 +121,7 @@ class ProgramSampler:
         else:
             raise SpecError(
                 f"a trial spans {', '.join(dict.fromkeys(self._hosts))}, and needs a folder that they share. "
-                f"Set {_SHARED} to its absolute path where Ray starts on each node."
+                f"Set {_SHARED} to its absolute path, which must exist on each."
             )
 
     def _placement_line(self, place: DeviceSlot) -> str:

@@ -99,7 +99,7 @@ class Runner:
         except DatasetLostError as error:
             lost_dataset = error.args[0]
         except (SpecError, SetupError) as error:
-            failure = GeometryFailure(str(error), bad_spec=True)
+            failure = GeometryFailure(str(error), bad_spec=True, bad_machine=isinstance(error, SetupError))
         except MemoryError as error:
             failure = GeometryFailure(f"it does not fit in the device's memory: {error}".removesuffix(": "))
         self._watchdog.working_on(None)

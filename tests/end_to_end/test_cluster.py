@@ -1,5 +1,6 @@
 """On a real Ray cluster: every planned trial is stored exactly once, and no config is blamed for a machine."""
 
+import json
 import signal
 import sys
 from collections import Counter
@@ -113,13 +114,17 @@ def test_a_slow_node_and_a_broken_one_are_set_aside(project, cluster):
 
 def test_a_cluster_that_cannot_be_used_gives_a_message_and_no_hang(project, cluster):
     arguments = ["tune", "gemm", "--shape", "m=8,n=8,k=8", "--address", cluster.address]
-    assert "has no GPU" in project.run(*arguments, "--device", "cuda", status=2)[1]
+    out, err = project.run(*arguments, "--wait", "1s", "--json", status=2)  # with no worker up, a GPU may yet come
+    assert "waiting for a free GPU" in err and "has no GPU" in json.loads(out)["error"] and json.loads(out)["retryable"]
 
-    project.environment = cluster.environment | {"WARPTUNE_NODE_WAIT": "2s"}
-    assert "free CPU" in project.run(*arguments, status=2)[1]
+    project.environment = cluster.environment | {"WARPTUNE_NODE_WAIT": "1s"}
+    assert "free CPU" in project.run(*arguments, "--device", "cpu", status=2)[1]
 
     project.environment = cluster.environment | {"RAY_AUTH_TOKEN": "0" * 64}
-    assert "cannot join the Ray cluster" in project.run(*arguments, status=2)[1]
+    out, err = project.run(*arguments, "--json", status=2)
+    assert "cannot join the Ray cluster" in err and "RAY_AUTH_TOKEN_PATH" in err and not json.loads(out)["retryable"]
+
+    assert "ray job submit" in project.run(*arguments[:-1], "ray://127.0.0.1:10001", status=2)[1]
 
 
 def test_joining_needs_none_of_rays_private_parts(project, cluster):

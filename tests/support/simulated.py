@@ -12,10 +12,12 @@ from warptune.storage.shapes import Shape
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.records import Final, Trial
 from warptune.tasks.core.values import from_key
-from warptune.tasks.runner.messages import Outcome, PostMortem, Report
+from warptune.tasks.runner.messages import GeometryFailure, Outcome, PostMortem, Report
 
 FAST, SLOW = Device("cuda", "Fast", "sm_90", 100), Device("cuda", "Slow", "sm_80", 50)
 OPERATION_NAME = "toy"
+NO_COMPILER = GeometryFailure("the C compiler cannot build a small library", bad_spec=True, bad_machine=True)
+NO_ROOM = GeometryFailure("it does not fit in the device's memory")  # which could be the geometry's fault
 
 
 def operation(configs):
@@ -63,6 +65,7 @@ class Cluster(Simulation):
             list(planner.admit(device_op, scheduler, db))
         self.stored = []
         self.lose_dataset = False
+        self.sick = {}  # by rank, the failure with which it answers every batch
         super().__init__(scheduler, world, self.stored.append, compilers, costs or Costs(call_s=0.001, latency_s=0.001))
 
     @property
@@ -77,6 +80,9 @@ class Cluster(Simulation):
     def reports(self, rank, batch):
         """A crashing config takes the process with it, and the results that it has not sent."""
         process = self.processes[rank]
+        if rank in self.sick:
+            yield 0.001, Report(last=True, failure=self.sick[rank])
+            return
         if self.lose_dataset:
             self.lose_dataset = False
             yield 0.1, Report(last=True, lost_dataset=0)
@@ -115,6 +121,23 @@ class Cluster(Simulation):
             after_s, if_still_there(restart if comes_back else lambda: self.scheduler.on_rank_lost(rank, "lost"))
         )
 
+    def take_away(self, ranks, for_s):
+        """As when a node is preempted. It comes back as a new one."""
+        for rank in ranks:
+            self.processes.pop(rank, None)
+            self.scheduler.on_rank_lost(rank, "taken away")
+            self.answer(for_s, lambda device=self.scheduler.ranks[rank].info.device: self.add_rank(device))
+
+    def give_back(self, rank):
+        """Releases a rank once the scheduler can spare it."""
+        if self.scheduler.ranks[rank].left_at is not None or rank not in self.processes:
+            return
+        if self.scheduler.can_spare([rank]):
+            del self.processes[rank]
+            self.scheduler.release(rank)
+        else:
+            self.answer(0.2, lambda: self.give_back(rank))
+
     def freeze(self, rank):
         """Nothing is heard of it for a minute."""
         if self.processes.pop(rank, None):
@@ -125,7 +148,7 @@ class Cluster(Simulation):
 
 
 def troubled(seed):
-    """A cluster with a random schedule of faults. Each device keeps its first rank, though that may crash."""
+    """A cluster with a random schedule of faults. Each device's first rank is healthy, though it may crash or go."""
     rng = random.Random(seed)
     world = Toy(
         rng.randint(1, 24), rng.choice([0.002, 0.05, 0.3]), rng.choice([0, 0.01, 0.3]), traps=rng.random() < 0.7
@@ -149,6 +172,15 @@ def troubled(seed):
             [lambda _: None, cluster.freeze, lambda rank: cluster.crash(rank, comes_back=False, after_s=13)]
         )
         cluster.at(rng.uniform(0, horizon), lambda rank=rank, fault=fault: fault(rank))
+    node, sickness = others[: rng.randint(0, len(others))], rng.choice([None, NO_COMPILER, NO_ROOM])
+    if sickness:
+        cluster.at(rng.choice([0, rng.uniform(0, horizon)]), lambda: cluster.sick.update(dict.fromkeys(node, sickness)))
+    if rng.random() < 0.5:  # with only refusing ranks left, nothing would show that they are wrong
+        pool = others if sickness is NO_ROOM else keepers + others
+        gone, for_s = rng.sample(pool, rng.randint(0, len(pool))), rng.uniform(0, 30)
+        cluster.answer(rng.uniform(0, horizon), lambda: cluster.take_away(gone, for_s))
+    for rank in others:
+        cluster.answer(rng.uniform(0, 2 * horizon), lambda rank=rank: cluster.give_back(rank))
     for _ in range(rng.randint(0, 2)):
         cluster.answer(rng.uniform(0, horizon), lambda device=rng.choice(devices): cluster.add_rank(device))  # noqa: B008
         cluster.at(rng.uniform(0, horizon), lambda: setattr(cluster, "lose_dataset", True))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from warptune.cli.handlers.database.diff import Side, check_limit, place_of, read_db, read_side, report, rivals
-from warptune.cli.handlers.measuring.tune import exit_status
+from warptune.cli.handlers.measuring.tune import exit_status, reporting_cluster_errors
 from warptune.cli.terminal.layout import INDENT, styled
 from warptune.cli.terminal.output import Exit, Output, warn
 from warptune.cli.terminal.text import MISSING, choice, count, microseconds, short_geometry
@@ -49,7 +49,7 @@ def run(
     if across_devices and against is None:
         raise OptionError("--across-devices needs the other machine's results. Add --against OTHER_DB.")
     baseline = _baseline(db, against)
-    with observe() as observer:
+    with reporting_cluster_errors(output, format == "json"), observe() as observer:
         result = bench(spec, operation=operation, observer=observer, raise_on_interrupt=False, **keywords)
     if result.state == RunState.INTERRUPTED:
         warn(f"Interrupted. What was re-timed is saved in {db}.")

@@ -9,9 +9,10 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from warptune.cli.terminal.output import Exit, Output, PipeClosed, warn
 from warptune.cli.terminal.text import as_argument, command, count
@@ -21,7 +22,7 @@ from warptune.orchestrator.model.options import TuneKeywords
 from warptune.orchestrator.model.results import TuneResult, Unsolved
 from warptune.orchestrator.monitoring.progress import Observer, Progress
 from warptune.storage.fileio import reason
-from warptune.tasks.core.errors import OptionError, SetupError, StorageError
+from warptune.tasks.core.errors import ClusterError, OptionError, SetupError, StorageError
 from warptune.tasks.core.records import RunState
 from warptune.tasks.core.text import is_address
 
@@ -54,15 +55,34 @@ class TuneRequest(NamedTuple):
 def run(request: TuneRequest, *, as_json: bool, profile: bool) -> Exit:
     output = Output()
     atexit.register(gc.freeze)  # or Python takes seconds to free a large run's problems as it exits
-    with observe() as observer:
+    with reporting_cluster_errors(output, as_json), observe() as observer:
         result = request.tune(observer)
     return report(result, output, as_json=as_json, profile=profile, dry_run=request.keywords["dry_run"])
+
+
+@contextmanager
+def reporting_cluster_errors(output: Output, as_json: bool) -> Iterator[None]:
+    """For a run that the machines fail: gives --json its document, and adds to the error how to resume."""
+    try:
+        yield
+    except ClusterError as error:
+        result = replace(error.result or TuneResult(), state=RunState.FAILED)
+        if as_json:
+            with suppress(PipeClosed):
+                output.document(_document(replace(result, error=str(error), retryable=error.retryable)))
+        if result.ranks:
+            raise ClusterError(f"{error}\n{_how_to_resume(result)}", error.retryable) from None
+        raise
+
+
+def _document(result: TuneResult) -> dict[str, Any]:
+    return result.to_json() | rates.to_json(rates.of_winners(result.winners), with_old=False)
 
 
 def report(result: TuneResult, output: Output, *, as_json: bool, profile: bool, dry_run: bool) -> Exit:
     with suppress(PipeClosed):  # the status must still tell how the run went
         if as_json:
-            output.document(result.to_json() | rates.to_json(rates.of_winners(result.winners), with_old=False))
+            output.document(_document(result))
         elif dry_run:
             output.lines(summary.plan(result, output.width))
         else:
@@ -106,7 +126,7 @@ def _next_steps(result: TuneResult) -> Iterator[str]:
 
 def _how_to_resume(result: TuneResult) -> str:
     # An interrupted --retune goes on where it stopped. After one that --time ended, it would start afresh.
-    words = [word for word in sys.argv[1:] if word != "--retune" or result.state == RunState.INTERRUPTED]
+    words = [word for word in sys.argv[1:] if word != "--retune" or result.state != RunState.PARTIAL]
     saved = [f"{count(result.measured, 'new trial')} in {result.db}"] if result.db else []
     if result.compiled or not saved:
         saved.append(f"{count(result.compiled, 'binary', 'binaries')} in the cache")
@@ -133,7 +153,10 @@ def run_detached(request: TuneRequest, *, as_json: bool, profile: bool) -> int:
     os.setsid()
     _print_to(early.fileno())
     sys.stdout = sys.stderr
-    result = request.tune(_Handover(Path(_log_folder(db)), early, tell))
+    with reporting_cluster_errors(Output(), as_json=False):
+        result = request.tune(
+            _Handover(Path(_log_folder(db)), early, tell, may_queue=request.keywords.get("wait") is not None)
+        )
     return report(result, Output(), as_json=False, profile=profile, dry_run=False)
 
 
@@ -143,16 +166,16 @@ def _log_folder(db: str) -> str:
 
 
 class _Handover(PlainLines):
-    """An observer that moves output to the log once a rank is up, and tells the foreground the log's path."""
+    """An observer that moves output to the log once a rank is up or --wait begins, and tells the foreground where."""
 
-    def __init__(self, logs: Path, early: BinaryIO, tell: int) -> None:
+    def __init__(self, logs: Path, early: BinaryIO, tell: int, may_queue: bool) -> None:
         super().__init__()
         self._log = logs.absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
-        self._early = early
+        self._early, self._may_queue = early, may_queue
         self._tell: int | None = tell
 
     def progress(self, progress: Progress) -> None:
-        if self._tell is not None and progress.phase == "tuning":
+        if self._tell is not None and (progress.phase == "tuning" or (self._may_queue and progress.waiting_for)):
             self._move_to_log()
             with suppress(BrokenPipeError):  # the terminal has closed already
                 os.write(self._tell, os.fsencode(self._log.name))

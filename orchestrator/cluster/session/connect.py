@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from warptune.orchestrator.cluster.session import fork_server
-from warptune.tasks.core.errors import IsolationError, SetupError, describe_exception
+from warptune.tasks.core.errors import ClusterError, IsolationError, OptionError, SetupError, describe_exception
 from warptune.tasks.core.host import scratch_folder
 from warptune.tasks.core.versions import RAY
 
@@ -31,6 +31,7 @@ _EMBEDDED = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray writes one to the home folder. It keeps the first it reads
 }
+_LEAVING_LIMIT_S = 5  # leaving a cluster hangs if its head has died
 _LONGEST_FOLDER = 43  # Ray adds 64 bytes, and a socket's path may have 107
 
 
@@ -52,7 +53,7 @@ class Session:
     def close(self) -> None:
         self._closing.set()
         if self._address is None or self.started.done():  # a join that hangs has nothing to clean up
-            self._thread.join()
+            self._thread.join(None if self._address is None else _LEAVING_LIMIT_S)
 
     def _live(self) -> None:
         try:
@@ -103,10 +104,31 @@ class Session:
         cause = describe_exception(error).splitlines()[0]
         if self._address is None:
             return SetupError(f"Ray did not start: {cause}")
-        return SetupError(
-            f"cannot join the Ray cluster at {self._address}: {cause}\nCheck the address, that this machine runs the "
-            "cluster's Ray and Python versions, and that RAY_AUTH_MODE and RAY_AUTH_TOKEN are the cluster's."
+        is_unreachable = isinstance(error, OSError) and bool(error.errno or isinstance(error, TimeoutError))
+        if is_unreachable:
+            fix = "Check the address, and that the head is running."
+        elif "auth" in cause.lower():
+            fix = "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN_PATH to a copy of the head's token file."
+        else:
+            fix = (
+                "Check that this machine is one of its nodes, with its Ray and Python versions, and that RAY_AUTH_MODE "
+                "and the token in RAY_AUTH_TOKEN_PATH are the cluster's."
+            )
+        return ClusterError(f"cannot join the Ray cluster at {self._address}: {cause}\n{fix}", is_unreachable)
+
+
+def cluster_address(given: str | None) -> str | None:
+    """The cluster to join: the one given, or a Ray Job's own."""
+    client = sys.modules.get("ray.util.client")
+    if "://" in (given or "") or (given is None and client and client.ray.is_connected()):
+        raise OptionError(
+            f"{f'--address {given}' if given else 'this program uses Ray Client'}: a run's driver must be on a node of "
+            "the cluster. Run it on one with the head's HOST:6379, or as a Ray Job:\n"
+            "  ray job submit --working-dir . -- warptune tune ..."
         )
+    if given is None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+        return os.environ.get("RAY_ADDRESS") or "auto"
+    return given
 
 
 def is_ray_running() -> bool:

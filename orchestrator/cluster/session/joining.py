@@ -2,16 +2,21 @@
 
 import contextlib
 import logging
+import os
 import socket
 import sys
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import psutil
 import ray
+
+from warptune.tasks.core.errors import ClusterError
 
 _CONNECT_LIMIT_S = 5
 _SELF_TEST_LIMIT_S = 60
+_RAYS_PATIENCE = "RAY_gcs_rpc_server_reconnect_timeout_s"  # after which it ends a process that has lost the head
 
 
 @contextlib.contextmanager
@@ -19,11 +24,23 @@ def joined(address: str) -> Iterator[None]:
     host, colon, port = address.rpartition(":")
     if colon and "://" not in address:  # Ray itself would retry for minutes
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_LIMIT_S).close()
+        if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
+            raise ClusterError(
+                f"this machine is no node of the Ray cluster at {address}, and a run's driver must be on one. Either "
+                f"make it a node that gets no work:\n  ray start --address {address} --num-cpus 0 --num-gpus 0\n"
+                "or run the command on a node, with ssh or as a Ray Job:\n"
+                "  ray job submit --working-dir . -- warptune tune ..."
+            )
     connect(address=address)
     try:
         yield
     finally:
         ray.shutdown()
+
+
+def head_patience_s() -> float:
+    """How long a run bears a silent head: half as long as Ray, which leaves the other half for saving."""
+    return float(os.environ.get(_RAYS_PATIENCE) or 60) / 2
 
 
 def connect(**options: Any) -> None:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.simulated import FAST, SLOW, Cluster, Toy, troubled
+from support.simulated import FAST, NO_COMPILER, NO_ROOM, SLOW, Cluster, Toy, troubled
 from warptune.orchestrator.cluster.supplies import ModelJobs
 from warptune.orchestrator.scheduling import stages
 from warptune.storage.shapes import Shape
@@ -34,7 +34,7 @@ def departures(cluster):
 @pytest.mark.slow
 @pytest.mark.parametrize("hundred", range(10))
 def test_1000_fault_schedules_lose_nothing_and_blame_no_innocent(hundred):
-    faults = 0
+    faults, causes = 0, Counter()
     for seed in range(100 * hundred, 100 * hundred + 100):
         cluster = troubled(seed)
         cluster.run()
@@ -43,7 +43,62 @@ def test_1000_fault_schedules_lose_nothing_and_blame_no_innocent(hundred):
         except AssertionError as error:
             raise AssertionError(f"with the seed {seed}") from error
         faults += len(departures(cluster)) + sum(rank.restarts for rank in cluster.scheduler.ranks.values())
+        causes.update(reason[:24] for reason in departures(cluster).values())
+        causes["released"] += cluster.scheduler.released
+        causes["refusals"] += sum(rank.false_refusals for rank in cluster.scheduler.ranks.values())
     assert faults > 200
+    assert min(causes[cause] for cause in ("taken away", "it was set aside, since ", "released", "refusals")) >= 5
+
+
+@pytest.mark.parametrize("sickness", [NO_COMPILER, NO_ROOM], ids=["set-up", "memory"])
+def test_sick_ranks_fail_no_geometry_and_are_set_aside_with_their_cause(sickness):
+    cluster = Cluster(Toy(4), range(1, 61))
+    cluster.sick = {cluster.add_rank(FAST): sickness for _ in range(2)}
+    cluster.add_rank(FAST)
+    cluster.run()
+
+    assert_exact(cluster)
+    assert [sickness.reason in reason for reason in departures(cluster).values()] == [True, True]
+
+
+def test_a_geometry_that_fits_no_rank_fails_and_costs_no_rank():
+    cluster = Cluster(Toy(4), range(1, 9))
+    usual, problems = cluster.reports, {problem.id: problem for problem in cluster.scheduler.states}
+    refusal = (0.01, Report(last=True, failure=NO_ROOM))
+    cluster.reports = lambda rank, batch: iter([refusal]) if problems[batch.problem].g.n > 2 else usual(rank, batch)
+    for _ in range(3):
+        cluster.add_rank(FAST)
+    cluster.run()
+
+    assert [state.failure for state in cluster.scheduler.states.values()] == [None] * 2 + [NO_ROOM] * 6
+    assert not departures(cluster)
+
+
+def test_nothing_is_measured_below_the_fewest_ranks():
+    cluster = Cluster(Toy(5), [1, 2])
+    cluster.scheduler.min_ranks = 2
+    cluster.add_rank(FAST)
+    early = []
+    cluster.answer(20, lambda: (early.extend(cluster.stored), cluster.add_rank(FAST)))
+    cluster.run()
+
+    assert_exact(cluster)
+    assert cluster.now > 20 and not early
+
+
+def test_giving_ranks_back_as_work_runs_out_costs_no_time():
+    def run(gives_back):
+        cluster = Cluster(Toy(6, trial_s=1.0, compile_s=0), range(1, 10))
+        for rank in [cluster.add_rank(FAST) for _ in range(8)] if gives_back else ():
+            cluster.give_back(rank)
+        while len(cluster.processes) < 8:
+            cluster.add_rank(FAST)
+        cluster.run()
+        assert_exact(cluster)
+        return cluster
+
+    polite, greedy = run(True), run(False)
+    assert polite.scheduler.released >= 4 and polite.now <= 1.02 * greedy.now
 
 
 def test_each_binary_is_compiled_once_and_compiling_overlaps_measuring():
