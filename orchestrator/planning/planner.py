@@ -134,7 +134,7 @@ class Planner:
             parameters={solver.name: list(solver.params) for solver in solvers},
             conditional=tuple(solver.name for solver in operation.solvers if solver.applies),
             has_recipes=any(isinstance(one, CompiledSolver) and one.has_recipes for one in operation.solvers),
-            listed=tuple(solver.name for solver in operation.solvers if solver.configs),
+            listed={solver.name: list(map(as_key, solver.configs)) for solver in operation.solvers if solver.configs},
             default_solver=first.name,
             default_config=dict(first.default),
         )

@@ -164,7 +164,7 @@ def _load_operation(document: dict[str, Any]) -> records.OperationRecord:
     known = {name: value for name, value in document.items() if name in records.OperationRecord.__dataclass_fields__}
     known["fields"] = {name: Field.from_json(field) for name, field in known["fields"].items()}
     known["default_config"] = as_config(known["default_config"])
-    known |= {name: tuple(known[name]) for name in ("solvers", "conditional", "listed") if name in known}
+    known |= {name: tuple(known[name]) for name in ("solvers", "conditional") if name in known}
     return records.OperationRecord(**known)
 
 

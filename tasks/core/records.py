@@ -181,7 +181,7 @@ class OperationRecord:
     parameters: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by solver, in the spec's order
     conditional: tuple[str, ...] = ()  # the solvers that have `applies`, which only the spec can evaluate
     has_recipes: bool = False  # whether any solver's trials have a `recipe`
-    listed: tuple[str, ...] = ()  # the solvers that have `configs`, which may lack some of their parameters
+    listed: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the keys of `configs`, by solver that has them
     imported: bool = False  # from another tool's file: it adds solvers, and removes none
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 
@@ -92,6 +93,9 @@ def test_a_recipe_that_depends_on_the_geometry_is_given_only_for_its_own(tuned):
     assert table.select("matmul", n=40).recipe["entries"] == ["matmul"]
     arguments = table.select("listed", n=8).recipe["arguments"]
     assert "-DSIZE=8" in arguments
+    tuned.run("publish", "perfdb", "-o", "tuned.py", "--format", "python")
+    assert runpy.run_path(tuned.folder / "tuned.py")["select"]("listed", n=8).recipe["arguments"] == arguments
+    assert "-DSIZE=8" in tuned.run("lookup", "tuned.json", "listed", "n=8")[0]
     subprocess.run([os.environ.get("CC", "cc"), *arguments, "-o", "twice.so"], cwd=tuned.folder, check=True)
 
 

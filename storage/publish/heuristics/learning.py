@@ -66,6 +66,7 @@ def learn(
     """Fits rules for each operation and device. Another tool's unchecked entries pass through, and teach nothing.
 
     No rule learns from an entry with an impossible rate, even one that is published, or predicts its config.
+    Nor does one predict a config that has been removed from a solver's `configs`.
     """
     suspects = [*held_back, *filter(is_impossible, entries)]
     learnt = Learnt([entry for entry in entries if not entry.checked], [], [], [])
@@ -78,6 +79,8 @@ def learn(
             own = kept
         learnt.entries.extend(own)
         barred = {(one.solver, as_key(one.config)) for one in suspects if (one.operation, one.device) == subject}
+        listed = {solver: set(configs) for solver, configs in times.record.listed.items()}
+        barred |= {(solver, config) for solver, config in times.names if config not in listed.get(solver, [config])}
         is_sound = np.array([not is_impossible(entry) for entry in times.entries], bool)
         times = times.only(is_sound[times.rows])._replace(barred=times.barred | barred)
         if samples := list(_samples(times)):

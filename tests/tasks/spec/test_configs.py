@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import warptune as wt
-from support.planned import Tuning, solver
+from support.planned import CARD, Tuning, solver
 from warptune.orchestrator.search.guided.features import ConfigEncoder
+from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.publish.gate import prepare
 from warptune.storage.shapes.configs import parse_config, value_named
 from warptune.tasks.core.errors import OptionError, SpecError
 from warptune.tasks.core.values import as_key, as_text, from_key
@@ -69,6 +71,17 @@ def test_a_config_that_is_added_is_tried_and_one_that_is_removed_cannot_win(tmp_
     assert [from_key(trial.config) for trial in added.trials] == [configs[2]]
     removed = Tuning([listing([configs[0], configs[2], {"id": 16}])], db=tmp_path, time_us=by_id)
     assert removed.best_us == [101]
+
+
+def test_a_config_that_is_removed_is_no_longer_predicted(tmp_path):
+    def predicted(configs, sizes):
+        Tuning([listing(configs)], sizes, db=tmp_path / "db", time_us=by_id)
+        prepare(PerfDb.open(tmp_path / "db"), tmp_path / "tuned.json", force=True).write()
+        return wt.load(tmp_path / "tuned.json", device=CARD.id).select("op", n=2)
+
+    assert predicted([{"id": 1}, {"id": 16}, {"id": 17}], (1, 3)).config == {"id": 17}
+    answer = predicted([{"id": 1}, {"id": 16}], (5,))
+    assert answer.match == "predicted" and {one.config["id"] for one in answer.ranking} == {1, 16}
 
 
 def test_the_default_is_the_first_config_that_fits():
