@@ -20,7 +20,7 @@ from warptune.tasks.runner.messages import GeometryFailure, Outcome, PostMortem,
 
 _MOST_LOST_DATASETS = 8
 _LEAST_COST_S = 1e-3
-_COST_UNDER_A_BUDGET = 0.1  # an exponent
+_COST_UNDER_A_BUDGET = 0.03  # an exponent
 _NEVER_OPENED = GeometryFailure(f"{OUT_OF_TIME} before its turn")
 
 

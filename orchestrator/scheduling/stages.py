@@ -20,11 +20,12 @@ from warptune.tasks.runner.messages import GeometryFailure, Outcome
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED
 
 _UNGUIDED_LOOKAHEAD = 1024  # candidates on their way, per problem and rank that it may have
-_GUIDED_LOOKAHEAD = 4  # each further one is proposed knowing less
+_LOOKAHEAD = 4  # for a strategy that heeds results: each further one is proposed knowing less
+_TURN_GROWTH = 12  # results, for a problem to propose one more in each turn
 _LATEST_KEPT = 64
 
 _MOST_TRANSFERS = 8
-_BUDGET_SHARE = 5  # they come out of a --budget, and take at most a fifth of it
+_OWN_TRIALS, _BUDGET_SHARE = 12, 4  # they come out of a --budget: a quarter of what exceeds the first dozen
 _CONSIDERED = 128  # geometries on either side in the list, so that the cost is linear
 
 
@@ -34,6 +35,7 @@ class Stages:
     def __init__(self, outbox: list[SchedulerCommand], pipeline: Pipeline, windows: dict[str, Window]) -> None:
         self._outbox, self._pipeline, self._windows = outbox, pipeline, windows
         self._woken: dict[SearchState, None] = {}
+        self._turns: dict[Window, dict[SearchState, int]] = {}  # how many candidates each may have on their way
         self.latest: deque[SearchState] = deque(maxlen=_LATEST_KEPT)  # finished in this run
 
     def window_of(self, state: SearchState) -> Window:
@@ -86,6 +88,36 @@ class Stages:
         self._woken[state] = None
 
     def advance(self) -> None:
+        while True:
+            for window in self._windows.values():
+                self._deal_turns(window)
+            if not self._woken:
+                return
+            self._advance_woken()
+
+    def _deal_turns(self, window: Window) -> None:
+        """Lets only the model-guided searches with the fewest results propose, and just enough to keep all busy.
+
+        So the geometries move on together, and each pick is made knowing nearly all that came before it.
+        """
+        searching = [state for state in window.open if state.phase == Phase.SEARCHING and state.plan.takes_turns]
+        before, workers = self._turns.get(window, {}), self._workers(window, searching)
+        due = heapq.nsmallest(workers + 1, searching, key=lambda s: (not s.residency.is_prepared, s.spent))
+        self._turns[window] = turns = {}
+        for state in due:
+            turns[state] = max(math.ceil(workers / len(due)), 1 + state.spent // _TURN_GROWTH * (len(searching) > 1))
+            if state.problem.budget is not None:  # idle compilers are no reason to spend it before there is a model
+                turns[state] = min(turns[state], max(_LOOKAHEAD, state.spent, 2 * len(window.ranks) // len(due)))
+            if turns[state] > before.get(state, 0):
+                self.wake(state)
+
+    def _workers(self, window: Window, states: Sequence[SearchState]) -> int:
+        """How many candidates keep the ranks and the compilers busy."""
+        ranks = max(1, len(window.ranks))
+        compiles = any(state.device_op.builds[n].is_compiled for state in states for n in state.problem.solvers)
+        return ranks + max(ranks, self._pipeline.compilers * compiles)
+
+    def _advance_woken(self) -> None:
         while self._woken:
             state = next(iter(self._woken))
             del self._woken[state]
@@ -141,11 +173,11 @@ class Stages:
             if state.compiling:
                 return
             state.settle_edit()
-        is_paused = state in self.window_of(state).time.paused
-        self._pipeline.top_up(state, 0 if is_paused else self._lookahead(state))
+        lookahead = self._lookahead(state)
+        self._pipeline.top_up(state, lookahead)
         while job := state.plan.next_model_job():
             self._outbox.append(FitModel(state.plan, job))
-        if state.pending or (state.phase == Phase.SEARCHING and (is_paused or state.plan.model_jobs)):
+        if state.pending or (state.phase == Phase.SEARCHING and (not lookahead or state.plan.model_jobs)):
             return
         if state.reserved:
             return state.park()
@@ -163,12 +195,15 @@ class Stages:
             self.wake(state)
 
     def _lookahead(self, state: SearchState) -> int:
+        """How many candidates a problem may have on their way. None while it is paused, or waits for its turn."""
         window = self.window_of(state)
+        if state in window.time.paused:
+            return 0
+        if state.plan.takes_turns:
+            return self._turns[window].get(state, 0)
         if state.plan.ignores_results:
             return _UNGUIDED_LOOKAHEAD * max(1, len(window.ranks) // len(window.open))
-        compiles = any(state.device_op.builds[solver].is_compiled for solver in state.problem.solvers)
-        workers = self._pipeline.compilers * compiles + 2 * len(window.ranks)
-        return max(_GUIDED_LOOKAHEAD, math.ceil(workers / window.most_open))
+        return max(_LOOKAHEAD, math.ceil((self._workers(window, [state]) + len(window.ranks)) / window.most_open))
 
 
 def nothing_works(state: SearchState) -> GeometryFailure:
@@ -193,7 +228,7 @@ def reserve_for(state: SearchState) -> int:
     if state.plan.ignores_results or len(state.plan.states) < 2:
         return 0
     budget = state.problem.budget
-    return _MOST_TRANSFERS if budget is None else min(_MOST_TRANSFERS, budget // _BUDGET_SHARE)
+    return _MOST_TRANSFERS if budget is None else min(_MOST_TRANSFERS, max(0, budget - _OWN_TRIALS) // _BUDGET_SHARE)
 
 
 def others_winners(state: SearchState) -> list[Candidate]:

@@ -161,6 +161,7 @@ class SearchPlan:
         self.forecaster = strategy if isinstance(strategy, Forecasting) else None
         self.ignores_results = isinstance(strategy, Exhaustive)  # so it can be asked far ahead
         self.stops_itself = bool(device_op.search_mark) and not self.ignores_results and options.budget is None
+        self.takes_turns = bool(self.modeller) and not self.search.timed  # --time has its own way to choose
         self.model_jobs = 0  # that are out
         # Sums over the states, which keep them up to date, so that a progress report visits none.
         self.spent = sum(state.spent for state in self.states)

@@ -11,17 +11,47 @@ class Effort:
     small_space: int  # valid configs, up to which all are measured, whatever they cost
     cheap_s: float  # if all that are left take no longer, they are measured too
     patience: int  # trials with no gain, for a geometry with many neighbours to learn from
-    lone_patience: int  # more, for one with none
+    lone_patience: int  # more, for one with none, times its steepness: how much its configs' speeds differ
+    least_steepness: float
+    idle_s: float  # that trials with no gain may take in any case
     percent_s: float  # what it is worth to make one geometry 1% faster
+    large_gain: float  # a share of a geometry's time that is worth one more trial, whatever that costs
 
     def typical_trials(self, geometries: int) -> int:
         """About how many trials a geometry takes, for the progress bar and --dry-run."""
-        return 3 * self.patience + 2 * self.lone_patience // geometries
+        return 4 * self.patience + self.lone_patience // geometries
 
 
 EFFORTS = {  # in rising order
-    "quick": Effort(small_space=16, cheap_s=0.3, patience=4, lone_patience=6, percent_s=0.02),
-    "normal": Effort(small_space=32, cheap_s=1.0, patience=8, lone_patience=12, percent_s=0.1),
-    "thorough": Effort(small_space=200, cheap_s=30.0, patience=16, lone_patience=48, percent_s=math.inf),
+    "quick": Effort(
+        small_space=16,
+        cheap_s=0.3,
+        patience=3,
+        lone_patience=12,
+        least_steepness=0.0,
+        idle_s=0.15,
+        percent_s=0.01,
+        large_gain=0.05,
+    ),
+    "normal": Effort(
+        small_space=32,
+        cheap_s=1.0,
+        patience=6,
+        lone_patience=32,
+        least_steepness=0.0,
+        idle_s=0.6,
+        percent_s=0.05,
+        large_gain=0.02,
+    ),
+    "thorough": Effort(
+        small_space=200,
+        cheap_s=30.0,
+        patience=20,
+        lone_patience=48,
+        least_steepness=1.0,
+        idle_s=5.0,
+        percent_s=math.inf,
+        large_gain=0.002,
+    ),
 }
 DEFAULT_EFFORT = "normal"

@@ -13,7 +13,13 @@ Ints = NDArray[np.int64]
 
 _MOST_LABELS = 16
 _MOST_FACTORS = 8
-_PRODUCT_RANGE = 1.5
+_PRODUCT_RANGE = 1.8
+
+# The prior, in standard deviations of the scores.
+_ODD_HANDICAP = 0.3  # for each value that is not a power of two
+_EARLY_ODD_HANDICAP = 0.35  # more, while there are few results
+_EXTREME_HANDICAP = 1.8  # for a config whose products are all the least or the most that they can be; likewise
+_FEW_RESULTS = 60
 
 
 class ConfigEncoder:
@@ -49,9 +55,15 @@ class ConfigEncoder:
             columns.append(product * _PRODUCT_RANGE / (logs.max() + other_logs.max()))
         return np.hstack([np.empty((len(positions), 0)), *columns])
 
-    def oddness(self, positions: Ints) -> Floats:
-        """How many of each config's values could have been a power of two, and are not."""
-        return sum((odd[positions[:, n]] for n, odd in self._odd), np.zeros(len(positions)))
+    def prior(self, positions: Ints, features: Floats, results: int) -> Floats:
+        """Each config's expected score, apart from what `results` show.
+
+        Hardware favours powers of two, and blocks and tiles that are neither very small nor very large.
+        """
+        odd = sum((odd[positions[:, n]] for n, odd in self._odd), np.zeros(len(positions)))
+        off_centre = 2 * features[:, self.width - len(self._products) :] / _PRODUCT_RANGE - 1
+        early = _EARLY_ODD_HANDICAP * odd + _EXTREME_HANDICAP * (off_centre**2).sum(axis=1) / (len(self._products) or 1)
+        return np.asarray(-_ODD_HANDICAP * odd - early / (1 + (results / _FEW_RESULTS) ** 2))
 
 
 def identities(positions: Ints) -> Ints:

@@ -23,11 +23,11 @@ Singles = NDArray[np.float32]
 
 _VARIANCES = (1.0, 0.1, 0.02)
 _CONFIG_WEIGHT = 4.0
-_GEOMETRY_WEIGHT = 1.0
+_GEOMETRY_WEIGHT = 0.7
 _PRIOR_SPREAD = 0.9
 _PERTURBATION = 0.5
 _LEVEL_VARIANCE = 1.0
-_NUGGET = 0.05  # its variance, over that of the smooth part
+_NUGGET = 0.025  # its variance, over that of the smooth part
 _LEAST_NOISE = 1e-3
 
 
@@ -85,8 +85,8 @@ class GaussianProcess:
         self._config_kernel += _NUGGET * (data.identities[:, None] == data.identities)
         self._geometry_kernel, self._geometry_derivative = _matern(_distances(self._geometries, self._geometries))
         between = self._shared * self._geometry_kernel + self._private * np.eye(len(data.geometries))
-        self._between = between[data.owners][:, data.owners]
-        self._to_first = between[0, data.owners].astype(np.float32)
+        self._to_geometries = between[data.owners]
+        self._between = self._to_geometries[:, data.owners]
         covariance = self._config_kernel * self._between + _LEVEL_VARIANCE * (data.owners[:, None] == data.owners)
         covariance[np.diag_indices_from(covariance)] += self.noise
         self._inverse_cholesky = _inverse_lower(np.linalg.cholesky(covariance))
@@ -115,19 +115,21 @@ class GaussianProcess:
         geometries = _weighted_squares(by_geometry * self._shared * self._geometry_derivative, self._geometries)
         return np.concatenate([variances, configs, geometries])
 
-    def cross_covariance(self, configs: Floats, identities: Ints) -> Singles:
-        """The (q, n) prior covariance of candidates with the results."""
+    def similarity(self, configs: Floats, identities: Ints) -> Singles:
+        """The (q, n) kernel of candidates with the results' configs, whatever their geometries."""
         kernel = _matern_single(configs * self._scales, self._configs)
         kernel[identities[:, None] == self._data.identities] += _NUGGET
-        kernel *= self._to_first
-        kernel += np.float32(_LEVEL_VARIANCE) * (self._data.owners == 0)
         return kernel
 
-    def mean(self, cross: Singles) -> Floats:
-        return np.asarray(cross @ self._alpha.astype(np.float32), dtype=np.float64)
+    def means(self, similarity: Singles) -> Floats:
+        """The (q, m) posterior means of candidates, on every geometry."""
+        levels = _LEVEL_VARIANCE * np.bincount(self._data.owners, self._alpha, len(self._geometries))
+        return np.asarray(similarity @ (self._to_geometries * self._alpha[:, None]).astype(np.float32) + levels)
 
-    def explained(self, cross: Singles) -> Singles:
-        """The (q, n) factor V for which V V^T is the covariance that the results account for."""
+    def explained(self, similarity: Singles) -> Singles:
+        """The (q, n) factor V for which V V^T is the covariance on geometry 0 that the results account for."""
+        cross = similarity * self._to_geometries[:, 0].astype(np.float32)
+        cross += np.float32(_LEVEL_VARIANCE) * (self._data.owners == 0)
         return cross @ self._inverse_cholesky.T.astype(np.float32)
 
     def covariance(self, configs: Floats, explained: Singles) -> Floats:

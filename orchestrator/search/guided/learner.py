@@ -14,6 +14,7 @@ import numpy as np
 from warptune.orchestrator.search.guided.features import ConfigEncoder, Floats, Ints
 from warptune.orchestrator.search.guided.gaussian_process import geometry_weights, prior_log_params
 from warptune.orchestrator.search.guided.ranking import Ranking, RankingJob, WarmStartJob
+from warptune.orchestrator.search.protocol import ANY_CONFIG
 from warptune.orchestrator.search.sampling import Sampler, strides
 from warptune.tasks.spec.space import Space
 
@@ -28,9 +29,9 @@ _MOST_MOVES = 32  # for one parameter
 
 ModelJob = Callable[[], Ranking]
 
-_RANDOM_STARTS = 10
-_START_CHOICES = 6  # a start is the roundest of so many random configs
-_OFFERED = 1024  # of the pool, to one job
+_RANDOM_STARTS = 4
+_START_CHOICES = 6  # a start is the most promising of so many random configs
+_OFFERED = 768  # of the pool, to one job
 _LOCAL_CENTRES = 4  # leaders whose surroundings are offered too
 _PROBE_SHARE = 0.3  # of a geometry's jobs, once it has enough results for its leader to mean something
 _PROBE_AFTER = 10
@@ -161,6 +162,7 @@ class RankingRequest:
 
     problem: int
     allows: Callable[[int], bool]
+    cost_s: Callable[[int], float]
     closed: Collection[int]  # tried, or known to be invalid
     pending: Sequence[int]
     carried: Sequence[int]  # what is left of the previous ranking
@@ -176,6 +178,7 @@ class Learner:
         self._rng = random.Random(f"{seed}/{solver}")
         self._encoder = ConfigEncoder(list(space.params.values()))
         self.log_params = prior_log_params(self._encoder.width, geometries.shape[1])
+        self.searching: set[int] = set()  # the geometries that may still use a new binary
         self.told = 0  # results of this run's geometries
         self._fit_due = 0.0
 
@@ -187,9 +190,11 @@ class Learner:
         return self.data.neighbours(problem, geometry_weights(self.log_params, self._encoder.width), least)
 
     def starts(self, allows: Callable[[int], bool]) -> list[int]:
-        """A few random configs, the roundest first."""
+        """A few random configs, the most promising first."""
         drawn = self.pool.sample(_START_CHOICES, allows)
-        return [drawn[n] for n in np.argsort(self._encoder.oddness(self.pool.positions(drawn)), kind="stable")]
+        positions = self.pool.positions(drawn)
+        prior = self._encoder.prior(positions, self._encoder.features(positions), 0)
+        return [drawn[n] for n in np.argsort(-prior, kind="stable")]
 
     def job(self, request: RankingRequest) -> ModelJob:
         nothing = partial(Ranking, problem=request.problem, solver=self.solver, configs=[])
@@ -222,11 +227,14 @@ class Learner:
 
     def _ranking(self, request: RankingRequest) -> RankingJob | None:
         neighbours = self.neighbours(request.problem)
-        candidates = self._probes(request, neighbours) or self._candidates(request, self.data.best_configs(neighbours))
         rows = self.data.relevant(request.problem, neighbours)
+        built = dict.fromkeys([*self.data.best_configs(neighbours), *(config for _, config, _ in rows)])
+        candidates = self._probes(request, neighbours) or self._candidates(request, list(built))
         if not candidates or not rows:
             return None
         owners, measured, speeds = zip(*rows, strict=True)
+        new_s = request.cost_s(ANY_CONFIG)
+        costs = np.array([request.cost_s(config) if config in built else new_s for config in candidates])
         return RankingJob(
             problem=request.problem,
             solver=self.solver,
@@ -239,6 +247,8 @@ class Learner:
             pending=self.pool.positions(request.pending[-_MOST_PENDING:]),
             candidates=candidates,
             positions=self.pool.positions(candidates),
+            costs=costs / costs.min(),
+            sharers=np.array([n for n, other in enumerate(neighbours, 1) if other in self.searching], dtype=np.int64),
             log_params=self.log_params,
             fit_steps=self._fit_steps(),
             count=request.count,
@@ -257,11 +267,11 @@ class Learner:
         probes = [config for config in steps if not any(config in each for each in known) and request.allows(config)]
         return probes if len(probes) >= _FEWEST_PROBES else []
 
-    def _candidates(self, request: RankingRequest, best_configs: Sequence[int]) -> list[int]:
-        """Random configs, the neighbours' best, and the surroundings of the most promising."""
-        centres = [*self.data.results[request.problem].leaders(_LOCAL_CENTRES), *best_configs[:2], *request.carried[:1]]
+    def _candidates(self, request: RankingRequest, built: Sequence[int]) -> list[int]:
+        """Random configs, those that neighbours have `built`, given best first, and the surroundings of the most promising."""
+        centres = [*self.data.results[request.problem].leaders(_LOCAL_CENTRES), *built[:2], *request.carried[:1]]
         nearby = dict.fromkeys(config for centre in centres for config in self.pool.around(centre))
-        offered = [*request.carried, *best_configs, *filter(request.allows, nearby)]
+        offered = [*request.carried, *filter(request.allows, [*built, *nearby])]
         offered += self.pool.sample(_OFFERED, request.allows)
         return [config for config in dict.fromkeys(offered) if config not in request.closed]
 

@@ -10,7 +10,8 @@ from warptune.orchestrator.search.guided.features import ConfigEncoder, Floats, 
 
 _SCREENED = 256  # by their mean, which is cheap, before their variance is worked out
 _SHORTLIST = 96
-_ODD_HANDICAP = 0.3  # standard deviations, for each value that is not a power of two. Results soon outweigh it
+COST_EXPONENT = 0.6  # under 1, since a new binary also teaches more than the gain that is expected of it
+_SHARED_CREDIT = 0.25  # of what a new binary is expected to gain on other geometries, which must still measure it
 
 _SOFTENING = 0.3  # added to speeds before their logarithm, so that the very slow and the failed do not dominate
 _NOISE = 0.03**2
@@ -38,11 +39,12 @@ def expected_improvement(lead: Floats, variance: Floats) -> Floats:
 
 
 def kriging_believer(
-    lead: Floats, covariance: Floats, noise: float, pending: int, count: int
+    lead: Floats, covariance: Floats, noise: float, pending: int, count: int, weights: Floats | float = 1.0
 ) -> list[tuple[int, float]]:
     """Picks a varied batch by the kriging believer: one by one, as if each earlier pick had come out as predicted.
 
     The first `pending` rows are picked already. Returns positions among the others, with their expected improvements.
+    These count by their `weights` in the choice.
     """
     total = min(len(lead), pending + count)
     variance, factors = covariance.diagonal().copy(), np.zeros((total, len(lead)))
@@ -51,7 +53,7 @@ def kriging_believer(
         pick = step
         if step >= pending:
             gain = expected_improvement(lead, variance)
-            pick = int(np.where(free, gain, -1).argmax())
+            pick = int(np.where(free, gain * weights, -1).argmax())
             chosen.append((pick - pending, float(gain[pick])))
         free[pick] = False
         lead = lead - max(lead[pick], 0)
@@ -76,22 +78,24 @@ class RankingJob:
     pending: Ints  # value positions of the configs that are on their way to a result
     candidates: Sequence[int]
     positions: Ints  # of the candidates
+    costs: Floats  # of the candidates, over that of one whose binary exists
+    sharers: Ints  # rows in `geometries` of the others that are being searched
     log_params: Floats
     fit_steps: int
     count: int
 
     def __call__(self) -> Ranking:
-        scores = _scores(self.speeds)
+        scores, features = _scores(self.speeds), self.encoder.features(self.measured)
         data = gaussian_process.Observations(
-            configs=self.encoder.features(self.measured),
+            configs=features,
             identities=identities(self.measured),
             geometries=self.geometries,
             owners=self.owners,
-            scores=scores + _ODD_HANDICAP * self.encoder.oddness(self.measured),
+            scores=scores - self.encoder.prior(self.measured, features, len(scores)),
         )
         log_params = gaussian_process.fit(data, self.log_params, self.fit_steps)
         process = gaussian_process.GaussianProcess(data, gaussian_process.perturb(log_params, self.seed))
-        chosen = self._choose(process, scores[self.owners == 0])
+        chosen = self._choose(process, scores)
         unit = float(self.speeds.std()) or 1.0
         return Ranking(
             problem=self.problem,
@@ -100,23 +104,28 @@ class RankingJob:
             log_params=log_params if self.fit_steps else None,
         )
 
-    def _choose(self, process: gaussian_process.GaussianProcess, own_scores: Floats) -> list[tuple[int, float]]:
-        pending = len(self.pending)
+    def _choose(self, process: gaussian_process.GaussianProcess, scores: Floats) -> list[tuple[int, float]]:
+        """Picks by gain for cost. A new binary is credited with what it may gain on the other geometries too."""
+        pending, own_scores = len(self.pending), scores[self.owners == 0]
         positions = np.vstack([self.pending, self.positions])
         features = self.encoder.features(positions)
-        cross = process.cross_covariance(features, identities(positions))
-        mean = process.mean(cross) - _ODD_HANDICAP * self.encoder.oddness(positions)
-        lead = mean - (own_scores if len(own_scores) else mean).max()
+        costs = np.concatenate([np.ones(pending), self.costs**COST_EXPONENT])
+        similarity = process.similarity(features, identities(positions))
+        means = process.means(similarity) + self.encoder.prior(positions, features, len(scores))[:, None]
+        lead = means[:, 0] - (own_scores if len(own_scores) else means[:, 0]).max()
 
-        rows = _leading(lead, pending, max(_SCREENED, self.count))
-        explained = process.explained(cross[rows])
-        gain = expected_improvement(lead[rows], process.variance - np.einsum("ij,ij->i", explained, explained))
-        kept = _leading(gain, pending, max(_SHORTLIST, self.count))
-        rows = rows[kept]
+        rows = _leading(lead - np.log(costs) / 2, pending, max(_SCREENED, self.count))
+        explained = process.explained(similarity[rows])
+        variance = process.variance - np.einsum("ij,ij->i", explained, explained)
+        gain = expected_improvement(lead[rows], variance) + 1e-12
+        elsewhere = expected_improvement(means[rows][:, self.sharers] - scores.max(), variance[:, None]).sum(axis=1)
+        credit = 1 + _SHARED_CREDIT * (1 - 1 / costs[rows]) * np.minimum(elsewhere / gain, len(self.sharers))
+        kept = _leading(gain * credit / costs[rows], pending, max(_SHORTLIST, self.count))
+        rows, credit = rows[kept], credit[kept]
 
         covariance = process.covariance(features[rows], explained[kept])
-        chosen = kriging_believer(lead[rows], covariance, process.noise, pending, self.count)
-        return [(self.candidates[rows[pending + n] - pending], value) for n, value in chosen]
+        chosen = kriging_believer(lead[rows], covariance, process.noise, pending, self.count, credit / costs[rows])
+        return [(self.candidates[rows[pending + n] - pending], value * credit[pending + n]) for n, value in chosen]
 
 
 def _leading(values: Floats, pinned: int, count: int) -> Ints:

@@ -9,12 +9,11 @@ from typing import cast
 from warptune.orchestrator.search.effort import DEFAULT_EFFORT, EFFORTS, Effort
 from warptune.orchestrator.search.guided.features import geometry_features
 from warptune.orchestrator.search.guided.learner import Learner, ModelJob, RankingRequest
-from warptune.orchestrator.search.guided.ranking import Ranking
+from warptune.orchestrator.search.guided.ranking import COST_EXPONENT, Ranking
 from warptune.orchestrator.search.protocol import ANY_CONFIG, Candidate, Search, SearchProblem
 from warptune.orchestrator.search.sampling import Sampler
 
-_RERANK_AFTER = 2  # results
-_RERANK_SHARE = 1 / 16  # of those known, if that is more
+_RERANK_SHARE = 1 / 16  # of the results known: so many new ones make a ranking stale
 _RANKED = 16
 _MOST_RANKED = 128
 
@@ -22,15 +21,18 @@ _NOISE = 0.01  # a smaller improvement is no reason to go on
 _WORTHWHILE_GAIN = 0.002
 _MOST_PATIENCE = 3  # times the effort's own, while the model expects a gain that pays
 _MOST_FAILURES = 200  # before a geometry on which nothing has worked is given up, whatever the effort
-_MODELLING_S = 0.003  # what it takes to choose a trial
+_MOST_IDLE = 32  # trials, however cheap
+_CATCHING_UP = 0.25  # of its gap to the leader: a solver that gains so much has made progress
+_MODELLING_S = 0.005  # what it takes to choose a trial
 _FAIR_TRIALS = 4  # that a solver gets before its times count against it
 
 
 class SolverSearch:
     """The search of one solver on one geometry: it follows the latest ranking, or chance until there is a model."""
 
-    def __init__(self, problem: SearchProblem, learner: Learner, seed: int) -> None:
-        self._problem, self._learner, self.solver = problem, learner, learner.solver
+    def __init__(self, problem: SearchProblem, learner: Learner, seed: int, is_hurried: bool) -> None:
+        """One that `is_hurried` ranks less often, and follows a stale ranking while the next is being made."""
+        self._problem, self._learner, self.solver, self._is_hurried = problem, learner, learner.solver, is_hurried
         self.results = learner.data.results[problem.number]
         pool = learner.pool
         self._sampler = Sampler(pool.space, self._allows, f"{seed}/{self.solver}/{problem.number}", pool.anchors)
@@ -38,10 +40,10 @@ class SolverSearch:
         self._pending: dict[int, None] = {}
         self._ranked: list[tuple[int, float]] = []
         self._ranked_at: int | None = None  # the number of results that the latest job had
+        self._accepted_at = 0  # the number of results when its ranking came
         self._job_out = False
         self._found_nothing = False  # the latest job had nothing to offer
         self._gain: float | None = None
-        self.gain_per_s = math.inf  # of the latest ranking's best value
         self.exhausted = False
 
     @property
@@ -54,6 +56,12 @@ class SolverSearch:
         if self.exhausted:
             return 0.0
         return 1 / (1 + self.trials) if self._gain is None else min(self._gain, 1.0)
+
+    @property
+    def steepness(self) -> float:
+        """From 0, where all configs so far are equally fast, to 1, where on average they have half the best speed."""
+        speeds = list(map(self.results.speed, self.results.times)) or [0.0]
+        return min(1.0, 2 * (1 - sum(speeds) / len(speeds)))
 
     def take(self) -> int | None:
         """The next config to try. None if the search is `exhausted`, or waits for a job."""
@@ -75,6 +83,7 @@ class SolverSearch:
         request = RankingRequest(
             problem=self._problem.number,
             allows=self._allows,
+            cost_s=self.cost_s,
             closed=self._closed,
             pending=list(self._pending),
             carried=[config for config, _ in self._ranked],
@@ -84,18 +93,23 @@ class SolverSearch:
 
     def accept(self, ranking: Ranking) -> None:
         self._ranked = [entry for entry in ranking.configs if self._is_open(entry[0])]
-        self._job_out, self._found_nothing = False, not self._ranked
+        self._job_out, self._found_nothing, self._accepted_at = False, not self._ranked, len(self.results.times)
         self._gain = max((gain for _, gain in self._ranked), default=0.0)
-        self.gain_per_s = max(self._values(), default=0.0)
 
     def _is_stale(self) -> bool:
         if self._ranked_at is None or (len(self._ranked) <= len(self._pending) // 2 and not self._found_nothing):
             return True
+        return self._has_news_since(self._ranked_at)
+
+    def _has_news_since(self, results: int) -> bool:
         known = len(self.results.times)
-        return known - self._ranked_at >= max(_RERANK_AFTER, int(known * _RERANK_SHARE))
+        return known - results >= max(1 + self._is_hurried, int(known * _RERANK_SHARE), len(self._pending) // 4)
 
     def _allows(self, config: int) -> bool:
         return self._problem.is_valid(Candidate(self.solver, config))
+
+    def cost_s(self, config: int) -> float:
+        return self._problem.cost_s(Candidate(self.solver, config)) + _MODELLING_S
 
     def _is_open(self, config: int) -> bool:
         if config not in self._closed and self._allows(config):
@@ -104,6 +118,8 @@ class SolverSearch:
         return False
 
     def _offers(self) -> Iterator[int]:
+        if self._ranked and not self._is_hurried and self._has_news_since(self._accepted_at):
+            return
         while self._ranked:
             values = self._values()
             yield self._ranked.pop(values.index(max(values)))[0]
@@ -118,7 +134,7 @@ class SolverSearch:
 
     def _values(self) -> list[float]:
         """Each ranked config's gain for a second's work."""
-        return [gain / self._problem.cost_s(Candidate(self.solver, config)) for config, gain in self._ranked]
+        return [gain / self.cost_s(config) ** COST_EXPONENT for config, gain in self._ranked]
 
 
 @dataclass(slots=True)
@@ -150,9 +166,13 @@ class Guided:
             # Results from the db come in no useful order, and whatever made this run search again deserves a chance.
             self._progress[problem.number].marked_at = self._progress[problem.number].results
             self._searches[problem.number] = {
-                n: SolverSearch(problem, self._learners[n], self._search.seed) for n in problem.solvers
+                n: SolverSearch(problem, self._learners[n], self._search.seed, self._search.timed)
+                for n in problem.solvers
             }
-        if self._has_converged(problem):
+        has_converged = self._has_converged(problem)
+        for learner in self._learners:
+            (learner.searching.discard if has_converged else learner.searching.add)(problem.number)
+        if has_converged:
             return None
         searches = [one for one in self._searches[problem.number].values() if not one.exhausted]
         self._asked.update(dict.fromkeys(searches))
@@ -171,6 +191,7 @@ class Guided:
         if not self._learners:
             return self._told_early.append((problem, candidate, time_us))
         learner, progress = self._learners[candidate.solver], self._progress[problem.number]
+        before_us = learner.data.results[problem.number].best_us
         learner.data.add(problem.number, candidate.config, time_us)
         learner.told += 1
         if solver_search := self._searches.get(problem.number, {}).get(candidate.solver):
@@ -179,6 +200,8 @@ class Guided:
         progress.best_us = min(progress.best_us, math.inf if time_us is None else time_us)
         if progress.best_us < progress.marked_us * (1 - _NOISE):
             progress.marked_us, progress.marked_at = progress.best_us, progress.results
+        elif time_us and before_us - time_us > max(_CATCHING_UP * (before_us - progress.best_us), _NOISE * before_us):
+            progress.marked_at = progress.results
 
     def next_job(self) -> ModelJob | None:
         while self._asked:
@@ -204,26 +227,23 @@ class Guided:
     def _has_converged(self, problem: SearchProblem) -> bool:
         search, effort, progress = self._search, self._effort, self._progress[problem.number]
         idle = progress.results - progress.marked_at
-        if search.budget is not None or search.timed or idle < effort.patience or self._is_rest_cheap(problem):
+        if search.budget is not None or search.timed or idle < effort.patience:
             return False
-        neighbours = max(len(self._learners[solver].neighbours(problem.number)) for solver in problem.solvers)
-        patience = effort.patience + effort.lone_patience / (1 + neighbours)
         if progress.best_us == math.inf:
             return idle >= _MOST_FAILURES
-        return idle >= patience * (_MOST_PATIENCE if self._pays(problem) else 1)
-
-    def _pays(self, problem: SearchProblem) -> bool:
-        """Whether the gain that the model expects of one more trial is worth its seconds."""
-        best_us = self._progress[problem.number].best_us
         searches = [one for one in self._searches[problem.number].values() if not one.exhausted]
-        percent_per_s = 100 * max((one.gain_per_s * _promise(one, best_us) for one in searches), default=0.0)
-        return self.expected_gain(problem) >= _WORTHWHILE_GAIN and percent_per_s >= 1 / self._effort.percent_s
-
-    def _is_rest_cheap(self, problem: SearchProblem) -> bool:
-        """Whether it would take little time to measure all that is left, if the other geometries are like this one."""
-        left = (self._most_valid - self._progress[problem.number].results) * len(self._search.problems)
-        cost_s = max(problem.cost_s(Candidate(solver, ANY_CONFIG)) for solver in problem.solvers)
-        return left * max(cost_s, _MODELLING_S) <= self._effort.cheap_s
+        cost_s = max((one.cost_s(ANY_CONFIG) for one in searches), default=math.inf)
+        left = (self._most_valid - progress.results) * len(search.problems)
+        if not searches or left * cost_s <= effort.cheap_s:
+            return not searches
+        neighbours = max(len(self._learners[one.solver].neighbours(problem.number)) for one in searches)
+        contenders = sum(_promise(one, progress.best_us) for one in searches)
+        steepness = max(effort.least_steepness, *(one.steepness for one in searches))
+        patience = (effort.patience + effort.lone_patience * steepness / (1 + neighbours)) * max(1, contenders) ** 0.5
+        gain = self.expected_gain(problem)
+        if gain >= effort.large_gain or (gain >= _WORTHWHILE_GAIN and 100 * gain * effort.percent_s >= cost_s):
+            patience *= _MOST_PATIENCE
+        return idle >= max(patience, min(effort.idle_s / cost_s, _MOST_IDLE))
 
 
 def _promise(solver_search: SolverSearch, best_us: float) -> float:

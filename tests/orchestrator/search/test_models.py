@@ -33,7 +33,7 @@ def test_the_gradient_is_that_of_the_likelihood():
 def test_a_config_that_nobody_tried_stays_in_doubt_beside_one_that_was():
     data = observations()
     process, twins = GaussianProcess(data, prior_log_params(3, 2)), data.configs[[np.argmin(data.owners)] * 2]
-    cross = process.cross_covariance(twins, np.array([data.identities[np.argmin(data.owners)], -1]))
+    cross = process.similarity(twins, np.array([data.identities[np.argmin(data.owners)], -1]))
     tried, untried = process.covariance(twins, process.explained(cross)).diagonal()
     assert 0 < 3 * tried < untried
 
