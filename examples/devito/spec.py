@@ -19,23 +19,30 @@ WEIGHTS = {4: [-5 / 2, 4 / 3, -1 / 12], 8: [-205 / 72, 8 / 5, -1 / 5, 8 / 315, -
 def arguments(g, rng):
     """Devito's layout: z is last, and `u` has a halo as wide as the order, which stays zero."""
     shape = (g.nx, g.ny, g.nz)
-    u = np.pad(rng.standard_normal((3, *shape), np.float32), [(0, 0), *3 * [(g.order, g.order)]])
-    return {"u": u, "m": 7 + 5 * rng.random(shape, np.float32)}  # the squared slowness: stable above 4.9
+    u = np.zeros((3, *(size + 2 * g.order for size in shape)), np.float32)
+    for level in u[:, *3 * [slice(g.order, -g.order)]]:
+        for plane in level:
+            plane[:] = 2 * rng.random(plane.shape, np.float32) - 1
+    m = rng.random(shape, np.float32)
+    m *= 5
+    m += 7  # the squared slowness: stable above 4.9
+    return {"u": u, "m": m}
 
 
 def reference(g, a):
-    u, inside = a["u"], [slice(g.order, g.order + size) for size in (g.nx, g.ny, g.nz)]
+    """Goes plane by plane, so that NumPy's temporaries stay in the cache."""
+    u, halo, (centre, *weights) = a["u"], g.order, WEIGHTS[g.order]
 
-    def level(time, axis=0, distance=0):
-        moved = slice(inside[axis].start + distance, inside[axis].stop + distance)
-        return u[time % 3, *inside[:axis], moved, *inside[axis + 1 :]]
+    def plane(time, x, y=0, z=0):
+        return u[time % 3, halo + x, halo + y : halo + y + g.ny, halo + z : halo + z + g.nz]
 
     for time in range(1, STEPS + 1):
-        laplacian = sum(
-            WEIGHTS[g.order][abs(distance)] * sum(level(time, axis, distance) for axis in range(3))
-            for distance in range(-g.order // 2, g.order // 2 + 1)
-        )
-        level(time + 1)[:] = 2 * level(time) - level(time - 1) + DT**2 / a["m"] * laplacian
+        for x in range(g.nx):
+            laplacian = 3 * centre * plane(time, x)
+            for distance, weight in enumerate(weights, 1):
+                for d in (distance, -distance):
+                    laplacian += weight * (plane(time, x + d) + plane(time, x, y=d) + plane(time, x, z=d))
+            plane(time + 1, x)[:] = 2 * plane(time, x) - plane(time - 1, x) + DT**2 / a["m"][x] * laplacian
     return {"u": u}
 
 
@@ -56,6 +63,8 @@ acoustic = wt.Operation(
     shapes=[{"nx": 256, "ny": 256, "nz": 256}],
     arguments=arguments,
     reference=reference,
+    rtol=1e-4,  # with both given, no seconds go into finding the scale of a large field
+    atol=1e-4,
     work=lambda g: wt.Work(points=STEPS * g.nx * g.ny * g.nz),
     solvers=[
         wt.Python(
