@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from warptune.orchestrator.scheduling.commands import Dispatch, SchedulerCommand
+from warptune.orchestrator.scheduling.finals import incumbent_jobs
 from warptune.orchestrator.scheduling.pipeline import Pipeline
 from warptune.orchestrator.scheduling.ranks import InFlightBatch, Purpose, Rank
 from warptune.orchestrator.scheduling.stages import Stages
@@ -63,6 +64,7 @@ class BatchDispatcher:
             jobs=tuple(map(_job, batch.tasks.values())),
             leader_us=None if is_canary else state.best_us,
             final=batch.final,
+            incumbents=incumbent_jobs(state, batch.tasks.values()) if batch.final else (),
             with_energy=state.device_op.record.objective == Objective.ENERGY and not is_canary,
             release=tuple(rank.releases),
             report_every_s=min(_LONGEST_SILENCE_S, batch_s / _REPORTS_PER_BATCH),

@@ -1,10 +1,10 @@
 """Who takes part in a geometry's final, whether one is needed, and the record that it leaves."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from warptune.orchestrator.scheduling.state import SearchState
+from warptune.orchestrator.scheduling.state import SearchState, Task
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.core.records import Contestant, Final, Status
 from warptune.tasks.runner.audit import UNSEEN_MARGIN
@@ -12,7 +12,8 @@ from warptune.tasks.runner.finals import pick_winner, relative_noise, speedup
 from warptune.tasks.runner.messages import CHARGED, Outcome
 from warptune.tasks.spec.solvers import Python, Solver
 
-_LEADERS_WHEN_PRESSED = 2
+_LEADERS_WHEN_PRESSED, _FEWEST_LEADERS = 2, 3
+_USUAL_ROUNDS = 5  # that a leader stays in a final of long kernels
 
 
 def finalists(state: SearchState, is_pressed: bool = False) -> list[Candidate]:
@@ -27,9 +28,16 @@ def finalists(state: SearchState, is_pressed: bool = False) -> list[Candidate]:
     if state.device_op.is_retiming and not state.has_overturned:
         return _distinct(state, required)
     close = [candidate for score, candidate in working if score <= margin * working[0][0]]
+    leader_s = _USUAL_ROUNDS * (state.results[close[0]].time_us or 1.0) / 1e6
+    most = min(most, max(_FEWEST_LEADERS, int(state.plan.effort.cheap_s / leader_s)))
     leaders = _distinct(state, close)[: _LEADERS_WHEN_PRESSED if is_pressed else most]
     best_of_kind = {is_baseline(state.device_op.builds[c.solver].solver): c for _, c in reversed(working)}
     return _distinct(state, [*required, *leaders, *best_of_kind.values()])
+
+
+def incumbent_jobs(state: SearchState, tasks: Iterable[Task]) -> tuple[int, ...]:
+    """The jobs of a final that stay in a tie, as `decide` will have it."""
+    return tuple(_incumbents(state, {state.results[task.candidate].executable: task.id for task in tasks}))
 
 
 def is_exposed(state: SearchState, candidate: Candidate, outcome: Outcome) -> bool:
@@ -94,13 +102,8 @@ def decide(state: SearchState, timed: Mapping[Candidate, Outcome | Contestant]) 
     """The record of a final, from its contestants' paired samples."""
     device_op, scores = state.device_op, [own.samples_uj or own.samples_us for own in timed.values()]
     places = {state.results[candidate].executable: place for place, candidate in enumerate(timed)}
-
-    def place_of(candidates: Sequence[Candidate]) -> list[int]:
-        executables = (state.results[candidate].executable for candidate in candidates if candidate in state.results)
-        return [places[executable] for executable in executables if executable in places]
-
-    default = place_of(state.problem.defaults[:1])
-    winner = pick_winner(scores, [*place_of(state.finals.incumbents), *default])
+    default = _numbers(state, state.problem.defaults[:1], places)
+    winner = pick_winner(scores, _incumbents(state, places))
     best = list(timed.values())[winner]
     contestants = []
     for place, (candidate, own) in enumerate(timed.items()):
@@ -156,6 +159,16 @@ def _mark(state: SearchState) -> str:
     compiled = {c.solver for c, result in state.results.items() if result.status != Status.COMPILE_ERROR}
     is_complete = state.problem.search_mark and not state.cut_short and compiled == tried
     return f"{state.problem.search_mark}:{state.spent}" if is_complete else ""
+
+
+def _incumbents(state: SearchState, numbers: Mapping[str, int]) -> list[int]:
+    return _numbers(state, [*state.finals.incumbents, *state.problem.defaults[:1]], numbers)
+
+
+def _numbers(state: SearchState, candidates: Sequence[Candidate], numbers: Mapping[str, int]) -> list[int]:
+    """What `numbers` has for the candidates' executables, in their order."""
+    executables = (state.results[candidate].executable for candidate in candidates if candidate in state.results)
+    return [numbers[executable] for executable in executables if executable in numbers]
 
 
 def _executables(state: SearchState, candidates: Sequence[Candidate]) -> set[str]:

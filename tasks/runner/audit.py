@@ -16,12 +16,12 @@ import numpy as np
 
 from warptune.tasks.core.values import Values
 from warptune.tasks.runner.arena import Arena, Spot
-from warptune.tasks.runner.backend import Comparison, DeviceArray, Step
+from warptune.tasks.runner.backend import Comparison, DeviceArray, LaunchError, Step
 from warptune.tasks.runner.messages import CHARGED
-from warptune.tasks.runner.timing import KernelSampler, reject
+from warptune.tasks.runner.timing import AGAIN, KernelSampler, reject
 from warptune.tasks.spec.dataset import Dataset, make_dataset
 from warptune.tasks.spec.operation import Operation, Out
-from warptune.tasks.spec.tolerance import describe_mismatch, is_float, same_bytes
+from warptune.tasks.spec.tolerance import Array, describe_mismatch, is_float, same_bytes
 
 _RETURNS_WATCHED = 4  # on a shared core, a thread may happen to finish before the call that started it returns
 _FEWEST_CALLS, _MOST_CALLS, _CALLS_IN_PLACE, _CALLS_FOR_ENERGY = 32, 128, 16, 4  # in a row
@@ -40,10 +40,10 @@ def require_finished_on_return(sampler: KernelSampler) -> None:
     spots = arena.spots()
     copies = _log_for(arena, spots)
     changed = arena.backend.comparer([Comparison(spot.live, copy) for spot, copy in zip(spots, copies, strict=True)])
-    for _ in range(_RETURNS_WATCHED if sampler.is_short else 1):
+    for _ in range(_RETURNS_WATCHED if sampler.is_tiny else 1 + sampler.is_short):
         arena.reset()
         sampler.interleave([None, *((copy, spot.live) for spot, copy in zip(spots, copies, strict=True))])
-        reject(arena.find_fault(), "when it was called again, ")
+        reject(arena.find_fault(), AGAIN)
         for index in changed():
             reject(f"it returned before its work was done: {spots[index]} changed afterwards")
 
@@ -74,6 +74,23 @@ def require_outputs_overwritten(sampler: KernelSampler) -> None:
         reject(arena.find_fault(), "when its outputs held old values and no poison, ")
 
 
+def is_as_fast_on(sampler: KernelSampler, unseen: Arena | None) -> bool:
+    """Whether its first call on `unseen` inputs is no slower than its samples. Only that it is proves anything."""
+    if unseen is None:
+        return False
+    original = sampler.arena
+    try:
+        if sampler.is_short:
+            sampler.use(original)
+            sampler.warm_up()  # its code, and its threads
+        sampler.use(unseen)
+        return not _is_longer(sampler, sampler.time_next_call(), min(sampler.samples))
+    except LaunchError:  # it may insist on inputs that, say, add up to 1
+        return False
+    finally:
+        sampler.use(original)
+
+
 def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | None]) -> None:
     """Gives a kernel its time on inputs that it has never seen, if that is longer. Rejects one that keeps results.
 
@@ -81,8 +98,7 @@ def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | 
     the caches nor a time that depends on the data count against it.
     """
     original, started = sampler.arena, time.monotonic()
-    is_c = not (sampler.may_compile or original.backend.device.platform.is_gpu)
-    is_longer = partial(_is_longer, jitter_us=_JITTER_IN_C_US if is_c else _JITTER_US)
+    is_longer = partial(_is_longer, sampler)
     firsts: list[float] = []
     replays: list[float] = []
     upcoming, fastest_us = None, math.inf
@@ -129,30 +145,59 @@ def unseen_dataset(operation: Operation, g: Values, like: Dataset) -> Dataset:
     """Inputs that no process has seen, for timing only: its expected results are not theirs."""
     rng = np.random.default_rng()
     dataset = make_dataset(operation, g, int(rng.integers(2**63)), with_reference=False)
-    names = [name for name, value in dataset.arguments.items() if isinstance(value, np.ndarray)]
     if layout_of(dataset.arguments) == layout_of(like.arguments) and all(
-        same_bytes(dataset.arguments[name], like.arguments[name]) for name in names
-    ):  # `arguments` ignores its generator. Scaling keeps order, symmetry, zeros and bounds
-        factor, original, dataset = float(rng.uniform(0.5, 1)), dataset.arguments, dataset.copy()
-        for name in names:
-            if is_float(original[name].dtype):
-                with np.errstate(all="ignore"):
-                    dataset.arguments[name][...] = original[name] * factor
-    written = {name: dataset.arguments[name] for name in like.expected}
-    expected = {
-        name: np.zeros(one.shape, one.dtype) if isinstance(one, Out) or not one.flags.forc else one
-        for name, one in written.items()
-    }
-    given = {name: getattr(dataset, name) for name in ("arguments", "buffers", "layouts")}
-    return replace(like, **given, expected=expected, tolerances={})
+        same_bytes(array, like.arguments[name]) for name, array in _inputs(dataset).items()
+    ):  # `arguments` ignores its generator
+        return scaled_dataset(like)
+    return _for_timing(like, dataset)
+
+
+def scaled_dataset(like: Dataset) -> Dataset:
+    """A substitute for `unseen_dataset`: its floats times a random factor, which keeps order, symmetry and zeros."""
+    factor, dataset = float(np.random.default_rng().uniform(0.5, 1)), like.copy()
+    for name, array in _inputs(like).items():
+        if is_float(array.dtype):
+            with np.errstate(all="ignore"):
+                np.multiply(array, factor, out=dataset.arguments[name], casting="unsafe")
+    return _for_timing(like, dataset)
+
+
+def is_scalable(dataset: Dataset) -> bool:
+    """Whether scaling changes all its inputs. A kernel might remember what it has learnt from one of integers."""
+    return {is_float(array.dtype) for array in _inputs(dataset).values()} == {True}
 
 
 def layout_of(arguments: Mapping[str, Any]) -> list[object]:
     return [(name, value.shape, value.dtype) for name, value in arguments.items() if value is not None]
 
 
-def _is_longer(first_us: float, other_us: float, jitter_us: float) -> bool:
-    return first_us > UNSEEN_MARGIN * other_us + jitter_us
+def _inputs(dataset: Dataset) -> dict[str, Array]:
+    return {name: value for name, value in dataset.arguments.items() if isinstance(value, np.ndarray)}
+
+
+def _for_timing(like: Dataset, new: Dataset) -> Dataset:
+    """`like` with the arguments of `new`, and expected results that are not theirs."""
+    # A CPU's arena takes arrays that cannot be written as they are, and copies others.
+    arguments = {**new.arguments, **{name: _read_only(array) for name, array in _inputs(new).items()}}
+    written = {name: arguments[name] for name in like.expected}
+    expected = {
+        name: _read_only(np.zeros(one.shape, one.dtype)) if isinstance(one, Out) or not one.flags.forc else one
+        for name, one in written.items()
+    }
+    return replace(
+        like, arguments=arguments, buffers=new.buffers, layouts=new.layouts, expected=expected, tolerances={}
+    )
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _is_longer(sampler: KernelSampler, first_us: float, other_us: float) -> bool:
+    is_c = not (sampler.may_compile or sampler.arena.backend.device.platform.is_gpu)
+    return first_us > UNSEEN_MARGIN * other_us + (_JITTER_IN_C_US if is_c else _JITTER_US)
 
 
 def _find_skipped(sampler: KernelSampler, count: int) -> str:

@@ -1,7 +1,7 @@
 """Holds one final on a rank: checks the contestants, times them in alternation, and audits them."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Protocol
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from warptune.tasks.runner import audit
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.finals import AnySampler, turns
-from warptune.tasks.runner.messages import Job, Outcome
+from warptune.tasks.runner.messages import Batch, Job, Outcome
 from warptune.tasks.runner.timing import KernelSampler
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED
 
@@ -33,10 +33,11 @@ class Steps(Protocol):
 class FinalRunner:
     """One final. A contestant that fails any step leaves it, and the others go on."""
 
-    def __init__(self, steps: Steps, jobs: Sequence[Job], inputs: Callable[[int], Arena]) -> None:
+    def __init__(self, steps: Steps, batch: Batch, inputs: Callable[[int], Arena]) -> None:
         """`inputs` gives the arena of a seed; `~n` stands for the operation's `check_arguments[n]`."""
         self._steps, self._inputs = steps, inputs
-        self._jobs = {job.id: job for job in jobs}
+        self._jobs = {job.id: job for job in batch.jobs}
+        self._incumbents = batch.incumbents
         self._samplers: dict[int, AnySampler] = {}
         self._accuracies: dict[int, dict[str, Any]] = {}
         self._failures: list[Outcome] = []
@@ -48,7 +49,7 @@ class FinalRunner:
         self._reference_fault = self._inputs(SEARCH_SEED).dataset.reference_fault
         for job in self._jobs:
             yield from self._attempt(job, SEARCH_SEED, self._enter)
-        for job in turns(self._samplers) if self._samplers else ():
+        for job in turns(self._samplers, self._incumbents) if self._samplers else ():
             yield from self._attempt(job, self._next_seed(job), self._sample)
         for job in self._kernels() if self._steps.has_room else ():  # whether one skips may depend on its inputs
             yield from self._attempt(job, SEARCH_SEED, self._audit_calls_in_a_row)

@@ -5,9 +5,9 @@ Samples are taken in alternation: sample i of every contestant is from round i.
 
 import math
 import statistics
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 
 from warptune.tasks.runner.emulated import EmulatedSampler
 from warptune.tasks.runner.program_runner import ProgramSampler
@@ -19,10 +19,10 @@ _STUDENT_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}
 _OPENING_ROUNDS = 4  # everyone gets these
 _FEWEST_ROUNDS = 9
 _MOST_ROUNDS = 61
-_OUTCLASSED = 1.5
+_OUTCLASSED, _BEATEN = 1.5, 1.02  # one that is surely this much slower leaves: while rounds are cheap, and later
 _TOO_LARGE_TO_TIE = 1.05  # such a gap is worth more rounds, however long they take
 _MOST_LATE_ROUNDS = 21
-_PATIENCE_S = 0.5
+_CHEAP_S, _PATIENCE_S = 0.05, 0.5
 _ROUNDS_WITH_A_PROGRAM = 5
 
 AnySampler = KernelSampler | ProgramSampler
@@ -32,9 +32,12 @@ def _scores(sampler: AnySampler) -> list[float]:
     return sampler.samples_uj if isinstance(sampler, KernelSampler) and sampler.samples_uj else sampler.samples
 
 
-def turns(samplers: Mapping[int, AnySampler]) -> Iterator[int]:
-    """Jobs to take one sample of, in alternation. The caller removes from `samplers` any that fails."""
-    started = time.perf_counter()
+def turns(samplers: Mapping[int, AnySampler], incumbents: Sequence[int] = ()) -> Iterator[int]:
+    """Jobs to take one sample of, in alternation. The caller removes from `samplers` any that fails.
+
+    `incumbents` are the jobs that would stay in a tie, in the order of `pick_winner`.
+    """
+    started = perf_counter()
     running = list(samplers)
     for finished in range(1, _MOST_ROUNDS + 1):
         shift = finished % len(running)  # so that nobody always goes first
@@ -44,19 +47,39 @@ def turns(samplers: Mapping[int, AnySampler]) -> Iterator[int]:
             return
         if finished < _OPENING_ROUNDS:
             continue
-        samples = [_scores(samplers[job]) for job in running]
-        best = samples[fastest(samples)]
-        gains = {job: speedup(best, _scores(samplers[job])) for job in running}
-        running = [job for job in running if gains[job].low < _OUTCLASSED]
+        seconds, scores = perf_counter() - started, {job: _scores(samplers[job]) for job in running}
+        is_costly, out_of_time = seconds > _CHEAP_S, seconds > _PATIENCE_S
+        best = scores[running[fastest(list(scores.values()))]]
+        gains = {job: speedup(best, scores[job]) for job in running}
+        close = [job for job in running if gains[job].low < (_BEATEN if is_costly else _OUTCLASSED)]
+        # An incumbent wins every tie, so it leaves only when all who may yet be the fastest have beaten it.
+        unbeaten = [job for job in incumbents if job in scores and any(_stays(scores[job], scores[n]) for n in close)]
+        running = [job for job in running if job in close or job in unbeaten]
         if finished >= _ROUNDS_WITH_A_PROGRAM and any(isinstance(samplers[job], ProgramSampler) for job in running):
             return
-        open_gaps = [gain.ratio for gain in gains.values() if gain.low <= SMALLEST_GAIN < gain.high]
-        out_of_time = time.perf_counter() - started > _PATIENCE_S
         if finished < _FEWEST_ROUNDS:
-            if out_of_time and len(running) == 1:
+            if out_of_time and incumbents and incumbents[0] in running:
+                holder = scores[incumbents[0]]
+                running = [job for job in running if job in incumbents or _may_still_beat(scores[job], holder)]
+            if is_costly and len(running) == 1:
                 return
-        elif not open_gaps or (out_of_time and (max(open_gaps) < _TOO_LARGE_TO_TIE or finished >= _MOST_LATE_ROUNDS)):
+            continue
+        open_gaps = [gain.ratio for gain in gains.values() if gain.low <= SMALLEST_GAIN < gain.high]
+        if not open_gaps or (out_of_time and (max(open_gaps) < _TOO_LARGE_TO_TIE or finished >= _MOST_LATE_ROUNDS)):
             return
+
+
+def _stays(incumbent: Sequence[float], challenger: Sequence[float]) -> bool:
+    return speedup(challenger, incumbent).low <= SMALLEST_GAIN
+
+
+def _may_still_beat(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
+    """Whether the sign test can still favour the challenger in the fewest rounds, or its lead is worth further ones."""
+    ratios = [theirs / ours for ours, theirs in zip(challenger, incumbent, strict=True)]
+    if sum(ratio <= SMALLEST_GAIN for ratio in ratios) <= _rounds_outside(_FEWEST_ROUNDS):
+        return True
+    # Interruptions can spoil the median of a few rounds, but they only ever add time.
+    return max(statistics.median(ratios), min(incumbent) / min(challenger)) >= _TOO_LARGE_TO_TIE
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,16 +104,22 @@ def speedup(faster: Sequence[float], slower: Sequence[float]) -> Speedup:
         logs = [math.log(ratio) for ratio in ratios]
         centre, reach = statistics.fmean(logs), _STUDENT_95[count] * statistics.stdev(logs) / math.sqrt(count)
         return Speedup(median, min(median, math.exp(centre - reach)), max(median, math.exp(centre + reach)))
+    outside = _rounds_outside(count)
+    return Speedup(median, ratios[outside], ratios[-1 - outside])
+
+
+def _rounds_outside(count: int) -> int:
+    """How many of `count` rounds may lie beyond each end of the sign test's interval."""
     outside, tail = 0, 1
     while (tail := tail + math.comb(count, outside + 1)) <= 0.025 * 2**count:
         outside += 1
-    return Speedup(median, ratios[outside], ratios[-1 - outside])
+    return outside
 
 
 def fastest(samples: Sequence[Sequence[float]]) -> int:
     """The contestant that stayed to the last round, and was fastest relative to each round's geometric mean.
 
-    One that left early still wins if it led that one until then: what outclassed it may since have proved wrong.
+    One that left early still wins if it led all of those until then: what had beaten it may since have proved wrong.
     """
     rounds = max(map(len, samples))
     stayers = [n for n, own in enumerate(samples) if len(own) == rounds]
@@ -99,7 +128,7 @@ def fastest(samples: Sequence[Sequence[float]]) -> int:
         stayers, key=lambda n: statistics.median(own / mean for own, mean in zip(samples[n], round_means, strict=True))
     )
     for n, own in enumerate(samples):
-        if len(own) < rounds and speedup(own, samples[best]).ratio > 1:
+        if len(own) < rounds and all(speedup(own, samples[rival]).ratio > 1 for rival in {best, *stayers}):
             best = n
     return best
 
@@ -108,7 +137,7 @@ def pick_winner(samples: Sequence[Sequence[float]], incumbents: Sequence[int]) -
     """The fastest contestant, unless one of `incumbents`, in order, is within the noise of it."""
     best = fastest(samples)
     for incumbent in incumbents:
-        if speedup(samples[best], samples[incumbent]).low <= SMALLEST_GAIN:
+        if _stays(samples[incumbent], samples[best]):
             return incumbent
     return best
 

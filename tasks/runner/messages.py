@@ -71,6 +71,7 @@ class Batch:
     jobs: tuple[Job, ...]
     leader_us: float | None = None
     final: bool = False
+    incumbents: tuple[int, ...] = ()  # of a final: the jobs that stay in a tie, the strongest claim first
     with_energy: bool = False
     report_every_s: float = 0.1  # a crash loses what has not been reported, and each report costs the driver a call
     release: tuple[int, ...] = ()  # problems whose arrays are no longer needed

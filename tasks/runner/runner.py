@@ -35,7 +35,7 @@ from warptune.tasks.runner.messages import (
     RunnerSettings,
 )
 from warptune.tasks.runner.program_runner import ProgramError, ProgramSampler
-from warptune.tasks.runner.timing import KernelSampler, ThrottleMonitor, WrongResultError, reject
+from warptune.tasks.runner.timing import AGAIN, KernelSampler, ThrottleMonitor, WrongResultError, reject
 from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset, as_given, with_pooled_scales
@@ -43,7 +43,7 @@ from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import CompiledSolver, Cuda, Python, Solver
 
 _WARNINGS_EVERY_S = 5.0
-_AGAIN, _ON_FRESH_INPUTS = "when it was called again, ", "on fresh inputs after its timing, "
+_ON_FRESH_INPUTS = "on fresh inputs after its timing, "
 # Unseen inputs are made on the rank: freely within the first bounds, sparingly within the second, and beyond, never.
 _CHEAP_S, _CHEAP_BYTES = 0.1, 64 << 20
 _AFFORDABLE_S, _AFFORDABLE_BYTES = 5.0, 1 << 30
@@ -73,6 +73,7 @@ class Runner:
         self._notes: dict[str, None] = {}  # likewise
         self._gang: tuple[DeviceSlot, ...] = ()
         self.has_room = True  # for all datasets of the batch's geometry at once
+        self._confirmed_us: dict[int, float] = {}  # by problem: the leader's time when a lead was last confirmed
         self._meter: EnergyMeter | None = None
         self._sections: defaultdict[str, float] = defaultdict(float)
         self._section_started = self._warned_at = 0.0
@@ -109,6 +110,8 @@ class Runner:
     def _steps(self, batch: Batch, fetch: Callable[[int], Dataset]) -> Iterator[Outcome | None]:
         """The batch's outcomes, with a None between them as a sign of life."""
         self._arenas.release(batch.release)
+        for problem in batch.release:
+            self._confirmed_us.pop(problem, None)
         self._meter = self._backend.energy_meter() if batch.with_energy else None
         operation, g = self._operations[batch.operation], Values(batch.geometry)
         workspaces = sum({job.workspace or 0 for job in batch.jobs})
@@ -128,7 +131,7 @@ class Runner:
         self._end_section("setup")
         yield None
         if batch.final:
-            final = FinalRunner(self, batch.jobs, inputs)
+            final = FinalRunner(self, batch, inputs)
             yield from final.run()
             self._notes |= dict.fromkeys(final.notes)
             self._arenas.release([batch.problem])
@@ -137,13 +140,13 @@ class Runner:
         leader_us = batch.leader_us
         max_error = math.inf if self._settings.max_error is None else self._settings.max_error
         for job in batch.jobs:
-            outcome = self._trial(job, inputs, leader_us)
+            outcome = self._trial(job, inputs, leader_us, batch.problem)
             if outcome.time_us is not None and (outcome.error or 0) <= max_error:
                 leader_us = min(outcome.time_us, leader_us or outcome.time_us)
             self.cool_down()
             yield outcome
 
-    def _trial(self, job: Job, inputs: Callable[[int], Arena], leader_us: float | None) -> Outcome:
+    def _trial(self, job: Job, inputs: Callable[[int], Arena], leader_us: float | None, problem: int) -> Outcome:
         arena = inputs(SEARCH_SEED)
         arena.free_workspaces(keep=job.workspace)
         try:
@@ -153,21 +156,28 @@ class Runner:
             sampler.race(None if job.baseline else leader_us)
             self.take_energy(sampler)
             self._end_section("timing")
-            reject(arena.find_damage(), _AGAIN + "it ")
-            if isinstance(sampler, KernelSampler) and (self._meter or sampler.time_us < (leader_us or math.inf)):
+            reject(arena.find_damage(), AGAIN + "it ")
+            if isinstance(sampler, KernelSampler) and (self._meter or self._leads_far(sampler, leader_us, problem)):
                 self._confirm_lead(sampler, inputs, math.inf if self._meter else leader_us or math.inf)
+                self._confirmed_us[problem] = min(sampler.time_us, leader_us or math.inf)
             return self.outcome(job, sampler)._replace(reference_fault=arena.dataset.reference_fault, **accuracy)
         except _FAILURES as error:
             return self._failed(job, inputs(SEARCH_SEED), error)
         finally:
             self._end_section("check")
 
+    def _leads_far(self, sampler: KernelSampler, leader_us: float | None, problem: int) -> bool:
+        """Whether a false time could cost honest configs their samples. A long kernel's rivals get few anyway."""
+        if not sampler.is_short or leader_us is None:
+            return sampler.is_short
+        confirmed_us = max(self._confirmed_us.setdefault(problem, leader_us), leader_us)  # so that small leads add up
+        return sampler.time_us < min(leader_us, confirmed_us / math.sqrt(self._backend.race_margin))
+
     def _confirm_lead(self, sampler: KernelSampler, inputs: Callable[[int], Arena], leader_us: float) -> None:
         """Times a config again as a final would, since as the leader a cheat would cut honest configs short."""
         if isinstance(sampler, EmulatedSampler):  # none is cut short
             return
-        for _ in range(sampler.discard_samples()):
-            sampler.take_checked(_AGAIN)
+        sampler.retake_checked()
         if sampler.time_us < leader_us:
             self.audit(sampler, matters=sampler.time_us * audit.UNSEEN_MARGIN < leader_us)
         if sampler.time_us < leader_us and self.has_room:
@@ -200,16 +210,21 @@ class Runner:
         audit.require_work_in_every_call(sampler)
         audit.require_outputs_overwritten(sampler)
         dataset = sampler.arena.dataset
-        most_s, most_bytes = (_AFFORDABLE_S, _AFFORDABLE_BYTES) if matters else (_CHEAP_S, _CHEAP_BYTES)
-        if self.has_room and dataset.making_s <= most_s and dataset.footprint <= most_bytes:
-            with suppress(MemoryError):  # the test's own copies, which are no config's fault
-                audit.charge_for_remembering(sampler, partial(self._unseen, sampler.arena, sampler.may_compile))
+        is_cheap = dataset.making_s <= _CHEAP_S and dataset.footprint <= _CHEAP_BYTES
+        is_affordable = dataset.making_s <= _AFFORDABLE_S and dataset.footprint <= _AFFORDABLE_BYTES
+        if not (self.has_room and (is_cheap or (matters and is_affordable))):
+            return
+        unseen = partial(self._unseen, sampler.arena, sampler.may_compile)
+        with suppress(MemoryError):  # the test's own copies, which are no config's fault
+            if is_cheap or not audit.is_scalable(dataset) or not audit.is_as_fast_on(sampler, unseen(scaled=True)):
+                audit.charge_for_remembering(sampler, unseen)
 
-    def _unseen(self, original: Arena, may_compile: bool) -> Arena | None:
+    def _unseen(self, original: Arena, may_compile: bool, scaled: bool = False) -> Arena | None:
         """New inputs in the arrays of `original`; None if there are none that would be a fair test."""
+        make = audit.scaled_dataset if scaled else partial(audit.unseen_dataset, original.operation, original.g)
         try:
             with self._watchdog.outside_job():
-                dataset = audit.unseen_dataset(original.operation, original.g, original.dataset)
+                dataset = make(original.dataset)
             if may_compile and audit.layout_of(dataset.arguments) != audit.layout_of(original.dataset.arguments):
                 return None
             return self._arenas.build(original.operation, original.g, dataset, original.memory)

@@ -15,8 +15,10 @@ from warptune.tasks.runner.messages import RESTART_COST_S, TOO_SLOW_FACTOR, Outc
 from warptune.tasks.runner.watchdog import Watchdog
 
 _MORE_SAMPLES = (2, 4)  # after the first, while the config stays close to the leader
-_SAMPLING_US = 500_000  # slow kernels get fewer samples: they are less noisy too
-_FEELS_THE_CACHE_US = 20_000
+_SAMPLING_US = 15_000  # no more are begun after this: slow kernels are less noisy, and the final decides anyway
+_CHEAP_US = 1_000  # once a config's samples have taken longer, it must be ever closer to the leader to get more
+_LONG_US = 20_000  # a call this long does not notice what was in the caches before it
+AGAIN = "when it was called again, "
 _RETAKES = 3
 _TOO_SHORT = 2  # a sample is taken again if it should have had over this many times the calls
 _TOO_LONG = 100
@@ -121,7 +123,12 @@ class KernelSampler:
     @property
     def is_short(self) -> bool:
         """Whether further calls cost little."""
-        return self._call_us < _FEELS_THE_CACHE_US
+        return self._call_us < _LONG_US
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether dozens of further calls cost little."""
+        return self._call_us < _CHEAP_US
 
     def use(self, arena: Arena) -> None:
         """Turns to another dataset of the geometry."""
@@ -153,6 +160,10 @@ class KernelSampler:
         """Microseconds of one call, after writes to every array that change only the in-place arguments."""
         self.arena.restore_in_place()
         self.arena.rewrite()
+        return self.time_next_call()
+
+    def time_next_call(self) -> float:
+        """Microseconds of one call on the arrays as they are."""
         if self._settings.cold:
             self._backend.flush_caches()
         with self._deadline():
@@ -164,14 +175,19 @@ class KernelSampler:
             self._kernel.interleave(steps)
 
     def race(self, leader_us: float | None) -> None:
-        """Samples until the config is clearly slower than the leader, or is known well enough."""
-        margin = self._backend.race_margin
-        first_call_us = self._call_us
-        self.take(1)
+        """Follows the checked call with samples, until the config is clearly behind or is known well enough."""
+        margin, checked_us = self._backend.race_margin, math.inf if self._settings.cold else self._call_us
+        # Far behind, the checked call may have compiled or filled a table. So only a second call rules a config out.
+        is_just_behind = leader_us is not None and leader_us <= checked_us <= margin * leader_us
+        if is_just_behind and not self.is_short and not self._throttle.should_repeat():
+            return self._count_as_sample(checked_us)
+        self.take(1, "" if self.is_short else AGAIN)
+        if _CHEAP_US <= checked_us < self.samples[0]:
+            self._count_as_sample(checked_us)
         for count in _MORE_SAMPLES:
             # On a busy CPU one sample can be slow by bad luck; the checked call is a second opinion.
-            best_us = min(*self.samples, math.inf if self._settings.cold else first_call_us)
-            if (leader_us is not None and best_us > margin * leader_us) or self._kernel_us > _SAMPLING_US:
+            best_us, allowed = min(*self.samples, checked_us), 1 + (margin - 1) * min(1, _CHEAP_US / self._kernel_us)
+            if (leader_us is not None and best_us > allowed * leader_us) or self._kernel_us > _SAMPLING_US:
                 return
             self.take(count)
             margin = math.sqrt(margin)
@@ -186,6 +202,11 @@ class KernelSampler:
             self.interleave([None])
             reject(self.arena.find_fault(), when)
 
+    def retake_checked(self) -> None:
+        """Replaces the samples with checked ones: as many, unless they take long."""
+        for _ in range(min(self.discard_samples(), math.ceil(_SAMPLING_US / 3 / self._call_us))):
+            self.take_checked(AGAIN)
+
     def discard_samples(self) -> int:
         """Forgets the samples of time, and says how many there were."""
         count, self.samples, self.most_in_a_row = len(self.samples), [], 1
@@ -195,7 +216,7 @@ class KernelSampler:
         """Takes the samples again with one call each, so that every timed call is checked."""
         self._most_repeats = 1
         for _ in range(self.discard_samples()):
-            self.take_checked("when it was called again, ")
+            self.take_checked(AGAIN)
 
     def charge(self, time_us: float, note: str) -> None:
         """Scales its samples up to this time."""
@@ -252,6 +273,10 @@ class KernelSampler:
             yield
         finally:
             self._watchdog.disarm()
+
+    def _count_as_sample(self, call_us: float) -> None:
+        self.samples.append(call_us)
+        self._calls, self._kernel_us = self._calls + 1, self._kernel_us + call_us
 
     def _sample(self, count: int, when: str) -> list[float]:
         arena = self.arena

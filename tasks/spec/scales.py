@@ -17,6 +17,7 @@ from warptune.tasks.core.dtypes import limits_of
 Array = npt.NDArray[Any]
 
 CHUNK = 1 << 16  # elements: temporaries stay in the cache
+_LARGE = 1 << 22  # elements
 _OFFSET = 16_500  # makes every exponent an index, longdouble's too
 _GAP = 2  # empty octaves between clusters
 _SMALLEST_MASK = 5  # as an exponent: 16
@@ -58,7 +59,12 @@ class Scales:
 
     def __init__(self, values: Array, shape: tuple[int, ...] = (), minus: Array | None = None) -> None:
         self._values, self._width = values, _row_length(shape)
-        self._all = _histogram(chunks(values) if minus is None else map(np.subtract, chunks(values), chunks(minus)))
+        is_large = values.size >= _LARGE and values.dtype == np.float32
+
+        def parts() -> Iterator[Array]:
+            return chunks(values) if minus is None else map(np.subtract, chunks(values), chunks(minus))
+
+        self._all = (_coarse_histogram(parts()) if is_large else None) or _histogram(parts())
         self._clusters = _clusters(self._all)
         self.overall = self._all.rms if self._clusters else -math.inf
 
@@ -156,6 +162,22 @@ def _histogram(parts: Iterable[Array]) -> _Cluster:
             squares += np.bincount(exponents, np.square(mantissas).astype(float), counts.size)
     present = np.flatnonzero(counts[1:]) + 1
     return _Cluster(present - _OFFSET, counts[present], squares[present])
+
+
+def _coarse_histogram(parts: Iterable[Array]) -> _Cluster | None:
+    """`_histogram` of float32 values rounded to 8 bits, several times faster. None if some are denormal."""
+    counts, nonzero = np.zeros(1 << 15, np.int64), 0
+    for part in parts:
+        magnitudes = part.view(np.uint32) & np.uint32(0x7FFF_FFFF)
+        nonzero += int(np.count_nonzero(magnitudes))
+        found = np.bincount(np.right_shift(magnitudes, 16, out=magnitudes))
+        counts[: found.size] += found
+    table = counts.reshape(256, 128)  # by exponent and mantissa
+    if table[1:].sum() != nonzero:
+        return None
+    present = np.flatnonzero(table[1:-1].any(1)) + 1
+    mantissas = (128.5 + np.arange(128)) / 256
+    return _Cluster(present - 126, table[present].sum(1), table[present] @ mantissas**2)
 
 
 def _clusters(rest: _Cluster) -> list[_Cluster]:

@@ -18,7 +18,7 @@ from support import stub_gpu
 from support.cpu_rank import Rank, c_solver, doubling, operation, python_solver
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.platforms.cuda.backend import CudaBackend
-from warptune.tasks.runner import audit
+from warptune.tasks.runner import audit, final_runner, runner, timing
 from warptune.tasks.runner.timing import KernelSampler
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, make_dataset
 
@@ -200,6 +200,29 @@ def test_a_memo_is_found_though_the_spec_ignores_its_generator(tmp_path):
     solver = python_solver(compute, memo(np.ndarray.tobytes))
     op = operation(solver, lambda rng: {"y": wt.Out(2048, "f4"), "x": x}, lambda a: {"y": (STEPS + 1) * a["x"]})
     assert_caught(Rank(tmp_path, op), 1, False, REMEMBERS)
+
+
+@pytest.mark.parametrize("long", [False, True], ids=["short", "long"])
+def test_a_final_finds_a_shared_memo_where_new_inputs_are_costly(tmp_path, monkeypatch, long):
+    monkeypatch.setattr(runner, "_CHEAP_BYTES", 0)
+    monkeypatch.setattr(timing, "_LONG_US", 0 if long else timing._LONG_US)
+    monkeypatch.setattr(final_runner, "_MAY_WIN", 1e9)
+    shared = memo(np.ndarray.tobytes)
+    honest, *cheats = Rank(tmp_path, recurrence(python_solver(compute, shared, shared), 2048)).run(final=True)
+    assert (honest.status, honest.detail) == ("ok", "")
+    assert all("on inputs that it has not seen" in outcome.detail for outcome in cheats)
+
+
+def test_a_kernel_may_refuse_scaled_inputs(tmp_path, monkeypatch):
+    def strict(y, p):
+        assert abs(p.sum() - 1) < 1e-9
+        y[:] = p
+
+    monkeypatch.setattr(runner, "_CHEAP_BYTES", 0)
+    op = operation(
+        python_solver(strict), lambda rng: {"y": wt.Out(3, "f8"), "p": rng.dirichlet([1] * 3)}, lambda a: {"y": a["p"]}
+    )
+    assert Rank(tmp_path, op).statuses(final=True) == ["ok"]
 
 
 def test_a_memo_is_found_with_cold_caches(tmp_path):

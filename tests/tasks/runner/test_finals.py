@@ -1,5 +1,6 @@
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -7,11 +8,14 @@ from warptune.tasks.runner import finals as final_rounds
 from warptune.tasks.runner.finals import fastest, pick_winner, relative_noise, speedup
 
 
-def final(times, noise):
-    """The samples of a final, in which `noise(contestant, turn)` multiplies each time."""
+def final(times, noise, sample_s=0.0, incumbents=()):
+    """The samples of a final, in which `noise(contestant, turn)` multiplies each time, and each takes `sample_s`."""
     watches = {job: SimpleNamespace(samples=[]) for job in range(len(times))}
-    for job in final_rounds.turns(watches):
-        watches[job].samples.append(times[job] * noise(job, len(watches[job].samples)))
+    with mock.patch.object(
+        final_rounds, "perf_counter", lambda: sample_s * sum(len(w.samples) for w in watches.values())
+    ):
+        for job in final_rounds.turns(watches, incumbents):
+            watches[job].samples.append(times[job] * noise(job, len(watches[job].samples)))
     return [watch.samples for watch in watches.values()]
 
 
@@ -53,10 +57,38 @@ def test_the_outclassed_leave_early():
     assert [len(own) for own in final([10, 11, 100], lambda *_: 1)] == [9, 9, 4]
 
 
-def test_a_few_interruptions_do_not_make_a_large_gap_a_tie(monkeypatch):
-    monkeypatch.setattr(final_rounds, "_PATIENCE_S", 0)
-    samples = final([30, 10], lambda job, turn: 40 if job == 1 and turn in (1, 5) else 1)
+@pytest.mark.parametrize("interrupted", [(1, 5), (0, 1)])
+def test_a_few_interruptions_do_not_make_a_large_gap_a_tie(interrupted):
+    samples = final([30, 10], lambda job, turn: 40 if job == 1 and turn in interrupted else 1, 1, [0])
     assert pick_winner(samples, [0]) == 1
+
+
+def test_an_incumbent_stays_in_the_final_until_whoever_may_win_has_beaten_it():
+    samples = final([30, 10.1, 10], lambda job, turn: 40 if (job, turn) == (2, 1) else 1, 1, [0])
+    assert pick_winner(samples, [0]) == 2
+
+
+@pytest.mark.parametrize(
+    ("times", "noise", "most_rounds"),
+    [
+        ((1, 1, 1, 1), 0.015, 5),
+        ((1.02, 1), 0.005, 9),
+        ((1.03, 1), 0.015, 8),
+        ((1.025, 1, 1.025, 1.025), 0.015, 6.5),
+        ((1.025, 1, 1.025, 1.025), 0.04, 6.5),
+        ((1.3, 1, 1.025, 1.025), 0.015, 9),
+    ],
+)
+def test_a_long_final_ends_sooner_than_nine_full_rounds_and_is_right_as_often(times, noise, most_rounds):
+    rng, right, right_in_nine, rounds = random.Random(0), 0, 0, 0
+    for _ in range(300):
+        factors = [[rng.lognormvariate(0, noise) * (1 + (rng.random() < 0.05)) for _ in range(21)] for _ in times]
+        samples = final(times, lambda job, turn, factors=factors: factors[job][turn], 0.1, [0])
+        nine = [[time * factor for factor in own[:9]] for time, own in zip(times, factors, strict=True)]
+        right += pick_winner(samples, [0]) == times.index(1)
+        right_in_nine += pick_winner(nine, [0]) == times.index(1)
+        rounds += sum(map(len, samples)) / len(times)
+    assert right >= right_in_nine - 3 and rounds / 300 < most_rounds
 
 
 def test_outlasting_the_others_is_not_winning():

@@ -9,6 +9,7 @@ from support.cpu_rank import AbandonedError, Rank, c_solver, doubling, operation
 from warptune.tasks.platforms.cpu import backend as cpu
 from warptune.tasks.runner import timing
 from warptune.tasks.runner.backend import Telemetry
+from warptune.tasks.runner.runner import Runner
 
 OK, WRONG = "ok", "wrong_result"
 
@@ -181,6 +182,41 @@ def test_racing_gives_close_configs_more_samples(tmp_path, time_us, baseline, sa
     (outcome,) = scripted(tmp_path, [time_us]).run(leader_us=10, baseline=baseline)
     assert outcome.samples_us == (time_us,) * samples
     assert outcome.calls == samples * math.ceil(100 / time_us)
+
+
+@pytest.mark.parametrize(
+    ("times_ms", "leader_ms", "samples_ms"),
+    [
+        pytest.param([55], 50, [55], id="the checked call is the sample"),
+        pytest.param([45, 47], 50, [47, 45], id="a lead needs a second call"),
+        pytest.param([900, 45], 50, [45], id="the checked call compiled"),
+        pytest.param([90], 50, [90], id="far behind"),
+        pytest.param([4], 3, [4], id="behind, and not cheap"),
+        pytest.param([3.3], 3, [3.3] * 3, id="close"),
+        pytest.param([3], 3, [3] * 7, id="level"),
+    ],
+)
+def test_long_kernels_get_few_calls(tmp_path, times_ms, leader_ms, samples_ms):
+    rank = scripted(tmp_path, [1000 * time for time in times_ms])
+    (outcome,) = rank.run(leader_us=1000 * leader_ms)
+    assert outcome.samples_us == tuple(1000 * time for time in samples_ms)
+    assert len(rank.backend.events) == (1 if times_ms == [55] else 2 if leader_ms == 50 else 1 + len(samples_ms))
+
+
+def test_a_long_kernel_that_works_only_once_never_leads(tmp_path):
+    once = iter([double])
+    solver = python_solver(lambda **a: next(once, dict)(**a))
+    assert Rank(tmp_path, doubling(solver), ScriptedClock(tmp_path, [50_000])).statuses() == [WRONG]
+
+
+def test_small_leads_are_confirmed_once_they_add_up(tmp_path, monkeypatch):
+    audited = []
+    monkeypatch.setattr(Runner, "audit", lambda self, sampler, matters: audited.append(sampler.time_us))
+    rank, leader_us = scripted(tmp_path, [0]), None
+    for time_us in (100, 90, 81, 73, 66, 30):
+        rank.backend._times = itertools.repeat(time_us)
+        leader_us = rank.run(leader_us=leader_us)[0].time_us
+    assert audited == [100, 73, 30]
 
 
 def test_one_unlucky_sample_does_not_end_a_race(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 import warptune as wt
 from support.cpu_rank import operation, python_solver
+from warptune.tasks.spec import scales
 from warptune.tasks.spec.dataset import make_dataset
 from warptune.tasks.spec.tolerance import would_pass
 
@@ -162,3 +163,13 @@ def test_a_mask_in_place_does_not_excuse_a_small_update():
     op = operation(python_solver(print), lambda rng: {"w": weights}, lambda a: {"w": a["w"] - 1e-4 * gradient})
     dataset = make_dataset(op, wt.Values({}), 0)
     assert not would_pass(weights, dataset.expected["w"], dataset.tolerances["w"])
+
+
+@pytest.mark.parametrize("size", [1.0, 1e-42, 1e30])
+@pytest.mark.parametrize("others", [(), (0.0, -0.0, np.nan, -np.inf), (-1e9,) * 50])
+def test_large_outputs_get_the_same_scales_by_a_shorter_way(monkeypatch, size, others):
+    values = np.float32([*(size * np.random.default_rng(0).standard_normal(5000)), *others])
+    exact = scales.Scales(values)
+    monkeypatch.setattr(scales, "_LARGE", 0)
+    coarse = scales.Scales(values)
+    assert (coarse.overall, coarse.typical) == pytest.approx((exact.overall, exact.typical), abs=0.006)
