@@ -87,8 +87,10 @@ class FinalRunner:
         return {job: sampler for job, sampler in ranked if isinstance(sampler, KernelSampler)}
 
     def _enter(self, job: Job, arena: Arena) -> None:
-        self._samplers[job.id] = self._steps.checked(job, arena)
+        sampler = self._samplers[job.id] = self._steps.checked(job, arena)
         self._accuracies[job.id] = self._steps.accuracy(arena)
+        if isinstance(sampler, KernelSampler) and sampler.is_tiny:  # its late writes would spoil the others' results
+            audit.require_finished_on_return(sampler)
 
     def _sample(self, job: Job, arena: Arena) -> None:
         sampler = self._samplers[job.id]

@@ -164,7 +164,9 @@ class ScriptedClock(cpu.CpuBackend):
             self.events.append(repeats)
             return repeats * next(self._times)
 
-        return cpu._CpuKernel(time_calls, super().bind_python(call).interleave, self._own_rounding)
+        kernel = cpu._CpuKernel(time_calls, super().bind_python(call).interleave, self._own_rounding)
+        kernel.run = lambda: time_calls(1)  # the real one would look at the CPU time too
+        return kernel
 
     def flush_caches(self):
         self.events.append("flush")

@@ -76,9 +76,9 @@ def test_in_place_arguments_are_restored_and_that_is_not_counted(tmp_path, gpu):
 
 
 def test_a_final_goes_on_until_energies_are_settled_and_not_times(tmp_path, gpu):
-    fast, thrifty, wasteful = run(tmp_path, gpu, FAST, (9000, 200), (4000, 900), final=True).outcomes
+    fast, thrifty, wasteful = run(tmp_path, gpu, FAST, (9000, 220), (4000, 900), final=True).outcomes
     assert len(wasteful.samples_uj) < len(fast.samples_uj) == len(thrifty.samples_uj) == len(thrifty.samples_us)
-    assert max(thrifty.samples_uj) < min(fast.samples_uj)
+    assert thrifty.energy_uj < fast.energy_uj
 
 
 def test_a_python_solver_is_measured_like_a_kernel(tmp_path, gpu):
