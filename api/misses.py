@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 from warptune.storage.fileio import reason, replace_file
 from warptune.tasks.core.errors import OptionError, StorageError
+from warptune.tasks.core.host import try_lock
 from warptune.tasks.core.values import Scalar
 
 MAX_BYTES = 1 << 20  # past this, repeats are added up, and the rarest geometries dropped until half is free
@@ -111,7 +112,7 @@ def _append(path: Path, lines: bytes) -> None:
     for _ in range(_LOCK_TRIES):
         with open(path, "a+b", buffering=0) as file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                try_lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 time.sleep(_LOCK_PAUSE_S)
                 continue
@@ -119,7 +120,7 @@ def _append(path: Path, lines: bytes) -> None:
                 if _append_locked(path, file.fileno(), lines):
                     return
             finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # a child forked meanwhile would keep it past closing
+                try_lock(file, fcntl.LOCK_UN)  # a child forked meanwhile would keep it past closing
     raise StorageError("another process keeps it locked")
 
 

@@ -105,7 +105,7 @@ def _plan(
     with_trials = _with_newest_trials(db, selection, list(runs))
     contents, before, step = db.contents(), _answers(selection), 1
     while True:
-        by_stream = {stream: old if stream is FINALS else old - with_trials for stream in STREAMS} | {WRONG: set()}
+        by_stream = {**dict.fromkeys(STREAMS, old - with_trials), FINALS: old, WRONG: set[str]()}
         dropped = {stream: _of_runs(contents[stream], by_stream[stream]) for stream in STREAMS}
         if not any(dropped.values()):
             return dropped

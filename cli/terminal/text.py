@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -67,7 +68,13 @@ def speedup(slow_us: float | None, fast_us: float | None) -> float | None:
 
 
 def choice(solver: str, config: Mapping[str, Value]) -> str:
+    if list(config) == sorted(config):  # as a perf-db holds it, with P10 before P2
+        config = {name: config[name] for name in sorted(config, key=_by_number)}
     return f"{solver} {as_text(config)}".rstrip()
+
+
+def _by_number(name: str) -> str:
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
 
 
 def short_geometry(geometry: Mapping[str, Scalar], fields: Mapping[str, Field]) -> str:

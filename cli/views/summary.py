@@ -74,7 +74,7 @@ def _counts(result: results.TuneResult) -> str:
     ending = _ENDINGS.get(RunState(result.state), "Finished")
     took = f" after {number(result.totals.wall_s)} s" if result.totals.wall_s else ""
     return (
-        f"{ending}{took}: {result.measured:,} measured, {result.reused:,} reused, "
+        f"{ending}{took}: {result.measured:,} measured, {result.reused:,} reused{_copied(result)}, "
         f"{result.compiled:,} compiled, {result.cached:,} cached."
     )
 
@@ -168,3 +168,8 @@ def _profile(result: results.TuneResult, width: int) -> Iterator[str]:
     ranked = sorted(result.profile.items(), key=lambda item: -item[1])
     notable = [f"{phase} ({seconds / total:.0%})" for phase, seconds in ranked if seconds / total > NOTABLE_SHARE]
     yield from wrap(f"Over {NOTABLE_SHARE:.0%} of the time: {', '.join(notable) or 'no phase'}.", width)
+
+
+def _copied(result: results.TuneResult) -> str:
+    """Says which reused trials are no sign of an earlier run."""
+    return f" ({result.copied:,} from identical binaries)" if result.copied else ""

@@ -178,6 +178,7 @@ class TuneResult:
     snapshot: str | None = None
     measured: int = 0  # search trials, failed ones included; not finals
     reused: int = 0  # found in the db, or taken from an identical binary and launch
+    copied: int = 0  # those of the latter kind
     compiled: int = 0
     cached: int = 0
     winners: tuple[Winner, ...] = ()  # for this run's geometries

@@ -86,7 +86,7 @@ def _decode(value: Any, kind: Any, place: str) -> Any:
             return kind(**{f.name: _decode(value[f.name], f.type, f"{place}.{f.name}") for f in known})
         except TypeError:
             raise ValueError(f"{place} lacks a key") from None
-    if kind is str and isinstance(value, str):
+    if kind in (str, bool) and isinstance(value, kind):
         return value
     if kind in (int, float) and type(value) in (int, kind) and 0 <= value < _LARGEST:
         return value

@@ -19,7 +19,7 @@ from warptune.storage.db.writer import RunWriter
 from warptune.storage.queries.marks import mark_notes
 from warptune.storage.queries.selection import current_operations
 from warptune.tasks.core.errors import WarptuneError
-from warptune.tasks.core.records import OperationRecord, Record, Run, RunState, Section
+from warptune.tasks.core.records import OperationRecord, Record, Run, RunState, Section, Trial
 from warptune.tasks.spec.command import Command
 
 _PHASES = {"setup": "set-up", "check": "check", "timing": "timing", "finals": "finals", "cooldown": "cooldown"}
@@ -40,6 +40,7 @@ class Recorder:
         self._on_begin = on_begin  # gets the run's id
         self.db, self._options, self._scheduler, self._started = db, options, scheduler, started
         self._writer: RunWriter | None = None
+        self._copied = 0
         self._timeline = Timeline(scheduler.ranks, started)
         self.tuning_ended: float | None = None
 
@@ -64,6 +65,7 @@ class Recorder:
 
     def add(self, record: Record) -> str:
         assert self._writer is not None
+        self._copied += isinstance(record, Trial) and record.copied
         return self._writer.add(record)
 
     def tick(self) -> None:
@@ -125,6 +127,7 @@ class Recorder:
             snapshot=snapshot,
             measured=ledger.measured,
             reused=ledger.reused,
+            copied=self._copied,
             compiled=ledger.compiled,
             cached=ledger.cached,
             winners=winners,

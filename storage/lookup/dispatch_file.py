@@ -155,7 +155,10 @@ def canonical_text(value: Scalar) -> str:
 
 @contextlib.contextmanager
 def _taking_turns(path: Path) -> Iterator[None]:
-    """Locks the folder, since the file itself is replaced. Where that cannot be done, the last writer wins."""
+    """Locks the folder, since the file itself is replaced. Where that cannot be done, the last writer wins.
+
+    NFS keeps a folder's lock to one host, so the present file is locked too.
+    """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, ValueError):
             folder = Path(os.path.realpath(path)).parent
@@ -164,4 +167,11 @@ def _taking_turns(path: Path) -> Iterator[None]:
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child would keep it past the close
+        with contextlib.suppress(OSError, ValueError):
+            while os.path.isfile(path):
+                file = stack.enter_context(path.open("r+b"))
+                fcntl.flock(file, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
+                if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # or the lock's holder has replaced it
+                    break
         yield

@@ -44,7 +44,7 @@ class Verdict(NamedTuple):
 class Selection:
     """Selects a config for each contest of a perf-db. A contest is judged when it is first asked for."""
 
-    def __init__(self, db: PerfDb, newest: Sequence[OperationRecord] = (), superseded: Spans | None = None) -> None:
+    def __init__(self, db: PerfDb, newest: Collection[OperationRecord] = (), superseded: Spans | None = None) -> None:
         """`newest` count as newer than any in the db, and `superseded` stands in for what its prunes recorded."""
         while True:
             # Finals are read first: whatever a running writer saved before them is then seen too.

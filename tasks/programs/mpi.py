@@ -15,6 +15,7 @@ _UNBOUND = {
     "PRTE_MCA_hwloc_default_binding_policy": "none",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
+_AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}  # as in most containers
 _OFF_THE_NETWORK = {"UCX_TLS": "^tcp", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo", "OMPI_MCA_btl": "^tcp"}
 
 
@@ -44,4 +45,4 @@ def lingers(launcher: Sequence[str]) -> bool:
 
 
 def default_settings(hosts: Sequence[str]) -> dict[str, str]:
-    return _UNBOUND | (_OFF_THE_NETWORK if len(set(hosts)) == 1 else {})
+    return _UNBOUND | _AS_ROOT | (_OFF_THE_NETWORK if len(set(hosts)) == 1 else {})

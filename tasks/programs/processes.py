@@ -1,6 +1,7 @@
 """Runs an outside command so that nothing which it starts outlives it, or the process that asked for it."""
 
 import os
+import re
 import select
 import shutil
 import signal
@@ -14,6 +15,11 @@ from typing import NamedTuple
 _KEPT_BYTES = 64 << 10  # of each end of the output
 _CLEAN_UP_S = 10.0
 _POLL_S = 0.05
+# Ray's token, and the place in a job that `srun` or `mpiexec` gave to Ray itself, which ranks would take for theirs.
+_NOT_INHERITED = re.compile(
+    r"RAY_AUTH_TOKEN|SLURM_PROCID|OMPI_COMM_WORLD_\w+"
+    r"|PMI_(RANK|SIZE|FD|PORT|ID|JOBID)|PMIX_(RANK|NAMESPACE|SERVER_URI\w*)"
+)
 
 
 class ProcessEnd(NamedTuple):
@@ -57,7 +63,7 @@ def run_tree(
     is_done: Callable[[], bool] = lambda: False,
 ) -> Finished:
     """Runs a command under a supervisor, whose files go in `notes`. `is_done` can end it early."""
-    inherited = {name: value for name, value in os.environ.items() if name != "RAY_AUTH_TOKEN"}
+    inherited = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
     deadline = None if limit_s is None else time.monotonic() + limit_s
     output = bytearray()
     with subprocess.Popen(

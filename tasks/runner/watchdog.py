@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+from warptune.tasks.core.host import try_lock
 from warptune.tasks.core.records import Status
 from warptune.tasks.runner.messages import PostMortem
 
@@ -31,7 +32,7 @@ class Watchdog:
         self.folder = path.parent
         path.write_bytes(bytes(_STATE.size))
         with path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)  # the mapping holds it until the process has gone
+            try_lock(file, fcntl.LOCK_EX)  # the mapping holds it until the process has gone
             self._state = mmap.mmap(file.fileno(), _STATE.size)
         self._crash_log = _crash_log_of(path).open("w")
         self._problem, self._job, self._started = _NONE, _NONE, 0

@@ -50,6 +50,7 @@ _WORKER_COMMANDS = ("--python_worker_command", "--java_worker_command", "--cpp_w
 _IDLE_AGENT = "sh -c cat"  # the raylet insists on a live agent, and this is one until the raylet's end closes its pipe
 _START_LIMIT_S = 60
 _END_LIMIT_S = 5
+_QUOTED_CHARACTERS = 400
 _ASK_FOR_NODES = "import sys, ray._raylet as r; r.GcsClient(address=sys.argv[1]).get_all_node_info(timeout=30)"
 
 
@@ -139,7 +140,7 @@ def trimmed(port: int, family: list[psutil.Process], launcher: Sequence[str] = (
         deadline = time.monotonic() + _START_LIMIT_S
         while not node.get_gcs_client().get_all_node_info(timeout=_START_LIMIT_S):
             if time.monotonic() > deadline or family[-1].status() == psutil.STATUS_ZOMBIE:
-                raise RuntimeError("its raylet did not come up")
+                raise RuntimeError(f"its raylet did not come up{_last_words(Path(node.get_logs_dir_path()))}")
             time.sleep(0.01)
 
     with (
@@ -152,6 +153,15 @@ def trimmed(port: int, family: list[psutil.Process], launcher: Sequence[str] = (
         mock.patch.object(TPUAcceleratorManager, "get_current_node_num_accelerators", lambda: 0),
     ):
         yield
+
+
+def _last_words(logs: Path) -> str:
+    """The start of the raylet's error log, which is deleted with the run's folder."""
+    try:
+        said = " ".join((logs / "raylet.err").read_text(errors="replace").split())[:_QUOTED_CHARACTERS]
+    except OSError:
+        return ""
+    return f", and said: {said}" if said else ""
 
 
 def _require_token() -> None:
