@@ -95,12 +95,12 @@ def compare_winners(shapes, ours, theirs):
 def workload(device):
     import warptune as wt
     from warptune.tasks.spec.loading import load_spec
-    from warptune.tasks.spec.space import Space
+    from warptune.tasks.spec.space import space_of
 
     (operation,) = load_spec(EXAMPLE / "spec.py")
     solver, g = operation.solvers[0], wt.Values(operation.shapes[0])
-    space = Space(solver.params)
-    valid = [index for index in range(space.size) if not solver.refusal(device, g, space.values(index))]
+    space = space_of(solver)
+    valid = [index for index in space.indices() if not solver.refusal(device, g, space.values(index))]
     return operation.shapes, [space.config(index) for index in valid]
 
 

@@ -1,6 +1,8 @@
 """`wt.Cuda(compiler="nvcc")`. .ci/nvcc runs this with NVIDIA's wheel."""
 
+import json
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -16,6 +18,7 @@ from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.core.errors import SetupError, SpecError
 from warptune.tasks.core.records import cause_of
 from warptune.tasks.platforms.cuda.compiler import nvcc
+from warptune.validation import CurrentSpec
 
 WITH_CUB = r"""
 #include <stdio.h>
@@ -87,6 +90,23 @@ def test_a_file_with_a_main_and_cub_compiles_unchanged(tmp_path, has_nvcc):
     assert b"warptune_entry" not in result.binary
     usage = kernels_in(job, result.binary)["sum<SHAPE>"]
     assert usage.registers > 0 and 0 < usage.shared_bytes < 1024
+
+
+def test_a_recipe_gives_nvcc_the_macros_as_they_are(tmp_path, has_nvcc):
+    (tmp_path / "k.cu").write_text("TILE; TEXT;")
+    params = {"TILE": [(8, 4)], "TEXT": [r'f("a, b\n", 1)']}
+    solver = wt.Cuda(name="s", source=tmp_path / "k.cu", entry="k", launch=print, compiler="nvcc", params=params)
+    recipe = json.loads(make_build(doubling(solver), solver, typical_gpu("sm_90")).recipe(wt.Values({}), 0))
+    text = subprocess.check_output([nvcc._command(), "-E", *recipe["arguments"]], cwd=solver.folder, text=True)
+    assert text.splitlines()[-1] == r'8,4; f("a, b\n", 1);'
+
+
+def test_a_callable_kernel_gets_the_target_that_it_was_tuned_for(tmp_path):
+    (tmp_path / "k.cu").write_text("#ifdef __CUDA_ARCH_FEAT_SM90_ALL\n#endif")
+    solver, device = wt.Cuda(name="s", source=tmp_path / "k.cu", entry="k", launch=print), typical_gpu("sm_90")
+    tuned, bound = make_build(doubling(solver), solver, device), CurrentSpec(doubling(solver)).build_on("s", device)
+    assert bound.id == tuned.id
+    assert bound.compile_job((), 0).flags == ("--gpu-architecture=sm_90a",)
 
 
 def test_an_entry_that_is_no_kernel_is_named(tmp_path, has_nvcc):
