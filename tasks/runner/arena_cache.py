@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from warptune.tasks.runner.arena import Arena, KernelMemory
 from warptune.tasks.runner.backend import Backend, DeviceArray
 from warptune.tasks.spec.dataset import Dataset, as_given, reference_arguments, results_as_numpy, with_results
 from warptune.tasks.spec.operation import Operation
+from warptune.tasks.spec.solvers import Solver
 from warptune.tasks.spec.tolerance import as_bytes
 
 _DATASETS_AT_ONCE = 3  # two with results, and one of unseen inputs
@@ -60,6 +62,15 @@ class ArenaCache:
             if not self._evict_all(but=arena):
                 raise
         return arena.workspace(size)
+
+    def prepare(self, arena: Arena, solver: Solver, c: Values) -> dict[str, Any]:
+        """A config's arguments. Other geometries give way to what it prepares, as to a workspace."""
+        try:
+            return arena.prepare(solver, c)
+        except MemoryError:
+            if not self._evict_all(but=arena):
+                raise
+        return arena.prepare(solver, c)
 
     def release(self, problems: Collection[int]) -> None:
         self._arenas = {key: arena for key, arena in self._arenas.items() if key[0] not in problems}

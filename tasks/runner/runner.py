@@ -292,7 +292,7 @@ class Runner:
         if solver.prepare:
             self._watchdog.arm(self._settings.timeout_s, True, FIRST_CALL_S * self._backend.device.platform.is_gpu)
         try:
-            return arena.prepare(solver, Values(job.config))
+            return self._arenas.prepare(arena, solver, Values(job.config))
         finally:
             self._watchdog.disarm()
 

@@ -81,7 +81,9 @@ class Rank:
             launches = build.launches(wt.Values({}), config) if isinstance(build.solver, wt.Cuda | wt.Triton) else ()
             jobs.append(Job(config, build.name, build.space.config(config), str(config), launches, baseline, workspace))
         batch = Batch(problem=problem, operation="op", geometry={}, jobs=tuple(jobs), **batch)
-        return list(self._runner.run(batch, binaries, partial(make_dataset, self._operation, wt.Values({}))))
+        on_host = not (self._operation.arrays == "torch" and self.backend.device.platform.is_gpu)
+        fetch = partial(make_dataset, self._operation, wt.Values({}), with_reference=on_host)
+        return list(self._runner.run(batch, binaries, fetch))
 
     def run(self, *configs, **batch):
         """Outcomes, in the order of the configs."""

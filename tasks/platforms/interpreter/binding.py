@@ -11,12 +11,29 @@ import numpy as np
 from warptune.tasks.builder.compile import Compiler
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.core.errors import SpecError, describe_exception
-from warptune.tasks.platforms.cpu.binding import checked_call, new_bytes
+from warptune.tasks.platforms.cpu.binding import (
+    checked_call,
+    download,
+    from_device_tensor,
+    new_bytes,
+    on_current_stream,
+    upload,
+)
 from warptune.tasks.spec.parameters import ArgumentError
 from warptune.tasks.triton import compat, compiler, packing
 from warptune.tasks.triton.launch import CompiledLaunch, Slot, parts_of
 
-__all__ = ["COMPILER", "Module", "checked_call", "compiled_function", "new_bytes"]
+__all__ = [
+    "COMPILER",
+    "Module",
+    "checked_call",
+    "compiled_function",
+    "download",
+    "from_device_tensor",
+    "new_bytes",
+    "on_current_stream",
+    "upload",
+]
 
 _unpack = cache(packing.unpack)
 

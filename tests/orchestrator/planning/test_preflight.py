@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 import warptune as wt
-from support.cpu_rank import doubling, operation
+from support.cpu_rank import c_solver, doubling, operation
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.preflight import preflight
@@ -38,3 +39,36 @@ def test_a_commands_mistakes_show_before_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr(mpi, "search_path", lambda: str(tmp_path))
     with pytest.raises(SetupError, match="needs mpiexec"):
         try_out(doubling(wt.Command(name="p", run=["./p"], ranks=2)))
+
+
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [
+        (lambda g, c, a: {}, "It takes 4"),
+        (lambda g, c, a: {"table": np.zeros(4)}, "`int\\* table` is given 'table', which is float64"),
+        (lambda g, c, a: {"table": np.zeros(1, "i4,i4")[0]}, "is given 'table', a struct by value. Give an array"),
+        (lambda g, c, a: {"table": None, "n": None}, "`int n` is given 'n', None"),
+        (lambda g, c, a: 1 / 0, "prepare failed.*ZeroDivisionError"),
+    ],
+)
+def test_a_signature_is_compared_with_the_prepared_arguments(tmp_path, prepare, message):
+    source = "void kernel(float* out, const float* x, int n, int* table) {}"
+    with pytest.raises(SpecError, match=message):
+        try_out(doubling(c_solver(tmp_path, source, prepare=prepare)))
+
+
+def test_a_prepare_that_needs_the_device_is_left_to_the_ranks(tmp_path):
+    def prepare(g, c, a):
+        raise RuntimeError(f"no GPU has the address {a.address('x')}")
+
+    assert try_out(doubling(c_solver(tmp_path, "void kernel(void) {}", prepare=prepare)))
+
+
+def test_a_command_takes_no_view_and_no_none():
+    for value in (None, np.zeros(8)[::2]):
+        arguments = {"y": wt.Out(1, np.float32), "x": value}
+        op = operation(
+            wt.Command(name="p", run=["./p"]), lambda _, a=arguments: a, lambda a: {"y": 1}, keep_strides=True
+        )
+        with pytest.raises(SpecError, match="'x' becomes a file, so it cannot be"):
+            try_out(op)

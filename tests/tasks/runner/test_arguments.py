@@ -139,30 +139,36 @@ def test_one_array_may_be_passed_twice_and_be_written_in_part(tmp_path):
 SMALL = np.dtype([("n", "i4"), ("a", "f4")])
 LARGE = np.dtype([("flag", "i1"), ("a", "f8"), ("inner", SMALL), ("w", "f4", 3)], align=True)
 STRUCTS = "typedef struct { int n; float a; } S; typedef struct { char flag; double a; S inner; float w[3]; } L;\n"
+STRUCTS += "typedef struct { char at[128]; } R;\n"
 
 
 def test_structs_go_by_value_and_none_as_a_null_pointer(tmp_path, kind):
     def arguments(rng):
         structs = {"s": np.array([(8, 2)], SMALL)[0], "l": np.array((1, 3, (0, 5), (0, 0, 7)), LARGE)[()]}
+        structs["raw"] = np.void(bytes(range(128)))
         return {"y": wt.Out(8, np.float32), "x": rng.random(8, np.float32), "bias": None, **structs}
 
     def reference(a):
         assert a["bias"] is None
         return {"y": a["s"]["a"] * a["x"] + 15}
 
-    body = "for (int i = 0; i < s.n; i++) y[i] = bias ? 0 : s.a * x[i] + l.flag * l.a + l.inner.a + l.w[2];"
-    solver = source_solver(tmp_path, kind, "float* y, const float* x, const float* bias, S s, L l", body, [0], STRUCTS)
+    body = """if (bias || raw.at[127] != 127) return;
+      for (int i = 0; i < s.n; i++) y[i] = s.a * x[i] + l.flag * l.a + l.inner.a + l.w[2];"""
+    solver = source_solver(
+        tmp_path, kind, "float* y, const float* x, const float* bias, S s, L l, R raw", body, [0], STRUCTS
+    )
     tuning = Tuning(tmp_path, kind, operation(solver, arguments, reference))
     kernel, y = tuning.winner(0), tuning.to_device(np.zeros(8, np.float32))
     x, large = tuning.to_device(np.ones(8, np.float32)), (1, 10, (0, 100), (0, 0, 1000))
+    raw = np.void(bytes(range(128)))
 
-    kernel(y, x, None, np.array([(3, 4)], SMALL)[0], large)
+    kernel(y, x, None, np.array([(3, 4)], SMALL)[0], large, raw)
 
     assert tuning.to_host(y).tolist() == [1114] * 3 + [0] * 5
     with pytest.raises(ArgumentError, match="bias was tuned as None"):
-        kernel(y, x, x, (3, 4), large)
+        kernel(y, x, x, (3, 4), large, raw)
     with pytest.raises(ArgumentError, match="s must be one record"):
-        kernel(y, x, None, 3, large)
+        kernel(y, x, None, 3, large, raw)
 
 
 def routed(solver):
