@@ -4,7 +4,7 @@ import dataclasses
 import math
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -72,7 +72,7 @@ class Tensor:
         return int(self.shape[0])
 
     def data_ptr(self) -> int:
-        return 0
+        return int(self.spec.offset)
 
     def dim(self) -> int:
         return self.ndim
@@ -90,7 +90,8 @@ class Tensor:
         return self.shape if axis is None else self.shape[axis]
 
     def stride(self, axis: int | None = None) -> Any:
-        strides = _dense_strides(self.shape, self.spec.is_fortran)
+        kept = self.spec.strides and tuple(stride // self.itemsize for stride in self.spec.strides)
+        strides = kept or _dense_strides(self.shape, self.spec.is_fortran)
         return strides if axis is None else strides[axis]
 
     def is_contiguous(self) -> bool:
@@ -136,6 +137,46 @@ def stand_in(name: str, position: int, variants: list[Any]) -> Tensor | Number |
         # As wide, and neither 1 nor a multiple of 16.
         return Number(name, position, max(abs(int(one)) for one in variants) | 3, True)
     return Number(name, position, first.item(), is_random)
+
+
+class _Describable(np.ndarray[Any, Any]):
+    """A NumPy array with what `TensorDescriptor.from_tensor` asks of a tensor."""
+
+    def data_ptr(self) -> int:
+        return int(self.ctypes.data)
+
+    def stride(self, axis: int | None = None) -> Any:
+        strides = tuple(stride // self.itemsize for stride in self.strides)
+        return strides if axis is None else strides[axis]
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if array.ndim == 0 else array.view(_Describable)  # a sum is a scalar, as of a plain array
+
+
+class DescribableArrays(Mapping[str, Any]):
+    """The `a` of a Triton solver's `prepare`, in which NumPy arrays can be made into descriptors too."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._arguments, self._views = arguments, dict[str, Any]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._arguments, name)
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._arguments[name]
+        return self._views.setdefault(name, value.view(_Describable)) if isinstance(value, np.ndarray) else value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arguments)
+
+    def __len__(self) -> int:
+        return len(self._arguments)
+
+    def plain(self, value: Any) -> Any:
+        """What `prepare` returned, as if it had been given the arrays themselves."""
+        if not isinstance(value, _Describable):
+            return value
+        return next((self._arguments[name] for name, view in self._views.items() if view is value), np.asarray(value))
 
 
 def for_users(given: Mapping[str, Any], fills: list[Fill] | None = None) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Works out a solver's launches for a geometry and a config, with no arrays and no GPU."""
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,12 @@ from warptune.tasks.compilers.jobs import Macros
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.values import Values, as_key, from_key
-from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, make_dataset
 from warptune.tasks.spec.operation import Operation
-from warptune.tasks.spec.shape_inference import ArraySpec, array_specs, infer_array_specs
+from warptune.tasks.spec.preparation import argument_specs, prepared_specs
+from warptune.tasks.spec.shape_inference import ArraySpec
 from warptune.tasks.spec.solvers import defines_of
 from warptune.tasks.triton import compat
-from warptune.tasks.triton.arguments import Fill, Number, Tensor, for_users, stand_in
+from warptune.tasks.triton.arguments import Fill, Tensor, for_users, stand_in
 from warptune.tasks.triton.kernel import Kernel, layers_of
 from warptune.tasks.triton.launch import CompiledLaunch, Part
 from warptune.tasks.triton.solver import Triton, TritonLaunch
@@ -36,15 +38,15 @@ class TritonCalls:
             _ = kernel.specialiser  # a kernel that cannot be rebuilt is refused now
         has_hooks = solver.hooks or (first.tuner and (first.tuner.reset_to_zero or first.tuner.pre_hook))
         # Whether geometry and config decide the binary apart from each other.
-        self._is_separable = not (first.heuristics or solver.launch or has_hooks)
-        self._of_geometry = lru_cache(_REMEMBERED)(lambda g: self._bind(g, self._stand_ins(self._specs(g))))
-        self._specs = lru_cache(_REMEMBERED)(self._find_specs)
+        self._is_separable = not (first.heuristics or solver.launch or solver.prepare or has_hooks)
+        self._of_geometry = lru_cache(_REMEMBERED)(lambda g: self._bind(g, self._stand_ins(g, None)))
+        self._specs = lru_cache(_REMEMBERED)(partial(argument_specs, operation))
         self._planned = lru_cache(_REMEMBERED)(self._plan)
         self._kept = lru_cache(_REMEMBERED)(self._prune)
 
     def defines(self, g: Values) -> Macros:
         """Macros that are equal for geometries that share binaries, or else the geometry itself."""
-        macros = () if self._solver.launch else self._of_geometry(g).macros()
+        macros = () if self._solver.launch or self._solver.prepare else self._of_geometry(g).macros()
         return macros if self._is_separable else ((_WHOLE_GEOMETRY, as_key(g)),)
 
     def parts(self, defines: Macros, c: Values) -> list[Part]:
@@ -74,16 +76,19 @@ class TritonCalls:
         """Each call in turn, with its grid."""
         solver = self._solver
         if not solver.launch:
-            call = self._of_geometry(g).adding(self._keywords(self._first, c))
+            call = self._unconfigured(g, c).adding(self._keywords(self._first, c))
             yield from self._decorated(call, solver.ask("grid", self._device, g, c), solver.hooks.get(as_key(c)))
             return
-        arguments: Any = self._stand_ins(self._specs(g))
+        arguments: Any = self._stand_ins(g, c)
         given = solver.ask("launch", self._device, g, c, arguments)
         launches = list(given) if isinstance(given, list | tuple) else [given]
         if not launches or not all(isinstance(launch, TritonLaunch) for launch in launches):
             raise solver.error(f"launch must return a wt.TritonLaunch or a list of them, not {given!r}.")
         for launch in launches:
             yield from self._decorated(self._call_of(launch), launch.grid, None)
+
+    def _unconfigured(self, g: Values, c: Values) -> Call:
+        return self._bind(g, self._stand_ins(g, c)) if self._solver.prepare else self._of_geometry(g)
 
     def _decorated(self, call: Call, grid: Any, hook: Callable[..., object] | None) -> Iterator[tuple[Call, object]]:
         """The fills that hooks ask for, and then the call with what heuristics add."""
@@ -127,7 +132,8 @@ class TritonCalls:
     def _prune(self, g: Values) -> Collection[str]:
         """The keys of the configs that the kernel's autotuner keeps."""
         assert self._first.tuner
-        call = self._with_heuristics(self._of_geometry(g), self._first.heuristics_above_tuner)
+        call = self._unconfigured(g, Values(self._solver.default))
+        call = self._with_heuristics(call, self._first.heuristics_above_tuner)
         configs = {as_key(one): compat.make_config(one) for one in self._solver.configs}
         what = f"solver {self._solver.name!r}: prune_configs_by, for {g!r},"
         kept = call_spec(what, self._first.tuner.prune, [*configs.values()], for_users(call.given))
@@ -195,21 +201,33 @@ class TritonCalls:
             self._first.require_parameter("defines", name)
         return dict(defines)
 
-    def _stand_ins(self, specs: list[dict[str, Any]]) -> dict[str, Tensor | Number | None]:
-        variants = [self._solver.parameters(one, _WORKSPACE) for one in specs]
-        if structs := [name for name, one in variants[0].items() if isinstance(one, np.void) and one.dtype.names]:
-            raise self._solver.error(f"{structs[0]} is a struct, which Triton cannot take. Pass its fields one by one.")
-        return {name: stand_in(name, n, [one[name] for one in variants]) for n, name in enumerate(variants[0])}
-
-    def _find_specs(self, g: Values) -> list[dict[str, Any]]:
-        """The arguments' specs: one set if no scalar is random, and otherwise both that a rank gets."""
-        if not self._operation.check_arguments and (inferred := infer_array_specs(self._operation, g)):
-            return [inferred]
-        seeds = (SEARCH_SEED, RECHECK_SEED)
+    def _stand_ins(self, g: Values, c: Values | None) -> dict[str, Any]:
+        """What stands for each argument: with a config, after `prepare`."""
+        solver, prepared = self._solver, dict[str, Any]()
         try:
-            datasets = (make_dataset(self._operation, g, seed, with_reference=False) for seed in seeds)
-            return [array_specs(one.arguments) for dataset in datasets for one in (dataset, *dataset.further)]
+            if c is not None and solver.prepare:
+                specs = prepared_specs(self._operation, _watched(solver, prepared), g, c)
+            else:
+                specs = self._specs(g)
         except MemoryError:
-            raise self._solver.error(
+            raise solver.error(
                 f"the arguments for {g!r} do not fit in this machine's memory. Leave that geometry out."
             ) from None
+        variants = [solver.parameters(one, _WORKSPACE) for one in specs]
+        if structs := [name for name, one in variants[0].items() if isinstance(one, np.void) and one.dtype.names]:
+            raise solver.error(f"{structs[0]} is a struct, which Triton cannot take. Pass its fields one by one.")
+        found = {name: stand_in(name, n, [one[name] for one in variants]) for n, name in enumerate(variants[0])}
+        return found | {
+            name: replace(one, base=found[name]) for name, one in prepared.items() if compat.is_descriptor(one)
+        }
+
+
+def _watched(solver: Triton, results: dict[str, Any]) -> Triton:
+    """A copy whose `prepare` also adds to `results`, since ranks get only the arrays of its descriptors."""
+
+    def prepared(g: Values, c: Values, a: Mapping[str, Any]) -> object:
+        return solver.prepared(g, c, a, results)
+
+    watched = copy.copy(solver)
+    vars(watched)["prepared"] = prepared
+    return watched

@@ -10,6 +10,7 @@ from warptune.tasks.core.platform import platform_of
 from warptune.tasks.core.values import Values, as_key, as_value
 from warptune.tasks.spec.solvers import Solver
 from warptune.tasks.triton import compat, compiler
+from warptune.tasks.triton.arguments import DescribableArrays
 from warptune.tasks.triton.kernel import Kernel
 
 _NOT_GIVEN: Any = type("NotGiven", (dict,), {})()  # `params={}` means no parameters, and not the autotuner's
@@ -64,6 +65,16 @@ class Triton(Solver):
 
     def runs_on(self, kind: Kind) -> bool:
         return platform_of(kind).runs_triton
+
+    def prepared(self, g: Values, c: Values, a: Mapping[str, Any], descriptors: dict[str, Any] | None = None) -> object:
+        """What `prepare` gives, with its array in place of each descriptor. Those are added to `descriptors`."""
+        arrays = DescribableArrays(a)
+        if not isinstance(given := super().prepared(g, c, arrays), Mapping):
+            return given
+        found = {name: one for name, one in given.items() if type(one).__name__ == "TensorDescriptor"}
+        if descriptors is not None:
+            descriptors.update(found)
+        return {name: arrays.plain(one.base if name in found else one) for name, one in given.items()}
 
     def _as_dict(self, config: Any) -> Any:
         if not compat.is_config(config):

@@ -1,6 +1,7 @@
 """Autotuned kernels with their hooks, and solvers of several launches: interpreted, compiled, and on the stub GPU."""
 
 import struct
+from functools import partial
 
 import numpy as np
 import pytest
@@ -221,7 +222,24 @@ def by_descriptors(g, c, a):
     return wt.TritonLaunch(negate_tiles, triton.cdiv(24, c.ROWS), *descriptors, **c)
 
 
-DESCRIBED = {"launch": negating(params={"ROWS": [16, 8]}, launch=by_descriptors)}
+def describe(g, c, a, rows=None):
+    return {name: TensorDescriptor.from_tensor(a[name], [rows or c.ROWS, 16]) for name in ("out", "x")}
+
+
+def set_blocks(arguments):
+    for name in ("out", "x"):
+        arguments[name].block_shape = [arguments["ROWS"], 16]
+
+
+def tiles(g, c):
+    return triton.cdiv(24, c.ROWS)
+
+
+DESCRIBED = {
+    "launch": negating(params={"ROWS": [16, 8]}, launch=by_descriptors),
+    "prepare": negating(params={"ROWS": [16, 8]}, prepare=describe, grid=tiles),
+    "hook": negating(configs=rows(16, 8, pre_hook=set_blocks), prepare=partial(describe, rows=1), grid=tiles),
+}
 
 
 @pytest.mark.parametrize("op", DESCRIBED.values(), ids=DESCRIBED)
@@ -254,6 +272,56 @@ def test_with_tma_a_descriptor_is_passed_as_a_tensor_map(monkeypatch):
         [7, 16, 24, 64, 16, 16],
     )  # float32; shape, strides and box, last axis first
     assert struct.unpack("iiqq", b"".join(seen[6:10])) == (24, 16, 16, 1)
+
+
+@triton.jit
+def gather(target, source, order, bias, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    index = tl.load(order + at)
+    value = tl.load(source + index, index >= 0)
+    tl.store(target + at, value if bias is None else value + tl.load(bias), at < count)
+
+
+def test_launches_share_prepared_tables_and_scratch_and_take_none(tmp_path):
+    def prepare(g, c, a):
+        padded = np.pad(a["order"], (0, -10 % c.BLOCK), constant_values=-1)
+        return {"padded": padded, "middle": wt.Out(10, "f4"), "count": (a["order"] >= 0).sum()}
+
+    def launch(g, c, a):
+        pairs, grid = [("middle", "x"), ("out", "middle")], len(a["padded"]) // c.BLOCK
+        return [
+            wt.TritonLaunch(gather, grid, a[to], a[of], a["padded"], a["bias"], a["count"], **c) for to, of in pairs
+        ]
+
+    op = operation(
+        wt.Triton(name="t", kernel=gather, params={"BLOCK": [4, 8]}, prepare=prepare, launch=launch),
+        lambda rng: {"out": wt.Out(10, "f4"), "x": rng.random(10, "f4"), "order": rng.permutation(10), "bias": None},
+        lambda a: {"out": a["x"][a["order"]][a["order"]]},
+    )
+    assert interpreted(tmp_path, op) == ["ok", "ok"]
+    out, x = np.empty(10, "f4"), np.arange(10, dtype="f4")
+    bind(op, "t", {"BLOCK": 8}, {}, INTERPRETER)(out, x, np.roll(np.arange(10), 1), None)
+    assert out.tolist() == np.roll(x, 2).tolist()
+
+
+@triton.heuristics({"PITCH": lambda a: a["out"].stride(0)})
+@triton.jit
+def add_rows(out, x, PITCH: tl.constexpr, ROWS: tl.constexpr):
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, 2)
+    tl.atomic_add(out + PITCH * row + column, tl.load(x + 2 * row + column))
+
+
+def test_a_view_is_zeroed_without_its_gaps_and_is_not_taken_to_be_aligned(tmp_path):
+    op = operation(
+        wt.Triton(name="t", kernel=add_rows, configs=rows(4, pre_hook=zero), grid=lambda g, c: 1),
+        lambda rng: {"out": rng.random((4, 5), "f4")[:, 1:3], "x": rng.random((4, 2), "f4")},
+        lambda a: {"out": a["x"]},
+        keep_strides=True,
+    )
+    assert interpreted(tmp_path, op) == ["ok"]
+    build = build_of(op, typical_gpu())
+    macros = dict(build.compile_job(build.defines(G), 0).macros)
+    assert (macros["1:out"], macros["1:x"]) == ("*fp32 ", "*fp32 D")
 
 
 def launching(*arguments, **named):
