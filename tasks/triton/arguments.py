@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warptune.tasks.core.dtypes import number_kind
+from warptune.tasks.core.errors import SpecError
 from warptune.tasks.triton import compat
 
 
@@ -55,12 +56,17 @@ class Tensor:
     def __init__(self, name: str, spec: Any, position: int | None, fills: list[Fill] | None = None) -> None:
         """`position` is among the call's arguments. `fills` takes what a hook writes; otherwise nothing may."""
         self.name, self.spec, self.position, self._fills = name, spec, position, fills
-        self.shape, self.ndim, self.dtype, self.itemsize = (
-            spec.shape,
-            len(spec.shape),
-            DType(spec.dtype),
-            spec.dtype.itemsize,
-        )
+        self.dtype, self.itemsize = DType(spec.dtype), spec.dtype.itemsize
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.spec.shape is None:
+            raise SpecError(f"the shape of {self.name} depends on the inputs' values. Pad it to the most it can be.")
+        return tuple(self.spec.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
@@ -127,10 +133,12 @@ class Number:
         raise TypeError(f"{self.name} can only be passed on. Take its value from g")
 
 
-def stand_in(name: str, position: int, variants: list[Any]) -> Tensor | Number | None:
+def stand_in(name: str, position: int, variants: list[Any], needs_one_shape: bool) -> Tensor | Number | None:
     """What stands for an argument, given its spec in each of a rank's datasets."""
     first = variants[0]
     if not isinstance(first, np.generic):
+        if needs_one_shape and first is not None and any(other.shape != first.shape for other in variants):
+            first = dataclasses.replace(first, shape=None)
         return None if first is None else Tensor(name, first, position)
     is_random = any(first.tobytes() != other.tobytes() for other in variants)
     if is_random and first.dtype.kind in "iu":

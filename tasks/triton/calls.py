@@ -203,10 +203,10 @@ class TritonCalls:
 
     def _stand_ins(self, g: Values, c: Values | None) -> dict[str, Any]:
         """What stands for each argument: with a config, after `prepare`."""
-        solver, prepared = self._solver, dict[str, Any]()
+        solver, descriptors = self._solver, dict[str, Any]()
         try:
             if c is not None and solver.prepare:
-                specs = prepared_specs(self._operation, _watched(solver, prepared), g, c)
+                specs = prepared_specs(self._operation, _watched(solver, descriptors), g, c)
             else:
                 specs = self._specs(g)
         except MemoryError:
@@ -216,17 +216,16 @@ class TritonCalls:
         variants = [solver.parameters(one, _WORKSPACE) for one in specs]
         if structs := [name for name, one in variants[0].items() if isinstance(one, np.void) and one.dtype.names]:
             raise solver.error(f"{structs[0]} is a struct, which Triton cannot take. Pass its fields one by one.")
-        found = {name: stand_in(name, n, [one[name] for one in variants]) for n, name in enumerate(variants[0])}
-        return found | {
-            name: replace(one, base=found[name]) for name, one in prepared.items() if compat.is_descriptor(one)
-        }
+        strict = bool(solver.launch or solver.prepare)  # other solvers' heuristics see the first dataset's shapes
+        found = {name: stand_in(name, n, [one[name] for one in variants], strict) for n, name in enumerate(variants[0])}
+        return found | {name: replace(one, base=found[name]) for name, one in descriptors.items()}
 
 
-def _watched(solver: Triton, results: dict[str, Any]) -> Triton:
-    """A copy whose `prepare` also adds to `results`, since ranks get only the arrays of its descriptors."""
+def _watched(solver: Triton, descriptors: dict[str, Any]) -> Triton:
+    """A copy whose `prepare` also adds to `descriptors`, of which ranks get only the arrays."""
 
     def prepared(g: Values, c: Values, a: Mapping[str, Any]) -> object:
-        return solver.prepared(g, c, a, results)
+        return solver.prepared(g, c, a, descriptors)
 
     watched = copy.copy(solver)
     vars(watched)["prepared"] = prepared

@@ -39,6 +39,9 @@ def test_a_spec_is_tuned_past_a_crash_and_a_hang_and_only_the_interpreter_gets_t
     assert statuses.pop("2") in ("timeout", "too_slow")
     assert statuses == {"0": "ok", "1": "crashed", "3": "wrong_result"}
 
+    planned = project.start("tune", "spec.py", "--device", "interpreter", "--dry-run")
+    assert "leaked" not in "".join(filter(None, planned.communicate()))
+
     project.run("publish", "perfdb", "-o", "tuned.json")
     project.environment["TRITON_INTERPRET"] = "1"  # which makes other objects of the kernels, and the same build
     assert project.run("-c", PROGRAM, command=[sys.executable])[0] == "16.0 exact default default\n"

@@ -52,9 +52,15 @@ class TuneRequest(NamedTuple):
         )
 
 
+def _skip_freeing() -> None:
+    """Saves the seconds in which Python would free a large run's problems. Triton would report pages of leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def run(request: TuneRequest, *, as_json: bool, profile: bool) -> Exit:
     output = Output()
-    atexit.register(gc.freeze)  # or Python takes seconds to free a large run's problems as it exits
+    atexit.register(_skip_freeing)
     with reporting_cluster_errors(output, as_json), observe() as observer:
         result = request.tune(observer)
     return report(result, output, as_json=as_json, profile=profile, dry_run=request.keywords["dry_run"])

@@ -336,6 +336,7 @@ def launching(*arguments, **named):
         (lambda: layer(grid=lambda g, c: 1), "Remove grid and defines, or launch"),
         (lambda: layer(lambda g, c, a: wt.Launch(1, 1)), "must return a wt.TritonLaunch"),
         (lambda: layer(lambda g, c, a: 2 * a["by"]), "unsupported operand"),
+        (lambda: layer(lambda g, c, a: len(a["y"]), prepare=lambda g, c, a: {"y": a["x"][a["x"] > 0]}), "Pad it"),
         (launching(BLOCK=8), "gives scale no source, by"),
         (launching(target=None), "its target twice"),
         (launching(BLOK=8), "Did you mean 'BLOCK'"),
