@@ -1,9 +1,10 @@
 """warptune and Devito's own autotuner, on the block sizes of one operator (examples/devito).
 
-    python benchmarks/against_devito.py [--size 256] [--order 8] [--budget N]
+    python benchmarks/against_devito.py [--grid NX NY NZ]... [--order 8] [--budget N]
 
-Each tuner runs once, in new processes and with nothing compiled. Its whole time includes importing Devito and
-compiling the operator, and for warptune also starting Ray, the reference, and checking every config's result.
+Of the two default grids, the cube gains nothing from other blocks than Devito's own, and the thin slab does.
+Each tuner runs once on each, in new processes and with nothing compiled. Its whole time includes importing Devito
+and compiling the operator, and for warptune also starting Ray, the reference, and checking every config's result.
 The picks are then timed in alternation, through `Operator.apply` and by Devito's own timer.
 """
 
@@ -27,6 +28,8 @@ EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "devito"
 sys.path.insert(0, str(EXAMPLE))
 import propagator  # noqa: E402
 import spec  # noqa: E402
+
+GRIDS = [(256, 256, 256), (640, 640, 32)]
 
 
 @dataclass(frozen=True)
@@ -92,23 +95,16 @@ def retime(geometry, all_sizes):
     return [times[1:] for times in samples]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--size", type=int, default=256, help="points along each axis, 16 or more")
-    parser.add_argument("--order", type=int, default=8, choices=list(spec.WEIGHTS))
-    parser.add_argument("--budget", type=int, help="most configs that warptune tries")
-    options = parser.parse_args()
-    if options.size < 16:
-        parser.error("--size must be at least 16, Devito's default block size")
-    geometry = {**dict.fromkeys(("nx", "ny", "nz"), options.size), "order": options.order}
+def compare(geometry, budget):
     g = wt.Values(geometry)
     picks = {
         "none": Pick(spec.block_sizes(g, wt.Values(spec.acoustic.solvers[0].default))),
         **{f"Devito, {level}": afresh(with_devito, geometry, level) for level in ("basic", "aggressive")},
-        "warptune": afresh(with_warptune, geometry, options.budget),
+        "warptune": afresh(with_warptune, geometry, budget),
     }
     samples = afresh(retime, geometry, [pick.block_sizes for pick in picks.values()])
 
+    print(f"\n{g.nx} x {g.ny} x {g.nz} points, order {g.order}\n")
     print("| Tuner | Configs | Whole time, s | Measuring, s | Block | GPts/s | Speed-up (quartiles) |")
     print("|---|---|---|---|---|---|---|")
     for (name, pick), times in zip(picks.items(), samples, strict=True):
@@ -117,6 +113,23 @@ def main():
         rate = spec.acoustic.work(g).points / statistics.median(times) / 1e9
         cost = f"{pick.configs} | {pick.whole_s:.1f} | {pick.measuring_s:.1f}"
         print(f"| {name} | {cost} | {block} | {rate:.3g} | {gain:.2f}x ({low:.2f}-{high:.2f}) |")
+    ratio = picks["warptune"].whole_s / picks["Devito, aggressive"].whole_s
+    low, gain, high = statistics.quantiles(np.divide(samples[-2], samples[-1]))
+    print(f"\nAgainst the aggressive tuner: {ratio:.1f} times its whole time (target: 2.5 at most),", end=" ")
+    print(f"and a pick {gain:.2f} times as fast ({low:.2f}-{high:.2f}).", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--grid", type=int, nargs=3, action="append", help="points along x, y and z, each 16 or more")
+    parser.add_argument("--order", type=int, default=8, choices=list(spec.WEIGHTS))
+    parser.add_argument("--budget", type=int, help="most configs that warptune tries")
+    options = parser.parse_args()
+    grids = options.grid or GRIDS
+    if min(map(min, grids)) < 16:
+        parser.error("--grid takes sizes of at least 16, Devito's default block size")
+    for grid in grids:
+        compare(dict(zip(("nx", "ny", "nz"), grid, strict=True), order=options.order), options.budget)
 
 
 if __name__ == "__main__":
