@@ -161,7 +161,7 @@ class RankActor:
 
 
 def _idle_cores(context: NodeContext) -> IdleCores:
-    return IdleCores(context.scratch / "idle-cores")
+    return IdleCores(context.scratch / "compilers")
 
 
 def _enter_node(context: NodeContext) -> Path:

@@ -25,19 +25,19 @@ class IdleCores:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        self._folder = folder
+        self.folder = folder
 
     def lend(self, cpus: Sequence[int]) -> None:
         with self._locked():
             for cpu in cpus:
-                (self._folder / f"cpu-{cpu}").touch()
+                (self.folder / f"cpu-{cpu}").touch()
             _change_cpus(self._compilers(), lambda allowed: allowed | set(cpus))
 
     def reclaim(self, cpus: Sequence[int]) -> None:
         """Returns when no compiler, and no process that one starts later, can run on these CPUs."""
         with self._locked():
             for cpu in cpus:
-                (self._folder / f"cpu-{cpu}").unlink(missing_ok=True)
+                (self.folder / f"cpu-{cpu}").unlink(missing_ok=True)
             # They are stopped for the move, since a child that is just being forked would keep the old CPUs.
             self._signal(signal.SIGSTOP)
             try:
@@ -61,7 +61,7 @@ class IdleCores:
                 finally:
                     os.sched_setaffinity(0, own)
                 kill_at_end_of(reader.fileno(), -process.pid)
-                (entry := self._folder / f"group-{process.pid}").touch()
+                (entry := self.folder / f"group-{process.pid}").touch()
             try:
                 output = self._wait(process, input)
             finally:
@@ -93,14 +93,14 @@ class IdleCores:
             try:
                 os.killpg(group, number)
             except (ProcessLookupError, PermissionError):  # it has ended, perhaps with its compile actor
-                (self._folder / f"group-{group}").unlink(missing_ok=True)
+                (self.folder / f"group-{group}").unlink(missing_ok=True)
 
     def _numbers(self, kind: str) -> set[int]:
-        return {int(name.removeprefix(f"{kind}-")) for name in os.listdir(self._folder) if name.startswith(kind)}
+        return {int(name.removeprefix(f"{kind}-")) for name in os.listdir(self.folder) if name.startswith(kind)}
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        with (self._folder / "lock").open("a") as lock:
+        with (self.folder / "lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
@@ -112,6 +112,11 @@ def borrow_from(cores: IdleCores) -> None:
     """Has `run_compiler` use these cores, in this process."""
     global _borrowed
     _borrowed = cores
+
+
+def node_folder() -> Path | None:
+    """In a compile actor, a folder that all of the node's share until the run ends."""
+    return _borrowed.folder if _borrowed else None
 
 
 def run_compiler(command: Sequence[str], input: str, **options: Any) -> subprocess.CompletedProcess[str]:

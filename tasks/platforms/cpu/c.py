@@ -13,8 +13,9 @@ from pathlib import Path
 
 from warptune.tasks.builder.compile import Compiler
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree, shorten_log
-from warptune.tasks.compilers.lending import run_compiler
+from warptune.tasks.compilers.lending import node_folder, run_compiler
 from warptune.tasks.core.errors import SetupError
+from warptune.tasks.platforms.cpu.precompiled import header_for
 
 # A solver's own flags come later and so override these.
 _FLAGS = ("-O3", "-march=native", "-fPIC", "-pipe", "-fdiagnostics-color=never")
@@ -40,7 +41,10 @@ def uses_openmp(tree: SourceTree, flags: Sequence[str]) -> bool:
 
 def compile_job(job: CompileJob, root: Path) -> Compiled:
     """Compiles a job, whose tree is in `root`, to a shared library."""
-    compiled = _build(library_arguments(job), root)
+    header = _precompiled_header(job, root)
+    compiled = _build(["-include", str(header), *library_arguments(job)], root) if header else Compiled(None)
+    if compiled.binary is None:  # a refusal and its log are always the plain command's
+        compiled = _build(library_arguments(job), root)
     return replace(compiled, log=job.shortened(compiled.log))
 
 
@@ -84,13 +88,23 @@ void warptune_interleave(void (*kernel)({", ".join(types) or "void"}), void** a,
     return compiled.binary
 
 
-def _arguments(job: CompileJob) -> list[str]:
+def _precompiled_header(job: CompileJob, root: Path) -> Path | None:
+    def precompile(header: Path, output: Path) -> bool:
+        language = "c++-header" if job.tree.main.endswith(_CPP_SUFFIXES) else "c-header"
+        arguments = _arguments(replace(job, macros=()), str(header))
+        return _run(["-x", language, *arguments, "-c", "-o", str(output)], root).returncode == 0
+
+    folder = node_folder()
+    return header_for(job, folder, precompile) if folder and job.toolchain.startswith("gcc ") else None
+
+
+def _arguments(job: CompileJob, source: str = "") -> list[str]:
     return [
         *_FLAGS,
         *(["-fopenmp"] if uses_openmp(job.tree, job.flags) else []),
         *(f"-I{folder}" for folder in job.tree.include_folders),
         *(f"-D{name}={text}" for name, text in job.macros),
-        f"./{job.tree.main}",
+        source or f"./{job.tree.main}",
         *job.flags,
     ]
 
