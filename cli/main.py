@@ -1,5 +1,6 @@
 """The entry point: how each way of ending becomes an exit status."""
 
+import gc
 import sys
 import warnings
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 from warptune.cli.terminal.output import Exit, PipeClosed, warn
 from warptune.tasks.core.errors import SpecWarning, VersionWarning, WarptuneError
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # at Python's 700, collecting takes a fifth of the imports' time
 _usual_warning = warnings.formatwarning
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     warnings.formatwarning = _plain_warning
     try:
         sys.exit(_run())

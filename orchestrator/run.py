@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warptune.orchestrator.cluster.placement import CpuNeeds, place_ranks
 from warptune.orchestrator.cluster.session.connect import Session, cluster_address, is_ray_running
-from warptune.orchestrator.cluster.spec_bundle import pack
+from warptune.orchestrator.cluster.spec_bundle import SpecBundle, pack
 from warptune.orchestrator.compile_only import Precompiler
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.model.problem import DeviceOperation, Problem
@@ -211,6 +212,8 @@ class TuningRun:
         try:
             while not self._stop.is_set() and (next(meanwhile, None) or not wait([session.started], 0.05).done):
                 self._monitor.report("starting")
+                if session.imported.is_set():
+                    _ = self._bundle  # while Ray's processes come up
             if not self._stop.is_set():
                 session.started.result()
             yield None if self._stop.is_set() else session
@@ -231,7 +234,7 @@ class TuningRun:
         assignment = Assignment(
             options=self._options,
             scheduler=self._scheduler,
-            bundle=pack(list(self._planner.workload), self._spec),
+            bundle=self._bundle,
             kinds=self._kinds(device_ops),
             toolchains={b.compiler: b.toolchain for t in device_ops for b in t.builds if b.compiler},
             needs=self._needs(device_ops),
@@ -242,6 +245,10 @@ class TuningRun:
         )
         with contextlib.closing(Driver(assignment, session.folder)) as driver:
             yield driver
+
+    @cached_property
+    def _bundle(self) -> SpecBundle:
+        return pack(list(self._planner.workload), self._spec)
 
     def _kinds(self, device_ops: Sequence[DeviceOperation]) -> list[Kind]:
         return [] if self._options.compile_only else list(dict.fromkeys(one.device.kind for one in device_ops))

@@ -16,6 +16,7 @@ SHARED = Path(__file__).parents[2] / "shared"
 EXPECTED_SKIPS = (  # by their reasons, besides any of a test that is marked `gpu`
     "root can write anywhere",
     "needs two cores",
+    "needs GCC",
     "needs nvcc",  # .ci/nvcc runs these
     "one process cannot have both NVIDIA's driver and the stub",
     *(() if find_spec("torch") else ("could not import 'torch'",)),  # .ci/torch runs these

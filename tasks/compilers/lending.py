@@ -1,6 +1,6 @@
 """Lends idle CPU ranks' cores to a node's compilers, and takes them back before a rank measures.
 
-A folder on the node is the state: `cpu-N` for each lent CPU, and `group-N` for each running compiler's process group.
+A folder on the node is the state: `lent-N` for each lent CPU, and `group-N` for each running compiler's process group.
 A compiler is moved, and never parked, so it goes on on the compilers' own cores while the rank works.
 """
 
@@ -30,14 +30,14 @@ class IdleCores:
     def lend(self, cpus: Sequence[int]) -> None:
         with self._locked():
             for cpu in cpus:
-                (self.folder / f"cpu-{cpu}").touch()
+                (self.folder / f"lent-{cpu}").touch()
             _change_cpus(self._compilers(), lambda allowed: allowed | set(cpus))
 
     def reclaim(self, cpus: Sequence[int]) -> None:
         """Returns when no compiler, and no process that one starts later, can run on these CPUs."""
         with self._locked():
             for cpu in cpus:
-                (self.folder / f"cpu-{cpu}").unlink(missing_ok=True)
+                (self.folder / f"lent-{cpu}").unlink(missing_ok=True)
             # They are stopped for the move, since a child that is just being forked would keep the old CPUs.
             self._signal(signal.SIGSTOP)
             try:
@@ -55,7 +55,7 @@ class IdleCores:
         with open(lifeline, "rb") as reader, open(held, "wb"):
             with self._locked():
                 own = os.sched_getaffinity(0)
-                os.sched_setaffinity(0, own | self._numbers("cpu"))
+                os.sched_setaffinity(0, own | self._numbers("lent"))
                 try:
                     process = subprocess.Popen(command, process_group=0, pass_fds=[lifeline], **streams, **options)
                 finally:

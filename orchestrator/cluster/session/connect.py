@@ -46,6 +46,7 @@ class Session:
         self._address, self._processes = address, processes
         self.folder: Path | None = None  # an embedded Ray's
         self.started: Future[None] = Future()
+        self.imported = threading.Event()  # from then on, other threads may import an embedded Ray too
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._live, name="warptune-ray", daemon=True)
         self._thread.start()
@@ -89,6 +90,7 @@ class Session:
             try:
                 from warptune.orchestrator.cluster.session import embedded
 
+                self.imported.set()
                 stack.enter_context(embedded.started(self.folder, self._processes, server))
                 if RAY.is_newer(version("ray")):
                     embedded.self_test()

@@ -52,7 +52,9 @@ def test_only_system_headers_that_nothing_precedes_are_taken(source, headers):
     assert precompiled.leading_headers(job(source, flags=("-include", "first.h"))) == []
 
 
-@pytest.mark.parametrize("main", ["k.c", pytest.param("k.cpp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.skipif(not c.toolchain().startswith("gcc "), reason="needs GCC")
+@pytest.mark.parametrize("main", ["k.c", "k.cpp"])
 def test_binaries_and_refusals_are_those_of_the_plain_command(tmp_path, monkeypatch, main):
     configs = [(("width", "2"),), (("width", "3"), ("_GNU_SOURCE", "1")), (("width", "2"), ("size_t", "?"))]
     jobs, builder = [job(SOURCE, main=main, macros=macros) for macros in configs], LocalBuilder(tmp_path)
