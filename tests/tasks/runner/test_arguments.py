@@ -8,12 +8,14 @@ import pytest
 import warptune as wt
 from support import stub_gpu
 from support.cpu_rank import Rank, operation, python_solver
+from support.gpus import NEEDS_GPU
 from support.in_process import Tuning, source_solver
 from warptune.tasks.arrays.layouts import Layout, into_buffers
 from warptune.tasks.builder.builds import make_build
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.platforms.cuda.backend import CudaBackend
+from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.spec.dataset import make_dataset
 from warptune.tasks.spec.parameters import ArgumentError
 from warptune.tasks.spec.preparation import prepared_specs
@@ -21,11 +23,11 @@ from warptune.tasks.spec.preparation import prepared_specs
 G = wt.Values({})
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.slow), pytest.param("real", marks=NEEDS_GPU)])
 def kind(request, monkeypatch):
     if request.param == "cuda":
         stub_gpu.install(monkeypatch)
-    return request.param
+    return "cpu" if request.param == "cpu" else "cuda"
 
 
 def random_view(rng, base):
@@ -118,6 +120,21 @@ def test_views_of_one_buffer_are_checked_and_their_gaps_guarded(tmp_path, kind):
     assert tuning.to_host(buffer).tolist() == [[1] * 5 + [2] * 4 + [1, 1, 2, 3, 4, 1, 1]] * 6
     with pytest.raises(ArgumentError, match=r"bias was tuned with strides of \(0, 4\) bytes, not \(16, 4\)"):
         kernel(*fused(buffer), tuning.to_device(np.ones((6, 4), np.float32)))
+
+
+@pytest.mark.slow
+def test_a_gpu_reference_gets_the_views(any_gpu):
+    def on_gpu(g, a):
+        assert (a["k"].data.ptr - a["q"].data.ptr, a["q"].strides, a["bias"]) == (16, (64, 4), None)
+        return {"k": np.full((6, 4), 3)}
+
+    def arguments(rng):
+        q, k, _ = fused(rng.random((6, 16), np.float32))
+        return {"q": q, "k": wt.Out(k), "bias": None}
+
+    op = operation(python_solver(print), arguments, None, gpu_reference=on_gpu, keep_strides=True)
+    arena = ArenaCache(CudaBackend()).build(op, G, make_dataset(op, G, 0, with_reference=False), None)
+    assert arena.dataset.expected["k"].sum() == 72 and arena.find_fault().startswith("k ")
 
 
 def test_one_array_may_be_passed_twice_and_be_written_in_part(tmp_path):
