@@ -2,15 +2,17 @@
 
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from warptune.cli.terminal.layout import columns, crop, styled
+from warptune.cli.terminal.layout import columns, crop, styled, wrap
 from warptune.cli.terminal.output import has_cursor_control, warn
 from warptune.cli.terminal.text import clock, count, microseconds, number, printable, ratio, speedup
 from warptune.orchestrator.monitoring.progress import GeometryProgress, Observer, Progress, RankProgress
@@ -20,6 +22,9 @@ _LONGEST_PAUSE_S = 60.0
 
 _FULL, _EMPTY = "\N{FULL BLOCK}", "\N{LIGHT SHADE}"
 _MAX_BAR_WIDTH = 40
+_NOTABLE_SILENCE_S = 10.0
+_MOST_REASON_LINES = 3
+_STYLES = {"silent": "yellow", "restarting": "yellow", "gone": "red"}  # of the ranks in trouble
 
 
 @contextmanager
@@ -46,13 +51,17 @@ class PlainLines:
         self._due_s = 0.0
 
     def note(self, text: str) -> None:
-        warn(f"note: {text}")
+        warn(f"{_now()} note: {text}")
 
     def progress(self, progress: Progress) -> None:
         if progress.phase != self._phase or progress.elapsed_s >= self._due_s:
             self._phase = progress.phase
             self._due_s = progress.elapsed_s + min(_LONGEST_PAUSE_S, max(_FIRST_PAUSE_S, progress.elapsed_s / 10))
-            warn(self._prefix + one_line(progress))
+            warn(f"{_now()} {self._prefix}{one_line(progress)}")
+
+
+def _now() -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S")
 
 
 class LiveDashboard:
@@ -101,7 +110,7 @@ def screen(progress: Progress, width: int, height: int) -> list[str]:
 
 def one_line(progress: Progress) -> str:
     if progress.phase == "starting":  # its plan is still growing
-        return f"[{clock(progress.elapsed_s)}] starting"
+        return f"[{clock(progress.elapsed_s)}] {', '.join(['starting', *_cluster(progress)])}"
     parts = [_done(progress)] if progress.planned else []
     if progress.phase == "compiling":
         parts.append(f"{number(progress.compiles_per_s)}/s")
@@ -109,9 +118,40 @@ def one_line(progress: Progress) -> str:
         parts += [f"{number(progress.trials_per_s)}/s", _geometries_done(progress), f"{progress.compiled:,} compiled"]
     if progress.failures:
         parts.append(f"{sum(progress.failures.values()):,} failed")
+    parts += _cluster(progress)
     if progress.left_s is not None:
         parts.append(f"{clock(progress.left_s)} left")
     return f"[{clock(progress.elapsed_s)}] {progress.phase}{': ' if parts else ''}{', '.join(parts)}"
+
+
+def _cluster(progress: Progress) -> list[str]:
+    """The nodes in use, the ranks in trouble, and what the run waits for."""
+    states = Counter(map(_rank_state, progress.ranks))
+    return [
+        *([f"{progress.nodes_in_use:,} of {count(progress.nodes, 'node')} in use"] if progress.nodes else []),
+        *(f"{count(states[state], 'rank')} {state}" for state in ("silent", "gone") if states[state]),
+        *([f"waiting for {progress.waiting_for}"] if progress.waiting_for else []),
+    ]
+
+
+def _rank_state(rank: RankProgress) -> str:
+    if rank.left:
+        return "gone"
+    if rank.silent_s >= _NOTABLE_SILENCE_S:
+        return "silent"
+    return rank.activity if rank.activity in ("idle", "restarting", "released") else "working"
+
+
+def _cluster_lines(progress: Progress, width: int) -> list[str]:
+    """Lines that stay in view, since the notes that said the same scroll away."""
+    is_whole = progress.nodes_in_use >= progress.nodes and not progress.waiting_for
+    is_well = is_whole and not any(_rank_state(rank) in ("silent", "gone") for rank in progress.ranks)
+    parts = _cluster(progress)
+    texts = [f"cluster    {', '.join(parts)}"] if parts else []
+    gone = next((rank for rank in reversed(progress.ranks) if rank.left), None)
+    texts += [f"rank {gone.rank} on {gone.host} {gone.activity}"] if gone else []
+    lines = (line for text in texts for line in islice(wrap(text, width), _MOST_REASON_LINES))
+    return [styled(line, "" if is_well else "yellow") for line in lines]
 
 
 def _done(progress: Progress) -> str:
@@ -125,21 +165,22 @@ def _geometries_done(progress: Progress) -> str:
 def _head(progress: Progress, width: int) -> list[str]:
     times = clock(progress.elapsed_s) + ("" if progress.left_s is None else f", {clock(progress.left_s)} left")
     if progress.phase == "starting" or not progress.planned:
-        return [styled(f"{progress.phase}  {times}", "bold")]
+        return [styled(f"{progress.phase}  {times}", "bold"), *_cluster_lines(progress, width)]
     share = min(1.0, progress.done / progress.planned)
     figures = f"{int(share * 100):3}%  {_done(progress)}  {times}"
     bar = _bar(share, min(_MAX_BAR_WIDTH, width - len(figures) - len(progress.phase) - 3))
     lines: list[str] = [styled(f"{progress.phase}  {bar} {figures}", "bold")]
     if progress.phase != "compiling":
+        present = sum(_rank_state(rank) not in ("gone", "released") for rank in progress.ranks)
         lines.append(
-            f"benchmark  {number(progress.trials_per_s)}/s on {count(len(progress.ranks), 'rank')}, "
+            f"benchmark  {number(progress.trials_per_s)}/s on {count(present, 'rank')}, "
             f"{progress.measured:,} measured, {progress.reused:,} reused"
         )
     lines.append(
         f"compile    {number(progress.compiles_per_s)}/s on {count(progress.compilers, 'compiler')}, "
         f"{progress.compiled:,} built, {progress.cached:,} cached"
     )
-    return lines + _failures(progress, width)
+    return lines + _failures(progress, width) + _cluster_lines(progress, width)
 
 
 def _bar(share: float, width: int) -> str:
@@ -160,9 +201,9 @@ def _failures(progress: Progress, width: int) -> list[str]:
 
 
 def _ranks(ranks: Sequence[RankProgress], width: int, room: int) -> list[str]:
-    shown = ranks
+    shown = sorted(ranks, key=lambda rank: rank.rank)
     if len(ranks) > room:  # those in trouble come first
-        shown = sorted(ranks, key=lambda rank: (rank.activity != "restarting", rank.rank))[: room - 1]
+        shown = sorted(shown, key=lambda rank: _rank_state(rank) not in _STYLES)[: room - 1]
     places = [name for name in ("host", "device") if len({getattr(rank, name) for rank in ranks}) > 1]
     rows = [
         [
@@ -170,17 +211,18 @@ def _ranks(ranks: Sequence[RankProgress], width: int, room: int) -> list[str]:
             *(crop(getattr(rank, name), width // 6) for name in places),
             f"{rank.trials:,}",
             f"{rank.busy:.0%}",
-            crop(rank.activity, width),
+            crop(f"silent for {clock(rank.silent_s)}: " * (_rank_state(rank) == "silent") + rank.activity, width),
         ]
         for rank in shown
     ]
     running = "running" if "device" in places else f"running on {ranks[0].device}"
     header, *lines = columns([">rank", *places, ">trials", ">busy", running], rows)
+    lines = [styled(line, _STYLES.get(_rank_state(rank), "")) for line, rank in zip(lines, shown, strict=True)]
     return [styled(header, "dim"), *lines, *([_all_ranks(ranks)] if len(ranks) > room else [])]
 
 
 def _all_ranks(ranks: Sequence[RankProgress]) -> str:
-    states = Counter(rank.activity if rank.activity in ("idle", "restarting") else "working" for rank in ranks)
+    states = Counter(map(_rank_state, ranks))
     listed = ", ".join(f"{amount:,} {state}" for state, amount in states.most_common())
     mean = sum(rank.busy for rank in ranks) / len(ranks)
     return f"all {len(ranks):,}: {listed}; {mean:.0%} busy, least {min(rank.busy for rank in ranks):.0%}"

@@ -5,21 +5,27 @@
 #
 #SBATCH --nodes=4
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --gpus-per-node=8
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:TERM@60
 set -euo pipefail
 
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=$PWD/ray-token-$SLURM_JOB_ID
-head=$(hostname)
-
-srun --nodes=1 --ntasks=1 --nodelist="$head" ./start_node.sh "$RAY_AUTH_TOKEN_PATH" &
-for _ in {1..120}; do
-  (: <"/dev/tcp/$head/6379") 2>/dev/null && break
-  sleep 1
-done
+(umask 077 && python3 -c 'import secrets; print(secrets.token_hex(32))' >"$RAY_AUTH_TOKEN_PATH")
+address=$(hostname):6379 # Slurm's own name for this node, below, need not be a host name
 others=$((SLURM_JOB_NUM_NODES - 1))
-srun --nodes=$others --ntasks=$others --exclude="$head" ./start_node.sh "$RAY_AUTH_TOKEN_PATH" "$head:6379" &
+
+srun --mpi=none --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" ./start_node.sh "$RAY_AUTH_TOKEN_PATH" &
+if ((others > 0)); then
+  srun --mpi=none --nodes=$others --ntasks=$others --exclude="$SLURMD_NODENAME" ./start_node.sh "$RAY_AUTH_TOKEN_PATH" "$address" &
+fi
+
+# The head's port opens before its node can take a driver.
+for _ in {1..10}; do
+  python3 -c 'import ray, sys; ray.init(address=sys.argv[1])' "$address" 2>/dev/null && break
+  sleep 5
+done
 
 # Nodes that come up later join the run. `exec`, so that Slurm's SIGTERM reaches warptune, which saves.
-exec warptune tune "$@" --address "$head:6379"
+exec warptune tune "$@" --address "$address" --label "slurm job $SLURM_JOB_ID"

@@ -23,10 +23,11 @@ from warptune.tasks.builder.python import PythonBuilder
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.compilers.lending import IdleCores, borrow_from
 from warptune.tasks.core.errors import SpecError
-from warptune.tasks.core.host import pin_process
+from warptune.tasks.core.host import discard_output, pin_process
 from warptune.tasks.core.platform import platform_of, visibility
 from warptune.tasks.core.values import Scalar, Values
 from warptune.tasks.runner.backend import Backend
+from warptune.tasks.runner.leaks import LeakMeter
 from warptune.tasks.runner.messages import Batch, GeometryFailure, PostMortem, RankInfo, Report, RunnerSettings
 from warptune.tasks.runner.runner import DatasetLostError, Runner
 from warptune.tasks.runner.watchdog import Watchdog, read_post_mortem, wait_for_end
@@ -122,6 +123,8 @@ class RankActor:
         death = read_post_mortem(path, killed)
         watchdog = Watchdog(path)
         watchdog.take_over_signals()
+        discard_output()  # or a kernel that prints would fill the disk with Ray's log
+        self._leaks = LeakMeter()
         self._runner = Runner(backend, self._operations, self._settings, watchdog)
         self._telemetry = backend.telemetry
         self._lend()
@@ -138,12 +141,15 @@ class RankActor:
                 dataset: Dataset = ray.get(datasets[seed])
             except RayError:
                 raise DatasetLostError(seed) from None
+            self._leaks.hold(batch.problem, seed, dataset.footprint)
             return dataset
 
         if self._lender:
             self._lender.reclaim(self._placement.cpus)
             self._telemetry()  # so that the wait for its own core does not count against the first sample
-        yield from self._runner.run(batch, binaries, fetch)
+        self._leaks.release(batch.release)
+        for report in self._runner.run(batch, binaries, fetch):
+            yield replace(report, leaked_bytes=self._leaks.leaked_bytes()) if report.last else report
         self._lend()
 
     def _lend(self) -> None:

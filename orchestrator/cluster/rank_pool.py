@@ -41,7 +41,7 @@ class _Member:
     loaded: set[str] = field(default_factory=set)
     gang: tuple[int, ...] = ()  # of its latest batch
     joined: bool = False
-    healthy_exit: bool = False  # its last process was replaced only for its age
+    healthy_exit: bool = False  # its last process was replaced only for its age or its size
     killed: bool = False  # its last process was ended for its silence
     failed_starts: int = 0
     capacity_bytes: int = 0
@@ -200,7 +200,9 @@ class RankPool:
             reason = on_hosts(report.failure.reason, member.context.host)
             report = replace(report, failure=replace(report.failure, reason=reason))
         self._scheduler.on_report(member.number, report)
-        if report.last and len(member.loaded) > _MOST_MODULES:
+        if report.leaked_bytes:
+            self._scheduler.ledger.note(f"{member} was replaced, since its memory kept growing. A kernel may leak.")
+        if report.leaked_bytes or (report.last and len(member.loaded) > _MOST_MODULES):
             member.healthy_exit = True
             self._died(member, None)
 

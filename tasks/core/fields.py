@@ -62,6 +62,8 @@ class Field:
         converted = _convert(self.type, value)
         if self.type is str and converted not in (self.choices or (self.default,)):
             converted = self._as_dtype(value) or converted
+        if converted is None and self.type is int and _is_too_large(value):
+            raise ValueError(f"must be from -{_MAX_INTEGER:,} to {_MAX_INTEGER:,}, not {_shorten(value)}")
         if converted is None:
             raise ValueError(f"must be {_WANTED[self.type]}, not {_shorten(value)}")
         if self.choices is not None and converted not in self.choices:
@@ -137,6 +139,11 @@ def _convert(kind: type, value: object) -> Scalar | None:
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         return None
     return _as_number(kind, number)
+
+
+def _is_too_large(value: object) -> bool:
+    number = _convert(float, value)
+    return isinstance(number, float) and abs(number) >= _MAX_INTEGER
 
 
 def _as_number(kind: type, number: Any) -> int | float | None:

@@ -121,6 +121,7 @@ class Report:
     sections: Mapping[str, float] = field(default_factory=dict)  # seconds since the previous report
     warnings: tuple[str, ...] = ()  # about the rank
     notes: tuple[str, ...] = ()  # about the geometry's check
+    leaked_bytes: int = 0  # in a batch's last, if the process should be replaced for them
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -15,7 +15,7 @@ import pytest
 
 from support.projects import wait_until
 
-_HOST = "unshare --net --uts --ipc --mount --pid --fork --kill-child --mount-proc".split()
+_HOST = ["unshare", "--net", "--uts", "--ipc", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _SET_UP = """
 set -e
 mount -t tmpfs private /mnt; mount -t tmpfs private /dev/shm; mkdir /mnt/home /mnt/tmp /mnt/shared

@@ -188,3 +188,38 @@ def test_geometries_that_time_did_not_reach_are_counted_and_the_others_listed():
     shown = summary_of(TuneResult(unsolved=(*[late] * 50, replace(late, geometry={"m": 2}, reason="it is too big"))))
     assert "50 geometries for which --time ran out\ngemm m=2 on d\n    it is too big" in shown
     assert "m=1" not in shown
+
+
+def test_lost_nodes_and_ranks_stay_in_view_at_80_columns():
+    progress, reason = staged.progress(40, 30, 0), "its node was lost, " * 4 + "for good"
+    *ranks, silent, gone = progress.ranks
+    ranks += [replace(silent, silent_s=45.0), replace(gone, left=True, activity=f"left: {reason}")]
+    progress = replace(progress, ranks=tuple(ranks[::-1]), failures={}, nodes=3, nodes_in_use=2)
+
+    shown = " ".join(" ".join(dashboard.screen(progress, 80, 23)).split())
+
+    for expected in ("on 39 ranks", "2 of 3 nodes in use, 1 rank silent, 1 rank gone", "silent for 0:45: m=38", reason):
+        assert expected in shown
+    assert "2 of 3 nodes in use, 1 rank silent" in dashboard.one_line(progress)
+    listed = re.findall(r"^ *(\d+) +node-", "\n".join(dashboard.screen(progress, 200, 99)), re.M)
+    assert listed == list(map(str, range(40)))
+
+
+def test_a_run_that_queues_says_what_for_and_its_log_says_when(capsys):
+    waiting = replace(staged.progress(0, 0, 0), phase="starting", waiting_for="2 free GPUs")
+    log = dashboard.PlainLines()
+
+    log.progress(waiting), log.note("w1 joined")
+
+    assert "waiting for 2 free GPUs" in dashboard.screen(waiting, 80, 23)[1]
+    lines = re.findall(r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (.*)", capsys.readouterr().err, re.M)
+    assert lines == ["[1:00] starting, waiting for 2 free GPUs", "note: w1 joined"]
+
+
+def test_stored_parameters_are_listed_by_number_and_a_specs_own_order_is_kept():
+    assert text.choice("s", {"P1": 0, "P10": 0, "P2": 0}) == "s P1=0,P2=0,P10=0"
+    assert text.choice("s", {"z": 0, "a": 0}) == "s z=0,a=0"
+
+
+def test_copied_trials_do_not_read_as_a_resumed_run():
+    assert "7 reused (5 from identical binaries)" in summary_of(replace(staged.result(1, 1, "finished"), copied=5))

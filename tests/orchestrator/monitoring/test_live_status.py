@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.perfdb_records import start, trial, write_run, wrong
 from support.projects import ROOT, Project, wait_until
 from warptune.cli.handlers.measuring import watch
 from warptune.cli.terminal.layout import width_of
@@ -166,3 +167,11 @@ def test_time_left_passes_over_a_slow_start_and_slow_trials_keep_a_rate():
             break
     assert pace.left_s(0) is None
     assert slow.rate("measured") == pytest.approx(0.1, rel=0.25)
+
+
+def test_a_killed_run_is_listed_with_its_label_and_the_trials_that_it_saved(tmp_path):
+    write_run(tmp_path, replace(start(), options={"label": "c0ffee"}), trial(1), trial(2, copied=True), wrong(3))
+
+    (report,) = list_runs(PerfDb.open(tmp_path), [])
+
+    assert (report.state, report.label, report.counts["measured"]) == ("dead", "c0ffee", 2)

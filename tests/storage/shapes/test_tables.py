@@ -110,6 +110,7 @@ def test_decimal_commas_and_points(read, content, alpha):
         ("m,n\n1,024,2\n", "line 2: cell 3"),
         ("m,n\n0,2\n", "line 2: m must be at least 1"),
         ("m,n\n1.5,2\n", "m must be a whole number"),
+        ("m,n\n9223372036854775808,2\n", "m must be from -9,223,372,036,854,775,807 to"),
         ("m,n\n1,2\n#DIV/0!,2\n", "line 3: m must be a whole number"),
         ("m,n\n1,2\n#N/A,2\n", "line 3: m must be a whole number"),
         ("m,n\n1,2\n####,2\n", "line 3: m must be a whole number"),

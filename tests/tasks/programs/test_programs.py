@@ -18,7 +18,7 @@ from warptune.tasks.builder.builds import make_build
 from warptune.tasks.builder.compile import LocalBuilder
 from warptune.tasks.core.devices import cpu_device, typical_gpu
 from warptune.tasks.core.errors import SpecError
-from warptune.tasks.programs import mpi
+from warptune.tasks.programs import mpi, processes
 from warptune.tasks.runner.messages import DeviceSlot
 
 PRELUDE = """
@@ -138,6 +138,16 @@ open('out.bin', 'wb').write(open('{memo}', 'rb').read()); report(seconds=0.49)
     assert good.status == "ok" and 4 <= len(good.samples_us) == len(log.read_text()) - 1 <= 5
     assert bad.status == "wrong_result"
     assert bad.detail.startswith("when it was run again, out differs")
+
+
+def test_a_program_does_not_inherit_the_rank_that_srun_gave_to_ray(tmp_path, monkeypatch):
+    inherited = ("PMI_RANK", "PMI_FD", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+    for name in (*inherited, "SLURM_JOB_ID"):
+        monkeypatch.setenv(name, "0")
+
+    printed = processes.run_tree(["env"], tmp_path, tmp_path, {}, 60).output
+
+    assert [name for name in (*inherited, "SLURM_JOB_ID") if f"{name}=0" in printed.splitlines()] == ["SLURM_JOB_ID"]
 
 
 @needs_mpi
