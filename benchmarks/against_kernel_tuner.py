@@ -139,7 +139,7 @@ def compare_search(name, folder, trials, their_budgets):
     ours, our_s = run_warptune(name, folder, "guided")
     quality = statistics.fmean(1 / (1 + loss) for loss in losses(name, trials, picks_of(ours["selected"])))
     figure = f"{name}: the guided search reaches {quality:.3f} of the optimum in {our_s:.1f} s"
-    targets.report(quality >= 0.99 and our_s <= 30, figure, "0.99 in 30 s")
+    targets.report(quality >= 0.99 and our_s <= 20, figure, "0.99 in 20 s")
     for evals in their_budgets:
         sample = ["--geometries", 1, "--strategy", "genetic_algorithm", "--evals", evals]
         lines, start_s = run_kernel_tuner(folder, "kernel_tuner_baseline.py", name, *sample)

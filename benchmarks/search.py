@@ -1,6 +1,6 @@
 """How close the search comes to the optimum of recorded spaces, beside Kernel Tuner's strategies, and what it costs.
 
-    python benchmarks/search.py FOLDER [--seeds 30] [--bayesian-seeds 10] [--only 1 2]
+    python benchmarks/search.py FOLDER [--seeds 30] [--bayesian-seeds 10] [--only 1 2] [--alone] [--synthetic]
 
 FOLDER holds recorded Parquet spaces (docs/search.md). It needs no GPU. Status 1 if a target is missed.
 Part 5 is simulated; `against_kernel_tuner.py sgemm --search` measures the same thing on a GPU.
@@ -16,10 +16,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from searching.peer import STRATEGIES, Peer
+from searching.peer import STRATEGIES, Peer, curve, trials_to_reach
+from searching.synthetic import synthetic_recordings
 from threadpoolctl import threadpool_limits
 
 from warptune.orchestrator.model.options import Options
+from warptune.orchestrator.search.effort import EFFORTS
 from warptune.orchestrator.search.protocol import Candidate, Hint
 from warptune.orchestrator.simulation.replay import SimulatedMachine, replay, trial_s
 from warptune.orchestrator.simulation.simulator import Costs
@@ -27,9 +29,10 @@ from warptune.storage.replay_spaces import read_recording
 from warptune.tasks.core.values import as_key
 
 LONE_BUDGET, SHARED_BUDGET, HELD_OUT_BUDGET, SCALING_BUDGET = 100, 30, 10, 15
+LONE_FEW, SHARED_FEW = 40, 12
 GPU_HOST = SimulatedMachine(compilers=15, costs=Costs(call_s=0.001, latency_s=0.001, setup_s=0.05, model_job_s=0.008))
 START_UP_S = 8.0  # assumed, like GPU_HOST's costs
-SIMULATED_SEEDS, PEER_LONGEST, QUALITY = 5, 1500, 0.99
+PEER_LONGEST, QUALITY = 1500, 0.99
 missed = []
 
 
@@ -49,14 +52,10 @@ def table(headers, rows):
     return dict(zip(headers, means, strict=True))
 
 
-def curve(recording, geometry, times_us, length):
-    """The fraction of the optimum after each trial."""
-    fractions = recording.optimum_us(geometry) / np.array([time_us or math.inf for time_us in times_us])
-    return np.maximum.accumulate(np.pad(fractions, (0, length - len(fractions))))
-
-
 def peer_fractions(recording, budget, options):
     """By strategy."""
+    if options.alone:
+        return [math.nan] * len(STRATEGIES)
     found = {strategy: [] for strategy in STRATEGIES}
     for number, geometry in enumerate(recording.geometries):
         peer, optimum_us = Peer(recording.solvers[0], geometry), recording.optimum_us(geometry)
@@ -68,7 +67,7 @@ def peer_fractions(recording, budget, options):
 
 
 def lone(recordings, options):
-    print(f"1. One geometry, {LONE_BUDGET} trials")
+    print(f"1. One geometry, {LONE_BUDGET} trials, and warptune's first {LONE_FEW}")
     rows, curves = {}, []
     for recording in recordings:
         (geometry,) = recording.geometries
@@ -76,26 +75,33 @@ def lone(recordings, options):
         curves += [curve(recording, geometry, [s.trial.time_us for s in run.steps], LONE_BUDGET) for run in runs]
         ours = np.mean([run.fractions[geometry] for run in runs])
         rows[recording.operation] = [*peer_fractions(recording, LONE_BUDGET, options), ours]
-    means = table([*STRATEGIES, "warptune"], rows)
-    target("fraction of the optimum", means.pop("warptune"), 0.96)
+        rows[recording.operation].append(np.mean(curves[-options.seeds :], axis=0)[LONE_FEW - 1])
+    means = table([*STRATEGIES, "warptune", "few"], rows)
+    target("fraction of the optimum", means.pop("warptune"), 0.975)
+    target(f"after {LONE_FEW} trials", means.pop("few"), 0.93)
+    if options.alone:
+        return
     best = max(means, key=means.get)
     needed = next((n for n, mean in enumerate(np.mean(curves, axis=0), 1) if mean >= means[best]), math.inf)
     target(f"trials to match Kernel Tuner's best, {best}", needed, 40, at_most=True, digits=0)
 
 
 def shared(recordings, options):
-    print(f"2. Many geometries, {SHARED_BUDGET} trials each. `worst` is a run's worst geometry")
+    print(f"2. Many geometries, {SHARED_BUDGET} trials each; a run's `worst` geometry; and a `few`: {SHARED_FEW}")
     rows, means = {}, []
     for recording in recordings:
         runs = (replay(recording, Options(budget=SHARED_BUDGET, seed=seed)) for seed in range(options.seeds))
         fractions = np.array([list(run.fractions.values()) for run in runs])
         ours = [fractions.mean(), fractions.min(axis=1).mean()]
+        few = (replay(recording, Options(budget=SHARED_FEW, seed=seed)) for seed in range(options.seeds))
+        ours.append(np.mean([list(run.fractions.values()) for run in few]))
         rows[recording.operation] = [*peer_fractions(recording, SHARED_BUDGET, options), *ours]
         means.append([fractions.mean(axis=1), fractions.min(axis=1)])
-    columns = table([*STRATEGIES, "warptune", "worst"], rows)
+    columns = table([*STRATEGIES, "warptune", "worst", "few"], rows)
     errors = np.mean(means, axis=0).std(axis=1) / math.sqrt(max(options.seeds - 1, 1))
     target(f"fraction of the optimum (standard error {errors[0]:.4f})", columns["warptune"], 0.985, digits=4)
     target(f"on the worst geometry (standard error {errors[1]:.4f})", columns["worst"], 0.92, digits=4)
+    target(f"with {SHARED_FEW} trials each", columns["few"], 0.95, digits=4)
 
 
 def held_out(recordings, options):
@@ -143,27 +149,40 @@ def cost(recordings, _):
     subprocess.run([sys.executable, Path(__file__).with_name("searching") / "huge.py"], check=True)
 
 
-def simulated_time(recordings, _):
+def simulated_time(recordings, options):
     recording = largest(recordings)
     print(f"5. SIMULATED from the recorded compile and trial times, not measured: {recording.operation}, no budget")
     print(f"  warptune has one GPU, {GPU_HOST.compilers} compilers, and {START_UP_S:g} s assumed for start-up")
-    runs = [replay(recording, Options(seed=seed), GPU_HOST) for seed in range(SIMULATED_SEEDS)]
+    runs = [replay(recording, Options(seed=seed), GPU_HOST) for seed in range(options.simulated_seeds)]
     quality = np.mean([list(run.fractions.values()) for run in runs])
     our_s = START_UP_S + np.mean([run.seconds for run in runs])
     trials, binaries = np.mean([(len(run.steps), run.compiled) for run in runs], axis=0)
-    print(f"  warptune, {SIMULATED_SEEDS} seeds: {trials:.0f} trials, {binaries:.0f} binaries")
+    print(f"  warptune, {options.simulated_seeds} seeds: {trials:.0f} trials, {binaries:.0f} binaries")
     target("fraction of the optimum when it stops, simulated", quality, QUALITY)
-    target("seconds, simulated", our_s, 30, at_most=True, digits=1)
-    peers = {key: Peer(recording.solvers[0], key) for key in recording.geometries}
-    for strategy, longest in (("genetic", PEER_LONGEST), ("Bayesian", PEER_LONGEST // 5)):
-        tried = {key: peer.tune(strategy, longest, seed) for seed, (key, peer) in enumerate(peers.items())}
-        means = np.mean([curve(recording, key, [r.time_us for r in tried[key]], longest) for key in tried], axis=0)
-        count = next((n for n, mean in enumerate(means, 1) if mean >= quality), longest)
-        their_s = sum(one.compile_s + trial_s(one) for readings in tried.values() for one in readings[:count])
+    target("seconds, simulated", our_s, 20, at_most=True, digits=1)
+    for strategy in () if options.alone else ("genetic", "Bayesian"):
+        reached, tried = trials_to_reach(recording, strategy, quality, PEER_LONGEST)
+        their_s = sum(one.compile_s + trial_s(one) for one in tried)
         print(
-            f"  Kernel Tuner, {strategy}, one seed, {count} trials a geometry: {means[count - 1]:.3f} "
+            f"  Kernel Tuner, {strategy}, one seed, {len(tried)} trials: {reached:.3f} "
             f"in {their_s:.0f} s, {their_s / our_s:.0f} times as long"
         )
+
+
+def efforts(recordings, options):
+    print(f"6. SIMULATED, with no budget, by --effort, over {options.simulated_seeds} seeds. Start-up is left out")
+    for effort in options.efforts:
+        rows = {}
+        for recording in recordings:
+            runs = [
+                replay(recording, Options(effort=effort, seed=seed), GPU_HOST)
+                for seed in range(options.simulated_seeds)
+            ]
+            each = [
+                (np.mean([*r.fractions.values()]), len(r.steps) / len(r.fractions), r.compiled, r.seconds) for r in runs
+            ]
+            rows[recording.operation] = np.mean(each, axis=0)
+        table([effort, "trials", "binaries", "seconds"], rows)
 
 
 def largest(recordings):
@@ -172,20 +191,28 @@ def largest(recordings):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", type=Path, nargs="?", default=Path())
     parser.add_argument("--seeds", type=int, default=30)
     parser.add_argument("--bayesian-seeds", type=int, default=10, help="for Kernel Tuner's slowest strategy")
-    parser.add_argument("--only", type=int, nargs="+", choices=range(1, 6), default=range(1, 6))
+    parser.add_argument("--simulated-seeds", type=int, default=5, help="for parts 5 and 6")
+    parser.add_argument("--only", type=int, nargs="+", choices=range(1, 7), default=range(1, 7))
+    parser.add_argument("--efforts", nargs="+", choices=EFFORTS, default=EFFORTS, help="for part 6")
+    parser.add_argument("--alone", action="store_true", help="leave out Kernel Tuner, which takes most of the time")
+    parser.add_argument(
+        "--synthetic", action="store_true", help="made-up spaces that defy the prior, in place of FOLDER's"
+    )
     options = parser.parse_args()
-    recordings = [read_recording(path) for path in sorted(options.folder.glob("*.parquet"))]
+    files = sorted(options.folder.glob("*.parquet"))
+    recordings = synthetic_recordings() if options.synthetic else list(map(read_recording, files))
     if not recordings:
         sys.exit(f"{options.folder} has no .parquet file.")
     sys.stdout.reconfigure(line_buffering=True)
     threadpool_limits(1)
     print(f"Fractions of the optimum over {options.seeds} seeds ({options.bayesian_seeds} for Bayesian).")
     print("The columns before warptune's are Kernel Tuner's strategies. Parts 1 to 4 use one rank and one compiler.")
-    for number, part in enumerate((lone, shared, held_out, cost, simulated_time), 1):
+    for number, part in enumerate((lone, shared, held_out, cost, simulated_time, efforts), 1):
         fitting = [recording for recording in recordings if (len(recording.geometries) == 1) == (part is lone)]
+        fitting = recordings if part is efforts else fitting
         if number in options.only and fitting:
             print()
             part(fitting, options)

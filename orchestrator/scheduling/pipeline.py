@@ -140,6 +140,7 @@ class Pipeline:
     def record(self, task: Task, outcome: Outcome) -> None:
         """Stores a search trial's result, for its duplicates too."""
         self._ledger.measured += 1
+        task.state.learn_spills(task, outcome)
         self._store(task, outcome)
         task.state.share(task, outcome)
         for duplicate in task.duplicates:
@@ -165,7 +166,12 @@ class Pipeline:
             if why := launch_refusal(task.build.device, binary.kernels, task.launches):
                 return self._refuse(task, Status.LAUNCH_ERROR, why)
         task.executable = task.build.executable(task.candidate.config, task.binary, task.launches, task.workspace)
-        if known := task.state.enqueue(task):
+        if task.state.drop_if_hopeless(task):
+            self._ledger.note(
+                f"{task.state.device_op.record.name}: some configs of {task.build.name} were not measured, since they "
+                "spill more registers than others that were slow. --effort thorough does not drop any."
+            )
+        elif known := task.state.enqueue(task):
             self._copy(task, known)
 
     def _refuse(self, task: Task, status: Status, detail: str) -> None:

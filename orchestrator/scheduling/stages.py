@@ -105,7 +105,7 @@ class Stages:
         due = heapq.nsmallest(workers + 1, searching, key=lambda s: (not s.residency.is_prepared, s.spent))
         self._turns[window] = turns = {}
         for state in due:
-            turns[state] = max(math.ceil(workers / len(due)), 1 + state.spent // _TURN_GROWTH * (len(searching) > 1))
+            turns[state] = max(math.ceil(workers / len(due)), 1 + state.spent // _TURN_GROWTH if searching[1:] else 1)
             if state.problem.budget is not None:  # idle compilers are no reason to spend it before there is a model
                 turns[state] = min(turns[state], max(_LOOKAHEAD, state.spent, 2 * len(window.ranks) // len(due)))
             if turns[state] > before.get(state, 0):

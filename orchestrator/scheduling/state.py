@@ -13,6 +13,7 @@ from warptune.orchestrator.search.effort import EFFORTS
 from warptune.orchestrator.search.protocol import Candidate, Forecasting, Hint, Modelling, Search, SearchProblem
 from warptune.orchestrator.search.registry import make_strategy
 from warptune.orchestrator.search.sampling import Exhaustive, can_list
+from warptune.orchestrator.search.spills import SpillScreen
 from warptune.storage.queries.history import History, PastTrial
 from warptune.tasks.builder.builds import Build
 from warptune.tasks.builder.compile import Resources
@@ -162,6 +163,8 @@ class SearchPlan:
         self.ignores_results = isinstance(strategy, Exhaustive)  # so it can be asked far ahead
         self.stops_itself = bool(device_op.search_mark) and not self.ignores_results and options.budget is None
         self.takes_turns = bool(self.modeller) and not self.search.timed  # --time has its own way to choose
+        screens = options.follows_effort and self.effort.screens_spills and not self.ignores_results
+        self.spill_screens = {solver: SpillScreen() for solver in range(device_op.chosen) if screens}
         self.model_jobs = 0  # that are out
         # Sums over the states, which keep them up to date, so that a progress report visits none.
         self.spent = sum(state.spent for state in self.states)
@@ -209,6 +212,7 @@ class SearchState:
         self.default_us: float | None = None
         self._best_score = math.inf
         self._barred: set[Candidate] = set()
+        self._dropped: set[Candidate] = set()  # hopeless, and never measured
         self._outcomes: dict[str, Outcome] = {}  # of this run, by executable
 
         self.pending: dict[Candidate, Task | None] = {}  # from being proposed until its result
@@ -251,8 +255,8 @@ class SearchState:
         return is_likely and not Exhaustive(search).ask(self.view, 1)
 
     def is_tried(self, candidate: Candidate) -> bool:
-        """Whether the config has a result, is pending, or belongs to another shard."""
-        if candidate in self.results or candidate in self.pending:
+        """Whether the config has a result, is pending, was dropped, or belongs to another shard."""
+        if candidate in self.results or candidate in self.pending or candidate in self._dropped:
             return True
         build, part = self.device_op.builds[candidate.solver], self.problem.part
         return part.parts > 1 and not part.holds(build.name, build.space.key(candidate.config))
@@ -368,7 +372,7 @@ class SearchState:
 
     def propose(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
-            if candidate not in self.results and candidate not in self.pending:
+            if candidate not in self.results and candidate not in self.pending and candidate not in self._dropped:
                 self.pending[candidate] = None
                 self._proposed.append(candidate)
 
@@ -380,6 +384,24 @@ class SearchState:
 
     def count_compiling(self, change: int) -> None:
         self.compiling += change
+
+    def drop_if_hopeless(self, task: Task) -> bool:
+        """Gives up a built task that spills too much to win. It leaves no trial, so a longer search may measure it."""
+        candidate, screen = task.candidate, self.plan.spill_screens.get(task.candidate.solver)
+        if not (self.best and screen and screen.is_hopeless(task.resources.spill_bytes)):
+            return False
+        if candidate in self.results or self.is_required(candidate) or task.executable in self.past.by_executable:
+            return False
+        del self.pending[candidate]
+        self._dropped.add(candidate)
+        self.plan.strategy.tell(self.view, candidate, None)
+        return True
+
+    def learn_spills(self, task: Task, outcome: Outcome) -> None:
+        screen = self.plan.spill_screens.get(task.candidate.solver)
+        if screen and self.best and outcome.time_us:
+            speed = self._best_score / score(outcome.time_us, outcome.energy_uj)
+            screen.learn(task.binary, task.resources.spill_bytes, speed)
 
     def enqueue(self, task: Task) -> Outcome | PastTrial | None:
         """Queues a built task for a rank, unless the same executable is pending or known. Returns a known result."""

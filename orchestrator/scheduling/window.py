@@ -56,7 +56,10 @@ class Window:
         heapq.heappush(self._waiting, (self.time.add(state), state.problem.id, state))
 
     def may_open(self, starved: bool, preparers: int, host_bytes: int) -> bool:
-        """Whether to open the next problem: one more than the ranks if it fits, further ones while ranks lack work."""
+        """Whether to open the next problem: one more than the ranks if it fits, further ones while ranks lack work.
+
+        Problems that take turns are all opened, as far as they fit.
+        """
         if self.next is None or len(self.open) >= self.most_open:
             return False
         if not self.open:
@@ -65,7 +68,7 @@ class Window:
             return False
         if len(self.open) > len(self.ranks):
             preparing = sum(not state.residency.footprint for state in self.open)
-            if not (starved or self.time.takes_turns) or preparing >= preparers:
+            if not (starved or self.time.takes_turns or self.next.plan.takes_turns) or preparing >= preparers:
                 return False
         device_bytes = _DEVICE_SHARE * sum(rank.info.capacity_bytes for rank in self.ranks)
         needed = sum(map(self._footprint, [*self.open, self.next]))

@@ -16,6 +16,7 @@ class Effort:
     idle_s: float  # that trials with no gain may take in any case
     percent_s: float  # what it is worth to make one geometry 1% faster
     large_gain: float  # a share of a geometry's time that is worth one more trial, whatever that costs
+    screens_spills: bool = True
 
     def typical_trials(self, geometries: int) -> int:
         """About how many trials a geometry takes, for the progress bar and --dry-run."""
@@ -52,6 +53,7 @@ EFFORTS = {  # in rising order
         idle_s=5.0,
         percent_s=math.inf,
         large_gain=0.002,
+        screens_spills=False,
     ),
 }
 DEFAULT_EFFORT = "normal"

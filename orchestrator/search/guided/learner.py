@@ -268,7 +268,7 @@ class Learner:
         return probes if len(probes) >= _FEWEST_PROBES else []
 
     def _candidates(self, request: RankingRequest, built: Sequence[int]) -> list[int]:
-        """Random configs, those that neighbours have `built`, given best first, and the surroundings of the most promising."""
+        """Random configs, those `built` for neighbours, and the surroundings of the best, which come first there."""
         centres = [*self.data.results[request.problem].leaders(_LOCAL_CENTRES), *built[:2], *request.carried[:1]]
         nearby = dict.fromkeys(config for centre in centres for config in self.pool.around(centre))
         offered = [*request.carried, *filter(request.allows, [*built, *nearby])]

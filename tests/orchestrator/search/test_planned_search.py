@@ -173,3 +173,18 @@ def test_a_strategy_that_is_not_there(tmp_path, name, message):
     (tmp_path / "mine.py").write_text(EXAMPLE)
     with pytest.raises(wt.WarptuneError, match=message):
         load_strategy(f"{tmp_path}/{name}")
+
+
+def test_geometries_move_on_together():
+    run, counts = Tuning([solver()], range(3, 11), budget=10), Counter()
+    for trial in run.trials:
+        counts[trial.geometry] += 1
+        assert max(counts.values()) <= 3 or (len(counts) == 8 and max(counts.values()) - min(counts.values()) <= 3)
+
+
+def test_a_solver_that_is_catching_up_with_a_library_is_not_given_up():
+    def time_us(n, job):
+        return bowl_us(n, job.config) if job.config else 1.1 * n
+
+    run = Tuning([solver("library", params={}), solver()], time_us=time_us, trial_s=2)
+    assert run.best_us[0] < 1.05 * 11
