@@ -24,7 +24,6 @@ from typing import Any, NamedTuple, TypeVar
 from warptune.tasks.builder import data, syntax
 from warptune.tasks.core.errors import SpecWarning
 from warptune.tasks.core.values import digest
-from warptune.tasks.triton.compat import as_compiled
 
 T = TypeVar("T")
 
@@ -110,7 +109,10 @@ class Fingerprint:
         return digest(*map(inner, self._parts(thing, depth)))
 
     def _parts(self, thing: Any, depth: int) -> list[object]:
-        thing = as_compiled(thing)  # so that TRITON_INTERPRET changes no build
+        if type(thing).__module__.startswith("triton."):
+            from warptune.tasks.triton.compat import as_compiled
+
+            thing = as_compiled(thing)  # so that TRITON_INTERPRET changes no build
         if isinstance(thing, functools.partial):
             return [thing.func, thing.args, thing.keywords]
         if isinstance(thing, types.MethodType):

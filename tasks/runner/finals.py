@@ -9,9 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from warptune.tasks.runner.emulated import EmulatedSampler
 from warptune.tasks.runner.program_runner import ProgramSampler
-from warptune.tasks.runner.timing import KernelSampler
+from warptune.tasks.runner.timing import EmulatedSampler, KernelSampler
 
 # A gain under this is a tie however sure it is: it would not survive another day or another card.
 SMALLEST_GAIN = 1.005

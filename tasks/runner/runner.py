@@ -20,7 +20,6 @@ from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.backend import Backend, BoundKernel, CorruptedError, EnergyMeter, LaunchError
 from warptune.tasks.runner.buffers import FIRST_POISON, SECOND_POISON
-from warptune.tasks.runner.emulated import EmulatedSampler
 from warptune.tasks.runner.final_runner import FinalRunner
 from warptune.tasks.runner.finals import AnySampler
 from warptune.tasks.runner.messages import (
@@ -35,7 +34,14 @@ from warptune.tasks.runner.messages import (
     RunnerSettings,
 )
 from warptune.tasks.runner.program_runner import ProgramError, ProgramSampler
-from warptune.tasks.runner.timing import AGAIN, KernelSampler, ThrottleMonitor, WrongResultError, reject
+from warptune.tasks.runner.timing import (
+    AGAIN,
+    EmulatedSampler,
+    KernelSampler,
+    ThrottleMonitor,
+    WrongResultError,
+    reject,
+)
 from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset, as_given, with_pooled_scales
