@@ -13,7 +13,7 @@ from warptune.tasks.runner.messages import CHARGED, Outcome
 from warptune.tasks.spec.solvers import Python, Solver
 
 _LEADERS_WHEN_PRESSED, _FEWEST_LEADERS = 2, 3
-_USUAL_ROUNDS = 5  # that a leader stays in a final of long kernels
+_CALLS_PER_LEADER = 20  # about what a final's rounds, restores and checks cost for each
 
 
 def finalists(state: SearchState, is_pressed: bool = False) -> list[Candidate]:
@@ -28,7 +28,7 @@ def finalists(state: SearchState, is_pressed: bool = False) -> list[Candidate]:
     if state.device_op.is_retiming and not state.has_overturned:
         return _distinct(state, required)
     close = [candidate for score, candidate in working if score <= margin * working[0][0]]
-    leader_s = _USUAL_ROUNDS * (state.results[close[0]].time_us or 1.0) / 1e6
+    leader_s = _CALLS_PER_LEADER * (state.results[close[0]].time_us or 1.0) / 1e6
     most = min(most, max(_FEWEST_LEADERS, int(state.plan.effort.cheap_s / leader_s)))
     leaders = _distinct(state, close)[: _LEADERS_WHEN_PRESSED if is_pressed else most]
     best_of_kind = {is_baseline(state.device_op.builds[c.solver].solver): c for _, c in reversed(working)}

@@ -77,16 +77,17 @@ def require_outputs_overwritten(sampler: KernelSampler) -> None:
 
 
 def is_as_fast_on(sampler: KernelSampler, unseen: Arena | None) -> bool:
-    """Whether its first call on `unseen` inputs is no slower than its samples. Only that it is proves anything."""
+    """Whether its first call on `unseen` inputs is no slower than others. If it is slower, that proves nothing."""
     if unseen is None:
         return False
     original = sampler.arena
     try:
-        if sampler.is_short:
-            sampler.use(original)
-            sampler.warm_up()  # its code, and its threads
+        sampler.warm_up()  # its code, and its threads
         sampler.use(unseen)
-        return not _is_longer(sampler, sampler.time_next_call(), min(sampler.samples))
+        first_us = sampler.time_one_call() if sampler.is_short else sampler.time_next_call()
+        if not sampler.is_short and not _is_longer(sampler, first_us, min(sampler.samples)):
+            return True
+        return not any(_is_longer(sampler, first_us, sampler.time_one_call()) for _ in range(_REPLAYS))
     except LaunchError:  # it may insist on inputs that, say, add up to 1
         return False
     finally:
