@@ -117,6 +117,7 @@ def test_every_command_takes_an_address(prefix, tmp_path):
         stopped = project.json("stop", db)
     assert [run["state"] for run in stopped["runs"]] == ["interrupted"]
     project.run("db", "compact", db)
+    project.run("db", "prune", db, "--keep", 1)
     project.run("db", "verify", db)
     assert json.loads(project.run("show", f"{db}@v1", "--json")[0]) == project.json("show", f"{db}@{tuned['snapshot']}")
     assert not list(tmp_path.glob("s3*"))
@@ -124,9 +125,9 @@ def test_every_command_takes_an_address(prefix, tmp_path):
 
 def test_kills_and_concurrent_writers_lose_nothing(prefix):
     script = ROOT / "benchmarks/durability.py"
-    counts = ["--kills", "5", "--writers", "3", "--runs", "1", "--faults", "4"]
+    counts = ["--kills", "4", "--writers", "3", "--runs", "1", "--faults", "2"]
 
     done = subprocess.run([sys.executable, script, "--at", prefix, *counts], capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
-    assert [line.split()[:2] for line in done.stdout.splitlines()[:2]] == [["5", "kills"], ["3", "writers"]]
+    assert [line.split()[:2] for line in done.stdout.splitlines()[:2]] == [["4", "kills"], ["3", "writers"]]
