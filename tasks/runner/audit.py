@@ -82,7 +82,9 @@ def is_as_fast_on(sampler: KernelSampler, unseen: Arena | None) -> bool:
         return False
     original = sampler.arena
     try:
-        sampler.warm_up()  # its code, and its threads
+        if sampler.is_short:
+            sampler.use(original)  # making an arena puts its inputs in place, and the kernel must not see them yet
+            sampler.warm_up()
         sampler.use(unseen)
         first_us = sampler.time_one_call() if sampler.is_short else sampler.time_next_call()
         if not sampler.is_short and not _is_longer(sampler, first_us, min(sampler.samples)):
