@@ -330,8 +330,7 @@ class EmulatedSampler(KernelSampler):
 
     def run_once(self) -> None:
         super().run_once()
-        self.samples.append(self._call_us)
-        self._calls, self._kernel_us = self._calls + 1, self._kernel_us + self._call_us
+        self._count_as_sample(self._call_us)
 
     def race(self, leader_us: float | None) -> None:
         pass

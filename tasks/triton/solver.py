@@ -16,6 +16,13 @@ from warptune.tasks.triton.kernel import Kernel
 _NOT_GIVEN: Any = type("NotGiven", (dict,), {})()  # `params={}` means no parameters, and not the autotuner's
 
 
+class _AnyGeometry(Values):
+    def __getitem__(self, name: str) -> int:
+        return 1
+
+    __getattr__ = __getitem__
+
+
 class TritonLaunch:
     """One launch of a `wt.Triton` solver: `kernel[grid](*arguments, **named)`."""
 
@@ -42,7 +49,8 @@ class Triton(Solver):
         listed = self.kernel if isinstance(self.kernel, list | tuple) and self.kernel else [self.kernel]
         self.kernels = [Kernel(one, self.error) for one in listed]
         tuner = None if self.launch else self.kernels[0].tuner
-        self.has_own_configs = bool(tuner) and self.params is _NOT_GIVEN and self.configs is None
+        has_no_space = self.params is _NOT_GIVEN and self.configs is None
+        self.has_own_configs = bool(tuner and has_no_space and not self._defines_any(tuner.configs[0].all_kwargs()))
         if tuner and self.has_own_configs:
             self.configs = tuner.configs
         self.hooks: dict[str, Callable[..., object]] = {}  # by config
@@ -75,6 +83,13 @@ class Triton(Solver):
         if descriptors is not None:
             descriptors.update(found)
         return {name: arrays.plain(one.base if name in found else one) for name, one in given.items()}
+
+    def _defines_any(self, names: Mapping[str, Any]) -> bool:
+        """Whether `defines` sets one of these, as far as it tells before any geometry is known."""
+        try:
+            return bool(self.defines and names.keys() & self.defines(_AnyGeometry({})).keys())
+        except Exception:
+            return False
 
     def _as_dict(self, config: Any) -> Any:
         if not compat.is_config(config):

@@ -133,6 +133,12 @@ def test_the_kernels_own_list_is_pruned_as_triton_would_with_heuristics_above_an
     assert "prunes it" in spec.fault(INTERPRETER.id, {}, next(spec.defaults(INTERPRETER.id, {}, None)))
 
 
+def test_a_spec_that_defines_what_the_autotuner_sets_does_not_take_its_list():
+    kernel = triton.autotune(rows(8, 16), [])(column_sums)
+    fixed, tuned = (summing(kernel, defines=lambda g, name=name: {name: g.n}).solvers[0] for name in ("ROWS", "EVEN"))
+    assert (fixed.params, tuned.params["ROWS"]) == ({}, (8, 16))
+
+
 def test_none_is_tritons_default_for_an_option():
     build = build_of(summing(column_sums, params={"ROWS": [8], "maxnreg": [None, 32]}), typical_gpu())
     assert ["-maxnreg" in dict(build.compile_job(build.defines(G), n).macros) for n in (0, 1)] == [False, True]
@@ -344,7 +350,12 @@ def launching(*arguments, **named):
         (lambda: summing(column_sums, configs=rows(8, pre_hook=lambda a: a["out"].copy_(0))), "no 'copy_' here"),
         (lambda: summing(column_sums, configs=[triton.Config({"ROW": 8})]), "Did you mean 'ROWS'"),
         (lambda: summing(column_sums, configs=[{"EVEN": True}, {"ROWS": 8}]), "lacks ROWS"),
-        (lambda: summing(triton.autotune(rows(8), [])(column_sums), defines=lambda g: {"ROWS": 4}), "params={}"),
+        (
+            lambda: summing(
+                triton.autotune(rows(8), [])(column_sums), defines=lambda g: {"ROWS": 4} if type(g) is wt.Values else {}
+            ),
+            "params={}",
+        ),
     ],
 )
 def test_mistakes_are_named(make, message):
