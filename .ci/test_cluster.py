@@ -1,6 +1,6 @@
 """Runs across a closed network: hosts in namespaces, with token authentication and none of the driver's files.
 
-The tests share one cluster, which the tests of a cut link and a dead head take apart, so they come last. The driver is on w2.
+The tests share one cluster, which a cut link and a dead head take apart, so they come last. The driver is on w2.
 """
 
 import contextlib
