@@ -52,11 +52,11 @@ AUTOSCALER = {
         **dict.fromkeys(["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"], True),
         "launch_multiple": True,
     },
-    "head_node_type": "head",
+    "head_node_type": "ray.head.default",
     "available_node_types": {
         name: {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": most}
         for name, resources, most in [
-            ("head", {"CPU": 0}, 0),
+            ("ray.head.default", {"CPU": 0}, 0),
             ("cpu", {"CPU": 1, "object_store_memory": 200_000_000}, 2),
             ("gpu", {"CPU": 1, "GPU": 1, "object_store_memory": 200_000_000}, 1),
         ]

@@ -95,6 +95,8 @@ class Membership:
             )
         if silent_s > self._patience_s / 3:
             self._ledger.note(f"the Ray cluster's head is silent. The run gives it {self._patience_s:g} s.")
+        if self._head.refusal:
+            self._ledger.note(f"cannot ask the cluster's autoscaler for nodes: {self._head.refusal}")
         if (nodes := self._head.nodes) is None or nodes is self._nodes:
             return
         for name in self._excluded if self._nodes is None else ():

@@ -14,6 +14,7 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from warptune.orchestrator.cluster.session.joining import free_resources
+from warptune.tasks.core.errors import describe_exception
 
 _POLL_S = 0.5
 _STALE_S = 5.0
@@ -61,6 +62,7 @@ class HeadMonitor:
         self.nodes: list[NodeView] | None = None  # a new list after each answer
         self.demand: Demand | None = None
         self.autoscales = False  # found out with the first demand
+        self.refusal = ""  # why the demand could not be shown
         self._asked_at: float | None = None  # of a question that has no answer yet
         self._paused_until = 0.0
         self._groups: list[Any] = []
@@ -85,8 +87,10 @@ class HeadMonitor:
             is_last, self._asked_at = self._closing.is_set(), self._asked_at or time.monotonic()
             with contextlib.suppress(Exception):  # Ray raises many kinds. A head that goes on failing counts as silent
                 self.nodes = _nodes()
-                with contextlib.suppress(Exception):  # a run can do without its demand
+                try:
                     self._show(None if is_last else self.demand)
+                except Exception as error:  # a run can do without its demand
+                    self.refusal = describe_exception(error)
                 self._asked_at = None
             if is_last:
                 return
@@ -138,9 +142,9 @@ def _nodes() -> list[NodeView]:
 
 def _group(demand: Demand, size: int) -> Any:
     bundle = {name: float(count) for name, count in (("CPU", demand.cpus), ("GPU", demand.gpus)) if count}
-    selector = {"ray.io/node-id": f"!in({','.join(sorted(demand.not_on))})"}
+    selector = {"ray.io/node-id": f"!in({','.join(sorted(demand.not_on))})"} if demand.not_on else {}
     strategy = "STRICT_SPREAD" if demand.apart else "PACK"
-    return placement_group([bundle] * size, strategy, bundle_label_selector=[selector] * size if demand.not_on else [])
+    return placement_group([bundle] * size, strategy, bundle_label_selector=[selector] * size)
 
 
 def _is_launched() -> bool:
