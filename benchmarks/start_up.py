@@ -2,9 +2,9 @@
 
     python benchmarks/start_up.py OLD/.venv/bin/python NEW/.venv/bin/python [--rounds 5]
 
-`small` is one trial and its final, so nearly all of it is start-up and shut-down. `compiling` is 40 configs of `cpu_gemm`
-on one small geometry, where the compilers set the pace. CPU time is that of all processes, sampled ten times a
-second, so it misses part of the compilers'.
+`small` is one trial and its final, so nearly all of it is start-up and shut-down. `compiling` is 40 configs of
+`cpu_gemm` on one small geometry, where the compilers set the pace. CPU time is that of all processes, sampled ten
+times a second, so it misses part of the compilers'.
 """
 
 import argparse
