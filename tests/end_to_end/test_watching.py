@@ -88,7 +88,7 @@ def test_of_two_runs_the_killed_one_is_dead_and_the_other_can_be_stopped(project
         watcher = project.start("watch")
         unseen = {victim.pid, driver.pid}
         while unseen:
-            unseen.discard(int(watcher.stderr.readline().split()[0].rpartition(":")[2]))
+            unseen.discard(int(watcher.stderr.readline().split()[2].rpartition(":")[2]))
         victim.send_signal(signal.SIGKILL)
         victim.communicate()
         assert sorted(states(project)) == ["dead", "running"]
