@@ -114,7 +114,7 @@ def compare_kernel_tuner(space, quality, our_s, is_small):
     from warptune.storage.replay_spaces import read_recording
 
     with tempfile.TemporaryDirectory() as folder:
-        sample = (1, 2) if is_small else (8, 12)
+        sample = (1, 2) if is_small else (4, 30)
         lines, start_s = run_kernel_tuner(Path(folder), "kernel_tuner_c_baseline.py", *sample)
     trial_s = sum(line["wall_s"] for line in lines) / sum(line["trials"] for line in lines)
     recording, seconds = read_recording(space), {}

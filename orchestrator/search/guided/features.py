@@ -1,6 +1,7 @@
 """Parameter values and geometries as numbers, judged by their values alone: never by name or listed order."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import combinations
 
 import numpy as np
@@ -43,17 +44,20 @@ class ConfigEncoder:
                 self._odd.append((place, odd - odd.min()))
                 if ranks.max() > 1 and numbers.min() > 0:
                     factors.append((place, np.log(numbers) - np.log(numbers.min())))
-        widest = sorted(factors, key=lambda factor: -factor[1].max())[:_MOST_FACTORS]
-        self._products = list(combinations(widest, 2))
-        self.width = sum(table.shape[1] for _, table in self._tables) + len(self._products)
+        self._factors = sorted(factors, key=lambda factor: -factor[1].max())[:_MOST_FACTORS]
+        pairs = list(combinations(range(len(self._factors)), 2))
+        self._products = np.zeros((len(self._factors), len(pairs)))  # from the factors' logarithms to a product's
+        for column, pair in enumerate(pairs):
+            self._products[pair, column] = _PRODUCT_RANGE / sum(self._factors[n][1].max() for n in pair)
+        self.width = sum(table.shape[1] for _, table in self._tables) + len(pairs)
 
     def features(self, positions: Ints) -> Floats:
         """A row of features for each config, each from 0 to about 1."""
-        columns = [table[positions[:, n]] for n, table in self._tables]
-        for (one, logs), (other, other_logs) in self._products:
-            product = logs[positions[:, [one]]] + other_logs[positions[:, [other]]]
-            columns.append(product * _PRODUCT_RANGE / (logs.max() + other_logs.max()))
-        return np.hstack([np.empty((len(positions), 0)), *columns])
+        columns = [table.take(positions[:, n], axis=0) for n, table in self._tables]
+        logs = np.array([logs[positions[:, n]] for n, logs in self._factors]).reshape(
+            len(self._factors), len(positions)
+        )
+        return np.hstack([*columns, logs.T @ self._products])
 
     def prior(self, positions: Ints, features: Floats, results: int) -> Floats:
         """Each config's expected score, apart from what `results` show.
@@ -61,14 +65,19 @@ class ConfigEncoder:
         Hardware favours powers of two, and blocks and tiles that are neither very small nor very large.
         """
         odd = sum((odd[positions[:, n]] for n, odd in self._odd), np.zeros(len(positions)))
-        off_centre = 2 * features[:, self.width - len(self._products) :] / _PRODUCT_RANGE - 1
-        early = _EARLY_ODD_HANDICAP * odd + _EXTREME_HANDICAP * (off_centre**2).sum(axis=1) / (len(self._products) or 1)
+        off_centre = 2 * features[:, self.width - self._products.shape[1] :] / _PRODUCT_RANGE - 1
+        early = _EARLY_ODD_HANDICAP * odd + _EXTREME_HANDICAP * (off_centre**2).sum(axis=1) / (off_centre.shape[1] or 1)
         return np.asarray(-_ODD_HANDICAP * odd - early / (1 + (results / _FEW_RESULTS) ** 2))
 
 
 def identities(positions: Ints) -> Ints:
     """A hash of each config, since its index may not fit in 64 bits."""
-    return np.asarray(positions @ np.random.default_rng(0).integers(2**63, size=positions.shape[1]), dtype=np.int64)
+    return np.asarray(positions @ _multipliers(positions.shape[1]), dtype=np.int64)
+
+
+@cache
+def _multipliers(count: int) -> Ints:
+    return np.random.default_rng(0).integers(2**63, size=count)
 
 
 def geometry_features(geometries: Sequence[Mapping[str, Scalar]], origins: Sequence[str]) -> Floats:

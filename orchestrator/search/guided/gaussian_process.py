@@ -86,7 +86,7 @@ class GaussianProcess:
         self._geometry_kernel, self._geometry_derivative = _matern(_distances(self._geometries, self._geometries))
         between = self._shared * self._geometry_kernel + self._private * np.eye(len(data.geometries))
         self._to_geometries = between[data.owners]
-        self._between = self._to_geometries[:, data.owners]
+        self._between = self._to_geometries.take(data.owners, axis=1)
         covariance = self._config_kernel * self._between + _LEVEL_VARIANCE * (data.owners[:, None] == data.owners)
         covariance[np.diag_indices_from(covariance)] += self.noise
         self._inverse_cholesky = _inverse_lower(np.linalg.cholesky(covariance))
@@ -141,8 +141,11 @@ class GaussianProcess:
 
 
 def _distances(left: Floats, right: Floats) -> Floats:
-    squares = (left**2).sum(axis=1)[:, None] + (right**2).sum(axis=1) - 2 * left @ right.T
-    return np.asarray(np.sqrt(3 * np.abs(squares)))
+    table: Floats = (-6 * left) @ right.T
+    table += 3 * (left**2).sum(axis=1)[:, None]
+    table += 3 * (right**2).sum(axis=1)
+    np.sqrt(np.abs(table, out=table), out=table)
+    return table
 
 
 def _matern(distances: Floats) -> tuple[Floats, Floats]:

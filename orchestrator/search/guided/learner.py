@@ -19,7 +19,7 @@ from warptune.orchestrator.search.sampling import Sampler, strides
 from warptune.tasks.spec.space import Space
 
 _NEIGHBOURS = 16
-_MOST_RESULTS = 256
+_MOST_RESULTS = 224  # in one job, whose time grows with their square. Only a geometry's own may be more
 _MOST_OWN = 192
 _LEADERS = 10
 
@@ -31,7 +31,7 @@ ModelJob = Callable[[], Ranking]
 
 _RANDOM_STARTS = 4
 _START_CHOICES = 6  # a start is the most promising of so many random configs
-_OFFERED = 768  # of the pool, to one job
+_OFFERED = 640  # of the pool, to one job
 _LOCAL_CENTRES = 4  # leaders whose surroundings are offered too
 _PROBE_SHARE = 0.3  # of a geometry's jobs, once it has enough results for its leader to mean something
 _PROBE_AFTER = 10
