@@ -212,7 +212,7 @@ def test_the_work_of_a_node_that_is_cut_off_is_redone(network, project):
 def test_a_run_whose_head_dies_saves_and_says_how_to_resume(network, project):
     project.with_naps(geometries=3, steps=100)
     with slow_trials(network, project):
-        process = start(network, project, *JOIN, RAY_gcs_rpc_server_reconnect_timeout_s="16")
+        process = start(network, project, *JOIN, RAY_gcs_rpc_server_reconnect_timeout_s="10")
         project.wait_for_trials(2, process)
         network.power_off("head")
         result, err = ended(process, status=2)

@@ -126,9 +126,9 @@ class TuningRun:
                     self._monitor.report("starting")
 
         if not device_ops:  # a cluster's devices are known only as its ranks start
-            from warptune.orchestrator.cluster.session.head import expects_gpus  # only now may Ray be imported
-
-            device_ops = self._device_ops(hardware.stand_ins(self._planner, self._options, expects_gpus, self.note))
+            device_ops = self._device_ops(
+                hardware.stand_ins(self._planner, self._options, self._expects_gpus, self.note)
+            )
             self._preflight(device_ops)
             self._datasets.clear()
         with self._driver(session, device_ops, recorder.add, on_device) as driver:
@@ -143,6 +143,15 @@ class TuningRun:
             self._monitor.report("saving", force=True)
             if not self._stop.is_set():
                 driver.require_all_devices_done()
+
+    def _expects_gpus(self) -> bool:
+        from warptune.orchestrator.cluster.membership import expects_gpus  # only now may Ray be imported
+
+        def goes_on() -> bool:
+            self._monitor.report("starting")
+            return not (self._stop.is_set() or self._is_late())
+
+        return expects_gpus(self._options, self._scheduler.ledger, goes_on)
 
     def _dry_run(self) -> TuneResult:
         self._preview(PerfDb.open(self._options.db) if PerfDb.exists(self._options.db) else None)

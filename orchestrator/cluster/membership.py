@@ -1,5 +1,6 @@
 """Keeps a run's part of a joined cluster in step with its work: takes nodes, sets sick ones aside, gives them back."""
 
+import contextlib
 import os
 import time
 from collections import Counter
@@ -10,11 +11,11 @@ from warptune.orchestrator.cluster.actors import NodeContext
 from warptune.orchestrator.cluster.nodes import Holding, Node, Reservations
 from warptune.orchestrator.cluster.pending_calls import PendingCalls
 from warptune.orchestrator.cluster.rank_pool import NODE_LOST, RankPool
-from warptune.orchestrator.cluster.session.head import HeadMonitor, NodeView
-from warptune.orchestrator.cluster.session.joining import head_patience_s
+from warptune.orchestrator.cluster.session.head import Growth, HeadMonitor, NodeView
 from warptune.orchestrator.cluster.shares import Request, Share
 from warptune.orchestrator.cluster.worker_pool import WorkerPool
 from warptune.orchestrator.model.options import Options, parse_duration
+from warptune.orchestrator.scheduling.pipeline import Ledger
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.core.devices import Kind
 from warptune.tasks.core.errors import ClusterError
@@ -23,6 +24,7 @@ _WAIT_S, _AUTOSCALED_WAIT_S = 60.0, 600.0  # a cloud's node takes minutes to boo
 _IDLE_S = 2.0  # before a holding is given back
 _MOST_LEFT_OUT = 8  # past this, new nodes are likely to fail too, so the autoscaler is asked for no more
 _SHORTEST_ID = 8
+_TICK_S = 0.1
 
 
 class Membership:
@@ -42,15 +44,12 @@ class Membership:
         self._scheduler, self._ledger, (self._ranks, self._workers) = scheduler, scheduler.ledger, pools
         self._request, self._use = request, use
         self._excluded = [name.strip() for names in options.exclude for name in names.split(",") if name.strip()]
-        self._wait_s = options.wait_s
-        if self._wait_s is None and (text := os.environ.get("WARPTUNE_NODE_WAIT")):
-            self._wait_s = parse_duration(text, "WARPTUNE_NODE_WAIT")
+        self._wait_s = _chosen_wait_s(options)
         self._reservations = Reservations(calls, toolchains, kinds, self._on_ready, self._ledger.note)
         self._contexts: dict[Holding, NodeContext] = {}
         self._needed_at: dict[Holding, float] = {}
         self._given_back: set[str] = set()  # nodes
         self._nodes: list[NodeView] | None = None
-        self._patience_s = head_patience_s()
         self._head = HeadMonitor()
         self.store_bytes = 0
 
@@ -61,7 +60,8 @@ class Membership:
     @property
     def wait_s(self) -> float:
         """How long the run goes without the nodes that it needs."""
-        return (_AUTOSCALED_WAIT_S if self._head.autoscales else _WAIT_S) if self._wait_s is None else self._wait_s
+        usual_s = _WAIT_S if self._head.growth in (None, Growth.NONE) else _AUTOSCALED_WAIT_S
+        return usual_s if self._wait_s is None else self._wait_s
 
     @property
     def may_recover(self) -> bool:
@@ -87,16 +87,7 @@ class Membership:
 
     def poll(self) -> None:
         """Acts on the head's latest view. Raises ClusterError once the head has been silent for too long."""
-        if (silent_s := self._head.silent_s) > self._patience_s:
-            raise ClusterError(
-                f"the Ray cluster's head has not answered for {self._patience_s:g} s. It has died, or this machine "
-                "is cut off from it. Start the cluster again, or mend the network.",
-                retryable=True,
-            )
-        if silent_s > self._patience_s / 3:
-            self._ledger.note(f"the Ray cluster's head is silent. The run gives it {self._patience_s:g} s.")
-        if self._head.refusal:
-            self._ledger.note(f"cannot ask the cluster's autoscaler for nodes: {self._head.refusal}")
+        self._head.require_answer(self._ledger.note)
         if (nodes := self._head.nodes) is None or nodes is self._nodes:
             return
         for name in self._excluded if self._nodes is None else ():
@@ -178,6 +169,34 @@ class Membership:
 
     def _is_excluded(self, node: NodeView) -> bool:
         return any(_is_named(node, name) for name in self._excluded)
+
+
+def expects_gpus(options: Options, ledger: Ledger, goes_on: Callable[[], bool]) -> bool:
+    """Whether a cluster has had a GPU, or its autoscaler may add one. With no worker yet, the first one decides."""
+    started, wait_s = time.monotonic(), _WAIT_S if (chosen_s := _chosen_wait_s(options)) is None else chosen_s
+    with contextlib.closing(HeadMonitor(asks_growth=True)) as head:
+        while goes_on():
+            head.require_answer(ledger.note)
+            nodes, waited_s = head.nodes or [], time.monotonic() - started
+            if any(node.gpus for node in nodes) or head.growth == Growth.ANY:
+                break
+            is_known = head.growth is not None or waited_s > _WAIT_S
+            if head.growth == Growth.CPUS or (is_known and any(node.is_alive and node.cpus for node in nodes)):
+                ledger.waiting_for = ""
+                return False
+            if is_known:
+                ledger.waiting_for = "a first node: the Ray cluster has no GPU and no free CPU"
+                ledger.note(f"waiting for {ledger.waiting_for}. --wait limits how long.")
+                if waited_s > wait_s:
+                    problem = f"after {wait_s:g} s, the Ray cluster has no GPU and no free CPU"
+                    raise ClusterError(f"{problem}. Add a node, or give a longer --wait.", retryable=True)
+            time.sleep(_TICK_S)
+    return True
+
+
+def _chosen_wait_s(options: Options) -> float | None:
+    text = os.environ.get("WARPTUNE_NODE_WAIT")
+    return parse_duration(text, "WARPTUNE_NODE_WAIT") if options.wait_s is None and text else options.wait_s
 
 
 def _is_named(node: NodeView, name: str) -> bool:

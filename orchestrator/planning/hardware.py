@@ -80,21 +80,22 @@ def stand_ins(
     """
     import ray
 
-    may_use_cpu = options.device in ("auto", "all") and planner.can_use(HOST) and not planner.needs_gpu
-    notes = []
+    gpus = [one for one in platforms() if one.is_ray_gpu and planner.can_use(one.kind)]
+    has_choice = options.device in ("auto", "all") and planner.can_use(HOST) and not planner.needs_gpu
+    is_open = bool(gpus) and has_choice and not ray.cluster_resources().get("GPU")
+    is_without = is_open and not (any(map(_has_compiler, gpus)) and expects_gpus())
+    if is_without:
+        note(f"tuning on the CPU, since the Ray cluster has no GPU. To wait for one, give --device {gpus[0].kind}.")
+    elif is_open and not ray.cluster_resources().get("GPU"):
+        note("the Ray cluster has no GPU yet. To tune its CPUs instead, give --device cpu.")
 
     def require(platform: Platform) -> None:
-        if platform.is_ray_gpu and may_use_cpu and not ray.cluster_resources().get("GPU"):
-            if not (_has_compiler(platform) and expects_gpus()):
-                notes.append(f"the Ray cluster has no GPU. To wait for one, give --device {platform.kind}.")
-                raise SetupError(notes[-1])
-            notes.append("the Ray cluster has no GPU yet. To tune its CPUs instead, give --device cpu.")
+        if platform.is_ray_gpu and is_without:
+            raise SetupError("the Ray cluster has no GPU.")
         if not platform.is_ray_gpu and options.device != platform.kind:
             platform.require()  # Ray cannot tell, so the nodes are taken to be like this machine
 
     kinds = choose_kinds(planner, options.device, require)
-    for text in notes[:1]:
-        note(f"tuning on the CPU, since {text}" if kinds == [HOST] else text)
     return [cpu_device() if kind == HOST else typical_device(kind) for kind in kinds]
 
 

@@ -112,10 +112,33 @@ def test_a_slow_node_and_a_broken_one_are_set_aside(project, cluster):
     assert reasons[0] == "" and "as slow" in reasons[1] and "keeps failing" in reasons[2]
 
 
+def test_a_node_is_given_back_as_work_runs_out(project, cluster):
+    hurry = gate(project.with_naps(geometries=1, steps=1))
+    project.edit("spec.py", 'default={"step": 1}', 'default={"step": 0}')
+    project.edit("spec.py", "time.sleep(0.1)", "time.sleep(3)")
+    for _ in range(3):
+        cluster.add_node()
+    process = start(project, cluster)
+
+    def has_released():
+        statuses = (path.read_text() for path in project.folder.glob("perfdb/live/*.json"))
+        return process.poll() is not None or any('"released"' in status for status in statuses)
+
+    wait_until(has_released)
+    assert process.poll() is None
+    hurry()
+    _, err = finish(process)
+
+    assert_whole(project, 1, 1)
+    assert "has left" not in err and "left out" not in err
+
+
 def test_a_cluster_that_cannot_be_used_gives_a_message_and_no_hang(project, cluster):
     arguments = ["tune", "gemm", "--shape", "m=8,n=8,k=8", "--address", cluster.address]
     out, err = project.run(*arguments, "--wait", "1s", "--json", status=2)  # with no worker up, a GPU may yet come
-    assert "waiting for a free GPU" in err and "has no GPU" in json.loads(out)["error"] and json.loads(out)["retryable"]
+    assert (
+        "waiting for a first node" in err and "has no GPU" in json.loads(out)["error"] and json.loads(out)["retryable"]
+    )
 
     project.environment = cluster.environment | {"WARPTUNE_NODE_WAIT": "1s"}
     assert "free CPU" in project.run(*arguments, "--device", "cpu", status=2)[1]

@@ -25,13 +25,14 @@ _ALWAYS = {
 _JOINED = {  # Ray prints these on the driver's stdout, whatever its logging settings, and the run reports them itself
     "RAY_DEDUP_LOGS_SKIP_REGEX": "A worker died or was killed|has been marked dead|Raylet is terminated"
 }
+_RAYS_PATIENCE = "RAY_gcs_rpc_server_reconnect_timeout_s"  # after which it ends a process that has lost the head
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on 127.0.0.1 only
     "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",  # a container's /dev/shm is often tiny
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray writes one to the home folder. It keeps the first it reads
 }
-_LEAVING_LIMIT_S = 5  # leaving a cluster hangs if its head has died
+_LEAVING_LIMIT_S = 15  # leaving a cluster may hang if its head has died
 _LONGEST_FOLDER = 43  # Ray adds 64 bytes, and a socket's path may have 107
 
 
@@ -75,10 +76,12 @@ class Session:
                 stack.enter_context(_environment(_ALWAYS | (_EMBEDDED if self._address is None else _JOINED)))
             if is_ours and self._address is None:
                 stack.enter_context(self._embedded())
-            from warptune.orchestrator.cluster.session import joining
+            time_to_save = {_RAYS_PATIENCE: str(round(600 + head_patience_s()))}
+            with _environment(time_to_save if is_ours and self._address else {}):
+                from warptune.orchestrator.cluster.session import joining
 
-            if is_ours and self._address is not None:
-                stack.enter_context(joining.joined(self._address))
+                if is_ours and self._address is not None:
+                    stack.enter_context(joining.joined(self._address))
             RAY.require(version("ray"), joining.self_test)
             yield
 
@@ -131,6 +134,11 @@ def cluster_address(given: str | None) -> str | None:
     if given is None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
         return os.environ.get("RAY_ADDRESS") or "auto"
     return given
+
+
+def head_patience_s() -> float:
+    """How long a run bears a silent head: half as long as Ray does, so that it can save in a caller's session too."""
+    return float(os.environ.get(_RAYS_PATIENCE) or 60) / 2
 
 
 def is_ray_running() -> bool:

@@ -4,21 +4,24 @@ import contextlib
 import random
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from warptune.orchestrator.cluster.session.connect import head_patience_s
 from warptune.orchestrator.cluster.session.joining import free_resources
-from warptune.tasks.core.errors import describe_exception
+from warptune.tasks.core.errors import ClusterError, describe_exception
 
 _POLL_S = 0.5
 _STALE_S = 5.0
-_QUESTION_LIMIT_S = 30
 # After a demand was met, the run reserves what it freed. The pause is random, so that waiting runs take turns.
 _DEMAND_PAUSE_S = (4.0, 8.0)
 _MOST_DEMANDS = 64  # at once; the rest follow as those are met
@@ -51,6 +54,14 @@ class Demand:
     not_on: frozenset[str] = frozenset()  # nodes
 
 
+class Growth(Enum):
+    """Which nodes a cluster's autoscaler may add."""
+
+    NONE = auto()
+    CPUS = auto()
+    ANY = auto()
+
+
 class HeadMonitor:
     """Keeps a recent view of the nodes, and shows the autoscaler what the run lacks.
 
@@ -58,11 +69,12 @@ class HeadMonitor:
     replacing them, and ends with a driver that is killed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, asks_growth: bool = False) -> None:
         self.nodes: list[NodeView] | None = None  # a new list after each answer
         self.demand: Demand | None = None
-        self.autoscales = False  # found out with the first demand
-        self.refusal = ""  # why the demand could not be shown
+        self.growth: Growth | None = None  # found out with the first demand, or if `asks_growth`
+        self._asks_growth = asks_growth
+        self._refusal = ""  # why the demand could not be shown
         self._asked_at: float | None = None  # of a question that has no answer yet
         self._paused_until = 0.0
         self._groups: list[Any] = []
@@ -75,6 +87,20 @@ class HeadMonitor:
     def silent_s(self) -> float:
         asked_at = self._asked_at
         return 0.0 if asked_at is None else time.monotonic() - asked_at
+
+    def require_answer(self, note: Callable[[str], None]) -> None:
+        """Raises ClusterError once the head has been silent for too long."""
+        patience_s = head_patience_s()
+        if self.silent_s > patience_s:
+            raise ClusterError(
+                f"the Ray cluster's head has not answered for {patience_s:g} s. It has died, or this machine is cut "
+                "off from it. Start the cluster again, or mend the network.",
+                retryable=True,
+            )
+        if self.silent_s > patience_s / 3:
+            note(f"the Ray cluster's head is silent. The run gives it {patience_s:g} s.")
+        if self._refusal:
+            note(f"cannot ask the cluster's autoscaler for nodes: {self._refusal}")
 
     def close(self) -> bool:
         """Withdraws the demand. Returns whether the head answered."""
@@ -90,7 +116,7 @@ class HeadMonitor:
                 try:
                     self._show(None if is_last else self.demand)
                 except Exception as error:  # a run can do without its demand
-                    self.refusal = describe_exception(error)
+                    self._refusal = describe_exception(error)
                 self._asked_at = None
             if is_last:
                 return
@@ -106,20 +132,12 @@ class HeadMonitor:
             self._shown = demand
             for size in filter(None, [demand.needed, *[1] * min(demand.further, _MOST_DEMANDS)]):
                 self._groups.append(_group(demand, size))
-        if demand and not self.autoscales:
-            self.autoscales = _is_launched() or _says_yes(self._question, 0)
+        if self.growth is None and (demand or self._asks_growth):
+            self.growth = _growth(self._question)
 
     @cached_property
     def _question(self) -> Any:
-        return _ask_head_for_autoscaler()
-
-
-def expects_gpus() -> bool:
-    """Whether the cluster has a GPU, or may get one: it had one, it autoscales, or none of its workers is up yet."""
-    nodes = _nodes()
-    if any(node.gpus for node in nodes) or not any(node.is_alive and node.cpus for node in nodes):
-        return True
-    return _is_launched() or _says_yes(_ask_head_for_autoscaler(), _QUESTION_LIMIT_S)
+        return _ask_for_autoscaler()
 
 
 def _nodes() -> list[NodeView]:
@@ -147,27 +165,36 @@ def _group(demand: Demand, size: int) -> Any:
     return placement_group([bundle] * size, strategy, bundle_label_selector=[selector] * size)
 
 
-def _is_launched() -> bool:
-    """Whether the nodes belong to groups, as KubeRay's do. Its autoscaler runs out of sight of the head's workers."""
-    return any("ray.io/node-group" in node["Labels"] for node in ray.nodes())
-
-
-def _ask_head_for_autoscaler() -> Any:
+def _ask_for_autoscaler() -> Any:
     """Ray has no call for this, and runs the same monitor on every head. Only a real autoscaler has a config."""
 
-    def has_autoscaler() -> bool:  # local, so that the head needs no warptune to run it
+    def kinds_of_node() -> list[dict[str, float]]:  # local, so that the head needs no warptune to run it
         import psutil
+        import yaml  # type: ignore[import-untyped]
 
-        commands = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
-        return any(word.startswith("--autoscaling-config") for command in commands for word in command)
+        for process in psutil.process_iter(["cmdline", "cwd"]):
+            for flag, _, path in (word.partition("=") for word in process.info["cmdline"] or ()):
+                if flag == "--autoscaling-config" and path:
+                    config = yaml.safe_load(Path(process.info["cwd"] or "", Path(path).expanduser()).read_text())
+                    return [kind.get("resources") or {} for kind in config["available_node_types"].values()]
+        return []
 
     head = next(node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
     there = NodeAffinitySchedulingStrategy(head["NodeID"], soft=False)
-    return ray.remote(has_autoscaler).options(num_cpus=0, scheduling_strategy=there).remote()
+    return ray.remote(kinds_of_node).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote()
 
 
-def _says_yes(question: Any, limit_s: float) -> bool:
+def _growth(question: Any) -> Growth | None:
+    """What the head has answered, if it has."""
+    if not ray.wait([question], timeout=0)[0]:
+        return None
     try:
-        return bool(ray.wait([question], timeout=limit_s)[0] and ray.get(question))
+        kinds = ray.get(question)
+    except RayTaskError:  # a config that cannot be read
+        return Growth.ANY
     except RayError:
-        return False
+        kinds = []
+    if not kinds:  # KubeRay's autoscaler runs out of sight of the head's workers, but its nodes belong to groups
+        return Growth.ANY if any("ray.io/node-group" in node["Labels"] for node in ray.nodes()) else Growth.NONE
+    # A config need not list resources: Ray finds them when the node starts.
+    return Growth.ANY if any(kind.get("GPU") or "CPU" not in kind for kind in kinds) else Growth.CPUS

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import socket
 import sys
 from collections.abc import Iterator
@@ -16,7 +15,6 @@ from warptune.tasks.core.errors import ClusterError
 
 _CONNECT_LIMIT_S = 5
 _SELF_TEST_LIMIT_S = 60
-_RAYS_PATIENCE = "RAY_gcs_rpc_server_reconnect_timeout_s"  # after which it ends a process that has lost the head
 
 
 @contextlib.contextmanager
@@ -36,11 +34,6 @@ def joined(address: str) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
-
-
-def head_patience_s() -> float:
-    """How long a run bears a silent head: half as long as Ray, which leaves the other half for saving."""
-    return float(os.environ.get(_RAYS_PATIENCE) or 60) / 2
 
 
 def connect(**options: Any) -> None:
