@@ -16,7 +16,7 @@ KIND = re.compile(r"^(cuda|cpu|interpreter)$|CUDA_VISIBLE_DEVICES|^\W*(SMs|cores
 MAY_NAME_KINDS = {
     "tasks/core/platform.py": ["cpu", "cuda", "interpreter"],  # the registry
     "tasks/spec/solvers.py": ["cpu", "cuda"],  # wt.C and wt.Cuda declare theirs
-    "tasks/core/host.py": ["cpu"],  # a folder of /sys
+    "tasks/core/host.py": ["cpu", "cpu"],  # a folder of /sys, and a cgroup's controller
     "api/dispatch/stopwatches.py": ["cpu"],  # a timer
     "cli/commands/specs.py": ["cuda"],  # a language
 }
