@@ -1,6 +1,7 @@
 """Release 1 tunes, on today's dependencies, and today's code goes on from its perf-dbs."""
 
 import json
+import statistics
 import subprocess
 import sys
 
@@ -93,12 +94,25 @@ def test_bench_measures_release_1s_winners_again(old, new):
     assert len(new.trials()) == trials
 
 
-@pytest.mark.parametrize(("strategy", "seed"), [("auto", 1), ("auto", 2), ("random", 1)])
-def test_a_seeded_replay_gives_the_same_result(old, new, strategy, seed):
-    space = write_space(old.folder / "space.parquet", bowl_rows(sizes=(3, 7, 11), fails=lambda c: c["y"] == 2))
-    arguments = ["replay", space, "--budget", 25, "--seed", seed, "--strategy", strategy]
+@pytest.fixture
+def replay(tmp_path):
+    space = write_space(tmp_path / "space.parquet", bowl_rows(sizes=(3, 7, 11), fails=lambda c: c["y"] == 2))
+    return ["replay", space, "--budget", 25]
 
-    before, after = old.json(*arguments), new.json(*arguments)
+
+def test_a_seeded_random_replay_gives_the_same_result(old, new, replay):
+    before, after = (project.json(*replay, "--seed", 1, "--strategy", "random") for project in (old, new))
 
     assert after["measured"] == before["measured"]
     assert_same(after["selected"], before["selected"])
+
+
+def test_the_model_spends_the_same_budget_nearly_as_well(old, new, replay):
+    """Its picks are not release 1's. These optima are no powers of two, so today's stronger prior costs about 4%."""
+    before, after = ([project.json(*replay, "--seed", seed) for seed in (1, 2, 3)] for project in (old, new))
+
+    def slowdown(runs):
+        return statistics.fmean(entry["time_us"] / entry["geometry"]["n"] for run in runs for entry in run["selected"])
+
+    assert [run["measured"] for run in after] == [run["measured"] for run in before]
+    assert slowdown(after) <= 1.05 * slowdown(before)

@@ -13,7 +13,7 @@ class Effort:
     patience: int  # trials with no gain, for a geometry with many neighbours to learn from
     lone_patience: int  # more, for one with none, times its steepness: how much its configs' speeds differ
     least_steepness: float
-    idle_s: float  # that trials with no gain may take in any case
+    cheap_trial_s: float  # with a new binary. Patience rises steeply as a trial's price falls to this
     percent_s: float  # what it is worth to make one geometry 1% faster
     large_gain: float  # a share of a geometry's time that is worth one more trial, whatever that costs
     screens_spills: bool = True
@@ -30,7 +30,7 @@ EFFORTS = {  # in rising order
         patience=3,
         lone_patience=12,
         least_steepness=0.0,
-        idle_s=0.15,
+        cheap_trial_s=0.015,
         percent_s=0.01,
         large_gain=0.05,
     ),
@@ -40,7 +40,7 @@ EFFORTS = {  # in rising order
         patience=6,
         lone_patience=32,
         least_steepness=0.0,
-        idle_s=0.6,
+        cheap_trial_s=0.034,
         percent_s=0.05,
         large_gain=0.02,
     ),
@@ -50,7 +50,7 @@ EFFORTS = {  # in rising order
         patience=20,
         lone_patience=48,
         least_steepness=1.0,
-        idle_s=5.0,
+        cheap_trial_s=0.2,
         percent_s=math.inf,
         large_gain=0.002,
         screens_spills=False,

@@ -21,7 +21,7 @@ _NOISE = 0.01  # a smaller improvement is no reason to go on
 _WORTHWHILE_GAIN = 0.002
 _MOST_PATIENCE = 3  # times the effort's own, while the model expects a gain that pays
 _MOST_FAILURES = 200  # before a geometry on which nothing has worked is given up, whatever the effort
-_MOST_IDLE = 32  # trials, however cheap
+_CHEAP_PATIENCE = 36  # trials without one, where they cost little
 _CATCHING_UP = 0.25  # of its gap to the leader: a solver that gains so much has made progress
 _MODELLING_S = 0.005  # what it takes to choose a trial
 _FAIR_TRIALS = 4  # that a solver gets before its times count against it
@@ -243,7 +243,7 @@ class Guided:
         gain = self.expected_gain(problem)
         if gain >= effort.large_gain or (gain >= _WORTHWHILE_GAIN and 100 * gain * effort.percent_s >= cost_s):
             patience *= _MOST_PATIENCE
-        return idle >= max(patience, min(effort.idle_s / cost_s, _MOST_IDLE))
+        return idle >= max(patience, _CHEAP_PATIENCE * min(1.0, effort.cheap_trial_s / cost_s) ** 2)
 
 
 def _promise(solver_search: SolverSearch, best_us: float) -> float:
