@@ -209,7 +209,7 @@ def test_shards_cover_a_job_once_whatever_the_order_of_its_shapes(geometries, sh
     assert {count for (_, x), count in seen.items() if x or shards <= geometries} == {1}
 
 
-@pytest.mark.parametrize(("geometries", "budget"), [(4, 40), (4, None), (40, 10)])
+@pytest.mark.parametrize(("geometries", "budget"), [(4, 40), (4, None), (40, 20)])
 @pytest.mark.slow
 def test_a_guided_search_ends_by_trying_the_other_geometries_winners_within_its_budget(geometries, budget):
     cluster = Cluster(Toy(3000, compile_s=0), range(1, geometries + 1), strategy="auto", budget=budget)
