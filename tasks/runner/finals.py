@@ -63,8 +63,10 @@ def turns(samplers: Mapping[int, AnySampler], incumbents: Sequence[int] = ()) ->
             if is_costly and len(running) == 1:
                 return
             continue
-        open_gaps = [gain.ratio for gain in gains.values() if gain.low <= SMALLEST_GAIN < gain.high]
-        if not open_gaps or (out_of_time and (max(open_gaps) < _TOO_LARGE_TO_TIE or finished >= _MOST_LATE_ROUNDS)):
+        open_gaps = {job: gain.ratio for job, gain in gains.items() if gain.low <= SMALLEST_GAIN < gain.high}
+        # Only an incumbent can win from far behind, by a tie.
+        is_at_stake = any(open_gaps.get(job, 1) >= _TOO_LARGE_TO_TIE for job in incumbents)
+        if not open_gaps or (out_of_time and (not is_at_stake or finished >= _MOST_LATE_ROUNDS)):
             return
 
 
