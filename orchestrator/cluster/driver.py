@@ -203,7 +203,9 @@ class Driver:
 
     @property
     def _lacks_gang(self) -> bool:
-        return HOST in self._assignment.kinds and self._scheduler.rank_count < self._assignment.needs.widest > 1
+        """Whether the widest trial takes more ranks than the run has, and --ranks allows as many."""
+        widest, most = self._assignment.needs.widest, self._assignment.options.ranks
+        return HOST in self._assignment.kinds and max(1, self._scheduler.rank_count) < widest <= (most or widest)
 
     def _require_progress(self) -> None:
         """Says what the run waits for, and ends it with a message if nobody turns up to do its work."""
@@ -255,7 +257,8 @@ class Driver:
         sentences = [what, loss and f"{loss.removesuffix('.')}."]
         if cluster := self._cluster:
             sentences = sentences if what else [f"no usable node has had a free {self._device_name}."]
-            sentences.append(f"After {cluster.wait_s:g} s, {cluster.obstacles()}.")
+            waited_s = time.monotonic() - min(self._lacking_since.values())
+            sentences.append(f"After {waited_s:.0f} s, {cluster.obstacles()}.")
             sentences.append("Add a node, or give a longer --wait." if cluster.may_recover else "Mend or add a node.")
         return ClusterError(" ".join(filter(None, sentences)), retryable=bool(cluster and cluster.may_recover))
 

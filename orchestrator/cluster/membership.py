@@ -11,7 +11,7 @@ from warptune.orchestrator.cluster.actors import NodeContext
 from warptune.orchestrator.cluster.nodes import Holding, Node, Reservations
 from warptune.orchestrator.cluster.pending_calls import PendingCalls
 from warptune.orchestrator.cluster.rank_pool import NODE_LOST, RankPool
-from warptune.orchestrator.cluster.session.head import Growth, HeadMonitor, NodeView
+from warptune.orchestrator.cluster.session.head import Demand, Growth, HeadMonitor, NodeView
 from warptune.orchestrator.cluster.shares import Request, Share
 from warptune.orchestrator.cluster.worker_pool import WorkerPool
 from warptune.orchestrator.model.options import Options, parse_duration
@@ -185,6 +185,7 @@ def expects_gpus(options: Options, ledger: Ledger, goes_on: Callable[[], bool]) 
                 ledger.waiting_for = ""
                 return False
             if is_known:
+                head.demand = Demand(cpus=0, gpus=1, needed=1)  # for an autoscaler that runs out of sight
                 ledger.waiting_for = "a first node: the Ray cluster has no GPU and no free CPU"
                 ledger.note(f"waiting for {ledger.waiting_for}. --wait limits how long.")
                 if waited_s > wait_s:

@@ -57,7 +57,8 @@ class PendingCalls:
 
 def start_actor(kind: Any, node: str, **resources: float) -> Any:
     """Starts an actor pinned to a node. It fails at once if that is gone, or if another job has taken `resources`."""
-    strategy = NodeAffinitySchedulingStrategy(node, soft=False, _fail_on_unavailable=bool(resources))
+    at_once = {"_fail_on_unavailable": True} if resources else {}
+    strategy = NodeAffinitySchedulingStrategy(node, soft=False, **at_once)
     return kind.options(scheduling_strategy=strategy, **{"num_cpus": 0} | resources).remote()
 
 
