@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     # isort: off
     from warptune import kernels as kernels
     from warptune.dispatch import perf_dispatch as perf_dispatch
+    from warptune.interception.serving import apply as apply
     from warptune.orchestrator.model.results import TuneResult as TuneResult
     from warptune.orchestrator.search.protocol import Candidate as Candidate
     from warptune.storage.lookup.resolver import Answer as Answer
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from warptune.tasks.core.fields import Field as Field
     from warptune.tasks.core.records import Entry as Entry
     from warptune.tasks.core.values import Values as Values
+    from warptune.tasks.recordings.operation import recorded as recorded
     from warptune.tasks.spec.array_files import read_array as read_array
     from warptune.tasks.spec.command import Command as Command
     from warptune.tasks.spec.operation import Operation as Operation, Out as Out, Work as Work
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "dispatch": ["perf_dispatch"],
+    "interception.serving": ["apply"],
     "orchestrator.model.results": ["TuneResult"],
     "orchestrator.search.protocol": ["Candidate"],
     "storage.lookup.resolver": ["Answer"],
@@ -39,6 +42,7 @@ _EXPORTS = {
     "tasks.core.fields": ["Field"],
     "tasks.core.records": ["Entry"],
     "tasks.core.values": ["Values"],
+    "tasks.recordings.operation": ["recorded"],
     "tasks.spec.array_files": ["read_array"],
     "tasks.spec.command": ["Command"],
     "tasks.spec.operation": ["Operation", "Out", "Work"],

@@ -1,15 +1,22 @@
-"""Launches a Triton kernel with its published config, in place of `@triton.autotune`. It never tunes."""
+"""Launches a Triton kernel with its published config, in place of `@triton.autotune` or above it."""
 
+import copy
 import inspect
+import itertools
+import math
+import operator
 import os
 import warnings
-from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from warptune.interception.kernels import Kernel, Launch
+from warptune.interception.serving import Server, device_of, ranked, warn
+from warptune.interception.sites import Site, Started, claim
 from warptune.storage.lookup.published import read_published
-from warptune.storage.lookup.resolver import Answer, Legal
+from warptune.storage.lookup.resolver import Answer, Legal, Published
 from warptune.table import Table, TableWarning
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
 from warptune.tasks.core.platform import platforms
@@ -34,7 +41,7 @@ def tuned(
     legal: Legal | None = None,
     misses: str | os.PathLike[str] | None = None,
 ) -> Callable[[Any], "TunedKernel"]:
-    """Goes above `@triton.jit`. The file is read at the first launch, so a spec can import the kernel before then.
+    """Goes above `@triton.jit` or `@triton.autotune`. The file is read at the first launch, so a spec can import the kernel before then.
 
     `fields`: where a field's value comes from, if not from the argument of that name: another argument's name, or a
     function of the dict of arguments. An array stands for its dtype.
@@ -45,28 +52,75 @@ def tuned(
     if not isinstance(fields or {}, Mapping):
         raise OptionError(f"fields must be a dict such as {{'m': 'rows', 'dtype': 'x_ptr'}}, not {fields!r}.")
     loading = {"spec": spec, "device": device, "legal": legal, "misses": misses}
-    return partial(TunedKernel, Path(path).absolute(), operation, dict(fields or {}), solver, loading)
+    return partial(_decorated, partial(_kernel_class(), Path(path).absolute(), operation, dict(fields or {}), solver, loading))
+
+
+def _decorated(make: Callable[[Any], "TunedKernel"], kernel: Any) -> Any:
+    """Takes the place of the autotuner if there is one, below any heuristics that it needs."""
+    if not hasattr(kernel, "arg_names"):
+        raise OptionError(f"@wt.tuned must stand above @triton.jit, and {kernel!r} is no Triton kernel.")
+    if compat.tuner_of(kernel) or not any(map(compat.tuner_of, _layers(kernel))):
+        return make(kernel)
+    outer = copy.copy(kernel)
+    outer.fn = _decorated(make, kernel.fn)
+    return outer
+
+
+@cache
+def _kernel_class() -> type:
+    """`TunedKernel` as an autotuner, since PyTorch takes no other decorator."""
+    return type("TunedKernel", (TunedKernel, compat.autotuner_class()), {"__module__": __name__})
 
 
 class _Loaded(NamedTuple):
+    published: Published
     table: Table
     solver: str
     readers: dict[str, _Reader]  # by field
 
 
+class _Outline(NamedTuple):
+    """Stands for a tensor while PyTorch's compiler traces a launch."""
+
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    address: int
+
+    def data_ptr(self) -> int:
+        return self.address
+
+    def stride(self, axis: int | None = None) -> Any:
+        return self.strides if axis is None else self.strides[axis]
+
+    def size(self, axis: int | None = None) -> Any:
+        return self.shape if axis is None else self.shape[axis]
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def element_size(self) -> int:
+        return int(self.dtype.itemsize)
+
+
 class TunedKernel:
-    """A kernel under `tuned`. It has what Triton's own decorators look for: `fn`, `arg_names` and `run`."""
+    """A kernel under `tuned`. It is its own site's policy."""
+
+    fn: Any
 
     def __init__(
         self, path: Path, operation: str, sources: dict[str, Source], solver: str | None, loading: Any, fn: Any
     ) -> None:
-        if not hasattr(fn, "arg_names"):
-            raise OptionError(f"@wt.tuned must stand above @triton.jit, and {fn!r} is no Triton kernel.")
-        if any(hasattr(layer, "configs") for layer in _layers(fn)):
-            raise OptionError("@wt.tuned takes the place of @triton.autotune. Remove that.")
-        self.fn, self.arg_names = fn, fn.arg_names
+        import triton
+
+        self.replaced_tuner = tuner = fn if compat.tuner_of(fn) else None
+        compat.as_one_config_tuner(self, tuner or triton.autotune([], key=[])(fn), _pruner(self._positions))
+        self.arg_names: list[str] = fn.arg_names
         self._path, self._operation, self._sources = path, operation, sources
         self._solver, self._loading = solver, loading
+        self._kernel = Kernel(self, tuner, fn.run) if tuner else Kernel(fn, None, fn.run)
+        self._sites: dict[object, Site] = {}  # by geometry, where functions of the user's may decide that
+        claim(self._kernel.innermost)
         for name, source in sources.items():
             if not callable(source) and source not in self.arg_names:
                 known = suggest(str(source), self.arg_names)
@@ -76,44 +130,151 @@ class TunedKernel:
         return partial(self.run, grid=grid, warmup=False)
 
     def run(self, /, *arguments: Any, **named: Any) -> Any:
-        return self.fn.run(*arguments, **named, **self._answer(arguments, named).config)
+        if not self.replaced_tuner:
+            config = self._answer(arguments, named).config if self._is_published else self._unpublished(arguments, named)
+            return self.fn.run(*arguments, **named, **config)
+        if not self._is_published:
+            return self.replaced_tuner.run(*arguments, **named)
+        key = None if self._server else tuple(self._answer(arguments, named).geometry.values()) * bool(self._sources)
+        site = self._sites.get(key) or self._sites.setdefault(key, Site(self._kernel, self._server or self))
+        return site.run(arguments, named)
 
     def warmup(self, /, *arguments: Any, **named: Any) -> Any:
         return self.run(*map(compat.as_warmup_argument, arguments), warmup=True, **named)
 
     def select(self, /, *arguments: Any, **named: Any) -> Answer:
         """What a launch with these arguments would use, and why."""
+        if self._is_published and self._server:
+            return self._server.answer(Launch(self._kernel, arguments, named))
         return self._answer(arguments, named)
 
+    def candidates(self, launch: Launch) -> Iterator[Any]:
+        answer = self._answer(tuple(launch.positional.values()), launch.named)
+        has_one_hook = len({config.pre_hook for config in self._kernel.tuner.configs}) == 1
+        return ranked(self._loaded.published, answer, launch, takes_unlisted=has_one_hook)
+
+    def starting(self, launch: Launch, hook_read: set[str] | None) -> Started:
+        return lambda config: None
+
+    @cached_property
+    def configs(self) -> list[Any]:
+        """Its own configs and the published ones, for PyTorch's compiler to prune."""
+        own = list(self.replaced_tuner.configs) if self.replaced_tuner else []
+        published = [self._unpublished((), None)] * (not own) if not self._is_published else self._published_configs()
+        known = {repr(sorted(config.all_kwargs().items())): config for config in map(self._kernel.unlisted, published)}
+        return own + list(known.values())
+
+    def _published_configs(self) -> list[Mapping[str, Any]]:
+        published = self._loaded.published
+        rows = [published.index[key] for key in published.index if key[0] == self._operation]
+        listed = [row["config"] for row in rows]
+        listed += [choice["config"] for rule in published.rule_documents(self._operation) for choice in rule["choices"]]
+        return [*listed, *(one.default_config for one in published.operations[self._operation].devices.values())]
+
+    def _positions(self, facts: tuple[tuple[str, Any, Any], ...]) -> tuple[int, ...]:
+        """Which of `configs` a traced launch may use: one, unless it is still to be autotuned."""
+        named = {
+            name: value if layout is None else _Outline(value, *layout, address=(n + 1) << 12)
+            for n, (name, value, layout) in enumerate(facts)
+        }
+        leading = itertools.takewhile(named.__contains__, self.arg_names)
+        launch = Launch(self._kernel, tuple(named.pop(name) for name in leading), named)
+        if not self._is_published:
+            chosen = launch.allowed if self.replaced_tuner else self.configs
+        elif self.replaced_tuner:
+            chosen = [next(iter((self._server or self).candidates(launch)))]
+        else:
+            chosen = [self._kernel.unlisted(self._answer(tuple(launch.positional.values()), named).config)]
+        values = [config.all_kwargs() for config in self.configs]
+        return tuple(values.index(config.all_kwargs()) for config in chosen)
+
     def _answer(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Answer:
-        table, solver, readers = self._loaded
+        _, table, solver, readers = self._loaded
         answer = table.select(self._operation, **{name: read(arguments, named) for name, read in readers.items()})
         if not answer.is_legal:
             fix = "" if answer.solver == solver else f" List {solver!r} first in the spec, and publish again."
             raise self._error(f"there is no config for {solver!r} here. {answer.why}{fix}")
         return answer
 
+    def _unpublished(self, arguments: tuple[Any, ...], named: dict[str, Any] | None) -> Mapping[str, Any]:
+        """The config of a kernel with no autotuner and no file: the spec's default, or else the kernel's own defaults."""
+        if self._default is not None:
+            return self._default
+        given = {*self.arg_names[: len(arguments)], *(named or ()), *self._kernel.defaults}
+        given.update(*map(compat.heuristics_of, self._kernel.layers))
+        if named is not None and (missing := [name for name in self.arg_names if name not in given]):
+            raise StorageError(
+                f"{self._path} does not exist. Run `warptune tune`, then `warptune publish` to it. "
+                f"Until then, {missing[0]} needs a default, a spec=, or @triton.autotune below @wt.tuned."
+            )
+        return {}
+
     @cached_property
-    def _loaded(self) -> _Loaded:
+    def _default(self) -> Mapping[str, Any] | None:
+        if self._loading["spec"] is None:
+            return None
+        from warptune.validation import current_specs
+
+        spec = current_specs(self._loading["spec"], Published(str(self._path), {}, {}, {})).get(self._operation)
+        solvers = spec.operation.solvers if spec else ()
+        return next((one.default for one in solvers if self._solver in (None, one.name)), None)
+
+    @cached_property
+    def _is_published(self) -> bool:
+        """Whether the file has results for it. If not, it says so once."""
+        name, kernel = self._path.name, self._kernel
+        reason = "" if self._path.exists() else f"{name} does not exist yet"
+        if self.replaced_tuner and not reason:
+            operation = self._published.operations.get(self._operation)
+            if operation is None or self._device not in self._published.tuned_devices(self._operation):
+                reason = f"{name} has no results for {self._operation!r} on this device"
+            elif operation.on(self._device).kernel not in ("", operation.on(self._device).kernel and kernel.id):
+                reason = "the kernel has changed since it was recorded"
+        if reason:
+            warn(f"{reason}, so {kernel.name} {'is autotuned' if self.replaced_tuner else 'has its defaults'}.")
+            if self.replaced_tuner and kernel.is_interpreted:
+                compat.time_without_driver(self.replaced_tuner)
+        return not reason
+
+    @cached_property
+    def _published(self) -> Published:
         if not self._path.exists():
             raise StorageError(f"{self._path} does not exist. Run `warptune tune`, then `warptune publish` to it.")
-        published = read_published(self._path, lazy=True)
+        return read_published(self._path, lazy=True)
+
+    @cached_property
+    def _device(self) -> str:
+        return device_of(self._published, self._operation, self._kernel, self._loading["device"])
+
+    @cached_property
+    def _server(self) -> Server | None:
+        """The policy of `run`, if the operation is a recorded one."""
+        if not (self.replaced_tuner and self._published.operations[self._operation].on(self._device).kernel):
+            return None
+        return Server(self._published, self._operation, self._device, None)
+
+    @cached_property
+    def _loaded(self) -> _Loaded:
+        published = self._published
         if self._operation not in published.operations:
             raise self._error(f"there is no such operation. {suggest(self._operation, published.operations)}")
         present = (one.kind for one in platforms() if one.runs_triton and one.is_gpu and one.discover())
         device = self._loading["device"] or next(present, None)  # the interpreter needs no GPU
+        if self._device in published.tuned_devices(self._operation) and self._kernel.is_interpreted:
+            device = self._device
         definition = published.operations[self._operation].on(published.devices_for(self._operation, device)[0])
         solver = self._solver or definition.default_solver
         if self._solver is None and not definition.default_config:
             raise self._error(f"its first solver, {solver!r}, has no parameters. Name the kernel's with solver=.")
         if unknown := [name for name in self._sources if name not in definition.fields]:
             raise self._error(f"there is no field {unknown[0]!r}. {suggest(str(unknown[0]), definition.fields)}")
-        readers = {name: self._reader(name, field.default) for name, field in definition.fields.items()}
+        fields = {} if self._server else definition.fields
+        readers = {name: self._reader(name, field.default) for name, field in fields.items()}
         legal = partial(_is_legal, solver, self._loading["legal"])
         table = Table(published, **self._loading | {"device": device, "legal": legal})
         if problems := table.problems():
             warnings.warn(" ".join(problems), TableWarning, stacklevel=2)
-        return _Loaded(table, solver, readers)
+        return _Loaded(published, table, solver, readers)
 
     def _reader(self, field: str, default: Scalar | None) -> _Reader:
         alike = [name for name in self.arg_names if name.lower() == field.lower()]
@@ -150,6 +311,35 @@ class TunedKernel:
 
     def _error(self, text: str) -> OptionError:
         return OptionError(f"@wt.tuned({self._path.name!r}, {self._operation!r}): {text}")
+
+
+def _pruner(positions: Callable[[Any], tuple[int, ...]]) -> Callable[..., list[Any]]:
+    """An `early_config_prune` that PyTorch's compiler can trace. A size that is symbolic counts by its first value."""
+
+    def look_up(facts: Any) -> tuple[int, ...]:
+        return positions(facts)
+
+    vars(look_up)["_dynamo_marked_constant"] = True  # as torch.compiler.assume_constant_result, without PyTorch
+
+    def prune(configs: list[Any], positional: dict[str, Any], /, **named: Any) -> list[Any]:
+        import torch
+        from torch.fx.experimental import symbolic_shapes
+
+        hint = getattr(symbolic_shapes, "optimization_hint", operator.index)
+        facts: list[tuple[str, Any, Any]] = []
+        for name, value in {**positional, **named}.items():
+            if isinstance(value, torch.Tensor):
+                layout = tuple([hint(one) for one in value.shape]), tuple([hint(one) for one in value.stride()])
+                facts.append((name, value.dtype, layout))
+            elif isinstance(value, bool | str) or value is None:
+                facts.append((name, value, None))
+            elif isinstance(value, int | torch.SymInt):
+                facts.append((name, hint(value), None))
+            elif isinstance(value, float | torch.SymFloat):
+                facts.append((name, 0.0, None))
+        return [configs[position] for position in look_up(tuple(facts))]
+
+    return prune
 
 
 def _layers(kernel: Any) -> list[Any]:

@@ -4,7 +4,6 @@ import math
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NoReturn
 
 from warptune.orchestrator.model.options import Options
@@ -12,6 +11,7 @@ from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.planning import hardware
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.preflight import needs_host_reference, preflight
+from warptune.orchestrator.planning.witnesses import compile_witnesses
 from warptune.orchestrator.planning.workload import Workload
 from warptune.storage.shapes.configs import value_named
 from warptune.tasks.builder.builds import Build
@@ -27,7 +27,7 @@ from warptune.tasks.runner.backend import CorruptedError
 from warptune.tasks.runner.messages import Batch, DeviceSlot, Job, Outcome, Report, RunnerSettings
 from warptune.tasks.runner.runner import Runner
 from warptune.tasks.runner.watchdog import Watchdog
-from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.dataset import Dataset, make_dataset
 from warptune.tasks.spec.solvers import Solver
 
 
@@ -55,7 +55,12 @@ class DebugTrial:
         job = Job(0, build.name, build.space.config(self.config), "binary", launches, True, workspace)
         batch = Batch(problem=0, operation=device_op.operation.name, geometry=vars(g), jobs=(job,), gang=self._gang())
         settings = replace(RunnerSettings.of(self.options), max_error=math.inf)
-        fetch = partial(make_dataset, device_op.operation, g, with_reference=needs_host_reference(device_op))
+        witnesses = compile_witnesses(self.problem) if device_op.operation.is_checked_by_agreement else ()
+
+        def fetch(seed: int) -> Dataset:
+            dataset = make_dataset(device_op.operation, g, seed, needs_host_reference(device_op))
+            return replace(dataset, witnesses=witnesses)
+
         with scratch_folder() as folder:
             operations = {device_op.operation.name: device_op.operation}
             backend = build.device.platform.open_backend(operations.values(), [build.name], folder, 1, 0)

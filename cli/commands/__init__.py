@@ -2,6 +2,6 @@
 
 # isort: off
 from warptune.cli.commands.app import app
-from warptune.cli.commands import specs, measuring, database  # as --help lists them
+from warptune.cli.commands import specs, measuring, programs, database  # as --help lists them
 
-__all__ = ["app", "database", "measuring", "specs"]
+__all__ = ["app", "database", "measuring", "programs", "specs"]

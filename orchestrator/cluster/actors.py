@@ -78,7 +78,7 @@ class WorkerActor:
         return job()
 
     def prepare(
-        self, operation: str, geometry: Mapping[str, Scalar], seed: int, with_reference: bool
+        self, operation: str, geometry: Mapping[str, Scalar], seed: int, with_reference: bool, witnesses: Any = ()
     ) -> tuple[int | GeometryFailure, Dataset | None]:
         """Makes a dataset. Its footprint goes to the driver, and the dataset stays here until a rank asks."""
         try:
@@ -90,7 +90,7 @@ class WorkerActor:
             return GeometryFailure(f"{error}{_FILES_STAY * is_missing}", bad_spec=True), None
         except MemoryError as error:
             return GeometryFailure(f"it does not fit in memory: {error}".removesuffix(": ")), None
-        return dataset.footprint, dataset
+        return dataset.footprint, replace(dataset, witnesses=witnesses)
 
 
 class RankActor:

@@ -65,7 +65,7 @@ class Driver:
         self.pool = WorkerPool(self._calls, self._note)
         patience = max(1.0, options.timeout_s / DEFAULT_TIMEOUT_S)
         self.binaries = Binaries(self.pool, assignment.cache, self._scheduler.ledger, patience, options.retune)
-        self._datasets = Datasets(self.pool, self._scheduler, assignment.datasets, patience)
+        self._datasets = Datasets(self.pool, self._scheduler, self.binaries, assignment.datasets, patience)
         settings = RunnerSettings.of(options)
         self._rank_pool = RankPool(
             self._calls, self._scheduler, settings, self.binaries, self._datasets, assignment.on_device

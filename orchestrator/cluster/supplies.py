@@ -17,6 +17,7 @@ from warptune.orchestrator.cluster.actors import NodeContext
 from warptune.orchestrator.cluster.worker_pool import MODELLING, PREPARING, Doubt, PoolJob, Worker, WorkerPool
 from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.planning.preflight import needs_host_reference
+from warptune.orchestrator.planning.witnesses import WitnessSearch
 from warptune.orchestrator.scheduling.pipeline import Ledger
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.scheduling.state import SearchPlan
@@ -28,7 +29,7 @@ from warptune.tasks.core.platform import platform_of
 from warptune.tasks.core.records import Status, cause_of
 from warptune.tasks.core.values import digest
 from warptune.tasks.runner.messages import GeometryFailure
-from warptune.tasks.spec.dataset import SEARCH_SEED, Dataset
+from warptune.tasks.spec.dataset import SEARCH_SEED, Dataset, Witness
 
 # Its digest, empty if there is none; the log; the seconds that it took; and its kernels.
 OnBinary = Callable[[str, str, float, Kernels], None]
@@ -129,21 +130,38 @@ class Binaries:
 class Datasets:
     """Has datasets made. They stay in Ray's object store, so they outlive a rank and never pass the driver."""
 
-    def __init__(self, pool: WorkerPool, scheduler: Scheduler, made: dict[Problem, Dataset], patience: float) -> None:
+    def __init__(
+        self, pool: WorkerPool, scheduler: Scheduler, binaries: Binaries, made: dict[Problem, Dataset], patience: float
+    ) -> None:
         """Takes as `made` the search datasets that the driver already has."""
         self._pool, self._scheduler, self._made, self._patience = pool, scheduler, made, patience
+        self._binaries = binaries
         self._references: dict[int, dict[int, Any]] = {}  # by problem and seed
 
     def prepare(self, problem: Problem, seed: int) -> None:
-        references = self._references.setdefault(problem.id, {})
+        self._references.setdefault(problem.id, {})
+        if not problem.device_op.operation.is_checked_by_agreement:
+            return self._make(problem, seed, ())
+
+        def compile_job(job: CompileJob, on_compiled: Callable[[Compiled], None]) -> None:
+            read = self._binaries.read
+            self._binaries.request(job, lambda name, log, *_: on_compiled(Compiled(read(name) if name else None, log)))
+
+        def on_failure(why: str) -> None:
+            self._scheduler.on_geometry_failed(problem, GeometryFailure(why))
+
+        WitnessSearch(problem, compile_job, partial(self._make, problem, seed), on_failure).start()
+
+    def _make(self, problem: Problem, seed: int, witnesses: tuple[Witness, ...]) -> None:
+        references = self._references.get(problem.id, {})
         if seed == SEARCH_SEED and (dataset := self._made.pop(problem, None)):
-            references[seed] = ray.put(dataset)
+            references[seed] = ray.put(replace(dataset, witnesses=witnesses))
             return self._scheduler.on_prepared(problem, seed, dataset.footprint)
 
         def call(worker: Worker) -> Any:
             device_op, method = problem.device_op, worker.actor.prepare.options(num_returns=2)
             answer, references[seed] = method.remote(
-                device_op.operation.name, problem.geometry, seed, needs_host_reference(device_op)
+                device_op.operation.name, problem.geometry, seed, needs_host_reference(device_op), witnesses
             )
             return answer
 

@@ -75,6 +75,7 @@ class TuneKeywords(BenchKeywords, SearchKeywords, total=False):
     time: str | float | None
     shard: str | None
     retune: bool
+    widen: bool
     cooldown: str | float
     compile_only: bool
     archs: str | Iterable[str]
@@ -119,6 +120,7 @@ class Options:
     shard: Annotated[str | None, Flag("--shard", "I/N", "Do part I of N of the job; merge joins the parts.")] = None
     seed: Annotated[int, Flag("--seed", "N", "Seed of the search.")] = 0
     retune: Annotated[bool, Flag("--retune", "", "Measure afresh what the perf-db already holds.")] = False
+    widen: Annotated[bool, Flag("--widen", "", "Also search around a recorded kernel's own configs.")] = False
     cold: Annotated[bool, Flag("--cold", "", "Time with cold hardware caches.")] = False
     cooldown_s: Annotated[float, Flag("--cooldown", "SECONDS", "Rest after each trial.")] = 0.0
     compile_only: Annotated[bool, Flag("--compile-only", "", "Fill the binary cache, and measure nothing.")] = False

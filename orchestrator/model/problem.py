@@ -1,6 +1,5 @@
 """What is to be tuned, and which part of it a `--shard` does. What changes during a run is in `scheduling.state`."""
 
-import math
 import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -178,14 +177,3 @@ def _make_problem(
         defaults=defaults,
         substitutes=substitutes,
     )
-
-
-def distance(ours: Mapping[str, Scalar], theirs: Mapping[str, Scalar]) -> float:
-    """The distance between two geometries: about the sum of the logarithms of their ratios."""
-    return sum(_gap(value, theirs.get(name)) for name, value in ours.items())
-
-
-def _gap(ours: object, theirs: object) -> float:
-    if isinstance(ours, int | float) and isinstance(theirs, int | float):
-        return abs(math.asinh(ours) - math.asinh(theirs))
-    return float(ours != theirs)

@@ -44,13 +44,16 @@ class Planner:
         shard = parse_shard(options.shard)
         self._parts = None if shard == WHOLE else share(workload, shard)
         known = [solver.name for operation in workload for solver in operation.solvers]
+        if options.widen and not any(operation.kernel_id for operation in workload):
+            raise OptionError("--widen is for recordings. In a spec of your own, add values to the solver's params.")
         for name in options.solvers:
             if name not in known:
                 raise OptionError(f"--solver: there is no solver {name!r}. {suggest(name, dict.fromkeys(known))}")
 
     def chosen(self, operation: Operation, kind: Kind) -> list[Solver]:
         names = self._options.solvers
-        return [solver for solver in operation.solvers if solver.runs_on(kind) and (not names or solver.name in names)]
+        usual = [solver.name for solver in operation.solvers if self._options.widen or not solver.needs_widen]
+        return [solver for solver in operation.solvers if solver.runs_on(kind) and solver.name in (names or usual)]
 
     def can_use(self, kind: Kind) -> bool:
         return any(self.chosen(operation, kind) for operation in self.workload)
@@ -135,6 +138,8 @@ class Planner:
             conditional=tuple(solver.name for solver in operation.solvers if solver.applies),
             has_recipes=any(isinstance(one, CompiledSolver) and one.has_recipes for one in operation.solvers),
             listed={solver.name: list(map(as_key, solver.configs)) for solver in operation.solvers if solver.configs},
+            kernel=operation.kernel_id,
+            by_agreement=operation.is_checked_by_agreement,
             default_solver=first.name,
             default_config=dict(first.default),
         )

@@ -28,6 +28,8 @@ _CONFIGS_TRIED = 10_000  # for one that `prepare` can be called with, if the def
 
 
 def needs_host_reference(device_op: DeviceOperation) -> bool:
+    if device_op.operation.is_checked_by_agreement:
+        return False
     return device_op.device.platform.arrays != "cupy" or not device_op.operation.has_device_reference
 
 

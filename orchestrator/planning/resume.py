@@ -6,7 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from warptune.orchestrator.model.problem import DeviceOperation, Problem, distance
+from warptune.orchestrator.model.problem import DeviceOperation, Problem
+from warptune.tasks.core.values import distance
 from warptune.orchestrator.scheduling.state import RecalledFinals, RecalledTrials, SearchState
 from warptune.orchestrator.search.protocol import Candidate, Hint
 from warptune.storage.db.perfdb import PerfDb

@@ -19,7 +19,7 @@ from warptune.storage.shapes import (
 )
 from warptune.tasks.core.errors import ShapesError, StorageError
 from warptune.tasks.core.fields import make_geometry
-from warptune.tasks.core.values import from_key
+from warptune.tasks.core.values import as_key, from_key
 from warptune.tasks.spec.operation import Operation
 
 Workload = Mapping[Operation, Sequence[Shape]]
@@ -52,7 +52,9 @@ def make_workload(
     notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
     for operation in operations if not sources else ():
         own = operation.shapes or [{}] * (not operation.fields)
-        lists[operation] += [_read(geometry, operation, overrides).shapes for geometry in own]
+        for geometry in own:
+            weight = operation.weights.get(as_key(geometry), 1)
+            lists[operation].append([Shape(one.geometry, weight) for one in _read(geometry, operation, overrides).shapes])
 
     workload = {operation: shapes for operation, found in lists.items() if (shapes := combine(found))}
     if not workload:

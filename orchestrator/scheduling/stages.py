@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warptune.orchestrator.model.problem import distance
+from warptune.tasks.core.values import distance
 from warptune.orchestrator.scheduling import finals
 from warptune.orchestrator.scheduling.commands import FitModel, Forget, Prepare, SchedulerCommand
 from warptune.orchestrator.scheduling.pipeline import Pipeline

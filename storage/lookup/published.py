@@ -15,7 +15,7 @@ from warptune.storage.lookup.resolver import Definition, EntryValues, Key, Publi
 from warptune.tasks.core.errors import ShapesError, SpecError, StorageError
 from warptune.tasks.core.fields import Field, make_geometry
 from warptune.tasks.core.text import is_address
-from warptune.tasks.core.values import Scalar, Value, as_config, grouped
+from warptune.tasks.core.values import Scalar, Value, as_config, as_key, from_key, grouped
 
 if TYPE_CHECKING:
     from warptune.storage.lookup.rules import DefaultRecipes
@@ -53,10 +53,15 @@ def render(
     heuristics: Sequence[object] = (),
     rules: Sequence[object] = (),
     recipes: DefaultRecipes | None = None,
+    wrong: Mapping[str, Sequence[str]] | None = None,
 ) -> bytes:
     """Writes a published file. The same operations and entries give the same bytes, in whatever order."""
     by_name = grouped(sorted(operations, key=lambda record: (record.name, record.device)), lambda record: record.name)
-    described = (f"{_dump(name)}: {_dump(_describe(records, recipes or {}))}" for name, records in by_name.items())
+    barred = {name: {"wrong": list(map(from_key, keys))} for name, keys in (wrong or {}).items() if keys}
+    described = (
+        f"{_dump(name)}: {_dump(_describe(records, recipes or {}) | barred.get(name, {}))}"
+        for name, records in by_name.items()
+    )
     listed = (
         _dump(entry.to_json() | {"config": dict(sorted(entry.config.items()))})
         for entry in sorted(entries, key=entry_order)
@@ -171,6 +176,7 @@ def _describe(records: list[OperationRecord], recipes: DefaultRecipes) -> dict[s
             "default_config": dict(sorted(record.default_config.items())),
         }
         | ({"conditional": list(record.conditional)} if record.conditional else {})
+        | ({"kernel": record.kernel} if record.kernel else {})
         | ({"default_recipe": recipe} if (recipe := recipes.get((record.name, record.device))) else {})
         for record in records
     }
@@ -186,6 +192,9 @@ def _operation(document: object, where: str) -> PublishedOperation:
     devices = _member(document, "devices", dict, where, {})
     return PublishedOperation(
         general=general,
+        wrong=frozenset(
+            as_key(_config({"wrong": one}, "wrong", where)) for one in _member(document, "wrong", list, where, [])
+        ),
         devices={name: _definition(devices[name], f"{where} on {name!r}", general) for name in sorted(devices)},
     )
 
@@ -200,6 +209,7 @@ def _definition(document: object, where: str, general: Definition | None) -> Def
         default_config=_config(document, "default_config", where),
         conditional=_member(document, "conditional", list, where, []),
         default_recipe=_member(document, "default_recipe", dict, where, None),
+        kernel=_member(document, "kernel", str, where, ""),
     )
 
 

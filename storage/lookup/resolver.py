@@ -81,6 +81,7 @@ class Definition(NamedTuple):
     default_config: Mapping[str, Value]
     conditional: Sequence[str] = ()  # the solvers that have `applies`
     default_recipe: Recipe | None = None
+    kernel: str = ""  # the id of a recorded kernel
 
 
 class PublishedOperation(NamedTuple):
@@ -88,6 +89,7 @@ class PublishedOperation(NamedTuple):
 
     general: Definition  # for a device of which the file knows nothing
     devices: Mapping[str, Definition]
+    wrong: frozenset[str] = frozenset()  # the keys of listed configs that gave a wrong result anywhere
 
     def on(self, device: str) -> Definition:
         """The definition for a device. One that is not listed takes that of its kind: a CUDA default fits no CPU."""
@@ -175,6 +177,9 @@ class Published:
 
     def tuned_devices(self, operation: str) -> list[str]:
         return [device for name, device in self._tuned_on if name == operation]
+
+    def rule_documents(self, operation: str) -> list[Mapping[str, Any]]:
+        return [document for key, document in self._documents.items() if key[0] == operation]
 
     def rule(self, operation: str, device: str, geometry: Mapping[str, Scalar]) -> Rule | None:
         """The rule for a geometry's category, if there is one. Raises ValueError if it is damaged."""

@@ -63,7 +63,7 @@ def prepare(
         require_not_wrong_since(db, entries, path)
     reports = [report._asdict() for report in learnt.reports]
     rules = [recipes.in_rule(one).to_json() for one in learnt.rules]
-    data = render(selection.operations.values(), entries, reports, rules, recipes.defaults)
+    data = render(selection.operations.values(), entries, reports, rules, recipes.defaults, selection.wrong_configs())
     file = locate(path)
     old = read_present(file, force, lambda now: entries if now == data else read_published(path, data=now).entries)
     changes = diff(old, entries, selection.fields)

@@ -34,6 +34,7 @@ _ADVICE = {
         "a reference that overflows or has no finite value, so a kernel that computes nothing may have won."
     ),
 }
+BY_AGREEMENT = {Mark.AGREEMENT.value: "checked against other configs, with no reference"}
 _FAR_LESS_EXACT = 32  # times. Another order of summation seldom costs 10, and float16 for float32 costs thousands
 
 

@@ -14,7 +14,7 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.schema import FINALS, RUNS, TRIALS, WRONG, to_values
 from warptune.storage.db.spans import Span, Spans
 from warptune.storage.lookup.published import entry_order, exact_geometry
-from warptune.storage.queries.marks import Marker, result_marks
+from warptune.storage.queries.marks import BY_AGREEMENT, Marker, result_marks
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.records import Entry, Objective, OperationRecord, RunState
 from warptune.tasks.core.values import as_key, from_key
@@ -158,8 +158,18 @@ class Selection:
             energy_uj=choice.energy_uj,
             default_energy_uj=default.energy_uj if default else None,
             marks=self.marker.marks(contest, best.final, choice.time_us)
-            | result_marks(best.final, choice, [default] if default else best.eligible),
+            | result_marks(best.final, choice, [default] if default else best.eligible)
+            | (BY_AGREEMENT if self.operations[contest.subject].by_agreement else {}),
         )
+
+    def wrong_configs(self) -> dict[str, list[str]]:
+        """The keys of the configs that gave a wrong result on any geometry or device, by operation that lists its own."""
+        wrong: dict[str, set[str]] = {}
+        for (name, device, _), candidates in self._wrong.items():
+            if (record := self.operations.get((name, device))) and record.listed:
+                own = (config for solver, build, config in candidates if record.builds.get(solver) == build)
+                wrong.setdefault(name, set()).update(own)
+        return {name: sorted(configs) for name, configs in wrong.items()}
 
     def is_wrong(self, entry: Entry) -> bool:
         return _candidate_of(entry) in self._wrong.get(Contest.of(entry).place, ())

@@ -64,6 +64,7 @@ class Mark(StrEnum):
     THROTTLED = "throttled"
     INEXACT = "inexact"
     BAD_REFERENCE = "bad_reference"
+    AGREEMENT = "agreement"
 
 
 class RunState(StrEnum):
@@ -182,6 +183,8 @@ class OperationRecord:
     conditional: tuple[str, ...] = ()  # the solvers that have `applies`, which only the spec can evaluate
     has_recipes: bool = False  # whether any solver's trials have a `recipe`
     listed: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the keys of `configs`, by solver that has them
+    kernel: str = ""  # of a recorded operation: the id by which a running program's kernel finds its results
+    by_agreement: bool = False  # whether results are checked against other configs', for lack of a reference
     imported: bool = False  # from another tool's file: it adds solvers, and removes none
 
 

@@ -108,3 +108,14 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
+
+
+def distance(ours: Mapping[str, Scalar], theirs: Mapping[str, Scalar]) -> float:
+    """The distance between two geometries: about the sum of the logarithms of their ratios."""
+    return sum(_gap(value, theirs.get(name)) for name, value in ours.items())
+
+
+def _gap(ours: object, theirs: object) -> float:
+    if isinstance(ours, int | float) and isinstance(theirs, int | float):
+        return abs(math.asinh(ours) - math.asinh(theirs))
+    return float(ours != theirs)

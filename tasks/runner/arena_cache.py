@@ -24,8 +24,9 @@ _DATASETS_AT_ONCE = 3  # two with results, and one of unseen inputs
 class ArenaCache:
     """The arenas of a rank. The least recently used give way when memory is short."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, agree: Callable[[Operation, Values, Dataset], Dataset] | None = None) -> None:
+        """`agree` gives the results of a dataset that has witnesses."""
+        self._backend, self._agree = backend, agree
         self._arenas: dict[tuple[int, int], Arena] = {}  # by problem and seed, least recently used first
 
     def get(
@@ -107,6 +108,8 @@ class ArenaCache:
             share_cupy_stream()
         if dataset.expected:
             return dataset
+        if dataset.witnesses and self._agree:
+            return self._agree(operation, g, dataset)
         completed = with_results(operation, g, dataset, partial(self._gpu_reference, operation, g))
         if operation.arrays == "torch":
             release_cached_memory()

@@ -16,6 +16,7 @@ from warptune.tasks.core.errors import SetupError, SpecError, describe_exception
 from warptune.tasks.core.records import HOST_BOUND, Status
 from warptune.tasks.core.values import Values
 from warptune.tasks.runner import audit
+from warptune.tasks.runner.agreement import with_agreed_results
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.backend import Backend, BoundKernel, CorruptedError, EnergyMeter, LaunchError
@@ -70,7 +71,7 @@ class Runner:
         self, backend: Backend, operations: Mapping[str, Operation], settings: RunnerSettings, watchdog: Watchdog
     ) -> None:
         self._backend, self._operations, self._settings, self._watchdog = backend, operations, settings, watchdog
-        self._arenas = ArenaCache(backend)
+        self._arenas = ArenaCache(backend, partial(with_agreed_results, backend, watchdog, settings.timeout_s))
         self._throttle = ThrottleMonitor(backend)
         self._binaries: dict[str, bytes] = {}
         self._modules: dict[str, object] = {}

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,17 @@ _OVERLAP_WORK = 1_000_000  # for NumPy's exact test, which can take exponential 
 Reference = Callable[["Dataset"], object]  # may change the arrays that it is given
 
 
+class Witness(NamedTuple):
+    """A compiled config, whose results help to decide the expected ones of an operation with no reference."""
+
+    config: str  # as text
+    binary: bytes
+    launches: tuple[Any, ...]
+    is_trusted: bool  # whether it is the operation's `trusted_config`
+    filled: tuple[str, ...]  # the arguments that its hook fills
+    traits: tuple[str, ...]  # which of "dot" and "atomic" its code has
+
+
 @dataclass(frozen=True, slots=True)
 class Dataset:
     """One geometry's arguments for one seed, with the expected results and their tolerances."""
@@ -58,6 +69,8 @@ class Dataset:
     buffers: tuple[Bytes, ...] = ()  # behind the arguments that keep their strides, with zeros for outputs
     layouts: Mapping[str, Layout] = field(default_factory=dict)  # of those arguments. All others are dense
     copied: tuple[str, ...] = ()  # how views were changed, for lack of `keep_strides`
+    witnesses: tuple[Witness, ...] = ()  # in place of a reference, until a rank has called them
+    disputes: tuple[str, ...] = ()  # among those
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves out the views, which pickle would make dense copies of."""
@@ -93,6 +106,7 @@ class Dataset:
         )
         return [
             *(f"{change}. To pass it as it is, give the operation keep_strides=True." for change in self.copied),
+            *self.disputes,
             *filter(None, [fault]),
             *(f"{spot}. Choose other inputs, or tighten the tolerance." for spot in self.weak_spots),
         ]

@@ -15,8 +15,14 @@ _MODULE_NAME = "__warptune_spec__"
 
 
 def spec_file(spec: str | Path) -> Path | None:
-    """A spec's path, or None for a built-in."""
+    """A spec's path, or None for a built-in. A folder, such as a recording, stands for its `spec.py`."""
+    if os.path.isfile(inside := Path(spec, "spec.py")) and (spec not in builtins.NAMES or is_recording(inside.parent)):
+        return inside
     return None if isinstance(spec, str) and spec in builtins.NAMES else Path(spec)
+
+
+def is_recording(folder: Path) -> bool:
+    return os.path.isdir(folder / "kernels")
 
 
 def load_spec(spec: str | Path) -> list[Operation]:
@@ -79,6 +85,8 @@ def _operations_in(module: types.ModuleType, where: str) -> list[Operation]:
     values = vars(module).values()
     found = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
     operations = list(dict.fromkeys(item for item in found if isinstance(item, Operation)))
+    if not operations and vars(module).get("kernels") == Path(where).parent / "kernels":
+        raise SpecError(f"{where} lists no kernel. Record a program that launches one; --all adds plain jit kernels.")
     if not operations:
         raise SpecError(f"{where} defines no operation. Assign one to a name: my_op = wt.Operation(...).")
     require_distinct_names(operations, where)

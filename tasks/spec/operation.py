@@ -40,6 +40,11 @@ class Work:
 class Operation:
     """What is computed: its geometry's fields, its arguments, its reference and its solvers. See docs/specs.md."""
 
+    # These three, `trusted_config` and `known_specs` are for `wt.recorded`.
+    kernel_id = ""  # by which a running program's kernel finds its results
+    is_checked_by_agreement = False  # of its first solver's configs, in place of `reference`
+    weights: Mapping[str, float] = {}  # of its own shapes, by key
+
     def __init__(
         self,
         *,
@@ -78,6 +83,14 @@ class Operation:
     def has_device_reference(self) -> bool:
         """Whether a GPU's rank runs the reference itself."""
         return self.gpu_reference is not None or self.arrays == "torch"
+
+    def trusted_config(self, g: Values) -> Mapping[str, Any]:
+        """The config whose results count, unless most others agree on different ones."""
+        return self.solvers[0].default
+
+    def known_specs(self, g: Values) -> dict[str, Any] | None:
+        """The types of a geometry's arguments, if they are known without making them."""
+        return None
 
     def work_of(self, g: Values) -> Work:
         if self.work is None:

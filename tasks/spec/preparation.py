@@ -100,6 +100,8 @@ def host_value(operation: Operation, value: Any) -> Any:
 
 def argument_specs(operation: Operation, g: Values) -> list[Specs]:
     """The types of a geometry's arguments: one set if only arrays' values are random, else one for each dataset."""
+    if (known := operation.known_specs(g)) is not None:
+        return [known]
     if not operation.check_arguments and (inferred := infer_array_specs(operation, g)):
         return [inferred]
     return [specs for specs, _ in _outlines(operation, g)]

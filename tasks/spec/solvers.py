@@ -64,6 +64,8 @@ class Solver:
     workspace: Callable[..., object] | None = None  # (g, c)
     prepare: Callable[..., object] | None = None  # (g, c, a)
 
+    needs_widen = False  # whether it is searched only under --widen
+
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise SpecError(f"a solver's name must be text, not {self.name!r}.")

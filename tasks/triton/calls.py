@@ -85,7 +85,7 @@ class TritonCalls:
         if not launches or not all(isinstance(launch, TritonLaunch) for launch in launches):
             raise solver.error(f"launch must return a wt.TritonLaunch or a list of them, not {given!r}.")
         for launch in launches:
-            yield from self._decorated(self._call_of(launch), launch.grid, None)
+            yield from self._decorated(self._call_of(launch), launch.grid, partial(_fill, launch.fills))
 
     def _unconfigured(self, g: Values, c: Values) -> Call:
         return self._bind(g, self._stand_ins(g, c)) if self._solver.prepare else self._of_geometry(g)
@@ -219,6 +219,11 @@ class TritonCalls:
         strict = bool(solver.launch or solver.prepare)  # other solvers' heuristics see the first dataset's shapes
         found = {name: stand_in(name, n, [one[name] for one in variants], strict) for n, name in enumerate(variants[0])}
         return found | {name: replace(one, base=found[name]) for name, one in descriptors.items()}
+
+
+def _fill(values: Mapping[str, float], arguments: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        (arguments[name].base if compat.is_descriptor(arguments[name]) else arguments[name]).fill_(value)
 
 
 def _watched(solver: Triton, descriptors: dict[str, Any]) -> Triton:

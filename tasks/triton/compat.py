@@ -11,6 +11,7 @@ import dataclasses
 import itertools
 import shutil
 import threading
+import time
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial, reduce
@@ -122,6 +123,7 @@ def heuristics_of(decorated: Any) -> Mapping[str, Any]:
 def tuner_of(decorated: Any) -> Tuner | None:
     from triton.runtime.autotuner import Autotuner
 
+    decorated = getattr(decorated, "replaced_tuner", decorated)  # of `@wt.tuned`
     if not isinstance(decorated, Autotuner):
         return None
     early, model = decorated.early_config_prune, decorated.perf_model
@@ -556,3 +558,101 @@ def _mend_narrow_floats(interpreter: Any) -> None:
     wrap(interpreter.ReduceOps, "apply_impl", combine)
     wrap(interpreter.ScanOps, "apply_impl", combine)
     builder.get_bf16 = lambda self, value: _handle(np.array([value], np.float32), tl.bfloat16)
+
+
+def make_descriptor(base: Any, members: Mapping[str, Any]) -> Any:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    known = {one.name for one in dataclasses.fields(TensorDescriptor)}
+    return TensorDescriptor(base, **{name: value for name, value in members.items() if name in known})
+
+
+def values_of(config: Any) -> dict[str, Any]:
+    """The values of a `triton.Config`, as a config of ours has them."""
+    return {name: value for name, value in config.all_kwargs().items() if (name, value) != ("num_ctas", 1)}
+
+
+def autotuner_class() -> type:
+    from triton.runtime.autotuner import Autotuner
+
+    return Autotuner
+
+
+def unlaunchable_errors() -> tuple[type[Exception], ...]:
+    """The errors for which Triton's autotuner passes over a config."""
+    from triton.compiler.errors import CompileTimeAssertionFailure
+    from triton.runtime.errors import OutOfResources, PTXASError
+
+    return OutOfResources, CompileTimeAssertionFailure, PTXASError
+
+
+Route = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]  # kernel, its own `run`, arguments
+
+
+def route_tuners(route: Route) -> None:
+    """Sends every launch of an autotuner to `route`. A subclass that ends in Triton's `run` still runs its own part."""
+
+    def patch(kind: Any) -> None:
+        code = getattr(vars(kind).get("run"), "__code__", None)
+        if code and (kind is base or not {"super", "Autotuner"} & set(code.co_names)):
+            _route(kind, route)
+        for subclass in kind.__subclasses__():
+            patch(subclass)
+
+    patch(base := autotuner_class())
+    setattr(base, "__init_subclass__", classmethod(patch))  # noqa: B010
+
+
+def route_jit_functions(route: Route) -> None:
+    """Sends every launch of a jit function to `route`, also those that an autotuner makes."""
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    _route(JITFunction, route)
+    _route(InterpretedFunction, route)
+
+
+def _route(kind: Any, route: Route) -> None:
+    original = getattr(kind.run, "unrouted", kind.run)
+
+    def run(kernel: Any, /, *arguments: Any, **named: Any) -> Any:
+        return route(kernel, original, arguments, named)
+
+    vars(run)["unrouted"] = original
+    kind.run = run
+
+
+def pruned(tuner: Any, configs: Sequence[Any], positional: dict[str, Any], named: dict[str, Any]) -> list[Any]:
+    """The configs that an autotuner would time for a launch. `positional` are its positional arguments, by name."""
+    tuner = copy.copy(tuner)
+    tuner.configs, tuner.nargs = list(configs), positional
+    return list(tuner.prune_configs(dict(named)))
+
+
+def tuning_key(tuner: Any, arguments: Mapping[str, Any]) -> str:
+    """What tells apart the launches for which an autotuner would time its configs again."""
+    dtypes = [one.dtype for one in arguments.values() if hasattr(one, "dtype")]
+    return repr([*(arguments.get(name) for name in tuner.keys), *dtypes])
+
+
+def reset(tuner: Any, arguments: dict[str, Any]) -> None:
+    """Does what an autotuner does between timing its configs and the real launch: `reset_to_zero`."""
+    tuner.pre_hook(arguments, reset_only=True)
+
+
+def time_without_driver(tuner: Any) -> None:
+    """Lets an autotuner time interpreted kernels, for which Triton would ask a GPU's driver."""
+
+    def do_bench(call: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
+        started = time.perf_counter()
+        call()
+        return [1e3 * (time.perf_counter() - started)] * len(quantiles)
+
+    if getattr(tuner, "_do_bench", None) is None:
+        vars(tuner).setdefault("do_bench", do_bench)
+
+
+def as_one_config_tuner(target: Any, tuner: Any, prune: Callable[..., list[Any]]) -> None:
+    """Gives `target` an autotuner's state, less its list. PyTorch's compiler never calls `run`, but it does prune."""
+    state = {name: value for name, value in vars(tuner).items() if name != "configs"}
+    vars(target).update(state, early_config_prune=prune, perf_model=None, configs_top_k=1.0)

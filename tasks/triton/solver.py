@@ -28,6 +28,7 @@ class TritonLaunch:
 
     def __init__(self, kernel: Any, grid: object, /, *arguments: Any, **named: Any) -> None:
         self.kernel, self.grid, self.arguments, self.named = kernel, grid, arguments, named
+        self.fills: Mapping[str, float] = {}  # what a recorded hook puts into arrays first, by parameter
 
 
 @dataclass(kw_only=True, eq=False)
@@ -94,7 +95,7 @@ class Triton(Solver):
     def _as_dict(self, config: Any) -> Any:
         if not compat.is_config(config):
             return config
-        values = {name: value for name, value in config.all_kwargs().items() if (name, value) != ("num_ctas", 1)}
+        values = compat.values_of(config)
         if config.pre_hook:
             with contextlib.suppress(ValueError):  # the value is named when all configs are read
                 self.hooks[as_key({name: as_value(value) for name, value in values.items()})] = config.pre_hook

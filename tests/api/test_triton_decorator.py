@@ -94,10 +94,30 @@ def test_a_spec_takes_a_decorated_kernel_before_anything_is_published(tmp_path):
     kernel = wt.tuned(tmp_path / "tuned.json", "shift")(shift)
     autotuned = triton.autotune([triton.Config({"BLOCK": 8})], key=["n"])(shift)
     assert len({shifting(one).solvers[0].kernels[0].code for one in (kernel, autotuned, shift)}) == 1
-    with pytest.raises(wt.WarptuneError, match=r"does not exist\. Run `warptune tune`"):
+    with pytest.warns(wt.TableWarning), pytest.raises(wt.WarptuneError, match=r"does not exist\. Run `warptune tune`"):
         kernel[(1,)](X, X, 1, 10)
-    with pytest.raises(wt.WarptuneError, match=r"place of @triton\.autotune"):
-        wt.tuned("tuned.json", "shift")(autotuned)
+
+
+def test_before_anything_is_published_the_specs_default_serves(tmp_path, launches):
+    with pytest.warns(wt.TableWarning, match="does not exist yet"):
+        wt.tuned(tmp_path / "tuned.json", "shift", spec=shifting())(upper)[(1,)](X, X, 1, 10)
+    assert launches[0]["BLOCK"] == 64
+
+
+def test_above_an_autotuner_it_keeps_the_hooks_and_the_pruning(file, launches):
+    hooked = []
+    configs = [
+        triton.Config({"BLOCK": one["BLOCK"]}, one["num_warps"], pre_hook=lambda a: hooked.append(a["BLOCK"]))
+        for one in (DEFAULT, SMALL, LARGE)
+    ]
+    pruning = {"early_config_prune": lambda configs, a, **_: configs[: 2 if a["N"] > 10**5 else 3]}
+    kernel = wt.tuned(file, "shift", device=GPU)(triton.autotune(configs, ["N"], pruning)(upper))
+    for n in (10, 10, 10**4, 10**6):
+        kernel[(1,)](X, X, 1, n)
+
+    assert hooked == [one["BLOCK"] for one in launches]
+    assert hooked[:3] == [32, 32, 512] and hooked[3] != 512
+    assert kernel.best_config.kwargs["BLOCK"] == hooked[3]
 
 
 @triton.jit

@@ -1,0 +1,78 @@
+"""Starts a program under `record` or `run`, and sets up each of its Python processes. Imports nothing heavy."""
+
+import atexit
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from warptune.tasks.core.errors import OptionError
+from warptune.tasks.recordings import folder
+
+SETTINGS = "WARPTUNE_PROGRAM"  # startup/sitecustomize.py reads it too
+_HAS_REPORTER = "WARPTUNE_PROGRAM_REPORTED"
+
+
+def become(command: Sequence[str], interpreted: bool, **settings: Any) -> NoReturn:
+    """Replaces this process with the program, which so keeps its id, terminal, signals and exit status."""
+    startup = Path(__file__).with_name("startup")
+    path = [str(startup), *filter(None, [os.environ.get("PYTHONPATH")])]
+    added = {SETTINGS: json.dumps(settings | {"interpreted": interpreted, "pid": os.getpid()})}
+    added |= {"PYTHONPATH": os.pathsep.join(path)} | ({"TRITON_INTERPRET": "1"} if interpreted else {})
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a program would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    environment = {name: value for name, value in os.environ.items() if name != _HAS_REPORTER} | added
+    try:
+        os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        raise OptionError(f"{command[0]} cannot be started: {error.strerror}. Give a command after --.") from None
+
+
+def on_python_start() -> None:
+    """Has the outermost Python process report on the recording when it ends."""
+    settings = json.loads(os.environ[SETTINGS])
+    if settings["recording"] and os.environ.setdefault(_HAS_REPORTER, str(os.getpid())) == str(os.getpid()):
+        place = Path(settings["recording"])
+        before = None if settings["pid"] == os.getpid() and not settings["file"] else _totals(place)
+        atexit.register(_report, place, before, os.getpid())
+
+
+def on_triton_import() -> None:
+    from warptune.interception import recording, serving
+    from warptune.storage.lookup.published import read_published
+    from warptune.tasks.triton import compat
+
+    settings = json.loads(os.environ[SETTINGS])
+    place = settings["recording"] and Path(settings["recording"])
+    if settings["interpreted"]:
+        compat.mend_interpreter()
+    if settings["file"]:
+        serving.serve(read_published(settings["file"], lazy=True), settings["strict"], place, None, say)
+    else:
+        recording.record(place, settings["all"], say)
+
+
+def say(text: str) -> None:
+    """Writes past `warnings`, which the program may silence or turn into errors."""
+    if sys.__stderr__ and not sys.__stderr__.closed:
+        sys.__stderr__.write(f"warptune: {text}\n")
+
+
+def _totals(place: Path) -> tuple[int, int, int]:
+    kernels = folder.kernels_in(place)
+    calls = sum(sum(folder.calls_of(kernel).values()) for kernel in kernels)
+    return len(kernels), sum(len(folder.launches_of(kernel)) for kernel in kernels), calls
+
+
+def _report(place: Path, before: tuple[int, int, int] | None, pid: int) -> None:
+    if os.getpid() != pid or (totals := _totals(place)) == before:
+        return
+    if not totals[0]:
+        return say("nothing was recorded: no autotuned kernel was launched. --all adds plain jit kernels.")
+    nouns = ("kernel", "kernels"), ("geometry", "geometries"), ("launch", "launches")
+    kernels, geometries, launches = (f"{n:,} {noun[n != 1]}" for n, noun in zip(totals, nouns, strict=True))
+    size = f"{folder.size_of(place) / 1e6:.1f} MB"
+    say(f"{os.path.relpath(place)} holds {kernels}, {geometries} and {launches} ({size}).")

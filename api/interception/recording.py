@@ -1,0 +1,79 @@
+"""Adds a running program's launches to a recording."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from warptune.interception.capture import capture
+from warptune.interception.kernels import Kernel, Launch
+from warptune.interception.sites import Count, Started, intercept
+from warptune.misses import MissLog
+from warptune.tasks.core.errors import describe_exception
+from warptune.tasks.recordings import folder
+from warptune.tasks.recordings.arrays import NotRecordable
+
+MOST_BYTES = 256 << 20  # of a recording, which every node of a cluster is sent
+MOST_GEOMETRIES = 256  # of one kernel
+
+
+class Recorder:
+    """The policy of `record`: the first config that the kernel's pruning allows. No failure of its own is raised."""
+
+    def __init__(self, place: Path, say: Callable[[str], None]) -> None:
+        self._folder, self._say = place, say
+        self._said: set[tuple[str, str]] = set()
+        self._logs: dict[Path, MissLog] = {}
+
+    def candidates(self, launch: Launch) -> list[Any]:
+        return launch.allowed if launch.kernel.tuner else [None]
+
+    def starting(self, launch: Launch, hook_read: set[str] | None) -> Started:
+        if launch.is_warmup:
+            return lambda config: None
+        captured = self._guarded(launch.kernel, partial(self._capture, launch, hook_read))
+        if captured is None:
+            return lambda config: None
+        return lambda config: self._guarded(launch.kernel, partial(self._save, launch, config, *captured))
+
+    def _capture(self, launch: Launch, hook_read: set[str] | None) -> tuple[dict[str, Any] | None, bytes]:
+        place = folder.place_of_kernel(self._folder, launch.kernel.name, launch.kernel.id)
+        if folder.place_of_launch(place, launch.geometry).exists():
+            return None, b""
+        if (launch.kernel.name, _TOO_MANY) in self._said or len(folder.launches_of(place)) >= MOST_GEOMETRIES:
+            raise NotRecordable(_TOO_MANY)
+        document, archive = capture(launch, hook_read)
+        if folder.size_of(self._folder) + len(archive) > MOST_BYTES:
+            raise NotRecordable(f"the recording would pass {MOST_BYTES >> 20} MiB. Record smaller sizes, or to another folder")
+        return document, archive
+
+    def _save(self, launch: Launch, config: Any, document: dict[str, Any] | None, archive: bytes) -> Count:
+        kernel = launch.kernel
+        described = {"name": kernel.name, "id": kernel.id, "parameters": kernel.names, "code": kernel.code}
+        place = folder.add_kernel(self._folder, described)
+        if document:
+            ran = config or getattr(kernel.tuner, "best_config", launch.allowed[0])
+            folder.add_launch(place, {"config": kernel.values(ran)} | document, archive)
+        if place not in self._logs:
+            self._logs[place] = MissLog(place / folder.CALLS, [kernel.name], self._say)
+        count = partial(self._logs[place].count, kernel.name, launch.geometry)
+        count()
+        return count
+
+    def _guarded(self, kernel: Kernel, step: Callable[[], Any]) -> Any:
+        try:
+            return step()
+        except Exception as error:
+            reason = str(error) if isinstance(error, NotRecordable) else describe_exception(error)
+            if (kernel.name, reason) not in self._said:
+                self._said.add((kernel.name, reason))
+                self._say(f"{kernel.name} is left out of the recording, for this launch and its like: {reason}.")
+            return None
+
+
+def record(place: Path, with_plain_kernels: bool, say: Callable[[str], None]) -> None:
+    recorder = Recorder(place, say)
+    intercept(lambda kernel: recorder, with_plain_kernels)
+
+
+_TOO_MANY = f"it already has {MOST_GEOMETRIES} geometries"
