@@ -69,7 +69,7 @@ def honest(name, n, length, result):
 
 
 def cases():
-    for operation in (operation for name in NAMES for operation in load_spec(name)):
+    for operation in (operation for name in NAMES if name != "moe" for operation in load_spec(name)):
         for shape in SHAPES.get(operation.name, MEMORY_SHAPES):
             yield operation, wt.Values(make_geometry(operation.fields, shape, operation.name))
     for name, case in HONEST.items():

@@ -187,7 +187,7 @@ def print_rows(operation, title, results, each):
 
 
 def measure_all(options):
-    for built_in in options.built_ins or NAMES:
+    for built_in in options.built_ins or [name for name in NAMES if name != "moe"]:  # which has its own benchmark
         for operation, shapes in make_workload(load_spec(built_in), options.shapes)[0].items():
             with tempfile.TemporaryDirectory() as folder:
                 yield measure(built_in, operation, [dict(shape.geometry) for shape in shapes], options, Path(folder))
@@ -195,7 +195,7 @@ def measure_all(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("built_ins", nargs="*", metavar="BUILT-IN", help=f"default: {', '.join(NAMES)}")
+    parser.add_argument("built_ins", nargs="*", metavar="BUILT-IN", help="default: all but moe")
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--budget", type=int, help="trials for each shape")
     parser.add_argument("--shapes", action="append", default=[], help="a file, or k=v,...; default: the built-in's")

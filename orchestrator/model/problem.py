@@ -157,8 +157,9 @@ def _make_problem(
     defaults, substitutes = [], []
     for solver in solvers:
         build = builds[solver]
-        if build.constraint.allows(g, build.default):
-            defaults.append(Candidate(solver, build.default))
+        given = dict.fromkeys(build.space.index(one) or 0 for one in build.solver.defaults_for(device_op.device, g))
+        if valid := [Candidate(solver, one) for one in given if build.constraint.allows(g, one)]:
+            defaults += valid
         elif (config := valid_near(build.space, build.default, partial(build.constraint.allows, g))) is not None:
             substitutes.append(Candidate(solver, config))
     return Problem(

@@ -210,7 +210,7 @@ def _search_mark(builds: Sequence[Build], options: Options) -> str:
     spaces: list[object] = [(build.name, build.space.params, build.default) for build in builds]
     spaces += [(build.name, list(build.space.indices())) for build in builds if build.solver.configs]
     rules = ((build.solver.applies, build.solver.valid, *build.constraint.pruning) for build in builds)
-    filters = Fingerprint(*itertools.chain(*rules))
+    filters = Fingerprint(*itertools.chain(*rules), *filter(None, (build.solver.baselines for build in builds)))
     settings = [options.to_json()[name] for name in ("strategy", "budget", "timeout_s")]
     settings += [] if options.max_error is None else [options.max_error]
     effort = effort_tag(options.effort) if options.follows_effort else ""

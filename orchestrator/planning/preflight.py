@@ -22,7 +22,9 @@ from warptune.tasks.runner.program_runner import MANIFEST
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.dataset import SEARCH_SEED, Dataset, make_dataset, require_working_check, room_for_footprint
 from warptune.tasks.spec.preparation import try_on_host
+from warptune.tasks.spec.shape_inference import infer_array_specs
 from warptune.tasks.spec.solvers import CompiledSolver, Python
+from warptune.tasks.triton.solver import Triton
 
 _CONFIGS_TRIED = 10_000  # for one that `prepare` can be called with, if the default is not valid
 
@@ -41,6 +43,11 @@ def preflight(device_op: DeviceOperation) -> dict[Problem, Dataset]:
         problem = next((problem for problem in by_size if solver in problem.solvers), None)
         if problem is None:
             continue
+        if _needs_no_dataset(problem, solver):
+            for default in (one.config for one in problem.defaults if one.solver == solver):
+                device_op.builds[solver].launches(problem.g, default)
+                device_op.builds[solver].workspace_bytes(problem.g, default)
+            continue
         if problem not in datasets:
             try:
                 datasets[problem] = make_dataset(
@@ -52,6 +59,14 @@ def preflight(device_op: DeviceOperation) -> dict[Problem, Dataset]:
                 require_working_check(device_op.operation, problem.g, datasets[problem])
         _check_solver(problem, solver, datasets[problem])
     return datasets
+
+
+def _needs_no_dataset(problem: Problem, solver: int) -> bool:
+    """Whether the arguments' types tell all that can be checked here, so that a model's weights need not be made."""
+    device_op, operation = problem.device_op, problem.device_op.operation
+    is_left_to_ranks = device_op.device.platform.is_gpu and operation.has_device_reference
+    is_triton = isinstance(device_op.builds[solver].solver, Triton)
+    return is_triton and is_left_to_ranks and infer_array_specs(operation, problem.g) is not None
 
 
 def _size(problem: Problem) -> tuple[float, float]:

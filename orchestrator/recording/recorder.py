@@ -18,6 +18,7 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.writer import RunWriter
 from warptune.storage.queries.marks import mark_notes
 from warptune.storage.queries.selection import current_operations
+from warptune.tasks.core.devices import device_label
 from warptune.tasks.core.errors import WarptuneError
 from warptune.tasks.core.records import OperationRecord, Record, Run, RunState, Section, Trial
 from warptune.tasks.spec.command import Command
@@ -58,7 +59,7 @@ class Recorder:
                 state=RunState.STARTED,
                 host=socket.gethostname(),
                 version=version("warptune"),
-                options=options,
+                options={**options, "device_label": device_label()} if device_label() else options,
                 operations=operations,
             )
         )

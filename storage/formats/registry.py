@@ -71,6 +71,7 @@ _TABLE = (
         options=_FILTERS,
     ),
     Format("vllm", prepare=_lazy("warptune.storage.formats.vllm:prepare_vllm"), options=_FILTERS),
+    Format("sglang", prepare=_lazy("warptune.storage.formats.sglang:prepare_sglang"), options=_FILTERS),
     Format(
         "perf-dispatch",
         "a file that perf_dispatch saved",

@@ -7,6 +7,7 @@ from pathlib import Path
 from warptune.storage.shapes.blas import is_bench_log, is_tunableop, read_bench_log, read_tunableop
 from warptune.storage.shapes.deepbench import is_deepbench_header, read_deepbench_header
 from warptune.storage.shapes.miopen_driver import is_driver_log, read_driver_log
+from warptune.storage.shapes.model_config import is_model_config, read_model_config
 from warptune.storage.shapes.objects import is_json, read_objects
 from warptune.storage.shapes.ranges import Overrides
 from warptune.storage.shapes.source import Shape, ShapeFile, ShapeList, combine
@@ -24,6 +25,7 @@ _FORMATS: list[tuple[Callable[[str], bool], Callable[[ShapeFile], Iterator[Shape
     (is_driver_log, read_driver_log),
     (is_tunableop, read_tunableop),
     (is_deepbench_header, read_deepbench_header),
+    (is_model_config, read_model_config),
     (is_json, read_objects),  # after the logs, whose lines may start with a bracket
 ]
 

@@ -88,9 +88,13 @@ def typical_gpu(arch: str = "sm_90") -> Device:
     return typical_device(platform.kind, arch)
 
 
+def device_label() -> str:
+    return " ".join(os.environ.get("WARPTUNE_DEVICE_LABEL", "").split())
+
+
 def devices_of(kind: Kind, may_initialise: bool = True) -> list[Device]:
     """This process's devices of a kind, by ordinal. WARPTUNE_DEVICE_LABEL tells apart hardware of one name."""
-    label, found = os.environ.get("WARPTUNE_DEVICE_LABEL", "").split(), platform_of(kind).discover(may_initialise)
+    label, found = device_label().split(), platform_of(kind).discover(may_initialise)
     return [Device(kind, " ".join([*name.split(), *label]), arch, units) for name, arch, units in found]
 
 

@@ -40,7 +40,7 @@ SEARCH_SEED, RECHECK_SEED = 0, 1  # finalists are checked again on inputs that t
 _PERTURBATIONS = 3
 _OVERLAP_WORK = 1_000_000  # for NumPy's exact test, which can take exponential time
 
-Reference = Callable[["Dataset"], object]  # may change the arrays that it is given
+Reference = Callable[["Dataset"], object]  # must leave the dataset as it is
 
 
 class Witness(NamedTuple):
@@ -197,7 +197,7 @@ def _make(
 
 
 def _host_reference(where: str, operation: Operation, g: Values, dataset: Dataset) -> object:
-    results = call_spec(where, operation.reference, g, as_given(operation, reference_arguments(dataset)))
+    results = call_spec(where, operation.reference, g, as_given(operation, reference_arguments(dataset.copy())))
     return results_as_numpy(where, results)
 
 
@@ -272,7 +272,7 @@ def with_results(operation: Operation, g: Values, dataset: Dataset, reference: R
     """`dataset` with what `reference` returns, or a SpecError if that does not fit the arguments."""
     flags: list[str] = []
     with np.errstate(over="call", call=lambda flag, _: flags.append(flag)):
-        results: Any = reference(dataset.copy())
+        results: Any = reference(dataset)
     expected = _all_expected(operation, g, dataset, results)
     doubts = (
         _non_finite(name, np.asarray(results[name]), array, bool(flags), dataset) for name, array in expected.items()

@@ -29,7 +29,8 @@ def load_spec(spec: str | Path) -> list[Operation]:
     """The operations that `spec` defines, in order."""
     path = spec_file(spec)
     if path is None:
-        return _operations_in(importlib.import_module(f"{builtins.__name__}.{spec}"), str(spec))
+        module = importlib.import_module(f"{builtins.__name__}.{spec}")
+        return list(module.load()) if hasattr(module, "load") else _operations_in(module, str(spec))
     if path.suffix in (".c", ".cc", ".cpp", ".cu", ".h"):
         raise SpecError(f"{spec} is a kernel's source. Give the Python spec that names it; `warptune init` writes one.")
     try:

@@ -14,7 +14,7 @@ from warptune.tasks.core.errors import SpecError, suggest
 from warptune.tasks.core.values import Values
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset, as_dataset, make_dataset
 from warptune.tasks.spec.operation import Operation, Out
-from warptune.tasks.spec.shape_inference import ArraySpec, Specs, dataset_specs, infer_array_specs
+from warptune.tasks.spec.shape_inference import ArraySpec, FakeGenerator, Specs, dataset_specs, infer_array_specs
 from warptune.tasks.spec.solvers import Solver
 
 _SMALL_BYTES = 1 << 20  # the driver keeps such arrays, which routing tables are made from, for many geometries
@@ -155,11 +155,22 @@ def _sample(operation: Operation, g: Values, number: int, specs: Specs, name: st
         return spec
     if spec.is_output:
         return Out(spec.shape, spec.dtype)
+    if name in (undrawn := _undrawn(operation, g, number)):
+        return undrawn[name]
     small = _outlines(operation, g)[number][1]
     return small[name] if name in small else _latest_datasets(operation, g)[number].arguments[name]
 
 
 _cached_specs = lru_cache(4096)(argument_specs)
+
+
+@lru_cache(256)
+def _undrawn(operation: Operation, g: Values, number: int) -> dict[str, Any]:
+    """The small arrays that `arguments` makes without `rng`. Each dataset has its own, in case of another generator."""
+    if operation.check_arguments or not infer_array_specs(operation, g):
+        return {}
+    arrays = {name: one for name, one in operation.arguments(g, FakeGenerator()).items() if isinstance(one, np.ndarray)}
+    return {name: one for name, one in arrays.items() if one.nbytes <= _SMALL_BYTES and one.flags.forc}
 
 
 @lru_cache(256)

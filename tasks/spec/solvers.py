@@ -17,7 +17,7 @@ from warptune.tasks.core.platform import Platform, all_kinds, is_kind, platform_
 from warptune.tasks.core.values import Value, Values, as_text, as_value, value_order
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_MAY_TAKE_DEVICE = ("applies", "valid", "workspace", "launch", "grid", "flags", "build")
+_MAY_TAKE_DEVICE = ("applies", "valid", "workspace", "launch", "grid", "flags", "build", "baselines")
 _ESCAPES_A_MACRO = re.compile(r"[\x00-\x1f]|\\\s*$|/\*|//")
 
 
@@ -63,13 +63,14 @@ class Solver:
     valid: Callable[..., object] | None = None  # (g, c)
     workspace: Callable[..., object] | None = None  # (g, c)
     prepare: Callable[..., object] | None = None  # (g, c, a)
+    baselines: Callable[..., object] | None = None  # (g)
 
     needs_widen = False  # whether it is searched only under --widen
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise SpecError(f"a solver's name must be text, not {self.name!r}.")
-        self._require_functions("applies", "valid", "workspace", "prepare")
+        self._require_functions("applies", "valid", "workspace", "prepare", "baselines")
         self._gave_text: set[str] = set()
         self._take_device = {name for name in _MAY_TAKE_DEVICE if _has_device_parameter(getattr(self, name, None))}
         if not isinstance(self.params or {}, Mapping) or not isinstance(self.default or {}, Mapping):
@@ -108,6 +109,13 @@ class Solver:
         code = getattr(getattr(self, name), "__code__", None)
         place = f" ({os.path.basename(code.co_filename)}, line {code.co_firstlineno})" if code else ""
         return f"`{name}` is false{place}"
+
+    def defaults_for(self, device: Device, g: Values) -> list[Mapping[str, Value]]:
+        """The configs that a geometry's winner must beat: its `baselines`, or else the default."""
+        given = [] if self.baselines is None else self.ask("baselines", device, g)
+        if not isinstance(given, list | tuple) or not all(isinstance(one, Mapping) for one in given):
+            raise self.error(f"baselines must return a list of configs, not {given!r:.80}.")
+        return [self._whole_default(one) for one in given] or [self.default]
 
     def workspace_bytes(self, device: Device, g: Values, c: Values) -> int | None:
         if self.workspace is None:

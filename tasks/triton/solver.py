@@ -64,6 +64,7 @@ class Triton(Solver):
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the functions that only the driver uses: Triton's objects in them cannot be pickled."""
         left_out = dict.fromkeys(("kernel", "kernels", "hooks", "grid", "defines", "launch", "applies", "valid"))
+        left_out["baselines"] = None
         return vars(self) | left_out | {"workspace": self.workspace and True}  # a rank asks only if there is one
 
     @property

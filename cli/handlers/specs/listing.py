@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from warptune.cli.terminal.layout import Row, columns, styled, table, wrap
-from warptune.cli.terminal.output import Output, warn_of
+from warptune.cli.terminal.output import Output, warn, warn_of
 from warptune.cli.terminal.text import count
 from warptune.storage.shapes import Overrides, ShapeList, best_fits, read_shapes
 from warptune.tasks import builtins
-from warptune.tasks.core.errors import OptionError, ShapesError
+from warptune.tasks.core.errors import OptionError, ShapesError, WarptuneError
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.values import Value, as_text, value_text
 from warptune.tasks.spec.loading import load_spec, named
@@ -23,7 +23,7 @@ _MOST_VALUES = 16
 
 def list_operations(spec: str | None, *, as_json: bool) -> None:
     output = Output()
-    specs = {name: load_spec(name) for name in (builtins.NAMES if spec is None else [spec])}
+    specs = dict(_built_ins()) if spec is None else {spec: load_spec(spec)}
     if as_json:
         return output.array(
             _document(name, operation) for name, operations in specs.items() for operation in operations
@@ -38,6 +38,14 @@ def list_operations(spec: str | None, *, as_json: bool) -> None:
             output.lines(_lines(operation, output.width, in_detail=spec is not None))
     if spec is None:
         output.lines(wrap("Configs are counted before `valid`. `list NAME` gives the parameters.", output.width))
+
+
+def _built_ins() -> Iterator[tuple[str, list[Operation]]]:
+    for name in builtins.NAMES:
+        try:
+            yield name, load_spec(name)
+        except WarptuneError as error:  # it needs something that is not installed
+            warn(f"warning: {name} is left out: {error}")
 
 
 def _lines(operation: Operation, width: int, *, in_detail: bool) -> Iterator[str]:

@@ -92,7 +92,9 @@ def test_energies_are_not_called_times(warptune, tmp_path):
 def test_publish_offers_every_export(warptune):
     offered = " ".join(warptune("publish", "--help").stdout.split())
 
-    assert "json (the default), c-header, python, miopen-perfdb, miopen-finddb, kernel-tuner or vllm." in offered
+    assert (
+        "json (the default), c-header, python, miopen-perfdb, miopen-finddb, kernel-tuner, vllm or sglang." in offered
+    )
     assert all(format.read for format in FORMATS.values() if format.write)  # the gate reads what it writes
 
 

@@ -11,6 +11,7 @@ from support.perfdb_records import GPU, write_run
 from support.projects import Project
 from support.tuned import tuned
 from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.formats.sglang import prepare_sglang
 from warptune.storage.formats.vllm import prepare_vllm
 from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.fields import Field
@@ -139,3 +140,21 @@ def test_vllms_own_files_come_out_with_their_names_and_contents(tmp_path):
         write_run(tmp_path / sample.stem, *records)
         release = prepare_vllm(PerfDb.open(tmp_path / sample.stem), str(tmp_path))
         assert (release.path.name, json.loads(release.data)) == (sample.name, configs)
+
+
+def test_split_k_is_written_where_vllm_needs_it_and_never_for_sglang(tmp_path):
+    db = make_db(tmp_path / "db", [LAYER | {"dtype": "int4_w4a16"}])
+    assert json.loads(prepare_vllm(db, str(tmp_path)).data)["1"] == SMALL | {"SPLIT_K": 1}
+    db = make_db(tmp_path / "one", configs=[SMALL | {"SPLIT_K": 1}])
+    assert json.loads(prepare_sglang(db, str(tmp_path)).data)["1"] == SMALL
+    with pytest.raises(StorageError, match="a SPLIT_K that no kernel"):
+        prepare_vllm(make_db(tmp_path / "two", configs=[SMALL | {"SPLIT_K": 2}]), str(tmp_path))
+
+
+def test_names_leave_out_what_the_engine_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARPTUNE_DEVICE_LABEL", "300W")
+    layer = LAYER | {"dtype": "int8_w8a8", "per_channel": True}
+    db = make_db(tmp_path / "db", [layer], device="NVIDIA H200 NVL 300W (sm_90, 132 SMs)")
+    assert prepare_vllm(db, str(tmp_path)).path.name == "E=8,N=7168,device_name=NVIDIA_H200.json"
+    ending = "NVIDIA_H200_NVL,dtype=int8_w8a8,per_channel_quant=True.json"
+    assert prepare_sglang(db, str(tmp_path)).path.name == f"E=8,N=7168,device_name={ending}"

@@ -1,0 +1,72 @@
+"""The built-in `moe` with our own kernel. .ci/test_engines.py has the engines'."""
+
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import warptune as wt
+from support.moe_layers import DEEPSEEK, LAYERS, TINY, check, geometry, with_wrong_routing, write_config
+from warptune.tasks.builtins.moe import kernel, routing
+from warptune.tasks.spec.loading import load_spec
+
+
+@pytest.fixture
+def moe(monkeypatch):
+    monkeypatch.setenv("WARPTUNE_MOE_KERNEL", "builtin")
+    return load_spec("moe")[0]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_our_kernel_matches_the_reference(tmp_path, moe, layer):
+    outcome = check(tmp_path, moe, LAYERS[layer])
+    assert outcome.status == "ok", outcome.detail
+
+
+def test_a_wrong_routing_table_is_caught(tmp_path, moe):
+    assert check(tmp_path, with_wrong_routing(moe), TINY).status == "wrong_result"
+
+
+@pytest.mark.parametrize("alignment", [routing.Alignment(), routing.Alignment(True), routing.Alignment(False, False)])
+def test_tables_hold_each_pair_once_in_a_block_of_its_expert(moe, alignment):
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        sizes = {"M": int(rng.integers(1, 80)), "E": int(rng.integers(2, 40)), "ep": int(rng.integers(1, 4))}
+        g, block = geometry(moe, TINY | sizes), int(rng.choice([16, 64]))
+        experts = routing.choose_experts(g)
+        made = routing.tables(alignment, g, wt.Values({"BLOCK_SIZE_M": block}), {"topk_ids": experts})
+        places = np.flatnonzero(made["sorted_ids"] < experts.size)
+        pairs = made["sorted_ids"][places]
+        assert sorted(pairs) == list(range(experts.size))
+        assert places[-1] < made["padded"][0] <= len(made["sorted_ids"])
+        assert (made["expert_ids"][places // block] == np.where(experts < g.E, experts, -1).ravel()[pairs]).all()
+
+
+def test_skewed_routing_crowds_an_expert(moe):
+    layers = (geometry(moe, TINY | {"M": 1024, "E": 64, "routing": one}) for one in ("uniform", "skewed"))
+    uniform, skewed = (np.bincount(routing.choose_experts(g).ravel()).max() for g in layers)
+    assert skewed > 4 * uniform
+
+
+@pytest.mark.slow
+def test_planning_a_real_model_makes_no_weights(tmp_path, moe):
+    tracemalloc.start()
+    try:
+        config = write_config(tmp_path, DEEPSEEK)
+        wt.tune(moe, shapes=config, set="M=64", db=tmp_path / "db", dry_run=True, arch="sm_90", budget=2)
+        assert tracemalloc.get_traced_memory()[1] < 1e9  # of 11 GB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_named_file_is_not_imported_and_an_unknown_parameter_is_refused(tmp_path, monkeypatch):
+    source = "import absent_package\n" + Path(kernel.__file__).read_text()
+    (tmp_path / "mine.py").write_text(source)
+    (tmp_path / "new.py").write_text(source.replace("top_k: tl.constexpr,", "top_k: tl.constexpr, NEW=0,"))
+    monkeypatch.setenv("WARPTUNE_MOE_KERNEL", str(tmp_path / "mine.py"))
+    assert [solver.name for solver in load_spec("moe")[0].solvers] == ["kernel_file"]
+    for name, message in (("new.py", r"new\.py takes NEW"), ("none.py", "holds no engine")):
+        monkeypatch.setenv("WARPTUNE_MOE_KERNEL", str(tmp_path / name))
+        with pytest.raises(wt.WarptuneError, match=message):
+            load_spec("moe")
