@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def fused_moe_kernel(  # type: ignore[no-untyped-def]
     a_ptr, b_ptr, c_ptr, a_scale_ptr, b_scale_ptr,
     topk_weights_ptr, sorted_token_ids_ptr, expert_ids_ptr, num_tokens_post_padded_ptr,

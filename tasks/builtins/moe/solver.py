@@ -43,6 +43,10 @@ def make_solver(engine: Engine) -> wt.Triton:
             _as_run(name, one, g, device) for one in (untuned_configs(chooser, title, g, device) if chooser else ())
         ]
 
+    def valid(g: wt.Values, c: wt.Values, device: wt.Device) -> bool | wt.Skip:
+        tried = _is_tried(g, c, device)
+        return _fits_scales(g, c) if tried or vars(c) in baselines(g, device) else tried
+
     return wt.Triton(
         name=name,
         kernel=kernel,
@@ -50,7 +54,7 @@ def make_solver(engine: Engine) -> wt.Triton:
         default=_DEFAULT | {"num_stages": 2},
         baselines=baselines,
         applies=_applies,
-        valid=lambda g, c, device: _fits_scales(g, c) and (dict(c) in baselines(g, device) or _is_tried(g, c, device)),
+        valid=valid,
         prepare=functools.partial(routing.tables, alignment),
         launch=lambda g, c, a, device: launches(name, kernel, alignment, g, c, a, device),
     )

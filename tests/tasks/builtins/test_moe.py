@@ -7,9 +7,17 @@ import numpy as np
 import pytest
 
 import warptune as wt
+from support.gpus import NEEDS_GPU
 from support.moe_layers import DEEPSEEK, LAYERS, TINY, check, geometry, with_wrong_routing, write_config
+from warptune.orchestrator.model.options import Options
+from warptune.orchestrator.planning.planner import Planner
+from warptune.orchestrator.planning.preflight import preflight
+from warptune.orchestrator.planning.workload import make_workload
+from warptune.tasks.arrays.layouts import shaped
 from warptune.tasks.builtins.moe import kernel, routing
+from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.spec.loading import load_spec
+from warptune.tasks.spec.tolerance import as_bytes
 
 
 @pytest.fixture
@@ -49,13 +57,15 @@ def test_skewed_routing_crowds_an_expert(moe):
     assert skewed > 4 * uniform
 
 
-@pytest.mark.slow
 def test_planning_a_real_model_makes_no_weights(tmp_path, moe):
     tracemalloc.start()
     try:
         config = write_config(tmp_path, DEEPSEEK)
-        wt.tune(moe, shapes=config, set="M=64", db=tmp_path / "db", dry_run=True, arch="sm_90", budget=2)
-        assert tracemalloc.get_traced_memory()[1] < 1e9  # of 11 GB
+        workload, _ = make_workload([moe], [config], values="M=64")
+        (device_op,) = Planner(workload, Options(), print).device_ops(typical_gpu())
+        assert preflight(device_op) == {}
+        assert len(device_op.builds[0].launches(device_op.problems[0].g, device_op.builds[0].default)) == 2
+        assert tracemalloc.get_traced_memory()[1] < 1e8  # of 11 GB
     finally:
         tracemalloc.stop()
 
@@ -70,3 +80,18 @@ def test_a_named_file_is_not_imported_and_an_unknown_parameter_is_refused(tmp_pa
         monkeypatch.setenv("WARPTUNE_MOE_KERNEL", str(tmp_path / name))
         with pytest.raises(wt.WarptuneError, match=message):
             load_spec("moe")
+
+
+@pytest.mark.gpu
+@NEEDS_GPU
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_reference_on_a_gpu_is_the_hosts(moe, layer):
+    import cupy
+
+    g = geometry(moe, LAYERS[layer])
+    given = {
+        name: one for name, one in moe.arguments(g, np.random.default_rng(0)).items() if isinstance(one, np.ndarray)
+    }
+    found = moe.gpu_reference(g, {name: shaped(cupy.asarray(as_bytes(one)), one) for name, one in given.items()})
+    for name, expected in moe.reference(g, given).items():
+        np.testing.assert_allclose(found[name].get(), expected, atol=5e-3)
