@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import warptune as wt
-from support.gpus import NEEDS_GPU
+from support.gpus import on_real_gpu
 from support.moe_layers import DEEPSEEK, LAYERS, TINY, check, geometry, with_wrong_routing, write_config
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.planning.planner import Planner
@@ -82,8 +82,7 @@ def test_a_named_file_is_not_imported_and_an_unknown_parameter_is_refused(tmp_pa
             load_spec("moe")
 
 
-@pytest.mark.gpu
-@NEEDS_GPU
+@on_real_gpu
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_reference_on_a_gpu_is_the_hosts(moe, layer):
     import cupy
