@@ -52,7 +52,9 @@ def tuned(
     if not isinstance(fields or {}, Mapping):
         raise OptionError(f"fields must be a dict such as {{'m': 'rows', 'dtype': 'x_ptr'}}, not {fields!r}.")
     loading = {"spec": spec, "device": device, "legal": legal, "misses": misses}
-    return partial(_decorated, partial(_kernel_class(), Path(path).absolute(), operation, dict(fields or {}), solver, loading))
+    return partial(
+        _decorated, partial(_kernel_class(), Path(path).absolute(), operation, dict(fields or {}), solver, loading)
+    )
 
 
 def _decorated(make: Callable[[Any], "TunedKernel"], kernel: Any) -> Any:
@@ -131,7 +133,9 @@ class TunedKernel:
 
     def run(self, /, *arguments: Any, **named: Any) -> Any:
         if not self.replaced_tuner:
-            config = self._answer(arguments, named).config if self._is_published else self._unpublished(arguments, named)
+            config = (
+                self._answer(arguments, named).config if self._is_published else self._unpublished(arguments, named)
+            )
             return self.fn.run(*arguments, **named, **config)
         if not self._is_published:
             return self.replaced_tuner.run(*arguments, **named)

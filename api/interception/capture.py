@@ -41,7 +41,9 @@ def capture(launch: Launch, hook_read: set[str] | None) -> tuple[dict[str, Any],
         except _OpaqueHook as error:
             # Work that is the same for all configs is in the arrays, which are saved after the hook has run.
             if len(hooks) > 1 or hook_read is None or hook_read & kernel.keywords(config).keys():
-                raise NotRecordable(f"its pre_hook depends on the config, and does more than fill tensors ({error})") from None
+                raise NotRecordable(
+                    f"its pre_hook depends on the config, and does more than fill tensors ({error})"
+                ) from None
             add(folder.OWN, config, with_hook=False)
     for config in _wider(launch):
         with suppress(Exception):  # the library has never met this config

@@ -44,7 +44,9 @@ class Recorder:
             raise NotRecordable(_TOO_MANY)
         document, archive = capture(launch, hook_read)
         if folder.size_of(self._folder) + len(archive) > MOST_BYTES:
-            raise NotRecordable(f"the recording would pass {MOST_BYTES >> 20} MiB. Record smaller sizes, or to another folder")
+            raise NotRecordable(
+                f"the recording would pass {MOST_BYTES >> 20} MiB. Record smaller sizes, or to another folder"
+            )
         return document, archive
 
     def _save(self, launch: Launch, config: Any, document: dict[str, Any] | None, archive: bytes) -> Count:

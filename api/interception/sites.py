@@ -58,7 +58,9 @@ class Site:
     def run(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         values = (*arguments, *named.values())
         form = (*named, *map(type, values))
-        read = self._readers.get(form) or self._add_reader(form, values, [*self._kernel.names[: len(arguments)], *named])
+        read = self._readers.get(form) or self._add_reader(
+            form, values, [*self._kernel.names[: len(arguments)], *named]
+        )
         choice = self._choices.get(key := read(values))
         if choice is None:
             return self._first(key, arguments, named)
@@ -81,7 +83,9 @@ class Site:
         launch, failure = Launch(self._kernel, arguments, named), None
         for config in self._policy.candidates(launch):
             keywords = {} if config is None else self._kernel.keywords(config)
-            started = self._policy.starting(launch, None if config is None else self._run_hooks(launch, config, keywords))
+            started = self._policy.starting(
+                launch, None if config is None else self._run_hooks(launch, config, keywords)
+            )
             if config is None:
                 result = self._kernel.untuned(*arguments, **named)
             else:

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from warptune.orchestrator.model.problem import DeviceOperation, Problem
-from warptune.tasks.core.values import distance
 from warptune.orchestrator.scheduling.state import RecalledFinals, RecalledTrials, SearchState
 from warptune.orchestrator.search.protocol import Candidate, Hint
 from warptune.storage.db.perfdb import PerfDb
@@ -16,7 +15,7 @@ from warptune.storage.queries.history import History, PastTrial
 from warptune.storage.queries.selection import Contest, Selection, Verdict, current_operations, last_finals
 from warptune.tasks.core.devices import parse_device
 from warptune.tasks.core.records import OperationRecord, Run, RunState, Status
-from warptune.tasks.core.values import Scalar, from_key
+from warptune.tasks.core.values import Scalar, distance, from_key
 
 _RUNS_WITHOUT_MEMORY = 3  # in a row, after which a config is not tried again
 

@@ -54,7 +54,9 @@ def make_workload(
         own = operation.shapes or [{}] * (not operation.fields)
         for geometry in own:
             weight = operation.weights.get(as_key(geometry), 1)
-            lists[operation].append([Shape(one.geometry, weight) for one in _read(geometry, operation, overrides).shapes])
+            lists[operation].append(
+                [Shape(one.geometry, weight) for one in _read(geometry, operation, overrides).shapes]
+            )
 
     workload = {operation: shapes for operation, found in lists.items() if (shapes := combine(found))}
     if not workload:

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warptune.tasks.core.values import distance
 from warptune.orchestrator.scheduling import finals
 from warptune.orchestrator.scheduling.commands import FitModel, Forget, Prepare, SchedulerCommand
 from warptune.orchestrator.scheduling.pipeline import Pipeline
@@ -16,6 +15,7 @@ from warptune.orchestrator.scheduling.window import Window
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.records import SHARED_CORE, SHARED_WITH_COMPILERS
+from warptune.tasks.core.values import distance
 from warptune.tasks.runner.messages import GeometryFailure, Outcome
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED
 

@@ -57,7 +57,9 @@ def add_kernel(folder: Path, kernel: Mapping[str, Any]) -> Path:
     while not (place := place_of_kernel(folder, kernel["name"], kernel["id"])).exists():
         if _add_folder(place, {KERNEL: _document(kernel)}):
             is_free = place.name.isidentifier() and not keyword.iskeyword(place.name)
-            variable = place.name if is_free and place.name not in ("wt", "Path", "kernels") else f"_{kernel['id'][-8:]}"
+            variable = (
+                place.name if is_free and place.name not in ("wt", "Path", "kernels") else f"_{kernel['id'][-8:]}"
+            )
             with open(folder / SPEC, "a") as file:
                 file.write(f"{variable} = wt.recorded(kernels / {json.dumps(place.name, ensure_ascii=False)})\n")
     return place
@@ -109,7 +111,9 @@ def read(path: Path) -> dict[str, Any]:
 
 def damaged(path: Path, error: Exception) -> SpecError:
     cause = error.strerror if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
-    return SpecError(f"{path} cannot be read ({cause}). Copy the whole recording, or delete its folder and record again.")
+    return SpecError(
+        f"{path} cannot be read ({cause}). Copy the whole recording, or delete its folder and record again."
+    )
 
 
 def _document(members: Mapping[str, Any]) -> bytes:

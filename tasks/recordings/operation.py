@@ -133,7 +133,9 @@ class RecordedOperation(Operation):
         for name in (folder.OWN, folder.WIDER):
             if keys := dict.fromkeys(key for one in launches.by_key.values() for key in one.plans[name]):
                 configs, allowed = list(map(from_key, keys)), _Allowed(launches, name, valid)
-                solver = Triton(name=name, kernel=launches.kernel, configs=configs, launch=launches.launch, valid=allowed)
+                solver = Triton(
+                    name=name, kernel=launches.kernel, configs=configs, launch=launches.launch, valid=allowed
+                )
                 solver.needs_widen = name == folder.WIDER
                 solvers.append(solver)
         super().__init__(

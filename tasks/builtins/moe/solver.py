@@ -12,7 +12,7 @@ from .problem import FP8
 
 # All that the engines' defaults and shipped files use. A search keeps to the values of their own tuners, below.
 _PARAMS = {
-    "BLOCK_SIZE_M": (16, 32, 64, 128, 256),
+    "BLOCK_SIZE_M": (8, 16, 32, 64, 128, 256),
     "BLOCK_SIZE_N": (16, 32, 64, 128, 256),
     "BLOCK_SIZE_K": (32, 64, 128, 256),
     "GROUP_SIZE_M": (1, 2, 4, 8, 16, 32, 64, 128),
@@ -93,6 +93,8 @@ def _is_tried(g: wt.Values, c: wt.Values, device: wt.Device) -> bool | wt.Skip:
     for name, values in (_SEARCHED_ON_AMD if amd else _SEARCHED).items():
         if c[name] not in values and not (name == "BLOCK_SIZE_K" and c[name] == g.block_k):
             return _NOT_SEARCHED
+    if c.BLOCK_SIZE_M < 16:
+        return _NOT_SEARCHED
     if max(64, 2 * g.M - 1) < c.BLOCK_SIZE_M:  # up to 64 rows, since Hopper's fastest instruction needs that many
         return wt.Skip("no expert can have that many tokens")
     if _MOST_SUMS * c.num_warps * (64 if amd else 32) < c.BLOCK_SIZE_M * c.BLOCK_SIZE_N:

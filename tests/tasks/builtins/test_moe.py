@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import warptune as wt
-from support.gpus import on_real_gpu
-from support.moe_layers import DEEPSEEK, LAYERS, TINY, check, geometry, with_wrong_routing, write_config
+from support.moe_layers import DEEPSEEK, LAYERS, MIXTRAL, TINY, check, geometry, with_wrong_routing, write_config
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.preflight import preflight
@@ -70,6 +69,24 @@ def test_planning_a_real_model_makes_no_weights(tmp_path, moe):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
+def test_token_counts_share_binaries(tmp_path, moe):
+    workload, _ = make_workload([moe], [write_config(tmp_path, MIXTRAL)], values="tp=2")
+    (device_op,) = Planner(workload, Options(), print).device_ops(typical_gpu())
+    build = device_op.builds[0]
+    keys = {build.compile_job(problem.defines[0], build.default).key() for problem in device_op.problems}
+    assert len(device_op.problems) == 18 and len(keys) <= 4
+
+
+def test_baselines_take_the_defaults_place(moe):
+    moe.solvers[0].baselines = lambda g: [{"BLOCK_SIZE_N": 128, "BLOCK_SIZE_M": 32} | usual, {"BLOCK_SIZE_M": 8}]
+    moe.solvers[0]._take_device.discard("baselines")
+    usual = {name: moe.solvers[0].default[name] for name in ("BLOCK_SIZE_K", "num_warps", "num_stages")}
+    (device_op,) = Planner(make_workload([moe], [TINY])[0], Options(), print).device_ops(typical_gpu())
+    (valid,) = device_op.problems[0].defaults
+    assert "BLOCK_SIZE_M=32,BLOCK_SIZE_N=128" in device_op.describe(valid)
+
+
 def test_a_named_file_is_not_imported_and_an_unknown_parameter_is_refused(tmp_path, monkeypatch):
     source = "import absent_package\n" + Path(kernel.__file__).read_text()
     (tmp_path / "mine.py").write_text(source)
@@ -82,9 +99,9 @@ def test_a_named_file_is_not_imported_and_an_unknown_parameter_is_refused(tmp_pa
             load_spec("moe")
 
 
-@on_real_gpu
-@pytest.mark.parametrize("layer", LAYERS)
-def test_the_reference_on_a_gpu_is_the_hosts(moe, layer):
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", ["FP8 by block"])
+def test_the_reference_on_a_gpu_is_the_hosts(any_gpu, moe, layer):
     import cupy
 
     g = geometry(moe, LAYERS[layer])

@@ -54,7 +54,9 @@ def scale(out, x, bias, n, by, BLOCK: tl.constexpr, HAS_BIAS: tl.constexpr):
     blocks(16, 32, 256),
     key=["n"],
     restore_value=["even"],
-    prune_configs_by={"early_config_prune": lambda configs, a, **_: [c for c in configs if c.kwargs["BLOCK"] <= a["n"]]},
+    prune_configs_by={
+        "early_config_prune": lambda configs, a, **_: [c for c in configs if c.kwargs["BLOCK"] <= a["n"]]
+    },
 )
 @triton.jit
 def add_pairs(even, odd, n, stride, BLOCK: tl.constexpr):
@@ -91,7 +93,12 @@ def work(n):
         total[grid](Tensor(summed), Tensor(x), n)
     add_pairs[grid](Tensor(pairs[:, 0]), Tensor(pairs[:, 1]), n, 2)
     negate[grid](Tensor(negated), Tensor(x), n)
-    results = {scale: (scaled, 3 * x), add_pairs: (pairs[:, 0], 3 * x), total: (summed, x.sum()), negate: (negated[:n], -x)}
+    results = {
+        scale: (scaled, 3 * x),
+        add_pairs: (pairs[:, 0], 3 * x),
+        total: (summed, x.sum()),
+        negate: (negated[:n], -x),
+    }
     report = {
         kernel.base_fn.__name__: [kernel.best_config.kwargs["BLOCK"], bool(np.allclose(*pair, rtol=1e-4))]
         for kernel, pair in results.items()
