@@ -24,7 +24,14 @@ if TYPE_CHECKING:
     from warptune.tasks.spec.array_files import read_array as read_array
     from warptune.tasks.spec.command import Command as Command
     from warptune.tasks.spec.operation import Operation as Operation, Out as Out, Work as Work
-    from warptune.tasks.spec.solvers import C as C, Cuda as Cuda, Launch as Launch, Python as Python, Skip as Skip
+    from warptune.tasks.spec.solvers import (
+        C as C,
+        Cuda as Cuda,
+        Launch as Launch,
+        OpenCL as OpenCL,
+        Python as Python,
+        Skip as Skip,
+    )
     from warptune.tasks.triton.solver import Triton as Triton
     from warptune.tasks.triton.solver import TritonLaunch as TritonLaunch
     from warptune.triton_decorator import tuned as tuned
@@ -46,7 +53,7 @@ _EXPORTS = {
     "tasks.spec.array_files": ["read_array"],
     "tasks.spec.command": ["Command"],
     "tasks.spec.operation": ["Operation", "Out", "Work"],
-    "tasks.spec.solvers": ["C", "Cuda", "Launch", "Python", "Skip"],
+    "tasks.spec.solvers": ["C", "Cuda", "Launch", "OpenCL", "Python", "Skip"],
     "tasks.triton.solver": ["Triton", "TritonLaunch"],
     "triton_decorator": ["tuned"],
     "tuning": ["bench", "tune"],

@@ -14,13 +14,15 @@ def init(
     name: Annotated[str, argument("NAME", "The operation's name, which its files take too.")],
     c: Annotated[bool, flag("--c", "A C kernel. This is the default.")] = False,
     cuda: Annotated[bool, flag("--cuda", "A CUDA kernel.")] = False,
+    opencl: Annotated[bool, flag("--opencl", "An OpenCL kernel.")] = False,
     triton: Annotated[bool, flag("--triton", "A Triton kernel.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a small spec that runs at once."""
     from warptune.cli.handlers.specs.init import run
 
-    languages = [language for language, wanted in (("c", c), ("cuda", cuda), ("triton", triton)) if wanted]
+    flags = {"c": c, "cuda": cuda, "opencl": opencl, "triton": triton}
+    languages = [language for language, wanted in flags.items() if wanted]
     if len(languages) > 1:
         raise OptionError(f"--{languages[0]} and --{languages[1]} exclude each other. Give one.")
     run(name, languages[0] if languages else "c", as_json=as_json)

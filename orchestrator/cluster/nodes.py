@@ -44,8 +44,8 @@ class Node:
     faults: tuple[str, ...] = ()  # of GPUs that were left out
 
 
-def describe_node(scratch: Path, compilers: Sequence[str], kinds: Sequence[Kind]) -> Node:
-    """Describes this process's node, with its GPUs of the given kinds."""
+def describe_node(scratch: Path, compilers: Sequence[str], kinds: Sequence[Kind], beside: Sequence[Kind] = ()) -> Node:
+    """Describes this process's node, with its GPUs of the given kinds. `beside`: the run's other kinds."""
     anywhere = {one.kind for one in platforms() if one.cross_compiles}
     native = {one.kind for one in platforms() if one.kind in (HOST, *kinds, *compilers)} - anywhere
     return Node(
@@ -54,7 +54,7 @@ def describe_node(scratch: Path, compilers: Sequence[str], kinds: Sequence[Kind]
         scratch=scratch,
         compiles_for=frozenset([*anywhere, *(device.compile_target for kind in native for device in devices_of(kind))]),
         cores=physical_cores(),
-        gpus=gpu_slots(kinds),
+        gpus=gpu_slots(kinds, beside),
     )
 
 
@@ -94,7 +94,7 @@ class _Reservation:
         for platform in platforms():  # so that the checks touch no other job's GPU
             if platform.is_ray_gpu:
                 os.environ[platform.visibility_variable] = ",".join(reserved)
-        node = describe_node(self._scratch(), list(toolchains), others)
+        node = describe_node(self._scratch(), list(toolchains), others, counted)
         if len(counted) > 1:  # Ray does not say whose GPUs it reserved
             counted = [kind for kind in counted if devices_of(kind, may_initialise=False)]
         node = replace(

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from warptune.tasks.core.devices import GpuSlot, Kind
-from warptune.tasks.core.platform import HOST
+from warptune.tasks.core.platform import HOST, platform_of
 
 Cores = tuple[tuple[int, ...], ...]  # the CPUs of each physical core
 
@@ -45,19 +45,24 @@ class CpuNeeds:
 
 def place_ranks(cores: Cores, gpus: tuple[GpuSlot, ...], cpu_ranks: int, needs: CpuNeeds) -> NodeLayout:
     """Lays out a node. CPU ranks take one thread each of the last cores, since interrupts favour the first."""
-    each = needs.cores or max(1, _wanted_cores(len(cores), needs) // max(1, cpu_ranks))
+    hosted = [(kind, gpu) for kind, gpu in gpus if platform_of(kind).uses_host_cores(gpu)]
+    gpus, pinned = tuple(one for one in gpus if one not in hosted), [*hosted, *[(HOST, "")] * cpu_ranks]
+    # A device on the host runs work-groups on all the cores that it gets, and compilers always keep one.
+    wanted = len(cores) - max(1, len(cores) // _FEWEST_TO_SPLIT) if hosted else _wanted_cores(len(cores), needs)
+    each = needs.cores or max(1, wanted // max(1, len(pinned)))
     each = min(each, len(cores))
-    spare = cores[: max(0, len(cores) - each * cpu_ranks)]
+    spare = cores[: max(0, len(cores) - each * len(pinned))]
     order = itertools.cycle(reversed(cores))
     placements = [Placement(kind=kind, gpu=gpu, neighbours=len(gpus)) for kind, gpu in gpus]
-    lends = bool(spare) and needs.compiles and needs.widest == 1
-    for _ in range(cpu_ranks):
+    lends = bool(spare) and needs.compiles and needs.widest == 1 and not hosted
+    for kind, gpu in pinned:
         cpus = tuple(sorted(core[0] for core in itertools.islice(order, each)))
         placements.append(
             Placement(
-                kind=HOST,
+                kind=kind,
+                gpu=gpu,
                 cpus=cpus,
-                neighbours=cpu_ranks,
+                neighbours=len(pinned),
                 shares_cores=not spare,
                 lends_cores=lends,
                 openmp=needs.threads,

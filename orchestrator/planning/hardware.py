@@ -10,9 +10,9 @@ from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.scheduling.state import SearchState
 from warptune.orchestrator.search.protocol import Candidate
 from warptune.tasks.builder.compile import compiler_for
-from warptune.tasks.core.devices import Device, Kind, cpu_device, devices_of, typical_device, typical_gpu
+from warptune.tasks.core.devices import Device, Kind, cpu_device, gpus_of, typical_device, typical_gpu
 from warptune.tasks.core.errors import OptionError, SetupError, SpecError
-from warptune.tasks.core.platform import HOST, Platform, platform_of, platforms
+from warptune.tasks.core.platform import HOST, Platform, by_preference, platform_of, platforms
 from warptune.tasks.spec.command import Command
 
 _OTHER_SOLVERS = "Leave it out, or choose other solvers."
@@ -30,13 +30,15 @@ def choose_kinds(
         raise OptionError(f"none of the chosen solvers runs on --device {choice}. {_OTHER_SOLVERS}")
     kinds: list[Kind] = []
     problems: dict[Platform, SetupError] = {}
-    for platform in wanted:
-        if (platform.measures_energy or not planner.needs_gpu) and not (kinds and choice == "auto"):
+    for platform in by_preference(wanted):
+        if platform.measures_energy or not planner.needs_gpu:
             try:
                 require(platform)
                 kinds.append(platform.kind)
             except SetupError as error:
                 problems[platform] = error
+        if kinds and choice == "auto":
+            break
     if not kinds:
         cause = next(iter(problems.values()), SetupError(f"none of the chosen solvers runs on one. {_OTHER_SOLVERS}"))
         if planner.needs_gpu:
@@ -61,7 +63,7 @@ def local_devices(planner: Planner, options: Options, note: Callable[[str], None
         platform.require()
 
     kinds = choose_kinds(planner, options.device, require, note)
-    gpus = [device for kind in kinds if kind != HOST for device in devices_of(kind)]
+    gpus = [device for _, device in gpus_of(kinds)]
     if not gpus and (options.ranks or 0) > (most := max(_MOST_SHARING_RANKS, cpu_device().units)):
         raise OptionError(f"--ranks {options.ranks} is more than this machine can run. Give at most {most}.")
     if gpus and (options.ranks or 0) > len(gpus):

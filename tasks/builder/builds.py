@@ -23,7 +23,7 @@ from warptune.tasks.core.values import Values, as_key, digest, from_key
 from warptune.tasks.programs import archives
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.operation import Operation
-from warptune.tasks.spec.solvers import CompiledSolver, Cuda, Launch, Python, Solver, defines_of
+from warptune.tasks.spec.solvers import CompiledSolver, Cuda, Launch, LaunchedSolver, Python, Solver, defines_of
 from warptune.tasks.spec.space import Constraint, space_of
 from warptune.tasks.triton import compiler as triton
 from warptune.tasks.triton.calls import TritonCalls
@@ -32,6 +32,7 @@ from warptune.tasks.triton.solver import Triton
 
 # Built-in functions that were rewritten and do what they did, so that their results stay current. Another edit ends it.
 _FORMER_DIGESTS = {"537da41ea2d96da9": "36373a3b520d31ef"}  # gemm's library on a CPU
+_SHAPES_SAMPLED = 8
 _GEOMETRY = "whole geometry"  # no macro can have this name
 _DISTRIBUTIONS = {"cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy", "nvidia-cublas", "nvidia-cublas-cu12")}
 
@@ -136,7 +137,8 @@ class _SourceBuild(Build):
     def compile_job(self, defines: Macros, config: int) -> CompileJob:
         try:
             job = self._as_written(defines, config)
-            return replace(job, flags=self._sources.relative_flags(self.solver, job.flags))
+            flags = self._sources.relative_flags(self.solver, job.flags)
+            return replace(job, flags=flags, typical_launches=tuple(self._typical_launches(config)))
         except SpecError as error:
             return self._job(self.toolchain, self.solver.entries, fault=str(error))
 
@@ -166,7 +168,7 @@ class _SourceBuild(Build):
         )
 
     def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
-        if not isinstance(self.solver, Cuda):
+        if not isinstance(self.solver, LaunchedSolver):
             return ()
         return self.solver.with_entries(self.solver.ask("launch", self.device, g, self.space.values(config)))
 
@@ -183,21 +185,23 @@ class _SourceBuild(Build):
         self._tree, flags = self._sources.tree, self._sources.relative_flags(solver, given)
         self.compiler = "/".join(filter(None, [solver.kind, solver.compiler_name]))
         self.toolchain, self.is_threaded = compiler.toolchain(), compiler.uses_threads(self._tree, flags)
-        launch, constants = (solver.launch, solver.constants) if isinstance(solver, Cuda) else (None, {})
-        self._constants = sorted(constants.items())
+        launch = solver.launch if isinstance(solver, LaunchedSolver) else None
+        self._constants = sorted(solver.constants.items() if isinstance(solver, Cuda) else ())
+        self._samples = (operation.shapes[:_SHAPES_SAMPLED] or [_made_up(operation)]) if compiler.specialises else ()
         code = Fingerprint(solver.defines, launch, *[solver.flags] * is_tuned).digest
         fixed = () if is_tuned else flags
         if (target_flags := compiler.target_flags(self.device, fixed)) and compiler.tests_features(self._tree):
             code += repr(target_flags)  # for any other source, results from the plain target hold
         return digest(self._tree.digest, repr((solver.entries, fixed, self._constants)), code)
 
+    def _typical_launches(self, config: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+        for g in self._samples:
+            with contextlib.suppress(SpecError):
+                yield from ((one.grid, one.block) for one in self.launches(Values(g), config))
+
     def _typical_flags(self, operation: Operation) -> tuple[str, ...]:
         """The flags of some config and geometry, which tell where its headers are."""
-        made_up = {
-            name: next(one for one in (field.default, *(field.choices or ()), field.type(1024)) if one is not None)
-            for name, field in operation.fields.items()
-        }
-        for g in (*operation.shapes[:1], made_up):
+        for g in (*operation.shapes[:1], _made_up(operation)):
             for config in chain([self.default], islice(self.space.shuffled("flags"), 16)):
                 with contextlib.suppress(SpecError):
                     return self.solver.flags_for(self.device, Values(g), self.space.values(config))
@@ -272,6 +276,14 @@ _BUILDS = {Python: _PythonBuild, CompiledSolver: _SourceBuild, Triton: _TritonBu
 
 def make_build(operation: Operation, solver: Solver, device: Device) -> Build:
     return next(build for kind, build in _BUILDS.items() if isinstance(solver, kind))(operation, solver, device)
+
+
+def _made_up(operation: Operation) -> dict[str, Any]:
+    """A geometry, for a spec that lists none."""
+    return {
+        name: next(one for one in (field.default, *(field.choices or ()), field.type(1024)) if one is not None)
+        for name, field in operation.fields.items()
+    }
 
 
 def _library_versions(packages: set[str], device: Device) -> str:

@@ -55,6 +55,7 @@ class Compiler:
     arguments: Callable[[CompileJob], list[str]] = lambda job: list(job.flags)  # to build the same without warptune
     others: Mapping[str, "Compiler"] = field(default_factory=dict)  # that a solver may name in its place
     changes_folder: bool = False  # the process's working folder, while it compiles
+    specialises: bool = False  # for a job's `typical_launches`, which spares their first calls a compile
     supports: Callable[[str], bool] = lambda arch: True
     preprocess: Callable[[CompileJob, Path], str | None] = lambda job, root: None
     uses_threads: Callable[[SourceTree, Sequence[str]], bool] = lambda tree, flags: False

@@ -38,6 +38,7 @@ _DTYPES = {
     "double": "float64",
 }
 _QUALIFIERS = {"const", "volatile", "register", "restrict", "__restrict", "__restrict__", "__grid_constant__"}
+_QUALIFIERS |= {"global", "__global", "constant", "__constant"}  # OpenCL's
 _NOT_CODE = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|\'\\?"\'|\[\[[^\[\]]*\]\]', re.S)
 _DEFINED = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.M)
 

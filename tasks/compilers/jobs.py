@@ -49,6 +49,7 @@ class CompileJob:
     is_python: bool = False  # `entries` name an operation and its solver, and `macros` are what its `build` gets
     compiler: str = ""  # one of the platform's `Compiler.others`
     fault: str = ""  # why the spec could give no job for this config, which is then a compile error
+    typical_launches: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()  # grids and blocks; not in the key
     for_debugging: bool = False  # the whole log, and symbols; the same code. Never cached
 
     def shortened(self, log: str) -> str:

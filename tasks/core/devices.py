@@ -2,12 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
 from warptune.tasks.core.errors import OptionError
-from warptune.tasks.core.platform import DEFAULT_GPU, HOST, UNKNOWN, Platform, all_kinds, find_platform, platform_of
+from warptune.tasks.core.platform import (
+    DEFAULT_GPU,
+    HOST,
+    UNKNOWN,
+    Platform,
+    all_kinds,
+    by_preference,
+    find_platform,
+    platform_of,
+)
 from warptune.tasks.core.platform import Kind as Kind
 
 GpuSlot = tuple[Kind, str]  # one GPU of a node: its kind, and the value of that platform's visibility variable
@@ -104,7 +113,7 @@ def cpu_device() -> Device:
 
 def local_devices(kinds: Iterable[Kind] = ()) -> list[Device]:
     """Each model of device on this machine, GPUs first. Initialises no driver, so that a program can still fork."""
-    kinds = kinds or real_kinds(all_kinds())
+    kinds = [one.kind for one in by_preference(map(platform_of, kinds or real_kinds(all_kinds())))]
     return list(dict.fromkeys(one for kind in kinds for one in devices_of(kind, may_initialise=False)))
 
 
@@ -112,6 +121,16 @@ def real_kinds(kinds: Iterable[Kind]) -> list[Kind]:
     return [kind for kind in kinds if not platform_of(kind).is_emulated]
 
 
-def gpu_slots(kinds: Iterable[Kind]) -> tuple[GpuSlot, ...]:
-    """The devices that are one rank each, which all are but the host."""
-    return tuple((kind, slot) for kind in kinds if kind != HOST for slot in platform_of(kind).slots())
+def gpus_of(kinds: Collection[Kind], beside: Collection[Kind] = ()) -> list[tuple[GpuSlot, Device]]:
+    """The devices that are one rank each, which all are but the host. `beside`: the run's other kinds."""
+    return [
+        ((kind, slot), device)
+        for kind in kinds
+        if kind != HOST
+        for slot, device in zip(platform_of(kind).slots(), devices_of(kind), strict=False)
+        if not platform_of(kind).is_taken(slot, {*kinds, *beside})
+    ]
+
+
+def gpu_slots(kinds: Collection[Kind], beside: Collection[Kind] = ()) -> tuple[GpuSlot, ...]:
+    return tuple(slot for slot, _ in gpus_of(kinds, beside))

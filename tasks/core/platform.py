@@ -4,7 +4,7 @@ Look-ups and `--help` import this and the platforms' classes, so those name thei
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -18,6 +18,7 @@ HOST, DEFAULT_GPU = "cpu", "cuda"
 UNKNOWN = ""  # the kind of a GPU whose results we hold, and for which no platform is installed
 BUILT_IN = {
     DEFAULT_GPU: "warptune.tasks.platforms.cuda.platform:CudaPlatform",
+    "opencl": "warptune.tasks.platforms.opencl.platform:OpenClPlatform",
     HOST: "warptune.tasks.platforms.cpu.platform:CpuPlatform",
     "interpreter": "warptune.tasks.platforms.interpreter.platform:InterpreterPlatform",
 }
@@ -77,6 +78,18 @@ class Platform:
         count, visible = len(self.discover()), os.environ.get(self.visibility_variable)
         return list(map(str, range(count)) if visible is None else map(str.strip, visible.split(",")[:count]))
 
+    def is_last_resort(self) -> bool:
+        """Whether `--device auto` takes every other platform first, as when its only device is the host's CPU."""
+        return False
+
+    def uses_host_cores(self, slot: str) -> bool:
+        """Whether a device is the host's CPU, so that its rank needs cores of its own."""
+        return False
+
+    def is_taken(self, slot: str, kinds: Collection[Kind]) -> bool:
+        """Whether a run of these kinds times this device as one of another kind."""
+        return False
+
     def owns(self, arch: str, unit: str) -> bool:
         """Whether an id with these parts is this platform's. Platforms that share a unit go by `arch`."""
         return unit == self.unit
@@ -125,6 +138,17 @@ def all_kinds() -> list[Kind]:
 
 def platforms() -> list[Platform]:
     return list(map(platform_of, all_kinds()))
+
+
+def by_preference(candidates: Iterable[Platform]) -> Iterator[Platform]:
+    """Moves the last resorts to the end. It asks each only when its turn comes, since that may load a driver."""
+    last = []
+    for platform in candidates:
+        if platform.is_last_resort():
+            last.append(platform)
+        else:
+            yield platform
+    yield from last
 
 
 def find_platform(fits: Callable[[Platform], object]) -> Platform | None:

@@ -33,7 +33,7 @@ class Skip:
 
 @dataclass(frozen=True, slots=True, init=False)
 class Launch:
-    """How one CUDA kernel starts. `entry` names it, in a solver of several kernels."""
+    """How one GPU kernel starts. `entry` names it, in a solver of several kernels."""
 
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
@@ -297,39 +297,15 @@ class C(CompiledSolver):
 
 
 @dataclass(kw_only=True, eq=False)
-class Cuda(CompiledSolver):
-    """One CUDA kernel, or several that run in turn with the same arguments, built by NVRTC or nvcc."""
-
-    kind: ClassVar[Kind] = "cuda"
+class LaunchedSolver(CompiledSolver):
+    """A compiled solver whose kernels start on a grid."""
 
     launch: Callable[..., Launch | Sequence[Launch]]  # (g, c)
-    constants: Mapping[str, str] = field(default_factory=dict)  # arguments' names, by __constant__ variable
-    compiler: Literal["nvrtc", "nvcc"] = "nvrtc"
-
-    @property
-    def compiler_name(self) -> str:
-        return "" if self.compiler == "nvrtc" else self.compiler
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.compiler not in ("nvrtc", "nvcc"):
-            raise self.error(
-                f'compiler must be "nvrtc" or "nvcc", not {self.compiler!r}. CUDA_HOME chooses among nvccs.'
-            )
         if not callable(self.launch):
             raise self.error("launch must be a function of (g, c) that returns wt.Launch(grid=, block=).")
-        if not isinstance(self.constants, Mapping) or not all(
-            isinstance(symbol, str) and _IDENTIFIER.fullmatch(symbol) and isinstance(name, str)
-            for symbol, name in self.constants.items()
-        ):
-            raise self.error("constants must be a dict from __constant__ variables to the names of arguments.")
-
-    def parameters(self, arguments: Mapping[str, Any], workspace: Any) -> dict[str, Any]:
-        for name in self.constants.values():
-            if not getattr(arguments.get(name), "ndim", 0):
-                raise self.error(f"constants names {name!r}, which is no input array. {suggest(name, arguments)}")
-        passed = {name: value for name, value in arguments.items() if name not in self.constants.values()}
-        return super().parameters(passed, workspace)
 
     def with_entries(self, given: Any) -> tuple[Launch, ...]:
         """What `launch` gave, each with its entry: its own, the only one, or the one at its position."""
@@ -343,6 +319,46 @@ class Cuda(CompiledSolver):
             Launch(launch.grid, launch.block, launch.shared, launch.entry or entries[position])
             for position, launch in enumerate(launches)
         )
+
+
+@dataclass(kw_only=True, eq=False)
+class Cuda(LaunchedSolver):
+    """One CUDA kernel, or several that run in turn with the same arguments, built by NVRTC or nvcc."""
+
+    kind: ClassVar[Kind] = "cuda"
+
+    constants: Mapping[str, str] = field(default_factory=dict)  # arguments' names, by __constant__ variable
+    compiler: Literal["nvrtc", "nvcc"] = "nvrtc"
+
+    @property
+    def compiler_name(self) -> str:
+        return "" if self.compiler == "nvrtc" else self.compiler
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.compiler not in ("nvrtc", "nvcc"):
+            raise self.error(
+                f'compiler must be "nvrtc" or "nvcc", not {self.compiler!r}. CUDA_HOME chooses among nvccs.'
+            )
+        if not isinstance(self.constants, Mapping) or not all(
+            isinstance(symbol, str) and _IDENTIFIER.fullmatch(symbol) and isinstance(name, str)
+            for symbol, name in self.constants.items()
+        ):
+            raise self.error("constants must be a dict from __constant__ variables to the names of arguments.")
+
+    def parameters(self, arguments: Mapping[str, Any], workspace: Any) -> dict[str, Any]:
+        for name in self.constants.values():
+            if not getattr(arguments.get(name), "ndim", 0):
+                raise self.error(f"constants names {name!r}, which is no input array. {suggest(name, arguments)}")
+        passed = {name: value for name, value in arguments.items() if name not in self.constants.values()}
+        return super().parameters(passed, workspace)
+
+
+@dataclass(kw_only=True, eq=False)
+class OpenCL(LaunchedSolver):
+    """One OpenCL kernel, or several that run in turn with the same arguments. A launch's grid counts work-groups."""
+
+    kind: ClassVar[Kind] = "opencl"
 
 
 @dataclass(kw_only=True, eq=False)

@@ -78,7 +78,7 @@ class Rank:
                 assert compiled.binary, compiled.log
                 binaries[str(config)] = compiled.binary
             workspace = build.workspace_bytes(wt.Values({}), config)
-            launches = build.launches(wt.Values({}), config) if isinstance(build.solver, wt.Cuda | wt.Triton) else ()
+            launches = build.launches(wt.Values({}), config)
             jobs.append(Job(config, build.name, build.space.config(config), str(config), launches, baseline, workspace))
         batch = Batch(problem=problem, operation="op", geometry={}, jobs=tuple(jobs), **batch)
         on_host = not (self._operation.arrays == "torch" and self.backend.device.platform.is_gpu)

@@ -9,7 +9,7 @@ NumPy and CuPy are row-major, so they see every matrix transposed: `out` has the
 
 import warptune as wt
 
-from . import blocked, library, problem, skinny, tensor_cores, tiled
+from . import blocked, library, portable, problem, skinny, tensor_cores, tiled
 
 # All that logs may name, so that their geometries can be listed. The solvers cover the first three.
 DTYPES = (
@@ -39,5 +39,5 @@ gemm = wt.Operation(
         {"m": 512, "n": 32, "k": 512, "b_t": True},
         {"m": 1024, "n": 700, "k": 512, "a_t": True},
     ],
-    solvers=[tiled.solver, blocked.solver, tensor_cores.solver, skinny.solver, library.solver],
+    solvers=[tiled.solver, blocked.solver, tensor_cores.solver, skinny.solver, library.solver, portable.solver],
 )

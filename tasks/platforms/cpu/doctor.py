@@ -4,8 +4,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from warptune.tasks.core.devices import local_devices
 from warptune.tasks.core.errors import SetupError
+from warptune.tasks.core.platform import by_preference, platforms
 from warptune.tasks.doctor import Finding, State, compile_probe, examine
 from warptune.tasks.platforms.cpu import c
 from warptune.tasks.platforms.cpu.backend import CpuBackend
@@ -16,7 +16,8 @@ _OPENMP_C = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }
 
 
 def check() -> Iterator[Finding]:
-    yield (compiler := examine("C compiler", _c_compiler, needed=not local_devices()[0].platform.is_gpu))
+    preferred = next(one for one in by_preference(platforms()) if one.discover(may_initialise=False))
+    yield (compiler := examine("C compiler", _c_compiler, needed=not preferred.is_gpu))
     if compiler.state == State.OK:
         yield examine("OpenMP", _openmp, needed=False)
 

@@ -12,13 +12,13 @@ from warptune.tasks.core.devices import Device, is_gpu, most_alike, parse_device
 from warptune.tasks.core.platform import UNKNOWN
 
 H100, EPYC, MI250 = "H100 (sm_90, 132 SMs)", "EPYC (Rome) (x86_64-23-49, 64 cores)", "gfx90a68 (gfx90a, 104 CUs)"
-KIND = re.compile(r"^(cuda|cpu|interpreter)$|CUDA_VISIBLE_DEVICES|^\W*(SMs|cores)\)|^sm_$")
+KIND = re.compile(r"^(cuda|cpu|opencl|interpreter)$|CUDA_VISIBLE_DEVICES|^\W*(SMs|cores)\)|^sm_$")
 MAY_NAME_KINDS = {
-    "tasks/core/platform.py": ["cpu", "cuda", "interpreter"],  # the registry
-    "tasks/spec/solvers.py": ["cpu", "cuda"],  # wt.C and wt.Cuda declare theirs
+    "tasks/core/platform.py": ["cpu", "cuda", "interpreter", "opencl"],  # the registry
+    "tasks/spec/solvers.py": ["cpu", "cuda", "opencl"],  # wt.C, wt.Cuda and wt.OpenCL declare theirs
     "tasks/core/host.py": ["cpu", "cpu"],  # a folder of /sys, and a cgroup's controller
     "api/dispatch/stopwatches.py": ["cpu"],  # a timer
-    "cli/commands/specs.py": ["cuda"],  # a language
+    "cli/commands/specs.py": ["cuda", "opencl"],  # languages
 }
 
 

@@ -1,0 +1,1 @@
+"""Devices of any vendor, through OpenCL."""
