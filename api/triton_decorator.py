@@ -41,8 +41,9 @@ def tuned(
     legal: Legal | None = None,
     misses: str | os.PathLike[str] | None = None,
 ) -> Callable[[Any], "TunedKernel"]:
-    """Goes above `@triton.jit` or `@triton.autotune`. The file is read at the first launch, so a spec can import the kernel before then.
+    """Goes above `@triton.jit` or `@triton.autotune`.
 
+    The file is read at the first launch, so a spec can import the kernel before then.
     `fields`: where a field's value comes from, if not from the argument of that name: another argument's name, or a
     function of the dict of arguments. An array stands for its dtype.
     `solver`: the kernel's name in the spec, if it is not the first solver. The other keywords are those of `load`.
@@ -178,7 +179,7 @@ class TunedKernel:
     def _positions(self, facts: tuple[tuple[str, Any, Any], ...]) -> tuple[int, ...]:
         """Which of `configs` a traced launch may use: one, unless it is still to be autotuned."""
         named = {
-            name: value if layout is None else _Outline(value, *layout, address=(n + 1) << 12)
+            name: value if layout is None else _Outline(value, layout[0], layout[1], (n + 1) << 12)
             for n, (name, value, layout) in enumerate(facts)
         }
         leading = itertools.takewhile(named.__contains__, self.arg_names)
@@ -201,7 +202,7 @@ class TunedKernel:
         return answer
 
     def _unpublished(self, arguments: tuple[Any, ...], named: dict[str, Any] | None) -> Mapping[str, Any]:
-        """The config of a kernel with no autotuner and no file: the spec's default, or else the kernel's own defaults."""
+        """The config of a kernel with no autotuner and no file: the spec's default, or else the kernel's own."""
         if self._default is not None:
             return self._default
         given = {*self.arg_names[: len(arguments)], *(named or ()), *self._kernel.defaults}

@@ -106,7 +106,7 @@ class Launch:
 
     @cached_property
     def geometry(self) -> dict[str, Scalar]:
-        """Its integers, its tensors' size and type, and a hash of all else that Triton specialises on, and of aliasing."""
+        """Its integers, its tensors' size and type, and a hash of their aliasing and all else that is compiled in."""
         kernel, given = self.kernel, self.kernel.defaults | self.given
         sizes: dict[str, Scalar] = {}
         tensors, others = [], []
@@ -150,7 +150,7 @@ def outline(value: Any, with_sizes: bool = True) -> Any:
     value = getattr(value, "value", value)  # of a constexpr or an enum
     if hasattr(value, "arg_names"):
         return value.__name__
-    return type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
+    return type(value).__name__ if " at 0x" in repr(value) else repr(value)
 
 
 def _text(function: Any) -> str:

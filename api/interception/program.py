@@ -74,5 +74,5 @@ def _report(place: Path, before: tuple[int, int, int] | None, pid: int) -> None:
         return say("nothing was recorded: no autotuned kernel was launched. --all adds plain jit kernels.")
     nouns = ("kernel", "kernels"), ("geometry", "geometries"), ("launch", "launches")
     kernels, geometries, launches = (f"{n:,} {noun[n != 1]}" for n, noun in zip(totals, nouns, strict=True))
-    size = f"{folder.size_of(place) / 1e6:.1f} MB"
+    size = f"{folder.size_of(place) / 1e3:,.0f} kB"
     say(f"{os.path.relpath(place)} holds {kernels}, {geometries} and {launches} ({size}).")

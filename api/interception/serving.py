@@ -63,10 +63,9 @@ def serve(
             raise OptionError(f"the kernel {kernel.name} {reason}. Record and tune it, or do without strict.")
         if kernel.name not in warned:
             warned.add(kernel.name)
-            say(
-                f"the kernel {kernel.name} {reason}, so Triton {'autotunes' if kernel.tuner else 'launches'} it as before."
-            )
-        return recorder and Server(published, None, "", recorder)
+            verb = "autotunes" if kernel.tuner else "launches"
+            say(f"the kernel {kernel.name} {reason}, so Triton {verb} it as before.")
+        return Server(published, None, "", recorder) if recorder else None
 
     intercept(policy_of, any(one.startswith(PLAIN) for one in ids))
 

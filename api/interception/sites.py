@@ -154,7 +154,7 @@ class _Router:
                 if kernel.is_interpreted:
                     compat.time_without_driver(decorated)
             policy = self._policy_of(kernel) if is_free else None
-            return self._sites.setdefault(id(decorated), (decorated, policy and Site(kernel, policy)))
+            return self._sites.setdefault(id(decorated), (decorated, Site(kernel, policy) if policy else None))
 
 
 def claim(function: Any) -> None:

@@ -163,7 +163,7 @@ class Selection:
         )
 
     def wrong_configs(self) -> dict[str, list[str]]:
-        """The keys of the configs that gave a wrong result on any geometry or device, by operation that lists its own."""
+        """The keys of the listed configs that gave a wrong result on any geometry or device, by operation."""
         wrong: dict[str, set[str]] = {}
         for (name, device, _), candidates in self._wrong.items():
             if (record := self.operations.get((name, device))) and record.listed:

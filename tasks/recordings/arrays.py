@@ -107,7 +107,7 @@ def _host_bytes(name: str, tensor: Any, size: int, is_on_host: bool) -> Bytes:
     if not size:
         return np.empty(0, np.uint8)
     if tensor.is_cpu if is_tensor(tensor) else is_on_host:
-        return np.frombuffer((ctypes.c_char * size).from_address(tensor.data_ptr()), np.uint8)
+        return np.frombuffer(memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())), np.uint8)
     if not is_tensor(tensor):
         raise NotRecordable(f"{name} is a {type(tensor).__name__} on a GPU, where only PyTorch's tensors can be read")
     torch, start = sys.modules["torch"], tensor.storage_offset() * tensor.element_size()

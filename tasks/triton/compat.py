@@ -575,7 +575,8 @@ def values_of(config: Any) -> dict[str, Any]:
 def autotuner_class() -> type:
     from triton.runtime.autotuner import Autotuner
 
-    return Autotuner
+    kind: type = Autotuner
+    return kind
 
 
 def unlaunchable_errors() -> tuple[type[Exception], ...]:

@@ -1,0 +1,62 @@
+"""Unmodified Triton programs through `record`, `tune` and `run`, on the interpreter."""
+
+import json
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from warptune.tasks.spec.loading import load_spec
+
+SAMPLES = Path(__file__).parent / "samples" / "recorded"
+INTERPRETER = ("--device", "interpreter")
+
+
+def finish(project, *arguments):
+    process = project.start(*arguments)
+    out, err = process.communicate()
+    return process.returncode, [json.loads(line) for line in out.splitlines()], err
+
+
+@pytest.mark.slow
+def test_wrong_configs_are_reported_and_never_served(project):
+    shutil.copy(SAMPLES / "program.py", project.folder)
+    program = ("--", sys.executable, "program.py")
+    status, reports, err = finish(project, "record", "-o", "recording", *INTERPRETER, *program, 40, 100)
+    assert status == 7 and "4 kernels, 8 geometries and 16 launches" in err
+    assert reports == [{"scale": [16, True], "add_pairs": [16, True], "total": [16, True], "negate": [8, False]}] * 2
+    assert {one.name: list(one.weights.values()) for one in load_spec(project.folder / "recording")} == {
+        "scale": [3, 3],
+        "total": [3, 3],
+        "add_pairs": [1, 1],
+        "negate": [1, 1],
+    }
+
+    (project.folder / "program.py").rename(project.folder / "away.txt")
+    done = project.run("tune", "recording", *INTERPRETER)
+    (project.folder / "away.txt").rename(project.folder / "program.py")
+    tried = {(one.operation, json.loads(one.config)["BLOCK"], one.status) for one in project.trials()}
+    assert {one for one in tried if one[2] != "ok"} == {("scale", 128, "wrong_result"), ("negate", 8, "wrong_result")}
+    assert ("add_pairs", 256, "ok") not in tried
+    assert "BUG IN THE KERNEL: negate" in done.stdout + done.stderr
+    assert "BUG IN THE KERNEL: scale" not in done.stdout + done.stderr
+    project.run("publish", "perfdb", "-o", "tuned.json")
+    entries = json.loads((project.folder / "tuned.json").read_text())["entries"]
+    assert len(entries) == 8 and all("agreement" in entry["marks"] for entry in entries)
+
+    project.edit("program.py", "at * stride, sums,", "at * stride, sums + 0,")
+    status, reports, err = finish(project, "run", "tuned.json", "--misses", "new", *INTERPRETER, *program, 40, 200)
+    assert status == 7 and [right for report in reports for _, right in report.values()] == [True] * 8
+    assert err.count("add_pairs has changed since it was recorded") == 2  # once in each process
+    missed = {one.name: sorted(shape["n"] for shape in one.shapes) for one in load_spec(project.folder / "new")}
+    assert missed == {"scale": [200], "total": [200], "negate": [200], "add_pairs": [40, 200]}
+
+
+def test_a_program_without_triton_keeps_its_sitecustomize_and_its_signal(project):
+    project.write("own/sitecustomize.py", "import builtins; builtins.OWN = 5")
+    project.environment["PYTHONPATH"] = str(project.folder / "own")
+    code = "import os, sys; print(OWN, int('triton' in sys.modules), sep='\\n', flush=True); os.kill(os.getpid(), 15)"
+    status, printed, _ = finish(project, "record", "-o", "recording", "--", sys.executable, "-c", code)
+    assert (status, printed) == (-signal.SIGTERM, [5, 0])
