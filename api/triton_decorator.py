@@ -218,10 +218,10 @@ class TunedKernel:
     def _default(self) -> Mapping[str, Any] | None:
         if self._loading["spec"] is None:
             return None
-        from warptune.validation import current_specs
+        from warptune.validation import operations_of
 
-        spec = current_specs(self._loading["spec"], Published(str(self._path), {}, {}, {})).get(self._operation)
-        solvers = spec.operation.solvers if spec else ()
+        operations = (one for one in operations_of(self._loading["spec"]) if one.name == self._operation)
+        solvers = (solver for one in operations for solver in one.solvers)
         return next((one.default for one in solvers if self._solver in (None, one.name)), None)
 
     @cached_property

@@ -26,7 +26,7 @@ _CONFIGS_TRIED = 10_000  # of each solver, for a geometry on which no default is
 _FAULTS_LISTED = 5
 
 
-def current_specs(source: SpecSource, published: Published) -> dict[str, "CurrentSpec"]:
+def operations_of(source: SpecSource) -> list[Operation]:
     operations: list[Any]
     if isinstance(source, str | os.PathLike):
         operations = load_spec(source if isinstance(source, str) else Path(source))
@@ -35,6 +35,11 @@ def current_specs(source: SpecSource, published: Published) -> dict[str, "Curren
     if not operations or not all(isinstance(operation, Operation) for operation in operations):
         raise OptionError(f"spec must be a file, a built-in's name, or one or more wt.Operations, not {source!r}.")
     require_distinct_names(operations, "spec")
+    return operations
+
+
+def current_specs(source: SpecSource, published: Published) -> dict[str, "CurrentSpec"]:
+    operations = operations_of(source)
     if not any(operation.name in published.operations for operation in operations):
         raise OptionError(
             f"the spec defines {', '.join(operation.name for operation in operations)}, but {published.name} holds "

@@ -22,6 +22,8 @@ from warptune.tasks.spec.dataset import Dataset, Witness, with_results
 from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.tolerance import Array, Tolerance, as_reals, is_float, tolerance_for, would_pass
 
+BUG = "BUG IN THE KERNEL"
+
 _ANY_VALUE = 4000  # as a tolerance's shift
 _DOT_RTOL = 4e-3  # a GPU rounds a float32 dot's operands to 11 bits, and blocks decide what those operands are
 _MOST_RTOL = 0.04
@@ -43,11 +45,12 @@ def with_agreed_results(
     for witness in witnesses[1:]:
         with contextlib.suppress(LaunchError):  # its own trial reports it
             votes.append(_Vote(witness, calls.run(witness, dataset), operation, dataset, outputs))
-    chosen, notes = _majority(votes, f"{operation.name} at {g!r}")
+    chosen, notes = _majority(votes)
     if not chosen.results:
         raise SpecError(f"{operation.name} changes none of its arrays at {g!r}, so its configs cannot be checked.")
     completed = _completed(calls, operation, g, dataset, chosen, votes)
-    return replace(completed, witnesses=(), disputes=notes)
+    odd = votes[0].witness.config if chosen is not votes[0] and votes[0].witness.is_trusted else ""
+    return replace(completed, witnesses=(), disputes=notes, odd_one_out=odd)
 
 
 class _Calls:
@@ -182,20 +185,20 @@ def _with_marked_outputs(
     return dataset, results, outputs
 
 
-def _majority(votes: Sequence[_Vote], where: str) -> tuple[_Vote, tuple[str, ...]]:
+def _majority(votes: Sequence[_Vote]) -> tuple[_Vote, tuple[str, ...]]:
     first = votes[0]
     against = [vote for vote in votes[1:] if not first.accepts(vote)]
     for vote in against if 2 * len(against) > len(votes) else ():
         if 2 * (size := sum(map(vote.accepts, against))) > len(votes):
             whose = "that the program ran" if first.witness.is_trusted else "that was tried first"
             return vote, (
-                f"BUG IN THE KERNEL: {where}: the config {whose}, {first.witness.config}, is the odd one out. "
+                f"{BUG}: the config {whose}, {first.witness.config}, is the odd one out. "
                 f"{size} of {len(votes)} configs agree on another result, which counts as the right one. "
                 "Wherever Triton's autotuner has picked that config, the program's results were wrong.",
             )
     if against and 2 * sum(not first.is_part_of(vote) for vote in against) >= len(votes):
         return first, (
-            f"{where}: the configs disagree, and no result has a majority, so that of {first.witness.config} counts. "
+            f"the configs disagree, and no result has a majority, so that of {first.witness.config} counts. "
             "Either some are wrong, or the result depends on the config. wt.recorded takes a reference= or an rtol=.",
         )
     return first, ()

@@ -14,9 +14,9 @@ from typing import Any
 
 from warptune.tasks.core.errors import SetupError, SpecError, describe_exception
 from warptune.tasks.core.records import HOST_BOUND, Status
-from warptune.tasks.core.values import Values
+from warptune.tasks.core.values import Values, as_text
 from warptune.tasks.runner import audit
-from warptune.tasks.runner.agreement import with_agreed_results
+from warptune.tasks.runner.agreement import BUG, with_agreed_results
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.backend import Backend, BoundKernel, CorruptedError, EnergyMeter, LaunchError
@@ -330,6 +330,8 @@ class Runner:
         if isinstance(error, ProgramError):
             return Outcome(job.id, error.status, detail=str(error))
         status = Status.LAUNCH_ERROR if isinstance(error, LaunchError) else Status.WRONG_RESULT
+        if status == Status.WRONG_RESULT and job.config and arena.dataset.odd_one_out == as_text(job.config):
+            return Outcome(job.id, status, detail=f"{BUG}, in the config that the program ran: {error}")
         return Outcome(job.id, status, detail=str(error))
 
     def cool_down(self) -> None:

@@ -71,6 +71,7 @@ class Dataset:
     copied: tuple[str, ...] = ()  # how views were changed, for lack of `keep_strides`
     witnesses: tuple[Witness, ...] = ()  # in place of a reference, until a rank has called them
     disputes: tuple[str, ...] = ()  # among those
+    odd_one_out: str = ""  # the trusted config, if they outvoted it
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves out the views, which pickle would make dense copies of."""

@@ -35,13 +35,13 @@ def test_wrong_configs_are_reported_and_never_served(project):
     }
 
     (project.folder / "program.py").rename(project.folder / "away.txt")
-    done = project.run("tune", "recording", *INTERPRETER)
+    out, err = project.run("tune", "recording", *INTERPRETER)
     (project.folder / "away.txt").rename(project.folder / "program.py")
     tried = {(one.operation, json.loads(one.config)["BLOCK"], one.status) for one in project.trials()}
     assert {one for one in tried if one[2] != "ok"} == {("scale", 128, "wrong_result"), ("negate", 8, "wrong_result")}
     assert ("add_pairs", 256, "ok") not in tried
-    assert "BUG IN THE KERNEL: negate" in done.stdout + done.stderr
-    assert "BUG IN THE KERNEL: scale" not in done.stdout + done.stderr
+    assert "BUG IN THE KERNEL" in out and err.count("is the odd one out") == 1
+    assert {one.operation for one in project.trials() if "BUG IN THE KERNEL" in one.detail} == {"negate"}
     project.run("publish", "perfdb", "-o", "tuned.json")
     entries = json.loads((project.folder / "tuned.json").read_text())["entries"]
     assert len(entries) == 8 and all("agreement" in entry["marks"] for entry in entries)

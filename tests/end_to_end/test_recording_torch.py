@@ -58,8 +58,7 @@ def double(out, x, n, BLOCK: tl.constexpr):
 def test_pytorchs_compiler_takes_a_tuned_kernel_and_gets_the_published_config(tmp_path, monkeypatch, has_tuner):
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
-    for module in (torch.utils._triton, torch._dynamo.variables.builder):
-        monkeypatch.setattr(module, "has_triton", lambda: True, raising=False)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
     configs = [("triton", {"BLOCK": size}) for size in (64, 16, 256)]
     geometries = [{"n": n} for n in (10, 20, 10**4, 10**5)]
     time_us = lambda g, _, c: 1 + (c["BLOCK"] != (16 if g["n"] < 1000 else 256))  # noqa: E731
