@@ -140,7 +140,8 @@ class TunedKernel:
             return self.fn.run(*arguments, **named, **config)
         if not self._is_published:
             return self.replaced_tuner.run(*arguments, **named)
-        key = None if self._server else tuple(self._answer(arguments, named).geometry.values()) * bool(self._sources)
+        is_looked_up = not self._server and (self._sources or self._loading["misses"])
+        key = tuple(self._answer(arguments, named).geometry.values()) if is_looked_up else None
         site = self._sites.get(key) or self._sites.setdefault(key, Site(self._kernel, self._server or self))
         return site.run(arguments, named)
 
