@@ -260,6 +260,8 @@ class Driver:
             waited_s = time.monotonic() - min(self._lacking_since.values())
             sentences.append(f"After {waited_s:.0f} s, {cluster.obstacles()}.")
             sentences.append("Add a node, or give a longer --wait." if cluster.may_recover else "Mend or add a node.")
+        elif self._scheduler.rank_count and not loss:
+            sentences.append("Lower it, or on the CPU give --ranks.")
         return ClusterError(" ".join(filter(None, sentences)), retryable=bool(cluster and cluster.may_recover))
 
     @property

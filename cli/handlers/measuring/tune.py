@@ -76,7 +76,7 @@ def reporting_cluster_errors(output: Output, as_json: bool) -> Iterator[None]:
         if as_json:
             with suppress(PipeClosed):
                 output.document(_document(replace(result, error=str(error), retryable=error.retryable)))
-        if result.ranks:
+        if result.measured or (result.ranks and error.retryable):
             raise ClusterError(f"{error}\n{_how_to_resume(result)}", error.retryable) from None
         raise
 
