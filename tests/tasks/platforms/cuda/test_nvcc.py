@@ -166,3 +166,38 @@ def test_it_is_tuned_published_and_called(tmp_path, has_nvcc, monkeypatch):
     out, x = cupy.empty(32, np.float32), np.arange(32, dtype=np.float32)
     table.kernel("op", n=32)(out, cupy.asarray(x), 32)
     assert (out.get() == 2 * x).all()
+
+
+WITH_THRUST = r"""
+#include <thrust/device_vector.h>
+#include <thrust/execution_policy.h>
+#include <thrust/reduce.h>
+
+__global__ void k(float* out, const float* x, int n) { *out = thrust::reduce(thrust::seq, x, x + ITEMS); }
+
+int main() {
+  thrust::device_vector<float> x(ITEMS, 1.0f);
+  return thrust::reduce(x.begin(), x.end()) != ITEMS;
+}
+"""
+WITH_CUTE = r"""
+#include <cute/tensor.hpp>
+
+__global__ void k(float* out, const float* x, int n) {
+  using namespace cute;
+  auto layout = make_layout(Int<ITEMS>{});
+  copy(make_tensor(make_gmem_ptr(x), layout), make_tensor(make_gmem_ptr(out), layout));
+}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [WITH_THRUST, WITH_CUTE], ids=["Thrust", "CuTe"])
+def test_libraries_of_templates_compile_unchanged(tmp_path, has_nvcc, source):
+    if source == WITH_CUTE and "CUTLASS_PATH" not in os.environ:
+        pytest.skip("needs nvcc")
+    flags = [f"-I{os.environ['CUTLASS_PATH']}/include"] if source == WITH_CUTE else []
+    job, result = compiled(tmp_path, source, "k", compiler="nvcc", params={"ITEMS": [8]}, flags=flags)
+    assert result.binary, result.log
+    assert list(kernels_in(job, result.binary)) == ["k"]
+    assert b"DeviceReduce" not in result.binary
