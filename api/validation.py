@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from warptune.storage.lookup.resolver import Published, ReadOnly, choice_of, have_same_types
-from warptune.storage.lookup.rules import Choice
+from warptune.storage.lookup.rules import Choice, Recipe, read_recipe
 from warptune.tasks.builder.builds import Build, make_build
 from warptune.tasks.core.devices import Device, Kind, local_devices, parse_device
 from warptune.tasks.core.errors import OptionError, SetupError, SpecError, StorageError
 from warptune.tasks.core.values import Scalar, Values
 from warptune.tasks.spec.loading import load_spec, require_distinct_names
 from warptune.tasks.spec.operation import Operation
-from warptune.tasks.spec.solvers import Solver
+from warptune.tasks.spec.solvers import CompiledSolver, Solver
 from warptune.tasks.spec.space import space_of
 from warptune.tasks.triton.solver import Triton
 
@@ -102,6 +102,13 @@ class CurrentSpec:
                 space = self._spaces[solver.name]
                 for index in islice(space.shuffled("default"), _CONFIGS_TRIED):
                     yield Choice(solver.name, "", ReadOnly(space.config(index)))
+
+    def recipe(self, device: str, geometry: dict[str, Scalar], choice: Choice) -> Recipe | None:
+        solver, target = self._solvers.get(choice.solver), parse_device(device)
+        if not (isinstance(solver, CompiledSolver) and solver.has_recipes and solver.runs_on(target.kind)):
+            return None
+        build, index = self.build_on(solver.name, target), self._spaces[solver.name].index(choice.config)
+        return read_recipe(build.recipe(Values(geometry), index)) if build and index is not None else None
 
     def build_on(self, solver: str, device: Device) -> Build | None:
         """The source against which answers are checked, whatever has since happened to its files."""

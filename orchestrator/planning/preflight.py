@@ -78,7 +78,7 @@ def _check_solver(problem: Problem, position: int, dataset: Dataset) -> None:
     build = problem.device_op.builds[position]
     solver = build.solver
     if solver.prepare:
-        configs = itertools.chain([build.default], range(min(build.space.size, _CONFIGS_TRIED)))
+        configs = itertools.chain([build.default], itertools.islice(build.space.indices(), _CONFIGS_TRIED))
         config = next((one for one in configs if problem.is_valid(Candidate(position, one))), None)
         operation, g = problem.device_op.operation, problem.g
         prepared = None if config is None else try_on_host(operation, solver, g, build.space.values(config), dataset)

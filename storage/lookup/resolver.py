@@ -52,7 +52,7 @@ class Answer(NamedTuple):
     ranking: tuple[Choice, ...] = ()  # if predicted: best first, legal or not, and then the default
     is_legal: bool = True  # false if the spec or the caller refused even the default
     doubt: str = ""  # the end of `why`, if the solver may not apply and nothing checked that
-    recipe: Recipe | None = None  # how to build it, if the file says
+    recipe: Recipe | None = None  # how to build it, if the file or the spec says
 
     @property
     def entry(self) -> "Entry | None":
@@ -112,6 +112,9 @@ class SpecCheck(Protocol):
 
     def defaults(self, device: str, geometry: dict[str, Scalar], preferred: str | None) -> Iterable[Choice]:
         """Yields one default config or more, starting with the `preferred` solver's."""
+
+    def recipe(self, device: str, geometry: dict[str, Scalar], choice: Choice) -> Recipe | None:
+        """How to build a config for this very geometry, if its solver has recipes."""
 
 
 class Published:
@@ -290,7 +293,8 @@ class _Lookup:
 
     def _answer(self, choice: Choice, match: str, why: str) -> Answer:
         answer = Answer(choice.solver, choice.config, match, why, self._operation, self._device, self._geometry)
-        answer = answer._replace(recipe=choice.recipe) if choice.recipe else answer
+        if recipe := choice.recipe or (self._spec and self._spec.recipe(self._device, self._geometry, choice)):
+            answer = answer._replace(recipe=recipe)
         if (
             match != "exact"
             and self._is_unchecked

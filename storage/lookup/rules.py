@@ -1,5 +1,6 @@
 """A fitted rule, as the published file holds it. Programs import this, so it needs no NumPy."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -144,3 +145,8 @@ def _is_tree(node: TreeNode, numeric: Mapping[str, type], choices: int) -> bool:
 
 def _are_whole(values: Sequence[Any]) -> bool:
     return set(map(type, values)) <= {int} and max(map(abs, values), default=0) < _LARGEST
+
+
+def read_recipe(text: str) -> Recipe | None:
+    """A trial's recipe, as it is published."""
+    return {name: value for name, value in json.loads(text).items() if name != "any_geometry"} if text else None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.lookup.rules import Recipe, Rule
+from warptune.storage.lookup.rules import Recipe, Rule, read_recipe
 from warptune.tasks.core.records import Entry, OperationRecord
 from warptune.tasks.core.values import Value, as_key
 
@@ -43,4 +43,4 @@ class Recipes:
             return None
         key = operation, device, solver, as_key(config)
         text = self._texts.get((*key, None)) or (geometry is not None and self._texts.get((*key, as_key(geometry))))
-        return {name: value for name, value in json.loads(text).items() if name != "any_geometry"} if text else None
+        return read_recipe(text or "")

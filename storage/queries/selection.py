@@ -54,6 +54,10 @@ class Selection:
             self.operations = _current(results, newest)
             if not db.refresh():  # or a prune may have deleted rows halfway
                 break
+        self._listed = {  # a recording lists only the configs that its own geometries keep
+            subject: {solver: set(configs) for solver, configs in record.listed.items() if not record.kernel}
+            for subject, record in self.operations.items()
+        }
         self._superseded = results.superseded if superseded is None else superseded
         self.marker = Marker(db)
         db.report_lost((RUNS, WRONG, FINALS))
@@ -79,7 +83,7 @@ class Selection:
         standing = _standing(self.finals.get(contest, []), builds)
         if len(standing) > 1:  # the finals that linked them may have been pruned
             standing = [final for final in standing if not self._superseded.has(final.run, final.seq)] or standing
-        verdicts = [_verdict(final, builds, wrong) for final in standing]
+        verdicts = [_verdict(final, builds, wrong, self._listed[contest.subject]) for final in standing]
         return _best_first(verdicts) if len(verdicts) > 1 else verdicts
 
     def superseded_finals(self) -> Spans:
@@ -356,7 +360,9 @@ def _ancestors(valid: Sequence[FinalSummary], finals: Sequence[FinalSummary]) ->
     return superseded
 
 
-def _verdict(final: FinalSummary, builds: Mapping[str, str], wrong: Container[_Candidate]) -> Verdict:
+def _verdict(
+    final: FinalSummary, builds: Mapping[str, str], wrong: Container[_Candidate], listed: Mapping[str, set[str]]
+) -> Verdict:
     contestants = final.contestants()
     eligible = [
         contestant
@@ -365,6 +371,7 @@ def _verdict(final: FinalSummary, builds: Mapping[str, str], wrong: Container[_C
         and 0 < contestant.time_us < math.inf
         and (contestant.energy_uj is None or 0 < contestant.energy_uj < math.inf)
         and contestant[:3] not in wrong
+        and (contestant.solver not in listed or contestant.config in listed[contestant.solver] or not final.checked)
     ]
     winner = contestants[final.winner]
     default = (

@@ -99,6 +99,13 @@ def test_a_recipe_that_depends_on_the_geometry_is_given_only_for_its_own(tuned):
     subprocess.run([os.environ.get("CC", "cc"), *arguments, "-o", "twice.so"], cwd=tuned.folder, check=True)
 
 
+def test_with_the_spec_predictions_and_defaults_have_recipes_too(tuned):
+    for legal, match in (None, "predicted"), (lambda name, g, solver, config: config["F"] == "x[i]", "default"):
+        answer = wt.load(tuned.folder / "tuned.json", spec=tuned.folder / "spec.py", legal=legal).select("listed", n=40)
+        assert answer.match == match
+        assert {"-DSIZE=40", f"-DF={answer.config['F']}"} <= set(answer.recipe["arguments"])
+
+
 def test_a_c_program_builds_and_calls_the_winner_from_the_header_alone(tuned, tmp_path):
     tuned.run("publish", "perfdb", "-o", tmp_path / "tuned.h", "--format", "c-header")
     for name in ("program.c", "matmul.c"):

@@ -11,6 +11,7 @@ from support.planned import CARD, Tuning, solver
 from warptune.orchestrator.search.guided.features import ConfigEncoder
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.publish.gate import prepare
+from warptune.storage.queries.selection import select
 from warptune.storage.shapes.configs import parse_config, value_named
 from warptune.tasks.core.errors import OptionError, SpecError
 from warptune.tasks.core.values import as_key, as_text, from_key
@@ -82,6 +83,15 @@ def test_a_config_that_is_removed_is_no_longer_predicted(tmp_path):
     assert predicted([{"id": 1}, {"id": 16}, {"id": 17}], (1, 3)).config == {"id": 17}
     answer = predicted([{"id": 1}, {"id": 16}], (5,))
     assert answer.match == "predicted" and {one.config["id"] for one in answer.ranking} == {1, 16}
+
+
+def test_a_config_that_is_removed_leaves_the_entries_that_are_not_tuned_again(tmp_path):
+    Tuning([listing([{"id": 1}, {"id": 16}, {"id": 17}])], (1,), db=tmp_path, time_us=by_id)
+    Tuning([listing([{"id": 1}, {"id": 16}])], (5,), db=tmp_path, time_us=by_id)
+    entries = select(PerfDb.open(tmp_path))
+    assert [(entry.config, entry.confirmed) for entry in entries] == [({"id": 16}, False), ({"id": 16}, True)]
+    Tuning([listing([{"id": 1}, {"id": 16}, {"id": 17}])], (5,), db=tmp_path, time_us=by_id)
+    assert [entry.config for entry in select(PerfDb.open(tmp_path))] == [{"id": 17}] * 2
 
 
 def test_the_default_is_the_first_config_that_fits():
