@@ -126,17 +126,21 @@ def bind(
         call = partial(solver.call_on(device.kind), **built)
         function_for = partial(_python_function, call, g, c, operation.arrays == "torch")
     else:
-        function_for = partial(_compiled_function, build or make_build(operation, solver, device), index, g)
+        build = build or make_build(operation, solver, device)
+        function_for = partial(_compiled_function, build, index, g)
 
     def runner(parameters: tuple[Parameter, ...]) -> Callable[..., object]:
         if workspace is None:
             return function_for(parameters)
         return _with_workspace(function_for((*parameters, _WORKSPACE)), partial(binding.new_bytes, workspace))
 
-    if solver.prepare:
-        run = _with_prepared(cache(runner), parameters, partial(_prepare, binding, operation, solver, g, c, parameters))
-    else:
-        run = runner(parameters)
+    def prepare(*values: Any) -> dict[str, Any]:
+        arguments = _prepare(binding, operation, solver, g, c, parameters, *values)
+        if build:
+            build.require_as_planned(g, index, arguments)
+        return arguments
+
+    run = _with_prepared(cache(runner), parameters, prepare) if solver.prepare else runner(parameters)
     if operation.arrays == "torch" and (solver.prepare or isinstance(solver, Python)):
         run = partial(_inside, binding.on_current_stream, run)
     start = binding.checked_call(parameters, run, lambda name: name in written_by(operation, g))

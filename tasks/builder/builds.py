@@ -79,6 +79,9 @@ class Build:
     def workspace_bytes(self, g: Values, config: int) -> int | None:
         return self.solver.workspace_bytes(self.device, g, self.space.values(config))
 
+    def require_as_planned(self, g: Values, config: int, prepared: Mapping[str, Any]) -> None:
+        """Raises SpecError unless its launches fit what `prepare` has made of a caller's arguments."""
+
     def width(self, g: Values, config: int) -> int:
         """How many ranks a trial takes."""
         return 1
@@ -187,7 +190,9 @@ class _SourceBuild(Build):
         self.toolchain, self.is_threaded = compiler.toolchain(), compiler.uses_threads(self._tree, flags)
         launch = solver.launch if isinstance(solver, LaunchedSolver) else None
         self._constants = sorted(solver.constants.items() if isinstance(solver, Cuda) else ())
-        self._samples = (operation.shapes[:_SHAPES_SAMPLED] or [_made_up(operation)]) if compiler.specialises else ()
+        self._samples = (
+            (operation.shapes[:_SHAPES_SAMPLED] or [operation.made_up_geometry(1024)]) if compiler.specialises else ()
+        )
         code = Fingerprint(solver.defines, launch, *[solver.flags] * is_tuned).digest
         fixed = () if is_tuned else flags
         if (target_flags := compiler.target_flags(self.device, fixed)) and compiler.tests_features(self._tree):
@@ -201,7 +206,7 @@ class _SourceBuild(Build):
 
     def _typical_flags(self, operation: Operation) -> tuple[str, ...]:
         """The flags of some config and geometry, which tell where its headers are."""
-        for g in (*operation.shapes[:1], _made_up(operation)):
+        for g in (*operation.shapes[:1], operation.made_up_geometry(1024)):
             for config in chain([self.default], islice(self.space.shuffled("flags"), 16)):
                 with contextlib.suppress(SpecError):
                     return self.solver.flags_for(self.device, Values(g), self.space.values(config))
@@ -222,6 +227,9 @@ class _TritonBuild(Build):
     def launches(self, g: Values, config: int) -> tuple[Launch, ...]:
         return self._calls.launches(g, self.space.values(config))
 
+    def require_as_planned(self, g: Values, config: int, prepared: Mapping[str, Any]) -> None:
+        self._calls.require_as_planned(g, self.space.values(config), prepared)
+
     def executable(self, config: int, binary: str, launches: tuple[Launch, ...], workspace: int | None = None) -> str:
         return digest(f"{self._harness_of(config)}{binary}{launches}{workspace}")
 
@@ -236,10 +244,10 @@ class _TritonBuild(Build):
         return digest(self._tree.digest, repr(self._flags), code + self._hooks())
 
     def _hooks(self) -> str:
-        """A hash of what runs before the launches. Empty if nothing does, and for a solver with `params`."""
+        """A hash of what runs before the launches. Empty if nothing does."""
         solver = self.solver
-        tuners = [one.tuner for one in solver.kernels if one.tuner and (solver.configs or solver.launch)]
-        resets = [(one.reset_to_zero, one.pre_hook) for one in tuners if one.reset_to_zero or one.pre_hook]
+        tuners = [one.tuner for one in solver.kernels if one.tuner and (one.tuner.reset_to_zero or one.tuner.pre_hook)]
+        resets = [(one.reset_to_zero, one.pre_hook, bool(solver.configs)) for one in tuners if self._calls.may_fill]
         digests = {hook: Fingerprint(hook).digest for hook in set(solver.hooks.values())}
         hooks = {key: digests[hook] for key, hook in solver.hooks.items()}
         is_uniform = len(hooks) == len(solver.configs or ()) and len(set(hooks.values())) == 1  # so the list may grow
@@ -276,14 +284,6 @@ _BUILDS = {Python: _PythonBuild, CompiledSolver: _SourceBuild, Triton: _TritonBu
 
 def make_build(operation: Operation, solver: Solver, device: Device) -> Build:
     return next(build for kind, build in _BUILDS.items() if isinstance(solver, kind))(operation, solver, device)
-
-
-def _made_up(operation: Operation) -> dict[str, Any]:
-    """A geometry, for a spec that lists none."""
-    return {
-        name: next(one for one in (field.default, *(field.choices or ()), field.type(1024)) if one is not None)
-        for name, field in operation.fields.items()
-    }
 
 
 def _library_versions(packages: set[str], device: Device) -> str:

@@ -75,6 +75,7 @@ class Operation:
         self.fields = self._read_fields(fields)
         self.solvers = self._read_solvers(solvers)
         self.shapes = self._read_shapes(shapes)
+        self.solvers = tuple(solver.fitted_to(self) for solver in self.solvers)
 
     def __repr__(self) -> str:
         return f"<Operation {self.name}: {', '.join(solver.name for solver in self.solvers)}>"
@@ -91,6 +92,13 @@ class Operation:
     def known_specs(self, g: Values) -> dict[str, Any] | None:
         """The types of a geometry's arguments, if they are known without making them."""
         return None
+
+    def made_up_geometry(self, size: int) -> dict[str, Scalar]:
+        """A geometry to try the spec's functions on, where none is given. They may well refuse it."""
+        return {
+            name: next(one for one in (field.default, *(field.choices or ()), field.type(size)) if one is not None)
+            for name, field in self.fields.items()
+        }
 
     def work_of(self, g: Values) -> Work:
         if self.work is None:

@@ -84,6 +84,10 @@ class Solver:
     def runs_on(self, kind: Kind) -> bool:
         raise NotImplementedError
 
+    def fitted_to(self, operation: Any) -> "Solver":
+        """Itself, or a copy if its space depends on the operation's arguments."""
+        return self
+
     def platforms(self) -> list[Platform]:
         return [platform for platform in platforms() if self.runs_on(platform.kind)]
 
@@ -397,10 +401,12 @@ class Python(Solver):
         return self.gpu_call if self.gpu_call and platform_of(kind).arrays == "cupy" else self.call
 
 
-def defines_of(solver: Solver, function: Callable[[Values], object] | None, g: Values) -> Mapping[str, Any]:
-    """What a solver's `defines` gives, if it has one."""
+def defines_of(
+    solver: Solver, function: Callable[[Values], object] | None, g: Values, params: Iterable[str] | None = None
+) -> Mapping[str, Any]:
+    """What a solver's `defines` gives, if it has one. It may not set `params`, which default to the solver's."""
     defines = call_spec(f"solver {solver.name!r}: defines", function, g) if function else {}
-    if not isinstance(defines, Mapping) or defines.keys() & solver.params.keys():
+    if not isinstance(defines, Mapping) or defines.keys() & (solver.params if params is None else params):
         raise solver.error(f"defines must return a dict whose names are not parameters, not {defines!r}.")
     return defines
 

@@ -128,9 +128,13 @@ class Number:
     position: int
     value: Any  # that Triton specialises on
     is_random: bool
+    is_hidden: bool = False  # from grids, heuristics and hooks too
 
-    def __bool__(self) -> bool:
+    def __bool__(self, *_: object) -> bool:
         raise TypeError(f"{self.name} can only be passed on. Take its value from g")
+
+    __eq__ = __ne__ = __bool__
+    __hash__ = object.__hash__
 
 
 def stand_in(name: str, position: int, variants: list[Any], needs_one_shape: bool) -> Tensor | Number | None:
@@ -145,6 +149,14 @@ def stand_in(name: str, position: int, variants: list[Any], needs_one_shape: boo
         # As wide, and neither 1 nor a multiple of 16.
         return Number(name, position, max(abs(int(one)) for one in variants) | 3, True)
     return Number(name, position, first.item(), is_random)
+
+
+def stands_for(planned: Any, value: Any) -> bool:
+    """Whether a stand-in has the shape of an array, or the value of a scalar."""
+    if isinstance(planned, Number):
+        return bool(planned.value == value)
+    tensor = planned.base if compat.is_descriptor(planned) else planned
+    return tensor is None or tensor.spec.shape == getattr(value, "shape", None)
 
 
 class _Describable(np.ndarray[Any, Any]):
@@ -195,7 +207,7 @@ def for_users(given: Mapping[str, Any], fills: list[Fill] | None = None) -> dict
             return Tensor(value.name, value.spec, value.position, fills)
         if compat.is_descriptor(value):
             return dataclasses.replace(value, base=convert(value.base), block_shape=list(value.block_shape))
-        return value.value if isinstance(value, Number) else value
+        return value.value if isinstance(value, Number) and not value.is_hidden else value
 
     return {name: convert(value) for name, value in given.items()}
 

@@ -1,5 +1,6 @@
 """Works out a solver's launches for a geometry and a config, with no arrays and no GPU."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -10,17 +11,17 @@ import numpy as np
 
 from warptune.tasks.compilers.jobs import Macros
 from warptune.tasks.core.devices import Device
-from warptune.tasks.core.errors import call_spec
+from warptune.tasks.core.errors import SpecError, call_spec
 from warptune.tasks.core.values import Values, as_key, from_key
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.preparation import argument_specs, prepared_specs
 from warptune.tasks.spec.shape_inference import ArraySpec
 from warptune.tasks.spec.solvers import defines_of
 from warptune.tasks.triton import compat
-from warptune.tasks.triton.arguments import Fill, Tensor, for_users, stand_in
+from warptune.tasks.triton.arguments import Fill, Number, Tensor, for_users, stand_in, stands_for
 from warptune.tasks.triton.kernel import Kernel, layers_of
 from warptune.tasks.triton.launch import CompiledLaunch, Part
-from warptune.tasks.triton.solver import Triton, TritonLaunch
+from warptune.tasks.triton.solver import Triton, TritonLaunch, sample_geometries
 from warptune.tasks.triton.specialising import Call
 
 _WHOLE_GEOMETRY = ""  # a macro's name
@@ -39,9 +40,13 @@ class TritonCalls:
         has_hooks = solver.hooks or (first.tuner and (first.tuner.reset_to_zero or first.tuner.pre_hook))
         # Whether geometry and config decide the binary apart from each other.
         self._is_separable = not (first.heuristics or solver.launch or solver.prepare or has_hooks)
+        # Such a spec need not know of the autotuner, so a hook fills only wt.Outs, and is left out if it fails.
+        self._gives_own_inputs = not (solver.configs or solver.launch or solver.prepare)
         self._of_geometry = lru_cache(_REMEMBERED)(lambda g: self._bind(g, self._stand_ins(g, None)))
         self._specs = lru_cache(_REMEMBERED)(partial(argument_specs, operation))
         self._planned = lru_cache(_REMEMBERED)(self._plan)
+        self._prepared = lru_cache(_REMEMBERED)(self._stand_ins)
+        self._launched_without = lru_cache(_REMEMBERED)(lambda g, c, varying: list(self._launched(g, c, varying)))
         self._kept = lru_cache(_REMEMBERED)(self._prune)
 
     def defines(self, g: Values) -> Macros:
@@ -59,6 +64,23 @@ class TritonCalls:
     def launches(self, g: Values, c: Values) -> tuple[CompiledLaunch, ...]:
         return tuple(launch for _, launch in self._planned(g, c))
 
+    @property
+    def may_fill(self) -> bool:
+        """Whether an autotuner's hook or `reset_to_zero` may add a launch."""
+        tuner = self._first.tuner
+        for g in sample_geometries(self._operation) if tuner and self._gives_own_inputs else ():
+            with contextlib.suppress(SpecError):
+                given = self._of_geometry(g).given
+                outputs = {name for name, one in given.items() if isinstance(one, Tensor) and one.spec.is_output}
+                return bool(outputs if tuner is None or tuner.pre_hook else outputs & {*tuner.reset_to_zero})
+        return True
+
+    def require_as_planned(self, g: Values, c: Values, prepared: Mapping[str, Any]) -> None:
+        """Raises SpecError if the launches follow from a shape or a number that differs in a caller's arguments."""
+        planned = self._prepared(g, c)
+        if differing := frozenset(name for name, one in prepared.items() if not stands_for(planned[name], one)):
+            self._launched_without(g, c, differing)
+
     def is_pruned(self, g: Values, c: Values) -> bool:
         """Whether the kernel's autotuner would leave out this config."""
         return bool(self._solver.pruning) and as_key(c) not in self._kept(g)
@@ -72,14 +94,14 @@ class TritonCalls:
             planned.append((Part(entry, call.kernel.code, macros), call.launch(entry, grid)))
         return planned
 
-    def _launched(self, g: Values, c: Values) -> Iterator[tuple[Call, object]]:
-        """Each call in turn, with its grid."""
+    def _launched(self, g: Values, c: Values, varying: Collection[str] = ()) -> Iterator[tuple[Call, object]]:
+        """Each call in turn, with its grid. The shapes and values of the `varying` arguments may not be read."""
         solver = self._solver
         if not solver.launch:
-            call = self._unconfigured(g, c).adding(self._keywords(self._first, c))
+            call = self._unconfigured(g, c, varying).adding(self._keywords(self._first, c))
             yield from self._decorated(call, solver.ask("grid", self._device, g, c), solver.hooks.get(as_key(c)))
             return
-        arguments: Any = self._stand_ins(g, c)
+        arguments: Any = self._stand_ins(g, c, varying)
         given = solver.ask("launch", self._device, g, c, arguments)
         launches = list(given) if isinstance(given, list | tuple) else [given]
         if not launches or not all(isinstance(launch, TritonLaunch) for launch in launches):
@@ -87,8 +109,8 @@ class TritonCalls:
         for launch in launches:
             yield from self._decorated(self._call_of(launch), launch.grid, partial(_fill, launch.fills))
 
-    def _unconfigured(self, g: Values, c: Values) -> Call:
-        return self._bind(g, self._stand_ins(g, c)) if self._solver.prepare else self._of_geometry(g)
+    def _unconfigured(self, g: Values, c: Values, varying: Collection[str] = ()) -> Call:
+        return self._bind(g, self._stand_ins(g, c, varying)) if self._solver.prepare else self._of_geometry(g)
 
     def _decorated(self, call: Call, grid: Any, hook: Callable[..., object] | None) -> Iterator[tuple[Call, object]]:
         """The fills that hooks ask for, and then the call with what heuristics add."""
@@ -96,11 +118,12 @@ class TritonCalls:
         fills: list[Fill] = []
         shown = for_users(call.given, fills)
         for one in filter(None, (hook, tuner and tuner.pre_hook)):
-            call_spec(f"solver {self._solver.name!r}: the pre_hook", one, shown)
+            with contextlib.suppress(*[SpecError] * self._gives_own_inputs):
+                call_spec(f"solver {self._solver.name!r}: the pre_hook", one, shown)
         for name in tuner.reset_to_zero if tuner and not tuner.pre_hook else ():
-            # A spec with `params` gives an array's starting values itself, unless it is a wt.Out.
             if isinstance(tensor := shown.get(name), Tensor) and (self._solver.configs or tensor.spec.is_output):
                 tensor.zero_()
+        fills = [fill for fill in fills if fill.tensor.spec.is_output or not self._gives_own_inputs]
         yield from map(self._filling, {fill.tensor.position: fill for fill in fills}.values())
         if callable(grid):
             grid = call_spec(f"solver {self._solver.name!r}: the grid", grid, shown)
@@ -169,11 +192,8 @@ class TritonCalls:
     def _bind(self, g: Values, arguments: Mapping[str, Any]) -> Call:
         """The only kernel's call, less the config. An argument goes to its name, and the others fill what is left."""
         solver, kernel, defines = self._solver, self._first, self._defines(g, arguments)
-        named = {*solver.params, *kernel.heuristics, *defines}
-        free = {name: one for name, one in kernel.parameters.items() if name not in named}
-        spare = iter(name for name in free if name not in arguments)
-        takers = [name if name in free else next(spare, "") for name in arguments]
-        missing = [name for name, one in free.items() if name not in takers and not one.has_default]
+        named = {*solver.params, *defines}
+        free, (takers, missing) = kernel.free(named), kernel.takers(arguments, named)
         if missing or "" in takers:
             fix = f"Give {missing[0]} in arguments, params or defines." if missing else "Leave out those that it lacks."
             raise solver.error(
@@ -188,10 +208,8 @@ class TritonCalls:
     def _defines(self, g: Values, arguments: Collection[str]) -> dict[str, Any]:
         solver = self._solver
         if solver.has_own_configs:
-            given = call_spec(f"solver {solver.name!r}: defines", solver.defines, g) if solver.defines else {}
-            if twice := [
-                name for name in solver.params if name in arguments or (isinstance(given, Mapping) and name in given)
-            ]:
+            given = {*arguments, *defines_of(solver, solver.defines, g, params=())}
+            if twice := [name for name in solver.params if name in given]:
                 raise solver.error(
                     f"both the spec and @triton.autotune set {twice[0]}. "
                     "Leave it out of the spec, or give params={} to ignore the autotuner's list."
@@ -201,7 +219,7 @@ class TritonCalls:
             self._first.require_parameter("defines", name)
         return dict(defines)
 
-    def _stand_ins(self, g: Values, c: Values | None) -> dict[str, Any]:
+    def _stand_ins(self, g: Values, c: Values | None, varying: Collection[str] = ()) -> dict[str, Any]:
         """What stands for each argument: with a config, after `prepare`."""
         solver, descriptors = self._solver, dict[str, Any]()
         try:
@@ -218,6 +236,13 @@ class TritonCalls:
             raise solver.error(f"{structs[0]} is a struct, which Triton cannot take. Pass its fields one by one.")
         strict = bool(solver.launch or solver.prepare)  # other solvers' heuristics see the first dataset's shapes
         found = {name: stand_in(name, n, [one[name] for one in variants], strict) for n, name in enumerate(variants[0])}
+        for name, one in found.items():
+            if isinstance(one, Tensor) and name in varying:
+                one.spec = replace(one.spec, shape=None)
+            if isinstance(one, Number) and solver.prepare and (one.is_random or name in varying):
+                found[name] = replace(one, is_hidden=True)
+            if isinstance(one, Tensor) and name in descriptors:
+                _ = one.shape  # a descriptor holds it
         return found | {name: replace(one, base=found[name]) for name, one in descriptors.items()}
 
 

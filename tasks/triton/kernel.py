@@ -1,7 +1,7 @@
 """A Triton kernel as a spec gives it: a jit function, and what its decorators add."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
@@ -45,6 +45,19 @@ class Kernel:
             return packing.pack(name, value)
         except packing.PackingError as error:
             raise self._error(str(error)) from None
+
+    def takers(self, arguments: Collection[str], keywords: Collection[str]) -> tuple[list[str], list[str]]:
+        """The parameter that each argument goes to, or "", and those that then lack a value.
+
+        An argument goes to its name, and the others fill what `keywords` and the heuristics leave.
+        """
+        free = self.free(keywords)
+        spare = iter(name for name in free if name not in arguments)
+        takers = [name if name in free else next(spare, "") for name in arguments]
+        return takers, [name for name, one in free.items() if name not in takers and not one.has_default]
+
+    def free(self, keywords: Collection[str]) -> dict[str, compat.JitParameter]:
+        return {name: one for name, one in self.parameters.items() if name not in (*keywords, *self.heuristics)}
 
     def require_parameter(self, giver: str, name: object) -> None:
         if name not in (known := [*self.parameters, *compat.compiler_options()]):

@@ -1,14 +1,19 @@
 """A solver of one or several Triton launches. Importing this does not import Triton."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from warptune.tasks.core.devices import Kind
+from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.platform import platform_of
 from warptune.tasks.core.values import Values, as_key, as_value
-from warptune.tasks.spec.solvers import Solver
+from warptune.tasks.spec.operation import Operation
+from warptune.tasks.spec.preparation import argument_specs
+from warptune.tasks.spec.solvers import Solver, defines_of
 from warptune.tasks.triton import compat, compiler
 from warptune.tasks.triton.arguments import DescribableArrays
 from warptune.tasks.triton.kernel import Kernel
@@ -76,6 +81,20 @@ class Triton(Solver):
     def runs_on(self, kind: Kind) -> bool:
         return platform_of(kind).runs_triton
 
+    def fitted_to(self, operation: Operation) -> "Triton":
+        """Without the autotuner's list, if the spec makes a whole call of the kernel and sets one of its names."""
+        for g in sample_geometries(operation) if self.has_own_configs and not self.prepare else ():
+            with contextlib.suppress(SpecError, MemoryError):
+                arguments = self.parameters(argument_specs(operation, g)[0], None)
+                defines = defines_of(self, self.defines, g, params=())
+                takers, missing = self.kernels[0].takers(arguments, defines)
+                scalars = (
+                    name for name, one in zip(takers, arguments.values(), strict=True) if isinstance(one, np.generic)
+                )
+                is_set = not missing and "" not in takers and self.params.keys() & {*defines, *scalars}
+                return replace(self, params={}, configs=None, default={}) if is_set else self
+        return self
+
     def prepared(self, g: Values, c: Values, a: Mapping[str, Any], descriptors: dict[str, Any] | None = None) -> object:
         """What `prepare` gives, with its array in place of each descriptor. Those are added to `descriptors`."""
         arrays = DescribableArrays(a)
@@ -116,3 +135,8 @@ class Triton(Solver):
         # In a list, such a config is only one that fails to compile.
         if not self.configs and set(self.params.get("num_ctas", ())) - {1}:
             raise self.error("clusters of blocks are not supported, so num_ctas can only be 1. Leave it out.")
+
+
+def sample_geometries(operation: Operation) -> Iterator[Values]:
+    """Geometries on which to learn what all have in common, until the spec takes one. The first is cheap."""
+    return map(Values, [operation.made_up_geometry(16), *operation.shapes[:1], operation.made_up_geometry(128)])

@@ -95,9 +95,23 @@ def test_only_the_config_with_the_hook_gets_it_and_hooks_are_part_of_the_build(t
     assert id_of(rows(8, pre_hook=zero)) == id_of(rows(8, 16, pre_hook=zero))
     others = [rows(8), rows(8, pre_hook=zero), rows(8, pre_hook=lambda a: a["out"].fill_(1))]
     assert len({build_of(mixed).id, *map(id_of, others)}) == 4
-    assert {build_of(op).id for op in (ZEROED["params"], summing(column_sums, params={"ROWS": [8]}))} == {
-        id_of(rows(8))
-    }
+    assert build_of(summing(column_sums, params={"ROWS": [8]})).id == id_of(rows(8))
+
+
+@pytest.mark.parametrize(
+    "hook", [{"reset_to_zero": ["out"]}, {"pre_hook": zero}, {"pre_hook": lambda a: a["out"].copy_(0)}]
+)
+def test_with_params_hooks_change_the_build_only_if_there_is_an_output_to_fill(tmp_path, hook):
+    def operations(start):
+        kernels = triton.autotune(rows(2), [], **hook)(column_sums), column_sums
+        return [summing(kernel, start, params={"ROWS": [8]}) for kernel in kernels]
+
+    assert len({build_of(op).id for op in operations(None)}) == 2
+    hooked, plain = operations(0)
+    assert build_of(hooked).id == build_of(plain).id
+    out = np.full(4, 7, "f4")
+    bind(hooked, "t", {"ROWS": 8}, {}, INTERPRETER)(out, np.ones((24, 4), "f4"), 24)
+    assert out.tolist() == [31] * 4
 
 
 @triton.jit
@@ -137,6 +151,33 @@ def test_a_spec_that_defines_what_the_autotuner_sets_does_not_take_its_list():
     kernel = triton.autotune(rows(8, 16), [])(column_sums)
     fixed, tuned = (summing(kernel, defines=lambda g, name=name: {name: g.n}).solvers[0] for name in ("ROWS", "EVEN"))
     assert (fixed.params, tuned.params["ROWS"]) == ({}, (8, 16))
+
+
+@pytest.mark.parametrize(
+    ("more", "defines"),
+    [
+        ({"ROWS": np.int32(8)}, None),
+        ({"by_position": np.int32(8)}, None),
+        ({}, lambda g: {"ROWS": {"small": 8}[g.size]}),
+    ],
+)
+def test_a_spec_that_sets_the_autotuners_constants_is_built_as_if_there_were_no_list(more, defines):
+    def build(kernel):
+        return build_of(
+            wt.Operation(
+                name="op",
+                fields={"size": str},
+                shapes=[{"size": "small"}],
+                arguments=lambda g, rng: {"out": np.zeros(4), "x": rng.random((24, 4)), "rows": np.int32(24), **more},
+                reference=lambda g, a: {"out": a["x"].sum(0)},
+                solvers=[wt.Triton(name="t", kernel=kernel, grid=lambda g, c: 3, defines=defines)],
+            )
+        )
+
+    g = wt.Values({"size": "small"})
+    tuned, plain = build(triton.autotune(rows(4, 16), [], reset_to_zero=["out"])(column_sums)), build(column_sums)
+    assert (tuned.id, tuned.solver.params, tuned.launches(g, 0)) == (plain.id, {}, plain.launches(g, 0))
+    assert tuned.compile_job(tuned.defines(g), 0) == plain.compile_job(plain.defines(g), 0)
 
 
 def test_none_is_tritons_default_for_an_option():
@@ -310,6 +351,41 @@ def test_launches_share_prepared_tables_and_scratch_and_take_none(tmp_path):
     assert out.tolist() == np.roll(x, 2).tolist()
 
 
+@triton.jit
+def mark(out, order, found, count):
+    if tl.program_id(0) < count:
+        tl.store(out + tl.load(found + tl.program_id(0)), 1)
+
+
+def marking(grid):
+    """Two of its flags are set in every dataset, though a caller may set more."""
+
+    def prepare(g, c, a):
+        found = np.flatnonzero(a["flags"])
+        return {"found": found, "count": np.int32(len(found))}
+
+    def launch(g, c, a):
+        return wt.TritonLaunch(mark, grid(a), *a.values())
+
+    op = operation(
+        wt.Triton(name="t", kernel=mark, prepare=prepare, launch=launch),
+        lambda rng: {"out": np.zeros(4, "i4"), "flags": rng.permutation([0, 0, 1, 1])},
+        lambda a: {"out": a["flags"]},
+    )
+    return bind(op, "t", {}, {}, INTERPRETER)
+
+
+@pytest.mark.parametrize("grid", [lambda a: len(a["found"]), lambda a: lambda meta: (meta["count"] + 0,)])
+def test_a_grid_is_not_used_for_a_caller_whose_prepared_arguments_would_give_another(grid):
+    out, flags = np.zeros(4, "i4"), np.array([1, 0, 1, 1])
+    with pytest.raises(wt.WarptuneError, match=r"found depends on the inputs|unsupported operand"):
+        marking(grid)(out, flags)
+    marking(grid)(out, np.array([1, 0, 0, 1]))
+    assert out.tolist() == [1, 0, 0, 1]
+    marking(lambda a: len(a["flags"]))(out, flags)
+    assert out.tolist() == [1, 0, 1, 1]
+
+
 @triton.heuristics({"PITCH": lambda a: a["out"].stride(0)})
 @triton.jit
 def add_rows(out, x, PITCH: tl.constexpr, ROWS: tl.constexpr):
@@ -351,9 +427,7 @@ def launching(*arguments, **named):
         (lambda: summing(column_sums, configs=[triton.Config({"ROW": 8})]), "Did you mean 'ROWS'"),
         (lambda: summing(column_sums, configs=[{"EVEN": True}, {"ROWS": 8}]), "lacks ROWS"),
         (
-            lambda: summing(
-                triton.autotune(rows(8), [])(column_sums), defines=lambda g: {"ROWS": 4} if type(g) is wt.Values else {}
-            ),
+            lambda: summing(triton.autotune(rows(8), [])(column_sums), prepare=lambda g, c, a: {"ROWS": a["rows"]}),
             "params={}",
         ),
     ],
