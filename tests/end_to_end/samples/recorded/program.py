@@ -28,6 +28,12 @@ class Tensor:
     def zero_(self):
         self.array[...] = 0
 
+    def clone(self):
+        return Tensor(self.array.copy())
+
+    def copy_(self, other):
+        self.array[...] = other.array
+
 
 class OwnTuner(Autotuner):
     def run(self, *arguments, **named):
