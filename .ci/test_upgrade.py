@@ -107,12 +107,12 @@ def test_a_seeded_random_replay_gives_the_same_result(old, new, replay):
     assert_same(after["selected"], before["selected"])
 
 
-def test_the_model_spends_the_same_budget_nearly_as_well(old, new, replay):
-    """Its picks are not release 1's. These optima are no powers of two, so today's stronger prior costs about 4%."""
+def test_the_model_spends_the_same_budget_as_well(old, new, replay):
+    """Its picks are not release 1's. These optima are no powers of two, so the prior must yield to the results."""
     before, after = ([project.json(*replay, "--seed", seed) for seed in (1, 2, 3)] for project in (old, new))
 
     def slowdown(runs):
         return statistics.fmean(entry["time_us"] / entry["geometry"]["n"] for run in runs for entry in run["selected"])
 
     assert [run["measured"] for run in after] == [run["measured"] for run in before]
-    assert slowdown(after) <= 1.05 * slowdown(before)
+    assert slowdown(after) <= slowdown(before)

@@ -16,6 +16,7 @@ class Effort:
     cheap_trial_s: float  # with a new binary. Patience rises steeply as a trial's price falls to this
     percent_s: float  # what it is worth to make one geometry 1% faster
     large_gain: float  # a share of a geometry's time that is worth one more trial, whatever that costs
+    thrift: float = 1.0  # the power to which seconds count in the choice of a config
     screens_spills: bool = True
 
     def typical_trials(self, geometries: int) -> int:
@@ -53,6 +54,7 @@ EFFORTS = {  # in rising order
         cheap_trial_s=0.2,
         percent_s=math.inf,
         large_gain=0.002,
+        thrift=0.25,
         screens_spills=False,
     ),
 }

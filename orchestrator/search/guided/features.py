@@ -60,14 +60,15 @@ class ConfigEncoder:
         return np.hstack([*columns, logs.T @ self._products])
 
     def prior(self, positions: Ints, features: Floats, results: int) -> Floats:
-        """Each config's expected score, apart from what `results` show.
+        """A row for each config, of terms that add up to its expected score, apart from what `results` show.
 
         Hardware favours powers of two, and blocks and tiles that are neither very small nor very large.
         """
-        odd = sum((odd[positions[:, n]] for n, odd in self._odd), np.zeros(len(positions)))
+        early = 1 / (1 + (results / _FEW_RESULTS) ** 2)
+        odd = [(_ODD_HANDICAP + early * _EARLY_ODD_HANDICAP) * odd[positions[:, n]] for n, odd in self._odd]
         off_centre = 2 * features[:, self.width - self._products.shape[1] :] / _PRODUCT_RANGE - 1
-        early = _EARLY_ODD_HANDICAP * odd + _EXTREME_HANDICAP * (off_centre**2).sum(axis=1) / (off_centre.shape[1] or 1)
-        return np.asarray(-_ODD_HANDICAP * odd - early / (1 + (results / _FEW_RESULTS) ** 2))
+        extreme = early * _EXTREME_HANDICAP * (off_centre**2).sum(axis=1) / (off_centre.shape[1] or 1)
+        return -np.column_stack([*odd, extreme])
 
 
 def identities(positions: Ints) -> Ints:

@@ -29,6 +29,7 @@ _PERTURBATION = 0.5
 _LEVEL_VARIANCE = 1.0
 _NUGGET = 0.025  # its variance, over that of the smooth part
 _LEAST_NOISE = 1e-3
+_SHARED_DOUBT, _OWN_DOUBT = 0.7, 0.7  # standard deviations of the shares by which the prior mean's terms may be wrong
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,11 +54,11 @@ def geometry_weights(log_params: Floats, config_width: int) -> Floats:
     return np.exp(log_params[len(_VARIANCES) + config_width :])
 
 
-def perturb(log_params: Floats, seed: int) -> Floats:
+def perturb(log_params: Floats, seed: int, share: float = 1.0) -> Floats:
     """Perturbs the fitted weights at random, so that a feature wrongly thought idle still gets explored."""
     shifts = np.random.default_rng(seed).normal(scale=_PERTURBATION, size=len(log_params))
     shifts[: len(_VARIANCES)] = 0
-    return log_params + shifts
+    return log_params + share * shifts
 
 
 def fit(data: Observations, log_params: Floats, steps: int) -> Floats:
@@ -100,6 +101,14 @@ class GaussianProcess:
     def variance(self) -> float:
         """The prior variance of a score."""
         return (self._shared + self._private) * (1 + _NUGGET) + _LEVEL_VARIANCE
+
+    def correct(self, terms: Floats) -> Floats:
+        """Learns by what share each of the (n, t) terms of the prior mean was too small, and refits to what is left."""
+        whitened, residuals = self._inverse_cholesky @ terms, self._inverse_cholesky @ self._data.scores
+        doubt = _SHARED_DOUBT**2 + _OWN_DOUBT**2 * np.eye(terms.shape[1])
+        shares = np.linalg.solve(whitened.T @ whitened + np.linalg.inv(doubt), whitened.T @ residuals)
+        self._alpha = self._inverse_cholesky.T @ (residuals - whitened @ shares)
+        return np.asarray(shares, dtype=np.float64)
 
     def gradient(self) -> Floats:
         """The gradient of the log marginal likelihood L by `log_params`."""

@@ -37,6 +37,7 @@ _PROBE_SHARE = 0.3  # of a geometry's jobs, once it has enough results for its l
 _PROBE_AFTER = 10
 _PROBE_NEIGHBOURS = 3
 _FEWEST_PROBES = 3
+_HORIZON = 16  # trials. With fewer left, exploring fades: too few would remain to use what it finds
 _MOST_PENDING = 64
 _REFIT_GROWTH = 1.15
 _REFIT_EVERY = 64
@@ -167,6 +168,7 @@ class RankingRequest:
     pending: Sequence[int]
     carried: Sequence[int]  # what is left of the previous ranking
     count: int
+    trials_left: float = math.inf
 
 
 class Learner:
@@ -193,7 +195,7 @@ class Learner:
         """A few random configs, the most promising first."""
         drawn = self.pool.sample(_START_CHOICES, allows)
         positions = self.pool.positions(drawn)
-        prior = self._encoder.prior(positions, self._encoder.features(positions), 0)
+        prior = self._encoder.prior(positions, self._encoder.features(positions), 0).sum(axis=1)
         return [drawn[n] for n in np.argsort(-prior, kind="stable")]
 
     def job(self, request: RankingRequest) -> ModelJob:
@@ -251,6 +253,7 @@ class Learner:
             sharers=np.array([n for n, other in enumerate(neighbours, 1) if other in self.searching], dtype=np.int64),
             log_params=self.log_params,
             fit_steps=self._fit_steps(),
+            exploration=min(1.0, max(0.0, request.trials_left) / _HORIZON),
             count=request.count,
         )
 
@@ -260,7 +263,7 @@ class Learner:
         Geometries that follow each other's leaders agree early, and the model grows sure of what none has tested.
         """
         own = self.data.results[request.problem]
-        if len(own.times) < _PROBE_AFTER or self._rng.random() >= _PROBE_SHARE:
+        if len(own.times) < _PROBE_AFTER or request.trials_left < _FEWEST_PROBES or self._rng.random() >= _PROBE_SHARE:
             return []
         known = [request.closed, *(self.data.results[other].times for other in neighbours[:_PROBE_NEIGHBOURS])]
         steps = dict.fromkeys(config for leader in own.leaders(1) for config in self.pool.around(leader))

@@ -82,20 +82,24 @@ class RankingJob:
     sharers: Ints  # rows in `geometries` of the others that are being searched
     log_params: Floats
     fit_steps: int
+    exploration: float = 1.0  # from 0 to 1
     count: int
 
     def __call__(self) -> Ranking:
         scores, features = _scores(self.speeds), self.encoder.features(self.measured)
+        terms = self.encoder.prior(self.measured, features, len(scores))
         data = gaussian_process.Observations(
             configs=features,
             identities=identities(self.measured),
             geometries=self.geometries,
             owners=self.owners,
-            scores=scores - self.encoder.prior(self.measured, features, len(scores)),
+            scores=scores - terms.sum(axis=1),
         )
         log_params = gaussian_process.fit(data, self.log_params, self.fit_steps)
-        process = gaussian_process.GaussianProcess(data, gaussian_process.perturb(log_params, self.seed))
-        chosen = self._choose(process, scores)
+        process = gaussian_process.GaussianProcess(
+            data, gaussian_process.perturb(log_params, self.seed, self.exploration)
+        )
+        chosen = self._choose(process, scores, 1 + process.correct(terms))
         unit = float(self.speeds.std()) or 1.0
         return Ranking(
             problem=self.problem,
@@ -104,14 +108,16 @@ class RankingJob:
             log_params=log_params if self.fit_steps else None,
         )
 
-    def _choose(self, process: gaussian_process.GaussianProcess, scores: Floats) -> list[tuple[int, float]]:
+    def _choose(
+        self, process: gaussian_process.GaussianProcess, scores: Floats, trust: Floats
+    ) -> list[tuple[int, float]]:
         """Picks by gain for cost. A new binary is credited with what it may gain on the other geometries too."""
         pending, own_scores = len(self.pending), scores[self.owners == 0]
         positions = np.vstack([self.pending, self.positions])
         features = self.encoder.features(positions)
         costs = np.concatenate([np.ones(pending), self.costs**COST_EXPONENT])
         similarity = process.similarity(features, identities(positions))
-        means = process.means(similarity) + self.encoder.prior(positions, features, len(scores))[:, None]
+        means = process.means(similarity) + (self.encoder.prior(positions, features, len(scores)) @ trust)[:, None]
         lead = means[:, 0] - (own_scores if len(own_scores) else means[:, 0]).max()
 
         rows = _leading(lead - np.log(costs) / 2, pending, max(_SCREENED, self.count))

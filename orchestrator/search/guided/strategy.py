@@ -21,6 +21,7 @@ _NOISE = 0.01  # a smaller improvement is no reason to go on
 _WORTHWHILE_GAIN = 0.002
 _MOST_PATIENCE = 3  # times the effort's own, while the model expects a gain that pays
 _MOST_FAILURES = 200  # before a geometry on which nothing has worked is given up, whatever the effort
+_LARGE_SPACE = 1000  # valid configs. A smaller one has less room for a fast region that no trial has come near
 _CHEAP_PATIENCE = 36  # trials without one, where they cost little
 _CATCHING_UP = 0.25  # of its gap to the leader: a solver that gains so much has made progress
 _MODELLING_S = 0.005  # what it takes to choose a trial
@@ -30,9 +31,10 @@ _FAIR_TRIALS = 4  # that a solver gets before its times count against it
 class SolverSearch:
     """The search of one solver on one geometry: it follows the latest ranking, or chance until there is a model."""
 
-    def __init__(self, problem: SearchProblem, learner: Learner, seed: int, is_hurried: bool) -> None:
+    def __init__(self, problem: SearchProblem, learner: Learner, seed: int, is_hurried: bool, thrift: float) -> None:
         """One that `is_hurried` ranks less often, and follows a stale ranking while the next is being made."""
         self._problem, self._learner, self.solver, self._is_hurried = problem, learner, learner.solver, is_hurried
+        self._thrift = thrift
         self.results = learner.data.results[problem.number]
         pool = learner.pool
         self._sampler = Sampler(pool.space, self._allows, f"{seed}/{self.solver}/{problem.number}", pool.anchors)
@@ -74,8 +76,8 @@ class SolverSearch:
     def settle(self, config: int) -> None:
         self._pending.pop(config, None)
 
-    def job(self) -> ModelJob | None:
-        """A job that ranks anew, if one is due."""
+    def job(self, budget: float) -> ModelJob | None:
+        """A job that ranks anew, if one is due. `budget` is what this solver may spend in all."""
         if self._job_out or self.exhausted or not self._learner.can_model or not self._is_stale():
             return None
         self._closed.update(self.results.times)
@@ -83,11 +85,12 @@ class SolverSearch:
         request = RankingRequest(
             problem=self._problem.number,
             allows=self._allows,
-            cost_s=self.cost_s,
+            cost_s=self._felt_cost,
             closed=self._closed,
             pending=list(self._pending),
             carried=[config for config, _ in self._ranked],
             count=min(max(_RANKED, 2 * len(self._pending)), _MOST_RANKED),
+            trials_left=budget - self.trials,
         )
         return self._learner.job(request)
 
@@ -110,6 +113,9 @@ class SolverSearch:
 
     def cost_s(self, config: int) -> float:
         return self._problem.cost_s(Candidate(self.solver, config)) + _MODELLING_S
+
+    def _felt_cost(self, config: int) -> float:
+        return math.pow(self.cost_s(config), self._thrift)
 
     def _is_open(self, config: int) -> bool:
         if config not in self._closed and self._allows(config):
@@ -134,7 +140,7 @@ class SolverSearch:
 
     def _values(self) -> list[float]:
         """Each ranked config's gain for a second's work."""
-        return [gain / self.cost_s(config) ** COST_EXPONENT for config, gain in self._ranked]
+        return [gain / self._felt_cost(config) ** COST_EXPONENT for config, gain in self._ranked]
 
 
 @dataclass(slots=True)
@@ -166,7 +172,7 @@ class Guided:
             # Results from the db come in no useful order, and whatever made this run search again deserves a chance.
             self._progress[problem.number].marked_at = self._progress[problem.number].results
             self._searches[problem.number] = {
-                n: SolverSearch(problem, self._learners[n], self._search.seed, self._search.timed)
+                n: SolverSearch(problem, self._learners[n], self._search.seed, self._search.timed, self._effort.thrift)
                 for n in problem.solvers
             }
         has_converged = self._has_converged(problem)
@@ -207,7 +213,7 @@ class Guided:
         while self._asked:
             solver_search = next(iter(self._asked))
             del self._asked[solver_search]
-            if job := solver_search.job():
+            if job := solver_search.job(self._search.budget or math.inf):
                 return job
         return None
 
@@ -238,7 +244,8 @@ class Guided:
             return not searches
         neighbours = max(len(self._learners[one.solver].neighbours(problem.number)) for one in searches)
         contenders = sum(_promise(one, progress.best_us) for one in searches)
-        steepness = max(effort.least_steepness, *(one.steepness for one in searches))
+        room = min(1.0, self._most_valid / _LARGE_SPACE) ** 0.5
+        steepness = max(effort.least_steepness, *(room * one.steepness for one in searches))
         patience = (effort.patience + effort.lone_patience * steepness / (1 + neighbours)) * max(1, contenders) ** 0.5
         gain = self.expected_gain(problem)
         if gain >= effort.large_gain or (gain >= _WORTHWHILE_GAIN and 100 * gain * effort.percent_s >= cost_s):
