@@ -20,13 +20,21 @@ from warptune.tasks.programs import mpi
 from warptune.tasks.runner.buffers import UNTYPED
 from warptune.tasks.runner.program_runner import MANIFEST
 from warptune.tasks.spec.command import Command
-from warptune.tasks.spec.dataset import SEARCH_SEED, Dataset, make_dataset, require_working_check, room_for_footprint
+from warptune.tasks.spec.dataset import (
+    SEARCH_SEED,
+    Dataset,
+    make_dataset,
+    require_working_check,
+    room_for_footprint,
+    with_host_results,
+)
 from warptune.tasks.spec.preparation import try_on_host
 from warptune.tasks.spec.shape_inference import infer_array_specs
 from warptune.tasks.spec.solvers import CompiledSolver, Python
 from warptune.tasks.triton.solver import Triton
 
 _CONFIGS_TRIED = 10_000  # for one that `prepare` can be called with, if the default is not valid
+_LARGE_BYTES = 128 << 20
 
 
 def needs_host_reference(device_op: DeviceOperation) -> bool:
@@ -50,15 +58,22 @@ def preflight(device_op: DeviceOperation) -> dict[Problem, Dataset]:
             continue
         if problem not in datasets:
             try:
-                datasets[problem] = make_dataset(
-                    device_op.operation, problem.g, SEARCH_SEED, needs_host_reference(device_op), room_for_footprint()
-                )
+                datasets[problem] = _dataset(problem)
             except MemoryError:
                 continue  # the run reports it, and goes on
-            if datasets[problem].expected:
-                require_working_check(device_op.operation, problem.g, datasets[problem])
         _check_solver(problem, solver, datasets[problem])
-    return datasets
+    return {problem: one for problem, one in datasets.items() if one.expected or not needs_host_reference(device_op)}
+
+
+def _dataset(problem: Problem) -> Dataset:
+    """A large one's reference is left to the workers, who make both sets at once, unless a check here needs it."""
+    operation, room = problem.device_op.operation, room_for_footprint()
+    dataset = make_dataset(operation, problem.g, SEARCH_SEED, False, room)
+    is_needed = operation.check or any(solver.prepare for solver in operation.solvers)
+    if needs_host_reference(problem.device_op) and (is_needed or dataset.footprint <= _LARGE_BYTES):
+        dataset = with_host_results(operation, problem.g, dataset, room)
+        require_working_check(operation, problem.g, dataset)
+    return dataset
 
 
 def _needs_no_dataset(problem: Problem, solver: int) -> bool:

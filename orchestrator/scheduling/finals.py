@@ -79,8 +79,11 @@ def carried_over(state: SearchState, wanted: Sequence[Candidate]) -> Final | Non
     if not _executables(state, wanted) <= met.keys():
         return None
     timed = {candidate: met[state.results[candidate].executable] for candidate in wanted}
+    final = decide(state, timed)
+    if final.contestants[final.winner].executable != last.contestants[last.winner].executable:
+        return None  # only a winner is sure to have been audited
     return replace(
-        decide(state, timed),
+        final,
         rank=last.rank,
         host=last.host,
         reference_fault=last.reference_fault,

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from warptune.tasks.core.host import is_runnable
 from warptune.tasks.core.lifeline import kill_at_end_of
 
 _STOP_POLL_S, _STOP_LIMIT_S = 1e-4, 1.0
@@ -42,7 +43,7 @@ class IdleCores:
             self._signal(signal.SIGSTOP)
             try:
                 deadline = time.monotonic() + _STOP_LIMIT_S
-                while any(map(_is_running, self._compilers())) and time.monotonic() < deadline:
+                while any(map(is_runnable, self._compilers())) and time.monotonic() < deadline:
                     time.sleep(_STOP_POLL_S)
                 _change_cpus(self._compilers(), lambda allowed: allowed - set(cpus))
             finally:
@@ -130,10 +131,3 @@ def _change_cpus(threads: Iterable[int], change: Callable[[set[int]], set[int]])
     for thread in threads:
         with contextlib.suppress(OSError):  # it has ended
             os.sched_setaffinity(thread, change(os.sched_getaffinity(thread)))
-
-
-def _is_running(thread: int) -> bool:
-    try:
-        return Path(f"/proc/{thread}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"R"
-    except (OSError, IndexError):
-        return False

@@ -134,3 +134,11 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def is_runnable(thread: int) -> bool:
+    """Whether a thread is running, or waits only for a core."""
+    try:
+        return Path(f"/proc/{thread}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"R"
+    except (OSError, IndexError):
+        return False

@@ -24,7 +24,6 @@ from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.tolerance import Array, describe_mismatch, is_float, same_bytes
 
 _RETURNS_WATCHED = 4  # on a shared core, a thread may happen to finish before the call that started it returns
-_PAUSE_S = 0.001
 _FEWEST_CALLS, _MOST_CALLS, _CALLS_IN_PLACE, _CALLS_FOR_ENERGY = 32, 128, 16, 4  # in a row
 _TRIES, _FEWEST_TRIES, _PATIENCE_S = 8, 3, 5.0  # on unseen inputs
 _REPLAYS = 3
@@ -42,7 +41,7 @@ def require_finished_on_return(sampler: KernelSampler) -> None:
     copies = _log_for(arena, spots)
     changed = arena.backend.comparer([Comparison(spot.live, copy) for spot, copy in zip(spots, copies, strict=True)])
     for _ in range(_RETURNS_WATCHED if sampler.is_tiny else 1 + sampler.is_short):
-        time.sleep(_PAUSE_S)  # or what the call before has left to a thread could pass for this one's work
+        sampler.pause()  # or what the call before has left to a thread could pass for this one's work
         arena.reset()
         sampler.interleave([None, *((copy, spot.live) for spot, copy in zip(spots, copies, strict=True))])
         reject(arena.find_fault(), AGAIN)

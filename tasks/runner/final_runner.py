@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 from warptune.tasks.runner import audit
 from warptune.tasks.runner.arena import Arena
-from warptune.tasks.runner.finals import AnySampler, turns
+from warptune.tasks.runner.finals import AnySampler, pick_winner, scores_of, turns
 from warptune.tasks.runner.messages import Batch, Job, Outcome
 from warptune.tasks.runner.timing import KernelSampler
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED
 
-_MAY_WIN = 1.1  # times the fastest
+SMALL_BYTES = 1 << 20  # of a footprint, up to which an audit costs little
 
 
 class Steps(Protocol):
@@ -25,7 +25,7 @@ class Steps(Protocol):
     def accuracy(self, arena: Arena) -> dict[str, Any]: ...
     def take_energy(self, sampler: AnySampler) -> None: ...
     def cool_down(self) -> None: ...
-    def audit(self, sampler: KernelSampler, matters: bool) -> None: ...
+    def audit(self, sampler: KernelSampler) -> None: ...
     def outcome(self, job: Job, sampler: AnySampler) -> Outcome: ...
     def attempt(self, job: Job, arena: Arena, failures: list[Outcome]) -> AbstractContextManager[None]: ...
 
@@ -41,26 +41,30 @@ class FinalRunner:
         self._samplers: dict[int, AnySampler] = {}
         self._accuracies: dict[int, dict[str, Any]] = {}
         self._failures: list[Outcome] = []
+        self._watched: set[int] = set()
+        self._audited: set[int] = set()
         self._reference_fault = ""
         self.notes: list[str] = []  # about the fresh inputs
 
     def run(self) -> Iterator[None]:
         """Holds the final, and yields after each step as a sign of life."""
         self._reference_fault = self._inputs(SEARCH_SEED).dataset.reference_fault
+        is_small = self._inputs(SEARCH_SEED).dataset.footprint <= SMALL_BYTES
         for job in self._jobs:
             yield from self._attempt(job, SEARCH_SEED, self._enter)
         for job in turns(self._samplers, self._incumbents) if self._samplers else ():
             yield from self._attempt(job, self._next_seed(job), self._sample)
-        for job in self._kernels() if self._steps.has_room else ():  # whether one skips may depend on its inputs
-            yield from self._attempt(job, SEARCH_SEED, self._audit_calls_in_a_row)
-        for job in self._kernels():
-            yield from self._attempt(job, RECHECK_SEED, self._audit)
+        for job in self._kernels() if is_small else ():
+            yield from self._audit(job)
         fresh = self._inputs(RECHECK_SEED).dataset
         self.notes = fresh.notes if fresh.reference_fault else []
         self._reference_fault = self._reference_fault or fresh.reference_fault
         for number, further in enumerate(fresh.further):
             for job in list(self._samplers):
                 yield from self._attempt(job, ~number, partial(self._steps.checked, when=f"on {further.maker}, "))
+        # An audit can only make a config slower or reject it, so where that is costly, one that loses anyway has none.
+        while (job := self._winner()) in self._kernels().keys() - self._audited:
+            yield from self._audit(job)
 
     def outcomes(self) -> Iterator[Outcome]:
         yield from self._failures
@@ -87,25 +91,38 @@ class FinalRunner:
         return {job: sampler for job, sampler in ranked if isinstance(sampler, KernelSampler)}
 
     def _enter(self, job: Job, arena: Arena) -> None:
-        sampler = self._samplers[job.id] = self._steps.checked(job, arena)
+        self._samplers[job.id] = self._steps.checked(job, arena)
         self._accuracies[job.id] = self._steps.accuracy(arena)
-        if isinstance(sampler, KernelSampler) and sampler.is_tiny:  # its late writes would spoil the others' results
-            audit.require_finished_on_return(sampler)
 
     def _sample(self, job: Job, arena: Arena) -> None:
         sampler = self._samplers[job.id]
         sampler.use(arena)
         sampler.take_checked("in the final, ")
+        # Only calls in a row can pass their check and still leave writes, which would spoil the others' results.
+        if isinstance(sampler, KernelSampler) and sampler.is_tiny and job.id not in self._watched:
+            self._watched.add(job.id)
+            audit.require_finished_on_return(sampler)
         self._steps.take_energy(sampler)
         self._steps.cool_down()
+
+    def _audit(self, job: int) -> Iterator[None]:
+        self._audited.add(job)
+        if self._steps.has_room:  # whether it skips may depend on its inputs
+            yield from self._attempt(job, SEARCH_SEED, self._audit_calls_in_a_row)
+        if job in self._samplers:
+            yield from self._attempt(job, RECHECK_SEED, self._audit_the_rest)
 
     def _audit_calls_in_a_row(self, job: Job, arena: Arena) -> None:
         sampler = self._kernels()[job.id]
         sampler.use(arena)
         audit.require_work_in_every_call(sampler)
 
-    def _audit(self, job: Job, arena: Arena) -> None:
-        kernels = self._kernels()
-        sampler = kernels[job.id]
+    def _audit_the_rest(self, job: Job, arena: Arena) -> None:
+        sampler = self._kernels()[job.id]
         sampler.use(arena)
-        self._steps.audit(sampler, sampler.time_us <= _MAY_WIN * min(other.time_us for other in kernels.values()))
+        self._steps.audit(sampler)
+
+    def _winner(self) -> int:
+        jobs = list(self._samplers)
+        incumbents = [jobs.index(job) for job in self._incumbents if job in jobs]
+        return jobs[pick_winner([scores_of(one) for one in self._samplers.values()], incumbents)] if jobs else -1

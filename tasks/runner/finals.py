@@ -20,14 +20,15 @@ _FEWEST_ROUNDS = 9
 _MOST_ROUNDS = 61
 _OUTCLASSED, _BEATEN = 1.5, 1.02  # one that is surely this much slower leaves: while rounds are cheap, and later
 _TOO_LARGE_TO_TIE = 1.05  # such a gap is worth more rounds, however long they take
+_REGRET = 0.99  # a rival that may take less than this share of the time of the fastest is worth more rounds
 _MOST_LATE_ROUNDS = 21
-_CHEAP_S, _PATIENCE_S = 0.05, 0.5
+_CHEAP_S, _PATIENCE_S = 0.05, 0.2
 _ROUNDS_WITH_A_PROGRAM = 5
 
 AnySampler = KernelSampler | ProgramSampler
 
 
-def _scores(sampler: AnySampler) -> list[float]:
+def scores_of(sampler: AnySampler) -> list[float]:
     return sampler.samples_uj if isinstance(sampler, KernelSampler) and sampler.samples_uj else sampler.samples
 
 
@@ -46,7 +47,7 @@ def turns(samplers: Mapping[int, AnySampler], incumbents: Sequence[int] = ()) ->
             return
         if finished < _OPENING_ROUNDS:
             continue
-        seconds, scores = perf_counter() - started, {job: _scores(samplers[job]) for job in running}
+        seconds, scores = perf_counter() - started, {job: scores_of(samplers[job]) for job in running}
         is_costly, out_of_time = seconds > _CHEAP_S, seconds > _PATIENCE_S
         best = scores[running[fastest(list(scores.values()))]]
         gains = {job: speedup(best, scores[job]) for job in running}
@@ -64,6 +65,8 @@ def turns(samplers: Mapping[int, AnySampler], incumbents: Sequence[int] = ()) ->
                 return
             continue
         open_gaps = {job: gain.ratio for job, gain in gains.items() if gain.low <= SMALLEST_GAIN < gain.high}
+        if is_costly:  # whether a loser is tied is then not worth knowing
+            open_gaps = {job: gap for job, gap in open_gaps.items() if job in incumbents or gains[job].low < _REGRET}
         # Only an incumbent can win from far behind, by a tie.
         is_at_stake = any(open_gaps.get(job, 1) >= _TOO_LARGE_TO_TIE for job in incumbents)
         if not open_gaps or (out_of_time and (not is_at_stake or finished >= _MOST_LATE_ROUNDS)):

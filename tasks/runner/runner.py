@@ -21,7 +21,7 @@ from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.backend import Backend, BoundKernel, CorruptedError, EnergyMeter, LaunchError
 from warptune.tasks.runner.buffers import FIRST_POISON, SECOND_POISON
-from warptune.tasks.runner.final_runner import FinalRunner
+from warptune.tasks.runner.final_runner import SMALL_BYTES, FinalRunner
 from warptune.tasks.runner.finals import AnySampler
 from warptune.tasks.runner.messages import (
     CHARGED,
@@ -54,7 +54,6 @@ _ON_FRESH_INPUTS = "on fresh inputs after its timing, "
 # Unseen inputs are made on the rank: freely within the first bounds, sparingly within the second, and beyond, never.
 _CHEAP_S, _CHEAP_BYTES = 0.1, 64 << 20
 _AFFORDABLE_S, _AFFORDABLE_BYTES = 5.0, 1 << 30
-_SETTLING_S, _LONGEST_SETTLING_S = 0.001, 0.25
 
 
 class DatasetLostError(Exception):
@@ -209,7 +208,7 @@ class Runner:
             return {}
         return arena.dataset.accuracy(arena.download, whole=self._settings.max_error is not None)._asdict()
 
-    def audit(self, sampler: KernelSampler, matters: bool) -> None:
+    def audit(self, sampler: KernelSampler, matters: bool = True) -> None:
         """Tests what checked samples cannot show. Costly unseen inputs are made only if its time `matters`."""
         if isinstance(sampler, EmulatedSampler):  # the other tests are of its time
             return audit.require_outputs_overwritten(sampler)
@@ -219,7 +218,7 @@ class Runner:
         dataset = sampler.arena.dataset
         is_cheap = dataset.making_s <= _CHEAP_S and dataset.footprint <= _CHEAP_BYTES
         is_affordable = dataset.making_s <= _AFFORDABLE_S and dataset.footprint <= _AFFORDABLE_BYTES
-        if not (self.has_room and (is_cheap or (matters and is_affordable))):
+        if not self.has_room or not (is_affordable if matters else is_cheap and dataset.footprint <= SMALL_BYTES):
             return
         unseen = partial(self._unseen, sampler.arena, sampler.may_compile)
         with suppress(MemoryError):  # the test's own copies, which are no config's fault
@@ -323,7 +322,7 @@ class Runner:
 
     def _failed(self, job: Job, arena: Arena, error: Exception) -> Outcome:
         if isinstance(error, WrongResultError):
-            _wait_for_threads()
+            self._watchdog.let_threads_end()
         arena.restore_all()
         if isinstance(error, MemoryError):
             return Outcome(job.id, Status.OUT_OF_MEMORY, detail=str(error) or "out of memory")
@@ -366,12 +365,3 @@ def _unpickled(binary: bytes) -> object:
         return pickle.loads(binary)
     except Exception as error:
         raise LaunchError(f"the result of build cannot be unpickled: {describe_exception(error)}") from None
-
-
-def _wait_for_threads() -> None:
-    """Lets work that a kernel left running end, or it would write into the next config's results."""
-    for _ in range(int(_LONGEST_SETTLING_S / _SETTLING_S)):
-        before_s = time.process_time()
-        time.sleep(_SETTLING_S)
-        if time.process_time() - before_s < _SETTLING_S / 4:
-            return

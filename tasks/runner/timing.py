@@ -17,7 +17,8 @@ from warptune.tasks.runner.watchdog import Watchdog
 _MORE_SAMPLES = (2, 4)  # after the first, while the config stays close to the leader
 _SAMPLING_US = 15_000  # no more are begun after this: slow kernels are less noisy, and the final decides anyway
 _CHEAP_US = 1_000  # once a config's samples have taken longer, it must be ever closer to the leader to get more
-_LONG_US = 20_000  # a call this long does not notice what was in the caches before it
+_LONG_US = 2_000  # a call this long reads more than the caches hold, or uses it so often that fetching it hardly counts
+_VERY_LONG_US = 20_000  # nor does it count that it was the first, which loads code and touches pages
 AGAIN = "when it was called again, "
 _RETAKES = 3
 _TOO_SHORT = 2  # a sample is taken again if it should have had over this many times the calls
@@ -156,6 +157,10 @@ class KernelSampler:
             self.run_once()
             self._call_us = min(self._call_us, fastest_us)
 
+    def pause(self) -> None:
+        """Gives the kernel's threads a turn."""
+        self._watchdog.let_threads_run()
+
     def time_one_call(self) -> float:
         """Microseconds of one call, after writes to every array that change only the in-place arguments."""
         self.arena.restore_in_place()
@@ -179,7 +184,7 @@ class KernelSampler:
         margin, checked_us = self._backend.race_margin, math.inf if self._settings.cold else self._call_us
         # Far behind, the checked call may have compiled or filled a table. So only a second call rules a config out.
         is_just_behind = leader_us is not None and leader_us <= checked_us <= margin * leader_us
-        if is_just_behind and not self.is_short and not self._throttle.should_repeat():
+        if is_just_behind and checked_us >= _VERY_LONG_US and not self._throttle.should_repeat():
             return self._count_as_sample(checked_us)
         self.take(1, "" if self.is_short else AGAIN)
         if _CHEAP_US <= checked_us < self.samples[0]:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from warptune.tasks.core.host import try_lock
+from warptune.tasks.core.host import is_runnable, try_lock
 from warptune.tasks.core.records import Status
 from warptune.tasks.runner.messages import PostMortem
 
@@ -23,6 +23,7 @@ _FATAL = "Fatal Python error: "
 _CORRUPTED = "Corrupted: "
 _LATE_ALARM_S = 1.0
 _LONGEST_DYING_S = 20.0
+_PAUSE_S, _MOST_PAUSES = 0.001, 250
 
 
 class Watchdog:
@@ -36,6 +37,7 @@ class Watchdog:
             self._state = mmap.mmap(file.fileno(), _STATE.size)
         self._crash_log = _crash_log_of(path).open("w")
         self._problem, self._job, self._started = _NONE, _NONE, 0
+        self._own_threads = _threads()
         self._write()
 
     def take_over_signals(self) -> None:
@@ -75,6 +77,23 @@ class Watchdog:
         signal.setitimer(signal.ITIMER_REAL, 0)
         self._write()
 
+    def let_threads_run(self) -> bool:
+        """Pauses until the kernels' threads have had a core, if they want one. Says whether they worked meanwhile."""
+        for _ in range(_MOST_PAUSES):
+            before_s = time.process_time()
+            time.sleep(_PAUSE_S)
+            if time.process_time() - before_s > _PAUSE_S / 4:
+                return True
+            if not any(map(is_runnable, _threads() - self._own_threads)):
+                break
+        return False
+
+    def let_threads_end(self) -> None:
+        """Waits for work that a kernel left running, or it would write into the next config's results."""
+        for _ in range(_MOST_PAUSES):
+            if not self.let_threads_run():
+                return
+
     def abandon(self, reason: str) -> NoReturn:
         self._crash_log.write(f"{_CORRUPTED}{reason}\n")
         self._crash_log.flush()
@@ -82,6 +101,10 @@ class Watchdog:
 
     def _write(self, limit_s: float = 0.0, deadline: float = 0.0, is_timeout: bool = False) -> None:
         _STATE.pack_into(self._state, 0, self._problem, self._job, self._started, limit_s, deadline, is_timeout)
+
+
+def _threads() -> set[int]:
+    return set(map(int, os.listdir("/proc/self/task")))
 
 
 def wait_for_end(path: Path) -> None:

@@ -189,9 +189,12 @@ def _make(
             raise SpecError(f"{where} gives {name!r} strides of {layout.strides} bytes, which no tensor can have.")
     dataset = replace(dataset, maker=maker, making_s=time.perf_counter() - started)
     _require_room(dataset, room)
-    if not with_reference:
-        return dataset
-    where = f"{operation.name}: reference{maker and f' on {maker}'}"
+    return with_host_results(operation, g, dataset, room) if with_reference else dataset
+
+
+def with_host_results(operation: Operation, g: Values, dataset: Dataset, room: float) -> Dataset:
+    """`dataset` with what the operation's `reference` expects."""
+    where = f"{operation.name}: reference{dataset.maker and f' on {dataset.maker}'}"
     dataset = with_results(operation, g, dataset, partial(_host_reference, where, operation, g))
     _require_room(dataset, room)  # only now is it known which arguments are updated in place
     return dataset
@@ -549,4 +552,4 @@ def _expected(where: str, name: str, result: object, argument: Any) -> Array:
 
 
 def _size(value: Any) -> int:
-    return int(np.prod(value.shape, dtype=object) * value.dtype.itemsize)
+    return int(math.prod(map(int, value.shape)) * value.dtype.itemsize)

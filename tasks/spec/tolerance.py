@@ -175,7 +175,7 @@ def accuracy_of(got: Array, expected: Array, tolerance: Tolerance, whole: bool =
             if same_bytes(part, wanted):
                 continue
             if scale is None:
-                scale = _power(Scales(reals).typical) or 1.0
+                scale = _power(Scales(reals[::step]).typical) or 1.0
             with np.errstate(all="ignore"):
                 wide = _wide(wanted)
                 errors = np.abs(_wide(part) - wide) / (_shifted(wide, scale, shifts) + np.abs(wide))

@@ -5,6 +5,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -31,6 +32,7 @@ _libc.memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 _FENCE = 16 * mmap.PAGESIZE
 # Libraries cannot be unloaded safely, each takes five mappings, and Linux allows a process 65,530.
 MOST_LIBRARIES = 8000
+_PART_BYTES, _MOST_PARTS = 32 << 20, 8
 _HUGE = 4 << 20  # NumPy asks for huge pages from here on, so users' own arrays have them
 
 
@@ -43,7 +45,7 @@ class CpuBackend:
     def __init__(self, scratch: Path, neighbours: int = 1) -> None:
         """`neighbours`: how many ranks share this machine's memory."""
         self.device = cpu_device()
-        cores = sorted(os.sched_getaffinity(0))
+        self._cores = cores = sorted(os.sched_getaffinity(0))
         self.slot = f"core{'s' * (len(cores) > 1)} {','.join(map(str, cores))}"
         self.capacity_bytes = usable_memory_bytes() // (2 * neighbours)
         self._scratch = scratch
@@ -83,18 +85,16 @@ class CpuBackend:
         return array
 
     def copy(self, target: Bytes, source: Bytes) -> None:
-        target[:] = source
+        if len(target) < 2 * _PART_BYTES or np.may_share_memory(target, source):
+            target[:] = source
+        else:
+            self._together([partial(np.copyto, target[part], source[part]) for part in self._parts(target)])
 
     def copy_strided(self, target: Bytes, to: Layout, source: Bytes, of: Layout) -> None:
         to.raw().on(target)[...] = of.raw().on(source)
 
     def comparer(self, comparisons: Sequence[Comparison]) -> Callable[[], list[int]]:
-        tests = [
-            partial(_same_bytes, one.got.ctypes.data, one.expected.ctypes.data, len(one.got))
-            if one.got.dtype == np.uint8
-            else partial(floats_match, one.got, one.expected, one.rtol, one.atol, one.shifts)
-            for one in comparisons
-        ]
+        tests = list(map(self._test, comparisons))
         # Enumerating `comparisons` keeps the arrays behind those addresses alive.
         return lambda: [index for index, _ in enumerate(comparisons) if not tests[index]()]
 
@@ -153,6 +153,28 @@ class CpuBackend:
 
     def warnings(self) -> list[str]:
         return []
+
+    def _test(self, one: Comparison) -> Callable[[], bool]:
+        def of_part(part: slice) -> Callable[[], bool]:
+            got, expected, shifts = one.got[part], one.expected[part], None if one.shifts is None else one.shifts[part]
+            if got.dtype == np.uint8:
+                return partial(_same_bytes, got.ctypes.data, expected.ctypes.data, len(got))
+            return partial(floats_match, got, expected, one.rtol, one.atol, shifts)
+
+        tests = list(map(of_part, self._parts(one.got)))
+        return tests[0] if len(tests) == 1 else lambda: all(self._together(tests))
+
+    def _parts(self, array: Array) -> list[slice]:
+        """A large array's share for each of the rank's cores: restoring and checking it can outlast the kernel."""
+        count = max(1, min(len(self._cores), _MOST_PARTS, array.nbytes // _PART_BYTES))
+        return [slice(len(array) * n // count, len(array) * (n + 1) // count) for n in range(count)]
+
+    def _together(self, steps: Sequence[Callable[[], Any]]) -> list[Any]:
+        """Their results. The threads have ended by then, so none is left to disturb a sample."""
+        # OpenMP may have bound this thread to one core, which new ones inherit.
+        with ThreadPoolExecutor(len(steps), initializer=os.sched_setaffinity, initargs=(0, self._cores)) as pool:
+            others = [pool.submit(step) for step in steps[1:]]
+            return [steps[0](), *(other.result() for other in others)]
 
     @cached_property
     def _ballast(self) -> Bytes:

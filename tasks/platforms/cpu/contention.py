@@ -6,7 +6,6 @@ import resource
 import threading
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from warptune.tasks.core.records import SHARED_CORE
@@ -77,7 +76,8 @@ def _read(ids: Iterable[int]) -> _Reading:
     caller, threads = threading.get_native_id(), {}
     for id in {caller, *ids}:
         with contextlib.suppress(OSError):  # the thread has ended, or the system keeps no such counters
-            waited_ns = int(Path(f"/proc/self/task/{id}/schedstat").read_bytes().split()[1])
+            with open(f"/proc/self/task/{id}/schedstat", "rb", buffering=0) as counters:
+                waited_ns = int(counters.read(128).split()[1])
             # Linux's id of a thread's CPU clock. The file's own run time is only as new as the last tick.
             threads[id] = _Thread(time.clock_gettime(~id << 3 | 6), waited_ns / 1e9)
     children = resource.getrusage(resource.RUSAGE_CHILDREN)

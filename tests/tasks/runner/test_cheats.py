@@ -18,7 +18,7 @@ from support import stub_gpu
 from support.cpu_rank import Rank, c_solver, doubling, operation, python_solver
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.platforms.cuda.backend import CudaBackend
-from warptune.tasks.runner import audit, final_runner, runner, timing
+from warptune.tasks.runner import audit, final_runner, finals, runner, timing
 from warptune.tasks.runner.timing import KernelSampler
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, make_dataset
 
@@ -206,7 +206,7 @@ def test_a_memo_is_found_though_the_spec_ignores_its_generator(tmp_path):
 def test_a_final_finds_a_shared_memo_where_new_inputs_are_costly(tmp_path, monkeypatch, long):
     monkeypatch.setattr(runner, "_CHEAP_BYTES", 0)
     monkeypatch.setattr(timing, "_LONG_US", 0 if long else timing._LONG_US)
-    monkeypatch.setattr(final_runner, "_MAY_WIN", 1e9)
+    monkeypatch.setattr(final_runner, "SMALL_BYTES", 0)
     shared = memo(np.ndarray.tobytes)
     honest, *cheats = Rank(tmp_path, recurrence(python_solver(compute, shared, shared), 2048)).run(final=True)
     assert (honest.status, honest.detail) == ("ok", "")
@@ -340,3 +340,33 @@ def test_honest_kernels_raise_no_alarm():
     script = HERE.parents[2] / "benchmarks" / "false_alarms.py"
     finished = subprocess.run([sys.executable, script, "2"], capture_output=True, text=True, check=False)
     assert finished.returncode == 0 and " 0 rejected" in finished.stdout, finished.stdout + finished.stderr
+
+
+@pytest.mark.parametrize("incumbent", [False, True], ids=["a loser", "the winner by a tie"])
+def test_with_large_arrays_only_the_winner_of_a_final_is_audited(tmp_path, monkeypatch, incumbent):
+    def keeps_old_values(y, x):
+        time.sleep(0.005)
+        np.fmax(y, 201 * x, out=y)
+
+    monkeypatch.setattr(final_runner, "SMALL_BYTES", 0)
+    monkeypatch.setattr(finals, "SMALLEST_GAIN", 1e9 if incumbent else finals.SMALLEST_GAIN)
+    rank = Rank(tmp_path, recurrence(python_solver(lambda y, x: np.multiply(x, 201, out=y), keeps_old_values), 2048))
+    statuses = rank.statuses(final=True, incumbents=(1,) * incumbent)
+    assert statuses == ["ok", "wrong_result" if incumbent else "ok"]
+
+
+def test_a_slow_first_call_does_not_let_late_writes_spoil_a_rival(tmp_path):
+    def make():
+        late, calls = in_a_pool(), itertools.count()
+
+        def call(y, x):
+            if next(calls):
+                return late(y, x)
+            time.sleep(0.003)
+            np.multiply(x, STEPS + 1, out=y)
+
+        return call
+
+    rank = Rank(tmp_path, recurrence(python_solver(compute, make()), 2048))
+    rank.backend.max_repeats, rank.backend.sample_us = 4, 1e6
+    assert_caught(rank, 1, True, LATE)
