@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from warptune.tasks.spec.solvers import (
         C as C,
         Cuda as Cuda,
+        Hip as Hip,
         Launch as Launch,
         OpenCL as OpenCL,
         Python as Python,
@@ -53,7 +54,7 @@ _EXPORTS = {
     "tasks.spec.array_files": ["read_array"],
     "tasks.spec.command": ["Command"],
     "tasks.spec.operation": ["Operation", "Out", "Work"],
-    "tasks.spec.solvers": ["C", "Cuda", "Launch", "OpenCL", "Python", "Skip"],
+    "tasks.spec.solvers": ["C", "Cuda", "Hip", "Launch", "OpenCL", "Python", "Skip"],
     "tasks.triton.solver": ["Triton", "TritonLaunch"],
     "triton_decorator": ["tuned"],
     "tuning": ["bench", "tune"],

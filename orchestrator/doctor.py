@@ -22,7 +22,7 @@ from warptune.tasks.core.versions import RAY
 from warptune.tasks.doctor import Finding, State, check_machine, examine, require_writable, with_remark
 
 _LEAST_FREE_BYTES = 50_000_000  # about two million trials
-_MUST_AGREE = ("warptune", "C compiler", "NVRTC", "Triton")
+_MUST_AGREE = ("warptune", "C compiler", "NVRTC", "hiprtc", "Triton")
 
 
 @dataclass(frozen=True, slots=True)

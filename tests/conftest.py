@@ -18,6 +18,7 @@ EXPECTED_SKIPS = (  # by their reasons, besides any of a test that is marked `gp
     "needs two cores",
     "needs GCC",
     "needs nvcc",  # .ci/nvcc runs these
+    *(() if "ROCM_PATH" in os.environ else ("needs hiprtc",)),  # .ci/hip runs these
     "one process cannot have both NVIDIA's driver and the stub",
     *(() if find_spec("torch") else ("could not import 'torch'",)),  # .ci/torch runs these
     *(() if "WARPTUNE_TEST_BUCKET" in os.environ else ("needs an S3 server",)),  # .ci/s3 runs these

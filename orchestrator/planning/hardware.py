@@ -25,7 +25,7 @@ def choose_kinds(
 ) -> list[Kind]:
     """The kinds of device for --device. `require` raises SetupError for a platform that cannot be used."""
     named = (one for one in platforms() if choice == one.kind or (choice in ("auto", "all") and not one.is_emulated))
-    wanted = [one for one in named if planner.can_use(one.kind)]
+    wanted = _likely([one for one in named if planner.can_use(one.kind)])
     if not wanted:
         raise OptionError(f"none of the chosen solvers runs on --device {choice}. {_OTHER_SOLVERS}")
     kinds: list[Kind] = []
@@ -50,6 +50,14 @@ def choose_kinds(
             note(f"tuning on {platform_of(kinds[0]).noun}, since {problem}")
     planner.note_skipped(kinds)
     return kinds
+
+
+def _likely(usable: list[Platform]) -> list[Platform]:
+    """Leaves out the platforms that count only where they are present. One that is goes before absent GPUs."""
+    found = [one for one in usable if one.only_if_present and one.discover()]
+    others = [one for one in usable if not one.only_if_present]
+    ahead = [one for one in others if not found or (one.is_ray_gpu and one.discover())]
+    return [*ahead, *found, *(one for one in others if one not in ahead)] or usable
 
 
 def local_devices(planner: Planner, options: Options, note: Callable[[str], None]) -> list[Device]:
@@ -82,7 +90,7 @@ def stand_ins(
     """
     import ray
 
-    gpus = [one for one in platforms() if one.is_ray_gpu and planner.can_use(one.kind)]
+    gpus = _likely([one for one in platforms() if one.is_ray_gpu and planner.can_use(one.kind)])
     has_choice = options.device in ("auto", "all") and planner.can_use(HOST) and not planner.needs_gpu
     is_open = bool(gpus) and has_choice and not ray.cluster_resources().get("GPU")
     is_without = is_open and not (any(map(_has_compiler, gpus)) and expects_gpus())

@@ -34,7 +34,9 @@ from warptune.tasks.triton.solver import Triton
 _FORMER_DIGESTS = {"537da41ea2d96da9": "36373a3b520d31ef"}  # gemm's library on a CPU
 _SHAPES_SAMPLED = 8
 _GEOMETRY = "whole geometry"  # no macro can have this name
-_DISTRIBUTIONS = {"cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy", "nvidia-cublas", "nvidia-cublas-cu12")}
+_DISTRIBUTIONS = {
+    "cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy-rocm-7-0", "cupy", "nvidia-cublas", "nvidia-cublas-cu12")
+}
 
 
 class Build:
@@ -181,12 +183,12 @@ class _SourceBuild(Build):
 
     def _read_solver(self, operation: Operation) -> str:
         solver = self.solver
-        compiler = self._compiler = compiler_for(solver.kind, solver.compiler_name)
+        compiler = self._compiler = compiler_for(self.device.kind, solver.compiler_name)
         is_tuned, given = callable(solver.flags), self._typical_flags(operation)
         self._flags_read_geometry = is_tuned and reads_geometry(solver.flags)
         self._sources = collect_sources(solver, given)
         self._tree, flags = self._sources.tree, self._sources.relative_flags(solver, given)
-        self.compiler = "/".join(filter(None, [solver.kind, solver.compiler_name]))
+        self.compiler = "/".join(filter(None, [self.device.kind, solver.compiler_name]))
         self.toolchain, self.is_threaded = compiler.toolchain(), compiler.uses_threads(self._tree, flags)
         launch = solver.launch if isinstance(solver, LaunchedSolver) else None
         self._constants = sorted(solver.constants.items() if isinstance(solver, Cuda) else ())

@@ -93,7 +93,7 @@ def typical_gpu(arch: str = "sm_90") -> Device:
     """A stand-in for a GPU of an architecture, which decides its kind."""
     platform = find_platform(lambda one: one.arch_pattern and re.fullmatch(one.arch_pattern, arch))
     if platform is None:
-        raise OptionError(f"--arch must look like sm_90, not {arch!r}.")
+        raise OptionError(f"--arch must look like sm_90 or gfx942, not {arch!r}.")
     return typical_device(platform.kind, arch)
 
 

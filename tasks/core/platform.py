@@ -18,6 +18,7 @@ HOST, DEFAULT_GPU = "cpu", "cuda"
 UNKNOWN = ""  # the kind of a GPU whose results we hold, and for which no platform is installed
 BUILT_IN = {
     DEFAULT_GPU: "warptune.tasks.platforms.cuda.platform:CudaPlatform",
+    "hip": "warptune.tasks.platforms.hip.platform:HipPlatform",
     "opencl": "warptune.tasks.platforms.opencl.platform:OpenClPlatform",
     HOST: "warptune.tasks.platforms.cpu.platform:CpuPlatform",
     "interpreter": "warptune.tasks.platforms.interpreter.platform:InterpreterPlatform",
@@ -48,6 +49,8 @@ class Platform:
     arch_pattern = ""  # a regular expression for what --arch takes
     typical_arch = ""
     cross_compiles = True  # otherwise only a node with the device can compile for it
+    also_builds: tuple[Kind, ...] = ()  # other kinds, whose solvers' sources its compiler takes too
+    only_if_present = False  # unless --device names it, a run considers it only if this machine has one
     runs_triton = measures_energy = False
     arrays = "cupy"  # the module whose arrays Python solvers get
     finalists, finalist_margin = 6, 1.1  # how many leaders enter a final, and how far behind the first they may be

@@ -238,7 +238,7 @@ class CompiledSolver(Solver):
                     raise self.error(f"{clashes[0]} is a parameter, and the macro for an item of {name}. Rename one.")
 
     def runs_on(self, kind: Kind) -> bool:
-        return kind == self.kind
+        return kind == self.kind or (self.kind in platform_of(kind).also_builds and not self.compiler_name)
 
     @property
     def compiler_name(self) -> str:
@@ -327,7 +327,7 @@ class LaunchedSolver(CompiledSolver):
 
 @dataclass(kw_only=True, eq=False)
 class Cuda(LaunchedSolver):
-    """One CUDA kernel, or several that run in turn with the same arguments, built by NVRTC or nvcc."""
+    """One CUDA kernel, or several that run in turn with the same arguments, built by NVRTC, nvcc or hiprtc."""
 
     kind: ClassVar[Kind] = "cuda"
 
@@ -356,6 +356,9 @@ class Cuda(LaunchedSolver):
                 raise self.error(f"constants names {name!r}, which is no input array. {suggest(name, arguments)}")
         passed = {name: value for name, value in arguments.items() if name not in self.constants.values()}
         return super().parameters(passed, workspace)
+
+
+Hip = Cuda
 
 
 @dataclass(kw_only=True, eq=False)

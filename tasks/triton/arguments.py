@@ -106,6 +106,13 @@ class Tensor:
             size == 1 or ours == theirs for size, ours, theirs in zip(self.shape, self.stride(), dense, strict=True)
         )
 
+    def spans_at_most(self, size: int) -> bool:
+        """Whether all its items are known to lie within `size` bytes from the first on."""
+        if size < 0 or self.spec.shape is None or min(self.stride(), default=0) < 0:
+            return False
+        last = sum((length - 1) * stride for length, stride in zip(self.shape, self.stride(), strict=True))
+        return bool((last + 1) * self.itemsize <= size)
+
     def clone(self) -> "Tensor":
         """A copy that no kernel gets, such as a hook keeps to restore an argument from. Ranks do that themselves."""
         return Tensor(self.name, self.spec, None, [])

@@ -37,6 +37,10 @@ class TritonCalls:
         self._first = first = solver.kernels[0]
         for kernel in solver.kernels:
             _ = kernel.specialiser  # a kernel that cannot be rebuilt is refused now
+        platform = device.platform
+        self._small_bytes = (
+            -1 if platform.is_emulated else compat.small_array_bytes(platform.triton_target(device.arch))
+        )
         has_hooks = solver.hooks or (first.tuner and (first.tuner.reset_to_zero or first.tuner.pre_hook))
         # Whether geometry and config decide the binary apart from each other.
         self._is_separable = not (first.heuristics or solver.launch or solver.prepare or has_hooks)
@@ -51,7 +55,7 @@ class TritonCalls:
 
     def defines(self, g: Values) -> Macros:
         """Macros that are equal for geometries that share binaries, or else the geometry itself."""
-        macros = () if self._solver.launch or self._solver.prepare else self._of_geometry(g).macros()
+        macros = () if self._solver.launch or self._solver.prepare else self._of_geometry(g).macros(self._small_bytes)
         return macros if self._is_separable else ((_WHOLE_GEOMETRY, as_key(g)),)
 
     def parts(self, defines: Macros, c: Values) -> list[Part]:
@@ -59,7 +63,7 @@ class TritonCalls:
         if not self._is_separable:
             return [part for part, _ in self._planned(Values(from_key(defines[0][1])), c)]
         call = Call(self._solver, self._first, self._keywords(self._first, c))
-        return [Part(self._first.name, self._first.code, (*defines, *call.macros()))]
+        return [Part(self._first.name, self._first.code, (*defines, *call.macros(self._small_bytes)))]
 
     def launches(self, g: Values, c: Values) -> tuple[CompiledLaunch, ...]:
         return tuple(launch for _, launch in self._planned(g, c))
@@ -90,7 +94,7 @@ class TritonCalls:
         for call, grid in self._launched(g, c):
             name, is_taken = call.kernel.name, any(part.entry == call.kernel.name for part, _ in planned)
             entry = f"{name}#{len(planned) + 1}" if is_taken else name
-            macros = () if self._is_separable else call.macros()
+            macros = () if self._is_separable else call.macros(self._small_bytes)
             planned.append((Part(entry, call.kernel.code, macros), call.launch(entry, grid)))
         return planned
 

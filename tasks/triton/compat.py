@@ -28,6 +28,7 @@ Specialisation = tuple[str, Any]  # a type and a hint, or `constexpr` and a valu
 _COMPILER_OPTIONS = (
     *("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion"),
     *("ptx_options", "sched4reg", "enable_reflect_ftz"),
+    *("waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule_hint", "allow_flush_denorm"),
 )
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
@@ -71,11 +72,21 @@ def hidden_arguments(scratch: Any, null: Any) -> tuple[Any, ...]:
 
 @cache
 def compiler_options() -> tuple[str, ...]:
-    """The installed Triton's compiler options that a solver may set."""
+    """The installed Triton's compiler options that a solver may set, for one vendor's GPUs or the other's."""
+    from triton.backends.amd.compiler import HIPOptions
     from triton.backends.nvidia.compiler import CUDAOptions
 
-    known = {option.name for option in dataclasses.fields(CUDAOptions)}
+    known = {option.name for options in (CUDAOptions, HIPOptions) for option in dataclasses.fields(options)}
     return tuple(name for name in _COMPILER_OPTIONS if name in known)
+
+
+def small_array_bytes(gpu: Target) -> int:
+    """The size up to which the JIT gives an array the hint `S`, for 32-bit offsets. -1 if it never does."""
+    from triton import knobs
+    from triton.backends.amd.compiler import HIPBackend
+    from triton.backends.compiler import GPUTarget
+
+    return 2**31 - 1 if HIPBackend.supports_target(GPUTarget(*gpu)) and knobs.amd.use_buffer_ops else -1
 
 
 def variables_that_change_code() -> set[str]:
@@ -227,6 +238,9 @@ def compile_kernel(kernel: Any, gpu: Target, kinds: list[Specialisation], option
 
     target = GPUTarget(*gpu)
     constants = {name: value for name, (_, value) in zip(kernel.arg_names, kinds, strict=True)}
+    known = vars(make_backend(target).parse_options({}))
+    if foreign := [name for name in options if name not in known and name not in kernel.arg_names]:
+        raise ValueError(f"Triton has no option {foreign[0]} for this vendor's GPUs. Give it the value None there.")
     options = options | {"debug": kernel.debug or triton.knobs.runtime.debug}
     parsed, signature, constexprs, hints = kernel._pack_args(make_backend(target), options, constants, kinds, options)
     try:

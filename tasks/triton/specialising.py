@@ -33,10 +33,16 @@ class Call:
         plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in more.items()}
         return replace(self, given={**self.given, **plain})
 
-    def macros(self) -> Macros:
+    def macros(self, small_bytes: int) -> Macros:
+        """`small_bytes`: see `compat.small_array_bytes`."""
         given, pack = self.given, self.kernel.pack
         parameters = [
-            (name, pack(name, for_triton(given[name])) if kind == "constexpr" else f"{kind} {'D' * (hint == 'D')}")
+            (
+                name,
+                pack(name, for_triton(given[name]))
+                if kind == "constexpr"
+                else f"{kind} {_hint(hint, given[name], small_bytes)}",
+            )
             for name, (kind, hint) in self._specialised.items()
         ]
         options = [
@@ -94,6 +100,12 @@ class Call:
         if parameter.is_constexpr and (is_array or (isinstance(value, Number) and value.is_random)):
             what = "an array" if is_array else "random"
             raise self.solver.error(f"{name} is a tl.constexpr, but its argument, {array.name}, is {what}.")
+
+
+def _hint(hint: str | None, value: object, small_bytes: int) -> str:
+    """The binder's hint, and AMD's for a small array. An argument that is not to be specialised gets neither."""
+    is_small = hint is not None and isinstance(value, Tensor) and value.spans_at_most(small_bytes)
+    return "D" * (hint == "D") + "S" * is_small
 
 
 def _misfit(kind: str, value: object) -> str:

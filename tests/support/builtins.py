@@ -7,6 +7,7 @@
     for config in builtins.sample_configs(saxpy, "cuda", shapes, 3):
         builtins.check(saxpy, "cuda", shapes, config)
     builtins.check(saxpy, "cuda", shapes, {"threads": 64}, device=builtins.SMALL_GPU)  # the rest as in the default
+    builtins.check(saxpy, "cuda", shapes, device=amd.SMALL_GPU)  # in waves of 64 lanes, after hiprtc's prelude
     builtins.compile_for_gpus(saxpy, "cuda", shapes[0], {"threads": 64})  # NVRTC, for sm_80 and sm_90
     builtins.check_on_gpu(saxpy, "cuda", shapes)  # in tests/gpu/
 
@@ -23,15 +24,18 @@ import tempfile
 import threading
 import traceback
 import warnings
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import warptune as wt
 from support import host_builds
 from warptune.tasks.builder.builds import make_build
 from warptune.tasks.builder.compile import compile_once
-from warptune.tasks.core.devices import cpu_device
+from warptune.tasks.core.devices import cpu_device, devices_of
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.platforms.cpu.backend import CpuBackend
+from warptune.tasks.platforms.hip import hiprtc, rocm
 from warptune.tasks.runner.arena import Arena
 from warptune.tasks.runner.arena_cache import ArenaCache
 from warptune.tasks.runner.buffers import FIRST_POISON, SECOND_POISON
@@ -153,7 +157,12 @@ def _cases(operation, build, shapes, config):
     return index, taken
 
 
-_build = functools.cache(make_build)
+@functools.cache
+def _build(operation, solver, device):
+    with mock.patch.object(
+        hiprtc, "_path", hiprtc._path if rocm.library_path("hiprtc") else Path
+    ):  # emulating needs none
+        return make_build(operation, solver, device)
 
 
 @functools.cache
@@ -166,7 +175,11 @@ def _binary(build, defines, index):
 def _emulated(build, defines, index):
     job = build.compile_job(defines, index)
     macro_flags = tuple(flag for flag in job.flags if flag.startswith("-D"))
-    return _cuda_module(job.tree, job.entries, job.macros, tuple(build.solver.constants), macro_flags)
+    constants = tuple(build.solver.constants)
+    if build.device.kind == "cuda":
+        return _cuda_module(job.tree, job.entries, job.macros, constants, macro_flags)
+    tree = replace(job.tree, main="hiprtc.cu", files=(("hiprtc.cu", hiprtc.source_of(job).encode()), *job.tree.files))
+    return _cuda_module(tree, job.entries, (), constants, (*macro_flags, "-DWAVES_OF_64"))
 
 
 _cuda_module = functools.cache(host_builds.CudaModule)
@@ -174,8 +187,9 @@ _cuda_module = functools.cache(host_builds.CudaModule)
 
 def _gpu():
     from warptune.tasks.platforms.cuda.backend import CudaBackend
+    from warptune.tasks.platforms.hip.backend import HipBackend
 
-    return CudaBackend()
+    return HipBackend() if devices_of("hip") and not devices_of("cuda") else CudaBackend()
 
 
 def _check_twice(arena, build, index, binary):

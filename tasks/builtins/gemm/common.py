@@ -27,6 +27,10 @@ def defines(g: wt.Values) -> dict[str, int]:
     return {"A_TRANSPOSED": g.a_t, "B_TRANSPOSED": g.b_t, "A_WIDTH": a_width, "B_WIDTH": b_width, **dtype_macros(g)}
 
 
+def has_ptx(device: wt.Device) -> bool | wt.Skip:
+    return device.kind == "cuda" or wt.Skip("its 16-bit code is inline PTX, which only NVIDIA's GPUs have")
+
+
 def is_ampere_or_later(device: wt.Device) -> bool | wt.Skip:
     return device.capability >= 80 or wt.Skip("needs compute capability 8.0 or later")
 

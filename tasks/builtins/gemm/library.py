@@ -54,9 +54,14 @@ def own_handle(gpu: int, thread: int) -> int:
     return handle
 
 
+def applies(g: wt.Values, device: wt.Device) -> bool | wt.Skip:
+    has_blas = device.kind != "hip" or wt.Skip("CuPy's ROCm build lacks the cuBLAS calls that it makes")
+    return has_dtype(g, *ITEM_BYTES) and has_sizes_below(g, 31) and has_blas
+
+
 solver = wt.Python(
     name="library",
     call=product,
     gpu_call=cublas_product,
-    applies=lambda g: has_dtype(g, *ITEM_BYTES) and has_sizes_below(g, 31),
+    applies=applies,
 )

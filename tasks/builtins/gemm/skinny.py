@@ -31,7 +31,8 @@ def layout(g: wt.Values, c: wt.Values) -> Layout:
 def applies(g: wt.Values, device: wt.Device) -> bool | wt.Skip:
     is_thin = bool(min(g.m, g.n) <= MOST_THIN) or wt.Skip(f"needs m or n of {MOST_THIN} at most")
     can_round = g.dtype != "bfloat16" or common.is_ampere_or_later(device)
-    return has_dtype(g, *ITEM_BYTES) and is_thin and can_round and has_sizes_below(g, common.SIZE_BITS)
+    can_convert = g.dtype == "float32" or common.has_ptx(device)
+    return has_dtype(g, *ITEM_BYTES) and is_thin and can_convert and can_round and has_sizes_below(g, common.SIZE_BITS)
 
 
 def valid(g: wt.Values, c: wt.Values, device: wt.Device) -> bool | wt.Skip:

@@ -11,7 +11,7 @@ MOST_STEPS = 1 << 19
 
 
 def applies(g: wt.Values, device: wt.Device) -> bool | wt.Skip:
-    is_recent = common.is_ampere_or_later(device)
+    is_recent = common.has_ptx(device) and common.is_ampere_or_later(device)
     return has_dtype(g, "float16", "bfloat16") and is_recent and has_sizes_below(g, common.SIZE_BITS)
 
 

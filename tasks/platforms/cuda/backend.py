@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from warptune.tasks.arrays.layouts import Layout
-from warptune.tasks.core.devices import Device
+from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cuda.context import Context, Module
@@ -44,30 +44,29 @@ _AXIS = np.dtype([(name, np.int64) for name in ("length", "target_stride", "sour
 _STRIDED_COPY = np.dtype([(name, np.uint64) for name in ("target", "source", "count", "word")] + [("axes", _AXIS, 32)])
 
 
-class CudaBackend:
-    """The `Backend` for kernels on an NVIDIA GPU."""
+class CupyBackend:
+    """What the back ends for NVIDIA's and AMD's GPUs share."""
 
+    tool: str  # the vendor's command that shows a GPU's state
     sample_us = SAMPLE_US
     max_repeats = MAX_REPEATS
     quantile = 0.5
     race_margin = RACE_MARGIN
 
-    def __init__(self, former_bytes: int = 0) -> None:
+    def __init__(self, device: Device, slot: str, former_bytes: int) -> None:
         """`former_bytes`: the capacity of the process that this one replaces, whose memory may not be free yet."""
-        require_cuda()
-        self.device: Device = cuda_devices()[0]
-        self.slot = gpu_slot()
+        self.device, self.slot = device, slot
         try:
             self._context = Context(self.device.arch)
             self._timer = Timer(self._context)
             gpu = self._context.cupy.cuda.Device(0)
-            self._flush_bytes = _FLUSH_TIMES_L2 * gpu.attributes["L2CacheSize"]
+            self._flush_bytes = _FLUSH_TIMES_L2 * self._cache_bytes(gpu)
             self.capacity_bytes = self._capacity(gpu, former_bytes)
-            self._monitor = Monitor(gpu.pci_bus_id)
+            self._bus_id: str = gpu.pci_bus_id
         except (ImportError, RuntimeError, MemoryError) as error:
             raise SetupError(
-                f"CuPy cannot use {self.slot} ({self.device.name}): {describe_exception(error)}. Check with nvidia-smi "
-                "that no other process holds or fills it, and that only one CuPy is installed."
+                f"CuPy cannot use {self.slot} ({self.device.name}): {describe_exception(error)}. Check with "
+                f"{self.tool} that no other process holds or fills it, and that only one CuPy is installed."
             ) from error
         self._evict = self._context.helpers.function("evict")
         self._zeros: DeviceArray = None
@@ -133,6 +132,28 @@ class CudaBackend:
     def bind_python(self, call: Callable[[], object]) -> BoundKernel:
         return PythonKernel(self._context, self._timer, call)
 
+    def _cache_bytes(self, gpu: Any) -> int:
+        return int(gpu.attributes["L2CacheSize"])
+
+    def _capacity(self, gpu: Any, former_bytes: int) -> int:
+        deadline = time.monotonic() + _FREEING_S
+        while True:
+            capacity = max(int(_SHARE_FOR_ARRAYS * gpu.mem_info[0]) - self._flush_bytes, 0)
+            if capacity >= _NEARLY_ALL * former_bytes or time.monotonic() > deadline:
+                return capacity
+            time.sleep(0.05)
+
+
+class CudaBackend(CupyBackend):
+    """The `Backend` for kernels on an NVIDIA GPU."""
+
+    tool = "nvidia-smi"
+
+    def __init__(self, former_bytes: int = 0) -> None:
+        require_cuda()
+        super().__init__(cuda_devices()[0], gpu_slot(), former_bytes)
+        self._monitor = Monitor(self._bus_id)
+
     def require_room_for_programs(self) -> None:
         if libcuda.admits_one_process(0):
             raise SetupError(
@@ -148,14 +169,6 @@ class CudaBackend:
 
     def warnings(self) -> list[str]:
         return self._monitor.warnings()
-
-    def _capacity(self, gpu: Any, former_bytes: int) -> int:
-        deadline = time.monotonic() + _FREEING_S
-        while True:
-            capacity = max(int(_SHARE_FOR_ARRAYS * gpu.mem_info[0]) - self._flush_bytes, 0)
-            if capacity >= _NEARLY_ALL * former_bytes or time.monotonic() > deadline:
-                return capacity
-            time.sleep(0.05)
 
 
 class GpuProgramBackend(CpuBackend):
@@ -179,15 +192,20 @@ class GpuProgramBackend(CpuBackend):
 def gpu_backend(
     operations: Iterable[Operation], solvers: Iterable[str], scratch: Path, neighbours: int, former_bytes: int
 ) -> Backend:
-    """Picks the back end for the chosen `solvers`; none means all. See `CudaBackend` for `former_bytes`."""
+    """Picks the back end for the chosen `solvers`; none means all. See `CupyBackend` for `former_bytes`."""
+    is_opened = needs_context("cuda", operations, solvers)
+    return CudaBackend(former_bytes) if is_opened else GpuProgramBackend(scratch, neighbours)
+
+
+def needs_context(kind: Kind, operations: Iterable[Operation], solvers: Iterable[str]) -> bool:
+    """Whether anything but outside programs will use the GPU."""
     names = set(solvers)
-    needs_context = any(
+    return any(
         operation.has_device_reference or not isinstance(solver, Command)
         for operation in operations
         for solver in operation.solvers
-        if solver.runs_on("cuda") and (not names or solver.name in names)
+        if solver.runs_on(kind) and (not names or solver.name in names)
     )
-    return CudaBackend(former_bytes) if needs_context else GpuProgramBackend(scratch, neighbours)
 
 
 class Comparer:

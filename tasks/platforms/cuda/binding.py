@@ -18,7 +18,7 @@ from warptune.tasks.runner.backend import LaunchError
 from warptune.tasks.spec.parameters import ArgumentError, ArrayParameter, Parameter, describe
 from warptune.tasks.spec.solvers import Launch
 
-_DLPACK_GPU = (2, 13)  # device and managed memory
+_DLPACK_GPU = (2, 13, 10)  # CUDA's device and managed memory, and ROCm's
 _RELAXED_CAPTURE = 2  # CUstreamCaptureMode
 _KEPT_FOR_GRAPHS: list[Any] = []
 _BYTE_FLOATS = ("torch.float8", "torch.float4")
@@ -146,8 +146,7 @@ class Launcher:
             step.queue(parameters)
 
     def _load(self, ordinal: int) -> list[LoadedLaunch]:
-        arch = f"sm_{self._cuda.Device(ordinal).compute_capability}"
-        if arch != self._arch:
+        if (arch := _arch_of(self._cuda, ordinal)) != self._arch:
             raise ArgumentError(f"the arrays are on GPU {ordinal}, an {arch}, and the kernel is for {self._arch}.")
         module = self._modules[ordinal] = _module(_cupy(), self._binary, ordinal)
         self._steps[ordinal] = [LoadedLaunch(_cupy(), module, launch) for launch in self._launches]
@@ -176,6 +175,12 @@ def from_device_tensor(name: str, tensor: Any) -> Any:
     return _as_cupy(_cupy(), name, tensor.detach())
 
 
+def _arch_of(cuda: Any, ordinal: int) -> str:
+    if cuda.runtime.is_hip:
+        return str(cuda.runtime.getDeviceProperties(ordinal)["gcnArchName"].decode().partition(":")[0])
+    return f"sm_{cuda.Device(ordinal).compute_capability}"
+
+
 def _torch_memory(cuda: Any, torch: Any, device: Any, size: int) -> Any:
     """Allocates from PyTorch, which keeps what it gives out during a capture for as long as the graph lives."""
     tensor = torch.empty(size, dtype=torch.uint8, device=device)
@@ -184,7 +189,13 @@ def _torch_memory(cuda: Any, torch: Any, device: Any, size: int) -> Any:
 
 def _graph_memory(cuda: Any, size: int) -> Any:
     """Memory that is never freed, since nothing says when the graph is."""
-    exchange_mode, mode = libcuda.library().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED_CAPTURE)
+    if cuda.runtime.is_hip:  # looked up through CuPy's module, to reach the very runtime that it is linked with
+        exchange_mode = ctypes.CDLL(
+            sys.modules["cupy_backends.cuda.api.runtime"].__file__
+        ).hipThreadExchangeStreamCaptureMode
+    else:
+        exchange_mode = libcuda.library().cuThreadExchangeStreamCaptureMode
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
     exchange_mode(ctypes.byref(mode))  # the other modes forbid allocating
     try:
         memory = cuda.Memory(size)

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from warptune.tasks.builder.compile import compile_once
+from warptune.tasks.builder.compile import compile_once, compiler_for
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
+from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.core.dtypes import is_struct
 from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.platforms.cuda.compiler import nvrtc
@@ -22,7 +23,12 @@ from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.triton.launch import CompiledLaunch, LaunchNeeds, MakeMap, split_binary
 
 HELPERS = Path(__file__).with_name("helpers.cu")
-_OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_STATUS_ALLOC_FAILED")
+_OUT_OF_MEMORY = (
+    "cudaErrorMemoryAllocation",
+    "CUDA_ERROR_OUT_OF_MEMORY",
+    "hipErrorOutOfMemory",
+    "_STATUS_ALLOC_FAILED",
+)
 
 _MAX_DYNAMIC_SHARED, _PREFERRED_CARVEOUT = 8, 9  # CUfunction_attribute
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
@@ -30,12 +36,10 @@ _SHARED_WITHOUT_OPT_IN = 48 * 1024
 
 def compile_helpers(arch: str) -> bytes:
     tree = SourceTree(HELPERS.name, ((HELPERS.name, HELPERS.read_bytes()),))
-    job = CompileJob(
-        kind="cuda", target=arch, toolchain="", tree=tree, entries=("gate", "evict", "compare", "copy_strided")
-    )
-    compiled = compile_once(job)
+    kind, entries = typical_gpu(arch).kind, ("gate", "evict", "compare", "copy_strided")
+    compiled = compile_once(CompileJob(kind=kind, target=arch, toolchain="", tree=tree, entries=entries))
     if compiled.binary is None:
-        raise SetupError(f"{nvrtc.toolchain()} cannot compile for this GPU ({arch}): {compiled.log}")
+        raise SetupError(f"{compiler_for(kind).toolchain()} cannot compile for this GPU ({arch}): {compiled.log}")
     return compiled.binary
 
 
@@ -141,7 +145,7 @@ class LoadedLaunch:
         if not self._is_empty and not all(1 <= size < 2**31 for size in (*self.grid, *self.block, self.shared + 1)):
             raise LaunchError(f"sizes out of range ({self})")
         self._function = module.function(launch.entry or "")
-        if self.shared:
+        if self.shared and not cupy.cuda.runtime.is_hip:  # AMD's need no opting in, and CuPy's call always fails there
             self._allow_shared(cupy.cuda.driver)
 
     def parameters(self, arguments: Sequence[Any], allocate: Callable[[int], DeviceArray]) -> tuple[Any, ...]:

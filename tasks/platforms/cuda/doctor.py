@@ -5,7 +5,7 @@ import importlib.util
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,12 +13,13 @@ import numpy as np
 
 from warptune.tasks.core.devices import Device, typical_gpu
 from warptune.tasks.core.errors import SetupError, install_hint
+from warptune.tasks.core.platform import Platform
 from warptune.tasks.core.versions import NVRTC
 from warptune.tasks.doctor import Finding, State, compile_probe, examine, with_remark
 from warptune.tasks.platforms.cuda.backend import CudaBackend
 from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.platforms.cuda.driver.devices import cuda_devices, fitting_extra, require_driver
-from warptune.tasks.runner.backend import Comparison
+from warptune.tasks.runner.backend import Backend, Comparison
 
 _GPU_LIMIT_S = 90
 _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor and class
@@ -31,8 +32,17 @@ def check() -> Iterator[Finding]:
     yield (runtime := examine("NVRTC", lambda: _nvrtc(gpus or [typical_gpu()]), needed=bool(gpus)))
     yield (cupy := examine("CuPy", _cupy, needed=bool(gpus)))
     if {driver.state, runtime.state, cupy.state} == {State.OK}:
-        with ThreadPoolExecutor() as pool:
-            yield from pool.map(lambda gpu: examine(f"GPU {gpu}", lambda: _gpu(gpu)), gpus[0].platform.slots())
+        yield from check_gpus(gpus[0].platform, __name__, CudaBackend.tool)
+
+
+def check_gpus(platform: Platform, module: str, tool: str) -> Iterator[Finding]:
+    """Tries each GPU with `module`, a program that calls `try_backend`."""
+
+    def check_one(slot: str) -> Finding:
+        return examine(f"GPU {slot}", lambda: _gpu(module, {platform.visibility_variable: slot}, tool))
+
+    with ThreadPoolExecutor() as pool:
+        yield from pool.map(check_one, platform.slots())
 
 
 def _nvrtc(gpus: list[Device]) -> str:
@@ -71,13 +81,13 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _gpu(slot: str) -> str:
+def _gpu(module: str, variables: dict[str, str], tool: str) -> str:
     """Tries a GPU in a process of its own, as a rank would: a broken GPU may hang or crash it."""
-    command, fix = [sys.executable, "-P", "-m", __name__], "Look at it with nvidia-smi."
+    command, fix = [sys.executable, "-P", "-m", module], f"Look at it with {tool}."
     try:
         done = subprocess.run(
             command,
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": slot},
+            env=os.environ | variables,
             capture_output=True,
             text=True,
             errors="replace",
@@ -91,19 +101,24 @@ def _gpu(slot: str) -> str:
     return done.stdout.strip()
 
 
-def _probe() -> str:
-    """Runs a kernel on the first visible GPU."""
-    backend = CudaBackend()
+def try_backend(make: Callable[[], Backend]) -> None:
+    """Runs a kernel on the first visible GPU, and prints what it found. Exits with 1 for a fault."""
+    try:
+        sys.stdout.write(_probe(make()))
+    except SetupError as error:
+        sys.stdout.write(str(error))
+        sys.exit(1)
+
+
+def _probe(backend: Backend) -> str:
     zeros, ones = (backend.upload(np.full(4096, byte, np.uint8), writable=False) for byte in (0, 1))
     if backend.comparer([Comparison(zeros, zeros), Comparison(zeros, ones)])() != [1]:
-        raise SetupError("a test kernel gave a wrong result. Hide this GPU with CUDA_VISIBLE_DEVICES.")
+        raise SetupError(
+            f"a test kernel gave a wrong result. Hide this GPU with {backend.device.platform.visibility_variable}."
+        )
     room = f"{backend.capacity_bytes / 1e9:.3g} GB for arrays"
     return "; ".join([backend.device.id, room, *backend.warnings()])
 
 
 if __name__ == "__main__":
-    try:
-        sys.stdout.write(_probe())
-    except SetupError as error:
-        sys.stdout.write(str(error))
-        sys.exit(1)
+    try_backend(CudaBackend)

@@ -3,8 +3,13 @@ typedef unsigned long long Size;
 
 // Holds up its stream, so that the host can queue what is to be timed before any of it starts.
 extern "C" __global__ void gate(long long cycles) {
+#ifdef __HIP__  // some of AMD's cycle counters wrap after 20 bits. This one ticks at 100 MHz at most
+  const long long start = wall_clock64();
+  while (wall_clock64() - start < cycles / 20) {}
+#else
   const long long start = clock64();
   while (clock64() - start < cycles) {}
+#endif
 }
 
 template <class T>

@@ -89,6 +89,8 @@ class CompiledKernel:
 
     def _graph(self, repeats: int) -> Any:
         """A graph of `repeats` calls, or None if they cannot be captured: plain ones then work, or show the fault."""
+        if self._context.cupy.cuda.runtime.is_hip:  # CuPy does not support capture there, and cannot upload a graph
+            return None
         if repeats not in self._graphs:
             try:
                 self._graphs[repeats] = self._capture(repeats)

@@ -6,6 +6,7 @@ import re
 import sys
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from warptune.tasks.core.platform import Hardware, Lazy, Platform
 from warptune.tasks.platforms.cuda.driver import libcuda
@@ -71,13 +72,19 @@ class CudaPlatform(Platform):
 @cache
 def _gpus_of_a_child(visible: str | None, order: str | None) -> list[libcuda.Gpu]:
     """Asks the driver from a child process. The arguments are the variables that decide its answer."""
+    answer = answer_of_script(libcuda.__file__)
+    return libcuda.gpus() if answer is None else answer
+
+
+def answer_of_script(*arguments: str) -> list[Any] | None:
+    """The list that a Python script prints last. None if it cannot be run."""
     import ast
     import subprocess
 
     # In a frozen or embedding program, `sys.executable` is that program.
     if re.match("python|pypy", Path(sys.executable or "").name):
         with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError, SyntaxError):
-            command = [sys.executable, "-S", "-P", libcuda.__file__]
+            command = [sys.executable, "-S", "-P", *arguments]
             child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60)
             return list(ast.literal_eval(child.stdout.rpartition(b"\n")[2].decode()))
-    return libcuda.gpus()
+    return None

@@ -22,7 +22,7 @@ alignas(1024) unsigned char dynamic_shared[MOST_SHARED + SHARED_GUARD];
 long long cycles;
 
 namespace {
-enum State { READY, AT_WARP, AT_BLOCK, DONE };
+enum State { READY, AT_WARP, AT_WAVE, AT_BLOCK, DONE };
 
 struct Thread {
   jmp_buf place;  // _longjmp makes no system call, as swapcontext does
@@ -108,6 +108,35 @@ void run_warp(Warp& warp, Thread* lanes, bool reverse, bool first_turn) {
   fail("%s with the mask 0x%08x waits for ever: lanes that it names wait for something else", stuck.name, stuck.mask);
 }
 
+// Ends the wave operation of the first lane that waits in one, or in reverse of the last, with all lanes that wait in the
+// same kind. The others are inactive, as in a branch that they did not take. False if no lane waits.
+bool complete_wave(unsigned first, bool reverse) {
+  Thread* const lanes = threads + first;
+  const auto value = [&](unsigned lane) { return warps[(first + lane) / 32].values[lane % 32]; };
+  Bits waiting = 0, voting = 0, ballot = 0;
+  for (unsigned lane = 0; lane < 64 && first + lane < count; lane++)
+    if (lanes[lane].state == AT_WAVE) waiting |= 1ull << lane, voting |= Bits(int(lanes[lane].argument) == BALLOT) << lane;
+  if (!waiting) return false;
+  const bool is_ballot = voting >> (reverse ? 63 - __builtin_clzll(waiting) : __builtin_ctzll(waiting)) & 1;
+  const Bits active = is_ballot ? voting : waiting & ~voting;
+  for (Bits left = voting; left; left &= left - 1) ballot |= value(__builtin_ctzll(left)) << __builtin_ctzll(left);
+  for (Bits left = active; left; left &= left - 1) {
+    Thread& thread = lanes[__builtin_ctzll(left)];
+    thread.answer = is_ballot ? ballot : active >> thread.argument & 1 ? value(thread.argument) : ~0ull;
+    thread.state = READY;
+  }
+  return true;
+}
+
+// Two warps, or one if it is the block's last. Only HIP's functions make them wait for each other.
+void run_wave(unsigned wave, unsigned used_warps, bool reverse, bool first_turn) {
+  do {
+    for (unsigned n = 0; n < 2; n++)
+      if (const unsigned w = 2 * wave + (n ^ reverse); w < used_warps) run_warp(warps[w], threads + 32 * w, reverse, first_turn);
+    first_turn = false;
+  } while (complete_wave(64 * wave, reverse));
+}
+
 // False once every thread has exited. As on a GPU, those that have are not waited for.
 bool open_barrier() {
   const Thread* first = nullptr;
@@ -127,10 +156,7 @@ void run_block(bool reverse) {
   for (unsigned t = 0; t < count; t++) threads[t].state = READY;
   bool first_turn = true;
   do {
-    for (unsigned n = 0; n < used; n++) {
-      const unsigned w = reverse ? used - 1 - n : n;
-      run_warp(warps[w], threads + 32 * w, reverse, first_turn);
-    }
+    for (unsigned n = 0, waves = (used + 1) / 2; n < waves; n++) run_wave(reverse ? waves - 1 - n : n, used, reverse, first_turn);
     first_turn = false;
   } while (open_barrier());
 }
@@ -212,6 +238,13 @@ Bits meet_warp(const char* name, unsigned mask, Bits value, Bits argument, Resul
   running->name = name, running->mask = mask, running->argument = argument, running->result = result;
   warps[t / 32].values[lane] = value, warps[t / 32].waiting |= 1u << lane;
   pause(AT_WARP);
+  return running->answer;
+}
+
+Bits meet_wave(Bits value, int source) {
+  const unsigned t = running - threads;
+  running->argument = source, warps[t / 32].values[t % 32] = value;
+  pause(AT_WAVE);
   return running->answer;
 }
 

@@ -13,6 +13,8 @@ Bits read_lane(const Bits* values, unsigned present, Bits lane);
 Bits lanes_with(const Bits* values, unsigned present, Bits value);
 
 Bits meet_warp(const char* name, unsigned mask, Bits value, Bits argument, Result result);
+constexpr int BALLOT = -1;
+Bits meet_wave(Bits value, int source);  // the value of lane `source` of 64; for BALLOT, the lanes whose value is not 0
 int meet_block(int line, bool vote);  // how many voted
 [[noreturn]] void fail(const char* format, ...);
 

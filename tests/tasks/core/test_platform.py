@@ -12,9 +12,9 @@ from warptune.tasks.core.devices import Device, is_gpu, most_alike, parse_device
 from warptune.tasks.core.platform import UNKNOWN
 
 H100, EPYC, MI250 = "H100 (sm_90, 132 SMs)", "EPYC (Rome) (x86_64-23-49, 64 cores)", "gfx90a68 (gfx90a, 104 CUs)"
-KIND = re.compile(r"^(cuda|cpu|opencl|interpreter)$|CUDA_VISIBLE_DEVICES|^\W*(SMs|cores)\)|^sm_$")
+KIND = re.compile(r"^(cuda|cpu|hip|opencl|interpreter)$|(CUDA|HIP)_VISIBLE_DEVICES|^\W*(SMs|cores)\)|^sm_$")
 MAY_NAME_KINDS = {
-    "tasks/core/platform.py": ["cpu", "cuda", "interpreter", "opencl"],  # the registry
+    "tasks/core/platform.py": ["cpu", "cuda", "hip", "interpreter", "opencl"],  # the registry
     "tasks/spec/solvers.py": ["cpu", "cuda", "opencl"],  # wt.C, wt.Cuda and wt.OpenCL declare theirs
     "tasks/core/host.py": ["cpu", "cpu"],  # a folder of /sys, and a cgroup's controller
     "api/dispatch/stopwatches.py": ["cpu"],  # a timer
@@ -40,7 +40,8 @@ def test_only_a_platforms_package_names_its_kind():
     [
         (H100, Device("cuda", "H100", "sm_90", 132)),
         (EPYC, Device("cpu", "EPYC (Rome)", "x86_64-23-49", 64)),
-        (MI250, Device(UNKNOWN, "gfx90a68", "gfx90a", 104)),
+        (MI250, Device("hip", "gfx90a68", "gfx90a", 104)),
+        ("Gaudi (g3, 64 TPCs)", Device(UNKNOWN, "Gaudi", "g3", 64)),
         ("Tesla V100 (16 GB)", Device("cuda", "Tesla V100 (16 GB)", "sm_90", 132)),
     ],
 )

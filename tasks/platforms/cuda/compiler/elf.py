@@ -34,6 +34,10 @@ def variable_sizes(cubin: bytes) -> dict[str, int]:
     return {one.name: one.size for one in _symbols(cubin, _sections(cubin)) if one.size and not one.is_function}
 
 
+def section(binary: bytes, name: str) -> bytes:
+    return b"".join(binary[one.offset : one.offset + one.size] for one in _sections(binary) if one.name == name)
+
+
 def kernels(cubin: bytes, capability: int) -> dict[str, KernelUsage]:
     """The functions for which the cubin gives a number of registers, by symbol."""
     listed = _sections(cubin)

@@ -1,7 +1,7 @@
 """What a binary's kernels take of a GPU, and whether that GPU could launch them. Needs no GPU."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from warptune.tasks.builder.compile import Compiler, Kernels, KernelUsage
 from warptune.tasks.compilers.jobs import CompileJob
@@ -20,9 +20,14 @@ _REGISTER_UNIT, _THREAD_UNIT = 8, 128  # a thread gets registers in eights, and 
 
 def kernels_in(job: CompileJob, binary: bytes) -> Kernels:
     """Reads the cubin itself, so that one from the cache tells as much as a new one."""
+    return by_entry(job, binary, lambda cubin: elf.kernels(cubin, platform_of(job.kind).capability(job.target)))
+
+
+def by_entry(job: CompileJob, binary: bytes, read: Callable[[bytes], Kernels]) -> Kernels:
+    """A binary's kernels, with what Triton adds at launch. `read` gives those of one module, by symbol."""
     kernels: dict[str, KernelUsage] = {}
     for symbols, cubin in map(nvrtc.unpack, split_binary(binary)):
-        found = elf.kernels(cubin, platform_of(job.kind).capability(job.target))
+        found = read(cubin)
         threads, dynamic_bytes = map(int, symbols[""].split()[:2]) if job.is_triton else (None, 0)
         kernels |= {
             entry: kernel._replace(shared_bytes=kernel.shared_bytes + dynamic_bytes, threads=threads)
@@ -46,21 +51,28 @@ def _refusal(device: Device, kernel: KernelUsage, launch: Launch) -> str:
     if kernel.threads and 0 in launch.grid:
         return ""  # Triton skips an empty grid
     block = (kernel.threads, 1, 1) if kernel.threads else launch.block
-    threads, shared_bytes = math.prod(block), kernel.shared_bytes + launch.shared
+    threads = math.prod(block)
     if threads > _MAX_THREADS:
         return f"its block has {threads} threads, and the most is {_MAX_THREADS}"
     for name, sizes, limits in (("block", block, _MAX_BLOCK), ("grid", launch.grid, _MAX_GRID)):
         for axis, size, limit in zip("xyz", sizes, limits, strict=True):
             if not 1 <= size <= limit:
                 return f"its {name}'s {axis} is {size}, and must be from 1 to {limit}"
-    if kernel.max_threads and threads > kernel.max_threads:
-        return f"its block has {threads} threads, and its __launch_bounds__ allow {kernel.max_threads}"
-    if launch.shared < 0:
-        return f"it asks for {launch.shared} bytes of shared memory"
-    if shared_bytes > device.shared_bytes:
-        return f"it needs {shared_bytes} bytes of shared memory, and a block can have {device.shared_bytes}"
+    if why := bounds_refusal(device, kernel, threads, launch.shared):
+        return why
     if (needed := _round_up(kernel.registers, _REGISTER_UNIT) * _round_up(threads, _THREAD_UNIT)) > _MAX_REGISTERS:
         return f"{threads} threads of {kernel.registers} registers take {needed}, and a block can have {_MAX_REGISTERS}"
+    return ""
+
+
+def bounds_refusal(device: Device, kernel: KernelUsage, threads: int, dynamic_bytes: int) -> str:
+    """Why a block exceeds its kernel's launch bounds, or the device's shared memory."""
+    if kernel.max_threads and threads > kernel.max_threads:
+        return f"its block has {threads} threads, and its __launch_bounds__ allow {kernel.max_threads}"
+    if dynamic_bytes < 0:
+        return f"it asks for {dynamic_bytes} bytes of shared memory"
+    if (shared_bytes := kernel.shared_bytes + dynamic_bytes) > device.shared_bytes:
+        return f"it needs {shared_bytes} bytes of shared memory, and a block can have {device.shared_bytes}"
     return ""
 
 

@@ -35,21 +35,21 @@ def probe(x, even, odd, one, wide, real, brain: tl.bfloat16, flag, BLOCK: tl.con
         tl.store(x + at, scaled(tl.load(x + at), real) + brain + odd + wide)
 
 
-def check() -> None:
+def check(arch: str = "sm_90", **options: int) -> None:
     arguments = {"x": np.zeros(544, np.float32)} | {name: np.array(value)[()] for name, value in _SCALARS.items()}
-    params = {name: [value] for name, value in _CONFIG.items()}
+    params = {name: [value] for name, value in (_CONFIG | options).items()}
     solver = Triton(name="probe", kernel=probe, params=params, grid=lambda g, c: 1)
     operation = Operation(
         name="probe", fields={"n": int}, arguments=lambda g, rng: arguments, reference=lambda g, a: {}, solvers=[solver]
     )
-    build, g = make_build(operation, solver, typical_gpu("sm_90")), Values({"n": 1})
+    build, g = make_build(operation, solver, typical_gpu(arch)), Values({"n": 1})
     ours = process.compile_job(build.compile_job(build.defines(g), 0))
     if ours.binary is None:
         raise SetupError(f"a small kernel does not compile: {ours.log.splitlines()[0]}")
 
-    array = types.SimpleNamespace(dtype=tl.float32, data_ptr=lambda: 0)
+    array = types.SimpleNamespace(dtype=tl.float32, data_ptr=lambda: 0, ptr_range=lambda: arguments["x"].nbytes)
     jitted = compat.compile_by_jit(
-        probe, build.device.platform.triton_target(build.device.arch), array, *_SCALARS.values(), **_CONFIG
+        probe, build.device.platform.triton_target(build.device.arch), array, *_SCALARS.values(), **_CONFIG, **options
     )
     if nvrtc.unpack(ours.binary)[1] != compat.binary_of(jitted).code:
         raise SetupError("a small kernel's binary differs from the JIT's")
@@ -57,10 +57,15 @@ def check() -> None:
     (launch,) = build.launches(g, 0)
     passed = launch.parameters(list(arguments.values()), None)  # type: ignore[attr-defined]
     sizes = [one.itemsize if isinstance(one, np.generic) else 8 for one in passed]
-    declared = re.findall(r"\.param .*?\.[a-z](\d+) .*probe_param_\d+(?:\[(\d+)\])?", jitted.asm["ptx"])
-    taken = [int(bits) // 8 * int(count or 1) for bits, count in declared]
-    if sizes != taken:
+    if sizes != (taken := _parameter_sizes(jitted.asm)):
         raise SetupError(f"a small kernel takes parameters of {taken} bytes, and would be given {sizes}")
+
+
+def _parameter_sizes(assembly: dict[str, str]) -> list[int]:
+    if "amdgcn" in assembly:
+        return list(map(int, re.findall(r"\.size: +(\d+)\s+\.value_kind: +(?!hidden)\w", assembly["amdgcn"])))
+    declared = re.findall(r"\.param .*?\.[a-z](\d+) .*probe_param_\d+(?:\[(\d+)\])?", assembly["ptx"])
+    return [int(bits) // 8 * int(count or 1) for bits, count in declared]
 
 
 if __name__ == "__main__":
