@@ -113,7 +113,7 @@ def _path(name: str) -> Path:
 @cache
 def _load(path: Path) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(path)
+        return ctypes.CDLL(str(path))
     except OSError as error:
         raise SetupError(f"cannot load {path}: {error}. Set ROCM_PATH to a whole ROCm.") from error
 

@@ -8,9 +8,19 @@ from warptune.tasks.platforms.cuda.platform import answer_of_script
 
 # Of the largest card of each architecture. For RDNA, HIP counts pairs of compute units.
 TYPICAL_UNITS = {
-    "gfx906": 60, "gfx908": 120, "gfx90a": 104, "gfx942": 304, "gfx950": 256,
-    "gfx1030": 40, "gfx1100": 48, "gfx1101": 30, "gfx1102": 16, "gfx1150": 8, "gfx1151": 20,
-    "gfx1200": 16, "gfx1201": 32,
+    "gfx906": 60,
+    "gfx908": 120,
+    "gfx90a": 104,
+    "gfx942": 304,
+    "gfx950": 256,
+    "gfx1030": 40,
+    "gfx1100": 48,
+    "gfx1101": 30,
+    "gfx1102": 16,
+    "gfx1150": 8,
+    "gfx1151": 20,
+    "gfx1200": 16,
+    "gfx1201": 32,
 }
 _LDS_KIB, _OTHER_LDS_KIB = {"gfx950": 160}, 64
 _MOST_UNITS_IN_DECIMAL = 64

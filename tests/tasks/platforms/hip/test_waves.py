@@ -51,7 +51,10 @@ def test_a_built_in_is_right(operation, solver, shapes, config):
 def test_every_other_built_in_says_why_it_does_not_apply():
     operations = [one for name in ("gemm", "conv", "topk", "stencil", "memory") for one in load_spec(name)]
     everything = {(op.name, one.name) for op in operations for one in op.solvers if isinstance(one, wt.Cuda)}
-    covered = {("topk" if operation is HARD else operation.name, getattr(solver, "name", solver)) for operation, solver, *_ in amd.CASES}
+    covered = {
+        ("topk" if operation is HARD else operation.name, getattr(solver, "name", solver))
+        for operation, solver, *_ in amd.CASES
+    }
     g = builtins.geometry(gemm, {"m": 64, "n": 2, "k": 64, "dtype": "float16"})
     reasons = {one.name: one.refusal(amd.SMALL_GPU, g) for one in gemm.solvers}
 
