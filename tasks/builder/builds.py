@@ -58,9 +58,8 @@ class Build:
         extras = (*operation.check_arguments, *["allow_non_finite"] * operation.allow_non_finite)
         extras += (*["keep_strides"] * operation.keep_strides, *["torch"] * (operation.arrays == "torch"))
         extras += (("prepare", solver.prepare),) if solver.prepare else ()
-        self._harness = Fingerprint(
-            operation.arguments, *references, operation.check, operation.rtol, operation.atol, *extras
-        ).digest
+        code = (operation.arguments, *references, operation.check, operation.rtol, operation.atol, *extras)
+        self._harness = Fingerprint(*code, with_strides=operation.keep_strides).digest
         identity = self._read_solver(operation)
         self.id = digest(identity, self.toolchain, self._harness, Fingerprint(solver.workspace).digest)
 

@@ -124,7 +124,8 @@ def _tensor_state(tensor: Any) -> object:
         return str(plain.layout), tuple(plain.shape), sparse.indices(), sparse.values()
     values = (plain.dequantize() if plain.is_quantized else plain).resolve_conj().resolve_neg().reshape(-1)
     dense = values.clone(memory_format=torch.contiguous_format) if values.stride() != (1,) else values
-    return str(plain.dtype), tuple(plain.shape), tensor.stride(), dense.view(torch.uint8).numpy()
+    place = tensor.stride(), tensor.storage_offset()
+    return str(plain.dtype), tuple(plain.shape), place, dense.view(torch.uint8).numpy()
 
 
 def _standard_state(thing: Any) -> object:

@@ -65,8 +65,9 @@ class _UsedPath(NamedTuple):
 class Fingerprint:
     """A hash of Python functions and values, and of the user's code that they reach."""
 
-    def __init__(self, *things: object, with_data: bool = True) -> None:
+    def __init__(self, *things: object, with_data: bool = True, with_strides: bool = False) -> None:
         self._with_data = with_data  # or files and libraries' objects are not read
+        self._with_strides = with_strides  # of NumPy's views, which kernels otherwise get as dense copies
         self._file: str | None = None  # of the function that is being described
         self.libraries: set[str] = set()  # installed packages that the code uses
         self.modules: set[str] = set()  # the user's own modules that it uses
@@ -105,7 +106,8 @@ class Fingerprint:
             return digest(*(inner(part) for item in thing.items() for part in item))
         if hasattr(type(thing), "dtype") and hasattr(type(thing), "tobytes"):
             content = inner(thing.tolist()) if thing.dtype.hasobject else thing.tobytes()
-            return digest(str(thing.dtype), repr(thing.shape), content, *["Fortran"] * _is_column_major(thing))
+            layout = [*["Fortran"] * _is_column_major(thing), *(_place_of_view(thing) if self._with_strides else ())]
+            return digest(str(thing.dtype), repr(thing.shape), content, *layout)
         return digest(*map(inner, self._parts(thing, depth)))
 
     def _parts(self, thing: Any, depth: int) -> list[object]:
@@ -267,6 +269,14 @@ def _entries_read(node: ast.AST | None, name: str, value: object) -> object:
 def _is_column_major(array: Any) -> bool:
     """Whether an array is in Fortran order, in which a kernel sees its elements differently."""
     return bool(getattr(getattr(array, "flags", None), "fnc", False))
+
+
+def _place_of_view(array: Any) -> list[str]:
+    """A NumPy view's strides, and where it starts in the array that owns its memory."""
+    if not getattr(array, "ndim", 0) or not hasattr(base := getattr(array, "base", None), "__array_interface__"):
+        return []
+    start, origin = (one.__array_interface__["data"][0] for one in (array, base))
+    return [repr((array.strides, start - origin))]
 
 
 def _contents(cell: types.CellType) -> object:

@@ -1,7 +1,9 @@
 import subprocess
 
+import numpy as np
 import pytest
 
+import warptune as wt
 from warptune.tasks.builder import sources
 from warptune.tasks.builder.builds import make_build
 from warptune.tasks.builder.compile import LocalBuilder
@@ -146,3 +148,21 @@ def test_a_bad_cc(monkeypatch, named, message):
     monkeypatch.setenv("CC", named)
     with pytest.raises(SetupError, match=message):
         c.toolchain()
+
+
+@pytest.mark.parametrize("keep_strides", [False, True])
+def test_the_place_of_a_view_that_the_spec_holds_counts_if_kernels_see_it(keep_strides):
+    def id_of(view):
+        solver = wt.Python(name="s", call=print)
+        op = wt.Operation(
+            name="op",
+            fields={},
+            arguments=lambda g, rng: {"y": wt.Out(view)},
+            reference=print,
+            solvers=[solver],
+            keep_strides=keep_strides,
+        )
+        return make_build(op, solver, cpu_device()).id
+
+    views = [np.zeros((4, pitch))[:, start : start + 2] for pitch, start in [(4, 0), (4, 0), (5, 0), (4, 1)]]
+    assert len(set(map(id_of, views))) == (3 if keep_strides else 1)
