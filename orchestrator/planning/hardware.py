@@ -63,7 +63,7 @@ def _likely(usable: list[Platform]) -> list[Platform]:
 def local_devices(planner: Planner, options: Options, note: Callable[[str], None]) -> list[Device]:
     """Each model of device that a run on this machine alone tunes."""
     if options.archs:
-        return _absent_gpus(planner, options)
+        return _absent_gpus(planner, options, note)
 
     def require(platform: Platform) -> None:
         if (options.compile_only or options.dry_run) and platform.arch_pattern and not platform.discover():
@@ -116,8 +116,12 @@ def _has_compiler(platform: Platform) -> bool:
         return False
 
 
-def _absent_gpus(planner: Planner, options: Options) -> list[Device]:
+def _absent_gpus(planner: Planner, options: Options, note: Callable[[str], None]) -> list[Device]:
     gpus = list(map(typical_gpu, dict.fromkeys(options.archs)))
+    usable = [one.kind for one in platforms() if planner.can_use(one.kind)]
+    if usable == [HOST] and options.device in ("auto", "all") and not planner.needs_gpu:
+        note("--arch is not used, since the chosen solvers run only on the CPU.")
+        return [cpu_device()]
     for gpu in gpus:
         choose_kinds(planner, gpu.kind, lambda _: None)
         if not (compiler := compiler_for(gpu.kind)).supports(gpu.arch):

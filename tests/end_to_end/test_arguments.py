@@ -73,3 +73,9 @@ def test_a_strided_input_is_repacked_with_a_note_unless_strides_are_kept(project
 def test_a_struct_is_passed_by_value(project):
     copy_sample(project, "struct-by-value")
     assert "ok" in "".join(project.run("bench", "spec.py", "--config", "default"))
+
+
+def test_a_value_with_commas_is_named_on_the_command_line(project):
+    copy_sample(project, "config-value-with-comma")
+    trial = project.json("bench", "spec.py", "--config", "F=fmaf(2,x[i],0)")
+    assert (trial["status"], trial["config"]) == ("ok", {"F": "fmaf(2,x[i],0)"})

@@ -1,8 +1,11 @@
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 
 from support import stub_gpu
+from warptune.tasks.core.values import as_config, as_text
 from warptune.tasks.platforms.cuda.compiler import nvrtc
 
 pytestmark = pytest.mark.slow
@@ -38,6 +41,13 @@ op = wt.Operation(
     reference=lambda g, a: {"y": np.ones(32)},
     solvers=[solver("mixed", MODE=[0, 1, 3], BLOCK=[32, 128]), solver("host_header", MODE=[1], BLOCK=[32])],
 )
+"""
+
+WITH_NONE = """
+from maxnreg import o as limited
+from optional_pointer import o as optional
+
+limited.name, optional.name = "limited", "optional"
 """
 
 TRITON_SPEC = """
@@ -165,3 +175,17 @@ def test_the_time_limit_is_kept(cuda):
 
     assert time.monotonic() - started < 60  # all of them take many minutes
     assert "Partial (--time ran out)" in out and "in the cache. To resume" in err
+
+
+def test_none_and_tuples_compile(project):
+    shutil.copytree(Path(__file__).parent / "samples/none-and-tuple-values", project.folder, dirs_exist_ok=True)
+    project.write("spec.py", WITH_NONE)
+    binaries = project.tune(*FOR_HOPPER)["binaries"]
+    assert {line["status"] for line in binaries} == {"ok"}
+    assert sorted((line["operation"], as_text(as_config(line["config"]))) for line in binaries) == [
+        ("limited", "BLOCK=128,maxnreg=128"),
+        ("limited", "BLOCK=128,maxnreg=none"),
+        ("optional", "BLOCK=128"),
+    ]
+    in_c = project.json("tune", "tuple_value.py", *FOR_HOPPER)
+    assert (in_c["compiled"] + in_c["cached"], in_c["failures"]) == (2, [])

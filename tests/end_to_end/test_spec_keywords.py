@@ -119,11 +119,6 @@ def test_a_c_program_builds_and_calls_the_winner_from_the_header_alone(tuned, tm
         assert verdict == "0 wrong elements\n"
 
 
-def test_a_value_with_commas_is_named_on_the_command_line(tuned):
-    trial = tuned.json("bench", "spec.py", "--config", "F=fmaf(2,x[i],0)")
-    assert (trial["status"], trial["config"]) == ("ok", WINNER)
-
-
 def test_results_are_shown_compared_and_replayed(tuned):
     assert "factor=(2,),how=none" in tuned.run("show", "perfdb")[0]
     tuned.run("diff", "tuned.json", "perfdb")

@@ -48,6 +48,13 @@ def test_what_needs_no_gpu_asks_for_an_architecture_when_there_is_none(monkeypat
         chosen(device="cuda", **{mode: True})
 
 
+def test_solvers_for_the_cpu_alone_are_compiled_for_it_whatever_the_arch():
+    found, notes = chosen(solvers=("blocked",), compile_only=True, archs=("sm_90",))
+    assert found == [cpu_device()] and "--arch is not used" in notes
+    with pytest.raises(OptionError, match="none of the chosen solvers"):
+        chosen(solvers=("blocked",), compile_only=True, archs=("sm_90",), device="cuda")
+
+
 def test_a_machine_with_a_gpu_but_without_the_extra_is_told_so(monkeypatch):
     monkeypatch.setattr(devices.importlib.util, "find_spec", lambda _: None)
 
