@@ -89,7 +89,7 @@ class PublishedOperation(NamedTuple):
 
     general: Definition  # for a device of which the file knows nothing
     devices: Mapping[str, Definition]
-    wrong: frozenset[str] = frozenset()  # the keys of listed configs that gave a wrong result anywhere
+    wrong: frozenset[str] = frozenset()  # the keys of listed configs that were wrong anywhere, or if recorded crashed
 
     def on(self, device: str) -> Definition:
         """The definition for a device. One that is not listed takes that of its kind: a CUDA default fits no CPU."""

@@ -63,7 +63,9 @@ def prepare(
         require_not_wrong_since(db, entries, path)
     reports = [report._asdict() for report in learnt.reports]
     rules = [recipes.in_rule(one).to_json() for one in learnt.rules]
-    data = render(selection.operations.values(), entries, reports, rules, recipes.defaults, selection.wrong_configs())
+    wrong = selection.wrong_configs()
+    wrong |= {name: sorted({*keys, *wrong.get(name, ())}) for name, keys in learnt.barred.items()}
+    data = render(selection.operations.values(), entries, reports, rules, recipes.defaults, wrong)
     file = locate(path)
     old = read_present(file, force, lambda now: entries if now == data else read_published(path, data=now).entries)
     changes = diff(old, entries, selection.fields)

@@ -38,8 +38,9 @@ def prepare_code(
     # Learnt from everything, so that the rules are those of the JSON file.
     learnt = learn(db, selection, offered, max_configs, rule, held_back)
     wanted = _subjects(list(selection.operations), operation, device)
-    parts: list[Any] = [*learnt]
-    learnt = Learnt(*([one for one in part if (one.operation, one.device) in wanted] for part in parts))
+    parts: list[Any] = [learnt.entries, learnt.rules, learnt.reports, learnt.limits]
+    kept: list[Any] = [[one for one in part if (one.operation, one.device) in wanted] for part in parts]
+    learnt = Learnt._make([*kept, learnt.barred])
     held_back = [entry for entry in held_back if (entry.operation, entry.device) in wanted]
     if held_back and not learnt.entries:
         raise all_held_back(held_back, path)

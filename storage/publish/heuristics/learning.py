@@ -53,6 +53,7 @@ class Learnt(NamedTuple):
     rules: list[Rule]
     reports: list[RuleScore]
     limits: list[MaxConfigsCost]
+    barred: dict[str, set[str]]  # by recorded operation: the configs that were wrong, inexact or crashed anywhere
 
 
 def learn(
@@ -69,10 +70,12 @@ def learn(
     Nor does one predict a config that has been removed from a solver's `configs`.
     """
     suspects = [*held_back, *filter(is_impossible, entries)]
-    learnt = Learnt([entry for entry in entries if not entry.checked], [], [], [])
+    learnt = Learnt([entry for entry in entries if not entry.checked], [], [], [], {})
     subjects = grouped((entry for entry in entries if entry.checked), lambda entry: (entry.operation, entry.device))
     for subject, own in subjects.items():
         times = gather(db, selection, own, MOST_TRIALS // len(subjects))
+        if times.record.kernel:
+            learnt.barred.setdefault(subject[0], set()).update(config for _, config in times.barred)
         if max_configs is not None:
             times, kept = limited(times, max_configs)
             learnt.limits.append(_limit(subject, own, kept))
