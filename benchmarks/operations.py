@@ -1,6 +1,6 @@
 """What tuning gains on the built-in operations: a Markdown table with one row for each.
 
-    python benchmarks/operations.py [BUILT-IN]... [--device cpu|cuda] [--budget N] [--shapes FILE|k=v,...]...
+    python benchmarks/operations.py [BUILT-IN]... [--device cpu|cuda|hip] [--budget N] [--shapes FILE|k=v,...]...
 
 `warptune tune` tunes each operation from an empty db and binary cache. For each shape, the best config of our own
 solvers, the default and `library` are then timed in alternation, by the clocks of retiming.py. Speed-ups are geometric
@@ -196,7 +196,7 @@ def measure_all(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("built_ins", nargs="*", metavar="BUILT-IN", help="default: all but moe")
-    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
+    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda", "hip"])
     parser.add_argument("--budget", type=int, help="trials for each shape")
     parser.add_argument("--shapes", action="append", default=[], help="a file, or k=v,...; default: the built-in's")
     parser.add_argument("--each", action="store_true", help="also a row for each shape, with its best config")
