@@ -273,7 +273,8 @@ def _is_column_major(array: Any) -> bool:
 
 def _place_of_view(array: Any) -> list[str]:
     """A NumPy view's strides, and where it starts in the array that owns its memory."""
-    if not getattr(array, "ndim", 0) or not hasattr(base := getattr(array, "base", None), "__array_interface__"):
+    base: Any = getattr(array, "base", None)
+    if not getattr(array, "ndim", 0) or not hasattr(base, "__array_interface__"):
         return []
     start, origin = (one.__array_interface__["data"][0] for one in (array, base))
     return [repr((array.strides, start - origin))]

@@ -15,7 +15,8 @@ H100, EPYC, MI250 = "H100 (sm_90, 132 SMs)", "EPYC (Rome) (x86_64-23-49, 64 core
 KIND = re.compile(r"^(cuda|cpu|hip|opencl|interpreter)$|(CUDA|HIP)_VISIBLE_DEVICES|^\W*(SMs|cores)\)|^sm_$")
 MAY_NAME_KINDS = {
     "tasks/core/platform.py": ["cpu", "cuda", "hip", "interpreter", "opencl"],  # the registry
-    "tasks/spec/solvers.py": ["cpu", "cuda", "opencl"],  # wt.C, wt.Cuda and wt.OpenCL declare theirs
+    "tasks/spec/solvers/compiled.py": ["cpu"],  # wt.C, wt.Cuda and wt.OpenCL declare theirs
+    "tasks/spec/solvers/launched.py": ["cuda", "opencl"],
     "tasks/core/host.py": ["cpu", "cpu"],  # a folder of /sys, and a cgroup's controller
     "api/dispatch/stopwatches.py": ["cpu"],  # a timer
     "cli/commands/specs.py": ["cuda", "opencl"],  # languages

@@ -1,24 +1,22 @@
-"""The kinds of solver that a spec may list."""
+"""What every solver has: a name, a space of configs, and functions of the geometry and the config."""
 
 import inspect
 import numbers
 import os
 import re
-import shlex
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.errors import SpecError, SpecWarning, call_spec, suggest
-from warptune.tasks.core.platform import Platform, all_kinds, is_kind, platform_of, platforms
+from warptune.tasks.core.platform import Platform, all_kinds, is_kind, platforms
 from warptune.tasks.core.values import Value, Values, as_text, as_value, value_order
 
-_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _MAY_TAKE_DEVICE = ("applies", "valid", "workspace", "launch", "grid", "flags", "build", "baselines")
-_ESCAPES_A_MACRO = re.compile(r"[\x00-\x1f]|\\\s*$|/\*|//")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,26 +27,6 @@ class Skip:
 
     def __bool__(self) -> bool:
         return False
-
-
-@dataclass(frozen=True, slots=True, init=False)
-class Launch:
-    """How one GPU kernel starts. `entry` names it, in a solver of several kernels."""
-
-    grid: tuple[int, int, int]
-    block: tuple[int, int, int]
-    shared: int
-    entry: str | None
-
-    def __init__(
-        self, grid: int | Sequence[int], block: int | Sequence[int], shared: int = 0, entry: str | None = None
-    ) -> None:
-        if not isinstance(shared, numbers.Integral):
-            raise SpecError(f"wt.Launch: shared must be a whole number of bytes, not {shared!r}.")
-        object.__setattr__(self, "grid", _three_sizes("grid", grid))
-        object.__setattr__(self, "block", _three_sizes("block", block))
-        object.__setattr__(self, "shared", int(shared))
-        object.__setattr__(self, "entry", entry)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -163,7 +141,7 @@ class Solver:
             raise self.error(f"{name} must be a function of (g, c): {error}.") from None
 
     def _values_of(self, name: str, values: object) -> tuple[Value, ...]:
-        if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name):
+        if not isinstance(name, str) or not IDENTIFIER.fullmatch(name):
             raise self.error(f"parameter name {name!r} must be made of letters, digits and underscores.")
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
             raise self.error(f"parameter {name} must be a list of values, as in [{values!r}].")
@@ -208,202 +186,6 @@ class Solver:
         return {name: values[values.index(given.get(name, values[0]))] for name, values in self.params.items()}
 
 
-@dataclass(kw_only=True, eq=False)
-class CompiledSolver(Solver):
-    """A solver built from a source file, to which parameters and `defines(g)` arrive as macros."""
-
-    kind: ClassVar[Kind]
-
-    source: str | os.PathLike[str]
-    entry: str | Sequence[str]
-    flags: Sequence[str] | Callable[..., Sequence[str]] = ()  # (g, c)
-    defines: Callable[[Values], Mapping[str, Value]] | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_functions("defines")
-        if not isinstance(self.source, str | os.PathLike):
-            raise self.error(f"source must be the path of a file, not {self.source!r}.")
-        self.folder = callers_folder()
-        self.entries = self._texts("entry", [self.entry] if isinstance(self.entry, str) else self.entry)
-        if callable(self.flags):
-            self._require_signature("flags")
-        else:
-            self.flags = self._read_flags(self.flags)
-        if not self.entries:
-            raise self.error("entry must name the kernel's function.")
-        for name, values in self.params.items():
-            for value in values:
-                if clashes := [other for other, _ in self.macros({name: value})[1:] if other in self.params]:
-                    raise self.error(f"{clashes[0]} is a parameter, and the macro for an item of {name}. Rename one.")
-
-    def runs_on(self, kind: Kind) -> bool:
-        return kind == self.kind or (self.kind in platform_of(kind).also_builds and not self.compiler_name)
-
-    @property
-    def compiler_name(self) -> str:
-        """Which of its platform's compilers builds it. Empty for the usual one."""
-        return ""
-
-    @property
-    def has_recipes(self) -> bool:
-        """Whether its trials record how they were built, since a config's values do not say it."""
-        return callable(self.flags) or bool(self.compiler_name)
-
-    def flags_for(self, device: Device, g: Values, c: Values) -> tuple[str, ...]:
-        return self._read_flags(self.ask("flags", device, g, c) if callable(self.flags) else self.flags)
-
-    def _read_flags(self, given: object) -> tuple[str, ...]:
-        try:
-            return self._texts("flags", shlex.split(given) if isinstance(given, str) else given or ())
-        except ValueError as error:
-            raise self.error(f"flags {given!r} cannot be split into words ({error}). Give a list.") from None
-
-    def macros(self, values: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
-        """Values as macros. None defines none, and a tuple also gives one for each item: NAME_0, NAME_1, ..."""
-        macros = []
-        for name in values:
-            if (value := values[name]) is not None:
-                macros.append(self._macro(name, value))
-            if isinstance(value, tuple | list):
-                macros += self.macros({f"{name}_{place}": item for place, item in enumerate(value)})
-        return tuple(macros)
-
-    def _macro(self, name: str, value: object) -> tuple[str, str]:
-        """A macro's name and text. Strings are pasted as code, so nothing in them may reach past the line."""
-        try:
-            text = _macro_text(as_value(value))
-        except ValueError as error:
-            raise self.error(f"macro {name}: {error}") from None
-        if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name) or _ESCAPES_A_MACRO.search(text):
-            raise self.error(
-                f"{name!r}={value!r} cannot be a macro. Use a C identifier, and a value of one line "
-                "with no comment and no backslash at its end."
-            )
-        return name, text
-
-    def _texts(self, name: str, given: object) -> tuple[str, ...]:
-        if not isinstance(given, list | tuple) or not all(isinstance(item, str) and item for item in given):
-            raise self.error(f"{name} must be text or a list of texts, not {given!r}.")
-        return tuple(given)
-
-
-@dataclass(kw_only=True, eq=False)
-class C(CompiledSolver):
-    """A C function, built by the system's compiler."""
-
-    kind: ClassVar[Kind] = "cpu"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if len(self.entries) != 1 or not _IDENTIFIER.fullmatch(self.entries[0]):
-            raise self.error(f"entry must be the name of one C function, not {self.entry!r}.")
-
-
-@dataclass(kw_only=True, eq=False)
-class LaunchedSolver(CompiledSolver):
-    """A compiled solver whose kernels start on a grid."""
-
-    launch: Callable[..., Launch | Sequence[Launch]]  # (g, c)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not callable(self.launch):
-            raise self.error("launch must be a function of (g, c) that returns wt.Launch(grid=, block=).")
-
-    def with_entries(self, given: Any) -> tuple[Launch, ...]:
-        """What `launch` gave, each with its entry: its own, the only one, or the one at its position."""
-        launches = list(given) if isinstance(given, list | tuple) else [given]
-        if not launches or not all(isinstance(launch, Launch) for launch in launches):
-            raise self.error(f"launch must return a wt.Launch or a list of them, not {given!r}.")
-        entries = self.entries * len(launches) if len(self.entries) == 1 else self.entries
-        if len(entries) != len(launches) and not all(launch.entry for launch in launches):
-            raise self.error(f"launch gave {len(launches)} launches for {len(entries)} entries. Set entry= on each.")
-        return tuple(
-            Launch(launch.grid, launch.block, launch.shared, launch.entry or entries[position])
-            for position, launch in enumerate(launches)
-        )
-
-
-@dataclass(kw_only=True, eq=False)
-class Cuda(LaunchedSolver):
-    """One CUDA kernel, or several that run in turn with the same arguments, built by NVRTC, nvcc or hiprtc."""
-
-    kind: ClassVar[Kind] = "cuda"
-
-    constants: Mapping[str, str] = field(default_factory=dict)  # arguments' names, by __constant__ variable
-    compiler: Literal["nvrtc", "nvcc"] = "nvrtc"
-
-    @property
-    def compiler_name(self) -> str:
-        return "" if self.compiler == "nvrtc" else self.compiler
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.compiler not in ("nvrtc", "nvcc"):
-            raise self.error(
-                f'compiler must be "nvrtc" or "nvcc", not {self.compiler!r}. CUDA_HOME chooses among nvccs.'
-            )
-        if not isinstance(self.constants, Mapping) or not all(
-            isinstance(symbol, str) and _IDENTIFIER.fullmatch(symbol) and isinstance(name, str)
-            for symbol, name in self.constants.items()
-        ):
-            raise self.error("constants must be a dict from __constant__ variables to the names of arguments.")
-
-    def parameters(self, arguments: Mapping[str, Any], workspace: Any) -> dict[str, Any]:
-        for name in self.constants.values():
-            if not getattr(arguments.get(name), "ndim", 0):
-                raise self.error(f"constants names {name!r}, which is no input array. {suggest(name, arguments)}")
-        passed = {name: value for name, value in arguments.items() if name not in self.constants.values()}
-        return super().parameters(passed, workspace)
-
-
-Hip = Cuda
-
-
-@dataclass(kw_only=True, eq=False)
-class OpenCL(LaunchedSolver):
-    """One OpenCL kernel, or several that run in turn with the same arguments. A launch's grid counts work-groups."""
-
-    kind: ClassVar[Kind] = "opencl"
-
-
-@dataclass(kw_only=True, eq=False)
-class Python(Solver):
-    """A function, called as `call(g, c, **arguments)` with the rank's own NumPy or CuPy arrays."""
-
-    call: Callable[..., object]
-    gpu_call: Callable[..., object] | None = None  # in place of `call`, on a GPU
-    device: Kind | None = None
-    build: Callable[..., object] | None = None  # (g, c). Its result reaches `call` as `built`
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not callable(self.call):
-            raise self.error("call must be a function of (g, c, **arguments).")
-        self._require_functions("gpu_call", "build")
-        if self.build is not None:
-            self._require_signature("build")
-        if self.device is not None:
-            self._require_kind(self.device)
-
-    def runs_on(self, kind: Kind) -> bool:
-        if self.device:
-            return kind == self.device
-        return platform_of(kind).arrays in ("numpy", "cupy") and not platform_of(kind).is_emulated
-
-    def with_built(self, parameters: Mapping[str, Any], built: Callable[[], object]) -> Mapping[str, Any]:
-        """What `call` gets: `parameters`, and what `build` gave if there is one."""
-        if self.build is None:
-            return parameters
-        if "built" in parameters:
-            raise self.error("call gets the result of build as `built`, which is an argument too. Rename the argument.")
-        return {**parameters, "built": built()}
-
-    def call_on(self, kind: Kind) -> Callable[..., object]:
-        return self.gpu_call if self.gpu_call and platform_of(kind).arrays == "cupy" else self.call
-
-
 def defines_of(
     solver: Solver, function: Callable[[Values], object] | None, g: Values, params: Iterable[str] | None = None
 ) -> Mapping[str, Any]:
@@ -412,15 +194,6 @@ def defines_of(
     if not isinstance(defines, Mapping) or defines.keys() & (solver.params if params is None else params):
         raise solver.error(f"defines must return a dict whose names are not parameters, not {defines!r}.")
     return defines
-
-
-def _macro_text(value: Value) -> str:
-    """A value as code. A tuple is its items and commas, to put in braces or among a template's arguments."""
-    if value is None:
-        raise ValueError("None inside a tuple has no text in C.")
-    if isinstance(value, tuple):
-        return ",".join(f"{{{_macro_text(one)}}}" if isinstance(one, tuple) else _macro_text(one) for one in value)
-    return str(int(value) if isinstance(value, bool) else value)
 
 
 def _conditions(answer: Any) -> list[object]:
@@ -438,18 +211,10 @@ def _has_device_parameter(function: Any) -> bool:
     return parameter is not None and parameter.default is parameter.empty  # a default is the spec's own value
 
 
-def _three_sizes(name: str, given: Any) -> tuple[int, int, int]:
-    sizes = list(given) if isinstance(given, Iterable) else [given]
-    if not 1 <= len(sizes) <= 3 or not all(isinstance(size, numbers.Integral) for size in sizes):
-        raise SpecError(f"wt.Launch: {name} must be one to three whole numbers, not {given!r}. Divide with //.")
-    x, y, z = (int(size) for size in [*sizes, 1, 1][:3])
-    return x, y, z
-
-
 def callers_folder(*through: str) -> Path:
     """The folder of the file that is creating a solver; in a notebook, the current one. `through`: our modules."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") in (__name__, "dataclasses", *through):
+    frame, passed = inspect.currentframe(), (__package__, "dataclasses", *through)
+    while frame is not None and any(frame.f_globals.get(key) in passed for key in ("__name__", "__package__")):
         frame = frame.f_back
     file = frame.f_globals.get("__file__") if frame else None
     return Path(file).resolve().parent if file else Path.cwd()
