@@ -1,5 +1,7 @@
 """An AMD GPU, from its arrays to a published kernel. `scripts/gpu-checks --amd` runs this."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -24,6 +26,14 @@ def tuned(spec, shapes, folder):
 @amd.each_case
 def test_a_built_in_is_right(operation, solver, shapes, config):
     assert builtins.check_on_gpu(operation, solver, shapes, config) == len(shapes)
+
+
+def test_no_faulty_config_wins(tmp_path):
+    result = wt.tune(ROOT / "examples/traps/traps_cuda.py", db=tmp_path, device="hip", timeout=5)
+    passed = {json.loads(trial.config)["mode"] for trial in PerfDb.open(tmp_path).trials() if trial.status == "ok"}
+
+    assert passed == {0, 1}
+    assert [entry.config for entry in result.selected] == [{"mode": 1}]
 
 
 def test_a_winner_is_published_and_called(tmp_path):

@@ -53,6 +53,10 @@ static inline OP_answer OP_select(const char *device, const OP_geometry *g, OP_l
     answer.match = WT_PREDICTED;
     if (!legal || legal(g, answer.config, user)) return answer;
   }
+  for (place = 0; number == devices && place < devices; place++) { /* one of its family, such as sm_ or gfx */
+    const char *ours = strrchr(device, '('), *theirs = strrchr(OP_devices[place], '(');
+    if (ours && theirs && !strncmp(ours, theirs, 4)) number = place;
+  }
   answer.config = &OP_configs[OP_defaults[number < devices ? number : devices + warptune_is_cpu(device)]];
   answer.match = WT_DEFAULT;
   return answer;

@@ -48,7 +48,9 @@ def _candidates(table, device, geometry, legal):
         for number in sorted(rule(geometry), key=lambda number: table["configs"][number][0] in beyond):
             yield number, "predicted"
     of_its_kind = table["cpu_default" if device.endswith(" cores)") else "gpu_default"]
-    yield table["defaults"].get(device, of_its_kind), "default"
+    family = device[device.rfind("(") :][:4] if "(" in device else None  # such as sm_ or gfx
+    alike = (number for other, number in table["defaults"].items() if other[other.rfind("(") :][:4] == family)
+    yield table["defaults"].get(device, next(alike, of_its_kind)), "default"
 
 
 def _geometry(fields, given):

@@ -148,6 +148,15 @@ def test_the_back_ends_own_kernels_compile(arch, lanes):
     assert [one[".wavefront_size"] for one in kernels] == [lanes] * 4
 
 
+@pytest.mark.parametrize("spec", ["traps/traps_cuda.py", "transpose/transpose.py"])
+def test_the_examples_compile(spec):
+    (operation,) = load_spec(str(ROOT / "examples" / spec))
+    build = make_build(operation, next(one for one in operation.solvers if isinstance(one, wt.Cuda)), GPUS[1])
+    compiled = compile_once(build.compile_job(build.defines(wt.Values(operation.shapes[0])), build.default))
+
+    assert compiled.binary, compiled.log
+
+
 def test_doctor_with_the_real_runtime_and_no_gpu():
     if not devices_of("hip"):
         assert [(one.check, one.state) for one in doctor.check()][:2] == [("AMD driver", "absent"), ("hiprtc", "ok")]
