@@ -126,7 +126,7 @@ class Options:
     compile_only: Annotated[bool, Flag("--compile-only", "", "Fill the binary cache, and measure nothing.")] = False
     archs: Annotated[
         tuple[str, ...],
-        Flag("--arch", "sm_NN", "With --compile-only or --dry-run: a GPU that is not here. Repeatable."),
+        Flag("--arch", "ARCH", "With --compile-only or --dry-run: an absent GPU, as sm_90 or gfx942. Repeatable."),
     ] = ()
     dry_run: Annotated[bool, Flag("--dry-run", "", "Print what would be measured, and stop.")] = False
     bench: bool = False  # only re-time what the db has selected

@@ -160,9 +160,10 @@ def _layer(engine: Engine, db: PerfDb, entry: Entry) -> Layer:
     experts, size, *block = (
         one if type(one := values.get(name)) is int else 0 for name in ("e", "n", "block_n", "block_k")
     )
-    device = parse_device(entry.device).name
+    tuned_on = parse_device(entry.device)
     labels = {device_label(), *(str(run.options.get("device_label", "")) for run in db.runs())}
-    device = min((device.removesuffix(f" {label}") for label in labels), key=len)
+    name = min((tuned_on.name.removesuffix(f" {label}") for label in labels), key=len)
+    device = tuned_on.platform.product_name(name, tuned_on.name.removeprefix(name).strip())
     toolchains = (one.toolchain for one in db.trials(entry.operation, entry.device) if one.build == entry.build)
     triton = re.search(r"(?i)triton (\d+(?:\.\d+)+)", next(toolchains, ""))
     dtype, is_per_channel = "" if dtype in _UNNAMED_DTYPES else dtype, values.get("per_channel") is True

@@ -97,6 +97,10 @@ class Platform:
         """Whether an id with these parts is this platform's. Platforms that share a unit go by `arch`."""
         return unit == self.unit
 
+    def product_name(self, name: str, label: str) -> str:
+        """What other programs call a device, given its name without WARPTUNE_DEVICE_LABEL, and that label."""
+        return name
+
     def typical_units(self, arch: str) -> int:
         return 1
 

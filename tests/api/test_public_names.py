@@ -15,7 +15,8 @@ def test_kernels_needs_only_a_plain_import():
 
 
 def test_every_exported_name_resolves():
-    assert all(getattr(wt, name).__name__ == name for name in wt.__all__)
+    assert [name for name in wt.__all__ if getattr(wt, name).__name__ != name] == ["Hip"]
+    assert wt.Hip is wt.Cuda
 
 
 def test_the_released_keywords_are_in_the_signatures():

@@ -162,7 +162,8 @@ class _Unset:
 @functools.lru_cache(8)
 def _chooser(path: str, device: wt.Device) -> SourceFile:
     """The file, with this device in place of what the engine would ask PyTorch."""
-    name, amd = device.name.removesuffix(device_label()).strip(), is_amd(device)
+    name = device.platform.product_name(device.name.removesuffix(device_label()).strip(), device_label())
+    amd = is_amd(device)
     platform = _Unset()
     vars(platform).update(is_rocm=lambda: amd, is_cuda=lambda: not amd, get_device_name=lambda *_: name)
     given = {

@@ -1,6 +1,7 @@
 """AMD's GPUs."""
 
 import os
+import re
 from functools import cache
 
 from warptune.tasks.core.platform import Hardware, Lazy, Platform
@@ -22,6 +23,7 @@ TYPICAL_UNITS = {
     "gfx1200": 16,
     "gfx1201": 32,
 }
+_INSTINCTS = {"gfx942130": "MI300X", "gfx942e4": "MI300A", "gfx94250": "MI308X", "gfx950100": "MI355X"}
 _LDS_KIB, _OTHER_LDS_KIB = {"gfx950": 160}, 64
 _MOST_UNITS_IN_DECIMAL = 64
 
@@ -56,6 +58,11 @@ class HipPlatform(Platform):
 
     def owns(self, arch: str, unit: str) -> bool:
         return unit == self.unit and arch.startswith("gfx")
+
+    def product_name(self, name: str, label: str) -> str:
+        """Some products differ only in memory, so a label such as MI325X decides."""
+        model = label if re.fullmatch(r"MI[0-9]+[A-Z]*", label) else _INSTINCTS.get(name)
+        return f"AMD Instinct {model}" if model else name
 
     def typical_units(self, arch: str) -> int:
         return TYPICAL_UNITS.get(arch, 64)

@@ -34,6 +34,13 @@ WARPTUNE_WARP_OPERATIONS(int)
   (__builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront"), __builtin_amdgcn_wave_barrier(),    \
    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront"))
 
+#define __trap() __builtin_trap()
+#if !defined(assert) && defined(NDEBUG)
+#define assert(condition) void()
+#elif !defined(assert)
+#define assert(condition) ((condition) ? void() : __builtin_trap())
+#endif
+
 // Hints for NVIDIA's caches, which change no result.
 template <class T> __device__ inline T __ldcs(const T* address) { return *address; }
 template <class T, class Value> __device__ inline void __stcs(T* address, Value value) { *address = value; }

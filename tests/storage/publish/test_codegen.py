@@ -131,6 +131,21 @@ def test_all_agree_on_random_geometries(folder, rule):
         assert subprocess.check_output([folder / "main"], input=questions, text=True).splitlines() == lines
 
 
+def test_an_unlisted_gpu_gets_the_default_of_its_own_family(tmp_path):
+    solvers = {GPU: "nvidia", "gfx90a68 (gfx90a, 104 CUs)": "amd"}
+    publish(tmp_path, *(tuned({}, [{}], [(one, {})], lambda *_: 1.0, device=gpu) for gpu, one in solvers.items()))
+    for format, name in (("c-header", "tuned.h"), ("python", "tuned.py")):
+        prepare_code(PerfDb.open(tmp_path / "db"), tmp_path / name, format).write()
+    main = (
+        "int main(int n, char **words) { return *wt_op_select(words[1], &(wt_op_geometry){0}, 0, 0).config->solver; }"
+    )
+    subprocess.run(["cc", "-include", "tuned.h", "-xc", "-"], input=main, text=True, cwd=tmp_path, check=True)
+
+    for device, solver in [("gfx942130 (gfx942, 304 CUs)", "amd"), ("Other (sm_80, 1 SMs)", "nvidia")]:
+        assert runpy.run_path(tmp_path / "tuned.py")["select"]("op", device)[0] == solver
+        assert subprocess.run([tmp_path / "a.out", device]).returncode == ord(solver[0])
+
+
 @settings(derandomize=True, database=None)
 @given(st.sets(st.text("a_2é ", max_size=4)))
 def test_identifiers_are_distinct_and_plain(names):

@@ -62,6 +62,10 @@ def test_ids_are_those_of_miopens_files(hip):
 
     assert [gpu.id for gpu in gpus] == [device_of(name, by_backend=True) for name in files]
     assert [parse_device(gpu.id) for gpu in gpus] == gpus
+    assert [hip.product_name(gpus[1].name, label) for label in ("", "MI325X")] == [
+        "AMD Instinct MI300X",
+        "AMD Instinct MI325X",
+    ]
 
 
 @pytest.mark.parametrize("variable", ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"])
