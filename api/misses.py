@@ -16,6 +16,7 @@ from urllib.parse import quote
 from warptune.storage.fileio import reason, replace_file
 from warptune.tasks.core.errors import OptionError, StorageError
 from warptune.tasks.core.host import try_lock
+from warptune.tasks.core.text import local_path
 from warptune.tasks.core.values import Scalar
 
 MAX_BYTES = 1 << 20  # past this, repeats are added up, and the rarest geometries dropped until half is free
@@ -34,7 +35,7 @@ class MissLog:
 
     def __init__(self, path: str | os.PathLike[str], operations: Iterable[str], warn: Callable[[str], None]) -> None:
         """Opens the log. With several operations, `misses.jsonl` stands for `misses.NAME.jsonl`."""
-        file, names = Path(os.path.abspath(path)), set(operations)
+        file, names = Path(os.path.abspath(local_path(path))), set(operations)
         self._paths = {
             name: file.parent / f"{file.stem}.{quote(name, safe='')}{file.suffix}" if len(names) > 1 else file
             for name in names

@@ -20,6 +20,7 @@ from warptune.storage.lookup.resolver import Answer, Legal, Published
 from warptune.table import Table, TableWarning
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
 from warptune.tasks.core.platform import platforms
+from warptune.tasks.core.text import local_path
 from warptune.tasks.core.values import Scalar, Value
 from warptune.tasks.triton import compat
 
@@ -54,7 +55,8 @@ def tuned(
         raise OptionError(f"fields must be a dict such as {{'m': 'rows', 'dtype': 'x_ptr'}}, not {fields!r}.")
     loading = {"spec": spec, "device": device, "legal": legal, "misses": misses}
     return partial(
-        _decorated, partial(_kernel_class(), Path(path).absolute(), operation, dict(fields or {}), solver, loading)
+        _decorated,
+        partial(_kernel_class(), local_path(path).absolute(), operation, dict(fields or {}), solver, loading),
     )
 
 

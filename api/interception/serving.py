@@ -14,6 +14,7 @@ from warptune.storage.lookup.resolver import Answer, Published
 from warptune.table import TableWarning
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.platform import platforms
+from warptune.tasks.core.text import local_path
 from warptune.tasks.core.values import as_key, distance
 from warptune.tasks.recordings import folder
 from warptune.tasks.recordings.arrays import NotRecordable
@@ -34,7 +35,7 @@ def apply(
     """
     published = read_published(path, lazy=True)
     if misses is not None:
-        folder.create(Path(misses))
+        folder.create(local_path(misses))
     serve(published, strict, None if misses is None else Path(misses).absolute(), device, warn)
 
 

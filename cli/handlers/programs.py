@@ -8,6 +8,7 @@ from warptune.interception.program import become
 from warptune.storage.lookup.published import read_published
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.platform import platforms
+from warptune.tasks.core.text import local_path
 from warptune.tasks.recordings import folder
 
 
@@ -24,7 +25,7 @@ def run(command: Sequence[str], path: str, strict: bool, misses: str | None, dev
 
 
 def _opened(name: str) -> str:
-    folder.create(Path(name))
+    folder.create(local_path(name))
     warn(f"warptune: {name} will hold your kernels' source and some of their data. Share it as you would those.")
     return str(Path(name).absolute())
 

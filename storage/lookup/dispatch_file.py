@@ -14,6 +14,7 @@ from typing import Any
 from warptune.storage.fileio import read_json, replace_file, require_format
 from warptune.storage.lookup.published import read_published
 from warptune.tasks.core.errors import StorageError
+from warptune.tasks.core.text import local_path
 from warptune.tasks.core.values import Scalar, digest
 
 FORMAT = 1
@@ -65,7 +66,7 @@ def geometry_key(geometry: Mapping[str, Scalar]) -> GeometryKey:
 
 def save(path: str | os.PathLike[str], results: Sequence[DispatchResult]) -> None:
     """Adds results to a file, and keeps what it holds of other dispatchers, devices and geometries."""
-    path = Path(path)
+    path = local_path(path)
     with _taking_turns(path):
         is_there = os.path.isfile(path) and path.stat().st_size
         remedy = "It was left as it is: save under another name."
@@ -82,7 +83,7 @@ def save(path: str | os.PathLike[str], results: Sequence[DispatchResult]) -> Non
 
 def read_winners(path: str | os.PathLike[str], operation: str) -> dict[GeometryKey, dict[str, str]]:
     """Reads the winners, by geometry and device, from a saved or a published file."""
-    document = read_json(Path(path), "Give a file that `warptune publish` or a dispatcher's save() wrote.")
+    document = read_json(local_path(path), "Give a file that `warptune publish` or a dispatcher's save() wrote.")
     if isinstance(document, dict) and MARK in document:
         found = [(one, one.winner) for one in parse_saved(str(path), document, REMEDY).results.values()]
     else:

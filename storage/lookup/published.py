@@ -7,14 +7,13 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from warptune.storage.fileio import parse_json, read_json, require_format
 from warptune.storage.lookup.resolver import Definition, EntryValues, Key, Published, PublishedOperation, RuleKey
 from warptune.tasks.core.errors import ShapesError, SpecError, StorageError
 from warptune.tasks.core.fields import Field, make_geometry
-from warptune.tasks.core.text import is_address
+from warptune.tasks.core.text import local_path
 from warptune.tasks.core.values import Scalar, Value, as_config, as_key, from_key, grouped
 
 if TYPE_CHECKING:
@@ -79,9 +78,7 @@ def read_published(path: str | os.PathLike[str], *, lazy: bool = False, data: by
     With `lazy`, an entry is validated only when it is used: a program needs few, and a damaged one costs only itself.
     `data` is the file's contents, if they have been read already.
     """
-    if data is None and is_address(os.fspath(path)):
-        raise StorageError(f"{path} is an address, but a look-up reads a local file. Download it first.")
-    document = read_json(Path(path), _REMEDY) if data is None else parse_json(data, path, _REMEDY)
+    document = read_json(local_path(path), _REMEDY) if data is None else parse_json(data, path, _REMEDY)
     with _explained(str(path)):
         operations, rules = _header(str(path), document)
         entries = _Entries(str(path), operations, _member(document, "entries", list, "the file"))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from warptune.tasks.compilers.jobs import Compiled
 from warptune.tasks.core.errors import OptionError
+from warptune.tasks.core.text import local_path
 from warptune.tasks.core.values import digest
 
 DEFAULT_CAP_BYTES = 2_000_000_000
@@ -28,12 +29,12 @@ class BinaryCache:
     @classmethod
     def from_environment(cls) -> "BinaryCache":
         base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        folder = Path(os.path.expanduser(os.environ.get("WARPTUNE_CACHE_DIR") or Path(base, "warptune"))).absolute()
+        folder = local_path(os.path.expanduser(os.environ.get("WARPTUNE_CACHE_DIR") or Path(base, "warptune")))
         size = os.environ.get("WARPTUNE_CACHE_SIZE") or str(DEFAULT_CAP_BYTES)
         match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) ?([kmgt]?)b?", size.strip().lower())
         if not match:
             raise OptionError(f"WARPTUNE_CACHE_SIZE is {size!r}. Write a size such as 500MB or 2GB.")
-        return cls(folder, int(float(match[1]) * _UNITS[match[2]]))
+        return cls(folder.absolute(), int(float(match[1]) * _UNITS[match[2]]))
 
     def get(self, key: str) -> Compiled | None:
         """A job's cached result, or None if its entry is missing or damaged."""

@@ -1,6 +1,10 @@
-"""Bytes as text: the one place that decides a user's file's encoding."""
+"""Users' text: the one place that decides a file's encoding, and whether a name is an address."""
 
 import json
+import os
+from pathlib import Path
+
+from warptune.tasks.core.errors import StorageError
 
 
 def decode(data: bytes, errors: str = "replace") -> str:
@@ -22,3 +26,11 @@ def is_address(name: str) -> bool:
     """Whether a name starts as `s3://` does, and so is no local path."""
     scheme, found, _ = name.partition("://")
     return bool(found) and scheme.replace("+", "").isalnum()
+
+
+def local_path(name: str | os.PathLike[str]) -> Path:
+    """Refuses an address, which `Path` would turn into a folder called `s3:`."""
+    path = Path(name)
+    if is_address(os.fspath(name)) or (path.parts[:1] == ("s3:",) and not os.path.lexists(path)):
+        raise StorageError(f"{name} is an address, but this takes a local path. Download it first, or upload it later.")
+    return path

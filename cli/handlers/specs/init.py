@@ -12,13 +12,14 @@ from warptune.cli.terminal.output import Output, warn
 from warptune.cli.terminal.text import as_argument, command
 from warptune.storage.fileio import reason
 from warptune.tasks.core.errors import OptionError, install_hint
+from warptune.tasks.core.text import local_path
 
 _TEMPLATES = Path(__file__).parents[2] / "templates"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")
 
 
 def run(given: str, language: str, *, as_json: bool) -> None:
-    output, base = Output(as_json), Path(given.removesuffix(".py"))
+    output, base = Output(as_json), local_path(given.removesuffix(".py"))
     _require_usable(base.name, given)
     texts = {
         base.with_suffix(template.suffixes[0]): Template(template.read_text()).substitute(name=base.name)
