@@ -30,6 +30,7 @@ from warptune.orchestrator.recording import summary
 from warptune.orchestrator.recording.recorder import Recorder
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.writer import FLUSH_EVERY_S
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.core.devices import Device, Kind, gpu_slots
 from warptune.tasks.core.errors import ClusterError, OptionError
@@ -109,11 +110,19 @@ class TuningRun:
             except BaseException as error:
                 # A batch system signals all of a job's processes, so Ray may be gone before the driver has acted.
                 if not (self._stop.is_set() and isinstance(error, Exception)):
+                    self._await_storage(recorder)
                     saved = recorder.fail()
                     if isinstance(error, ClusterError):
                         error.result = saved
                     raise
-            return recorder.end(RunState.INTERRUPTED if self._stop.is_set() else RunState.FINISHED)
+            state = RunState.INTERRUPTED if self._stop.is_set() else RunState.FINISHED
+            self._await_storage(recorder)
+            return recorder.end(state)
+
+    def _await_storage(self, recorder: Recorder) -> None:
+        while not self._stop.is_set() and recorder.is_awaiting_storage():
+            self._monitor.report("saving", force=True)
+            self._stop.wait(FLUSH_EVERY_S)
 
     def _measure(self, session: Session, recorder: Recorder, device_ops: list[DeviceOperation]) -> None:
         def on_device(device: Device) -> None:

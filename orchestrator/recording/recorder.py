@@ -15,7 +15,7 @@ from warptune.orchestrator.recording import summary
 from warptune.orchestrator.scheduling.ranks import Rank
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.db.writer import RunWriter
+from warptune.storage.db.writer import LONGEST_OUTAGE_S, RunWriter
 from warptune.storage.queries.marks import mark_notes
 from warptune.storage.queries.selection import current_operations
 from warptune.tasks.core.devices import device_label
@@ -42,6 +42,7 @@ class Recorder:
         self.db, self._options, self._scheduler, self._started = db, options, scheduler, started
         self._writer: RunWriter | None = None
         self._copied = 0
+        self._is_in_outage = False
         self._timeline = Timeline(scheduler.ranks, started)
         self.tuning_ended: float | None = None
 
@@ -73,6 +74,20 @@ class Recorder:
         """Stores the ranks' time lines as they grow, so that a killed run has them too."""
         for span in self._timeline.spans(time.monotonic()):
             self.add(span)
+        self._note_outage()
+
+    def is_awaiting_storage(self) -> bool:
+        """Tries to save all that was added. True if object storage is out of reach, and may yet return."""
+        if self._writer:
+            self._writer.try_flush()
+        self._note_outage()
+        return self._is_in_outage
+
+    def _note_outage(self) -> None:
+        outage = self._writer.outage if self._writer else ""
+        if outage and not self._is_in_outage:
+            self._scheduler.ledger.note(f"results wait in memory for up to {LONGEST_OUTAGE_S / 60:g} minutes: {outage}")
+        self._is_in_outage = bool(outage)
 
     def fail(self) -> TuneResult | None:
         """Saves what it can, and raises nothing that would hide why the run failed."""

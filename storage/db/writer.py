@@ -10,6 +10,7 @@ from operator import itemgetter
 
 from warptune.storage.db.compaction import Compactor, tidy
 from warptune.storage.db.files import Piece, write_pieces
+from warptune.storage.db.locations import ObjectPath
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.schema import RUNS, STREAMS, RowValues, Stream, stream_of, to_row, to_table
 from warptune.storage.db.snapshots import timestamp, write_snapshot
@@ -18,6 +19,7 @@ from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.records import Record, Run
 
 FLUSH_EVERY_S = 1.0
+LONGEST_OUTAGE_S = 900.0  # of object storage. Meanwhile rows wait in memory
 _MOST_WAITING = 16_384  # rows of a stream. Past this the caller writes them itself, which bounds memory
 
 _seq = itemgetter(-1)
@@ -37,13 +39,15 @@ class RunWriter:
         self._saved = dict.fromkeys(STREAMS, 0)  # the last `seq` on disk
         self._compactors = {stream: Compactor(db.path, stream, db.damage) for stream in STREAMS}
         self._failure: str | None = None
+        self._failing_since: float | None = None
+        self.outage = ""  # why object storage cannot be written, while there is hope that it returns
         self._has_snapshot = False
         self._adding, self._flushing = threading.Lock(), threading.Lock()
         self._closing = threading.Event()
         # Joining has its own thread, so that a long join never holds up a flush.
         self._threads = [
             threading.Thread(target=self._repeat, args=(job,), name=f"warptune-{name}", daemon=True)
-            for name, job in (("flush", self._flush_quietly), ("join", lambda: self._join(Compactor.join_due)))
+            for name, job in (("flush", self.try_flush), ("join", lambda: self._join(Compactor.join_due)))
         ]
         for thread in self._threads:
             thread.start()
@@ -61,8 +65,8 @@ class RunWriter:
                 raise StorageError(f"run {self.run_id} is closed, so nothing can be added to it.")
             self._seq = seq = self._seq + 1
             waiting.append((*row, self.run_id, seq))
-        if len(waiting) >= _MOST_WAITING:
-            self.flush()
+        if len(waiting) >= _MOST_WAITING and not self.outage:
+            self.try_flush()
         return f"{self.run_id}:{seq}"
 
     def flush(self) -> None:
@@ -70,10 +74,22 @@ class RunWriter:
         with self._flushing:
             try:
                 self._save_all()
-                self._failure = None
+                self._failure, self._failing_since, self.outage = None, None, ""
             except StorageError as error:
-                self._failure = str(error)
+                since = self._failing_since = self._failing_since or time.monotonic()
+                may_pass = isinstance(self._db.path, ObjectPath) and time.monotonic() - since < LONGEST_OUTAGE_S
+                self._failure, self.outage = (None, str(error)) if may_pass else (str(error), "")
                 raise
+
+    def try_flush(self) -> None:
+        """Flushes, and raises nothing: a failure sets `outage`, or is raised by the next `add`."""
+        try:
+            self.flush()
+        except StorageError:
+            pass
+        except Exception as error:  # a record that does not fit its table must not end the saving unseen
+            cause = f"cannot save run {self.run_id} in {self._db.path}: {type(error).__name__}: {error}"
+            self._failure, self.outage = cause, ""
 
     def close(self) -> str:
         """Saves everything, and gives the name of a snapshot of the whole db. May be called again."""
@@ -114,14 +130,6 @@ class RunWriter:
             self._saved[stream] = piece.span.last
         with self._adding:
             del waiting[:stop]
-
-    def _flush_quietly(self) -> None:
-        try:
-            self.flush()
-        except StorageError:
-            pass  # `add` raises it
-        except Exception as error:  # a record that does not fit its table must not end the saving unseen
-            self._failure = f"cannot save run {self.run_id} in {self._db.path}: {type(error).__name__}: {error}"
 
     def _join(self, how: Callable[[Compactor], None]) -> None:
         try:

@@ -5,15 +5,20 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+import warptune as wt
 from support.perfdb_records import contestant, end, everything, final, one_of_each, start, trial, write_run
 from support.projects import ROOT, Project, finish, wait_until
-from warptune.storage.db.locations import locate, names_in
+from warptune.cli.handlers import programs
+from warptune.misses import MissLog
+from warptune.storage.db import writer
+from warptune.storage.db.locations import ObjectPath, locate, names_in
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.verify import verify
-from warptune.storage.lookup.published import read_published
+from warptune.storage.lookup import dispatch_file
 from warptune.storage.merge import merge
 from warptune.storage.queries.selection import select
 from warptune.tasks.core.errors import StorageError
@@ -48,9 +53,75 @@ def test_an_address_that_cannot_be_served_never_becomes_a_folder(name, message, 
     assert not list(tmp_path.iterdir())
 
 
-def test_a_look_up_says_that_it_needs_a_local_file():
+@pytest.mark.parametrize("name", ["s3://bucket/name", "gs://bucket/name", Path("s3://bucket/name")], ids=repr)
+@pytest.mark.parametrize(
+    "use",
+    [
+        wt.load,
+        lambda name: MissLog(name, ["scale"], print),
+        lambda name: dispatch_file.save(name, []),
+        lambda name: dispatch_file.read_winners(name, "scale"),
+        lambda name: programs.record(["true"], name, False, "auto"),
+    ],
+    ids=["load", "misses", "save", "hints", "record"],
+)
+def test_what_needs_a_local_path_refuses_an_address(use, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(programs, "become", None)  # it would replace this process
+
     with pytest.raises(StorageError, match="Download it first"):
-        read_published("s3://bucket/tuned.json")
+        use(name)
+
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    """Uploads fail while its `are_failing` is set."""
+    uploads, upload = SimpleNamespace(are_failing=False), ObjectPath.upload
+
+    def maybe(path, source):
+        if uploads.are_failing:
+            raise OSError("no route to host")
+        upload(path, source)
+
+    monkeypatch.setattr(ObjectPath, "upload", maybe)
+    return uploads
+
+
+def test_a_run_outlasts_an_outage_that_goes_on_past_its_last_trial(prefix, tmp_path, uploads):
+    class Observer:
+        savings = 0
+
+        def note(self, text):
+            pass
+
+        def progress(self, progress):
+            self.savings += progress.phase == "saving"
+            uploads.are_failing = progress.phase != "starting" and self.savings < 3
+
+    project = Project(tmp_path).with_naps(2, 3)
+
+    result = wt.tune(project.folder / "spec.py", db=prefix, observer=Observer())
+
+    assert (result.state, result.measured, len(list(PerfDb.open(prefix).trials()))) == ("finished", 6, 6)
+    assert ["no route to host" in note for note in result.notes if "wait in memory" in note] == [True]
+
+
+def test_an_outage_that_lasts_too_long_is_an_error(prefix, uploads, monkeypatch):
+    run = writer.RunWriter(PerfDb.create(prefix))
+    uploads.are_failing = True
+    run.add(trial(1))
+    run.try_flush()
+    run.add(trial(2))
+    monkeypatch.setattr(writer, "LONGEST_OUTAGE_S", 0)
+    run.try_flush()
+
+    with pytest.raises(StorageError, match="no route to host"):
+        run.add(trial(3))
+    uploads.are_failing = False
+    run.close()
+    assert len(list(PerfDb.open(prefix).trials())) == 2
 
 
 def test_rows_and_tags_survive_a_merge_up_and_down(prefix, tmp_path):
@@ -106,6 +177,10 @@ def test_every_command_takes_an_address(prefix, tmp_path):
     project.run("diff", file, f"{db}@v1", "--fail-slower", "1")
     project.run("publish", db, "-o", f"{prefix}/tuned.py", "--format", "python")
     project.run("replay", db)
+    project.run("report", db, "-o", f"{prefix}/report.html")
+    assert b"<html" in locate(f"{prefix}/report.html").read_bytes()
+    assert "opens and can be written" in project.run("doctor", "--db", db)[0]
+    assert sum(project.json("bench", "spec.py", "--db", db, "--against", "v1")["counts"].values()) == 3
     write_run(f"{prefix}/other", start(), final(contestant(1, 1.0)), end())
     assert "It covers 3 geometries" in project.run("publish", f"{prefix}/other", "-o", file, status=1)[1]
 
