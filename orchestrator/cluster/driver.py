@@ -230,7 +230,9 @@ class Driver:
                     "no rank is left to measure on." if ranks.placed or not self._cluster else "", ranks.last_loss
                 )
             if what == "compilers":
-                raise self._failure("no compile actor is left." if self.pool.last_loss else "", self.pool.last_loss)
+                raise self._failure(
+                    "no process is left to compile in." if self.pool.last_loss else "", self.pool.last_loss
+                )
             if what != "gang":
                 scheduler.give_up(what, f"no rank with this device is left. {ranks.last_loss}".strip())
                 self._given_up = self._failure(f"no rank is left for {what}.", ranks.last_loss)

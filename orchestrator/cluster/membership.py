@@ -172,7 +172,10 @@ class Membership:
 
 
 def expects_gpus(options: Options, ledger: Ledger, goes_on: Callable[[], bool]) -> bool:
-    """Whether a cluster has had a GPU, or its autoscaler may add one. With no worker yet, the first one decides."""
+    """Whether a cluster has had a GPU, or its autoscaler may add one. With no worker yet, the first one decides.
+
+    Nodes that are started by hand may come in any order, so a GPU gets the time that --wait gives.
+    """
     started, wait_s = time.monotonic(), _WAIT_S if (chosen_s := _chosen_wait_s(options)) is None else chosen_s
     with contextlib.closing(HeadMonitor(asks_growth=True)) as head:
         while goes_on():
@@ -181,10 +184,14 @@ def expects_gpus(options: Options, ledger: Ledger, goes_on: Callable[[], bool]) 
             if any(node.gpus for node in nodes) or head.growth == Growth.ANY:
                 break
             is_known = head.growth is not None or waited_s > _WAIT_S
-            if head.growth == Growth.CPUS or (is_known and any(node.is_alive and node.cpus for node in nodes)):
+            has_cpus = is_known and any(node.is_alive and node.cpus for node in nodes)
+            if head.growth == Growth.CPUS or (has_cpus and waited_s >= (options.wait_s or 0)):
                 ledger.waiting_for = ""
                 return False
-            if is_known:
+            if has_cpus:
+                ledger.waiting_for = "a GPU: the Ray cluster has none"
+                ledger.note(f"waiting for {ledger.waiting_for}. Its CPUs are tuned after --wait, or by --device cpu.")
+            elif is_known:
                 head.demand = Demand(cpus=0, gpus=1, needed=1)  # for an autoscaler that runs out of sight
                 ledger.waiting_for = "a first node: the Ray cluster has no GPU and no free CPU"
                 ledger.note(f"waiting for {ledger.waiting_for}. --wait limits how long.")

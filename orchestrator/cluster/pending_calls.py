@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from warptune.tasks.core.errors import describe_exception
@@ -64,6 +64,8 @@ def start_actor(kind: Any, node: str, **resources: float) -> Any:
 
 def explain(error: Exception) -> str:
     """Says in one line why a call failed."""
+    if isinstance(error, RayActorError) and not isinstance(error, RayTaskError):
+        return "its process died, or its node was lost"
     cause = error.cause if isinstance(error, RayTaskError) else error
     return describe_exception(cause).strip().splitlines()[0][:500]
 

@@ -219,7 +219,7 @@ class WorkerPool:
         else:
             pool_jobs += [worker.suspect[0]] if worker.suspect else []
             self.workers.remove(worker)
-            self.last_loss = f"a compile actor on {worker.context.host} has left the run: {explain(error)}"
+            self.last_loss = f"a compile process on {worker.context.host} has left the run: {explain(error)}"
             if not worker.context.is_joined:
                 self._note(self.last_loss)
             elif isinstance(error, RayTaskError | TimeoutError):  # a lost node is reported once, and not for each actor

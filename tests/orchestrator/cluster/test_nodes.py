@@ -6,10 +6,14 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+from ray.exceptions import ActorDiedError
 
-from warptune.orchestrator.cluster import nodes
-from warptune.orchestrator.cluster.session.head import NodeView
+from warptune.orchestrator.cluster import membership, nodes
+from warptune.orchestrator.cluster.pending_calls import explain
+from warptune.orchestrator.cluster.session.head import Growth, NodeView
 from warptune.orchestrator.cluster.shares import Share
+from warptune.orchestrator.model.options import Options
+from warptune.orchestrator.scheduling.pipeline import Ledger
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.core.platform import platform_of
 from warptune.tasks.doctor import Finding, State
@@ -45,3 +49,21 @@ def test_a_faulty_gpu_is_left_out_alone_unless_it_is_the_last(monkeypatch):
     assert (node.gpus, node.faults) == ((("cuda", "0"),), ("GPU 1: a wrong result",))
     with pytest.raises(SetupError, match="GPU 1: a wrong result"):
         nodes.checked(replace(NODE, gpus=(("cuda", "1"),)), {})
+
+
+def test_a_dead_process_is_explained_without_rays_words():
+    assert explain(ActorDiedError()) == "its process died, or its node was lost"
+
+
+@pytest.mark.parametrize(("wait_s", "looks", "found"), [(None, 3, False), (60, 3, True), (0.2, 1000, False)])
+def test_wait_gives_a_gpu_time_to_join_after_the_cpus(wait_s, looks, found, monkeypatch):
+    head, ledger = Mock(growth=Growth.NONE, nodes=[NodeView(id="a", host="a", cpus=4)]), Ledger()
+    monkeypatch.setattr(membership, "HeadMonitor", lambda asks_growth: head)
+
+    def goes_on():
+        if head.require_answer.call_count == looks:
+            head.nodes.append(NodeView(id="b", host="b", cpus=4, gpus=1))
+        return True
+
+    assert membership.expects_gpus(Options(wait_s=wait_s), ledger, goes_on) == found
+    assert ["waiting for a GPU" in note for note in ledger.notes] == [True] * bool(wait_s)
