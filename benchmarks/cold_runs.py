@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-CACHES = ("WARPTUNE_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
+CACHES = ("WARPTUNE_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "POCL_CACHE_DIR")
 
 
 def timed_run(caches, *arguments, given="", allowed=(0,)):

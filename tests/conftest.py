@@ -22,6 +22,7 @@ EXPECTED_SKIPS = (  # by their reasons, besides any of a test that is marked `gp
     "one process cannot have both NVIDIA's driver and the stub",
     *(() if find_spec("torch") else ("could not import 'torch'",)),  # .ci/torch runs these
     *(() if "WARPTUNE_TEST_BUCKET" in os.environ else ("needs an S3 server",)),  # .ci/s3 runs these
+    *(() if "WARPTUNE_TEST_OPENCL" in os.environ else ("needs pyopencl and PoCL",)),  # .ci/opencl runs these
     *(() if SHARED.exists() else (r"needs \.\./shared",)),
 )
 

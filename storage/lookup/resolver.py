@@ -8,7 +8,7 @@ from warptune.storage.lookup.rules import METHODS, Choice, Recipe, Rule, categor
 from warptune.tasks.core.devices import is_gpu, local_devices, most_alike, parse_device, real_kinds
 from warptune.tasks.core.errors import OptionError, StorageError, suggest
 from warptune.tasks.core.fields import Field, make_geometry
-from warptune.tasks.core.platform import BUILT_IN, HOST, is_kind, platform_of
+from warptune.tasks.core.platform import BUILT_IN, HOST, all_kinds, is_kind, platform_of
 from warptune.tasks.core.values import Scalar, Value, as_text
 
 if TYPE_CHECKING:
@@ -196,8 +196,9 @@ class Published:
 
     @cached_property
     def _local(self) -> list[str]:
-        is_ours = self.devices and all(parse_device(one).kind in BUILT_IN for one in self.devices)
-        kinds = real_kinds(BUILT_IN) if is_ours else ()  # entry points are slow to read
+        held = {parse_device(one).kind for one in self.devices}
+        kinds = real_kinds(BUILT_IN if held and held <= BUILT_IN.keys() else all_kinds())  # entry points are slow
+        kinds = [kind for kind in kinds if kind in held or platform_of(kind).is_in_lookups]
         return [device.id for device in local_devices(kinds)]
 
 

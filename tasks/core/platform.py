@@ -48,6 +48,7 @@ class Platform:
     visibility_variable = ""  # the environment variable that lists the devices that a process may use
     arch_pattern = ""  # a regular expression for what --arch takes
     typical_arch = ""
+    is_in_lookups = True  # otherwise a look-up starts its drivers only for a file that has its results
     cross_compiles = True  # otherwise only a node with the device can compile for it
     also_builds: tuple[Kind, ...] = ()  # other kinds, whose solvers' sources its compiler takes too
     only_if_present = False  # unless --device names it, a run considers it only if this machine has one

@@ -16,7 +16,7 @@ class OpenClPlatform(Platform):
     name = product = "OpenCL device"
     noun, unit, arrays, typical_arch = "an OpenCL device", "CUs", "pyopencl", devices.ARCH_PREFIX
     visibility_variable = devices.VARIABLE
-    cross_compiles = False
+    cross_compiles = is_in_lookups = False
     finalists, finalist_margin, slow_rank_factor = 8, 1.3, 2.0  # as for the CPU, which it may be
 
     compiler = Lazy(f"{__package__}.compiler:COMPILER")

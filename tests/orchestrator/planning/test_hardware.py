@@ -31,10 +31,13 @@ def chosen(**options):
 
 def test_gpus_are_used_if_a_chosen_solver_can(monkeypatch):
     monkeypatch.setattr(devices, "require_cuda", lambda: None)
+    monkeypatch.setenv("WARPTUNE_OPENCL_DEVICES", "")
+    no_cpu = "gemm: skipped the solver blocked, which needs the CPU (--device cpu or all)."
+    no_opencl = "gemm: skipped the solver portable, which needs an OpenCL device."
 
-    assert chosen() == ([H100, A100], "gemm: skipped the solver blocked, which needs the CPU (--device cpu or all).")
+    assert chosen() == ([H100, A100], f"{no_cpu} {no_opencl}")
     assert chosen(ranks=2)[0] == [H100]
-    assert chosen(device="all") == ([H100, A100, cpu_device()], "")
+    assert chosen(device="all") == ([H100, A100, cpu_device()], no_opencl)
     assert chosen(solvers=("blocked",)) == ([cpu_device()], "")
     with pytest.raises(OptionError, match="this machine has 3"):
         chosen(ranks=4)
