@@ -54,7 +54,7 @@ def main():
     sys.path.insert(0, str(WORKLOAD.parent))
     workload = importlib.import_module(WORKLOAD.stem)
     with tempfile.TemporaryDirectory() as folder:
-        options = ("--operation", "gemm", "--device", "opencl", "--ranks", 1, "--strategy", "exhaustive", "--json")
+        options = ("--device", "opencl", "--ranks", 1, "--strategy", "exhaustive", "--json")
         out, our_s = cold_run(folder, "-m", "warptune.cli", "tune", WORKLOAD, *options, "--db", f"{folder}/db")
         ours = json.loads(out)
         out, their_s = cold_run(folder, WORKLOAD)

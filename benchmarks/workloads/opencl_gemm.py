@@ -11,7 +11,6 @@ import os
 import numpy as np
 
 import warptune as wt
-from warptune.tasks.builtins.gemm import gemm as built_in
 from warptune.tasks.builtins.gemm import portable, problem
 
 SIZES = [(128, 128, 128), (256, 256, 256), (512, 512, 512), (384, 128, 1024)]
@@ -23,7 +22,14 @@ SHAPES = [dict(zip("mnk", size, strict=True)) for size in SIZES]
 SOURCE = portable.solver.folder / "portable.cl"
 
 solver = dataclasses.replace(portable.solver, source=SOURCE, params=PARAMS, valid=None)
-gemm = dataclasses.replace(built_in, shapes=SHAPES, solvers=[solver])
+gemm = wt.Operation(
+    name="gemm",
+    fields={"m": int, "n": int, "k": int, "a_t": False, "b_t": False, "batch": 1, "dtype": "float32"},
+    arguments=problem.arguments,
+    reference=problem.reference,
+    shapes=SHAPES,
+    solvers=[solver],
+)
 
 
 def inputs(shape):
