@@ -1,6 +1,7 @@
 """Reads a Hugging Face `config.json` as a mixture-of-experts layer, for the token counts that engines tune."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,11 +15,25 @@ _MARK = re.compile(r'\s*\{.*"(?:architectures|model_type)"\s*:', re.DOTALL)
 _SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "ffn_config")
 _KEYS = {  # the first that a model has counts
     "E": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts", "num_routed_experts"),
-    "top_k": ("num_experts_per_tok", "experts_per_token", "num_experts_per_token", "moe_top_k", "moe_topk", "moe_k"),
-    "N": ("moe_intermediate_size", "expert_intermediate_size", "ffn_hidden_size", "intermediate_size"),
-    "K": ("moe_latent_size", "hidden_size", "d_model"),
+    "top_k": (
+        *("num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts"),
+        *("moe_top_k", "moe_topk", "moe_k"),
+    ),
+    "N": (
+        *("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", "expert_hidden_dim"),
+        *("ffn_hidden_size", "intermediate_size"),  # those of the dense layers, in a model that has one of the above
+    ),
+    "K": ("moe_latent_size", "routed_expert_hidden_size", "hidden_size", "d_model"),
 }
 _FP8 = "fp8_w8a8"
+_MODELOPT = {  # block_n, block_k and per_channel, by quant_algo
+    "FP8": (0, 0, False),
+    "FP8_PER_CHANNEL_PER_TOKEN": (0, 0, True),
+    "FP8_PB_WO": (128, 128, False),
+    "FP8_BLOCK_SCALES": (128, 128, False),
+}
+_SCALE_FIELDS = ("block_n", "block_k", "per_channel")
+_SMALLEST_BLOCK = 32  # that vLLM cuts a model's blocks into
 
 
 def is_model_config(text: str) -> bool:
@@ -95,20 +110,27 @@ def _number_format(source: ShapeFile, settings: Mapping[str, Any]) -> dict[str, 
     if not given:  # engines serve a float32 model in 16 bits
         return {"dtype": "float16" if settings.get("dtype", settings.get("torch_dtype")) == "float16" else "bfloat16"}
     try:
-        scales = _fp8_scales(given)
+        # A model that is otherwise FP8 may store its experts in four bits.
+        experts = given.get("store_dtype") or given.get("expert_dtype") or settings.get("expert_dtype")
+        scales = None if "fp4" in str(experts) else _fp8_scales(given)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise ShapesError(f"{source.name}: its quantization_config is malformed. Correct or remove it.") from None
     if scales is None and wanted is None:
+        name = str(experts or given.get("quant_algo") or given.get("quant_method"))[:40]
         raise ShapesError(
-            f"{source.name}: its quantisation ({str(given.get('quant_method'))[:40]}) does not have FP8 weights and "
-            f"activations, so engines run another kernel. To tune it unquantised or in FP8, add --set dtype=bfloat16 "
-            f"or --set dtype={_FP8}."
+            f"{source.name}: its experts' quantisation ({name}) is not known to have FP8 weights and activations, "
+            "and engines run another kernel for other kinds. To tune it unquantised or in FP8, add "
+            f"--set dtype=bfloat16 or --set dtype={_FP8}."
         )
-    return {"dtype": _FP8, **scales} if scales is not None and wanted in (None, _FP8) else {}
+    if scales is None or wanted not in (None, _FP8):
+        return {}
+    return {"dtype": _FP8, **dict(zip(_SCALE_FIELDS, scales, strict=True))}
 
 
-def _fp8_scales(given: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The fields that describe an FP8 model's scales, or None for another quantisation."""
+def _fp8_scales(given: Mapping[str, Any]) -> tuple[int, int, bool] | None:
+    """An FP8 model's `_SCALE_FIELDS`, or None for another quantisation."""
+    if algorithm := given.get("quant_algo"):
+        return _MODELOPT.get(algorithm.upper())
     method, block, per_channel = given.get("quant_method"), given.get("weight_block_size"), False
     if "config_groups" in given:
         groups = [one for one in given["config_groups"].values() if one.get("weights")]
@@ -119,17 +141,20 @@ def _fp8_scales(given: Mapping[str, Any]) -> dict[str, Any] | None:
         if sides[0].get("strategy") == "group":  # MXFP8
             return None
         block, per_channel = sides[0].get("block_structure"), sides[0].get("strategy") == "channel"
-    elif method not in ("fp8", "fbgemm_fp8") and given.get("quant_algo") != "FP8":
+    elif method not in ("fp8", "fbgemm_fp8"):
         return None
     block_n, block_k = map(int, block.split("x") if isinstance(block, str) else block or (0, 0))
-    return {"block_n": block_n, "block_k": block_k, "per_channel": per_channel or method == "fbgemm_fp8"}
+    return block_n, block_k, per_channel or method == "fbgemm_fp8"
 
 
 def _require_whole_blocks(source: ShapeFile, layer: Mapping[str, Any], tp: int) -> None:
-    for name in ("block_n", "block_k"):
-        block = int(Field(int).convert(source.fixed.get(name, layer.get(name, 0))))
-        if block > 0 and layer["N"] % block:
-            raise ShapesError(
-                f"{source.name}: tp={tp} leaves each rank an intermediate size of {layer['N']}, which cannot be "
-                f"divided into the model's blocks of {block}. Choose a smaller tp, or divide the experts too, with ep."
-            )
+    blocks = [int(Field(int).convert(source.fixed.get(name, layer.get(name, 0)))) for name in ("block_n", "block_k")]
+    if uneven := [block for block in blocks if block > 0 and layer["N"] % block]:
+        smaller = math.gcd(*blocks, layer["N"], layer["K"])
+        for_vllm = f" vLLM 0.35 makes smaller blocks: for it, add --set block_n={smaller},block_k={smaller}."
+        raise ShapesError(
+            f"{source.name}: tp={tp} leaves each rank an intermediate size of {layer['N']}, which cannot be "
+            f"divided into the model's blocks of {uneven[0]}. Choose a smaller tp, or divide the experts too, with ep."
+            + for_vllm
+            * (smaller >= _SMALLEST_BLOCK)
+        )

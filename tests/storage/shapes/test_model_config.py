@@ -14,6 +14,14 @@ JAMBA = MIXTRAL | {"num_local_experts": None, "num_experts": 16}
 GPT_OSS = MIXTRAL | {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 32, "num_experts_per_tok": 4}
 GPT_OSS |= {"quantization_config": {"quant_method": "mxfp4"}}
 
+GEMMA4 = {"model_type": "gemma4", "hidden_size": 2816, "num_experts": 128, "top_k_experts": 8, "top_k": 50}
+LONGCAT = {"architectures": ["X"], "hidden_size": 6144, "ffn_hidden_size": 12288, "expert_ffn_hidden_size": 2048}
+QWEN3_FP8 = QWEN3 | {"quantization_config": DEEPSEEK["quantization_config"]}
+
+
+def modelopt(algorithm):
+    return MIXTRAL | {"quantization_config": compressed()["quantization_config"] | {"quant_algo": algorithm}}
+
 
 def model(key, experts, *sizes):
     return {"architectures": ["X"], key: experts, "intermediate_size": 7} | dict(zip(SIZES, sizes, strict=True))
@@ -45,6 +53,13 @@ def read(folder, config, **values):
         (DBRX | {"model_type": "dbrx"}, {"tp": 8}, (16, 1344, 6144, 4), {}),
         (JAMBA, {"tp": 8}, (16, 1792, 4096, 2), {}),
         (GPT_OSS, {"dtype": "bfloat16"}, (32, 2880, 2880, 4), {}),
+        (GEMMA4 | {"expert_intermediate_size": 704}, {}, (128, 704, 2816, 8), {}),
+        (LONGCAT | {"n_routed_experts": 512, "moe_topk": 12}, {"tp": 8}, (512, 256, 6144, 12), {}),
+        (QWEN3 | {"routed_expert_hidden_size": 1024}, {}, (128, 1536, 1024, 8), {}),
+        (QWEN3_FP8, {"tp": 8, "block_n": 64, "block_k": 64}, (128, 192, 4096, 8), {"block_k": 64}),
+        (DEEPSEEK | {"expert_dtype": "fp8"}, {}, (256, 2048, 7168, 8), {"block_k": 128}),
+        (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), {}, (8, 14336, 4096, 2), {"per_channel": True}),
+        (modelopt("fp8_pb_wo"), {}, (8, 14336, 4096, 2), {"dtype": "fp8_w8a8", "block_k": 128}),
     ],
 )
 def test_a_model_gives_one_ranks_layer_for_each_token_count(tmp_path, config, values, sizes, others):
@@ -62,7 +77,12 @@ def test_a_model_gives_one_ranks_layer_for_each_token_count(tmp_path, config, va
         (MIXTRAL, {"ep": 3}, r"experts \(8\) cannot be divided"),
         (MIXTRAL, {"tp": 4, "ep": 3}, "must be a multiple"),
         (DEEPSEEK, {"tp": 32}, "blocks of 128"),
-        (GPT_OSS, {}, r"\(mxfp4\) does not have FP8"),
+        (QWEN3_FP8, {"tp": 8}, "--set block_n=64,block_k=64"),
+        (QWEN3_FP8, {"tp": 32}, r"with ep\.$"),
+        (GPT_OSS, {}, r"\(mxfp4\) is not known to have FP8"),
+        (DEEPSEEK | {"expert_dtype": "fp4"}, {}, r"\(fp4\) is not known"),
+        (MIXTRAL | {"quantization_config": {"quant_method": "fp8", "store_dtype": "mxfp4"}}, {}, "mxfp4"),
+        (modelopt("MXFP8"), {}, "MXFP8"),
         (MIXTRAL | {"hidden_size": "wide"}, {}, "hidden_size is 'wide'"),
         (MIXTRAL | {"quantization_config": [1]}, {}, "malformed"),
     ],
