@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -53,7 +53,8 @@ class Engine(NamedTuple):
     name: str  # of its format, and of the built-in's solver
     title: str
     file_of: Callable[[Layer], str]  # below the folder that the engine is given
-    added: Callable[[Layer], Mapping[str, int]]  # to each config
+    added: Callable[[Layer], Mapping[str, int]] = lambda layer: {}  # to each config
+    caveats: Callable[[Layer], Iterable[str]] = lambda layer: ()  # where its releases differ
 
 
 def prepare_configs(engine: Engine, db: PerfDb, path: str, force: bool, filters: Filters) -> gate.Release:
@@ -87,7 +88,7 @@ def prepare_configs(engine: Engine, db: PerfDb, path: str, force: bool, filters:
         objections=objections,
         is_rollback=bool(objections) and gate.is_rollback(db, changes, objections),
         held_back=held_back,
-        warnings=[*misnamed, *_gaps(engine, list(configs))],
+        warnings=[*misnamed, *engine.caveats(layer), *_gaps(engine, list(configs))],
     )
 
 

@@ -13,7 +13,7 @@ _UNKNOWN_TRITON = "0.0.0"  # SGLang falls back on the folders of other versions
 
 
 def prepare_sglang(db: PerfDb, path: str, *, force: bool = False, **filters: Unpack[Filters]) -> Release:
-    return prepare_configs(Engine("sglang", "SGLang", _file_of, lambda layer: {}), db, path, force, filters)
+    return prepare_configs(Engine("sglang", "SGLang", _file_of), db, path, force, filters)
 
 
 def _file_of(layer: Layer) -> str:

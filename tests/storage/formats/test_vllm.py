@@ -151,6 +151,13 @@ def test_split_k_is_written_where_vllm_needs_it_and_never_for_sglang(tmp_path):
         prepare_vllm(make_db(tmp_path / "two", configs=[SMALL | {"SPLIT_K": 2}]), str(tmp_path))
 
 
+def test_what_an_older_vllm_would_miss_or_stop_at_is_warned_of(tmp_path):
+    db = make_db(tmp_path / "db", [LAYER | {"dtype": "int4_w4a16"}], device="NVIDIA H200 NVL (sm_90, 132 SMs)")
+    split, name = prepare_vllm(db, str(tmp_path)).warnings
+    assert "SPLIT_K" in split and "calls it NVIDIA_H200_NVL" in name
+    assert prepare_sglang(db, str(tmp_path)).warnings == []
+
+
 def test_names_leave_out_what_the_engine_does(tmp_path, monkeypatch):
     monkeypatch.setenv("WARPTUNE_DEVICE_LABEL", "300W")
     layer = LAYER | {"dtype": "int8_w8a8", "per_channel": True}
