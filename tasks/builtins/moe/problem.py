@@ -1,6 +1,5 @@
 """The inputs, the reference and the work."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +11,10 @@ import warptune as wt
 from . import routing
 
 FP8 = "fp8_w8a8"
-# Results are about 1 in size. This is four roundings of bfloat16, since Hopper also sums FP8 with less than float32.
-TOLERANCE = 0.03
+TOLERANCE = 0.03  # four roundings of bfloat16, for results of about 1
 _PERIOD = 1_000_003  # of the weights' values. A prime, so that no two rows, tiles or experts are alike
 _FP8_RANGE = 16.0  # typical of quantised values, whose scales undo it
+_LONG_SUM = 4096  # terms, up to which Hopper's FP8 sums stay well within the tolerance
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -43,8 +42,13 @@ def arguments(g: wt.Values, rng: Any) -> dict[str, Any]:
         if is_fp8:
             x_scales, w_scales = _scale_shapes(g, rows, columns, depth)
             given[f"{name}_x_scale"] = _near(1 / _FP8_RANGE, x_scales, rng)
-            given[f"{name}_w_scale"] = _near(depth**-0.5 / _FP8_RANGE, w_scales, rng)
+            given[f"{name}_w_scale"] = _near(_result_size(g, depth) * depth**-0.5 / _FP8_RANGE, w_scales, rng)
     return given
+
+
+def _result_size(g: wt.Values, depth: int) -> float:
+    """Hopper sums FP8 with 14 bits, and its error grows with the length unless blocks of scales cut that short."""
+    return 1.0 if g.block_k else min(1.0, math.pow(_LONG_SUM / depth, 0.75))
 
 
 def _scale_shapes(g: wt.Values, rows: int, columns: int, depth: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -65,7 +69,6 @@ def _near(value: float, shape: tuple[int, ...], rng: Any) -> Any:
     return (rng.random(shape, np.float32) + 0.5) * value
 
 
-@functools.lru_cache(2)
 def _weights(deviation: float, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     """Gigabytes at the speed of a copy. As in a model, all token counts and inputs of a layer have the same."""
     period = _centred(deviation, (min(_PERIOD, math.prod(shape)),), np.random.default_rng(shape)).astype(dtype)

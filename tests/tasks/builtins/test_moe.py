@@ -1,6 +1,7 @@
 """The built-in `moe` with our own kernel. .ci/test_engines.py has the engines'."""
 
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,36 @@ def test_skewed_routing_crowds_an_expert(moe):
     assert skewed > 4 * uniform
 
 
+def summed_as_on_hopper(x, w):
+    """A model of its FP8 instruction, which cuts 32 products and the sum so far to 14 bits of the largest."""
+
+    def cut(values, largest):
+        step = np.exp2(np.frexp(largest)[1] - 14.0)
+        return np.trunc(values / step) * step
+
+    total = np.zeros((len(x), len(w), 1))
+    for start in range(0, x.shape[1], 32):
+        terms = np.concatenate([x[:, None, start : start + 32] * w[None, :, start : start + 32], total], -1)
+        total = cut(terms, np.abs(terms).max(-1, keepdims=True)).sum(-1, keepdims=True)
+        total = cut(total, total)
+    return total[..., 0]
+
+
+def test_long_fp8_sums_leave_room_for_hoppers_error_and_none_for_a_lost_tile(moe):
+    g = geometry(moe, {"M": 32, "E": 1, "N": 14336, "K": 32, "top_k": 1, "dtype": "fp8_w8a8"})  # Mixtral's N
+    a = moe.arguments(g, np.random.default_rng(0))
+    x, w = a["down_x"].astype(np.float32), a["down_w"][0].astype(np.float32)
+    scale = a["down_x_scale"] * a["down_w_scale"] * a["topk_weights"]
+    # Errors have long tails, and a real layer has millions of results.
+    assert 20 * ((summed_as_on_hopper(x, w) - x @ w.T) * scale).std() < moe.atol
+    assert not np.allclose(x[:, 64:] @ w[:, 64:].T * scale, x @ w.T * scale, moe.rtol, moe.atol)
+
+
+def test_a_process_keeps_no_weights_after_making_them(moe):
+    weights = weakref.ref(moe.arguments(geometry(moe, TINY), np.random.default_rng(0))["up_w"])
+    assert weights() is None
+
+
 def test_planning_a_real_model_makes_no_weights(tmp_path, moe):
     tracemalloc.start()
     try:
@@ -100,7 +131,7 @@ def test_a_named_file_is_not_imported_and_an_unknown_parameter_is_refused(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layer", ["FP8 by block"])
+@pytest.mark.parametrize("layer", ["bfloat16", "FP8 by block"])
 def test_the_reference_on_a_gpu_is_the_hosts(any_gpu, moe, layer):
     import cupy
 
