@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from warptune.storage.lookup.published import read_published
 from warptune.storage.lookup.resolver import Answer, Legal, Published
+from warptune.tasks.core.devices import local_devices
 from warptune.tasks.core.errors import OptionError, suggest
-from warptune.tasks.core.platform import DEFAULT_GPU, is_kind
+from warptune.tasks.core.platform import BUILT_IN, DEFAULT_GPU, is_kind, platform_of
 from warptune.tasks.core.values import as_text
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class Table:
             raise OptionError(f"misses must be the name of a file, such as 'misses.jsonl', not {misses!r}.")
         # As a part of a name, "CPU" or "GPU" could fit another machine's device.
         kind = (device or "").strip().casefold()
-        device = DEFAULT_GPU if kind == "gpu" else kind if is_kind(kind) else device
+        device = _gpu_kind() if kind == "gpu" else kind if is_kind(kind) else device
         self._published, self._device, self._legal = published, device, legal
         self._specs: dict[str, CurrentSpec] = {}
         self._log: MissLog | None = None
@@ -181,3 +182,8 @@ def _remember(memory: dict[Any, Any], key: object, value: Any, most: int) -> Any
 
 def _warn(text: str) -> None:
     warnings.warn(text, TableWarning, stacklevel=2)
+
+
+def _gpu_kind() -> str:
+    """What `device="gpu"` means: the first kind of which this machine has one."""
+    return next((kind for kind in BUILT_IN if platform_of(kind).is_ray_gpu and local_devices([kind])), DEFAULT_GPU)

@@ -75,7 +75,8 @@ def test_the_flags_of_the_first_release_still_work(tmp_path, monkeypatch, capsys
 
 
 def test_every_file_of_tests_that_need_a_gpu_is_in_one_part():
-    named = [word for one in checks.all_parts() for word in one.arguments if word.startswith("tests/")]
+    parts = [*checks.all_parts(), *checks.amd_parts()]
+    named = [word for one in parts for word in one.arguments if word.startswith("tests/")]
     expected = {str(path.relative_to(checks.ROOT)) for path in checks.ROOT.glob("tests/gpu/test_*.py")}
     assert len(named) == len(set(named)) and expected <= set(named)
     assert all((checks.ROOT / name).exists() for name in named)

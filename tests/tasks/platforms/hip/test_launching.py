@@ -12,6 +12,7 @@ from support import builtins, stub_gpu
 from support.gpus import compile_cuda
 from warptune.orchestrator.planning.hardware import _likely
 from warptune.storage.formats.miopen.keys import device_of
+from warptune.table import _gpu_kind
 from warptune.tasks.builtins.memory import saxpy
 from warptune.tasks.core.devices import devices_of, parse_device
 from warptune.tasks.core.errors import SetupError
@@ -84,6 +85,7 @@ def test_a_run_prefers_the_gpu_that_is_there_and_otherwise_ignores_amd(hip, monk
     cuda, cpu = platform_of("cuda"), platform_of("cpu")
     monkeypatch.setattr(cuda, "discover", list)
     assert _likely([cuda, hip, cpu]) == [hip, cuda, cpu]
+    assert _gpu_kind() == "hip"
 
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "")
     assert (_likely([cuda, hip, cpu]), _likely([hip])) == ([cuda, cpu], [hip])
