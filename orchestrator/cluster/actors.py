@@ -23,7 +23,7 @@ from warptune.tasks.builder.python import PythonBuilder
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, SourceTree
 from warptune.tasks.compilers.lending import IdleCores, borrow_from
 from warptune.tasks.core.errors import SpecError
-from warptune.tasks.core.host import discard_output, pin_process
+from warptune.tasks.core.host import limit_output, pin_process
 from warptune.tasks.core.leaks import LeakMeter
 from warptune.tasks.core.platform import platform_of, visibility
 from warptune.tasks.core.values import Scalar, Values
@@ -123,7 +123,7 @@ class RankActor:
         death = read_post_mortem(path, killed)
         watchdog = Watchdog(path)
         watchdog.take_over_signals()
-        discard_output()  # or a kernel that prints would fill the disk with Ray's log
+        limit_output(keeps_start=self._context.is_joined)  # an embedded Ray's logs go with the run
         self._leaks = LeakMeter()
         self._runner = Runner(backend, self._operations, self._settings, watchdog)
         self._telemetry = backend.telemetry

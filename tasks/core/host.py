@@ -8,6 +8,7 @@ import os
 import resource
 import shutil
 import socket
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ _CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _PREFIX, _LOCK = "warptune-", "owner.lock"
+_COPY_START = "exec 3<&0; { dd bs=512 count=2048; exec cat >/dev/null; } <&3 2>/dev/null &"  # head would buffer
 _GRACE_S = 10  # a killed driver's workers take a moment to go
 
 
@@ -55,11 +57,17 @@ def private_memory_bytes() -> int:
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
-def discard_output() -> None:
-    """Sends this process's stdout and stderr nowhere."""
-    with open(os.devnull, "wb") as nowhere:
-        for stream in (1, 2):
-            os.dup2(nowhere.fileno(), stream)
+def limit_output(keeps_start: bool) -> None:
+    """Discards what this process prints: all of it, or all but its start, at most 1 MiB, which goes to stderr."""
+    if keeps_start:  # in a process of its own, since a kernel may print for ever without returning
+        reading, sink = os.pipe()
+        subprocess.run(["sh", "-c", _COPY_START], stdin=reading, stdout=2, start_new_session=True, check=True)
+        os.close(reading)
+    else:
+        sink = os.open(os.devnull, os.O_WRONLY)
+    for stream in (1, 2):
+        os.dup2(sink, stream)
+    os.close(sink)
 
 
 def try_lock(file: IO[Any], operation: int) -> bool:

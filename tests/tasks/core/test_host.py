@@ -3,6 +3,8 @@ import fcntl
 import os
 import resource
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -83,3 +85,21 @@ def test_only_its_own_host_sweeps_a_folder_since_locks_may_be_local(tmp_path):
         pass
 
     assert os.listdir(tmp_path) == ["warptune-22222222"]
+
+
+def test_the_start_of_what_a_process_prints_is_kept_although_it_is_killed():
+    script = """
+import os, sys
+from warptune.tasks.core.host import limit_output
+limit_output(keeps_start=True)
+os.write(1, b"out "), os.write(2, b"err ")
+os.write(1, b"x" * int(sys.argv[1]))
+os.kill(os.getpid(), 9)
+"""
+    little, much = (
+        subprocess.run([sys.executable, "-c", script, str(size)], capture_output=True, timeout=60)
+        for size in (1, 20 << 20)
+    )
+
+    assert (little.stderr, little.returncode, much.returncode) == (b"out err x", -9, -9)
+    assert much.stderr.startswith(b"out err xxx") and 1 << 19 < len(much.stderr) <= 1 << 20
