@@ -58,10 +58,11 @@ class PruneReport:
 
 def prune(db: PerfDb, keep: int, *, dry_run: bool = False, running: Running = tuple) -> PruneReport:
     """Drops all but the newest `keep` runs, and what selection, resuming and other tools' formats need."""
+    contents = db.contents()  # first, since rows that a merge adds later would be dropped without being judged
     selection = Selection(db)
     runs = grouped(db.runs(), lambda record: record.run)
     superseded = Run(state=RunState.FINISHED, options={SUPERSEDED: list(selection.superseded_finals())})
-    dropped = _plan(db, selection, runs, keep, running(), superseded)
+    dropped = _plan(db, contents, selection, runs, keep, running(), superseded)
     rows = {stream: _count(db, stream, dropped[stream]) for stream in (TRIALS, FINALS)}
     snapshots = _holding(db, dropped)
     if db.damage:
@@ -88,6 +89,7 @@ def prune(db: PerfDb, keep: int, *, dry_run: bool = False, running: Running = tu
 
 def _plan(
     db: PerfDb,
+    contents: Contents,
     selection: Selection,
     runs: Mapping[str, Sequence[Run]],
     keep: int,
@@ -103,7 +105,7 @@ def _plan(
     standing = {verdict.final.run for contest in selection.finals for verdict in selection.verdicts(contest)}
     old = set(own[:-keep]) - unended - standing - deciding_runs(db, selection.operations) - set(running)
     with_trials = _with_newest_trials(db, selection, list(runs))
-    contents, before, step = db.contents(), _answers(selection), 1
+    before, step = _answers(selection), 1
     while True:
         by_stream = {**dict.fromkeys(STREAMS, old - with_trials), FINALS: old, WRONG: set[str]()}
         dropped = {stream: _of_runs(contents[stream], by_stream[stream]) for stream in STREAMS}

@@ -197,3 +197,19 @@ def test_snapshots_stay_in_order_when_the_clock_is_set_back(tmp_path, monkeypatc
     PerfDb.open(tmp_path).tag("later")
 
     assert PerfDb.open(tmp_path).snapshots()[-1] == "later"
+
+
+def test_rows_that_a_merge_adds_during_a_prune_are_not_dropped_unseen(tmp_path, monkeypatch):
+    shard, path, newest_trials = tmp_path / "shard", tmp_path / "db", pruning._with_newest_trials
+    write_run(shard, start(), held(shard, 8, 1, 1.0), end())
+    nights(path, 3)
+    shutil.copytree(shard / "runs", path / "runs", dirs_exist_ok=True)  # which a merge copies first
+
+    def merge_first(*arguments):
+        merge([shard], path)
+        return newest_trials(*arguments)
+
+    monkeypatch.setattr(pruning, "_with_newest_trials", merge_first)
+    prune(PerfDb.open(path), 1)
+
+    assert [entry.geometry["n"] for entry in answers(path)[0]] == [8, 64]
