@@ -83,7 +83,7 @@ def test_each_rank_sees_one_of_the_users_gpus_and_a_compile_actor_none(hip, monk
 
 def test_a_run_prefers_the_gpu_that_is_there_and_otherwise_ignores_amd(hip, monkeypatch):
     cuda, cpu = platform_of("cuda"), platform_of("cpu")
-    monkeypatch.setattr(cuda, "discover", list)
+    monkeypatch.setattr(cuda, "discover", lambda *_: [])
     assert _likely([cuda, hip, cpu]) == [hip, cuda, cpu]
     assert _gpu_kind() == "hip"
 
