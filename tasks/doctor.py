@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from warptune.tasks.builder.compile import compile_once
+from warptune.tasks.builder.compile import compile_apart, compile_once
 from warptune.tasks.compilers.cache import BinaryCache
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.core.devices import Kind
@@ -75,10 +75,11 @@ def require_writable(folder: Path) -> Path:
     return existing
 
 
-def compile_probe(kind: Kind, target: str, name: str, source: str, fix: str) -> bytes:
-    """The binary of a small source whose entry is `probe`."""
+def compile_probe(kind: Kind, target: str, name: str, source: str, fix: str, apart: bool = False) -> bytes:
+    """The binary of a small source whose entry is `probe`. `apart`: from a child process."""
     tree = SourceTree(name, ((name, source.encode()),))
-    compiled = compile_once(CompileJob(kind=kind, target=target, toolchain="", tree=tree, entries=("probe",)))
+    job = CompileJob(kind=kind, target=target, toolchain="", tree=tree, entries=("probe",))
+    compiled = compile_apart(job) if apart else compile_once(job)
     if compiled.binary is None:
         lines = compiled.log.splitlines()
         raise SetupError(f"a small test does not compile: {next((x for x in lines if 'error' in x), lines[0])}\n{fix}")

@@ -13,8 +13,8 @@ import numpy as np
 import warptune as wt
 from warptune.tasks.builtins.gemm import portable, problem
 
-SIZES = [(128, 128, 128), (256, 256, 256), (512, 512, 512), (384, 128, 1024)]
-SIZES += [(1024, 128, 256), (128, 768, 512), (300, 500, 700), (768, 768, 128)]
+SIZES = [(128, 128, 128), (256, 256, 256), (320, 320, 320), (384, 128, 512)]
+SIZES += [(512, 128, 256), (128, 384, 256), (150, 250, 350), (512, 512, 64)]
 PARAMS = {"tile_m": [32, 64, 128], "tile_n": [32, 64], "tile_k": [8, 16, 32], "thread_m": [4, 8], "thread_n": [4]}
 if os.environ.get("SMALL_WORKLOADS"):
     SIZES, PARAMS = SIZES[:2], PARAMS | {"tile_m": [32], "tile_n": [32], "tile_k": [16]}

@@ -36,12 +36,17 @@ def has_pyopencl() -> bool:
     return find_spec("pyopencl") is not None
 
 
-def visible(may_initialise: bool = True) -> list[Listing]:
+def visible() -> list[Listing]:
     """The devices that this process may use."""
     named = os.environ.get(VARIABLE)
     if named == "" or not has_pyopencl():
         return []
-    return choose(installed() if may_initialise or "pyopencl" in sys.modules else _listed_by_a_child(), named)
+    return choose(listings(), named)
+
+
+def listings() -> Collection[Listing]:
+    """All devices. Only a process that uses pyopencl loads the drivers: importing Triton after PoCL's is a crash."""
+    return installed() if "pyopencl" in sys.modules else _listed_by_a_child(os.environ.get(_HIDES_NVIDIA))
 
 
 def choose(listed: Collection[Listing], named: str | None) -> list[Listing]:
@@ -91,8 +96,8 @@ def nvidia_shown() -> Iterator[None]:
 
 
 @cache
-def _listed_by_a_child() -> list[Listing]:
-    """Leaves this process free to fork."""
+def _listed_by_a_child(nvidia_cards: str | None) -> list[Listing]:
+    """Leaves this process free to fork. The argument is the variable that decides the answer."""
     import ast
     import subprocess
 

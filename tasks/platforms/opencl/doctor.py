@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from importlib.metadata import version
 
 from warptune.tasks.core.devices import Device, devices_of
 from warptune.tasks.core.platform import platform_of
@@ -21,12 +22,10 @@ def check() -> Iterator[Finding]:
 
 def _driver() -> str:
     platform_of("opencl").require()
-    from pyopencl import VERSION_TEXT
-
-    unused = ", ".join(one.slot for one in devices.installed() if one not in devices.visible())
-    return f"pyopencl {VERSION_TEXT}" + (f"; {devices.VARIABLE} could also name {unused}" if unused else "")
+    unused = ", ".join(one.slot for one in devices.listings() if one not in devices.visible())
+    return f"pyopencl {version('pyopencl')}" + (f"; {devices.VARIABLE} could also name {unused}" if unused else "")
 
 
 def _compiles(device: Device) -> str:
-    compile_probe(device.kind, device.compile_target, "probe.cl", _PROBE, "Reinstall its OpenCL driver.")
+    compile_probe(device.kind, device.compile_target, "probe.cl", _PROBE, "Reinstall its OpenCL driver.", apart=True)
     return device.id

@@ -25,14 +25,14 @@ class OpenClPlatform(Platform):
     check = Lazy(f"{__package__}.doctor:check")
 
     def discover(self, may_initialise: bool = True) -> list[Hardware]:
-        return [(one.name, one.arch, one.units) for one in devices.visible(may_initialise)]
+        return [(one.name, one.arch, one.units) for one in devices.visible()]
 
     def require(self) -> None:
         if not devices.has_pyopencl():
             raise SetupError(f"OpenCL needs pyopencl, which is not installed. {install_hint('opencl')}")
         if devices.visible():
             return
-        if names := ", ".join(one.slot for one in devices.installed()):
+        if names := ", ".join(one.slot for one in devices.listings()):
             raise SetupError(f"{devices.VARIABLE} names no OpenCL device. Unset it, or choose from {names}.")
         raise SetupError(
             "no OpenCL device was found. Install your GPU's OpenCL driver, or PoCL for the CPU "
@@ -47,7 +47,7 @@ class OpenClPlatform(Platform):
 
     def is_last_resort(self) -> bool:
         # Without a GPU's file there is none, and no driver need be loaded to learn that.
-        return not any(map(os.path.exists, _GPU_FILES)) or all(one.is_cpu for one in devices.visible(False))
+        return not any(map(os.path.exists, _GPU_FILES)) or all(one.is_cpu for one in devices.visible())
 
     def uses_host_cores(self, slot: str) -> bool:
         return slot.startswith(devices.CPU_PREFIX)

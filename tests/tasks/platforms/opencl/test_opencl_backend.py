@@ -1,6 +1,8 @@
 """The back ends' contract, the shared checks and callable kernels, on PoCL."""
 
 import functools
+import subprocess
+import sys
 import time
 
 import ml_dtypes
@@ -14,7 +16,6 @@ from warptune.kernels import ArgumentError, bind
 from warptune.tasks.arrays.layouts import Layout
 from warptune.tasks.builtins.gemm import gemm, problem
 from warptune.tasks.core.devices import devices_of
-from warptune.tasks.core.platform import platform_of
 from warptune.tasks.doctor import compile_probe
 from warptune.tasks.runner.backend import Comparison, LaunchError
 from warptune.tasks.spec.space import space_of
@@ -196,6 +197,10 @@ def test_gemm_is_right_on_ragged_batches(dtype, a_t, b_t, config):
     np.testing.assert_allclose(got, expected, rtol=float(ml_dtypes.finfo(given["out"].dtype).eps) / 2, atol=1e-5)
 
 
-def test_doctor_compiles_for_each_device():
-    driver, *each = platform_of("opencl").check()
-    assert driver.state == "ok" and [one.detail for one in each] == [one.id for one in devices_of("opencl")]
+def test_doctor_compiles_for_each_device_and_triton_can_be_imported_afterwards():
+    code = (
+        "from warptune.tasks.core.platform import platform_of;"
+        "found = list(platform_of('opencl').check()); import triton;"
+        "print([one.detail for one in found[1:] if one.state == 'ok'])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{[opened().device.id]}\n"

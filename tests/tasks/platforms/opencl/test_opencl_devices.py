@@ -23,8 +23,7 @@ def host(monkeypatch):
     def having(*listed):
         monkeypatch.delenv(devices.VARIABLE, raising=False)
         monkeypatch.setattr(devices, "has_pyopencl", lambda: True)
-        for name in ("installed", "_listed_by_a_child"):
-            monkeypatch.setattr(devices, name, lambda: listed)
+        monkeypatch.setattr(devices, "listings", lambda: listed)
         monkeypatch.setattr(platform, "_GPU_FILES", ("/",))
 
     return having
