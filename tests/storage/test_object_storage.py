@@ -180,7 +180,9 @@ def test_every_command_takes_an_address(prefix, tmp_path):
     project.run("report", db, "-o", f"{prefix}/report.html")
     assert b"<html" in locate(f"{prefix}/report.html").read_bytes()
     assert "opens and can be written" in project.run("doctor", "--db", db)[0]
-    assert sum(project.json("bench", "spec.py", "--db", db, "--against", "v1")["counts"].values()) == 3
+    merge([db], f"{prefix}/benched")
+    benched = project.json("bench", "spec.py", "--db", f"{prefix}/benched", "--against", "v1", "--fail-slower", 10_000)
+    assert sum(benched["counts"].values()) == 3
     write_run(f"{prefix}/other", start(), final(contestant(1, 1.0)), end())
     assert "It covers 3 geometries" in project.run("publish", f"{prefix}/other", "-o", file, status=1)[1]
 
