@@ -102,11 +102,12 @@ class GaussianProcess:
         """The prior variance of a score."""
         return (self._shared + self._private) * (1 + _NUGGET) + _LEVEL_VARIANCE
 
-    def correct(self, terms: Floats) -> Floats:
-        """Learns by what share each of the (n, t) terms of the prior mean was too small, and refits to what is left."""
+    def correct(self, terms: Floats, most: float) -> Floats:
+        """Learns by what share, at `most`, each of the prior mean's (n, t) terms was too small, and refits."""
         whitened, residuals = self._inverse_cholesky @ terms, self._inverse_cholesky @ self._data.scores
         doubt = _SHARED_DOUBT**2 + _OWN_DOUBT**2 * np.eye(terms.shape[1])
         shares = np.linalg.solve(whitened.T @ whitened + np.linalg.inv(doubt), whitened.T @ residuals)
+        shares = np.minimum(shares, most)
         self._alpha = self._inverse_cholesky.T @ (residuals - whitened @ shares)
         return np.asarray(shares, dtype=np.float64)
 

@@ -254,6 +254,8 @@ class Learner:
             log_params=self.log_params,
             fit_steps=self._fit_steps(),
             exploration=min(1.0, max(0.0, request.trials_left) / _HORIZON),
+            # With no budget the model says when to stop, and a prior that had grown sure would stop it too soon.
+            most_added_trust=0.0 if request.trials_left == math.inf else math.inf,
             count=request.count,
         )
 

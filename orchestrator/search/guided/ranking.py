@@ -83,6 +83,7 @@ class RankingJob:
     log_params: Floats
     fit_steps: int
     exploration: float = 1.0  # from 0 to 1
+    most_added_trust: float = 0.0  # the share by which results may strengthen the prior
     count: int
 
     def __call__(self) -> Ranking:
@@ -99,7 +100,7 @@ class RankingJob:
         process = gaussian_process.GaussianProcess(
             data, gaussian_process.perturb(log_params, self.seed, self.exploration)
         )
-        chosen = self._choose(process, scores, 1 + process.correct(terms))
+        chosen = self._choose(process, scores, 1 + process.correct(terms, self.most_added_trust))
         unit = float(self.speeds.std()) or 1.0
         return Ranking(
             problem=self.problem,

@@ -72,3 +72,12 @@ def test_a_command_takes_no_view_and_no_none():
         )
         with pytest.raises(SpecError, match="'x' becomes a file, so it cannot be"):
             try_out(op)
+
+
+@pytest.mark.parametrize(("large_bytes", "references"), [(1 << 20, 1), (0, 0)])
+def test_a_large_reference_is_left_to_the_workers(tmp_path, monkeypatch, large_bytes, references):
+    monkeypatch.setattr("warptune.orchestrator.planning.preflight._LARGE_BYTES", large_bytes)
+    made = try_out(doubling(c_solver(tmp_path, "void kernel(float* out, const float* x, int n) {}")))
+    assert [list(dataset.expected) for dataset in made.values()] == [["out"]] * references
+    with pytest.raises(SpecError, match="kernel"):
+        try_out(doubling(c_solver(tmp_path, "void kernel(float* out) {}")))
