@@ -12,7 +12,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warptune.interception.kernels import Kernel, Launch
+from warptune.interception.kernels import Hooked, Kernel, Launch
 from warptune.interception.serving import Server, device_of, ranked, warn
 from warptune.interception.sites import Site, Started, claim
 from warptune.storage.lookup.published import read_published
@@ -161,7 +161,7 @@ class TunedKernel:
         has_one_hook = len({config.pre_hook for config in self._kernel.tuner.configs}) == 1
         return ranked(self._loaded.published, answer, launch, takes_unlisted=has_one_hook)
 
-    def starting(self, launch: Launch, hook_read: set[str] | None) -> Started:
+    def starting(self, launch: Launch, hooked: Hooked | None) -> Started:
         return lambda config: None
 
     @cached_property

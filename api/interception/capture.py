@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from warptune.interception.kernels import Launch, is_tensor, tensors_in
+from warptune.interception.kernels import Hooked, Launch, is_tensor, tensors_in
 from warptune.tasks.core.errors import describe_exception
 from warptune.tasks.core.values import as_key
 from warptune.tasks.recordings import arrays, folder
@@ -22,8 +22,8 @@ _STEPS = {"num_warps": (1, 2, 4, 8, 16), "num_stages": (1, 2, 3, 4, 5, 6)}
 _LAYOUT = {"shape", "dtype", "device", "ndim", "dim", "size", "stride", "numel", "element_size", "is_contiguous"}
 
 
-def capture(launch: Launch, hook_read: set[str] | None) -> tuple[dict[str, Any], bytes]:
-    """A launch's document, less the program's config, and its arrays. Raises NotRecordable."""
+def capture(launch: Launch, hooked: Hooked | None) -> tuple[dict[str, Any], bytes] | None:
+    """A launch's document, less the program's config, and its arrays; None if it is empty. Raises NotRecordable."""
     kernel = launch.kernel
     _require_supported(launch)
     given = kernel.defaults | launch.given
@@ -35,19 +35,26 @@ def capture(launch: Launch, hook_read: set[str] | None) -> tuple[dict[str, Any],
         plan = _plan(launch, config, with_hook)
         plans.setdefault(json.dumps(plan), plan).setdefault(solver, []).append(kernel.values(config))
 
-    for config in launch.allowed:
-        try:
-            add(folder.OWN, config)
-        except _OpaqueHook as error:
-            # Work that is the same for all configs is in the arrays, which are saved after the hook has run.
-            if len(hooks) > 1 or hook_read is None or hook_read & kernel.keywords(config).keys():
-                raise NotRecordable(
-                    f"its pre_hook depends on the config, and does more than fill tensors ({error})"
-                ) from None
-            add(folder.OWN, config, with_hook=False)
-    for config in _wider(launch):
-        with suppress(Exception):  # the library has never met this config
-            add(folder.WIDER, config)
+    try:
+        for config in launch.allowed:
+            try:
+                add(folder.OWN, config)
+            except _OpaqueHook as error:
+                # Work that is the same for all configs is in the arrays, which are saved after the hook has run.
+                if len(hooks) > 1 or hooked is None or hooked.read & kernel.keywords(config).keys():
+                    raise NotRecordable(
+                        f"its pre_hook depends on the config, and does more than fill tensors ({error})"
+                    ) from None
+                add(folder.OWN, config, with_hook=False)
+        for config in _wider(launch):
+            with suppress(Exception):  # the library has never met this config
+                add(folder.WIDER, config)
+    finally:
+        if hooked and hooked.config.pre_hook:  # what a hook keeps outside its arguments must be this config's again
+            with suppress(Exception):
+                _plan(launch, hooked.config, with_hook=True)
+    if not any(all(plan["grid"]) for plan in plans.values()):
+        return None
     places, values = arrays.save(tensors, kernel.is_interpreted)
     if "pointer_type" in kernel.code:
         numbers = [(name, one) for name, one in given.items() if type(one) is int]

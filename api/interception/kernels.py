@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -127,6 +127,13 @@ class Launch:
             "dtype": next((one for one in dtypes if "float" in one), dtypes[0] if dtypes else "none"),
             "variant": digest(*others, repr(list(map(addresses.index, addresses))), size=4),
         }
+
+
+class Hooked(NamedTuple):
+    """The config that a launch is about to use, once its hook has run."""
+
+    config: Any
+    read: set[str]  # the names that the hook has read
 
 
 def is_tensor(value: Any) -> bool:

@@ -6,10 +6,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
-from warptune.tasks.core.errors import OptionError
+from warptune.tasks.core.errors import OptionError, WarptuneError, describe_exception
 from warptune.tasks.recordings import folder
 
 SETTINGS = "WARPTUNE_PROGRAM"  # startup/sitecustomize.py reads it too
@@ -33,7 +34,7 @@ def become(command: Sequence[str], interpreted: bool, **settings: Any) -> NoRetu
 
 def on_python_start() -> None:
     """Has the outermost Python process report on the recording when it ends."""
-    settings = json.loads(os.environ[SETTINGS])
+    settings = _settings()
     if settings["recording"] and os.environ.setdefault(_HAS_REPORTER, str(os.getpid())) == str(os.getpid()):
         place = Path(settings["recording"])
         before = None if settings["pid"] == os.getpid() and not settings["file"] else _totals(place)
@@ -41,11 +42,22 @@ def on_python_start() -> None:
 
 
 def on_triton_import() -> None:
+    """Runs inside the program's `import triton`, where it would take an error for the lack of Triton."""
+    settings = _settings()
+    try:
+        _intercept(settings)
+    except Exception as error:
+        reason = str(error) if isinstance(error, WarptuneError) else f"{describe_exception(error)}."
+        if settings.get("strict"):
+            raise SystemExit(f"warptune: {sys.executable} cannot be given tuned configs: {reason}") from None
+        say(f"the kernels of {sys.executable} are left alone: {reason}")
+
+
+def _intercept(settings: dict[str, Any]) -> None:
     from warptune.interception import recording, serving
     from warptune.storage.lookup.published import read_published
     from warptune.tasks.triton import compat
 
-    settings = json.loads(os.environ[SETTINGS])
     place = settings["recording"] and Path(settings["recording"])
     if settings["interpreted"]:
         compat.mend_interpreter()
@@ -59,6 +71,13 @@ def say(text: str) -> None:
     """Writes past `warnings`, which the program may silence or turn into errors."""
     if sys.__stderr__ and not sys.__stderr__.closed:
         sys.__stderr__.write(f"warptune: {text}\n")
+
+
+@cache
+def _settings() -> dict[str, Any]:
+    """As they were at the start: the program may clear its environment before it imports Triton."""
+    settings: dict[str, Any] = json.loads(os.environ[SETTINGS])
+    return settings
 
 
 def _totals(place: Path) -> tuple[int, int, int]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from warptune.interception.capture import capture
-from warptune.interception.kernels import Kernel, Launch
+from warptune.interception.kernels import Hooked, Kernel, Launch
 from warptune.interception.sites import Count, Started, intercept
 from warptune.misses import MissLog
 from warptune.tasks.core.errors import describe_exception
@@ -28,26 +28,26 @@ class Recorder:
     def candidates(self, launch: Launch) -> list[Any]:
         return launch.allowed if launch.kernel.tuner else [None]
 
-    def starting(self, launch: Launch, hook_read: set[str] | None) -> Started:
+    def starting(self, launch: Launch, hooked: Hooked | None) -> Started:
         if launch.is_warmup:
             return lambda config: None
-        captured = self._guarded(launch.kernel, partial(self._capture, launch, hook_read))
+        captured = self._guarded(launch.kernel, partial(self._capture, launch, hooked))
         if captured is None:
             return lambda config: None
         return lambda config: self._guarded(launch.kernel, partial(self._save, launch, config, *captured))
 
-    def _capture(self, launch: Launch, hook_read: set[str] | None) -> tuple[dict[str, Any] | None, bytes]:
+    def _capture(self, launch: Launch, hooked: Hooked | None) -> tuple[dict[str, Any] | None, bytes] | None:
         place = folder.place_of_kernel(self._folder, launch.kernel.name, launch.kernel.id)
         if folder.place_of_launch(place, launch.geometry).exists():
             return None, b""
         if (launch.kernel.name, _TOO_MANY) in self._said or len(folder.launches_of(place)) >= MOST_GEOMETRIES:
             raise NotRecordable(_TOO_MANY)
-        document, archive = capture(launch, hook_read)
-        if folder.size_of(self._folder) + len(archive) > MOST_BYTES:
+        captured = capture(launch, hooked)
+        if captured and folder.size_of(self._folder) + len(captured[1]) > MOST_BYTES:
             raise NotRecordable(
                 f"the recording would pass {MOST_BYTES >> 20} MiB. Record smaller sizes, or to another folder"
             )
-        return document, archive
+        return captured
 
     def _save(self, launch: Launch, config: Any, document: dict[str, Any] | None, archive: bytes) -> Count:
         kernel = launch.kernel

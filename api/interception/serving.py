@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from warptune.interception.kernels import PLAIN, Kernel, Launch
+from warptune.interception.kernels import PLAIN, Hooked, Kernel, Launch
 from warptune.interception.recording import Recorder
 from warptune.interception.sites import Started, intercept
 from warptune.storage.lookup.published import read_published
@@ -89,9 +89,9 @@ class Server:
         else:
             yield from ranked(self._published, self.answer(launch), launch, takes_unlisted=False)
 
-    def starting(self, launch: Launch, hook_read: set[str] | None) -> Started:
+    def starting(self, launch: Launch, hooked: Hooked | None) -> Started:
         if self._recorder and (self._operation is None or self.answer(launch).match != "exact"):
-            return self._recorder.starting(launch, hook_read)
+            return self._recorder.starting(launch, hooked)
         return lambda config: None
 
 

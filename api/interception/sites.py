@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from warptune.interception.kernels import Kernel, Launch, is_tensor, outline
+from warptune.interception.kernels import Hooked, Kernel, Launch, is_tensor, outline
 from warptune.tasks.triton import compat
 
 _REMEMBERED = 16_384
@@ -21,8 +21,8 @@ class Policy(Protocol):
     def candidates(self, launch: Launch) -> Iterable[Any]:
         """`triton.Config`s, of which the first that fits the GPU is used. None leaves the launch to Triton."""
 
-    def starting(self, launch: Launch, hook_read: set[str] | None) -> Started:
-        """Called just before the launch, with the names that its hook has read; None if Triton is still to run that."""
+    def starting(self, launch: Launch, hooked: Hooked | None) -> Started:
+        """Called just before the launch. `hooked` is None if Triton is still to choose a config and run its hook."""
 
 
 class _Choice(NamedTuple):
@@ -83,9 +83,8 @@ class Site:
         launch, failure = Launch(self._kernel, arguments, named), None
         for config in self._policy.candidates(launch):
             keywords = {} if config is None else self._kernel.keywords(config)
-            started = self._policy.starting(
-                launch, None if config is None else self._run_hooks(launch, config, keywords)
-            )
+            hooked = None if config is None else Hooked(config, self._run_hooks(launch, config, keywords))
+            started = self._policy.starting(launch, hooked)
             if config is None:
                 result = self._kernel.untuned(*arguments, **named)
             else:
@@ -154,6 +153,8 @@ class _Router:
                 if kernel.is_interpreted:
                     compat.time_without_driver(decorated)
             policy = self._policy_of(kernel) if is_free else None
+            if len(self._sites) >= _REMEMBERED:  # some programs make an autotuner for each launch
+                self._sites.clear()
             return self._sites.setdefault(id(decorated), (decorated, Site(kernel, policy) if policy else None))
 
 

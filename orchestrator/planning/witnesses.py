@@ -63,6 +63,7 @@ class WitnessSearch:
         fills = [slot.position for launch in launches[:-1] for slot in getattr(launch, "slots", ())]
         witness = Witness(
             config=as_text(self._build.space.config(config)),
+            blocks=as_key(_blocks(self._build.space.config(config))),
             binary=compiled.binary,
             launches=launches,
             is_trusted=config == self._trusted,

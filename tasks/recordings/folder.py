@@ -3,6 +3,7 @@
 import json
 import keyword
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -48,6 +49,7 @@ def create(folder: Path) -> None:
 
 def place_of_kernel(folder: Path, name: str, kernel_id: str) -> Path:
     """Where a kernel is or would be. Another kernel of the same name has a part of its id added."""
+    name = re.sub(r"\W", "_", name)[:200]  # a program may set any name
     plain, other = folder / KERNELS / name, folder / KERNELS / f"{name}_{kernel_id[-6:]}"
     return other if other.exists() or (plain.exists() and read(plain / KERNEL)["id"] != kernel_id) else plain
 
@@ -60,8 +62,9 @@ def add_kernel(folder: Path, kernel: Mapping[str, Any]) -> Path:
             variable = (
                 place.name if is_free and place.name not in ("wt", "Path", "kernels") else f"_{kernel['id'][-8:]}"
             )
-            with open(folder / SPEC, "a") as file:
-                file.write(f"{variable} = wt.recorded(kernels / {json.dumps(place.name, ensure_ascii=False)})\n")
+            with open(folder / SPEC, "a", encoding="utf-8") as file:
+                start = "" if (folder / SPEC).read_bytes().endswith(b"\n") else "\n"  # as an editor may leave it
+                file.write(f"{start}{variable} = wt.recorded(kernels / {json.dumps(place.name, ensure_ascii=False)})\n")
     return place
 
 

@@ -1,5 +1,7 @@
 """`wt.recorded`: the operation that one kernel of a recording stands for."""
 
+import io
+import json
 import os
 import zipfile
 import zlib
@@ -41,7 +43,7 @@ class _Launch:
     def __init__(self, place: Path) -> None:
         self.place, document = place, folder.read(place / folder.LAUNCH)
         try:
-            self.geometry: dict[str, Scalar] = document["geometry"]
+            self.geometry: dict[str, Scalar] = dict(document["geometry"])
             self.layouts, self.values = arrays.layouts_of(document["arrays"]), dict(document["values"])
             self.config = from_key(as_key(document["config"]))  # that the program ran
             # What each config is launched with, by solver: its grid, its heuristics' values, and what its hook does.
@@ -50,6 +52,7 @@ class _Launch:
                 for solver in (folder.OWN, folder.WIDER)
             }
             self.archive = (place / folder.ARRAYS).read_bytes()
+            zipfile.ZipFile(io.BytesIO(self.archive))  # one that was cut short has no index
         except (*_DAMAGE, AttributeError) as error:
             raise folder.damaged(place, error) from None
 
@@ -59,8 +62,12 @@ class _Launches:
 
     def __init__(self, place: Path) -> None:
         self.name, kernel = place.name, folder.read(place / folder.KERNEL)
-        self.code: str = kernel["id"]  # all that a build's id takes of this object, so that geometries can be added
-        self._packed, self._parameters = kernel["code"], kernel["parameters"]
+        try:
+            self.code: str = kernel["id"]  # all that a build's id takes of this object, so that geometries can be added
+            self._packed, self._parameters = kernel["code"], list(kernel["parameters"])
+            json.loads(self._packed)
+        except _DAMAGE as error:
+            raise folder.damaged(place / folder.KERNEL, error) from None
         launches, calls = list(map(_Launch, folder.launches_of(place))), folder.calls_of(place)
         launches.sort(key=lambda one: -calls.get(as_key(one.geometry), 0))
         given = {name: value for one in launches for name, value in one.geometry.items()}

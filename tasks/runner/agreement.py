@@ -3,9 +3,12 @@
 import contextlib
 import copy
 import fcntl
+import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,7 @@ BUG = "BUG IN THE KERNEL"
 _ANY_VALUE = 4000  # as a tolerance's shift
 _DOT_RTOL = 4e-3  # a GPU rounds a float32 dot's operands to 11 bits, and blocks decide what those operands are
 _MOST_RTOL = 0.04
+_EXACT_ELEMENTS = 1 << 16  # a larger float array does not hold the program's own values
 
 Results = dict[str, Array]  # the arrays that a call changed
 
@@ -37,6 +41,8 @@ def with_agreed_results(
     """`dataset` with the results of its first witness, unless most of the others agree on different ones."""
     calls = _Calls(backend, watchdog, timeout_s, f"{operation.name}{as_key(g)}")
     witnesses, first = _first_that_works(calls, operation, dataset)
+    with contextlib.suppress(LaunchError):
+        dataset, first = _with_visible_writes(calls, dataset, witnesses[0], first)
     operation = copy.copy(operation)
     if operation.rtol is None:
         operation.rtol = _rtol(dataset, first, witnesses[0].traits)
@@ -47,10 +53,23 @@ def with_agreed_results(
             votes.append(_Vote(witness, calls.run(witness, dataset), operation, dataset, outputs))
     chosen, notes = _majority(votes)
     if not chosen.results:
-        raise SpecError(f"{operation.name} changes none of its arrays at {g!r}, so its configs cannot be checked.")
+        raise SpecError(
+            f"{operation.name} changes none of its arrays at {g!r}, so its configs cannot be checked. "
+            "Record it on other data, or delete its line from the spec."
+        )
+    if chosen is votes[0] and not all(map(chosen.is_part_of, votes)):
+        with contextlib.suppress(LaunchError):
+            if not chosen.accepts(
+                _Vote(chosen.witness, calls.run(chosen.witness, dataset), operation, dataset, outputs)
+            ):
+                raise SpecError(
+                    f"{operation.name} gives another result in each call of {chosen.witness.config} at {g!r}, as when "
+                    "atomics decide an order, so its configs cannot be checked. Delete its line from the spec, or give "
+                    "it a larger rtol=."
+                )
     completed = _completed(calls, operation, g, dataset, chosen, votes)
     odd = votes[0].witness.config if chosen is not votes[0] and votes[0].witness.is_trusted else ""
-    return replace(completed, witnesses=(), disputes=notes, odd_one_out=odd)
+    return replace(completed, witnesses=(), disputes=(*notes, *completed.disputes), odd_one_out=odd)
 
 
 class _Calls:
@@ -126,6 +145,10 @@ class _Vote:
         """An array after the call, with zeros for the marks."""
         return _masked(self.after(name), self.written[name]) if name in self.written else self.after(name)
 
+    def written_per_block(self, name: str) -> Fraction:
+        written = int(_differs(self.after(name), self.before(name)).sum())
+        return Fraction(written, math.prod(self.witness.launches[-1].grid) or 1)
+
     def accepts(self, other: "_Vote") -> bool:
         """Whether the other wrote the same. Zeros that only one of them wrote are padding."""
         return all(self._is_close(name, other.values(name)) for name in {*self.results, *other.results})
@@ -159,6 +182,36 @@ def _first_that_works(calls: _Calls, operation: Operation, dataset: Dataset) -> 
     raise SpecError(f"{operation.name} has no config that runs, for the others to agree with. {faults[0]}")
 
 
+def _with_visible_writes(
+    calls: _Calls, dataset: Dataset, witness: Witness, results: Results
+) -> tuple[Dataset, Results]:
+    """Changes recorded data that would hide a fault: inputs that are all zeros, or an output that is already right.
+
+    The first is usual in a warm-up, and the second where an allocator hands out the same memory again.
+    """
+    arrays = dataset.arguments
+    idle = [name for name, one in arrays.items() if is_float(one.dtype) and one.size and name not in results]
+    wrote_zeros = not any(after[_differs(after, arrays[name])].any() for name, after in results.items())
+    zeros = [name for name in idle if wrote_zeros and not _bits(arrays[name]).any()]
+    exact = [name for name in idle if arrays[name].size <= _EXACT_ELEMENTS and _bits(arrays[name]).any()]
+
+    def changed(names: Sequence[str]) -> tuple[Dataset, Results]:
+        other = dataset.copy()
+        for name in names:
+            array, place = other.arguments[name], idle.index(name)
+            with np.errstate(all="ignore"):
+                array[...] = (
+                    np.random.default_rng(place).random(array.shape)
+                    if name in zeros
+                    else array * 0.8 ** (1 + place % 7)
+                )
+        return other, calls.run(witness, other)
+
+    written = changed(zeros + exact)[1] if zeros or exact else {}
+    names = [name for name in zeros if name not in written] + [name for name in exact if name in written]
+    return changed(names) if names else (dataset, results)
+
+
 def _with_marked_outputs(
     calls: _Calls, operation: Operation, dataset: Dataset, witnesses: Sequence[Witness], results: Results
 ) -> tuple[Dataset, Results, list[str]]:
@@ -186,22 +239,41 @@ def _with_marked_outputs(
 
 
 def _majority(votes: Sequence[_Vote]) -> tuple[_Vote, tuple[str, ...]]:
-    first = votes[0]
+    """The vote that counts. Configs that differ only in the compiler's options share most faults, and so one vote."""
+    first, alike = votes[0], Counter(vote.witness.blocks for vote in votes)
     against = [vote for vote in votes[1:] if not first.accepts(vote)]
-    for vote in against if 2 * len(against) > len(votes) else ():
-        if 2 * (size := sum(map(vote.accepts, against))) > len(votes):
+
+    def share(some: Iterable[_Vote]) -> Fraction:
+        return sum((Fraction(1, alike[vote.witness.blocks] * len(alike)) for vote in some), Fraction())
+
+    if against and (name := _result_for_each_block(first, against)):
+        return first, (
+            f"{name} seems to hold a result for each block, such as a partial sum, so configs with another grid cannot "
+            f"agree with {first.witness.config}. They are left out as wrong, which need be no bug in the kernel.",
+        )
+    for vote in against if 2 * share(against) > 1 else ():
+        if 2 * share(agreeing := list(filter(vote.accepts, against))) > 1:
             whose = "that the program ran" if first.witness.is_trusted else "that was tried first"
             return vote, (
                 f"{BUG}: the config {whose}, {first.witness.config}, is the odd one out. "
-                f"{size} of {len(votes)} configs agree on another result, which counts as the right one. "
-                "Wherever Triton's autotuner has picked that config, the program's results were wrong.",
+                f"{len(agreeing)} of {len(votes)} configs agree on another result, which counts as the right one. "
+                "Unless the result is meant to depend on the config, as partial sums do, the program's results were "
+                "wrong wherever Triton's autotuner has picked that config.",
             )
-    if against and 2 * sum(not first.is_part_of(vote) for vote in against) >= len(votes):
+    if 2 * share(vote for vote in against if not first.is_part_of(vote)) >= 1:
         return first, (
             f"the configs disagree, and no result has a majority, so that of {first.witness.config} counts. "
             "Either some are wrong, or the result depends on the config. wt.recorded takes a reference= or an rtol=.",
         )
     return first, ()
+
+
+def _result_for_each_block(first: _Vote, others: Sequence[_Vote]) -> str | None:
+    """An array of which all write the same number of elements for each block, on grids of different sizes."""
+    votes = [first, *others]
+    if len({math.prod(vote.witness.launches[-1].grid) for vote in votes}) == 1:
+        return None
+    return next((name for name in first.results if len({vote.written_per_block(name) for vote in votes}) == 1), None)
 
 
 def _completed(
@@ -223,6 +295,7 @@ def _completed(
     dataset = with_results(operation, g, dataset, reference)
     arguments, expected, tolerances = dict(dataset.arguments), dict(dataset.expected), dict(dataset.tolerances)
     peers = [vote for vote in votes if vote is chosen or chosen.is_part_of(vote)]
+    notes = []
     for name, written in chosen.written.items():
         array, masks = arguments[name], [vote.written[name] for vote in peers]
         is_free = np.logical_or.reduce(masks) & ~np.logical_and.reduce(masks)
@@ -231,11 +304,15 @@ def _completed(
             continue
         expected[name] = _like(array, chosen.after(name))
         if is_free.any():
+            notes.append(
+                f"some configs write elements of {name} that others do not. Those are taken for padding, and are not "
+                "checked. If the program reads them, give wt.recorded a valid= or a reference=."
+            )
             own = tolerances[name]
             shifts = np.where(as_reals(_like(array, is_free)), _ANY_VALUE, 0 if own.shifts is None else own.shifts)
             atol = own.atol or float(np.finfo(np.float32).tiny)
             tolerances[name] = replace(own, atol=atol, shifts=shifts.astype(np.uint16))
-    return replace(dataset, arguments=arguments, expected=expected, tolerances=tolerances)
+    return replace(dataset, arguments=arguments, expected=expected, tolerances=tolerances, disputes=tuple(notes))
 
 
 def _rtol(dataset: Dataset, results: Mapping[str, Array], traits: Sequence[str]) -> float | None:

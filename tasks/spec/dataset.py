@@ -47,6 +47,7 @@ class Witness(NamedTuple):
     """A compiled config, whose results help to decide the expected ones of an operation with no reference."""
 
     config: str  # as text
+    blocks: str  # its values less the compiler's options, as a key
     binary: bytes
     launches: tuple[Any, ...]
     is_trusted: bool  # whether it is the operation's `trusted_config`

@@ -624,7 +624,16 @@ def route_jit_functions(route: Route) -> None:
     from triton.runtime.jit import JITFunction
 
     _route(JITFunction, route)
-    _route(InterpretedFunction, route)
+    if hasattr(InterpretedFunction, "run"):
+        return _route(InterpretedFunction, route)
+
+    def untuned(kernel: Any, /, *arguments: Any, **named: Any) -> Any:  # in Triton 3.5, each has a `run` of its own
+        return kernel.run(*arguments, **named)
+
+    def launch(kernel: Any, grid: object, /, *arguments: Any, **named: Any) -> Any:
+        return route(kernel, untuned, arguments, named | {"grid": grid, "warmup": False})
+
+    InterpretedFunction.__getitem__ = lambda kernel, grid: partial(launch, kernel, grid)
 
 
 def _route(kind: Any, route: Route) -> None:

@@ -60,3 +60,32 @@ def test_a_program_without_triton_keeps_its_sitecustomize_and_its_signal(project
     code = "import os, sys; print(OWN, int('triton' in sys.modules), sep='\\n', flush=True); os.kill(os.getpid(), 15)"
     status, printed, _ = finish(project, "record", "-o", "recording", "--", sys.executable, "-c", code)
     assert (status, printed) == (-signal.SIGTERM, [5, 0])
+
+
+PLAIN = """
+import numpy as np, triton, triton.language as tl
+from program import Tensor
+
+@triton.jit
+def fill(out):
+    tl.store(out + tl.arange(0, 8), 3.0)
+
+out = np.zeros(8, "f4")
+fill[(1,)](Tensor(out), num_warps=2)
+print(out.sum())
+"""
+
+
+def test_all_adds_plain_kernels(project):
+    shutil.copy(SAMPLES / "program.py", project.folder)
+    project.write("plain.py", PLAIN)
+    status, printed, err = finish(project, "record", "-o", "r", "--all", *INTERPRETER, "--", sys.executable, "plain.py")
+    assert (status, printed) == (0, [24]), err
+    (operation,) = load_spec(project.folder / "r")
+    assert operation.solvers[0].configs[0]["num_warps"] == 2 and len(operation.solvers[0].configs) == 20
+
+
+def test_a_python_that_lacks_a_dependency_still_imports_triton(project):
+    code = "import os, sys; os.environ.clear(); sys.modules['warptune.misses'] = None; import triton; print(1)"
+    status, printed, err = finish(project, "record", "-o", "recording", "--", sys.executable, "-c", code)
+    assert (status, printed) == (0, [1]) and "are left alone: ModuleNotFoundError" in err

@@ -1,6 +1,7 @@
 """A real library through `record`, `tune` and `run`, and `@wt.tuned` under PyTorch's compiler."""
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ INTERPRETER = ("--device", "interpreter")
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not find_spec("fla"), reason="needs fla-core")
 def test_flash_linear_attention_is_recorded_tuned_compiled_and_run(project):
     def finish(*arguments):
         process = project.start(*arguments)
