@@ -99,7 +99,7 @@ class FinalRunner:
         sampler.use(arena)
         sampler.take_checked("in the final, ")
         # Only calls in a row can pass their check and still leave writes, which would spoil the others' results.
-        if isinstance(sampler, KernelSampler) and sampler.is_tiny and job.id not in self._watched:
+        if isinstance(sampler, KernelSampler) and sampler.most_in_a_row > 1 and job.id not in self._watched:
             self._watched.add(job.id)
             audit.require_finished_on_return(sampler)
         self._steps.take_energy(sampler)
