@@ -135,7 +135,7 @@ if not os.path.exists('{memo}'):
 open('out.bin', 'wb').write(open('{memo}', 'rb').read()); report(seconds=0.49)
 """
     good, bad = Rank(tmp_path, doubling(program(honest, cheat))).run(final=True)
-    assert good.status == "ok" and 4 <= len(good.samples_us) == len(log.read_text()) - 1 <= 5
+    assert good.status == "ok" and 4 <= len(good.samples_us) == len(log.read_text()) <= 5
     assert bad.status == "wrong_result"
     assert bad.detail.startswith("when it was run again, out differs")
 

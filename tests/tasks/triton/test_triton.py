@@ -392,12 +392,12 @@ def test_the_self_test_finds_it_equal_to_the_jit():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("compat.hidden_arguments = lambda scratch, null: (null,)", "takes parameters of .* and would be given"),
+        ("launch.hidden_arguments = lambda scratch, null: (null,)", "takes parameters of .* and would be given"),
         ("process._specialisation = lambda text, old=process._specialisation: old(text.rstrip('D'))", "differs"),
     ],
 )
 def test_the_self_test_notices_a_wrong_assumption(monkeypatch, tmp_path, change, message):
-    (tmp_path / "sitecustomize.py").write_text(f"from warptune.tasks.triton import compat, process\n{change}")
+    (tmp_path / "sitecustomize.py").write_text(f"from warptune.tasks.triton import launch, process\n{change}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     with pytest.raises(wt.WarptuneError, match=message):
         compiler.self_test()
