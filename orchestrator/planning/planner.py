@@ -61,9 +61,12 @@ class Planner:
     def note_skipped(self, kinds: Sequence[Kind]) -> None:
         for operation in self.workload:
             wanted = {solver for kind in all_kinds() for solver in self.chosen(operation, kind)}
+            has_vendors = not self._options.solvers and any(one.platforms()[0].is_ray_gpu for one in wanted)
             for solver in operation.solvers:
                 if solver in wanted and not any(map(solver.runs_on, kinds)):
                     platform = solver.platforms()[0]
+                    if has_vendors and platform.is_gpu and not platform.is_ray_gpu:
+                        continue  # it is for GPUs that those solvers do not reach, and few users miss it
                     needs = platform.noun if platform.is_gpu else f"{platform.noun} (--device {platform.kind} or all)"
                     self._note(f"{operation.name}: skipped the solver {solver.name}, which needs {needs}.")
 

@@ -35,9 +35,11 @@ def test_gpus_are_used_if_a_chosen_solver_can(monkeypatch):
     no_cpu = "gemm: skipped the solver blocked, which needs the CPU (--device cpu or all)."
     no_opencl = "gemm: skipped the solver portable, which needs an OpenCL device."
 
-    assert chosen() == ([H100, A100], f"{no_cpu} {no_opencl}")
+    assert chosen() == ([H100, A100], no_cpu)
     assert chosen(ranks=2)[0] == [H100]
-    assert chosen(device="all") == ([H100, A100, cpu_device()], no_opencl)
+    assert chosen(device="all") == ([H100, A100, cpu_device()], "")
+    assert "portable" not in chosen(device="cpu")[1]
+    assert chosen(solvers=("tiled", "portable"))[1] == no_opencl
     assert chosen(solvers=("blocked",)) == ([cpu_device()], "")
     with pytest.raises(OptionError, match="this machine has 3"):
         chosen(ranks=4)
