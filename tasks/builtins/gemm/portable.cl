@@ -38,12 +38,18 @@ kernel void portable(global Item* restrict out, global const Item* a, global con
     FETCH(a_tile, a, tile_m, row, m, A_TRANSPOSED)
     FETCH(b_tile, b, tile_n, column, n, !B_TRANSPOSED)
     barrier(CLK_LOCAL_MEM_FENCE);
+    // Unrolled, the sums stay in registers. PoCL would otherwise go over all work-items in each turn of each loop.
+    #pragma unroll
     for (int s = 0; s < tile_k; s++)
+      #pragma unroll
       for (int j = 0; j < thread_n; j++)
+        #pragma unroll
         for (int i = 0; i < thread_m; i++) sums[j][i] += a_tile[s][x + i * GROUP_M] * b_tile[s][y + j * GROUP_N];
     barrier(CLK_LOCAL_MEM_FENCE);
   }
+  #pragma unroll
   for (int j = 0; j < thread_n; j++)
+    #pragma unroll
     for (int i = 0; i < thread_m; i++) {
       const long r = row + x + i * GROUP_M, c = column + y + j * GROUP_N;
       if (r < m && c < n) STORE(out, c * m + r, sums[j][i]);
