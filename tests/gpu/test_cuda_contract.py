@@ -1,101 +1,20 @@
-"""What the CUDA back end promises. Each test runs on a real GPU, and on the stub, which keeps it working."""
+"""What the CUDA back end promises besides test_contract.py. Each test runs on a real GPU, and on the stub."""
 
 import bisect
-import functools
-import statistics
-import sys
-import time
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-from support.gpus import compile_cuda
-from warptune.tasks.platforms.cuda.backend import CudaBackend
+from support.rigs import LONG, ONE, SHORT, CudaRig, binary_for, time_of
 from warptune.tasks.platforms.cuda.compiler import elf, nvrtc
 from warptune.tasks.platforms.cuda.compiler.resources import COMPILER, launch_refusal
-from warptune.tasks.runner.backend import Comparison, LaunchError
+from warptune.tasks.runner.backend import LaunchError
 from warptune.tasks.spec.solvers import Launch
-from warptune.tasks.spec.tolerance import mismatched
-
-SOURCE = """
-__global__ void spin(int* calls, long long cycles) {
-  const long long start = clock64();
-  while (clock64() - start < cycles) {}
-  *calls += 1;
-}
-extern "C" __global__ void twice(int* calls, long long last) {
-  extern __shared__ volatile int room[];
-  room[last] = 2;
-  *calls *= room[last];
-}
-__global__ void __launch_bounds__(96) bounded(int* calls, long long last) {
-  __shared__ volatile int fixed[250];
-  fixed[last] = 1;
-  *calls = fixed[0];
-}
-__global__ void many_registers(volatile int* calls, long long) {
-  int held[80];
-  #pragma unroll
-  for (int i = 0; i < 80; i++) held[i] = *calls;
-  #pragma unroll
-  for (int i = 0; i < 80; i++) *calls = held[79 - i];
-}
-"""
-ENTRIES = ("spin", "twice", "bounded", "many_registers")
-ONE = Launch(1, 1, entry="spin")
-SHORT, LONG = 20_000, 2_000_000  # cycles: about 10 us and 1 ms
-
-
-@functools.cache
-def binary_for(arch):
-    return compile_cuda(SOURCE, ENTRIES, arch)
-
-
-class Rig:
-    def __init__(self):
-        self.backend = CudaBackend()
-        self.cuda = sys.modules["cupy"].cuda
-        self.module = self.backend.load(binary_for(self.backend.device.arch))
-        self.counter = self.upload(np.zeros(1, np.int32))
-
-    def upload(self, array):
-        return self.backend.upload(array.view(np.uint8), writable=True).view(array.dtype)
-
-    def calls(self):
-        return self.backend.download(self.counter)[0]
-
-    def compiled(self, number, launches=(ONE,)):
-        return self.backend.bind(self.module, "spin", launches, {"calls": self.counter, "number": np.int64(number)})
-
-    def spinner(self, cycles, stream=None):
-        """What a Python solver would call."""
-        function = self.module.function("spin")
-        return lambda: function((1,), (1,), (self.counter, np.int64(cycles)), 0, stream)
-
-    def sleep(self, duration_us):
-        time.sleep(duration_us / 1e6)
 
 
 @pytest.fixture
 def rig(any_gpu):
-    return Rig()
-
-
-def time_of(kernel, repeats=1, before=None):
-    kernel.run()
-    samples = kernel.sample(repeats, 5, before)
-    assert len(samples) == 5
-    return statistics.median(samples)
-
-
-def test_bytes_go_up_across_and_down(rig):
-    data = np.random.default_rng(0).integers(0, 256, 1001, np.uint8)
-    source, target = rig.upload(data), rig.upload(np.zeros_like(data))
-    rig.backend.copy(target[1:], source[:-1])
-    assert source.data.ptr % 256 == 0
-    assert rig.backend.download(target).tolist() == [0, *data[:-1]]
-    assert rig.backend.download(rig.upload(data[:0])).size == 0
+    return CudaRig()
 
 
 def test_freed_memory_comes_back_and_too_much_is_a_memory_error(rig):
@@ -108,50 +27,6 @@ def test_freed_memory_comes_back_and_too_much_is_a_memory_error(rig):
     assert rig.cuda.Device(0).mem_info[0] > most
 
 
-@pytest.mark.parametrize("length", [1, 15, 16, 17, 4099, 70_001])
-def test_one_wrong_byte_is_found_wherever_it_is(rig, length):
-    data = np.random.default_rng(length).integers(0, 256, length, np.uint8)
-    comparisons, wrong = [], []
-    for got_offset, expected_offset in [(0, 0), (3, 3), (1, 8)]:
-        for place in (None, 0, length // 2, length - 1):
-            got = data.copy()
-            if place is not None:
-                got[place] ^= 0x80
-                wrong.append(len(comparisons))
-            # What lies around the two arrays differs, so that reading too far shows.
-            one = rig.upload(np.pad(got, (got_offset, 32), constant_values=1))[got_offset:-32]
-            other = rig.upload(np.pad(data, (expected_offset, 32), constant_values=2))[expected_offset:-32]
-            comparisons.append(Comparison(one, other))
-    assert rig.backend.comparer(comparisons)() == wrong
-
-
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
-@pytest.mark.parametrize(("rtol", "atol"), [(0, 0), (0.01, 0), (0, 0.02), (2.0, 1e-7)])
-def test_floats_are_judged_as_on_the_host(rig, dtype, rtol, atol):
-    limits = ml_dtypes.finfo(dtype)
-    values = [0, -0.0, 1, -1, 1.005, 1.015, limits.smallest_subnormal, limits.tiny, limits.max, np.inf, -np.inf, np.nan]
-    got, expected = (np.array(grid, dtype).ravel() for grid in np.meshgrid(values, values))
-    rows = np.ones((2, got.size, 11), dtype)  # an odd length, so that every alignment comes up
-    rows[:, np.arange(got.size), np.arange(got.size) % 11] = got, expected
-    ones, others = (rig.upload(side.ravel()).reshape(side.shape) for side in rows)
-    comparer = rig.backend.comparer([Comparison(ones[n], others[n], rtol, atol) for n in range(got.size)])
-    assert comparer() == np.flatnonzero(mismatched(got, expected, rtol, atol)).tolist()
-
-
-def test_comparer_sees_queued_work_and_forgets_old_failures(rig):
-    zeros, ones, live = (rig.upload(np.full(100, value, np.uint8)) for value in (0, 1, 1))
-    comparer = rig.backend.comparer([Comparison(live[:0], zeros[:0]), Comparison(live, zeros)])
-    for source, failed in [(ones, [1]), (zeros, []), (ones, [1])]:
-        rig.backend.copy(live, source)
-        assert comparer() == failed
-    assert rig.backend.comparer([])() == []
-
-
-def test_run_starts_each_launch_once_and_in_order(rig):
-    assert rig.compiled(0, [ONE, ONE, Launch(1, 1, 4, "twice"), ONE]).run() > 0
-    assert rig.calls() == 5
-
-
 def test_shared_memory_may_pass_48_kb_and_a_smaller_binding_does_not_take_it_away(rig):
     large = rig.compiled(15_000, [ONE, Launch(1, 1, 60_004, "twice")])
     rig.compiled(0, [Launch(1, 1, 50_000, "twice")])
@@ -159,25 +34,10 @@ def test_shared_memory_may_pass_48_kb_and_a_smaller_binding_does_not_take_it_awa
     assert rig.calls() == 2
 
 
-@pytest.mark.parametrize(
-    "launch",
-    [
-        Launch(1, 2048),
-        Launch((1, 70_000), 1),
-        Launch(0, 1),
-        Launch(2**32 + 1, 1),
-        Launch(1, 1, 1 << 20),
-        Launch(1, 1, -1),
-        Launch(1, 1, entry="absent"),
-    ],
-    ids=repr,
-)
-def test_refused_launch_leaves_the_gpu_usable(rig, launch):
-    for attempt in (lambda kernel: kernel.run(), lambda kernel: kernel.sample(8, 1, None)):
-        with pytest.raises(LaunchError):
-            attempt(rig.compiled(0, [launch]))
-    assert rig.calls() == 0
-    assert time_of(rig.compiled(SHORT), 8) > 0
+@pytest.mark.parametrize("launch", [Launch(1, 2048), Launch((1, 70_000), 1)], ids=repr)
+def test_cudas_own_limits_refuse_a_launch(rig, launch):
+    with pytest.raises(LaunchError):
+        rig.compiled(0, [launch]).run()
 
 
 @pytest.mark.parametrize(
@@ -196,12 +56,6 @@ def test_the_compile_time_check_draws_each_limit_where_the_driver_does(rig, entr
     rig.compiled(0, launches(refused - 1)).run()
     with pytest.raises(LaunchError):
         rig.compiled(0, launches(refused)).run()
-
-
-@pytest.mark.parametrize("binary", [b"", b"{}\nnot a cubin"])
-def test_damaged_binary_is_a_launch_error(rig, binary):
-    with pytest.raises(LaunchError):
-        rig.backend.load(binary)
 
 
 def test_graphs_and_plain_launches_agree(rig):

@@ -212,7 +212,6 @@ class _Kernel:
 
     def sample(self, repeats: int, count: int, before: Callable[[], None] | None) -> list[float]:
         samples = []
-        self._call.set_arguments()
         for _ in range(count):
             if before:
                 before()
@@ -224,7 +223,6 @@ class _Kernel:
         return samples
 
     def interleave(self, steps: Sequence[Step]) -> None:
-        self._call.set_arguments()
         with self._held_back() as gate:
             for step in steps:
                 if step:
@@ -236,6 +234,7 @@ class _Kernel:
     def _held_back(self) -> Iterator[list[Any]]:
         """Gives an event that holds launches back until all are queued, and then waits for them."""
         backend = self._backend
+        self._call.set_arguments()
         with backend.errors():
             gate = cl.UserEvent(backend.queue.context)
             try:

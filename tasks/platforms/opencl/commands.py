@@ -107,4 +107,5 @@ def _as_argument(device: Any, name: str, value: Any) -> Any:
         )
     if (parent := buffer.associated_memobject) is not None:  # a sub-buffer cannot be divided again
         return parent.get_sub_region(buffer.offset + start, buffer.size - start)
-    return buffer.get_sub_region(start, buffer.size - start)
+    # A memory pool's buffers lack the method.
+    return cl.Buffer.from_int_ptr(buffer.int_ptr).get_sub_region(start, buffer.size - start)

@@ -1,9 +1,7 @@
-"""The back ends' contract, the shared checks and callable kernels, on PoCL."""
+"""The shared checks and callable kernels, on PoCL. tests/gpu/test_contract.py has the back ends' contract."""
 
-import functools
 import subprocess
 import sys
-import time
 
 import ml_dtypes
 import numpy as np
@@ -11,24 +9,15 @@ import pytest
 
 import warptune as wt
 from support.cpu_rank import Rank, doubling, operation
-from support.opencl import needs_pocl
+from support.opencl import needs_pocl, opened
+from support.rigs import ONE, OpenClRig
 from warptune.kernels import ArgumentError, bind
-from warptune.tasks.arrays.layouts import Layout
 from warptune.tasks.builtins.gemm import gemm, problem
 from warptune.tasks.core.devices import devices_of
-from warptune.tasks.doctor import compile_probe
 from warptune.tasks.runner.backend import Comparison, LaunchError
 from warptune.tasks.spec.space import space_of
-from warptune.tasks.spec.tolerance import mismatched
 
 pytestmark = needs_pocl
-
-
-@functools.cache
-def opened(uses_doubles=True):
-    from warptune.tasks.platforms.opencl.backend import OpenClBackend
-
-    return OpenClBackend(uses_doubles=uses_doubles)
 
 
 def upload(backend, array):
@@ -41,20 +30,20 @@ def solver(folder, source, **settings):
     return wt.OpenCL(name="cl", source=folder / "kernel.cl", **settings)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "uses_doubles"),
-    [(np.float16, True), (ml_dtypes.bfloat16, True), (np.float32, True), (np.float64, True), (np.float64, False)],
-)
-@pytest.mark.parametrize(("rtol", "atol"), [(0.0, 0.0), (2.0**-7, 0.0), (1e-3, 0.5), (1e300, 1e300)])
-def test_floats_match_exactly_where_they_do_on_the_host(dtype, uses_doubles, rtol, atol):
-    backend, limits = opened(uses_doubles), ml_dtypes.finfo(dtype)
-    extremes = [limits.max, -limits.max, limits.smallest_subnormal, np.inf, -np.inf, np.nan]
-    values = np.array([0, -0.0, 1, 1 + 2**-7, 1 + 2**-6, 1.5, 1.51, 3, *extremes], dtype)
-    got, expected = np.repeat(values, len(values)), np.tile(values, len(values))
-    ours, theirs = upload(backend, got), upload(backend, expected)
-    pairs = [Comparison(ours[n : n + 1], theirs[n : n + 1], rtol, atol) for n in range(len(got))]
-    with np.errstate(all="ignore"):
-        assert backend.comparer(pairs)() == np.flatnonzero(mismatched(got, expected, rtol, atol)).tolist()
+def test_a_device_without_doubles_leaves_them_to_the_host():
+    backend = opened(uses_doubles=False)
+    ones, near = (upload(backend, np.full(9, value, np.float64)) for value in (1, 1 + 1e-12))
+    assert backend.comparer([Comparison(near, ones, 1e-11), Comparison(near, ones, 1e-13)])() == [1]
+
+
+def test_what_only_opencl_refuses():
+    rig = OpenClRig()
+    with pytest.raises(LaunchError, match="takes no shared="):
+        rig.compiled(0, [wt.Launch(1, 1, shared=4)])
+    with pytest.raises(LaunchError, match="n does not fit"):
+        rig.backend.bind(rig.module, "spin", [ONE], {"calls": rig.counter, "n": np.int32(1)}).run()
+    with pytest.raises(MemoryError):
+        rig.backend.allocate(1 << 50)
 
 
 def test_only_doubtful_floats_come_to_the_host(monkeypatch):
@@ -64,54 +53,6 @@ def test_only_doubtful_floats_come_to_the_host(monkeypatch):
     shifts = upload(backend, np.full(9, 2, np.uint16))
     comparisons = [Comparison(near, ones, 0.4), Comparison(near, ones, 0, 0.1, shifts), Comparison(near, ones, 0, 0.1)]
     assert backend.comparer(comparisons)() == [2] and asked == comparisons[2:]
-
-
-@pytest.mark.parametrize("start", [0, 1])
-@pytest.mark.parametrize("place", [0, 4096, -1])
-def test_one_changed_byte_is_found_anywhere_and_forgotten_once_restored(start, place):
-    backend = opened()
-    got, expected = (upload(backend, np.zeros(3_000_000, np.uint8))[start:] for _ in range(2))
-    compare = backend.comparer([Comparison(got[:0], expected[:0]), Comparison(got, expected)])
-    backend.fill(got[place:][:1], 1)
-    assert compare() == [1]
-    backend.copy(got, expected)
-    backend.flush_caches()
-    assert compare() == []
-
-
-def test_a_strided_copy_moves_only_its_elements():
-    backend, source, wanted = opened(), np.arange(240, dtype=np.uint8), np.zeros(240, np.uint8)
-    to, of = Layout((3, 4), (4, 40), np.dtype("u2"), 6), Layout((3, 4), (-60, 2), np.dtype("u2"), 200)
-    target = upload(backend, wanted)
-    backend.copy_strided(target, to, upload(backend, source), of)
-    to.on(wanted)[...] = of.on(source)
-    assert np.array_equal(backend.download(target), wanted)
-
-
-def test_calls_are_counted_ordered_and_timed_by_the_device():
-    backend = opened()
-    source = (
-        "kernel void probe(global int* calls, long n) { volatile long left = n; while (left) left--; *calls += 1; }"
-    )
-    module = backend.load(compile_probe("opencl", backend.device.compile_target, "probe.cl", source, ""))
-    calls, log = (backend.upload(np.zeros(4, np.uint8), True) for _ in range(2))
-
-    def spinning(turns, launch=None):
-        return backend.bind(module, "probe", [launch or wt.Launch(1, 1)], {"calls": calls, "n": turns})
-
-    short, long = spinning(np.int64(10)), spinning(np.int64(5_000_000))
-    short.run()
-    samples = short.sample(5, 3, lambda: time.sleep(0.05))
-    short.interleave([None, (log, calls), None])
-    assert [backend.download(one.view(np.int32))[0] for one in (log, calls)] == [17, 18]
-    assert len(samples) == 3 and 0 < 20 * min(samples) < long.run()
-    for launch in (wt.Launch(0, 1), wt.Launch(1, 1, shared=4), wt.Launch(1, 1 << 20), wt.Launch(1, 1, entry="other")):
-        with pytest.raises(LaunchError):
-            spinning(np.int64(1), launch)
-    with pytest.raises(LaunchError, match="n does not fit"):
-        spinning(np.int32(1)).run()
-    with pytest.raises(MemoryError):
-        backend.allocate(1 << 50)
 
 
 def test_a_final_rejects_a_kernel_that_skips_work_once_it_is_timed(tmp_path):
@@ -177,6 +118,18 @@ def test_views_none_structs_prepare_workspaces_flags_and_configs(tmp_path):
 
     (outcome,) = Rank(tmp_path, with_features(tmp_path, start=1), backend).run(0)
     assert outcome.status == "launch_error" and "x is a view" in outcome.detail
+
+
+def test_a_callable_kernel_takes_a_slice_of_a_pools_array(tmp_path):
+    from pyopencl.array import to_device
+    from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+    source = "kernel void work(global float* out, global const float* x, int n) { out[0] = 2 * x[0]; }"
+    spec, backend = doubling(solver(tmp_path, source, launch=lambda g, c: wt.Launch(1, 1))), opened()
+    pool = MemoryPool(ImmediateAllocator(backend.queue))
+    both = to_device(backend.queue, np.arange(2048, dtype=np.float32), pool)
+    bind(spec, "cl", {}, {}, backend.device)(both[:1000], both[1024:][:1000], 1000)
+    assert both.get()[0] == 2048
 
 
 @pytest.mark.parametrize(
