@@ -22,7 +22,7 @@ from warptune.tasks.core.dtypes import is_array
 from warptune.tasks.core.errors import OptionError, SpecError, suggest
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.core.values import Value, Values, as_text
-from warptune.tasks.runner.buffers import UNTYPED
+from warptune.tasks.runner.device.buffers import UNTYPED
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.dataset import as_dataset
 from warptune.tasks.spec.operation import Operation, Out

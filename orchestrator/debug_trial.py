@@ -23,7 +23,7 @@ from warptune.tasks.core.host import scratch_folder
 from warptune.tasks.core.platform import all_kinds
 from warptune.tasks.core.records import Status
 from warptune.tasks.core.values import as_text
-from warptune.tasks.runner.backend import CorruptedError
+from warptune.tasks.runner.device.backend import CorruptedError
 from warptune.tasks.runner.messages import Batch, DeviceSlot, Job, Outcome, Report, RunnerSettings
 from warptune.tasks.runner.runner import Runner
 from warptune.tasks.runner.watchdog import Watchdog

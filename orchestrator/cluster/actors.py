@@ -27,7 +27,7 @@ from warptune.tasks.core.host import limit_output, pin_process
 from warptune.tasks.core.leaks import LeakMeter
 from warptune.tasks.core.platform import platform_of, visibility
 from warptune.tasks.core.values import Scalar, Values
-from warptune.tasks.runner.backend import Backend
+from warptune.tasks.runner.device.backend import Backend
 from warptune.tasks.runner.messages import Batch, GeometryFailure, PostMortem, RankInfo, Report, RunnerSettings
 from warptune.tasks.runner.runner import DatasetLostError, Runner
 from warptune.tasks.runner.watchdog import Watchdog, read_post_mortem, wait_for_end

@@ -17,7 +17,7 @@ from warptune.tasks.builder.signature import require_fit
 from warptune.tasks.core.devices import Kind
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.programs import mpi
-from warptune.tasks.runner.buffers import UNTYPED
+from warptune.tasks.runner.device.buffers import UNTYPED
 from warptune.tasks.runner.program_runner import MANIFEST
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.dataset import (

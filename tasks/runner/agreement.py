@@ -18,8 +18,8 @@ from warptune.tasks.core.dtypes import limits_of, number_kind
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.host import try_lock
 from warptune.tasks.core.values import Values, as_key, digest
-from warptune.tasks.runner.backend import Backend, Comparison, LaunchError
-from warptune.tasks.runner.buffers import Placement, Pool
+from warptune.tasks.runner.device.backend import Backend, Comparison, LaunchError
+from warptune.tasks.runner.device.buffers import Placement, Pool
 from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.spec.dataset import Dataset, Witness, with_results
 from warptune.tasks.spec.operation import Operation, Out

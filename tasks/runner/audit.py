@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from warptune.tasks.core.values import Values
-from warptune.tasks.runner.arena import Arena, Spot
-from warptune.tasks.runner.backend import Comparison, DeviceArray, LaunchError, Step
+from warptune.tasks.runner.device.arena import Arena, Spot
+from warptune.tasks.runner.device.backend import Comparison, DeviceArray, LaunchError, Step
 from warptune.tasks.runner.messages import CHARGED
 from warptune.tasks.runner.timing import AGAIN, KernelSampler, reject
 from warptune.tasks.spec.dataset import Dataset, make_dataset

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from warptune.tasks.runner import audit
-from warptune.tasks.runner.arena import Arena
+from warptune.tasks.runner.device.arena import Arena
 from warptune.tasks.runner.finals import AnySampler, pick_winner, scores_of, turns
 from warptune.tasks.runner.messages import Batch, Job, Outcome
 from warptune.tasks.runner.timing import KernelSampler

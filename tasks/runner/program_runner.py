@@ -19,8 +19,8 @@ from warptune.tasks.programs import mpi
 from warptune.tasks.programs.archives import unpack
 from warptune.tasks.programs.processes import Finished, read_exit, run_tree, start_error, supervisor_command
 from warptune.tasks.programs.sections import MAX_BYTES, parse_sections
-from warptune.tasks.runner.arena import Arena
-from warptune.tasks.runner.backend import LaunchError
+from warptune.tasks.runner.device.arena import Arena
+from warptune.tasks.runner.device.backend import LaunchError
 from warptune.tasks.runner.messages import DeviceSlot, Outcome, RunnerSettings
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.tolerance import as_bytes

@@ -17,10 +17,10 @@ from warptune.tasks.core.records import HOST_BOUND, Status
 from warptune.tasks.core.values import Values, as_text
 from warptune.tasks.runner import audit
 from warptune.tasks.runner.agreement import BUG, with_agreed_results
-from warptune.tasks.runner.arena import Arena
-from warptune.tasks.runner.arena_cache import ArenaCache
-from warptune.tasks.runner.backend import Backend, BoundKernel, CorruptedError, EnergyMeter, LaunchError
-from warptune.tasks.runner.buffers import FIRST_POISON, SECOND_POISON
+from warptune.tasks.runner.device.arena import Arena
+from warptune.tasks.runner.device.arena_cache import ArenaCache
+from warptune.tasks.runner.device.backend import Backend, BoundKernel, CorruptedError, EnergyMeter, LaunchError
+from warptune.tasks.runner.device.buffers import FIRST_POISON, SECOND_POISON
 from warptune.tasks.runner.final_runner import SMALL_BYTES, FinalRunner
 from warptune.tasks.runner.finals import AnySampler
 from warptune.tasks.runner.messages import (

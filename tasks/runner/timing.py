@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 
 from warptune.tasks.core.records import HOST_BOUND, SHARED_CORE, Status
-from warptune.tasks.runner.arena import Arena
-from warptune.tasks.runner.backend import Backend, BoundKernel, EnergyMeter, LaunchError, Step, Telemetry
-from warptune.tasks.runner.buffers import SECOND_POISON
+from warptune.tasks.runner.device.arena import Arena
+from warptune.tasks.runner.device.backend import Backend, BoundKernel, EnergyMeter, LaunchError, Step, Telemetry
+from warptune.tasks.runner.device.buffers import SECOND_POISON
 from warptune.tasks.runner.messages import RESTART_COST_S, TOO_SLOW_FACTOR, Outcome, RunnerSettings
 from warptune.tasks.runner.watchdog import Watchdog
 

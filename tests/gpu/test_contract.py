@@ -8,7 +8,7 @@ from support import gpus, stub_gpu
 from support.opencl import needs_pocl
 from support.rigs import LONG, ONE, SHORT, CudaRig, OpenClRig, time_of
 from warptune.tasks.arrays.layouts import Layout
-from warptune.tasks.runner.backend import Comparison, LaunchError
+from warptune.tasks.runner.device.backend import Comparison, LaunchError
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.spec.tolerance import mismatched
 

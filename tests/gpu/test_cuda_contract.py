@@ -8,7 +8,7 @@ import pytest
 from support.rigs import LONG, ONE, SHORT, CudaRig, binary_for, time_of
 from warptune.tasks.platforms.cuda.compiler import elf, nvrtc
 from warptune.tasks.platforms.cuda.compiler.resources import COMPILER, launch_refusal
-from warptune.tasks.runner.backend import LaunchError
+from warptune.tasks.runner.device.backend import LaunchError
 from warptune.tasks.spec.solvers import Launch
 
 

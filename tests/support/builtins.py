@@ -36,9 +36,9 @@ from warptune.tasks.core.devices import cpu_device, devices_of
 from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.hip import hiprtc, rocm
-from warptune.tasks.runner.arena import Arena
-from warptune.tasks.runner.arena_cache import ArenaCache
-from warptune.tasks.runner.buffers import FIRST_POISON, SECOND_POISON
+from warptune.tasks.runner.device.arena import Arena
+from warptune.tasks.runner.device.arena_cache import ArenaCache
+from warptune.tasks.runner.device.buffers import FIRST_POISON, SECOND_POISON
 from warptune.tasks.spec.dataset import SEARCH_SEED, make_dataset, require_working_check
 from warptune.tasks.spec.space import Space
 

@@ -22,7 +22,15 @@ from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.core.host import largest_cache_bytes, usable_memory_bytes
 from warptune.tasks.platforms.cpu.c import build_timer
 from warptune.tasks.platforms.cpu.contention import ContentionMonitor
-from warptune.tasks.runner.backend import BoundKernel, Bytes, Comparison, CorruptedError, LaunchError, Step, Telemetry
+from warptune.tasks.runner.device.backend import (
+    BoundKernel,
+    Bytes,
+    Comparison,
+    CorruptedError,
+    LaunchError,
+    Step,
+    Telemetry,
+)
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.spec.tolerance import Array, floats_match
 

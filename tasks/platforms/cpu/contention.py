@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from warptune.tasks.core.records import SHARED_CORE
-from warptune.tasks.runner.backend import Telemetry
+from warptune.tasks.runner.device.backend import Telemetry
 
 _NOTABLE = 0.1  # of the time between two readings
 _OTHERS_SHARE, _LEAST_WORK = 0.25, 0.02  # of the process's CPU time, and of the time between two readings

@@ -9,7 +9,7 @@ from warptune.tasks.core.platform import by_preference, platforms
 from warptune.tasks.doctor import Finding, State, compile_probe, examine
 from warptune.tasks.platforms.cpu import c
 from warptune.tasks.platforms.cpu.backend import CpuBackend
-from warptune.tasks.runner.backend import LaunchError
+from warptune.tasks.runner.device.backend import LaunchError
 
 _PLAIN_C = "#include <math.h>\ndouble probe(double x) { return sqrt(x); }\n"
 _OPENMP_C = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }\n"

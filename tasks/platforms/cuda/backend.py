@@ -20,7 +20,15 @@ from warptune.tasks.platforms.cuda.driver.nvml import Monitor
 from warptune.tasks.platforms.cuda.energy import CudaEnergyMeter
 from warptune.tasks.platforms.cuda.kernels import CompiledKernel, PythonKernel
 from warptune.tasks.platforms.cuda.timer import MAX_REPEATS, RACE_MARGIN, SAMPLE_US, Timer
-from warptune.tasks.runner.backend import Backend, BoundKernel, Bytes, Comparison, DeviceArray, EnergyMeter, Telemetry
+from warptune.tasks.runner.device.backend import (
+    Backend,
+    BoundKernel,
+    Bytes,
+    Comparison,
+    DeviceArray,
+    EnergyMeter,
+    Telemetry,
+)
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Launch

@@ -14,7 +14,7 @@ from warptune.tasks.core.errors import SetupError, SpecError, install_hint
 from warptune.tasks.platforms.cuda.context import LoadedLaunch, Module
 from warptune.tasks.platforms.cuda.driver import libcuda
 from warptune.tasks.platforms.cuda.driver.devices import fitting_extra
-from warptune.tasks.runner.backend import LaunchError
+from warptune.tasks.runner.device.backend import LaunchError
 from warptune.tasks.spec.parameters import ArgumentError, ArrayParameter, Parameter, describe
 from warptune.tasks.spec.solvers import Launch
 

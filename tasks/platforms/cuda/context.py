@@ -18,7 +18,7 @@ from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.platforms.cuda.compiler.elf import variable_sizes
 from warptune.tasks.platforms.cuda.driver.tensor_maps import tensor_map
-from warptune.tasks.runner.backend import Bytes, CorruptedError, DeviceArray, LaunchError
+from warptune.tasks.runner.device.backend import Bytes, CorruptedError, DeviceArray, LaunchError
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.triton.launch import CompiledLaunch, LaunchNeeds, MakeMap, split_binary
 

@@ -19,7 +19,7 @@ from warptune.tasks.doctor import Finding, State, compile_probe, examine, with_r
 from warptune.tasks.platforms.cuda.backend import CudaBackend
 from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.platforms.cuda.driver.devices import cuda_devices, fitting_extra, require_driver
-from warptune.tasks.runner.backend import Backend, Comparison
+from warptune.tasks.runner.device.backend import Backend, Comparison
 
 _GPU_LIMIT_S = 90
 _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor and class

@@ -15,7 +15,7 @@ from warptune.tasks.platforms.cuda.context import Context
 from warptune.tasks.platforms.cuda.driver.nvml import Monitor
 from warptune.tasks.platforms.cuda.kernels import CompiledKernel, PythonKernel
 from warptune.tasks.platforms.cuda.timer import GATE_US, Queuer, Timer
-from warptune.tasks.runner.backend import BoundKernel, LaunchError
+from warptune.tasks.runner.device.backend import BoundKernel, LaunchError
 
 _SETTLE_S = 0.15  # for clocks and power to rise, and for a step of the counter that began before the work to pass
 _WINDOW_S = 0.3

@@ -19,7 +19,7 @@ from warptune.tasks.platforms.cuda.timer import (
     Queuer,
     Timer,
 )
-from warptune.tasks.runner.backend import LaunchError, Step
+from warptune.tasks.runner.device.backend import LaunchError, Step
 from warptune.tasks.spec.solvers import Launch
 
 _PROBES = 3

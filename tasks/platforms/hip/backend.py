@@ -13,7 +13,7 @@ from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cuda.backend import CupyBackend, needs_context
 from warptune.tasks.platforms.cuda.timer import RACE_MARGIN
 from warptune.tasks.platforms.hip import hiprtc
-from warptune.tasks.runner.backend import Backend, EnergyMeter, Telemetry
+from warptune.tasks.runner.device.backend import Backend, EnergyMeter, Telemetry
 from warptune.tasks.spec.operation import Operation
 
 _INSTALL_CUPY = "Install the one for your ROCm, such as cupy-rocm-7-0, and no other CuPy."

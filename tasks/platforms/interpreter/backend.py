@@ -9,7 +9,7 @@ from typing import Any
 from warptune.tasks.core.devices import devices_of
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.interpreter.binding import Module
-from warptune.tasks.runner.backend import BoundKernel, Telemetry
+from warptune.tasks.runner.device.backend import BoundKernel, Telemetry
 from warptune.tasks.spec.solvers import Launch
 
 

@@ -22,7 +22,15 @@ from warptune.tasks.platforms.opencl import commands, devices
 from warptune.tasks.platforms.opencl.arrays import BufferView
 from warptune.tasks.platforms.opencl.commands import Call, Module
 from warptune.tasks.platforms.opencl.compiler import build
-from warptune.tasks.runner.backend import BoundKernel, Bytes, Comparison, CorruptedError, LaunchError, Step, Telemetry
+from warptune.tasks.runner.device.backend import (
+    BoundKernel,
+    Bytes,
+    Comparison,
+    CorruptedError,
+    LaunchError,
+    Step,
+    Telemetry,
+)
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.spec.tolerance import floats_match
 

@@ -12,7 +12,7 @@ from pyopencl.array import Array
 from warptune.tasks.compilers.jobs import CompileJob
 from warptune.tasks.platforms.opencl import commands
 from warptune.tasks.platforms.opencl.arrays import BufferView, Pointer
-from warptune.tasks.runner.backend import LaunchError
+from warptune.tasks.runner.device.backend import LaunchError
 from warptune.tasks.spec.parameters import ArgumentError, ArrayParameter, Parameter, ScalarParameter, describe
 from warptune.tasks.spec.solvers import Launch
 

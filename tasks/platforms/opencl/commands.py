@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from warptune.tasks.platforms.opencl.arrays import BufferView, Pointer
 from warptune.tasks.platforms.opencl.compiler import build
-from warptune.tasks.runner.backend import Bytes, LaunchError
+from warptune.tasks.runner.device.backend import Bytes, LaunchError
 from warptune.tasks.spec.solvers import Launch
 
 

@@ -15,7 +15,7 @@ from warptune.tasks.builder.builds import make_build
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.platforms.cuda.backend import CudaBackend
-from warptune.tasks.runner.arena_cache import ArenaCache
+from warptune.tasks.runner.device.arena_cache import ArenaCache
 from warptune.tasks.spec.dataset import make_dataset
 from warptune.tasks.spec.parameters import ArgumentError
 from warptune.tasks.spec.preparation import prepared_specs

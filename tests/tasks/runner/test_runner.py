@@ -8,7 +8,7 @@ import warptune as wt
 from support.cpu_rank import AbandonedError, Rank, c_solver, doubling, operation, python_solver
 from warptune.tasks.platforms.cpu import backend as cpu
 from warptune.tasks.runner import timing
-from warptune.tasks.runner.backend import Telemetry
+from warptune.tasks.runner.device.backend import Telemetry
 from warptune.tasks.runner.runner import Runner
 
 OK, WRONG = "ok", "wrong_result"

@@ -7,7 +7,7 @@ from typing import Any
 
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.platforms.cuda.driver import libcuda
-from warptune.tasks.runner.backend import Telemetry
+from warptune.tasks.runner.device.backend import Telemetry
 
 FRESH_S = 0.05
 

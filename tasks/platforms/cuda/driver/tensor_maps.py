@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from warptune.tasks.platforms.cuda.driver import libcuda
-from warptune.tasks.runner.backend import LaunchError
+from warptune.tasks.runner.device.backend import LaunchError
 from warptune.tasks.triton.launch import Descriptor
 
 _BYTES = 128  # its size, and more than its alignment

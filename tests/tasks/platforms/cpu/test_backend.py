@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from warptune.tasks.platforms.cpu import backend
-from warptune.tasks.runner.backend import Comparison
+from warptune.tasks.runner.device.backend import Comparison
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f4"])

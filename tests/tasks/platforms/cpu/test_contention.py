@@ -17,7 +17,7 @@ from warptune.tasks.core.records import SHARED_CORE, SHARED_WITH_COMPILERS, Fina
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cpu.contention import ContentionMonitor
 from warptune.tasks.runner import timing
-from warptune.tasks.runner.backend import Telemetry
+from warptune.tasks.runner.device.backend import Telemetry
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="this system has no schedstat")
 DATA = bytes(1 << 20)

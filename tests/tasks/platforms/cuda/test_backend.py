@@ -13,7 +13,7 @@ from support.stub_gpu.machine import EVENT_US, Code
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.platforms.cuda import backend as cuda
 from warptune.tasks.platforms.cuda.context import compile_helpers
-from warptune.tasks.runner.backend import Comparison, CorruptedError
+from warptune.tasks.runner.device.backend import Comparison, CorruptedError
 from warptune.tasks.spec.solvers import Launch
 
 # CuPy's destructor raises for a stream that could not be created.

@@ -10,7 +10,7 @@ import warptune as wt
 from support import stub_gpu
 from support.cpu_rank import HarmlessWatchdog, operation, python_solver
 from warptune.tasks.platforms.cuda.backend import CudaBackend
-from warptune.tasks.runner.backend import Comparison
+from warptune.tasks.runner.device.backend import Comparison
 from warptune.tasks.runner.messages import Batch, Job, RunnerSettings
 from warptune.tasks.runner.runner import Runner
 from warptune.tasks.spec.dataset import make_dataset

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from warptune.tasks.platforms.cuda.driver import nvml
-from warptune.tasks.runner.backend import Telemetry
+from warptune.tasks.runner.device.backend import Telemetry
 
 BUS = "0000:3B:00.0"
 

@@ -12,7 +12,7 @@ from support.gpus import compile_cuda
 from warptune.tasks.core.records import HOST_BOUND
 from warptune.tasks.platforms.cuda import timer as cuda_timer
 from warptune.tasks.platforms.cuda.backend import CudaBackend
-from warptune.tasks.runner.arena import Arena
+from warptune.tasks.runner.device.arena import Arena
 from warptune.tasks.runner.messages import FIRST_CALL_S, RunnerSettings
 from warptune.tasks.runner.timing import KernelSampler, ThrottleMonitor
 from warptune.tasks.spec.dataset import make_dataset

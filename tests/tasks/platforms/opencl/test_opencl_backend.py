@@ -14,7 +14,7 @@ from support.rigs import ONE, OpenClRig
 from warptune.kernels import ArgumentError, bind
 from warptune.tasks.builtins.gemm import gemm, problem
 from warptune.tasks.core.devices import devices_of
-from warptune.tasks.runner.backend import Comparison, LaunchError
+from warptune.tasks.runner.device.backend import Comparison, LaunchError
 from warptune.tasks.spec.space import space_of
 
 pytestmark = needs_pocl

@@ -11,8 +11,8 @@ from warptune.tasks.arrays.layouts import shaped
 from warptune.tasks.arrays.tensors import release_cached_memory, share_cupy_stream
 from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.values import Values
-from warptune.tasks.runner.arena import Arena, KernelMemory
-from warptune.tasks.runner.backend import Backend, DeviceArray
+from warptune.tasks.runner.device.arena import Arena, KernelMemory
+from warptune.tasks.runner.device.backend import Backend, DeviceArray
 from warptune.tasks.spec.dataset import Dataset, as_given, reference_arguments, results_as_numpy, with_results
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Solver

@@ -12,8 +12,8 @@ from warptune.tasks.arrays.tensors import as_tensor
 from warptune.tasks.core.dtypes import limits_of
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.values import Values, as_key
-from warptune.tasks.runner.backend import Backend, Bytes, Comparison, CorruptedError, DeviceArray, LaunchError
-from warptune.tasks.runner.buffers import (
+from warptune.tasks.runner.device.backend import Backend, Bytes, Comparison, CorruptedError, DeviceArray, LaunchError
+from warptune.tasks.runner.device.buffers import (
     FIRST_POISON,
     Buffer,
     Placement,

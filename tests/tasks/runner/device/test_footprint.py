@@ -9,7 +9,7 @@ import warptune as wt
 from support.cpu_rank import operation, python_solver
 from warptune.orchestrator.cluster import actors
 from warptune.tasks.platforms.cpu.backend import CpuBackend
-from warptune.tasks.runner.arena import Arena
+from warptune.tasks.runner.device.arena import Arena
 from warptune.tasks.spec import dataset as datasets
 from warptune.tasks.spec.dataset import make_dataset
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from warptune.tasks.arrays.layouts import Layout, address_of, guard_pattern, shaped
-from warptune.tasks.runner.backend import Backend, Bytes, Comparison, CorruptedError, DeviceArray
+from warptune.tasks.runner.device.backend import Backend, Bytes, Comparison, CorruptedError, DeviceArray
 from warptune.tasks.spec.dataset import Dataset
 from warptune.tasks.spec.operation import Out
 from warptune.tasks.spec.tolerance import as_bytes, same_bytes
