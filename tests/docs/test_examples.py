@@ -1,5 +1,6 @@
 """The manual's commands and code, run as they stand. support/manual.py describes the markers."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -19,7 +20,7 @@ def is_run(block):
 
 
 def follow(page, folder):
-    """Gives what its blocks print."""
+    """Gives what its blocks print, having compared it with the output that the page shows."""
     reader, printed = Project(folder), ""
     reader.environment = {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
@@ -31,7 +32,10 @@ def follow(page, folder):
         elif is_run(block):
             flag = "--dry-run " if block.marker == "dry run" else ""
             code = block.code.replace("warptune tune ", f"warptune tune {flag}")
-            printed += reader.run(code, command=INTERPRETERS[block.language])[0]
+            out, err = reader.run(code, command=INTERPRETERS[block.language])
+            if code == block.code:
+                assert not block.not_printed(out + err), f"{block.code}\n{err}{out}"
+            printed += out
     return printed
 
 
@@ -57,3 +61,23 @@ def test_every_block_of_a_page_succeeds(page, started, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
 
     assert follow(page, tmp_path)
+
+
+SHOWN = "scale on Intel(R) Xeon(R) Processor\n...\nn=5  1.2 ms  tie (0.9-1.1)  loop FAST=true\nFinished: 2 trials.\n"
+
+
+@pytest.mark.parametrize(
+    ("marker", "printed", "missing"),
+    [
+        ("", "scale on EPYC n=7 950 us 1.50x (1.4-1.6) loop FAST=false Finished: 1 trial.", set()),
+        ("", "scale on EPYC n=7 library FAST=false Done: 1 trial.", {"loop", "Finished"}),
+        ("<!-- varies: loop -->\n", "scale on EPYC n=7 library QUICK=false Finished: 1 trial.", {"FAST"}),
+    ],
+)
+def test_shown_output_may_differ_only_in_what_varies(marker, printed, missing, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"```sh\necho '{printed}'\n```\n\n{marker}```text\n{SHOWN}```\n")
+
+    assert [block.not_printed(printed) for block in blocks(page)] == [missing]
+    with pytest.raises(AssertionError) if missing else contextlib.nullcontext():
+        follow(page, tmp_path)
