@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from warptune.interception.serving import apply as apply
     from warptune.orchestrator.model.results import TuneResult as TuneResult
     from warptune.orchestrator.search.protocol import Candidate as Candidate
+    from warptune.reporting.writing import Report as Report, report as report
     from warptune.storage.lookup.resolver import Answer as Answer
     from warptune.table import Table as Table, TableWarning as TableWarning, load as load
     from warptune.tasks.core.devices import Device as Device
@@ -43,6 +44,7 @@ _EXPORTS = {
     "interception.serving": ["apply"],
     "orchestrator.model.results": ["TuneResult"],
     "orchestrator.search.protocol": ["Candidate"],
+    "reporting.writing": ["Report", "report"],
     "storage.lookup.resolver": ["Answer"],
     "table": ["Table", "TableWarning", "load"],
     "tasks.core.devices": ["Device"],

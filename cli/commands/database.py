@@ -44,7 +44,7 @@ def show(
 ) -> None:
     """List the selected configs, or every trial."""
     from warptune.cli.handlers.database.show import show_sections, show_selected, show_trials
-    from warptune.cli.views.filters import Query
+    from warptune.storage.queries.filters import Query
 
     format = output_format(format, as_json, LISTINGS)
     if sections and (trials or runs or format == "csv"):
@@ -140,7 +140,7 @@ def report(
 ) -> None:
     """Draw speed-ups, rooflines and failures as one HTML page."""
     from warptune.cli.handlers.database.report import run
-    from warptune.cli.views.filters import Query
+    from warptune.storage.queries.filters import Query
 
     run(Query(db, operation, device, where or []), library, path, as_json=as_json)
 

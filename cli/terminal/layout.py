@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from warptune.cli.terminal.text import MISSING, printable
+from warptune.cli.terminal.text import printable
+from warptune.tasks.core.formatting import MISSING
 
 GAP = "  "
 INDENT = "    "

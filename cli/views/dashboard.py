@@ -14,8 +14,9 @@ from rich.text import Text
 
 from warptune.cli.terminal.layout import columns, crop, styled, wrap
 from warptune.cli.terminal.output import has_cursor_control, warn
-from warptune.cli.terminal.text import clock, count, microseconds, number, printable, ratio, speedup
+from warptune.cli.terminal.text import printable
 from warptune.orchestrator.monitoring.progress import GeometryProgress, Observer, Progress, RankProgress
+from warptune.tasks.core.formatting import clock, count, microseconds, number, ratio, speedup
 
 _FIRST_PAUSE_S = 5.0
 _LONGEST_PAUSE_S = 60.0

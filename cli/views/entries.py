@@ -4,21 +4,21 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from warptune.cli.terminal.layout import Row, columns, styled, table, width_of, wrap
-from warptune.cli.terminal.text import (
+from warptune.orchestrator.model.results import Breakdown, ProgramRank, ProgramSection, Rates, Winner
+from warptune.tasks.core.fields import Field
+from warptune.tasks.core.formatting import (
     MISSING,
     choice,
     count,
     factor,
-    microjoules,
     microseconds,
     number,
     ratio,
+    remarks,
     short_geometry,
     speedup,
 )
-from warptune.orchestrator.model.results import Breakdown, ProgramRank, ProgramSection, Rates, Winner
-from warptune.tasks.core.fields import Field
-from warptune.tasks.core.records import CacheMode, Entry, Mark, Objective
+from warptune.tasks.core.records import CacheMode, Entry, Objective
 from warptune.tasks.core.values import as_text, grouped
 
 RATE_HEADERS = (">GFLOP/s", ">GB/s", ">GPts/s", ">FLOP/B")
@@ -37,16 +37,6 @@ def against_default(entry: Entry) -> str:
     if gain == low == high == 1:
         return "is default"
     return f"{'tie' if low <= 1 <= high else ratio(gain)} ({factor(low)}-{factor(high)})"
-
-
-def remarks(entry: Entry) -> list[str]:
-    tied = [f"tied with {count(entry.ties, 'other config')}"] if entry.ties else []
-    tied += [f"error {entry.error:.1e}"] if entry.error and Mark.INEXACT not in entry.marks else []
-    if entry.energy_uj:
-        default = f", default {microjoules(entry.default_energy_uj)}" if entry.default_energy_uj else ""
-        tied.insert(0, f"{microjoules(entry.energy_uj)} a call{default}")
-    doubts = ["not checked by warptune"] if not entry.checked else [] if entry.confirmed else ["unconfirmed"]
-    return tied + doubts + entry.mark_texts
 
 
 def winners(all_winners: Sequence[Winner], width: int, most: int, *, whole: bool) -> Iterator[str]:

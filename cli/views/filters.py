@@ -1,38 +1,14 @@
-"""Opens a perf-db for a command, and narrows it by `--operation`, `--device` and `--where`."""
+"""Opens a perf-db for a command."""
 
 import gc
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import NamedTuple
 
 from warptune.cli.terminal.output import warn_of
-from warptune.cli.terminal.text import shell_command
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.db.schema import TRIALS, WRONG
-from warptune.storage.lookup.resolver import matching_devices
-from warptune.storage.shapes import parse_assignments
-from warptune.tasks.core.errors import OptionError, suggest
-from warptune.tasks.core.fields import Field
-from warptune.tasks.core.values import Scalar, from_key
 
 # Reading makes millions of objects and no cycles. At the default of 700, collecting takes a third of the time.
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
-
-
-class Query(NamedTuple):
-    """The perf-db and the filters that a command was given."""
-
-    db: str
-    operation: str | None = None
-    device: str | None = None
-    where: Sequence[str] = ()
-
-    @property
-    def filters(self) -> str:
-        given = [("--operation", self.operation), ("--device", self.device), *(("--where", one) for one in self.where)]
-        return shell_command(word for flag, value in given if value is not None for word in (flag, value))
 
 
 @contextmanager
@@ -49,71 +25,3 @@ def opened(name: str) -> Iterator[PerfDb]:
 
 def collect_rarely() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-
-
-class Filter:
-    """Narrows a perf-db's rows. An unknown name is an error, so that a typo does not read as an empty answer."""
-
-    def __init__(self, db: PerfDb, query: Query) -> None:
-        _, operation, device, where = query
-        self.is_set = operation is not None or device is not None or bool(where)
-        records = [record for run in db.runs() for record in run.operations]
-        subjects = {(record.name, record.device) for record in records}
-        if operation is not None or device is not None:  # imports may have trials and no record
-            subjects.update(*(file.subjects for stream in (TRIALS, WRONG) for file in db.scanner.files(stream)))
-        if operation is not None and operation not in (known := sorted({name for name, _ in subjects})):
-            raise OptionError(f"--operation: {db.path} has no operation {operation!r}. {suggest(operation, known)}")
-        self.operation = operation
-        self._devices = None if device is None else _devices(db, device, sorted({one for _, one in subjects}))
-        self.fields: defaultdict[str, list[Field]] = defaultdict(list)  # of all the operations that are left
-        for record in records:
-            for name, field in record.fields.items() if self.has_subject(record.name, record.device) else ():
-                if field not in self.fields[name]:
-                    self.fields[name].append(field)
-        self._values: defaultdict[str, list[str]] = defaultdict(list)
-        for text in where:
-            for name, value in parse_assignments(text, "--where").items():
-                self._check(name, value)
-                self._values[name].append(value)
-        self._has_geometry = lru_cache(maxsize=65_536)(self._fits)
-
-    def keeps(self, operation: str, device: str, geometry_key: str) -> bool:
-        return self.has_subject(operation, device) and (not self._values or self._has_geometry(geometry_key))
-
-    def has_subject(self, operation: str, device: str) -> bool:
-        return self.operation in (None, operation) and (self._devices is None or device in self._devices)
-
-    def _fits(self, geometry_key: str) -> bool:
-        geometry = from_key(geometry_key)
-        return all(
-            name in geometry and geometry[name] in _as(type(geometry[name]), texts)
-            for name, texts in self._values.items()
-        )
-
-    def _check(self, name: str, value: str) -> None:
-        if not self.fields:
-            return
-        if name not in self.fields:
-            raise OptionError(f"--where: there is no field {name!r}. {suggest(name, self.fields)}")
-        if not any(_as(field.type, [value]) for field in self.fields[name]):
-            try:
-                self.fields[name][0].convert(value)
-            except ValueError as error:
-                raise OptionError(f"--where: {name} {error}.") from None
-
-
-def _devices(db: PerfDb, wanted: str, known: list[str]) -> list[str]:
-    if not (found := matching_devices(wanted, known)):
-        raise OptionError(f"--device: no device in {db.path} has {wanted!r} in its name. {suggest(wanted, known)}")
-    return found
-
-
-def _as(kind: type, texts: Iterable[str]) -> list[Scalar]:
-    """Those of `texts` that spell a value of this type."""
-    values = []
-    for text in texts:
-        try:
-            values.append(Field(kind).convert(text))
-        except ValueError:
-            continue
-    return values

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from warptune.cli.terminal.layout import Row, styled, table
-from warptune.cli.terminal.text import MISSING, number
 from warptune.orchestrator.model.results import Rates, Winner
+from warptune.tasks.core.formatting import MISSING, number
 from warptune.tasks.core.records import CacheMode, Entry
 from warptune.tasks.core.values import Scalar, grouped
 

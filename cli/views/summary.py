@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from warptune.cli.terminal.layout import INDENT, Row, styled, table, wrap
-from warptune.cli.terminal.text import count, number
 from warptune.cli.views import entries, rates
 from warptune.orchestrator.model import results
+from warptune.tasks.core.formatting import count, number
 from warptune.tasks.core.records import RunState, Status, without_numbers
 from warptune.tasks.core.values import as_text, grouped
 

@@ -11,22 +11,14 @@ from itertools import groupby
 
 from warptune.cli.terminal.layout import columns, styled
 from warptune.cli.terminal.output import Exit, Output, warn
-from warptune.cli.terminal.text import (
-    MISSING,
-    choice,
-    count,
-    microjoules,
-    microseconds,
-    number,
-    printable,
-    short_geometry,
-)
+from warptune.cli.terminal.text import printable
 from warptune.cli.views import rates
 from warptune.orchestrator.model.results import Rates
 from warptune.storage.lookup.published import read_published
 from warptune.storage.queries.diff import Change, ChangeKind, Diff, Fields, diff
 from warptune.tasks.core.devices import is_gpu
 from warptune.tasks.core.errors import OptionError, StorageError
+from warptune.tasks.core.formatting import MISSING, choice, count, microjoules, microseconds, number, short_geometry
 from warptune.tasks.core.records import Entry
 from warptune.tasks.core.text import is_address
 from warptune.tasks.core.values import as_key

@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from warptune.cli.terminal.output import Output, warn
-from warptune.cli.terminal.text import microseconds
-from warptune.cli.views.entries import against_default, remarks
+from warptune.cli.views.entries import against_default
 from warptune.storage.lookup.published import read_published
 from warptune.storage.lookup.resolver import Answer
 from warptune.storage.shapes import parse_assignments
 from warptune.table import Table, TableWarning
+from warptune.tasks.core.formatting import microseconds, remarks
 from warptune.tasks.core.values import as_text
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from warptune.cli.handlers.database import diff
 from warptune.cli.terminal.output import Exit, Output, warn, warn_of
-from warptune.cli.terminal.text import count
 from warptune.cli.views.filters import opened
 from warptune.storage.db.locations import locate
 from warptune.storage.formats.exporting import prepare_export
@@ -15,6 +14,7 @@ from warptune.storage.publish.gate import Release
 from warptune.storage.queries.diff import ChangeKind
 from warptune.storage.queries.marks import named
 from warptune.tasks.core.errors import OptionError, suggest
+from warptune.tasks.core.formatting import count
 from warptune.tasks.core.records import Entry
 
 _UNCHANGED = (ChangeKind.WITHIN_NOISE, ChangeKind.INCOMPARABLE)

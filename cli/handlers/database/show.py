@@ -10,12 +10,14 @@ from typing import Any
 
 from warptune.cli.terminal.layout import INDENT, styled
 from warptune.cli.terminal.output import Output, warn, warn_of
-from warptune.cli.terminal.text import MISSING, choice, count, microjoules, microseconds, printable, short_geometry
+from warptune.cli.terminal.text import printable
 from warptune.cli.views import entries
-from warptune.cli.views.filters import Filter, Query, opened
+from warptune.cli.views.filters import opened
 from warptune.storage.db.schema import RUNS, TRIALS, WRONG
+from warptune.storage.queries.filters import Filter, Query
 from warptune.storage.queries.marks import mark_notes
 from warptune.storage.queries.selection import Operations, Selection, current_operations, is_stale
+from warptune.tasks.core.formatting import MISSING, choice, count, microjoules, microseconds, short_geometry
 from warptune.tasks.core.records import CacheMode, Trial
 from warptune.tasks.core.values import as_text, from_key
 

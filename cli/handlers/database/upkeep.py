@@ -5,7 +5,6 @@ from dataclasses import asdict
 
 from warptune.cli.terminal.layout import INDENT, columns
 from warptune.cli.terminal.output import Exit, Output, warn_of
-from warptune.cli.terminal.text import MISSING, choice, count, microjoules, microseconds
 from warptune.cli.views.filters import collect_rarely, opened
 from warptune.storage.db.compaction import compact
 from warptune.storage.db.perfdb import PerfDb
@@ -15,6 +14,7 @@ from warptune.storage.merge import MergeReport, merge
 from warptune.storage.pruning import PruneReport, prune
 from warptune.storage.queries.conflicts import Conflict
 from warptune.tasks.core.errors import OptionError
+from warptune.tasks.core.formatting import MISSING, choice, count, microjoules, microseconds
 from warptune.tasks.core.values import as_text
 
 _CONFLICTS_LISTED, _TAGS_LISTED = 20, 5

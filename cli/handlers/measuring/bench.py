@@ -11,7 +11,6 @@ from warptune.cli.handlers.database.diff import Side, check_limit, place_of, rea
 from warptune.cli.handlers.measuring.tune import exit_status, reporting_cluster_errors
 from warptune.cli.terminal.layout import INDENT, styled
 from warptune.cli.terminal.output import Exit, Output, warn
-from warptune.cli.terminal.text import MISSING, choice, count, microseconds, short_geometry
 from warptune.cli.views import rates
 from warptune.cli.views.dashboard import observe
 from warptune.cli.views.entries import RATE_HEADERS, rate_cells
@@ -23,6 +22,7 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.selection import current_operations
 from warptune.storage.shapes.configs import parse_config
 from warptune.tasks.core.errors import OptionError, StorageError
+from warptune.tasks.core.formatting import MISSING, choice, count, microseconds, short_geometry
 from warptune.tasks.core.records import RunState, Status
 from warptune.tasks.core.values import as_key
 from warptune.tasks.runner.messages import Outcome

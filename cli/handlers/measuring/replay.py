@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from warptune.cli.terminal.layout import Row, styled, table
 from warptune.cli.terminal.output import Exit, Output, PipeClosed, warn, warn_of
-from warptune.cli.terminal.text import MISSING, choice, count, microseconds
 from warptune.orchestrator.model.options import Options, SearchKeywords
 from warptune.orchestrator.simulation.replay import Replay, replay
 from warptune.storage.replay_spaces import Recording, read_recording
+from warptune.tasks.core.formatting import MISSING, choice, count, microseconds
 from warptune.tasks.core.values import as_text
 
 

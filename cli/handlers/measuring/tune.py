@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from warptune.cli.terminal.output import Exit, Output, PipeClosed, warn
-from warptune.cli.terminal.text import as_argument, command, count
+from warptune.cli.terminal.text import as_argument, command
 from warptune.cli.views import rates, summary
 from warptune.cli.views.dashboard import PlainLines, observe
 from warptune.orchestrator.model.options import TuneKeywords
@@ -23,6 +23,7 @@ from warptune.orchestrator.model.results import TuneResult, Unsolved
 from warptune.orchestrator.monitoring.progress import Observer, Progress
 from warptune.storage.fileio import reason
 from warptune.tasks.core.errors import ClusterError, OptionError, SetupError, StorageError
+from warptune.tasks.core.formatting import count
 from warptune.tasks.core.records import RunState
 from warptune.tasks.core.text import is_address
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from warptune.cli.terminal.layout import Row, crop, styled, table
 from warptune.cli.terminal.output import Exit, Output, PipeClosed, warn, warn_of
-from warptune.cli.terminal.text import MISSING, clock, count
 from warptune.cli.views import dashboard
 from warptune.cli.views.dashboard import LiveDashboard, PlainLines, observe
 from warptune.orchestrator.monitoring.run_list import RunReport, list_runs, rank_lines
@@ -23,6 +22,7 @@ from warptune.orchestrator.monitoring.status import (
 from warptune.storage.db.locations import Location, locate
 from warptune.storage.db.perfdb import PerfDb
 from warptune.tasks.core.errors import OptionError
+from warptune.tasks.core.formatting import MISSING, clock, count
 from warptune.tasks.core.records import RunState
 
 _START_WAIT_S = 5.0

@@ -6,9 +6,9 @@ from dataclasses import asdict
 
 from warptune.cli.terminal.layout import styled, wrap
 from warptune.cli.terminal.output import Exit, Output
-from warptune.cli.terminal.text import count
 from warptune.orchestrator.doctor import Machine, diagnose
 from warptune.tasks.core.errors import VersionWarning
+from warptune.tasks.core.formatting import count
 from warptune.tasks.doctor import Finding, State
 
 _STYLES = {State.OK: "none", State.ABSENT: "dim", State.FAULT: "red"}

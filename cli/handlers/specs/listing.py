@@ -6,11 +6,11 @@ from typing import Any
 
 from warptune.cli.terminal.layout import Row, columns, styled, table, wrap
 from warptune.cli.terminal.output import Output, warn, warn_of
-from warptune.cli.terminal.text import count
 from warptune.storage.shapes import Overrides, ShapeList, best_fits, read_shapes
 from warptune.tasks import builtins
 from warptune.tasks.core.errors import OptionError, ShapesError, WarptuneError
 from warptune.tasks.core.fields import Field
+from warptune.tasks.core.formatting import count
 from warptune.tasks.core.values import Value, as_text, value_text
 from warptune.tasks.spec.loading import load_spec, named
 from warptune.tasks.spec.operation import Operation

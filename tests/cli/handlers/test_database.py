@@ -6,9 +6,9 @@ import pytest
 
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run, wrong
 from warptune.cli.handlers.database import show as show_handler
-from warptune.cli.views.filters import Filter, Query
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.formats.registry import FORMATS
+from warptune.storage.queries.filters import Filter, Query
 from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.fields import Field

@@ -20,6 +20,7 @@ from warptune.cli.terminal import text
 from warptune.cli.terminal.layout import width_of, wrap
 from warptune.cli.views import dashboard, entries, summary
 from warptune.orchestrator.model.results import PlanLine, TuneResult, Unsolved
+from warptune.tasks.core import formatting
 
 SCRIPT = str(Path(__file__).with_name("staged_run.py"))
 staged = SimpleNamespace(**runpy.run_path(SCRIPT))
@@ -165,7 +166,7 @@ def test_a_dry_run_lists_each_solver():
     [(0.0421, "0.0421 us"), (9.996, "10.0 us"), (999.6, "1.00 ms"), (12_345, "12.3 ms"), (4e9, "4,000 s"), (None, "-")],
 )
 def test_times_have_three_digits(time_us, expected):
-    assert text.microseconds(time_us) == expected
+    assert formatting.microseconds(time_us) == expected
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
@@ -217,8 +218,8 @@ def test_a_run_that_queues_says_what_for_and_its_log_says_when(capsys):
 
 
 def test_stored_parameters_are_listed_by_number_and_a_specs_own_order_is_kept():
-    assert text.choice("s", {"P1": 0, "P10": 0, "P2": 0}) == "s P1=0,P2=0,P10=0"
-    assert text.choice("s", {"z": 0, "a": 0}) == "s z=0,a=0"
+    assert formatting.choice("s", {"P1": 0, "P10": 0, "P2": 0}) == "s P1=0,P2=0,P10=0"
+    assert formatting.choice("s", {"z": 0, "a": 0}) == "s z=0,a=0"
 
 
 def test_copied_trials_do_not_read_as_a_resumed_run():

@@ -9,7 +9,6 @@ import warptune as wt
 from support.perfdb_records import end, write_run
 from support.simulated import FAST, Cluster, Toy, operation
 from warptune.cli.handlers.database import diff as diff_view
-from warptune.cli.views import entries as entries_view
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.planning.planner import Planner
 from warptune.storage.db.perfdb import PerfDb
@@ -20,6 +19,7 @@ from warptune.storage.queries.conflicts import conflicts
 from warptune.storage.queries.diff import diff
 from warptune.storage.queries.selection import Selection, select
 from warptune.storage.shapes import Shape
+from warptune.tasks.core.formatting import remarks
 from warptune.tasks.core.records import Run
 from warptune.tasks.runner.messages import Outcome
 
@@ -130,7 +130,7 @@ def test_diff_compares_energy_with_energy_only(tmp_path):
     (change,) = diff(old, new).slower_than(10)
     assert (change.to_json()["time_ratio"], change.to_json()["energy_ratio"]) == pytest.approx((1, 1.5))
     assert " ".join(list(diff_view.table([change], {}))[2].split()).startswith("n=1 more energy 9.00 mJ 13.5 mJ +50.0%")
-    assert entries_view.remarks(old[0]) == ["9.00 mJ a call, default 34.0 mJ"]
+    assert remarks(old[0]) == ["9.00 mJ a call, default 34.0 mJ"]
 
 
 def test_publishing_keeps_energies_learns_from_them_and_does_not_swap_objectives_unasked(tmp_path):

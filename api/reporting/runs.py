@@ -7,13 +7,13 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from warptune.cli.report.facts import MOST_TIMELINES, ReportData
-from warptune.cli.report.markup import MISSING, Html, folded, join, left_out, legible, note, percent, row, table, tag
-from warptune.cli.report.plotting import BLUE, FAINT, GREY, INK, ORANGE, SKY, WIDTH, Symbol, chart, new_axes, svg
-from warptune.cli.terminal.text import clock, count
 from warptune.orchestrator.monitoring.run_list import RunReport
 from warptune.orchestrator.monitoring.status import DEAD, UNSURE
+from warptune.reporting.facts import MOST_TIMELINES, ReportData
+from warptune.reporting.markup import MISSING, Html, folded, join, left_out, legible, note, percent, row, table, tag
+from warptune.reporting.plotting import BLUE, FAINT, GREY, INK, ORANGE, SKY, WIDTH, Symbol, chart, new_axes, svg
 from warptune.storage.queries.timelines import ActivitySpan, RunTimeline
+from warptune.tasks.core.formatting import clock, count
 
 _COLOURS = {"load": SKY, "search": BLUE, "final": ORANGE, "restart": INK}
 _MEANINGS = {"load": "loading inputs", "final": "finals", "restart": "crash or hang, and restart"}

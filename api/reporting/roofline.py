@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from matplotlib.axes import Axes
 
-from warptune.cli.report.facts import ReportData, by_device
-from warptune.cli.report.markup import Html, left_out, legible, note, row, table, tag
-from warptune.cli.report.plotting import INK, MARKS, OTHER, Symbol, brief, chart, log_axis, new_axes, plot_marks, svg
-from warptune.cli.terminal.text import count, number
+from warptune.reporting.facts import ReportData, by_device
+from warptune.reporting.markup import Html, left_out, legible, note, row, table, tag
+from warptune.reporting.plotting import INK, MARKS, OTHER, Symbol, brief, chart, log_axis, new_axes, plot_marks, svg
 from warptune.storage.queries.standings import (
     LARGE_BYTES,
     Peak,
@@ -18,6 +17,7 @@ from warptune.storage.queries.standings import (
     dtype_of,
     may_fit_in_cache,
 )
+from warptune.tasks.core.formatting import count, number
 from warptune.tasks.core.values import grouped
 
 _MOST_DEVICES = 6

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from warptune.cli.terminal.text import short_geometry
-from warptune.cli.views.filters import Filter, Query
 from warptune.orchestrator.monitoring.run_list import RunReport, list_runs
 from warptune.orchestrator.monitoring.status import LivenessTracker
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.failure_counts import Outcomes, outcomes
+from warptune.storage.queries.filters import Filter, Query
 from warptune.storage.queries.selection import Operations, Selection
 from warptune.storage.queries.standings import Peaks, Standing, peaks, standings
 from warptune.storage.queries.timelines import RunTimeline, timelines
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.fields import Field
+from warptune.tasks.core.formatting import short_geometry
 from warptune.tasks.core.values import Scalar, as_text, grouped
 
 MOST_TIMELINES = 4

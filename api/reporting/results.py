@@ -11,9 +11,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
-from warptune.cli.report.facts import ReportData, Subject
-from warptune.cli.report.markup import MISSING, Html, folded, left_out, legible, note, row, table, tag, times
-from warptune.cli.report.plotting import (
+from warptune.reporting.facts import ReportData, Subject
+from warptune.reporting.markup import MISSING, Html, folded, left_out, legible, note, row, table, tag, times
+from warptune.reporting.plotting import (
     BLUE,
     FAINT,
     INK,
@@ -29,9 +29,8 @@ from warptune.cli.report.plotting import (
     plot_marks,
     svg,
 )
-from warptune.cli.terminal.text import choice, count, microseconds, number
-from warptune.cli.views.entries import remarks
 from warptune.storage.queries.standings import Standing
+from warptune.tasks.core.formatting import choice, count, microseconds, number, remarks
 from warptune.tasks.core.records import CacheMode
 from warptune.tasks.core.values import Scalar
 

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from warptune.cli.report.markup import Html, legible, tag
+from warptune.reporting.markup import Html, legible, tag
 from warptune.tasks.core.values import digest
 
 # Okabe and Ito's, which people with any common colour blindness can tell apart. Shapes say the same again.

@@ -1,4 +1,4 @@
-"""What the report says. test_report_browser.py checks how a browser shows it."""
+"""What the report says. test_report_in_browser.py checks how a browser shows it."""
 
 import html
 import re
@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run, wrong
-from warptune.cli.report import results
-from warptune.cli.report.facts import gather
-from warptune.cli.report.page import page
-from warptune.cli.views.filters import Query
+from warptune.reporting import results
+from warptune.reporting.facts import gather
+from warptune.reporting.page import page
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.merge import merge
+from warptune.storage.queries.filters import Query
 from warptune.storage.queries.standings import PeakSource
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.fields import Field
@@ -115,7 +115,7 @@ def test_failures_that_differ_in_numbers_are_one_cause_and_mended_ones_are_stale
 
 def test_the_map_finds_the_fields_that_decide_and_the_page_says_what_it_leaves_out(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "MOST_CARDS", 1)
-    monkeypatch.setattr("warptune.cli.report.page._PAGE_BYTES", 1)
+    monkeypatch.setattr("warptune.reporting.page._PAGE_BYTES", 1)
     fields = dict.fromkeys(("noise", "rows", "cols"), Field(int))
     shapes = [dict(zip(fields, (n, n % 3, n % 4), strict=True)) for n in range(36)]
     winners = [library(1.0) if shape["rows"] > shape["cols"] else contestant(1, 1.0) for shape in shapes]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from warptune.cli.terminal.text import count, factor
+from warptune.tasks.core.formatting import count, factor
 
 MISSING = "\N{EN DASH}"
 _LONGEST_TEXT = 2000

@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from warptune.cli.report.facts import ReportData, Subject
-from warptune.cli.report.failures import failures, unsolved
-from warptune.cli.report.markup import MISSING, Html, join, left_out, legible, percent, row, table, tag, times
-from warptune.cli.report.plotting import house_style
-from warptune.cli.report.results import MOST_CARDS, anchor, mean, results
-from warptune.cli.report.roofline import rooflines
-from warptune.cli.report.runs import runs
-from warptune.cli.terminal.text import count
 from warptune.orchestrator.monitoring.status import RUNNING, UNSURE
+from warptune.reporting.facts import ReportData, Subject
+from warptune.reporting.failures import failures, unsolved
+from warptune.reporting.markup import MISSING, Html, join, left_out, legible, percent, row, table, tag, times
+from warptune.reporting.plotting import house_style
+from warptune.reporting.results import MOST_CARDS, anchor, mean, results
+from warptune.reporting.roofline import rooflines
+from warptune.reporting.runs import runs
 from warptune.storage.db.perfdb import UNTIMED
 from warptune.storage.queries.marks import is_impossible, mark_notes, named
 from warptune.storage.queries.standings import Standing
+from warptune.tasks.core.formatting import count
 from warptune.tasks.core.records import Objective
 
 _HEAD = Html("""<meta charset="utf-8">
@@ -71,17 +71,6 @@ def headline(facts: ReportData) -> str:
 def _energy_shares(standings: Sequence[Standing]) -> list[float]:
     pairs = ((one.entry.energy_uj, one.entry.default_energy_uj) for one in standings)
     return [own / default for own, default in pairs if own and default and 0 < own / default < math.inf]
-
-
-def figures(facts: ReportData) -> dict[str, float | None]:
-    """The figures of the summary's tiles, for `--json`."""
-    return {
-        "geometries": len(facts.standings),
-        "over_default": mean(one.over_default for one in facts.standings),
-        "over_library": mean(one.over(facts.library) for one in facts.standings),
-        "trials": facts.outcomes.trials,
-        "failed": facts.outcomes.failed,
-    }
 
 
 def summary(facts: ReportData) -> Iterator[Html]:

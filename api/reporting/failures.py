@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from matplotlib.ticker import MaxNLocator
 
-from warptune.cli.report import plotting
-from warptune.cli.report.facts import ReportData
-from warptune.cli.report.markup import Html, folded, join, left_out, legible, note, percent, row, table, tag
-from warptune.cli.terminal.text import choice, count
+from warptune.reporting import plotting
+from warptune.reporting.facts import ReportData
+from warptune.reporting.markup import Html, folded, join, left_out, legible, note, percent, row, table, tag
 from warptune.storage.queries.failure_counts import NO_FAILURES, Cause, Outcomes, failures_in
+from warptune.tasks.core.formatting import choice, count
 from warptune.tasks.core.records import Status
 from warptune.tasks.core.values import from_key
 

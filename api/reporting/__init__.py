@@ -1,0 +1,1 @@
+"""`wt.report`: one self-contained page about a perf-db."""

@@ -1,1 +1,0 @@
-"""`warptune report`: one self-contained page about a perf-db."""
