@@ -6,11 +6,12 @@ import shutil
 import sys
 from collections.abc import Iterable
 
+from warptune.tasks.core.text import escape_controls
+
 
 def printable(text: str) -> str:
     """One line, with control characters and those that the locale lacks written as escapes."""
-    if not text.isprintable():
-        text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    text = escape_controls(text)
     if text.isascii():
         return text
     encoding = (sys.__stderr__ and sys.__stderr__.encoding) or "ascii"

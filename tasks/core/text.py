@@ -22,6 +22,11 @@ def escape_surrogates(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def escape_controls(text: str) -> str:
+    """One line, with control characters written as escapes."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def is_address(name: str) -> bool:
     """Whether a name starts as `s3://` does, and so is no local path."""
     scheme, found, _ = name.partition("://")
