@@ -24,7 +24,7 @@ from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.core.values import Value, Values, as_text
 from warptune.tasks.runner.device.buffers import UNTYPED
 from warptune.tasks.spec.command import Command
-from warptune.tasks.spec.dataset import as_dataset
+from warptune.tasks.spec.dataset.arguments import as_dataset
 from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.parameters import (
     ArgumentError,

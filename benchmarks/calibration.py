@@ -25,7 +25,8 @@ from warptune.tasks.core.fields import make_geometry
 from warptune.tasks.platforms.cuda import backend, energy
 from warptune.tasks.platforms.cuda import timer as assumed
 from warptune.tasks.platforms.cuda.backend import THREADS
-from warptune.tasks.spec.dataset import make_dataset, reference_arguments
+from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.dataset.arguments import reference_arguments
 
 LONG_GATE_US = 2000.0  # so that no figure depends on GATE_US being right
 LAUNCHES = 8

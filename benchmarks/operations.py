@@ -30,7 +30,8 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.tasks.builtins import NAMES
 from warptune.tasks.core.devices import local_devices
 from warptune.tasks.core.values import as_key, as_text, from_key
-from warptune.tasks.spec.dataset import custom_verdict, make_dataset
+from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.dataset.checks import custom_verdict
 from warptune.tasks.spec.loading import load_spec
 from warptune.tasks.spec.tolerance import describe_mismatch
 

@@ -16,7 +16,8 @@ import warptune as wt
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.host import pin_process
 from warptune.tasks.platforms.cuda.driver.devices import cuda_devices
-from warptune.tasks.spec.dataset import make_dataset, reference_arguments
+from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.dataset.arguments import reference_arguments
 
 SAMPLE_US = 2000
 PAGE = 4096

@@ -19,9 +19,9 @@ from warptune.orchestrator.compile_only import Precompiler
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.model.problem import DeviceOperation, Problem
 from warptune.orchestrator.model.results import GlobalLine, TuneResult
+from warptune.orchestrator.monitoring.heartbeat import Heartbeat
 from warptune.orchestrator.monitoring.monitor import ProgressMonitor
 from warptune.orchestrator.monitoring.progress import Observer
-from warptune.orchestrator.monitoring.status import Heartbeat
 from warptune.orchestrator.planning import dry_run, hardware
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.preflight import preflight

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
+from warptune.orchestrator.monitoring.liveness import LivenessTracker
 from warptune.orchestrator.monitoring.run_list import RunReport, list_runs
-from warptune.orchestrator.monitoring.status import LivenessTracker
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.failure_counts import Outcomes, outcomes
 from warptune.storage.queries.filters import Filter, Query

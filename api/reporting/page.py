@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from warptune.orchestrator.monitoring.status import RUNNING, UNSURE
+from warptune.orchestrator.monitoring.liveness import RUNNING, UNSURE
 from warptune.reporting.facts import ReportData, Subject
 from warptune.reporting.failures import failures, unsolved
 from warptune.reporting.markup import MISSING, Html, join, left_out, legible, percent, row, table, tag, times

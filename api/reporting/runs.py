@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from warptune.orchestrator.monitoring.liveness import DEAD, UNSURE
 from warptune.orchestrator.monitoring.run_list import RunReport
-from warptune.orchestrator.monitoring.status import DEAD, UNSURE
 from warptune.reporting.facts import MOST_TIMELINES, ReportData
 from warptune.reporting.markup import MISSING, Html, folded, join, left_out, legible, note, percent, row, table, tag
 from warptune.reporting.plotting import BLUE, FAINT, GREY, INK, ORANGE, SKY, WIDTH, Symbol, chart, new_axes, svg

@@ -32,7 +32,8 @@ from warptune.tasks.runner.messages import Batch, GeometryFailure, PostMortem, R
 from warptune.tasks.runner.runner import DatasetLostError, Runner
 from warptune.tasks.runner.watchdog import Watchdog, read_post_mortem, wait_for_end
 from warptune.tasks.spec.command import Command
-from warptune.tasks.spec.dataset import Dataset, make_dataset, room_for_footprint
+from warptune.tasks.spec.dataset import Dataset, make_dataset
+from warptune.tasks.spec.dataset.making import room_for_footprint
 
 _PR_SET_PDEATHSIG = 1
 _FILES_STAY = (

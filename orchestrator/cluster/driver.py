@@ -18,8 +18,10 @@ from warptune.orchestrator.cluster.placement import CpuNeeds, NodeLayout, place_
 from warptune.orchestrator.cluster.rank_pool import RankPool
 from warptune.orchestrator.cluster.shares import Request, Share
 from warptune.orchestrator.cluster.spec_bundle import SpecBundle
-from warptune.orchestrator.cluster.supplies import Binaries, Datasets, ModelJobs
-from warptune.orchestrator.cluster.worker_pool import PREPARING, Worker, WorkerPool
+from warptune.orchestrator.cluster.workers.binaries import Binaries
+from warptune.orchestrator.cluster.workers.datasets import Datasets
+from warptune.orchestrator.cluster.workers.model_jobs import ModelJobs
+from warptune.orchestrator.cluster.workers.pool import PREPARING, Worker, WorkerPool
 from warptune.orchestrator.model.options import DEFAULT_TIMEOUT_S, Options
 from warptune.orchestrator.model.problem import Problem
 from warptune.orchestrator.scheduling import commands

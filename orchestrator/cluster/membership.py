@@ -13,7 +13,7 @@ from warptune.orchestrator.cluster.pending_calls import PendingCalls
 from warptune.orchestrator.cluster.rank_pool import NODE_LOST, RankPool
 from warptune.orchestrator.cluster.session.head import Demand, Growth, HeadMonitor, NodeView
 from warptune.orchestrator.cluster.shares import Request, Share
-from warptune.orchestrator.cluster.worker_pool import WorkerPool
+from warptune.orchestrator.cluster.workers.pool import WorkerPool
 from warptune.orchestrator.model.options import Options, parse_duration
 from warptune.orchestrator.scheduling.pipeline import Ledger
 from warptune.orchestrator.scheduling.scheduler import Scheduler

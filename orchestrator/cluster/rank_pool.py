@@ -13,8 +13,9 @@ from ray.exceptions import RayTaskError
 from warptune.orchestrator.cluster.actors import NodeContext, RankActor
 from warptune.orchestrator.cluster.pending_calls import PendingCalls, explain, start_actor
 from warptune.orchestrator.cluster.placement import Placement
-from warptune.orchestrator.cluster.supplies import Binaries, Datasets, on_hosts
-from warptune.orchestrator.cluster.worker_pool import START_LIMIT_S
+from warptune.orchestrator.cluster.workers.binaries import Binaries
+from warptune.orchestrator.cluster.workers.datasets import Datasets
+from warptune.orchestrator.cluster.workers.pool import START_LIMIT_S, on_hosts
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import SetupError

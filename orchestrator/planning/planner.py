@@ -5,7 +5,8 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from warptune.orchestrator.model.options import Options
-from warptune.orchestrator.model.problem import WHOLE, DeviceOperation, Problem, effort_tag, parse_shard, share
+from warptune.orchestrator.model.problem import DeviceOperation, Problem, effort_tag
+from warptune.orchestrator.model.shards import WHOLE, parse_shard, share
 from warptune.orchestrator.planning import resume
 from warptune.orchestrator.planning.resume import hints_for
 from warptune.orchestrator.scheduling.scheduler import Scheduler

@@ -20,14 +20,9 @@ from warptune.tasks.programs import mpi
 from warptune.tasks.runner.device.buffers import UNTYPED
 from warptune.tasks.runner.program_runner import MANIFEST
 from warptune.tasks.spec.command import Command
-from warptune.tasks.spec.dataset import (
-    SEARCH_SEED,
-    Dataset,
-    make_dataset,
-    require_working_check,
-    room_for_footprint,
-    with_host_results,
-)
+from warptune.tasks.spec.dataset import SEARCH_SEED, Dataset, make_dataset
+from warptune.tasks.spec.dataset.checks import require_working_check
+from warptune.tasks.spec.dataset.making import room_for_footprint, with_host_results
 from warptune.tasks.spec.preparation import try_on_host
 from warptune.tasks.spec.shape_inference import infer_array_specs
 from warptune.tasks.spec.solvers import CompiledSolver, Python

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from warptune.orchestrator.model.problem import DeviceOperation, Problem
-from warptune.orchestrator.scheduling.state import RecalledFinals, RecalledTrials, SearchState
+from warptune.orchestrator.model.recalled import RecalledFinals, RecalledTrials
+from warptune.orchestrator.scheduling.state import SearchState
 from warptune.orchestrator.search.protocol import Candidate, Hint
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.formats.kernel_tuner.reader import KERNEL_TUNER

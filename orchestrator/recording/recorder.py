@@ -1,18 +1,17 @@
-"""A run's own records in the perf-db, its ranks' time lines among them, and the result that it returns."""
+"""A run's own records in the perf-db, and the result that it returns."""
 
 import contextlib
 import socket
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.model.problem import DeviceOperation
 from warptune.orchestrator.model.results import TuneResult, line_to_json
 from warptune.orchestrator.recording import summary
-from warptune.orchestrator.scheduling.ranks import Rank
+from warptune.orchestrator.recording.timeline import Timeline
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.writer import LONGEST_OUTAGE_S, RunWriter
@@ -24,12 +23,6 @@ from warptune.tasks.core.records import OperationRecord, Record, Run, RunState, 
 from warptune.tasks.spec.command import Command
 
 _PHASES = {"setup": "set-up", "check": "check", "timing": "timing", "finals": "finals", "cooldown": "cooldown"}
-
-# None is the name of a total, so that no reader that goes by name can mistake the two.
-_ACTIVITIES = {"setup": "load", "finals": "final"}
-_SEARCH, _RESTART = "search", "restart"
-_LOOK_S = 0.05
-_SHORTEST_STRETCH_S, _STRETCHES = 0.25, 100
 
 
 class Recorder:
@@ -184,80 +177,3 @@ def _displaced(db: PerfDb, records: Sequence[OperationRecord]) -> Iterator[str]:
                 f"{record.name}: the perf-db has results of {', '.join(lost)}, which this spec lacks. They are kept, "
                 "but not selected until their own spec is tuned again. Two operations of one name need two perf-dbs."
             )
-
-
-@dataclass(slots=True)
-class _Track:
-    free_at: float  # no new span starts earlier
-    idle_at: float  # when it was last seen with nothing to do
-    written_to: float = 0.0
-    busy_s: float = 0.0
-    restarts: int = 0
-    totals: Mapping[str, float] = field(default_factory=dict)
-    waiting: dict[str, tuple[float, float]] = field(default_factory=dict)  # first start and seconds, by activity
-
-    def look(self, rank: Rank, earlier: float, now: float) -> None:
-        if (busy_s := rank.busy_s) != self.busy_s:
-            spent: defaultdict[str, float] = defaultdict(float)
-            for name, seconds in rank.sections.items():
-                spent[_ACTIVITIES.get(name, _SEARCH)] += seconds - self.totals.get(name, 0.0)
-            self.free_at = max(self.free_at, min(earlier, now - (busy_s - self.busy_s)))
-            for activity, seconds in spent.items():
-                self._add(activity, seconds)
-            self.busy_s, self.totals = busy_s, dict(rank.sections)
-        if rank.restarts != self.restarts:  # what it did since its last report is lost, a hang included
-            self.free_at, self.restarts = max(self.free_at, self.idle_at), rank.restarts
-            self._add(_RESTART, now - self.free_at)
-        if rank.up and not rank.batches:
-            self.idle_at = now
-
-    def spans(self) -> Iterator[tuple[str, float, float]]:
-        """One span for each activity since the last call, with its start and seconds."""
-        waiting, self.waiting = self.waiting, {}
-        for activity, (first, seconds) in waiting.items():
-            start = max(first, self.written_to)
-            self.written_to = start + seconds
-            yield activity, start, seconds
-
-    def _add(self, activity: str, seconds: float) -> None:
-        if seconds > 0:
-            first, so_far = self.waiting.get(activity, (self.free_at, 0.0))
-            self.waiting[activity] = first, so_far + seconds
-            self.free_at += seconds
-
-
-class Timeline:
-    """Makes spans of the ranks' time: one for each activity in each stretch, a hundredth of the run so far.
-
-    So a rank's spans add up to its time exactly and never overlap, but their order within a stretch is approximate.
-    Their number grows with the logarithm of the run's length.
-    """
-
-    def __init__(self, ranks: Mapping[int, Rank], started: float) -> None:
-        self._ranks, self._started = ranks, started
-        self._tracks: dict[int, _Track] = {}
-        self._looked_at = self._due_at = started
-
-    def spans(self, now: float, *, last: bool = False) -> list[Section]:
-        """The spans that are due. Costs next to nothing when none is."""
-        if now - self._looked_at < _LOOK_S and not last:
-            return []
-        for number, rank in self._ranks.items():
-            if number not in self._tracks:
-                self._tracks[number] = _Track(free_at=rank.joined_at, idle_at=rank.joined_at)
-            self._tracks[number].look(rank, self._looked_at, now)
-        self._looked_at = now
-        if now < self._due_at and not last:
-            return []
-        self._due_at = now + max(_SHORTEST_STRETCH_S, (now - self._started) / _STRETCHES)
-        return [
-            Section(
-                rank=number,
-                name=activity,
-                seconds=seconds,
-                start_s=start - self._started,
-                host=self._ranks[number].info.host,
-            )
-            for number, track in self._tracks.items()
-            for activity, start, seconds in track.spans()
-        ]

@@ -2,13 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property, partial
 
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.model.problem import DeviceOperation, Problem
+from warptune.orchestrator.model.recalled import RecalledFinals, RecalledTrials
 from warptune.orchestrator.search.effort import EFFORTS
 from warptune.orchestrator.search.protocol import Candidate, Forecasting, Hint, Modelling, Search, SearchProblem
 from warptune.orchestrator.search.registry import make_strategy
@@ -35,29 +36,6 @@ class Phase(StrEnum):
 
 _BEFORE_FINAL = (Phase.SEARCHING, Phase.DRAINING, Phase.PARKED)
 _ENDED = (Phase.DONE, Phase.FAILED)
-
-
-@dataclass(frozen=True, slots=True)
-class RecalledFinals:
-    """What the db's finals say of a problem."""
-
-    standing: Sequence[Final] = ()  # best first
-    incumbents: Sequence[Candidate] = ()  # their winners
-    usable: Sequence[Final] = ()  # whose times still count: the standing ones, then the latest, stale or not
-    closed_after: int | None = None  # trials, if the standing final closed this very search
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RecalledTrials:
-    """What the db's trials say of a problem."""
-
-    results: Mapping[Candidate, PastTrial] = field(default_factory=dict)  # of today's builds
-    by_executable: Mapping[str, PastTrial] = field(default_factory=dict)  # of any build
-    barred: Collection[Candidate] = ()  # ever gave a wrong result with this build
-    refused: Collection[tuple[str, str]] = ()  # solver and config: did not compile in an older build
-    before_edit: Sequence[Candidate] = ()  # what this same guided search tried with the previous build
-    retries: Sequence[Candidate] = ()  # lacked memory, which another process may have held
-    too_large: Collection[Candidate] = ()  # lacked memory in too many runs to be tried again
 
 
 _NO_TRIALS = RecalledTrials()

@@ -21,7 +21,8 @@ from warptune.tasks.core.values import Values, as_key, digest
 from warptune.tasks.runner.device.backend import Backend, Comparison, LaunchError
 from warptune.tasks.runner.device.buffers import Placement, Pool
 from warptune.tasks.runner.watchdog import Watchdog
-from warptune.tasks.spec.dataset import Dataset, Witness, with_results
+from warptune.tasks.spec.dataset import Dataset, Witness
+from warptune.tasks.spec.dataset.expected import with_results
 from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.tolerance import Array, Tolerance, as_reals, is_float, tolerance_for, would_pass
 

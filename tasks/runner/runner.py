@@ -45,7 +45,9 @@ from warptune.tasks.runner.timing import (
 )
 from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.spec.command import Command
-from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset, as_given, with_pooled_scales
+from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset
+from warptune.tasks.spec.dataset.arguments import as_given
+from warptune.tasks.spec.dataset.expected import with_pooled_scales
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import CompiledSolver, Cuda, Python, Solver
 

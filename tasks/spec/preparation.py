@@ -12,7 +12,8 @@ from warptune.tasks.arrays.tensors import as_tensor, is_tensor
 from warptune.tasks.core.dtypes import is_array
 from warptune.tasks.core.errors import SpecError, suggest
 from warptune.tasks.core.values import Values
-from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset, as_dataset, make_dataset
+from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED, Dataset, make_dataset
+from warptune.tasks.spec.dataset.arguments import as_dataset
 from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.shape_inference import ArraySpec, FakeGenerator, Specs, dataset_specs, infer_array_specs
 from warptune.tasks.spec.solvers import Solver

@@ -13,7 +13,8 @@ import pyte
 import pytest
 
 from support.projects import COMMAND, alive, descendants, finish, identities, wait_until
-from warptune.orchestrator.monitoring.status import LivenessTracker, forget
+from warptune.orchestrator.monitoring.liveness import LivenessTracker
+from warptune.orchestrator.monitoring.status import forget
 
 LONG = ("tune", "spec.py", "--strategy", "exhaustive")
 

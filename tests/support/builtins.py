@@ -39,7 +39,8 @@ from warptune.tasks.platforms.hip import hiprtc, rocm
 from warptune.tasks.runner.device.arena import Arena
 from warptune.tasks.runner.device.arena_cache import ArenaCache
 from warptune.tasks.runner.device.buffers import FIRST_POISON, SECOND_POISON
-from warptune.tasks.spec.dataset import SEARCH_SEED, make_dataset, require_working_check
+from warptune.tasks.spec.dataset import SEARCH_SEED, make_dataset
+from warptune.tasks.spec.dataset.checks import require_working_check
 from warptune.tasks.spec.space import Space
 
 H100 = wt.Device("cuda", "NVIDIA H100", "sm_90", 132)

@@ -102,7 +102,7 @@ def run_compact(name: str, *, as_json: bool) -> None:
 
 
 def run_prune(name: str, keep: int, *, dry_run: bool, as_json: bool) -> None:
-    from warptune.orchestrator.monitoring.status import LivenessTracker
+    from warptune.orchestrator.monitoring.liveness import LivenessTracker
 
     output, db = Output(as_json), _whole(PerfDb.open(name), "prune")
     if keep < 1:

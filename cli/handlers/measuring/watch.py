@@ -9,8 +9,7 @@ from warptune.cli.terminal.layout import Row, crop, styled, table
 from warptune.cli.terminal.output import Exit, Output, PipeClosed, warn, warn_of
 from warptune.cli.views import dashboard
 from warptune.cli.views.dashboard import LiveDashboard, PlainLines, observe
-from warptune.orchestrator.monitoring.run_list import RunReport, list_runs, rank_lines
-from warptune.orchestrator.monitoring.status import (
+from warptune.orchestrator.monitoring.liveness import (
     DEAD,
     DEAD_AFTER_S,
     POLL_S,
@@ -19,6 +18,7 @@ from warptune.orchestrator.monitoring.status import (
     RunLiveness,
     request_stop,
 )
+from warptune.orchestrator.monitoring.run_list import RunReport, list_runs, rank_lines
 from warptune.storage.db.locations import Location, locate
 from warptune.storage.db.perfdb import PerfDb
 from warptune.tasks.core.errors import OptionError

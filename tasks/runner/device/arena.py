@@ -23,7 +23,8 @@ from warptune.tasks.runner.device.buffers import (
     Workspace,
     require_intact,
 )
-from warptune.tasks.spec.dataset import Dataset, custom_verdict
+from warptune.tasks.spec.dataset import Dataset
+from warptune.tasks.spec.dataset.checks import custom_verdict
 from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.preparation import Arguments, derive, host_value
 from warptune.tasks.spec.solvers import Solver

@@ -13,7 +13,9 @@ from warptune.tasks.core.errors import call_spec
 from warptune.tasks.core.values import Values
 from warptune.tasks.runner.device.arena import Arena, KernelMemory
 from warptune.tasks.runner.device.backend import Backend, DeviceArray
-from warptune.tasks.spec.dataset import Dataset, as_given, reference_arguments, results_as_numpy, with_results
+from warptune.tasks.spec.dataset import Dataset
+from warptune.tasks.spec.dataset.arguments import as_given, reference_arguments, results_as_numpy
+from warptune.tasks.spec.dataset.expected import with_results
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Solver
 from warptune.tasks.spec.tolerance import as_bytes

@@ -13,21 +13,19 @@ from support.perfdb_records import start, trial, write_run, wrong
 from support.projects import ROOT, Project, wait_until
 from warptune.cli.handlers.measuring import watch
 from warptune.cli.terminal.layout import width_of
-from warptune.orchestrator.monitoring.monitor import Counts, RateEstimator
-from warptune.orchestrator.monitoring.run_list import list_runs
-from warptune.orchestrator.monitoring.status import (
+from warptune.orchestrator.monitoring.heartbeat import Heartbeat
+from warptune.orchestrator.monitoring.liveness import (
     DEAD_AFTER_S,
     RUNNING,
-    Heartbeat,
     LivenessTracker,
-    LiveStatus,
     RunLiveness,
     birth_of,
-    encode,
-    read_status,
     request_stop,
     this_machine,
 )
+from warptune.orchestrator.monitoring.monitor import Counts, RateEstimator
+from warptune.orchestrator.monitoring.run_list import list_runs
+from warptune.orchestrator.monitoring.status import LiveStatus, encode, read_status
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.writer import RunWriter
 from warptune.tasks.core.errors import StorageError

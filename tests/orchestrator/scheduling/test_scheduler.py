@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.simulated import FAST, NO_COMPILER, NO_ROOM, SLOW, Cluster, Toy, troubled
-from warptune.orchestrator.cluster.supplies import ModelJobs
+from warptune.orchestrator.cluster.workers.model_jobs import ModelJobs
 from warptune.orchestrator.scheduling import stages
 from warptune.storage.shapes import Shape
 from warptune.tasks.core.records import Section

@@ -11,7 +11,8 @@ import warptune as wt
 from support.cpu_rank import AbandonedError, Rank, c_solver, doubling, operation, python_solver
 from warptune.tasks.core.dtypes import kind_of
 from warptune.tasks.core.errors import SpecError
-from warptune.tasks.spec.dataset import make_dataset, require_working_check
+from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.dataset.checks import require_working_check
 from warptune.tasks.spec.tolerance import floats_match, mismatched, tolerance_for
 
 OK, WRONG = "ok", "wrong_result"

@@ -10,8 +10,7 @@ from support.cpu_rank import operation, python_solver
 from warptune.orchestrator.cluster import actors
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.runner.device.arena import Arena
-from warptune.tasks.spec import dataset as datasets
-from warptune.tasks.spec.dataset import make_dataset
+from warptune.tasks.spec.dataset import make_dataset, making
 
 SIZE = 16 << 20  # bytes of one array
 G = wt.Values({})
@@ -57,7 +56,7 @@ def test_a_cpu_rank_shares_a_stored_dataset_and_makes_no_temporary_of_its_size(t
 
 @pytest.mark.parametrize(("arrays", "references", "fits"), [(3.9, 0, False), (4.9, 1, False), (5, 1, True)])
 def test_a_geometry_is_refused_once_it_is_known_to_pass_a_quarter_of_the_memory(monkeypatch, arrays, references, fits):
-    monkeypatch.setattr(datasets, "usable_memory_bytes", lambda: int(4 * arrays * SIZE))
+    monkeypatch.setattr(making, "usable_memory_bytes", lambda: int(4 * arrays * SIZE))
     worker, calls = actors.WorkerActor(), []
     worker._operations = {"op": adding(calls)}
 

@@ -16,10 +16,16 @@ from warptune.tasks.core.errors import SetupError
 
 PREPARING, MODELLING = "prepare", "model"  # capabilities, besides the targets that a worker can compile for
 START_LIMIT_S = 120
+MANY_NODES = 8  # are asked before a failure is believed that a missing file or a lack of memory could explain
 _CALLS_PER_WORKER = 2
 _ATTEMPTS = 2
 _MOST_STRIKES = 3  # jobs in a row that failed on a node, and then worked on another
 _NO_FILES = SourceTree("", ())
+
+
+def on_hosts(failure: str, hosts: str) -> str:
+    """Adds to a failure's text where on a cluster it happened."""
+    return f"{failure}\nThis happened on {hosts}." if hosts else failure
 
 
 class Doubt(NamedTuple):

@@ -1,0 +1,1 @@
+"""The actors that are no ranks, and their jobs: binaries, datasets and fitted models."""
