@@ -58,8 +58,7 @@ class Precompiler:
             if self._stop.is_set():
                 break
             job = request.build.compile_job(request.defines, request.config)
-            hit = cache.get(key := job.key())
-            if hit and not (hit.binary is None and retry_refusals):
+            if hit := cache.get(key := job.key(), retry_refusals):
                 self._judge(request, hit.binary is not None, hit.log, kernels_in(job, hit.binary))
             else:
                 self.missing.append((request, job))

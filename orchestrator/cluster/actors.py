@@ -1,8 +1,6 @@
 """The code that runs in Ray's worker processes. Candidate kernels run nowhere else."""
 
-import ctypes
 import os
-import signal
 import socket
 import tempfile
 import time
@@ -25,6 +23,7 @@ from warptune.tasks.compilers.lending import IdleCores, borrow_from
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.host import limit_output, pin_process
 from warptune.tasks.core.leaks import LeakMeter
+from warptune.tasks.core.lifeline import end_with_parent
 from warptune.tasks.core.platform import platform_of, visibility
 from warptune.tasks.core.values import Scalar, Values
 from warptune.tasks.runner.device.backend import Backend
@@ -35,7 +34,6 @@ from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.dataset import Dataset, make_dataset
 from warptune.tasks.spec.dataset.making import room_for_footprint
 
-_PR_SET_PDEATHSIG = 1
 _FILES_STAY = (
     "\nData files do not travel to a cluster's nodes. Read them at the top of the spec, as with wt.read_array."
 )
@@ -172,8 +170,7 @@ def _idle_cores(context: NodeContext) -> IdleCores:
 
 
 def _enter_node(context: NodeContext) -> Path:
-    # Without this, a busy actor holds its GPU for seconds after its raylet has been killed.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()  # or a busy actor holds its GPU for seconds after its raylet has been killed
     for name, value in context.environment:
         os.environ.setdefault(name, value)
     folder = tempfile.mkdtemp(dir=context.scratch)

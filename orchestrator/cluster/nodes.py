@@ -39,7 +39,7 @@ class Node:
     compiles_for: frozenset[str]  # see `compile_capability`
     cores: Cores
     gpus: tuple[GpuSlot, ...]
-    kernel: str = ""  # the same for all containers of one machine
+    boot_id: str = ""  # the same for all containers of one machine
     usable_cores: int = 0  # of `cores`, under a CPU quota
     faults: tuple[str, ...] = ()  # of GPUs that were left out
 
@@ -102,7 +102,7 @@ class _Reservation:
             gpus=(*((kind, gpu) for kind in counted[:1] for gpu in reserved), *node.gpus),
             cores=physical_cores(within_quota=False),
             usable_cores=len(node.cores),
-            kernel=Path("/proc/sys/kernel/random/boot_id").read_text(),
+            boot_id=Path("/proc/sys/kernel/random/boot_id").read_text(),
         )
         return checked(node, toolchains)
 
@@ -187,7 +187,7 @@ class Reservations:
         """Picks the node's cores. Containers of one machine often see all of its cores, so they take different ones."""
         for fault in node.faults:
             self._note(f"left out a GPU of the node {node.host}. {fault}")
-        neighbours = (other.node for other in self.holdings if other.node and other.node.kernel == node.kernel)
+        neighbours = (other.node for other in self.holdings if other.node and other.node.boot_id == node.boot_id)
         uses = Counter(core for neighbour in neighbours for core in neighbour.cores)
         cores = tuple(sorted(node.cores, key=lambda core: uses[core]))
         count = max(1, min(node.usable_cores, holding.share.cpus // len(cores[0])))
@@ -202,5 +202,4 @@ class Reservations:
     def _failed(self, holding: Holding, error: Exception) -> None:
         self.release(holding)
         if not isinstance(error, ActorUnschedulableError):  # or another job was quicker
-            missing = "No module named 'warptune'" in str(error)
-            self.leave_out(holding.share.node, "warptune is not installed there." if missing else explain(error))
+            self.leave_out(holding.share.node, explain(error))

@@ -64,6 +64,8 @@ def start_actor(kind: Any, node: str, **resources: float) -> Any:
 
 def explain(error: Exception) -> str:
     """Says in one line why a call failed."""
+    if "No module named 'warptune" in str(error):
+        return "this warptune is not installed there. Install it for Ray's Python."
     if isinstance(error, RayActorError) and not isinstance(error, RayTaskError):
         return "its process died, or its node was lost"
     cause = error.cause if isinstance(error, RayTaskError) else error
@@ -104,6 +106,4 @@ def _answer(host: str, node: str, call: Any) -> NodeAnswer:
     try:
         return NodeAnswer(host, node, ray.get(call))
     except RayError as error:
-        if "No module named 'warptune" in str(error):
-            return NodeAnswer(host, node, failure="this warptune is not installed there. Install it for Ray's Python.")
         return NodeAnswer(host, node, failure=f"{explain(error)}\nRay's logs on that node say more.")

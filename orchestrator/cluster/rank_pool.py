@@ -1,4 +1,4 @@
-"""The benchmark actors: starts them, streams their results, and replaces those that die or go silent."""
+"""The ranks' actors: starts them, streams their results, and replaces those that die or go silent."""
 
 import time
 from collections import deque

@@ -226,8 +226,8 @@ def _require_valid_config(build: Build) -> None:
     if build.constraint.for_any_geometry(build.default) is not False:
         return
     if build.solver.default_given:
-        raise SpecError(
-            f"solver {build.name!r}: the default {as_text(build.solver.default)} is outside the space, "
+        raise build.solver.error(
+            f"the default {as_text(build.solver.default)} is outside the space, "
             "because `valid` rejects it. Choose a default that is valid."
         )
     sampler = Sampler(build.space, lambda config: build.constraint.for_any_geometry(config) is not False, "any")

@@ -14,7 +14,7 @@ from warptune.tasks.spec.dataset import Witness
 
 _WANTED = 5
 
-Compile = Callable[[CompileJob, Callable[[Compiled], None]], None]  # may call back at once, or later
+CompileCall = Callable[[CompileJob, Callable[[Compiled], None]], None]  # may call back at once, or later
 
 
 class WitnessSearch:
@@ -23,7 +23,7 @@ class WitnessSearch:
     def __init__(
         self,
         problem: Problem,
-        compile_job: Compile,
+        compile_job: CompileCall,
         on_found: Callable[[tuple[Witness, ...]], None],
         on_failure: Callable[[str], None],
     ) -> None:

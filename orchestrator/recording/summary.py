@@ -64,7 +64,7 @@ def global_line(ranks: Sequence[RankSummary], measured: int, wall_s: float, setu
         wall_s=wall_s,
         setup_s=setup_s,
         trials_per_s=measured / wall_s,
-        imbalance=max(rank.busy_s for rank in ranks) / mean_busy_s - 1 if mean_busy_s else 0.0,
+        imbalance=_imbalance(max((rank.busy_s for rank in ranks), default=0.0), mean_busy_s),
         rates=_rates(ranks, wall_s),
         rates_without_setup=_rates(ranks, wall_s - setup_s),
     )

@@ -1,7 +1,7 @@
 """Tells from a GPU binary's spilled registers, before it is measured, that it has no chance."""
 
 _CLOSE = 0.7  # of the leader's speed
-_WITNESSES = 3  # binaries that spilled no more, and were nowhere close
+_FEWEST_SLOW = 3  # binaries that spilled no more, and were nowhere close
 _MARGIN = 2  # times the spill of any that was close
 
 
@@ -22,4 +22,4 @@ class SpillScreen:
     def is_hopeless(self, spill_bytes: int | None) -> bool:
         if not spill_bytes or spill_bytes <= _MARGIN * self._tolerated:
             return False
-        return sum(self._tolerated < other <= spill_bytes for other in self._slow.values()) >= _WITNESSES
+        return sum(self._tolerated < other <= spill_bytes for other in self._slow.values()) >= _FEWEST_SLOW

@@ -172,7 +172,7 @@ class Simulation:
         if self.processes.get(rank) is not process:
             return
         step = next(reports, None)
-        if step is None and process.batches and self.processes.get(rank) is process:
+        if step is None and process.batches:
             reports = self.reports(rank, process.batches.popleft())
             step = next(reports, None)
         process.busy = step is not None

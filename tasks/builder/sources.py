@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warptune.tasks.compilers.jobs import SourceTree
-from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.text import decode
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.solvers import CompiledSolver, Solver
@@ -49,9 +48,7 @@ class Sources(NamedTuple):
 def collect_sources(solver: CompiledSolver, given_flags: Sequence[str]) -> Sources:
     main = _absolute(solver.folder, solver.source)
     if not os.path.isfile(main):
-        raise SpecError(
-            f"solver {solver.name!r}: the source file {main} does not exist. Its path is relative to the spec's folder."
-        )
+        raise solver.error(f"the source file {main} does not exist. Its path is relative to the spec's folder.")
     folders, flags = _split_flags(solver, given_flags)
     named_by_params = " ".join(str(value) for values in solver.params.values() for value in values).encode()
     files: dict[Path, bytes] = {}
@@ -131,13 +128,13 @@ def _included(content: bytes, own_folder: Path, folders: Sequence[Path], named_b
 def _read(solver: Solver, path: Path, collected: dict[Path, bytes]) -> bytes:
     try:
         if len(collected) >= MAX_FILES or path.stat().st_size + sum(map(len, collected.values())) > MAX_BYTES:
-            raise SpecError(
-                f"solver {solver.name!r}: at {path}, its source and headers pass the limit of {MAX_FILES:,} files "
+            raise solver.error(
+                f"at {path}, its source and headers pass the limit of {MAX_FILES:,} files "
                 f"or {MAX_BYTES >> 20} MiB. Install large libraries where the compiler finds them by itself."
             )
         return path.read_bytes()
     except OSError as error:
-        raise SpecError(f"solver {solver.name!r}: cannot read {path}: {error.strerror}.") from None
+        raise solver.error(f"cannot read {path}: {error.strerror}. Check its permissions.") from None
 
 
 def _as_utf8(content: bytes) -> bytes:

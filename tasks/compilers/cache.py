@@ -36,15 +36,15 @@ class BinaryCache:
             raise OptionError(f"WARPTUNE_CACHE_SIZE is {size!r}. Write a size such as 500MB or 2GB.")
         return cls(folder.absolute(), int(float(match[1]) * _UNITS[match[2]]))
 
-    def get(self, key: str) -> Compiled | None:
-        """A job's cached result, or None if its entry is missing or damaged."""
+    def get(self, key: str, retry_refusals: bool = False) -> Compiled | None:
+        """A job's cached result, or None if its entry is missing, damaged, or a refusal that is to be retried."""
         path = self.folder / key[:2] / key
         try:
             content = path.read_bytes()
         except OSError:
             return None
         body = content[_CHECKSUM_BYTES:]
-        if content[:_CHECKSUM_BYTES] != _checksum(key, body):
+        if content[:_CHECKSUM_BYTES] != _checksum(key, body) or (retry_refusals and body[:1] == _REFUSAL):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)

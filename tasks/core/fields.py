@@ -12,17 +12,8 @@ from warptune.tasks.core.values import Scalar
 
 _TYPES: dict[str, type] = {"int": int, "float": float, "bool": bool, "str": str}
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false (or 1 or 0)", str: "text"}
-_BOOLEANS = {
-    "true": True,
-    "t": True,
-    "yes": True,
-    "1": True,
-    "false": False,
-    "f": False,
-    "n": False,
-    "no": False,
-    "0": False,
-}
+_BOOLEANS = dict.fromkeys(("true", "t", "yes", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "f", "n", "no", "0"), False)  # T and N are BLAS's flags for transposing
 _PLAIN_DTYPE = r"(?:b?float|u?int|complex)[0-9]+\w*|bool"
 _DTYPE = r"(?:<class '|dtype\(')?((?:torch|numpy|np|cupy|cp|jax\.numpy|jnp|ml_dtypes|tl|tf)\.)?(\w+)(?:'[>)])?"
 _DTYPE_ALIASES = {"half": "float16", "double": "float64", "bf16": "bfloat16", "tf32": "tfloat32"}

@@ -1,9 +1,17 @@
 """Has the kernel kill processes when another one goes, whatever they are doing and however that one ends."""
 
+import ctypes
 import fcntl
 import os
 import select
 import signal
+
+_PR_SET_PDEATHSIG = 1
+
+
+def end_with_parent() -> None:
+    """Kills this process when the thread that started it ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def kill_at_end_of(pipe: int, victim: int) -> None:

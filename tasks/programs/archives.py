@@ -24,16 +24,16 @@ def build(job: CompileJob, scratch: Path) -> Compiled:
     """Builds an outside program into an archive. A failure is never cached, since it may depend on anything."""
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
-        notes, folder = Path(name), Path(name, "build")
+        control, folder = Path(name), Path(name, "build")
         folder.mkdir()
         job.tree.write(folder)
         for source, content in job.tree.files:
             if content.startswith((b"#!", b"\x7fELF")):
                 (folder / source).chmod(0o755)
         if job.command:
-            finished = run_tree(job.command, folder, notes, {"TMPDIR": name}, None)  # the driver has the deadline
+            finished = run_tree(job.command, folder, control, {"TMPDIR": name}, None)  # the driver has the deadline
             if not finished.exit or finished.exit.code:
-                ending = start_error(notes) or f"the build {finished.exit or 'was killed'}"
+                ending = start_error(control) or f"the build {finished.exit or 'was killed'}"
                 return Compiled(None, f"{job.shortened(finished.output)}\n{ending}".strip(), repeatable=False)
         return _pack(folder)
 

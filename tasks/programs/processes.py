@@ -47,27 +47,27 @@ def search_path() -> str:
     return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
 
 
-def supervisor_command(role: str, notes: Path) -> list[str]:
-    """The command of a supervisor, whose script is copied to `notes`, where every node can read it."""
-    script = notes / "supervisor.py"
+def supervisor_command(role: str, control: Path) -> list[str]:
+    """The command of a supervisor, whose script is copied to `control`, where every node can read it."""
+    script = control / "supervisor.py"
     shutil.copyfile(Path(__file__).with_name(script.name), script)
-    return [sys.executable, "-I", "-S", str(script), role, str(notes)]
+    return [sys.executable, "-I", "-S", str(script), role, str(control)]
 
 
 def run_tree(
     words: Sequence[str],
     folder: Path,
-    notes: Path,
+    control: Path,
     environment: Mapping[str, str],
     limit_s: float | None,
     is_done: Callable[[], bool] = lambda: False,
 ) -> Finished:
-    """Runs a command under a supervisor, whose files go in `notes`. `is_done` can end it early."""
+    """Runs a command under a supervisor, whose files go in `control`. `is_done` can end it early."""
     inherited = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
     deadline = None if limit_s is None else time.monotonic() + limit_s
     output = bytearray()
     with subprocess.Popen(
-        [*supervisor_command("tree", notes), *words],
+        [*supervisor_command("tree", control), *words],
         cwd=folder,
         env={**inherited, **environment, "PATH": search_path(), "PWD": str(folder)},
         stdin=subprocess.PIPE,
@@ -80,20 +80,20 @@ def run_tree(
         supervisor.stdin.close()
         if not _drain(supervisor.stdout.fileno(), output, time.monotonic() + _CLEAN_UP_S, lambda: False):
             supervisor.kill()
-    return Finished(read_exit(notes, "tree"), not in_time, output.decode(errors="replace").strip())
+    return Finished(read_exit(control, "tree"), not in_time, output.decode(errors="replace").strip())
 
 
-def read_exit(notes: Path, who: int | str) -> ProcessEnd | None:
+def read_exit(control: Path, who: int | str) -> ProcessEnd | None:
     try:
-        code, seconds = (notes / f"{who}.exit").read_text().split()
+        code, seconds = (control / f"{who}.exit").read_text().split()
     except FileNotFoundError:
         return None
     return ProcessEnd(int(code), float(seconds))
 
 
-def start_error(notes: Path) -> str:
+def start_error(control: Path) -> str:
     """Why a command or one of its ranks did not start; empty if all did."""
-    return next((path.read_text(errors="replace") for path in sorted(notes.glob("*.error"))), "")
+    return next((path.read_text(errors="replace") for path in sorted(control.glob("*.error"))), "")
 
 
 def _drain(pipe: int, output: bytearray, deadline: float | None, is_done: Callable[[], bool]) -> bool:

@@ -1,7 +1,7 @@
 """A script, with no imports of ours, that stands between warptune and an outside program.
 
-supervisor.py tree NOTES WORD...   runs a command, and kills all that it started once it ends or stdin closes
-supervisor.py rank NOTES WORD...   runs one rank of a program on its own device, and notes how it ended
+supervisor.py tree CONTROL WORD...   runs a command, and kills all that it started once it ends or stdin closes
+supervisor.py rank CONTROL WORD...   runs one rank of a program on its own device, and records how it ended
 """
 
 import ctypes
@@ -17,44 +17,45 @@ _POLL_S = 0.02
 _PIPE_BYTES, _LOGGED_BYTES = 64 << 10, 2000
 
 
-def supervise_tree(notes: str, words: list[str]) -> None:
+def supervise_tree(control: str, words: list[str]) -> None:
     """Runs a command and kills all its descendants: MPI's ranks have their own sessions, so a group will not do."""
     if os.fork():  # Ray kills a dying worker's own children, and the one that cleans up must outlive that
         os.wait()
         return
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become ours
-    child = _start(words, f"{notes}/tree.error", {0: os.open(os.devnull, os.O_RDONLY)})
+    child = _start(words, f"{control}/tree.error", {0: os.open(os.devnull, os.O_RDONLY)})
     try:
         while not select.select([0], [], [], _POLL_S)[0]:
             ended, status = os.waitpid(-1, os.WNOHANG)
             if ended == child:
-                return _note(f"{notes}/tree.exit", f"{os.waitstatus_to_exitcode(status)} 0")
+                return _write(f"{control}/tree.exit", f"{os.waitstatus_to_exitcode(status)} 0")
     finally:
         _kill_descendants()
 
 
-def supervise_rank(notes: str, words: list[str]) -> None:
-    with open(f"{notes}/placements") as file:
+def supervise_rank(control: str, words: list[str]) -> None:
+    with open(f"{control}/placements") as file:
         placements = file.read().splitlines()
     given = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "")
     rank = int(given) if given.isdigit() else len(placements)
     if len(placements) == 1:
         rank = 0
     elif rank >= len(placements):
-        return _note(f"{notes}/tree.error", f"the launcher gave no rank below {len(placements)} in {_RANK_VARIABLES}")
+        fault = f"the launcher gave no rank below {len(placements)} in {_RANK_VARIABLES}"
+        return _write(f"{control}/tree.error", fault)
     variables, _, cpus = placements[rank].partition("|")
     os.environ.update(WARPTUNE_RANK=str(rank), WARPTUNE_RANKS=str(len(placements)))
-    os.environ["WARPTUNE_SECTIONS"] = f"{notes}/{rank}.jsonl"
+    os.environ["WARPTUNE_SECTIONS"] = f"{control}/{rank}.jsonl"
     os.environ.update(one.partition("=")[::2] for one in variables.split())
     if cpus:
         os.sched_setaffinity(0, map(int, cpus.split()))
         os.environ["OMP_NUM_THREADS"] = str(len(cpus.split()))
     started = time.perf_counter()
     output, its_end = os.pipe()
-    child = _start(words, f"{notes}/{rank}.error", {1: its_end, 2: its_end})
+    child = _start(words, f"{control}/{rank}.error", {1: its_end, 2: its_end})
     os.close(its_end)
-    code = os.waitstatus_to_exitcode(_log_until_it_ends(child, output, f"{notes}/{rank}.log"))
-    _note(f"{notes}/{rank}.exit", f"{code} {time.perf_counter() - started}")
+    code = os.waitstatus_to_exitcode(_log_until_it_ends(child, output, f"{control}/{rank}.log"))
+    _write(f"{control}/{rank}.exit", f"{code} {time.perf_counter() - started}")
     if code:
         os.kill(os.getpid(), signal.SIGKILL)  # some launchers end the other ranks only for a signal
 
@@ -85,7 +86,7 @@ def _start(words: list[str], error_file: str, streams: dict[int, int]) -> int:
             os.dup2(file, number)
         os.execvp(words[0], words)
     except OSError as error:
-        _note(error_file, f"cannot start {words[0]}: {error.strerror}")
+        _write(error_file, f"cannot start {words[0]}: {error.strerror}")
     finally:
         os._exit(127)
 
@@ -112,7 +113,7 @@ def _children() -> list[int]:
     return found
 
 
-def _note(path: str, text: str) -> None:
+def _write(path: str, text: str) -> None:
     with open(f"{path}.part", "w", errors="replace") as file:
         file.write(text)
     os.replace(f"{path}.part", path)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from warptune.tasks.arrays.layouts import shaped
+from warptune.tasks.arrays.layouts import Array, shaped
 from warptune.tasks.core.dtypes import limits_of, number_kind
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.host import try_lock
@@ -24,7 +24,7 @@ from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.spec.dataset import Dataset, Witness
 from warptune.tasks.spec.dataset.expected import with_results
 from warptune.tasks.spec.operation import Operation, Out
-from warptune.tasks.spec.tolerance import Array, Tolerance, as_reals, is_float, tolerance_for, would_pass
+from warptune.tasks.spec.tolerance import Tolerance, as_reals, is_float, tolerance_for, would_pass
 
 BUG = "BUG IN THE KERNEL"
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from warptune.tasks.arrays.layouts import Array
 from warptune.tasks.core.values import Values
 from warptune.tasks.runner.device.arena import Arena, Spot
 from warptune.tasks.runner.device.backend import Comparison, DeviceArray, LaunchError, Step
@@ -21,7 +22,7 @@ from warptune.tasks.runner.messages import CHARGED
 from warptune.tasks.runner.timing import AGAIN, KernelSampler, reject
 from warptune.tasks.spec.dataset import Dataset, make_dataset
 from warptune.tasks.spec.operation import Operation, Out
-from warptune.tasks.spec.tolerance import Array, describe_mismatch, is_float, same_bytes
+from warptune.tasks.spec.tolerance import describe_mismatch, is_float, same_bytes
 
 _RETURNS_WATCHED = 4  # on a shared core, a thread may happen to finish before the call that started it returns
 _FEWEST_CALLS, _MOST_CALLS, _CALLS_IN_PLACE, _CALLS_FOR_ENERGY = 32, 128, 16, 4  # in a row

@@ -69,17 +69,17 @@ class ProgramSampler:
 
     def run_once(self) -> None:
         """Leaves in the arena what the program left in its files."""
-        with self._private_folder() as notes:
-            folder = notes / "work"
-            self._lay_out(folder, notes)
+        with self._private_folder() as control:
+            folder = control / "work"
+            self._lay_out(folder, control)
             settings = mpi.default_settings(self._hosts) if self._launcher else {}
             settings = {name: value for name, value in settings.items() if name not in os.environ}
-            words = [*self._launcher, *supervisor_command("rank", notes), *self._words]
-            finished = run_tree(words, folder, notes, settings, self._timeout_s, lambda: self._is_done(notes))
-            if not self._is_done(notes):
-                self._require_success(finished, notes)
+            words = [*self._launcher, *supervisor_command("rank", control), *self._words]
+            finished = run_tree(words, folder, control, settings, self._timeout_s, lambda: self._is_done(control))
+            if not self._is_done(control):
+                self._require_success(finished, control)
             self._read_arguments(folder)
-            self._runs.append(self._timed(notes))
+            self._runs.append(self._timed(control))
 
     def use(self, arena: Arena) -> None:
         """Turns to another dataset of the geometry."""
@@ -129,16 +129,16 @@ class ProgramSampler:
         variables = visibility(self.arena.backend.device.kind, place.gpu) if place.gpu or place.cpus else {}
         return f"{' '.join(map('='.join, variables.items()))}|{' '.join(map(str, place.cpus))}\n"
 
-    def _lay_out(self, folder: Path, notes: Path) -> None:
+    def _lay_out(self, folder: Path, control: Path) -> None:
         try:
             folder.mkdir()
             unpack(self._archive, folder)
             self._write_arguments(folder)
-            (notes / "placements").write_text("".join(map(self._placement_line, self._places)))
+            (control / "placements").write_text("".join(map(self._placement_line, self._places)))
         except OSError as error:  # no config's fault
             variable = "TMPDIR" if len(set(self._hosts)) == 1 else _SHARED
             raise SetupError(
-                f"cannot write the program's files to {notes.parent}: {error.strerror or error}. "
+                f"cannot write the program's files to {control.parent}: {error.strerror or error}. "
                 f"Free some space, or point {variable} at another disk."
             ) from None
 
@@ -171,38 +171,38 @@ class ProgramSampler:
             if self._source_of(name) == name:
                 self.arena.overwrite(name, np.fromfile(path, np.uint8))
 
-    def _is_done(self, notes: Path) -> bool:
+    def _is_done(self, control: Path) -> bool:
         """Whether the run has succeeded, under a launcher that is not worth waiting for."""
-        exits = (read_exit(notes, rank) for rank in range(len(self._places)))
+        exits = (read_exit(control, rank) for rank in range(len(self._places)))
         return mpi.lingers(self._launcher) and all(exit and not exit.code for exit in exits)
 
-    def _require_success(self, finished: Finished, notes: Path) -> None:
-        exits = [read_exit(notes, rank) for rank in range(len(self._places))]
+    def _require_success(self, finished: Finished, control: Path) -> None:
+        exits = [read_exit(control, rank) for rank in range(len(self._places))]
         failed = [rank for rank, exit in enumerate(exits) if exit and exit.code]
         unfinished = [str(rank) for rank, exit in enumerate(exits) if exit is None]
         status, output = Status.CRASHED, finished.output[-_OUTPUT_SHOWN:]
-        if cause := start_error(notes):
+        if cause := start_error(control):
             status, output = Status.LAUNCH_ERROR, ""
         elif failed:  # the first to fail usually brings down the others
-            first = min(failed, key=lambda rank: (notes / f"{rank}.exit").stat().st_mtime_ns)
+            first = min(failed, key=lambda rank: (control / f"{rank}.exit").stat().st_mtime_ns)
             cause = f"{f'rank {first}' if self._launcher else 'the program'} {exits[first]}"
-            output = _log(notes, first)
+            output = _log(control, first)
         elif finished.timed_out:
             status, cause = Status.TIMEOUT, f"stopped after {self._timeout_s:.3g} s: the --timeout"
             cause += f"; ranks still running: {', '.join(unfinished) or 'none'}" if self._launcher else ""
-            output = _log(notes, int(unfinished[0]) if unfinished else 0) or output
+            output = _log(control, int(unfinished[0]) if unfinished else 0) or output
         elif unfinished or not finished.exit or finished.exit.code:
             cause = f"{self._launcher[0] if self._launcher else 'the program'} {finished.exit or 'was killed'}"
             cause += f", and rank {unfinished[0]} did not finish" if unfinished and self._launcher else ""
-            output = "\n".join([output, *filter(None, (_log(notes, int(rank)) for rank in unfinished))][:2]).strip()
+            output = "\n".join([output, *filter(None, (_log(control, int(rank)) for rank in unfinished))][:2]).strip()
         if cause:
             raise ProgramError(status, f"{cause}\n{output}".strip())
 
-    def _timed(self, notes: Path) -> tuple[float, tuple[Section, ...]]:
+    def _timed(self, control: Path) -> tuple[float, tuple[Section, ...]]:
         """The slowest rank's microseconds, and every rank's sections."""
-        ranks = [_reported(notes / f"{rank}.jsonl", rank, host) for rank, host in enumerate(self._hosts)]
+        ranks = [_reported(control / f"{rank}.jsonl", rank, host) for rank, host in enumerate(self._hosts)]
         if not any(ranks):
-            exits = [read_exit(notes, rank) for rank in range(len(ranks))]
+            exits = [read_exit(control, rank) for rank in range(len(ranks))]
             ranks = [
                 [Section(rank=rank, host=self._hosts[rank], name="process", seconds=exit.seconds)]
                 for rank, exit in enumerate(exits)
@@ -216,8 +216,8 @@ class ProgramSampler:
         return 1e6 * seconds, tuple(section for sections in ranks for section in sections)
 
 
-def _log(notes: Path, rank: int) -> str:
-    path = notes / f"{rank}.log"
+def _log(control: Path, rank: int) -> str:
+    path = control / f"{rank}.log"
     return path.read_text("utf-8", errors="replace").strip() if path.exists() else ""
 
 

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -262,9 +262,9 @@ class Runner:
             self._backend.require_room_for_programs()
             archive = self._archive(job.binary)
             self._prepared(solver, job, arena)
-            program = ProgramSampler(solver, Values(job.config), archive, self._gang, arena, self._settings)
-            _check(program, arena, when)
-            return program
+            return _checked(
+                ProgramSampler(solver, Values(job.config), archive, self._gang, arena, self._settings), when
+            )
         sampler = (EmulatedSampler if self._backend.device.platform.is_emulated else KernelSampler)(
             partial(self._kernel, solver, job), arena, self._settings, self._watchdog, self._throttle
         )
@@ -273,8 +273,7 @@ class Runner:
             sampler.allow_first_call(FIRST_CALL_S if self._backend.device.platform.is_gpu else 0.0)
         elif leader_us is not None and not job.baseline:
             sampler.limit_by(leader_us)
-        _check(sampler, arena, when)
-        return sampler
+        return _checked(sampler, when)
 
     def take_energy(self, sampler: AnySampler) -> None:
         if self._meter and isinstance(sampler, KernelSampler):
@@ -297,20 +296,14 @@ class Runner:
         return self._backend.bind(module, entry, job.launches, arguments)
 
     def _prepared(self, solver: Solver, job: Job, arena: Arena) -> dict[str, Any]:
-        if solver.prepare:
-            self._watchdog.arm(self._settings.timeout_s, True, FIRST_CALL_S * self._backend.device.platform.is_gpu)
-        try:
+        allowance_s = FIRST_CALL_S * self._backend.device.platform.is_gpu
+        with self._watchdog.deadline(self._settings.timeout_s, True, allowance_s) if solver.prepare else nullcontext():
             return self._arenas.prepare(arena, solver, Values(job.config))
-        finally:
-            self._watchdog.disarm()
 
     def _module(self, binary: str, load: Callable[[bytes], object]) -> Any:
         if binary not in self._modules:
-            self._watchdog.arm(self._settings.timeout_s, is_timeout=True)  # loading runs a library's constructors
-            try:
+            with self._watchdog.deadline(self._settings.timeout_s):  # loading runs a library's constructors
                 self._modules[binary] = load(self._binaries[binary])
-            finally:
-                self._watchdog.disarm()
             del self._binaries[binary]
         return self._modules[binary]
 
@@ -355,10 +348,11 @@ class Runner:
         return Report(outcomes=tuple(outcomes), notes=notes, sections=dict(sections), warnings=tuple(warnings))
 
 
-def _check(sampler: AnySampler, arena: Arena, when: str) -> None:
-    arena.reset(SECOND_POISON if when else FIRST_POISON)
+def _checked(sampler: AnySampler, when: str) -> AnySampler:
+    sampler.arena.reset(SECOND_POISON if when else FIRST_POISON)
     sampler.run_once()
-    reject(arena.find_fault(), when)
+    reject(sampler.arena.find_fault(), when)
+    return sampler
 
 
 def _unpickled(binary: bytes) -> object:

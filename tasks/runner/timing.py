@@ -3,8 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 from warptune.tasks.core.records import HOST_BOUND, SHARED_CORE, Status
@@ -271,13 +271,8 @@ class KernelSampler:
             samples_uj=tuple(self.samples_uj),
         )
 
-    @contextmanager
-    def _deadline(self, allowance_s: float = 0.0) -> Iterator[None]:
-        self._watchdog.arm(self._limit_s, self._limit_s == self._settings.timeout_s, allowance_s)
-        try:
-            yield
-        finally:
-            self._watchdog.disarm()
+    def _deadline(self, allowance_s: float = 0.0) -> AbstractContextManager[None]:
+        return self._watchdog.deadline(self._limit_s, self._limit_s == self._settings.timeout_s, allowance_s)
 
     def _count_as_sample(self, call_us: float) -> None:
         self.samples.append(call_us)

@@ -69,6 +69,14 @@ class Watchdog:
             self._job = job
             self._write()
 
+    @contextmanager
+    def deadline(self, limit_s: float, is_timeout: bool = True, allowance_s: float = 0.0) -> Iterator[None]:
+        self.arm(limit_s, is_timeout, allowance_s)
+        try:
+            yield
+        finally:
+            self.disarm()
+
     def arm(self, limit_s: float, is_timeout: bool, allowance_s: float = 0.0) -> None:
         self._write(limit_s, time.time() + limit_s + allowance_s, is_timeout)
         signal.setitimer(signal.ITIMER_REAL, limit_s + allowance_s)
@@ -124,7 +132,7 @@ def read_post_mortem(path: Path, killed: bool) -> PostMortem:
     """Reads and removes a dead rank's files. `killed`: the driver ended it, because it had gone silent."""
     try:
         problem, job, started, limit_s, deadline, is_timeout = _STATE.unpack(path.read_bytes())
-        words = _crash_log_of(path).read_text(errors="replace")
+        log = _crash_log_of(path).read_text(errors="replace")
         died_at = _crash_log_of(path).stat().st_mtime
     except (OSError, struct.error):
         return PostMortem()
@@ -132,11 +140,11 @@ def read_post_mortem(path: Path, killed: bool) -> PostMortem:
     _crash_log_of(path).unlink()
 
     status, doubtful = Status.CRASHED, False
-    if words.startswith(_CORRUPTED):
-        detail = words.removeprefix(_CORRUPTED).strip()
-    elif words.startswith(_FATAL):
-        detail = words.splitlines()[0].removeprefix(_FATAL)
-    elif limit_s and (words or killed):
+    if log.startswith(_CORRUPTED):
+        detail = log.removeprefix(_CORRUPTED).strip()
+    elif log.startswith(_FATAL):
+        detail = log.splitlines()[0].removeprefix(_FATAL)
+    elif limit_s and (log or killed):
         status = Status.TIMEOUT if is_timeout else Status.TOO_SLOW
         reason = "the --timeout" if is_timeout else "far slower than the leader"
         detail = f"stopped after {limit_s:.3g} s: {reason}"
@@ -157,4 +165,4 @@ def read_post_mortem(path: Path, killed: bool) -> PostMortem:
 
 
 def _crash_log_of(path: Path) -> Path:
-    return path.with_suffix(".words")
+    return path.with_suffix(".crash")

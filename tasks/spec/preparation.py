@@ -99,6 +99,7 @@ def host_value(operation: Operation, value: Any) -> Any:
     return as_tensor(array) if operation.arrays == "torch" else array
 
 
+@lru_cache(4096)
 def argument_specs(operation: Operation, g: Values) -> list[Specs]:
     """The types of a geometry's arguments: one set if only arrays' values are random, else one for each dataset."""
     if (known := operation.known_specs(g)) is not None:
@@ -110,7 +111,7 @@ def argument_specs(operation: Operation, g: Values) -> list[Specs]:
 
 def prepared_specs(operation: Operation, solver: Solver, g: Values, c: Values) -> list[Specs]:
     """Like `argument_specs`, after `prepare`. Only what that reads is made."""
-    variants = _cached_specs(operation, g)
+    variants = argument_specs(operation, g)
     if solver.prepare is None:
         return variants
     found: list[Specs] = []
@@ -160,9 +161,6 @@ def _sample(operation: Operation, g: Values, number: int, specs: Specs, name: st
         return undrawn[name]
     small = _outlines(operation, g)[number][1]
     return small[name] if name in small else _latest_datasets(operation, g)[number].arguments[name]
-
-
-_cached_specs = lru_cache(4096)(argument_specs)
 
 
 @lru_cache(256)

@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
+from warptune.tasks.arrays.layouts import Array
 from warptune.tasks.core.dtypes import limits_of
-
-Array = npt.NDArray[Any]
 
 CHUNK = 1 << 16  # elements: temporaries stay in the cache
 _LARGE = 1 << 22  # elements

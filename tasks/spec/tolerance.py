@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from warptune.tasks.arrays.layouts import Array, Bytes
 from warptune.tasks.core.dtypes import is_bfloat16, limits_of, number_kind
 from warptune.tasks.spec.scales import CHUNK, Scales, chunks, rounding_scale
 
-Array = npt.NDArray[Any]
 Shifts = npt.NDArray[np.uint16]
 # The reference's results for slightly different inputs, each with the relative size of that difference.
 Perturbed = Callable[[], Sequence[tuple[Array, float]]]
@@ -60,7 +60,7 @@ def as_reals(array: Any) -> Any:
     return flat.view(limits_of(flat.dtype).dtype) if number_kind(flat.dtype) == "c" else flat
 
 
-def as_bytes(array: Array) -> npt.NDArray[np.uint8]:
+def as_bytes(array: Array) -> Bytes:
     """A contiguous array's memory."""
     return array.ravel(order="A").view(np.uint8)
 

@@ -1,22 +1,20 @@
 """The process in which Triton compiles: jobs arrive on stdin, and their results leave on stdout."""
 
-import ctypes
 import json
 import os
 import pickle
 import resource
-import signal
 import sys
 import warnings
 from functools import cache, lru_cache
 
 from warptune.tasks.compilers.jobs import Compiled, CompileJob, Macros
 from warptune.tasks.core.errors import describe_exception
+from warptune.tasks.core.lifeline import end_with_parent
 from warptune.tasks.core.platform import platform_of
 from warptune.tasks.triton import compat, packing
 from warptune.tasks.triton.launch import join_binaries, parts_of
 
-_PR_SET_PDEATHSIG = 1
 _TENSOR_MEMORY_COLUMNS = {"sm_107": 576}  # and 512 on the others
 
 _kernel_in = cache(packing.unpack)
@@ -76,7 +74,7 @@ def _explain(error: BaseException) -> str:
 
 
 def _serve(flags: list[str]) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a compile that hangs ends with its actor
+    end_with_parent()  # a compile that hangs ends with its actor
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

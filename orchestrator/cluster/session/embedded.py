@@ -140,7 +140,7 @@ def trimmed(port: int, family: list[psutil.Process], launcher: Sequence[str] = (
         deadline = time.monotonic() + _START_LIMIT_S
         while not node.get_gcs_client().get_all_node_info(timeout=_START_LIMIT_S):
             if time.monotonic() > deadline or family[-1].status() == psutil.STATUS_ZOMBIE:
-                raise RuntimeError(f"its raylet did not come up{_last_words(Path(node.get_logs_dir_path()))}")
+                raise RuntimeError(f"its raylet did not come up{_raylet_error(Path(node.get_logs_dir_path()))}")
             time.sleep(0.01)
 
     with (
@@ -155,13 +155,13 @@ def trimmed(port: int, family: list[psutil.Process], launcher: Sequence[str] = (
         yield
 
 
-def _last_words(logs: Path) -> str:
+def _raylet_error(logs: Path) -> str:
     """The start of the raylet's error log, which is deleted with the run's folder."""
     try:
-        said = " ".join((logs / "raylet.err").read_text(errors="replace").split())[:_QUOTED_CHARACTERS]
+        log = " ".join((logs / "raylet.err").read_text(errors="replace").split())[:_QUOTED_CHARACTERS]
     except OSError:
         return ""
-    return f", and said: {said}" if said else ""
+    return f", and said: {log}" if log else ""
 
 
 def _require_token() -> None:

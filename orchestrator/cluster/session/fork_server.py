@@ -5,7 +5,6 @@ The server only imports: it never connects to Ray, opens a GPU or runs a spec. F
 """
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import marshal
@@ -19,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from warptune.tasks.core.lifeline import kill_at_end_of
+from warptune.tasks.core.lifeline import end_with_parent, kill_at_end_of
 
 # Nothing here may initialise a GPU's driver or gRPC, neither of which survives a fork.
 _PRELOADED = (
@@ -31,7 +30,6 @@ _PRELOADED = (
 # Ray reads these when it is imported. The job is none yet, as for a worker that Ray starts ahead of need. A worker
 # ends with the process that it takes for its raylet, which is this one; its client follows the real one.
 READ_ON_IMPORT = {"RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid())}
-_PR_SET_PDEATHSIG = 1
 _BACKLOG = 1024
 
 
@@ -65,7 +63,7 @@ def _spawn(listener: socket.socket) -> subprocess.Popen[bytes]:
 
 def serve(driver: int) -> None:
     """Serves the listening socket that is stdin. Returns only in a fork, when its worker has ended."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     if os.getppid() != driver:
         sys.exit()
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as Ray sets it for an actor. A rank raises its own limit

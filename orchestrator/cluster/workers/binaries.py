@@ -55,16 +55,19 @@ class Binaries:
             return self._waiting[key].append(on_binary)
         self._waiting[key] = [on_binary]
         started = time.perf_counter()
-        hit = self.cache.get(key)
+        hit = self.cache.get(key, self._retry_refusals)
         self._ledger.cache_s += time.perf_counter() - started
-        if hit and not (hit.binary is None and self._retry_refusals):
+        if hit:
             self._ledger.cached += 1
             return self._deliver(job, key, hit, 0.0)
 
         def built(compiled: Compiled, seconds: float = 0.0) -> None:
-            if compiled.binary is None and not compiled.repeatable:
+            self._ledger.compiled += 1
+            if compiled.repeatable:
+                self.cache.put(key, compiled)
+            elif compiled.binary is None:
                 compiled = replace(compiled, log=on_hosts(compiled.log, pool_job.hosts))
-            self._built(job, key, compiled, seconds)
+            self._deliver(job, key, compiled, seconds)
 
         pool_job = PoolJob(
             capability=compile_capability(job.kind, job.target),
@@ -82,12 +85,6 @@ class Binaries:
 
     def close(self) -> None:
         self._spool.close()
-
-    def _built(self, job: CompileJob, key: str, compiled: Compiled, seconds: float = 0.0) -> None:
-        self._ledger.compiled += 1
-        if compiled.repeatable:
-            self.cache.put(key, compiled)
-        self._deliver(job, key, compiled, seconds)
 
     def _deliver(self, job: CompileJob, key: str, compiled: Compiled, seconds: float) -> None:
         name = "" if compiled.binary is None else digest(compiled.binary, size=16)

@@ -15,24 +15,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from warptune.tasks.arrays.layouts import Layout
+from warptune.tasks.arrays.layouts import Array, Bytes, Layout
 from warptune.tasks.builder.signature import c_type_of
 from warptune.tasks.core.devices import cpu_device
 from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.core.host import largest_cache_bytes, usable_memory_bytes
 from warptune.tasks.platforms.cpu.c import build_timer
 from warptune.tasks.platforms.cpu.contention import ContentionMonitor
-from warptune.tasks.runner.device.backend import (
-    BoundKernel,
-    Bytes,
-    Comparison,
-    CorruptedError,
-    LaunchError,
-    Step,
-    Telemetry,
-)
+from warptune.tasks.runner.device.backend import BoundKernel, Comparison, CorruptedError, LaunchError, Step, Telemetry
 from warptune.tasks.spec.solvers import Launch
-from warptune.tasks.spec.tolerance import Array, floats_match
+from warptune.tasks.spec.tolerance import floats_match
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from warptune.tasks.arrays.layouts import Layout
+from warptune.tasks.arrays.layouts import Bytes, Layout
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.platforms.cpu.backend import CpuBackend
@@ -20,15 +20,7 @@ from warptune.tasks.platforms.cuda.driver.nvml import Monitor
 from warptune.tasks.platforms.cuda.energy import CudaEnergyMeter
 from warptune.tasks.platforms.cuda.kernels import CompiledKernel, PythonKernel
 from warptune.tasks.platforms.cuda.timer import MAX_REPEATS, RACE_MARGIN, SAMPLE_US, Timer
-from warptune.tasks.runner.device.backend import (
-    Backend,
-    BoundKernel,
-    Bytes,
-    Comparison,
-    DeviceArray,
-    EnergyMeter,
-    Telemetry,
-)
+from warptune.tasks.runner.device.backend import Backend, BoundKernel, Comparison, DeviceArray, EnergyMeter, Telemetry
 from warptune.tasks.spec.command import Command
 from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Launch

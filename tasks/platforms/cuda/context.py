@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from warptune.tasks.arrays.layouts import Bytes
 from warptune.tasks.builder.compile import compile_once, compiler_for
 from warptune.tasks.compilers.jobs import CompileJob, SourceTree
 from warptune.tasks.core.devices import typical_gpu
@@ -18,7 +19,7 @@ from warptune.tasks.core.errors import SetupError, describe_exception
 from warptune.tasks.platforms.cuda.compiler import nvrtc
 from warptune.tasks.platforms.cuda.compiler.elf import variable_sizes
 from warptune.tasks.platforms.cuda.driver.tensor_maps import tensor_map
-from warptune.tasks.runner.device.backend import Bytes, CorruptedError, DeviceArray, LaunchError
+from warptune.tasks.runner.device.backend import CorruptedError, DeviceArray, LaunchError
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.triton.launch import CompiledLaunch, LaunchNeeds, MakeMap, split_binary
 

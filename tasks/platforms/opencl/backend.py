@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import pyopencl as cl
 
-from warptune.tasks.arrays.layouts import Layout
+from warptune.tasks.arrays.layouts import Bytes, Layout
 from warptune.tasks.core.devices import devices_of
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.core.host import largest_cache_bytes, usable_memory_bytes
@@ -22,15 +22,7 @@ from warptune.tasks.platforms.opencl import commands, devices
 from warptune.tasks.platforms.opencl.arrays import BufferView
 from warptune.tasks.platforms.opencl.commands import Call, Module
 from warptune.tasks.platforms.opencl.compiler import build
-from warptune.tasks.runner.device.backend import (
-    BoundKernel,
-    Bytes,
-    Comparison,
-    CorruptedError,
-    LaunchError,
-    Step,
-    Telemetry,
-)
+from warptune.tasks.runner.device.backend import BoundKernel, Comparison, CorruptedError, LaunchError, Step, Telemetry
 from warptune.tasks.spec.solvers import Launch
 from warptune.tasks.spec.tolerance import floats_match
 

@@ -7,9 +7,10 @@ import numpy as np
 import numpy.typing as npt
 import pyopencl as cl
 
+from warptune.tasks.arrays.layouts import Bytes
 from warptune.tasks.platforms.opencl.arrays import BufferView, Pointer
 from warptune.tasks.platforms.opencl.compiler import build
-from warptune.tasks.runner.device.backend import Bytes, LaunchError
+from warptune.tasks.runner.device.backend import LaunchError
 from warptune.tasks.spec.solvers import Launch
 
 

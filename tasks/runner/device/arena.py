@@ -7,12 +7,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from warptune.tasks.arrays.layouts import Layout, address_of, shaped
+from warptune.tasks.arrays.layouts import Array, Bytes, Layout, address_of, shaped
 from warptune.tasks.arrays.tensors import as_tensor
 from warptune.tasks.core.dtypes import limits_of
 from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.values import Values, as_key
-from warptune.tasks.runner.device.backend import Backend, Bytes, Comparison, CorruptedError, DeviceArray, LaunchError
+from warptune.tasks.runner.device.backend import Backend, Comparison, CorruptedError, DeviceArray, LaunchError
 from warptune.tasks.runner.device.buffers import (
     FIRST_POISON,
     Buffer,
@@ -28,7 +28,7 @@ from warptune.tasks.spec.dataset.checks import custom_verdict
 from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.preparation import Arguments, derive, host_value
 from warptune.tasks.spec.solvers import Solver
-from warptune.tasks.spec.tolerance import Array, as_bytes, as_reals, describe_mismatch, is_float
+from warptune.tasks.spec.tolerance import as_bytes, as_reals, describe_mismatch, is_float
 
 _SPOTS = 16  # in each array that a kernel writes, besides its first and last element
 _CHUNK_BYTES = 16 << 20
@@ -121,10 +121,6 @@ class Arena:
         self.activate()
 
     @property
-    def _workspaces(self) -> dict[int, Workspace]:
-        return self.memory.workspaces
-
-    @property
     def needs_restoring(self) -> bool:
         """Whether the kernel changes its prepared arguments, so that no two calls may run in a row."""
         return self.memory.in_use is not None and self.memory.in_use.memory.is_written
@@ -143,26 +139,24 @@ class Arena:
         return arguments
 
     def workspace(self, size: int) -> DeviceArray:
-        if size not in self._workspaces:
-            self._workspaces[size] = Workspace(self.backend, size)
-        return self._workspaces[size].array
+        if size not in self.memory.workspaces:
+            self.memory.workspaces[size] = Workspace(self.backend, size)
+        return self.memory.workspaces[size].array
 
     def free_workspaces(self, keep: int | None = None) -> None:
-        self.memory.workspaces = {size: one for size, one in self._workspaces.items() if size == keep}
+        self.memory.workspaces = {size: one for size, one in self.memory.workspaces.items() if size == keep}
         self.memory.prepared, self.memory.in_use = {}, None
 
     def activate(self) -> None:
         """Puts this dataset into the kernel's arrays, unless it is there."""
         if self.memory.holder is not self._token:
             self.memory.holder = self._token
-            for buffer in self._placement.buffers:
-                buffer.restore()
-                buffer.restore_guards()
+            self._placement.restore()
 
     def reset(self, workspace_poison: int = FIRST_POISON) -> None:
         """Poisons the outputs and the scratch memory, and restores the in-place arguments."""
         self._restore(self._written)
-        for scratch in filter(None, [*self._workspaces.values(), self.memory.in_use]):
+        for scratch in filter(None, [*self.memory.workspaces.values(), self.memory.in_use]):
             scratch.poison(workspace_poison)
 
     def fill_outputs_plausibly(self) -> bool:
@@ -182,7 +176,7 @@ class Arena:
         """Restores every array and guard, and forgets how the arguments drift, which a wrong kernel may have taught."""
         self.memory.holder = None
         self.activate()
-        for workspace in self._workspaces.values():
+        for workspace in self.memory.workspaces.values():
             workspace.restore_guards()
         for memory, _ in self.memory.prepared.values():
             memory.holder = None
@@ -191,7 +185,7 @@ class Arena:
     def rewrite(self) -> None:
         """Writes each array over itself, which leaves the caches the same whatever the arrays hold."""
         buffers = self._placement.buffers + (self.memory.in_use.placement.buffers if self.memory.in_use else [])
-        arrays = [one.array for one in self._workspaces.values()] + [one.live for one in buffers]
+        arrays = [one.array for one in self.memory.workspaces.values()] + [one.live for one in buffers]
         spare = self.backend.allocate(min(_CHUNK_BYTES, max(map(len, arrays))))
         for array in arrays:
             for start in range(0, len(array), len(spare)):
@@ -317,7 +311,7 @@ class Arena:
             if one.view:
                 one.copy_elements(self._copies[one.buffer], one.buffer.data)
         failed = compare()
-        for scratch in filter(None, [*self._workspaces.values(), self.memory.in_use]):
+        for scratch in filter(None, [*self.memory.workspaces.values(), self.memory.in_use]):
             if damage := scratch.find_damage():
                 return damage
         for index in sorted(failed):

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from warptune.tasks.spec.operation import Operation
 from warptune.tasks.spec.solvers import Solver
 from warptune.tasks.spec.tolerance import as_bytes
 
+T = TypeVar("T")
 _DATASETS_AT_ONCE = 3  # two with results, and one of unseen inputs
 
 
@@ -59,21 +60,11 @@ class ArenaCache:
     def workspace(self, arena: Arena, size: int) -> DeviceArray:
         """A workspace, to which other geometries give way: whether it fits must not depend on what ran before."""
         self._make_room(arena.dataset.footprint + size, "the copies for checking and its workspace", arena)
-        try:
-            return arena.workspace(size)
-        except MemoryError:
-            if not self._evict_all(but=arena):
-                raise
-        return arena.workspace(size)
+        return self._evicting(partial(arena.workspace, size), but=arena)
 
     def prepare(self, arena: Arena, solver: Solver, c: Values) -> dict[str, Any]:
         """A config's arguments. Other geometries give way to what it prepares, as to a workspace."""
-        try:
-            return arena.prepare(solver, c)
-        except MemoryError:
-            if not self._evict_all(but=arena):
-                raise
-        return arena.prepare(solver, c)
+        return self._evicting(partial(arena.prepare, solver, c), but=arena)
 
     def release(self, problems: Collection[int]) -> None:
         self._arenas = {key: arena for key, arena in self._arenas.items() if key[0] not in problems}
@@ -81,12 +72,9 @@ class ArenaCache:
     def build(self, operation: Operation, g: Values, dataset: Dataset, memory: KernelMemory | None) -> Arena:
         """An arena that the cache makes room for, and does not keep."""
         self._make_room(dataset.footprint, "the copies for checking")
-        try:
-            return Arena(self._backend, operation, g, self._completed(operation, g, dataset), memory)
-        except MemoryError:
-            if not self._evict_all():
-                raise
-        return self.build(operation, g, dataset, memory)
+        return self._evicting(
+            lambda: Arena(self._backend, operation, g, self._completed(operation, g, dataset), memory)
+        )
 
     def _make_room(self, needed: int, including: str, but: Arena | None = None) -> None:
         """Evicts by counting, since a CPU grants memory that it does not have. `needed` covers `but`, which stays."""
@@ -97,12 +85,16 @@ class ArenaCache:
         while needed + sum(self._arenas[key].dataset.footprint for key in others) > capacity:
             del self._arenas[others.pop(0)]
 
-    def _evict_all(self, but: Arena | None = None) -> bool:
-        """Evicts every arena except `but`, and says whether there was any."""
-        count = len(self._arenas)
+    def _evicting(self, allocate: Callable[[], T], but: Arena | None = None) -> T:
+        """Calls `allocate`. If memory is short, evicts every arena except `but`, and calls it again."""
+        try:
+            return allocate()
+        except MemoryError:
+            if all(arena is but for arena in self._arenas.values()):
+                raise
         self._arenas = {key: arena for key, arena in self._arenas.items() if arena is but}
         gc.collect()
-        return len(self._arenas) < count
+        return allocate()
 
     def _completed(self, operation: Operation, g: Values, dataset: Dataset) -> Dataset:
         """The dataset with the results of `gpu_reference`, if it was left to this rank."""

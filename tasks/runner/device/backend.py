@@ -4,15 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-import numpy.typing as npt
-
-from warptune.tasks.arrays.layouts import Layout
+from warptune.tasks.arrays.layouts import Array, Bytes, Layout
 from warptune.tasks.core.devices import Device
 from warptune.tasks.spec.solvers import Launch
 
 DeviceArray = Any  # a NumPy or a CuPy array
-Bytes = npt.NDArray[np.uint8]
 Step = tuple[DeviceArray, DeviceArray] | None  # the target and the source of a small copy, or None for a call
 
 
@@ -102,7 +98,7 @@ class Backend(Protocol):
         A CPU may give `data` itself, if neither can be written.
         """
 
-    def download(self, array: DeviceArray) -> npt.NDArray[Any]:
+    def download(self, array: DeviceArray) -> Array:
         """The array on the host, after all queued work. Not always a copy."""
 
     def copy(self, target: DeviceArray, source: DeviceArray) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from warptune.tasks.arrays.layouts import Layout, address_of, guard_pattern, shaped
-from warptune.tasks.runner.device.backend import Backend, Bytes, Comparison, CorruptedError, DeviceArray
+from warptune.tasks.arrays.layouts import Bytes, Layout, address_of, guard_pattern, shaped
+from warptune.tasks.runner.device.backend import Backend, Comparison, CorruptedError, DeviceArray
 from warptune.tasks.spec.dataset import Dataset
 from warptune.tasks.spec.operation import Out
 from warptune.tasks.spec.tolerance import as_bytes, same_bytes
@@ -41,10 +41,6 @@ class Buffer:
 
     def restore(self) -> None:
         self.backend.copy(self.data, self.initial)
-
-    def restore_guards(self) -> None:
-        for side in (_BEFORE, _AFTER):
-            self.backend.copy(self.live[side], self.guards[side])
 
     def intact_guards(self) -> list[Comparison]:
         return [Comparison(self.live[side], self.guards[side]) for side in (_BEFORE, _AFTER)]
@@ -83,6 +79,13 @@ class Placement:
             for name in names:
                 self.buffer_of[name], self.arguments[name] = buffer, _argument(dataset, name, buffer, pool)
 
+    def restore(self) -> None:
+        """Writes every array and its guards."""
+        for buffer in self.buffers:
+            buffer.restore()
+            for side in (_BEFORE, _AFTER):
+                buffer.backend.copy(buffer.live[side], buffer.guards[side])
+
 
 @dataclass(slots=True)
 class PreparedMemory:
@@ -109,9 +112,7 @@ class PreparedArrays:
     def activate(self) -> None:
         if self.memory.holder is not self._token:
             self.memory.holder = self._token
-            for buffer in self.placement.buffers:
-                buffer.restore()
-                buffer.restore_guards()
+            self.placement.restore()
 
     def poison(self, byte: int) -> None:
         for buffer in self._scratch:
@@ -131,6 +132,8 @@ class PreparedArrays:
 
 
 class Workspace:
+    """A solver's scratch memory, between guards."""
+
     def __init__(self, backend: Backend, size: int) -> None:
         self._backend, self._whole = backend, backend.allocate(size + 2 * GUARD_BYTES)
         self.array = self._whole[GUARD_BYTES : GUARD_BYTES + size]

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from warptune.tasks.arrays.layouts import into_buffers
+from warptune.tasks.arrays.layouts import Array, into_buffers
 from warptune.tasks.arrays.tensors import as_dtype, as_numpy, as_tensors, is_tensor
 from warptune.tasks.core.dtypes import alignment_of, is_number, is_struct
 from warptune.tasks.core.errors import SpecError, describe_exception
 from warptune.tasks.spec.dataset.base import Dataset, size_of
 from warptune.tasks.spec.operation import Operation, Out
-from warptune.tasks.spec.tolerance import Array
 
 _OVERLAP_WORK = 1_000_000  # for NumPy's exact test, which can take exponential time
 

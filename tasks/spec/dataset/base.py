@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warptune.tasks.arrays.layouts import Bytes, Layout
+from warptune.tasks.arrays.layouts import Array, Bytes, Layout
 from warptune.tasks.core.dtypes import is_array
 from warptune.tasks.spec.operation import Out
-from warptune.tasks.spec.tolerance import Accuracy, Array, Tolerance, accuracy_of, as_bytes, poison_for, worse
+from warptune.tasks.spec.tolerance import Accuracy, Tolerance, accuracy_of, as_bytes, poison_for, worse
 
 SEARCH_SEED, RECHECK_SEED = 0, 1  # finalists are checked again on inputs that they have never seen
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from warptune.tasks.arrays.layouts import Array
 from warptune.tasks.arrays.tensors import as_numpy
 from warptune.tasks.core.dtypes import limits_of, number_kind
 from warptune.tasks.core.errors import SpecError, describe_exception
@@ -13,7 +14,7 @@ from warptune.tasks.spec.dataset.arguments import as_given
 from warptune.tasks.spec.dataset.base import Dataset
 from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.scales import chunks
-from warptune.tasks.spec.tolerance import Array, as_reals, fields_of, is_float, would_pass
+from warptune.tasks.spec.tolerance import as_reals, fields_of, is_float, would_pass
 
 
 def floats_in(array: Array) -> Iterator[Array]:

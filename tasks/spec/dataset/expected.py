@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from warptune.tasks.arrays.layouts import Array
 from warptune.tasks.core.dtypes import limits_of, number_kind
 from warptune.tasks.core.errors import SpecError, suggest
 from warptune.tasks.core.values import Values
@@ -14,7 +15,7 @@ from warptune.tasks.spec.dataset.base import Dataset
 from warptune.tasks.spec.dataset.checks import floats_in, non_finite_fault, weak_spots_of
 from warptune.tasks.spec.operation import Operation, Out
 from warptune.tasks.spec.scales import chunks
-from warptune.tasks.spec.tolerance import Array, Tolerance, as_reals, tolerance_for
+from warptune.tasks.spec.tolerance import Tolerance, as_reals, tolerance_for
 
 _PERTURBATIONS = 3
 
