@@ -137,9 +137,9 @@ class Scheduler:
             self._stages.wake(state)
 
     def on_prepared(self, problem: Problem, seed: int, footprint: int) -> None:
-        self.states[problem].residency.on_prepared(seed, footprint, self._now)
-        window = self.windows[problem.device_op.record.device]
-        window.largest_footprint = max(window.largest_footprint, footprint)
+        state = self.states[problem]
+        state.residency.on_prepared(seed, footprint, self._now)
+        self._stages.window_of(state).on_prepared(state, footprint)
 
     def on_model_fitted(self, plan: SearchPlan, result: object) -> None:
         plan.finish_model_job(result)

@@ -225,6 +225,11 @@ class SearchState:
         most = self.problem.budget or (typical if self.plan.stops_itself else self.valid_configs)
         return max(min(self.valid_configs, 0 if self.device_op.is_retiming else most), len(self.problem.defaults))
 
+    @cached_property
+    def known_footprint(self) -> int:
+        """Its bytes on a rank, if a solver can tell before its datasets are made. Otherwise 0."""
+        return max((self.device_op.builds[n].known_footprint(self.problem.g) for n in self.problem.solvers), default=0)
+
     @property
     def has_tried_all(self) -> bool:
         """Whether no valid config is left, as after an exhaustive run."""

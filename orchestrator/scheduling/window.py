@@ -24,7 +24,7 @@ class Window:
         self.time = NoTimeBudget() if deadline is None else TimeBudget(deadline, self.open, self.ranks)
         # A batch that waits for all of its ranks to be idle. There is one at a time, so two cannot deadlock.
         self.gathering: InFlightBatch | None = None
-        self.largest_footprint = 0
+        self._most_unmoved = 0.0  # bytes by which a footprint has passed what its `work` suggested
         self._waiting: list[tuple[tuple[int, float], int, SearchState]] = []
 
     def __len__(self) -> int:
@@ -80,6 +80,9 @@ class Window:
         self.open[state] = None
         return state
 
+    def on_prepared(self, state: SearchState, footprint: int) -> None:
+        self._most_unmoved = max(self._most_unmoved, footprint - _by_work(state))
+
     def close(self, state: SearchState) -> None:
         del self.open[state]
         self.time.remove([state])
@@ -93,5 +96,9 @@ class Window:
         return waiting
 
     def _footprint(self, state: SearchState) -> float:
-        estimate = _FOOTPRINT_PER_BYTE_MOVED * state.problem.work.bytes
-        return state.residency.footprint or estimate or self.largest_footprint
+        """Bytes on a rank. A call may read little of its arguments, as of a layer's experts, so `work` comes last."""
+        return state.residency.footprint or state.known_footprint or _by_work(state) + self._most_unmoved
+
+
+def _by_work(state: SearchState) -> float:
+    return _FOOTPRINT_PER_BYTE_MOVED * state.problem.work.bytes

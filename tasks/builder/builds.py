@@ -22,7 +22,10 @@ from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.values import Values, as_key, digest, from_key
 from warptune.tasks.programs import archives
 from warptune.tasks.spec.command import Command
+from warptune.tasks.spec.dataset.base import size_of
 from warptune.tasks.spec.operation import Operation
+from warptune.tasks.spec.preparation import argument_specs
+from warptune.tasks.spec.shape_inference import ArraySpec
 from warptune.tasks.spec.solvers import CompiledSolver, Cuda, Launch, LaunchedSolver, Python, Solver, defines_of
 from warptune.tasks.spec.space import Constraint, space_of
 from warptune.tasks.triton import compiler as triton
@@ -82,6 +85,10 @@ class Build:
 
     def require_as_planned(self, g: Values, config: int, prepared: Mapping[str, Any]) -> None:
         """Raises SpecError unless its launches fit what `prepare` has made of a caller's arguments."""
+
+    def known_footprint(self, g: Values) -> int:
+        """About what `Dataset.footprint` will be, if it has the arguments' shapes anyway. Otherwise 0."""
+        return 0
 
     def width(self, g: Values, config: int) -> int:
         """How many ranks a trial takes."""
@@ -231,6 +238,13 @@ class _TritonBuild(Build):
     def require_as_planned(self, g: Values, config: int, prepared: Mapping[str, Any]) -> None:
         self._calls.require_as_planned(g, self.space.values(config), prepared)
 
+    def known_footprint(self, g: Values) -> int:
+        try:
+            specs = argument_specs(self._operation, g)[0].values()
+        except (SpecError, MemoryError):  # making the dataset will report it
+            return 0
+        return sum((2 + one.is_output) * size_of(one) for one in specs if isinstance(one, ArraySpec))
+
     def executable(self, config: int, binary: str, launches: tuple[Launch, ...], workspace: int | None = None) -> str:
         return digest(f"{self._harness_of(config)}{binary}{launches}{workspace}")
 
@@ -238,7 +252,7 @@ class _TritonBuild(Build):
         solver, kernels = self.solver, self.solver.kernels
         self._tree = as_job([Part(kernel.name, kernel.code, ()) for kernel in kernels])[0]
         self.toolchain, self._flags = triton.toolchain(), triton.settings()
-        self._calls = TritonCalls(operation, solver, self.device)
+        self._operation, self._calls = operation, TritonCalls(operation, solver, self.device)
         if solver.pruning:
             self.constraint.prune(solver.pruning, self._calls.is_pruned)
         code = Fingerprint(solver.defines, solver.launch or solver.grid, *(one.heuristics for one in kernels)).digest

@@ -132,5 +132,5 @@ def _unpickled(state: dict[str, Any]) -> Dataset:
 
 
 def size_of(value: Any) -> int:
-    """The bytes of an array or a `wt.Out`."""
+    """The bytes of anything with a shape and a dtype."""
     return int(math.prod(map(int, value.shape)) * value.dtype.itemsize)
