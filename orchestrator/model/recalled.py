@@ -25,6 +25,7 @@ class RecalledTrials:
     results: Mapping[Candidate, PastTrial] = field(default_factory=dict)  # of today's builds
     by_executable: Mapping[str, PastTrial] = field(default_factory=dict)  # of any build
     barred: Collection[Candidate] = ()  # ever gave a wrong result with this build
+    barred_executables: Collection[str] = ()  # of those, which other configs may share
     refused: Collection[tuple[str, str]] = ()  # solver and config: did not compile in an older build
     before_edit: Sequence[Candidate] = ()  # what this same guided search tried with the previous build
     retries: Sequence[Candidate] = ()  # lacked memory, which another process may have held

@@ -44,7 +44,7 @@ def recall_trials(
     builds = {build.name: (position, build) for position, build in enumerate(device_op.builds)}
     latest: dict[Candidate, PastTrial] = {}
     stale: list[PastTrial] = []
-    barred = set()
+    barred: dict[Candidate, str] = {}  # with their executables
     short_runs: defaultdict[Candidate, set[str]] = defaultdict(set)  # in which it lacked memory, since it last had some
     # Under --max-error, such a run's results say too little: an inexact leader may even have cut the others short.
     unmeasured = {trial.run for trial in past if trial.status == Status.OK and trial.error is None}
@@ -52,7 +52,7 @@ def recall_trials(
         position, build = builds.get(trial.solver, (0, None))
         config = build.space.index_of_key(trial.config) if build and build.id == trial.build else None
         if config is not None and trial.status == Status.WRONG_RESULT:
-            barred.add(Candidate(position, config))
+            barred[Candidate(position, config)] = trial.executable
         if only_runs is not None and trial.run not in only_runs:
             continue
         if device_op.max_error is not None and trial.run in unmeasured and trial.status in (Status.OK, Status.TOO_SLOW):
@@ -84,6 +84,7 @@ def recall_trials(
         results={candidate: _checked(trial) for candidate, trial in latest.items() if problem.is_valid(candidate)},
         by_executable={trial.executable: trial for trial in (*stale, *latest.values(), *wrong) if trial.executable},
         barred=barred,
+        barred_executables=set(barred.values()) - {""},
         refused={(trial.solver, trial.config) for trial in stale if trial.status == Status.COMPILE_ERROR},
         before_edit=_tried_before_edit(state, stale),
         retries=retries,

@@ -424,7 +424,8 @@ class SearchState:
         is_new = candidate not in self.results
         self.results[candidate] = trial
         self.pending.pop(candidate, None)
-        if trial.status == Status.WRONG_RESULT or self.is_inexact(trial):
+        is_wrong = trial.status == Status.WRONG_RESULT or trial.executable in self.past.barred_executables
+        if is_wrong or self.is_inexact(trial):
             self._barred.add(candidate)
         time_us = None if candidate in self._barred else trial.time_us
         own = None if time_us is None else score(time_us, trial.energy_uj)

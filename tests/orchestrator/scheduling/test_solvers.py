@@ -82,6 +82,28 @@ def test_nor_does_it_withdraw_the_runner_up_of_a_winner_that_was_found_wrong(tmp
     assert selected(tmp_path) == [("second", 20)]
 
 
+class SharingBinaries(Tuning):
+    """All configs but the first compile to one binary."""
+
+    def compile(self, request):
+        return f"binary {min(request.config, 1)}", 0.0
+
+
+def test_a_binary_that_was_wrong_once_is_not_selected_under_another_configs_name(tmp_path):
+    (tmp_path / "racy.c").write_text("void racy(void) {}")
+
+    def tune(values, shared, **options):
+        racy = wt.C(name="racy", source=tmp_path / "racy.c", entry="racy", params={"x": values})
+        times = {1: 50, 2: shared, 3: shared}
+        SharingBinaries([racy], db=db, device=cpu_device(), time_us=lambda n, job: times[job.config["x"]], **options)
+
+    db = tmp_path / "db"
+    tune([1, 2], "wrong_result")
+    for options in ({"retune": True}, {"budget": 5}):  # it passes by luck, and then that is recalled
+        tune([1, 2, 3], 10, **options)
+        assert selected(db) == [("racy", 50)]
+
+
 def test_a_win_is_withdrawn_once_its_own_solver_does_not_apply(tmp_path):
     Tuning([solver(params=FEW)], db=tmp_path, time_us=times(bowl=10))
     Tuning([solver(params=FEW, applies=lambda g: False)], db=tmp_path)
