@@ -138,7 +138,7 @@ class Scheduler:
 
     def on_prepared(self, problem: Problem, seed: int, footprint: int) -> None:
         state = self.states[problem]
-        state.residency.on_prepared(seed, footprint, self._now)
+        state.residency.on_prepared(seed, footprint)
         self._stages.window_of(state).on_prepared(state, footprint)
 
     def on_model_fitted(self, plan: SearchPlan, result: object) -> None:

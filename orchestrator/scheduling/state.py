@@ -71,7 +71,6 @@ class Residency:
 
     opened_at: float = 0.0
     dispatched_at: float = 0.0
-    preparing_s: float = 0.0  # that it waited for its datasets
     footprint: int = 0  # bytes on a rank
     datasets: dict[int, bool] = field(default_factory=dict)  # by seed: asked for, and whether it has arrived
     losses: int = 0  # of datasets, in a row
@@ -89,10 +88,10 @@ class Residency:
     def on_requested(self, seed: int) -> None:
         self.datasets[seed] = False
 
-    def on_prepared(self, seed: int, footprint: int, now: float) -> None:
+    def on_prepared(self, seed: int, footprint: int) -> None:
         self.datasets[seed] = True
         if self.is_prepared and not self.footprint:
-            self.preparing_s, self.footprint = now - self.opened_at, max(1, footprint)
+            self.footprint = max(1, footprint)
 
     def on_lost(self, seed: int) -> None:
         del self.datasets[seed]

@@ -83,9 +83,7 @@ class _Calls:
 
     def run(self, witness: Witness, dataset: Dataset) -> Results:
         backend, placement = self._backend, Placement(self._backend, dataset, self._pool)
-        for buffer in placement.buffers:
-            buffer.restore()
-            buffer.restore_guards()
+        placement.restore()
         with self._survivable(witness):
             if witness.binary not in self._modules:
                 self._modules[witness.binary] = backend.load(witness.binary)

@@ -33,7 +33,7 @@ def test_pods_of_one_machine_take_different_cores():
     reservations = nodes.Reservations(Mock(), {}, [], Mock(), Mock())
     for pod, machine in [("a", "one"), ("b", "one"), ("c", "two")]:
         reservations.holdings.append(holding := nodes.Holding(Share(NodeView(id=pod, host=pod), cpus=4), Mock()))
-        reservations._described(holding, replace(NODE, id=pod, host=pod, kernel=machine))
+        reservations._described(holding, replace(NODE, id=pod, host=pod, boot_id=machine))
 
     assert [holding.node.cores for holding in reservations.holdings] == [CORES[:2], CORES[2:], CORES[:2]]
 
