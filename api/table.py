@@ -7,7 +7,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from warptune.storage.lookup.published import read_published
-from warptune.storage.lookup.resolver import Answer, Legal, Published
+from warptune.storage.lookup.resolver import Answer, Legal, Published, as_entry
 from warptune.tasks.core.devices import local_devices
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.platform import BUILT_IN, DEFAULT_GPU, is_kind, platform_of
@@ -128,6 +128,17 @@ class Table:
 
     def __repr__(self) -> str:
         return f"<Table {self._published.name}: {len(self._published.index)} entries>"
+
+    def _repr_html_(self) -> str:
+        from warptune.tasks.core.display import entries_summary
+        from warptune.tasks.core.formatting import count, short_geometry
+
+        file = self._published
+        entries = (
+            (entry, short_geometry(entry.geometry, file.operations[entry.operation].on(entry.device).fields))
+            for entry in map(as_entry, file.index.values())
+        )
+        return entries_summary(f"Table {file.name}: {count(len(file.index), 'entry')}", entries, len(file.index)).html()
 
     def _select(self, key: tuple[object, ...] | None, operation: str, geometry: dict[str, object]) -> Answer:
         answer = self._counted.get(key) if key else None

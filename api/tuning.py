@@ -16,7 +16,9 @@ from warptune.orchestrator.planning.workload import ShapeSource, make_workload, 
 from warptune.orchestrator.run import TuningRun
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.shapes import Assignments
-from warptune.tasks.core.errors import SpecError, StorageError
+from warptune.tasks.core.display import in_notebook
+from warptune.tasks.core.errors import OptionError, SpecError, StorageError
+from warptune.tasks.core.formatting import count
 from warptune.tasks.core.records import RunState
 from warptune.tasks.spec.loading import load_spec, named, require_distinct_names, spec_file
 from warptune.tasks.spec.operation import Operation
@@ -51,6 +53,7 @@ def tune(
     column: Assignments = (),
     set: Assignments = (),
     operation: str | None = None,
+    progress: bool | None = None,
     observer: Observer | None = None,
     raise_on_interrupt: bool = True,
     **keywords: Unpack[TuneKeywords],
@@ -69,7 +72,7 @@ def tune(
     run = TuningRun(workload, file, options, observer, started)
     for note in notes:
         run.note(note)
-    return _execute(run, raise_on_interrupt)
+    return _execute(run, progress, raise_on_interrupt)
 
 
 @_with_keywords
@@ -77,6 +80,7 @@ def bench(
     spec: SpecArgument,
     *,
     operation: str | None = None,
+    progress: bool | None = None,
     observer: Observer | None = None,
     raise_on_interrupt: bool = True,
     **keywords: Unpack[BenchKeywords],
@@ -87,16 +91,24 @@ def bench(
     operations, file = _operations(spec)
     workload = tuned_workload(named(operations, operation), PerfDb.open(db))
     run = TuningRun(workload, file, options, observer, started)
-    result = _execute(run, raise_on_interrupt)
+    result = _execute(run, progress, raise_on_interrupt)
     if not (result.winners or result.unsolved or result.state == RunState.INTERRUPTED):
         raise StorageError(f"{db} has nothing to re-time on this device. Check --device and --cold, or tune first.")
     return result
 
 
-def _execute(run: TuningRun, raise_on_interrupt: bool) -> TuneResult:
-    result = run.execute()
+def _execute(run: TuningRun, progress: object, raise_on_interrupt: bool) -> TuneResult:
+    if not isinstance(progress, bool | None):
+        raise OptionError(f"progress must be True, False or None, not {progress!r}. Pass an observer as observer=.")
+    if in_notebook() if progress is None else progress:
+        from warptune.cli.views.dashboard import execute_in_view  # only cli/ prints
+
+        result = execute_in_view(run)
+    else:
+        result = run.execute()
     if result.state == RunState.INTERRUPTED and raise_on_interrupt:
-        raise KeyboardInterrupt
+        saved = f"{count(result.measured, 'new trial')} in {result.db}" if result.db else "what was compiled"
+        raise KeyboardInterrupt(f"saved {saved}. The same call resumes the run.")
     return result
 
 

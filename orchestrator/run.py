@@ -63,6 +63,7 @@ class TuningRun:
         self._scheduler = Scheduler(options.timeout_s, deadline, options.min_ranks)
         self.note = self._scheduler.ledger.note
         self._monitor = ProgressMonitor(observer, self._scheduler, started)
+        self.add_observer = self._monitor.add_observer
         self._cache = BinaryCache.from_environment()
         self._planner = Planner(workload, options, self.note)
         self._datasets: dict[Problem, Dataset] = {}

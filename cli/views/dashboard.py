@@ -1,12 +1,13 @@
-"""Shows a run's progress on stderr: as a live dashboard in a terminal, and as plain lines elsewhere."""
+"""Shows a run's progress: as a live dashboard in a terminal or a notebook, and as plain lines on stderr elsewhere."""
 
-import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.live import Live
@@ -15,8 +16,15 @@ from rich.text import Text
 from warptune.cli.terminal.layout import columns, crop, styled, wrap
 from warptune.cli.terminal.output import has_cursor_control, warn
 from warptune.cli.terminal.text import printable
+from warptune.cli.views import notebook, summary
+from warptune.orchestrator.model.results import TuneResult
 from warptune.orchestrator.monitoring.progress import GeometryProgress, Observer, Progress, RankProgress
+from warptune.tasks.core.display import in_notebook
 from warptune.tasks.core.formatting import clock, count, microseconds, number, ratio, speedup
+from warptune.tasks.core.records import RunState
+
+if TYPE_CHECKING:
+    from warptune.orchestrator.run import TuningRun
 
 _FIRST_PAUSE_S = 5.0
 _LONGEST_PAUSE_S = 60.0
@@ -28,19 +36,32 @@ _MOST_REASON_LINES = 3
 _STYLES = {"silent": "yellow", "restarting": "yellow", "gone": "red"}  # of the ranks in trouble
 
 
+def execute_in_view(run: "TuningRun") -> TuneResult:
+    """Executes a run and shows its progress, for the commands and for `progress=True`."""
+    if in_notebook():
+        return NotebookDashboard().execute(run)
+    with observe() as observer:
+        run.add_observer(observer)
+        return run.execute()
+
+
 @contextmanager
 def observe() -> Iterator[Observer]:
-    if not (os.isatty(2) and has_cursor_control()):
+    if not (_is_terminal(sys.stderr) and has_cursor_control()):
         yield PlainLines()
         return
     console = Console(file=sys.stderr, force_terminal=True, markup=False, emoji=False, highlight=False)
     # No refresh thread: it would draw on the cores that are timing kernels.
-    live = Live(console=console, auto_refresh=False, transient=True)
+    live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=_is_terminal(sys.stdout))
     try:
         yield LiveDashboard(live)
     finally:
         with suppress(OSError):
             live.stop()
+
+
+def _is_terminal(stream: object) -> bool:
+    return bool(getattr(stream, "isatty", bool)())
 
 
 class PlainLines:
@@ -94,6 +115,40 @@ class LiveDashboard:
                 self._live.start()
                 self._live.console.show_cursor()  # or it would stay hidden after Ctrl-Z or kill -9
             self._live.update(text, refresh=True)
+
+
+class NotebookDashboard:
+    """An observer that redraws the dashboard under a notebook's cell. Its last frame stays, as the run's record."""
+
+    def __init__(self) -> None:
+        self._output = notebook.CellOutput()
+        self._latest = Progress(phase="starting", elapsed_s=0.0)
+
+    def execute(self, run: "TuningRun") -> TuneResult:
+        run.add_observer(self)
+        try:
+            result = run.execute()
+        except BaseException as error:
+            state = RunState.INTERRUPTED if isinstance(error, KeyboardInterrupt) else RunState.FAILED
+            self._output.draw(self._last_frame(state) or [styled(state, "bold")])
+            raise
+        ending = summary.plan(result, notebook.WIDTH) if result.plan else [styled(summary.counts(result), "bold")]
+        self._output.draw([*self._last_frame(result.state), *ending])
+        return result
+
+    def note(self, text: str) -> None:
+        self._output.add_note(text)
+
+    def progress(self, progress: Progress) -> None:
+        is_new_phase, self._latest = progress.phase != self._latest.phase, progress
+        if self._output.is_due or is_new_phase:
+            self._output.draw(screen(progress, notebook.WIDTH, notebook.HEIGHT))
+
+    def _last_frame(self, state: str) -> list[str]:
+        """Nothing for a run that never measured."""
+        if self._latest.phase in ("starting", "compiling"):
+            return []
+        return [*screen(replace(self._latest, phase=state, left_s=None), notebook.WIDTH, notebook.HEIGHT), ""]
 
 
 def screen(progress: Progress, width: int, height: int) -> list[str]:

@@ -40,7 +40,7 @@ def summary(result: results.TuneResult, width: int, *, profile: bool, whole: boo
         yield from _section("Global", _global(result.totals, len(result.ranks), width))
     if profile:
         yield from _section("Profile", _profile(result, width))
-    yield from (styled(line, "bold") for line in wrap(_counts(result), width))
+    yield from (styled(line, "bold") for line in wrap(counts(result), width))
 
 
 def plan(result: results.TuneResult, width: int) -> Iterator[str]:
@@ -70,7 +70,7 @@ def _section(title: str, lines: Iterator[str]) -> list[str]:
     return [styled(title, "bold"), *body, ""] if body else []
 
 
-def _counts(result: results.TuneResult) -> str:
+def counts(result: results.TuneResult) -> str:
     ending = _ENDINGS.get(RunState(result.state), "Finished")
     took = f" after {number(result.totals.wall_s)} s" if result.totals.wall_s else ""
     return (

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from warptune.tasks.core.display import Summarised, Summary, entries_summary
+from warptune.tasks.core.formatting import count, number
 from warptune.tasks.core.records import Entry, RunState
-from warptune.tasks.core.values import Scalar, Value
+from warptune.tasks.core.values import Scalar, Value, as_text
 
 OUT_OF_TIME = "--time ran out"  # starts the reason of such an `Unsolved`
 
@@ -169,8 +171,8 @@ class PlanLine:
     invalid: Mapping[str, float] = field(default_factory=dict)  # share of its configs on the others, by reason
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TuneResult:
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class TuneResult(Summarised):
     """What `tune` and `bench` return."""
 
     state: str = RunState.FINISHED
@@ -219,6 +221,27 @@ class TuneResult:
             "error": self.error or None,
             "retryable": self.retryable,
         }
+
+    def _summary(self) -> Summary:
+        if self.plan:
+            title = f"TuneResult: a dry run, which would measure {count(sum(one.trials for one in self.plan), 'trial')}"
+            rows = ([one.operation, one.solver, one.space, one.geometries, one.trials] for one in self.plan)
+            return Summary(title, ["operation", "solver", ">configs", ">geometries", ">trials"], rows, len(self.plan))
+        took = f" after {number(self.totals.wall_s)} s" if self.totals.wall_s else ""
+        work = f"{self.measured:,} measured, {self.reused:,} reused, {self.compiled:,} compiled"
+        notes = [self.error] if self.error else []
+        if self.unsolved:
+            first = self.unsolved[0]
+            example = f"{first.operation} {as_text(first.geometry)}: {first.reason}"
+            notes.append(f"{count(len(self.unsolved), 'geometry')} in .unsolved, such as {example}")
+        if self.failures:
+            commonest = max(self.failures, key=lambda group: group.count)
+            failed = count(sum(group.count for group in self.failures), "failed trial")
+            notes.append(f"{failed} in .failures, such as {commonest.status}: {commonest.cause}")
+        if self.notes:
+            notes.append(f"{count(len(self.notes), 'note')} in .notes, such as: {self.notes[0]}")
+        winners = ((winner.entry, winner.geometry) for winner in self.winners)
+        return entries_summary(f"TuneResult: {self.state}{took}, {work}", winners, len(self.winners), notes)
 
 
 def line_to_json(line: RankLine | GlobalLine | ProgramRank | ProgramSection) -> dict[str, Any]:

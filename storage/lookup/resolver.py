@@ -72,6 +72,15 @@ class Answer(NamedTuple):
     def __repr__(self) -> str:
         return f"Answer(solver={self.solver!r}, config={self.config!r}, match={self.match!r}, why={self.why!r})"
 
+    def _repr_html_(self) -> str:
+        from warptune.tasks.core.display import Summary
+        from warptune.tasks.core.formatting import choice, microseconds
+
+        time = microseconds(self.row["time_us"] if self.row else None)
+        row = [self.operation, as_text(self.geometry), self.match, time, choice(self.solver, self.config)]
+        headers = ["operation", "geometry", "match", ">time", "config"]
+        return Summary(f"Answer, on {self.device}", headers, [row], notes=[self.why] if self.why else []).html()
+
 
 class Definition(NamedTuple):
     """An operation's fields and default, as they were on one device."""

@@ -58,6 +58,8 @@ def state_of(thing: Any, *, holds_code: bool) -> object:
         package = kind.__module__.partition(".")[0]
         if package in sys.stdlib_module_names:
             return _standard_state(thing)
+        if "warptune.Summarised" in bases:  # its `repr` shows only the first rows
+            return _pickled_state(thing)
         if holds_code or package in _HOLD_NO_DATA or any(base.__name__ in _REPR_IS_WHOLE for base in kind.__mro__):
             return None
         return _pickled_state(thing)

@@ -1,16 +1,18 @@
 """A table that serves as a result's short `repr`, and as its HTML in a notebook."""
 
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import islice
 from typing import NamedTuple
 
-from warptune.tasks.core.formatting import MISSING, count
+from warptune.tasks.core.formatting import MISSING, choice, count, microseconds, ratio, remarks, speedup
+from warptune.tasks.core.records import Entry
 from warptune.tasks.core.text import escape_controls
 
 MOST_TEXT_ROWS, MOST_HTML_ROWS = 5, 25
-_MOST_NOTES, _LONGEST_CELL = 3, 200
+_MOST_NOTES, _LONGEST_CELL = 4, 200
 
 
 class Summary(NamedTuple):
@@ -68,6 +70,33 @@ class Summarised:
 
     def _repr_html_(self) -> str:
         return self._summary().html()
+
+
+def entries_summary(title: str, entries: Iterable[tuple[Entry, str]], total: int, notes: Sequence[str] = ()) -> Summary:
+    """A table of entries, each given with its geometry as text. A device that all rows share goes in the title."""
+    shown = list(islice(entries, MOST_HTML_ROWS))
+    devices = {entry.device for entry, _ in shown}
+    is_shared = len(devices) == 1 and len(shown) == total
+    rows = [
+        [
+            entry.operation,
+            "" if is_shared else entry.device,
+            geometry,
+            microseconds(entry.time_us),
+            ratio(speedup(entry.default_time_us, entry.time_us)),
+            choice(entry.solver, entry.config),
+            "; ".join(remarks(entry)),
+        ]
+        for entry, geometry in shown
+    ]
+    headers = ["operation", "device", "geometry", ">time", ">vs default", "config", "remarks"]
+    return Summary(f"{title}, on {devices.pop()}" if is_shared else title, headers, rows, total, notes)
+
+
+def in_notebook() -> bool:
+    """Whether this process is a Jupyter kernel. IPython in a terminal is none."""
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
 def as_html(text: str) -> str:

@@ -11,7 +11,7 @@ from enum import StrEnum
 from typing import Any
 
 from warptune.tasks.core.fields import Field
-from warptune.tasks.core.values import Scalar, Value
+from warptune.tasks.core.values import Scalar, Value, as_text
 
 # The `detail` of such a trial. Perf-dbs hold it, so it must not change.
 HOST_BOUND = "host-bound: this time includes Python's work or waits on the host, so the GPU's own may be much shorter"
@@ -278,6 +278,15 @@ class Entry:
     @property
     def mark_texts(self) -> list[str]:
         return [f"{mark.replace('_', ' ')}: {why}" for mark, why in self.marks.items()]
+
+    def __repr__(self) -> str:
+        names = ("operation", "device", "geometry", "solver", "config", "time_us", "confirmed")
+        return f"Entry({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    def _repr_html_(self) -> str:
+        from warptune.tasks.core.display import entries_summary  # which imports this module
+
+        return entries_summary("Entry", [(self, as_text(self.geometry))], 1).html()
 
     def to_json(self) -> dict[str, Any]:
         document = {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -12,7 +12,6 @@ from warptune.cli.handlers.measuring.tune import exit_status, reporting_cluster_
 from warptune.cli.terminal.layout import INDENT, styled
 from warptune.cli.terminal.output import Exit, Output, warn
 from warptune.cli.views import rates
-from warptune.cli.views.dashboard import observe
 from warptune.cli.views.entries import RATE_HEADERS, rate_cells
 from warptune.orchestrator.debug_trial import DebugTrial, choose
 from warptune.orchestrator.model.options import BenchKeywords, Options
@@ -49,8 +48,8 @@ def run(
     if across_devices and against is None:
         raise OptionError("--across-devices needs the other machine's results. Add --against OTHER_DB.")
     baseline = _baseline(db, against)
-    with reporting_cluster_errors(output, format == "json"), observe() as observer:
-        result = bench(spec, operation=operation, observer=observer, raise_on_interrupt=False, **keywords)
+    with reporting_cluster_errors(output, format == "json"):
+        result = bench(spec, operation=operation, progress=True, raise_on_interrupt=False, **keywords)
     if result.state == RunState.INTERRUPTED:
         warn(f"Interrupted. What was re-timed is saved in {db}.")
         return Exit.INTERRUPTED

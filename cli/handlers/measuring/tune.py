@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 from warptune.cli.terminal.output import Exit, Output, PipeClosed, warn
 from warptune.cli.terminal.text import as_argument, command
 from warptune.cli.views import rates, summary
-from warptune.cli.views.dashboard import PlainLines, observe
+from warptune.cli.views.dashboard import PlainLines
 from warptune.orchestrator.model.options import TuneKeywords
 from warptune.orchestrator.model.results import TuneResult, Unsolved
 from warptune.orchestrator.monitoring.progress import Observer, Progress
@@ -38,7 +38,8 @@ class TuneRequest(NamedTuple):
     column: Sequence[str] = ()
     set: Sequence[str] = ()
 
-    def tune(self, observer: Observer) -> TuneResult:
+    def tune(self, observer: Observer | None = None) -> TuneResult:
+        """Shows the dashboard, unless an observer takes its place."""
         from warptune.tuning import tune
 
         return tune(
@@ -47,6 +48,7 @@ class TuneRequest(NamedTuple):
             column=self.column,
             set=self.set,
             operation=self.operation,
+            progress=observer is None,
             observer=observer,
             raise_on_interrupt=False,
             **self.keywords,
@@ -62,8 +64,8 @@ def _skip_freeing() -> None:
 def run(request: TuneRequest, *, as_json: bool, profile: bool) -> Exit:
     output = Output()
     atexit.register(_skip_freeing)
-    with reporting_cluster_errors(output, as_json), observe() as observer:
-        result = request.tune(observer)
+    with reporting_cluster_errors(output, as_json):
+        result = request.tune()
     return report(result, output, as_json=as_json, profile=profile, dry_run=request.keywords["dry_run"])
 
 

@@ -1,6 +1,7 @@
 """What every solver has: a name, a space of configs, and functions of the geometry and the config."""
 
 import inspect
+import math
 import numbers
 import os
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from warptune.tasks.core.devices import Device, Kind
+from warptune.tasks.core.display import Summary
 from warptune.tasks.core.errors import SpecError, SpecWarning, call_spec, suggest
 from warptune.tasks.core.platform import Platform, all_kinds, is_kind, platforms
 from warptune.tasks.core.values import Value, Values, as_text, as_value, value_order
@@ -58,6 +60,13 @@ class Solver:
             self._read_configs(self.configs)
         self.default_given = bool(self.default)
         self.default = self._whole_default(self.default or {})
+
+    # These two leave `repr` as it is: a build's id hashes that of any solver that its functions reach.
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(solvers_summary("Solver", [self]).text())
+
+    def _repr_html_(self) -> str:
+        return solvers_summary("Solver", [self]).html()
 
     def runs_on(self, kind: Kind) -> bool:
         raise NotImplementedError
@@ -184,6 +193,14 @@ class Solver:
                 raise self.error(f"the default {as_text(given)} is in none of the configs. Add it, or choose one.")
             return dict(next((config for config in fitting if given and config == given), fitting[0]))
         return {name: values[values.index(given.get(name, values[0]))] for name, values in self.params.items()}
+
+
+def solvers_summary(title: str, solvers: Sequence[Solver]) -> Summary:
+    def row(solver: Solver) -> list[object]:
+        configs = len(solver.configs) if solver.configs else math.prod(map(len, solver.params.values()))
+        return [solver.name, type(solver).__name__, f"{configs:,}", as_text(solver.default)]
+
+    return Summary(title, ["solver", "kind", ">configs", "default"], map(row, solvers), len(solvers))
 
 
 def defines_of(
