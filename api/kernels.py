@@ -72,7 +72,12 @@ class Binding(Protocol):
 
 
 class Kernel:
-    """A callable kernel. It takes the operation's arguments, in order or by name, and writes to the outputs."""
+    """A compiled config, to call with the operation's arguments, in order or by name. It writes to the outputs.
+
+    It takes NumPy, CuPy, PyTorch or other DLPack arrays, and copies none. One whose dtype, shape or device does not fit
+    raises `WarptuneError`. A GPU call returns without waiting. Its `solver`, `config` and `names` say what it runs and
+    takes.
+    """
 
     def __init__(
         self, title: str, solver: str, config: Values, names: Sequence[str], start: Callable[[Sequence[Any]], object]
@@ -109,9 +114,14 @@ def bind(
     device: Device,
     build: Build | None = None,
 ) -> Kernel:
-    """Compiles the config for `device`, a device of this machine, unless the binary cache has it.
+    """Makes a `Kernel` of any config, tuned or not. It is compiled unless the binary cache has it.
 
-    The source is that of `build`, or else what the files hold now.
+    `operation`: an `Operation`.
+    `solver_name`: one of its solvers.
+    `config`, `geometry`: dicts.
+    `device`: a `Device` of this machine.
+    `build`: used by `Table.kernel`, to compile the very source that it checked. Otherwise that is what the files hold
+        now.
     """
     g = Values(make_geometry(operation.fields, geometry, operation.name))
     solver = _solver(operation, solver_name, device)

@@ -89,7 +89,11 @@ class Table:
         self._doubted: set[str] = set()  # the operations that have had their one warning
 
     def select(self, operation: str | Operation, /, **geometry: object) -> Answer:
-        """The solver and config to use, and how they matched: `exact`, `predicted` or `default`."""
+        """The solver and config to use, as an `Answer`. A repeated question is answered from memory.
+
+        `operation`: a name, or an `Operation`.
+        `geometry`: a value for each field that has no default. A dtype stands for its name.
+        """
         key = (operation, *geometry, *geometry.values())
         try:
             return self._answers[key]
@@ -100,7 +104,10 @@ class Table:
         return self._select(key, _name_of(operation), geometry)
 
     def kernel(self, operation: str | Operation, /, **geometry: object) -> Kernel:
-        """The selected config, compiled, as a function of what the spec's `arguments` lists."""
+        """The selected config, compiled, as a `Kernel`. The table must have been loaded with its spec.
+
+        `operation`, `geometry`: as for `select`.
+        """
         if not self._specs:
             raise OptionError("a kernel needs its spec. Give it when loading: wt.load(path, spec=...).")
         operation = _name_of(operation)

@@ -42,12 +42,16 @@ def tuned(
     legal: Legal | None = None,
     misses: str | os.PathLike[str] | None = None,
 ) -> Callable[[Any], "TunedKernel"]:
-    """Goes above `@triton.jit` or `@triton.autotune`.
+    """A decorator that launches a Triton kernel with its published configs, and gives a `TunedKernel`.
 
-    The file is read at the first launch, so a spec can import the kernel before then.
+    It goes above `@triton.jit` or `@triton.autotune`.
+
+    `path`: the published file. It is read at the first launch, so a spec can import the kernel before it exists.
+    `operation`: the name under which the kernel was tuned.
     `fields`: where a field's value comes from, if not from the argument of that name: another argument's name, or a
-    function of the dict of arguments. An array stands for its dtype.
-    `solver`: the kernel's name in the spec, if it is not the first solver. The other keywords are those of `load`.
+        function of the dict of arguments. An array stands for its dtype.
+    `solver`: the kernel's name in the spec, if it is not the first solver.
+    `spec`, `device`, `legal`, `misses`: as for `load`.
     """
     if not isinstance(path, str | os.PathLike) or not isinstance(operation, str):
         raise OptionError("wt.tuned takes a published file and an operation's name: @wt.tuned('tuned.json', 'matmul').")
@@ -109,7 +113,7 @@ class _Outline(NamedTuple):
 
 
 class TunedKernel:
-    """A kernel under `tuned`. It is its own site's policy."""
+    """A kernel under `tuned`, launched as usual with `kernel[grid](...)`."""
 
     fn: Any
 
@@ -151,7 +155,7 @@ class TunedKernel:
         return self.run(*map(compat.as_warmup_argument, arguments), warmup=True, **named)
 
     def select(self, /, *arguments: Any, **named: Any) -> Answer:
-        """What a launch with these arguments would use, and why."""
+        """The `Answer` that a launch with these `arguments` and `named` ones would use. Nothing is launched."""
         if self._is_published and self._server:
             return self._server.answer(Launch(self._kernel, arguments, named))
         return self._answer(arguments, named)

@@ -30,9 +30,10 @@ SpecArgument = str | os.PathLike[str] | Operation | Sequence[Operation]
 def _with_keywords(function: Callable[P, TuneResult]) -> Callable[P, TuneResult]:
     """Spells out `**keywords` in the signature, so that `help` lists them and an unknown one is a TypeError."""
     *own, gathered = inspect.signature(function).parameters.values()
+    options = get_args(gathered.annotation)[0].__annotations__
     own += [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=FIELDS[name].default, annotation=kind)
-        for name, kind in get_args(gathered.annotation)[0].__annotations__.items()
+        for name, kind in options.items()
     ]
     signature = inspect.Signature(own, return_annotation=TuneResult)
 
@@ -42,7 +43,15 @@ def _with_keywords(function: Callable[P, TuneResult]) -> Callable[P, TuneResult]
         return function(*arguments, **keywords)
 
     vars(checked)["__signature__"] = signature
+    checked.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), *map(_described, options)])
     return checked
+
+
+def _described(keyword: str) -> str:
+    """A docstring's line for an option, from its flag's help."""
+    flag = get_args(FIELDS[keyword].type)[1]
+    help = flag.help.replace("Repeatable.", "It may be a list.")
+    return f"`{keyword}`: {help[0].lower()}{help[1:]} The flag is `{flag.name}`."
 
 
 @_with_keywords
@@ -58,13 +67,22 @@ def tune(
     raise_on_interrupt: bool = True,
     **keywords: Unpack[TuneKeywords],
 ) -> TuneResult:
-    """Tunes `spec`, resuming from `db`. The keywords are the flags of `warptune tune`.
+    """Finds the fastest correct config for each geometry, as `warptune tune` does, and returns a `TuneResult`.
 
-    `spec` is an operation, a list of them, a spec file or a built-in's name. Each of `shapes` is a dict, a file, or
-    text such as `"m=64,n=8"`. `column` and `set` are dicts, such as `{"B": "batch"}` and `{"dtype": "float16"}`.
+    Results are saved in the perf-db as they come, so the same call later measures only what is missing. Bad input
+    raises `WarptuneError`. A geometry for which no config works does not: it is in the result's `unsolved`.
 
-    Nothing is printed: pass an `observer` to follow the run. Bad input raises
-    `wt.WarptuneError`. Ctrl-C saves first, and then raises KeyboardInterrupt unless `raise_on_interrupt` is false.
+    `spec`: an `Operation`, a list of them, a spec's file or a built-in's name.
+    `shapes`: the geometries, in place of the operation's own. Each is a dict, a file of them, or text such as
+        `"m=64,n=8"`. A dict may have a `weight`.
+    `column`: the field that each named column of a file fills, as in `{"B": "batch"}`.
+    `set`: values that every geometry gets, as in `{"dtype": "float16"}`.
+    `operation`: the name of the one to tune, if the spec has several.
+    `progress`: whether to show the live dashboard. By default only a notebook does. Where stderr is no terminal, it is
+        a line now and then.
+    `observer`: an `Observer`, which hears of the run's progress whether or not that is shown.
+    `raise_on_interrupt`: Ctrl-C always saves first. It then raises KeyboardInterrupt, or if this is false returns a
+        result whose `state` is `"interrupted"`.
     """
     started, options = time.monotonic(), Options.parse(keywords)
     operations, file = _operations(spec)
@@ -85,7 +103,13 @@ def bench(
     raise_on_interrupt: bool = True,
     **keywords: Unpack[BenchKeywords],
 ) -> TuneResult:
-    """Holds a new final between each geometry's winners, stale or unconfirmed ones too, and its defaults."""
+    """Times a perf-db's winners again, as `warptune bench` does, and returns a `TuneResult`.
+
+    Each geometry gets a new final between its winners, stale or unconfirmed ones too, and its defaults. Nothing is
+    searched.
+
+    `spec`, `operation`, `progress`, `observer`, `raise_on_interrupt`: as for `tune`.
+    """
     started, options = time.monotonic(), replace(Options.parse(keywords), strategy="exhaustive", bench=True)
     db = keywords.get("db", options.db)
     operations, file = _operations(spec)

@@ -35,19 +35,24 @@ class Dispatched(Protocol, Generic[P, R]):
     def register(
         self, function: Function | None = None, /, *, compatible: Function | None = None, name: str | None = None
     ) -> Any:
-        """Adds an implementation, and returns it unchanged. Without one, gives a decorator that does."""
+        """Adds an implementation, and returns it unchanged.
+
+        `function`: it takes the same arguments. Without one, this gives a decorator.
+        `compatible`: a function of those arguments, asked on every call, that says whether it can do this one.
+        `name`: its name in files, by default the function's.
+        """
 
     def freeze(self, frozen: bool = True) -> None:
-        """Stops all timing and exploring, or starts them again."""
+        """Stops all timing and exploring, or with `frozen` false starts them again."""
 
     def results(self) -> list[dispatch_file.DispatchResult]:
         """What its own timing has decided, for each geometry."""
 
     def save(self, path: FilePath) -> None:
-        """Adds `results` to a file that `warptune merge` and `load` read."""
+        """Adds `results` to the file at `path`, which `warptune merge` and `load` read."""
 
     def load(self, path: FilePath) -> None:
-        """Trusts the winners that a published or a saved file has for this machine's devices."""
+        """Trusts the winners that the published or saved file at `path` has for this machine's devices."""
 
 
 def perf_dispatch(
@@ -63,7 +68,20 @@ def perf_dispatch(
     timer: str = "auto",
     clock: Clock = time.perf_counter,
 ) -> Callable[[Callable[P, R]], Dispatched[P, R]]:
-    """Makes a prototype call the fastest of its registered implementations, for each `geometry(...)` of a call."""
+    """A decorator that makes a function call the fastest of the implementations registered with it.
+
+    It needs no tuning run: the implementations take turns on the program's real calls, and are timed there. Their
+    results are never compared. The decorated function's body never runs, and it gains the methods of `Dispatched`.
+
+    `geometry`: a function of the same arguments. Calls for which it gives the same value share a winner.
+    `name`: its name in files, by default the function's.
+    `samples`, `warmup`: how many timed calls each implementation gets, and how many untimed ones first.
+    `explore_every`, `explore_seconds`: time them all again after so many calls, or so long.
+    `epsilon`: instead, the share of calls that time a random one.
+    `max_geometries`: past this many, old ones are forgotten.
+    `timer`: `"cpu"`, `"cupy"` or `"torch"`. By default it follows from the arguments.
+    `clock`: the host's clock.
+    """
     settings = DispatchSettings(
         samples=samples,
         warmup=warmup,

@@ -29,7 +29,8 @@ def apply(
 ) -> None:
     """Gives this process's Triton kernels the configs of a published recording, as `warptune run` does.
 
-    `strict`: a kernel that the file lacks is an error, and not a warning.
+    `path`: the published file.
+    `strict`: true makes a kernel that the file lacks an error, and not a warning.
     `misses`: a recording's folder, for the launches that have no entry.
     `device`: the name of another device whose results to use.
     """

@@ -173,34 +173,36 @@ class PlanLine:
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class TuneResult(Summarised):
-    """What `tune` and `bench` return."""
+    """What `tune` and `bench` return. It prints as its first winners, and draws as a table in a notebook."""
 
-    state: str = RunState.FINISHED
+    state: str = RunState.FINISHED  # or "partial" if `time` ran out, "interrupted" or "failed"
     db: str = ""
-    snapshot: str | None = None
+    snapshot: str | None = None  # names the perf-db as this run left it, as in `DB@SNAPSHOT`
     measured: int = 0  # search trials, failed ones included; not finals
     reused: int = 0  # found in the db, or taken from an identical binary and launch
     copied: int = 0  # those of the latter kind
-    compiled: int = 0
-    cached: int = 0
+    compiled: int = 0  # binaries
+    cached: int = 0  # binaries found in the cache
     winners: tuple[Winner, ...] = ()  # for this run's geometries
     programs: tuple[Breakdown, ...] = ()  # for the winners that are outside programs
-    unsolved: tuple[Unsolved, ...] = ()
-    failures: tuple[FailureGroup, ...] = ()
-    ranks: tuple[RankLine, ...] = ()
-    totals: GlobalLine = GlobalLine()
+    unsolved: tuple[Unsolved, ...] = ()  # the geometries for which no config works
+    failures: tuple[FailureGroup, ...] = ()  # failed trials, by cause
+    ranks: tuple[RankLine, ...] = ()  # each rank's totals
+    totals: GlobalLine = GlobalLine()  # the run's wall time and rates
     profile: Mapping[str, float] = field(default_factory=dict)  # seconds of the wall time, by phase
-    plan: tuple[PlanLine, ...] = ()
-    binaries: tuple[BinaryLine, ...] = ()
-    notes: tuple[str, ...] = ()
+    plan: tuple[PlanLine, ...] = ()  # under `dry_run`: what each solver would do
+    binaries: tuple[BinaryLine, ...] = ()  # under `compile_only`: each config's binary
+    notes: tuple[str, ...] = ()  # what the user should know, such as a skipped solver
     error: str = ""  # why the machines failed the run, if they did
     retryable: bool = False  # the same command, later, may do what this run did not
 
     @property
     def selected(self) -> list[Entry]:
+        """The winning `Entry` of each of this run's geometries."""
         return [winner.entry for winner in self.winners]
 
     def to_json(self) -> dict[str, Any]:
+        """The result as plain dicts and lists, with the keys of `warptune tune --json`."""
         return {
             "measured": self.measured,
             "reused": self.reused,

@@ -65,7 +65,7 @@ class Observer(Protocol):
     """Hears of a run's progress, on the thread that called `tune`."""
 
     def note(self, text: str) -> None:
-        """Takes something that the user should know, such as a skipped solver. Each text comes once."""
+        """Takes a `text` that the user should see, such as that a solver was skipped. Each comes once."""
 
     def progress(self, progress: Progress) -> None:
-        """Takes a report, up to four times a second."""
+        """Takes a report of `progress`, up to four times a second."""

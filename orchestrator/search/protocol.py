@@ -58,15 +58,16 @@ class Strategy(Protocol):
     """Proposes configs and hears their results, by ask and tell."""
 
     def ask(self, problem: SearchProblem, limit: int) -> list[Candidate] | None:
-        """Up to `limit` distinct, valid, untried candidates, without blocking.
+        """Up to `limit` distinct, valid, untried candidates for `problem`, without blocking.
 
         An empty list means "ask again after the next result", and None that this geometry needs no more.
         """
 
     def tell(self, problem: SearchProblem, candidate: Candidate, time_us: float | None) -> None:
-        """Takes each result once, in any order, also for those already in the db. A failure has no time.
+        """Takes the `time_us` of a `candidate` on a `problem`, which is None for a failure.
 
-        Under the energy objective, this time and those of hints are microjoules.
+        Each result comes once, in any order, also those already in the perf-db. Under the energy objective, this time
+        and those of hints are microjoules.
         """
 
 

@@ -48,7 +48,7 @@ class Answer(NamedTuple):
     operation: str
     device: str
     geometry: dict[str, Scalar]
-    row: EntryValues | None = None  # if exact
+    row: EntryValues | None = None  # if exact: `entry` as a dict
     ranking: tuple[Choice, ...] = ()  # if predicted: best first, legal or not, and then the default
     is_legal: bool = True  # false if the spec or the caller refused even the default
     doubt: str = ""  # the end of `why`, if the solver may not apply and nothing checked that
@@ -56,9 +56,11 @@ class Answer(NamedTuple):
 
     @property
     def entry(self) -> "Entry | None":
+        """The tuned `Entry`, with its times, if the match is exact."""
         return as_entry(self.row) if self.row else None
 
     def to_json(self) -> dict[str, Any]:
+        """The answer as `warptune lookup --json` prints it."""
         from warptune.tasks.core.records import Entry
 
         if self.entry:

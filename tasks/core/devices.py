@@ -28,9 +28,9 @@ _ID = re.compile(r"(.*) \(([^()]*), (\d{1,9}) (\w+)\)", re.DOTALL)
 class Device:
     """A model of hardware. A solver's functions get it if they have a parameter named `device`."""
 
-    kind: Kind
+    kind: Kind  # such as "cpu" or "cuda"
     name: str
-    arch: str
+    arch: str  # such as "x86_64" or "sm_90"
     units: int  # SMs, or all of the machine's CPUs: an affinity mask must not change the id that results go by
 
     @property
@@ -39,6 +39,7 @@ class Device:
 
     @property
     def id(self) -> str:
+        """The name by which results are stored and published."""
         return f"{self.name} ({self.arch}, {self.units} {self.platform.unit})"
 
     @property

@@ -25,7 +25,13 @@ _MAX_INTEGER = 2**63 - 1
 
 @dataclass(frozen=True, slots=True)
 class Field:
-    """One field of a geometry. Without a `default`, every geometry must give it."""
+    """One field of a geometry, for when a type or a default alone does not say enough.
+
+    `type`: `int`, `float`, `bool` or `str`.
+    `default`: without one, every geometry must give a value.
+    `choices`: the only values allowed. Predictions never reach from one choice to another.
+    `minimum`: the least value allowed.
+    """
 
     type: type
     default: Scalar | None = None

@@ -254,25 +254,26 @@ class Entry:
     device: str
     geometry: dict[str, Scalar]
     solver: str
-    build: str
+    build: str  # an id that changes when the solver's results go stale
     config: dict[str, Value]
-    time_us: float
-    default_time_us: float | None
-    noise: float
-    confirmed: bool
-    cache: str = CacheMode.WARM
+    time_us: float  # of one call
+    default_time_us: float | None  # None if the default config does not work
+    noise: float  # the relative spread of its samples
+    confirmed: bool  # false if it stands in for its final's winner, or is another tool's
+    cache: str = CacheMode.WARM  # "warm" or "cold"
     speedup_interval: tuple[float, float] | None = None  # over the default, at 95%
     ties: int = 0  # contestants that the final could not tell from this one
     checked: bool = True  # false for another tool's result, and where the reference proves nothing
-    objective: str = Objective.TIME
+    objective: str = Objective.TIME  # "time" or "energy"
     energy_uj: float | None = None  # of one call, if that is the objective; likewise the next
     default_energy_uj: float | None = None
     error: float | None = None  # the largest relative one, against the reference
-    marks: dict[str, str] = field(default_factory=dict)  # an explanation for each `Mark` that it has
+    marks: dict[str, str] = field(default_factory=dict)  # reasons to doubt it, each with an explanation
     recipe: dict[str, Any] | None = None  # how to build it. Only in a published file, and only for some solvers
 
     @property
     def score(self) -> float:
+        """The figure by which it won: its energy if that was the objective, and otherwise its time."""
         return score(self.time_us, self.energy_uj)
 
     @property
@@ -289,6 +290,7 @@ class Entry:
         return entries_summary("Entry", [(self, as_text(self.geometry))], 1).html()
 
     def to_json(self) -> dict[str, Any]:
+        """The entry as a published file and `--json` have it."""
         document = {name: getattr(self, name) for name in self.__dataclass_fields__}
         if self.recipe is None:
             del document["recipe"]

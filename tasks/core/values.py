@@ -15,7 +15,7 @@ _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=Fals
 
 
 class Values(Mapping[str, Any]):
-    """The `g` and `c` of a spec: read-only, by attribute or by key."""
+    """The `g` and `c` that a spec's functions get: a read-only mapping, which also reads by attribute, as `g.n`."""
 
     def __init__(self, values: Mapping[str, Value]) -> None:
         self.__dict__.update(values)

@@ -33,7 +33,13 @@ def recorded(
     valid: Callable[[Values, Values], object] | None = None,
     reference: Callable[[Values, Arrays], Arrays] | None = None,
 ) -> Operation:
-    """The operation of a kernel's folder in a recording. Without a `reference`, its configs must agree."""
+    """Makes an `Operation` of a kernel that `warptune record` saw. See docs/triton-programs.md.
+
+    `path`: the kernel's folder in the recording.
+    `rtol`, `atol`: replace the default tolerance.
+    `valid`: a function of `(g, c)` that says whether a config is worth trying.
+    `reference`: as for `Operation`. Without one, configs are checked against each other.
+    """
     return RecordedOperation(_Launches(Path(path)), rtol, atol, valid, reference)
 
 

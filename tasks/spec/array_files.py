@@ -27,10 +27,15 @@ def read_array(
     dtype: npt.DTypeLike | None = None,
     shape: int | Sequence[int] | None = None,
 ) -> npt.NDArray[Any]:
-    """A read-only array from a file beside the spec. `name` chooses one of an .npz; a raw file needs `dtype`.
+    """Reads an input or an answer from a file, as a read-only array.
 
-    Call it at the top of the spec. The array is then part of each function that uses it: it travels to other nodes,
-    and a change of its values makes trials stale.
+    Call it at the top of the spec. The array is then part of each function that uses it: it travels to other nodes, and
+    a change of its values makes trials stale.
+
+    `path`: an .npy, .npz or raw file, relative to the spec.
+    `name`: which array of an .npz.
+    `dtype`: needed for a raw file, and for types that .npy files do not name, such as bfloat16.
+    `shape`: to give the array.
     """
     file = callers_folder(__name__) / path
     if _is_called_by_a_run():

@@ -19,7 +19,15 @@ Words = Sequence[Scalar | os.PathLike[str]]
 
 @dataclass(kw_only=True, eq=False)
 class Command(Solver):
-    """A program that finds its arguments as files in its working folder. With `ranks`, it starts under MPI."""
+    """An outside program, which finds its arguments as files in its working folder. See docs/outside-programs.md.
+
+    `run`: the command as a list of words, or a function of `(g, c)` that gives one. No shell sees it.
+    `build`: a command in the same form. It runs in a copy of the sources, once for each distinct list, and is cached.
+    `sources`: the files and folders that it needs, inside the spec's folder.
+    `ranks`: a number, or a function of `(g, c)`. A trial then takes that many devices, and starts under MPI.
+    `device`: the kind that each rank gets, such as `"cpu"` or `"cuda"`.
+    `launcher`: a function of the list of hosts that gives the words to replace `mpiexec -n N`.
+    """
 
     run: Words | Callable[[Values, Values], Words]
     build: Words | Callable[[Values, Values], Words] | None = None

@@ -17,7 +17,11 @@ Arrays = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Out:
-    """An argument that the kernel must fill. It starts poisoned. `Out(view)` takes the place of an array or tensor."""
+    """An argument that the kernel must fill. It starts poisoned, so an element that is not written fails the check.
+
+    `shape`: a number or a tuple. Or, without `dtype`, a view of an array or tensor, whose place the output takes.
+    `dtype`: one of NumPy's or PyTorch's.
+    """
 
     shape: Any
     dtype: Any = ...
@@ -25,7 +29,12 @@ class Out:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Work:
-    """What one call does, from which rates and operational intensity follow."""
+    """What one call does, from which rates and operational intensity follow.
+
+    `flops`: arithmetic operations.
+    `bytes`: read and written.
+    `points`: of a grid, updated.
+    """
 
     flops: float = 0
     bytes: float = 0
@@ -40,7 +49,32 @@ class Work:
 
 
 class Operation:
-    """What is computed: its geometry's fields, its arguments, its reference and its solvers. See docs/specs.md."""
+    """What is computed, on which inputs, what counts as right, and the solvers that compete to do it.
+
+    In its functions, `g` is a geometry, which is one problem size, and `a` is a dict of the kernel's arguments. See
+    docs/specs.md.
+
+    `name`: its name in the perf-db and in look-ups.
+    `fields`: what a geometry consists of. For each name, a type (`int`, `float`, `bool` or `str`), a default value, or
+        a `Field`.
+    `arguments`: a function of `(g, rng)` that gives a dict of the kernel's arguments in call order: arrays, sized
+        scalars such as `np.int32(n)`, and an `Out` for each output. Draw values from `rng`, so that finalists can be
+        checked on other inputs.
+    `reference`: a function of `(g, a)` that gives, by name, what outputs and in-place arrays must hold after a call. An
+        array that it leaves out must not change.
+    `solvers`: a list of implementations. The first that applies gives the default config, against which speed-ups are
+        measured.
+    `work`: a function of `g` that gives the `Work` of one call, from which rates follow.
+    `shapes`: a list of dicts, which are the geometries to tune when a run names none.
+    `rtol`, `atol`: replace the default tolerance.
+    `check`: a function of `(g, a, expected)` that replaces the comparison. It rejects a result by returning False or a
+        message, or by raising.
+    `gpu_reference`: a reference for CuPy arrays, which GPU ranks use instead.
+    `check_arguments`: a list of functions like `arguments`. Each finalist is checked on their inputs too, untimed.
+    `allow_non_finite`: true if a reference that overflows, or has no finite value, is meant.
+    `arrays`: with `"torch"`, the spec's functions get tensors.
+    `keep_strides`: true passes NumPy's views as they are, and not as dense copies.
+    """
 
     # These three, `trusted_config` and `known_specs` are for `wt.recorded`.
     kernel_id = ""  # by which a running program's kernel finds its results

@@ -29,7 +29,12 @@ class _AnyGeometry(Values):
 
 
 class TritonLaunch:
-    """One launch of a `wt.Triton` solver: `kernel[grid](*arguments, **named)`."""
+    """One launch of a `Triton` solver, which stands for `kernel[grid](*arguments, **named)`.
+
+    `kernel`: one of those that the solver lists.
+    `grid`: one to three numbers of programs.
+    `arguments`, `named`: what the kernel is passed. The config reaches it only through these, as with `**c`.
+    """
 
     def __init__(self, kernel: Any, grid: object, /, *arguments: Any, **named: Any) -> None:
         self.kernel, self.grid, self.arguments, self.named = kernel, grid, arguments, named
@@ -38,9 +43,20 @@ class TritonLaunch:
 
 @dataclass(kw_only=True, eq=False)
 class Triton(Solver):
-    """A `@triton.jit` function. `params` and `defines(g)` are passed to it by name, and the arguments fill the rest.
+    """A Triton kernel. The config is passed to it by name, and the operation's arguments fill the rest.
 
-    With `launch`, `kernel` may be a list, and each launch says what its kernel is passed.
+    See docs/triton.md.
+
+    `kernel`: a `@triton.jit` function, which may be under `@triton.autotune` or `@triton.heuristics`. With `launch`, it
+        may be a list.
+    `params`: a list of values for each of the kernel's parameters, and for options such as `num_warps` and
+        `num_stages`.
+    `configs`: in place of `params`, a list of dicts or `triton.Config`s. With neither, the kernel's own autotuner gives
+        the list.
+    `grid`: a function of `(g, c)` that gives one to three numbers of programs.
+    `defines`: a function of `g` that gives more keywords for the kernel, such as strides.
+    `launch`: in place of `grid` and `defines`, a function of `(g, c, a)` that gives a `TritonLaunch`, or a list of
+        them.
     """
 
     kernel: Any

@@ -23,7 +23,10 @@ _MAY_TAKE_DEVICE = ("applies", "valid", "workspace", "launch", "grid", "flags", 
 
 @dataclass(frozen=True, slots=True)
 class Skip:
-    """False, with a reason: for `applies` and `valid` to return."""
+    """False, with a reason, for `applies` and `valid` to return: `c.BLOCK <= g.n or wt.Skip("too long")`.
+
+    `reason`: what a run and `--dry-run` say of the geometries or configs that were left out.
+    """
 
     reason: str
 
@@ -33,7 +36,23 @@ class Skip:
 
 @dataclass(kw_only=True, eq=False)
 class Solver:
-    """One implementation of an operation. Without a `default`, its first values or its first config are it."""
+    """One implementation of an operation. Every kind of solver takes these keywords.
+
+    In its functions, `g` is the geometry and `c` the config. Most may also take a last parameter named `device`, which
+    is a `Device`.
+
+    `name`: its name in the perf-db. Name a baseline `library`, and results are compared with it.
+    `params`: a list of values for each parameter. Every combination is a config.
+    `configs`: in place of `params`, a list of dicts, for configs that are no cross product.
+    `default`: the config to beat. Parameters that it leaves out take their first value.
+    `applies`: a function of `g` that says whether it can do this geometry.
+    `valid`: a function of `(g, c)` that says whether a config is worth compiling.
+    `workspace`: a function of `(g, c)` that gives bytes of scratch memory, which the kernel gets as a last argument.
+    `prepare`: a function of `(g, c, a)` that gives arguments which depend on the config. They are added, or replace
+        those of their names. It is not timed.
+    `baselines`: a function of `g` that gives a list of configs to take the default's place, such as a library's own
+        choices.
+    """
 
     name: str
     params: Mapping[str, Sequence[Value]] = field(default_factory=dict)

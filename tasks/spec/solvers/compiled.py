@@ -17,7 +17,13 @@ _ESCAPES_A_MACRO = re.compile(r"[\x00-\x1f]|\\\s*$|/\*|//")
 
 @dataclass(kw_only=True, eq=False)
 class CompiledSolver(Solver):
-    """A solver built from a source file, to which parameters and `defines(g)` arrive as macros."""
+    """A solver built from a source file, to which parameters arrive as macros.
+
+    `source`: the file, relative to the spec, or in a notebook to the current folder.
+    `entry`: the name of the function in it.
+    `flags`: for the compiler, as a list or one string, or a function of `(g, c)` that gives them.
+    `defines`: a function of `g` that gives a dict of further macros, for the parts of a geometry that are compiled in.
+    """
 
     kind: ClassVar[Kind]
 
@@ -97,7 +103,7 @@ class CompiledSolver(Solver):
 
 @dataclass(kw_only=True, eq=False)
 class C(CompiledSolver):
-    """A C function, built by the system's compiler."""
+    """A C or C++ function, built by the system's compiler and run on the CPU. Parameters reach it as macros."""
 
     kind: ClassVar[Kind] = "cpu"
 

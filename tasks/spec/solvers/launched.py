@@ -13,7 +13,13 @@ from warptune.tasks.spec.solvers.compiled import CompiledSolver
 
 @dataclass(frozen=True, slots=True, init=False)
 class Launch:
-    """How one GPU kernel starts. `entry` names it, in a solver of several kernels."""
+    """How one GPU kernel starts.
+
+    `grid`: one to three numbers of blocks.
+    `block`: one to three numbers of threads.
+    `shared`: bytes of dynamic shared memory.
+    `entry`: which kernel, in a solver of several.
+    """
 
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
@@ -33,7 +39,11 @@ class Launch:
 
 @dataclass(kw_only=True, eq=False)
 class LaunchedSolver(CompiledSolver):
-    """A compiled solver whose kernels start on a grid."""
+    """A compiled solver whose kernels start on a grid.
+
+    `entry`: the kernel's name, or a list of kernels that run in turn with the same arguments.
+    `launch`: a function of `(g, c)` that gives a `Launch`, or a list of them.
+    """
 
     launch: Callable[..., Launch | Sequence[Launch]]  # (g, c)
 
@@ -58,7 +68,11 @@ class LaunchedSolver(CompiledSolver):
 
 @dataclass(kw_only=True, eq=False)
 class Cuda(LaunchedSolver):
-    """One CUDA kernel, or several that run in turn with the same arguments, built by NVRTC, nvcc or hiprtc."""
+    """A CUDA or HIP kernel, built by NVRTC, nvcc or hiprtc. Parameters reach it as macros.
+
+    `constants`: a dict from `__constant__` variables to the input arrays that are copied there instead of being passed.
+    `compiler`: `"nvcc"` for a file that NVRTC refuses, such as one with host code.
+    """
 
     kind: ClassVar[Kind] = "cuda"
 
@@ -94,7 +108,7 @@ Hip = Cuda
 
 @dataclass(kw_only=True, eq=False)
 class OpenCL(LaunchedSolver):
-    """One OpenCL kernel, or several that run in turn with the same arguments. A launch's grid counts work-groups."""
+    """An OpenCL kernel. Parameters reach it as macros, and a launch's grid counts work-groups."""
 
     kind: ClassVar[Kind] = "opencl"
 

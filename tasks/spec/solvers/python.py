@@ -11,7 +11,14 @@ from warptune.tasks.spec.solvers.base import Solver
 
 @dataclass(kw_only=True, eq=False)
 class Python(Solver):
-    """A function, called as `call(g, c, **arguments)` with the rank's own NumPy or CuPy arrays."""
+    """A Python function, such as a call of a library or of a JIT compiler's kernel.
+
+    `call`: a function of `(g, c, **arguments)` that writes into the outputs, which are NumPy or CuPy arrays.
+    `gpu_call`: takes the place of `call` on a GPU.
+    `device`: `"cpu"` or `"cuda"`, if it runs on only one.
+    `build`: a function of `(g, c)` that compiles a config away from the ranks. Its result is pickled, and reaches
+        `call` as `built`.
+    """
 
     call: Callable[..., object]
     gpu_call: Callable[..., object] | None = None  # in place of `call`, on a GPU
