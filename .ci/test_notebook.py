@@ -14,6 +14,7 @@ from nbclient import NotebookClient
 
 from support.projects import ROOT, SLEEPY_SPEC, Project, wait_until
 from support.ray_cluster import RayCluster
+from warptune.tasks.core.formatting import count
 
 EXAMPLE = ROOT / "examples/notebook/matmul.ipynb"
 
@@ -54,7 +55,8 @@ def start(tmp_path, monkeypatch, capfd):
 
 
 def kinds(outputs):
-    return [output.get("name") or output.get("evalue") or output.output_type for output in outputs]
+    """What was printed or raised, and otherwise each output's type."""
+    return [output.get("text") or output.get("evalue") or output.output_type for output in outputs]
 
 
 def text(output):
@@ -68,11 +70,9 @@ def test_the_example_tunes_plots_publishes_and_calls(start):
         shown = {cell.id: notebook.run(cell.source) for cell in cells}
         again = notebook.run('wt.tune(matmul, shapes=["n=64"], strategy="exhaustive").measured')
 
-    assert {name: kinds(outputs) for name, outputs in shown.items()} == dict.fromkeys(shown, ["execute_result"]) | {
-        "source": ["stdout"],
-        "tune": ["display_data", "execute_result"],
-        "plot": ["display_data"],
-    }
+    expected = {"source": ["Writing matmul.c\n"], "tune": ["display_data", "execute_result"], "plot": ["display_data"]}
+    for name, outputs in shown.items():
+        assert kinds(outputs) == expected.get(name, ["execute_result"]), name
     dashboard, result = shown["tune"]
     assert re.search(r"^finished .* 100%  24/24 trials(?s:.*)^n=256 +done .* tiled ROWS=", text(dashboard), re.M)
     assert dashboard.data["text/html"].startswith("<pre") and notebook.updates >= 3
@@ -91,13 +91,18 @@ def test_an_interrupt_saves_and_the_same_kernel_goes_on(start, tmp_path):
     with start() as notebook, ThreadPoolExecutor() as pool:
         notebook.run(SLEEPY_SPEC.replace("GEOMETRIES", "1").replace("STEPS", "10_000"))
         pool.submit(lambda: (wait_until(project.trials), notebook.km.interrupt_kernel()))
-        dashboard, error = notebook.run("wt.tune(nap_op, strategy='exhaustive')")
+        outputs = notebook.run("wt.tune(nap_op, strategy='exhaustive')")
         saved = len(project.trials())
         assert psutil.Process(notebook.km.provisioner.pid).children() == []
         resumed = notebook.run(f"r = wt.tune(nap_op, budget={saved + 2}, progress=False); r.reused, r.measured")
 
+    assert kinds(outputs) == [
+        "display_data",
+        f"saved {count(saved, 'new trial')} in perfdb. The same call resumes the run.",
+    ]
+    dashboard, error = outputs
     assert f"{saved} measured" in text(dashboard) and "\nInterrupted after" in text(dashboard)
-    assert (error.ename, error.evalue.split()[:2]) == ("KeyboardInterrupt", ["saved", str(saved)])
+    assert error.ename == "KeyboardInterrupt"
     assert list(map(text, resumed)) == [f"({saved}, 2)"]
 
 

@@ -37,9 +37,11 @@ def load(
 ) -> Table:
     """Opens a file that `warptune publish` wrote.
 
+    `path`: what to open.
     `spec`: a spec's file, a built-in's name or operations, against which answers are checked.
     `device`: a kind on this machine, such as `cuda` or `cpu`, or the name of another device whose results to use.
-    `legal(operation, geometry, solver, config)`: whether a config may be given. Its verdicts are remembered.
+    `legal`: a function of `(operation, geometry, solver, config)` that says whether a config may be given. Its
+        verdicts are remembered.
     `misses`: a shapes file in which to count the geometries that have no usable entry.
     """
     table = Table(read_published(path, lazy=True), spec=spec, device=device, legal=legal, misses=misses)

@@ -50,8 +50,9 @@ def _with_keywords(function: Callable[P, TuneResult]) -> Callable[P, TuneResult]
 def _described(keyword: str) -> str:
     """A docstring's line for an option, from its flag's help."""
     flag = get_args(FIELDS[keyword].type)[1]
-    help = flag.help.replace("Repeatable.", "It may be a list.")
-    return f"`{keyword}`: {help[0].lower()}{help[1:]} The flag is `{flag.name}`."
+    help = flag.help.replace("Repeatable.", "It may be a list.").replace("FILE.py:NAME.", "FILE.py:NAME, or a class.")
+    help += " In seconds, or as text." * (FIELDS[keyword].name != keyword)
+    return f"`{keyword}`: {help[0].lower()}{help[1:]} (`{flag.name}`)"
 
 
 @_with_keywords

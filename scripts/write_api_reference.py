@@ -49,11 +49,12 @@ _ITEM = re.compile(r"^((?:`\w+`(?:, )?)+): (.*(?:\n +\S.*)*)\n?", re.M)
 class Reference:
     """The page's text, and what its docstrings leave undescribed."""
 
-    def __init__(self, groups: dict[str, str] = GROUPS) -> None:
+    def __init__(self) -> None:
         self.gaps: list[str] = []
-        self._groups = {title: dict(map(_resolve, names.split())) for title, names in groups.items()}
+        self._groups = {title: dict(map(_resolve, names.split())) for title, names in GROUPS.items()}
         self._things = {heading: thing for group in self._groups.values() for heading, thing in group.items()}
-        self.gaps += [f"wt.{name} is in none of the GROUPS" for name in wt.__all__ if f"wt.{name}" not in self._things]
+        exported = {f"wt.{name}" for name in dir(wt) if name not in ("__version__", "kernels")}
+        self.gaps += [f"{name} is in none of the GROUPS" for name in sorted(exported - self._things.keys())]
         self.text = "\n\n".join(block.strip("\n") for block in self._page() if block) + "\n"
 
     def _page(self) -> Iterator[str]:
@@ -63,7 +64,7 @@ class Reference:
         for title, group in self._groups.items():
             yield f"## {title}"
             for heading, thing in group.items():
-                yield f"### `{heading}`"
+                yield f"### {'class ' * inspect.isclass(thing)}`{heading}`"
                 if not heading.endswith(thing.__name__):
                     yield f"Another name for {_link(f'wt.{thing.__name__}')}."
                 elif not inspect.isclass(thing):
@@ -171,7 +172,9 @@ def _filled(text: str, indent: str = "") -> str:
 
 
 def _link(heading: str) -> str:
-    return f"[`{heading}`](#{heading.replace('.', '').lower()})"
+    """A class's heading says so, or `wt.report` and `wt.Report` would share an anchor."""
+    is_class = heading.rpartition(".")[2][0].isupper()
+    return f"[`{heading}`](#{'class-' * is_class}{heading.replace('.', '').lower()})"
 
 
 if __name__ == "__main__":

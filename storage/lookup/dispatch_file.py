@@ -39,6 +39,7 @@ class DispatchResult:
 
     @property
     def winner(self) -> str:
+        """The name of the fastest implementation."""
         return next(iter(self.samples_us))
 
 

@@ -31,7 +31,7 @@ class Device:
     kind: Kind  # such as "cpu" or "cuda"
     name: str
     arch: str  # such as "x86_64" or "sm_90"
-    units: int  # SMs, or all of the machine's CPUs: an affinity mask must not change the id that results go by
+    units: int  # SMs, or all of the machine's CPUs, whatever the affinity mask, since results are stored by `id`
 
     @property
     def platform(self) -> Platform:

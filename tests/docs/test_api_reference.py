@@ -20,7 +20,7 @@ def test_every_name_method_and_keyword_is_described():
 def test_what_is_left_out_is_found(monkeypatch):
     monkeypatch.setattr(wt.Work, "__doc__", "Work.\n\n`flops`, `bytes`: counts.\n`joules`: energy.")
     monkeypatch.setattr(wt.Table.flush, "__doc__", None)
-    monkeypatch.setattr(wt, "__all__", [*wt.__all__, "new"])
+    monkeypatch.setattr(wt, "__dir__", lambda: ["new"])
 
     assert set(Reference().gaps) >= {
         "wt.new is in none of the GROUPS",

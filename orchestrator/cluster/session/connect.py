@@ -1,11 +1,13 @@
 """Starts or joins Ray. Nothing else may import Ray first: it reads some of its settings on import."""
 
 import contextlib
+import logging
 import os
 import secrets
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
 from importlib.metadata import version
@@ -73,6 +75,7 @@ class Session:
             # The caller's own session is used and left as it is.
             is_ours = not is_ray_running()
             if is_ours:
+                stack.enter_context(_without_rays_advice())
                 stack.enter_context(_environment(_ALWAYS | (_EMBEDDED if self._address is None else _JOINED)))
             if is_ours and self._address is None:
                 stack.enter_context(self._embedded())
@@ -143,6 +146,21 @@ def head_patience_s() -> float:
 
 def is_ray_running() -> bool:
     return sys.modules.get("ray") is not None and bool(sys.modules["ray"].is_initialized())
+
+
+@contextlib.contextmanager
+def _without_rays_advice() -> Iterator[None]:
+    """Hides Ray's warnings, and its request for ipywidgets when a notebook imports it. Neither is for our users."""
+    widgets = logging.getLogger("ray.widgets")
+    level = widgets.level
+    widgets.setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module=r"ray(\.|$)")  # `catch_warnings` would undo other threads' changes
+    ours = warnings.filters[0]
+    try:
+        yield
+    finally:
+        widgets.setLevel(level)
+        warnings.filters = [one for one in warnings.filters if one is not ours]
 
 
 @contextlib.contextmanager
