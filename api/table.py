@@ -35,7 +35,10 @@ def load(
     legal: Legal | None = None,
     misses: str | os.PathLike[str] | None = None,
 ) -> Table:
-    """Opens a file that `warptune publish` wrote.
+    """Opens a file that `warptune publish` wrote, or a perf-db, to look configs up in it.
+
+    A perf-db (a folder, or `DB@SNAPSHOT`) answers as the file would that is published from it now. That imports Arrow
+    and fits the rules anew, so ship the file with a program.
 
     `path`: what to open.
     `spec`: a spec's file, a built-in's name or operations, against which answers are checked.
@@ -44,7 +47,7 @@ def load(
         verdicts are remembered.
     `misses`: a shapes file in which to count the geometries that have no usable entry.
     """
-    table = Table(read_published(path, lazy=True), spec=spec, device=device, legal=legal, misses=misses)
+    table = Table(_published(path), spec=spec, device=device, legal=legal, misses=misses)
     if problems := table.problems():
         warnings.warn(" ".join(problems), TableWarning, stacklevel=2)
     return table
@@ -176,6 +179,17 @@ class Table:
         spec, device = self._specs[answer.operation], local_device(answer.device)
         build = spec.build_on(answer.solver, device)
         return bind(spec.operation, answer.solver, answer.config, answer.geometry, device, build)
+
+
+def _published(path: str | os.PathLike[str]) -> Published:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"wt.load takes the path of a published file or a perf-db, not {path!r:.80}.")
+    name = os.fspath(path)
+    if not os.path.isdir(name if os.path.lexists(name) else name.rpartition("@")[0]):
+        return read_published(path, lazy=True)
+    from warptune.database.publishing import published_in_memory
+
+    return published_in_memory(name)
 
 
 def _name_of(operation: object) -> str:

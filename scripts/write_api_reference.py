@@ -22,20 +22,23 @@ WIDTH = 120
 
 # Exported names, and as `module:name` the types that users meet but need not name.
 GROUPS = {
-    "Tuning": "tune bench TuneResult orchestrator.model.results:Winner orchestrator.model.results:Rates "
-    "orchestrator.model.results:Unsolved orchestrator.model.results:FailureGroup Entry",
+    "Tuning": "tune bench TuneResult Winner orchestrator.model.results:Rates Unsolved "
+    "orchestrator.model.results:FailureGroup Entry",
+    "Following a run": "Observer Progress GeometryProgress RankProgress",
     "Describing an operation": "Operation Field Out Work Values read_array recorded",
     "Solvers": "tasks.spec.solvers:Solver C Cuda Hip OpenCL Launch Triton TritonLaunch Python Command Skip Device",
-    "Reading and publishing results": "report Report",
-    "Using tuned configs in a program": "load Table Answer kernels:Kernel kernels:bind",
+    "Reading and publishing results": "open Database merge MergeResult diff DiffResult Change publish PublishResult "
+    "report Report",
+    "Using tuned configs in a program": "load Table Answer Kernel kernels:bind",
     "Using them in a Triton program": "tuned triton_decorator:TunedKernel apply",
     "Choosing at run time": "perf_dispatch dispatch:Dispatched storage.lookup.dispatch_file:DispatchResult",
-    "Writing a strategy": "Candidate",
-    "Errors and warnings": "WarptuneError TableWarning",
+    "Writing a strategy": "Strategy Search SearchProblem Space Candidate Hint",
+    "Errors and warnings": "WarptuneError ClusterError GateError StorageWarning TableWarning",
 }
 # Users make these, and only warptune calls their methods. Of any other class it is the other way round.
 MADE_BY_USERS = "Operation Field Out Work Solver C Cuda OpenCL Launch Triton TritonLaunch Python Command Skip"
 INTERNAL = {"Device.platform", "Device.compile_target", "Entry.mark_texts", "Rates.of"}
+INTERNAL |= {"Change.cells", "Change.title", "Change.verdict"}
 ONLY_METHODS = {"TunedKernel": ["select"]}  # its others are for Triton
 
 INTRODUCTION = """# Python API

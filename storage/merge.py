@@ -32,6 +32,7 @@ from warptune.storage.formats.imported import Imported
 from warptune.storage.formats.registry import list_conflicts, read_foreign
 from warptune.storage.queries.conflicts import Conflict, conflicts, stale_finals, stale_trials
 from warptune.storage.queries.selection import Selection
+from warptune.tasks.core.display import Summarised, Summary
 from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.records import Record
 from warptune.tasks.core.values import digest
@@ -39,8 +40,8 @@ from warptune.tasks.core.values import digest
 _PIECE_ROWS = 32_768
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class MergeReport:
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class MergeResult(Summarised):
     """What a merge added. A duplicate is a row that the target, or an earlier source, already had.
 
     What is stale or in conflict is that of the whole target afterwards, since a source can make the target's rows so.
@@ -54,11 +55,20 @@ class MergeReport:
     new_finals: int
     duplicate_finals: int
     stale_finals: int
-    conflicts: tuple[Conflict, ...]
-    import_conflicts: tuple[str, ...]
-    snapshot: str
+    conflicts: tuple[Conflict, ...]  # geometries whose winners never met in one final
+    import_conflicts: tuple[str, ...]  # results on which other tools' files disagree
+    snapshot: str  # of the target afterwards
     notes: tuple[str, ...]
-    problems: tuple[str, ...]
+    problems: tuple[str, ...]  # damage, in a source or the target
+
+    def _summary(self) -> Summary:
+        rows = [
+            [name, *(f"{getattr(self, f'{kind}_{name}'):,}" for kind in ("new", "duplicate"))]
+            for name in ("runs", "trials", "finals")
+        ]
+        amount = len(self.conflicts) + len(self.import_conflicts)
+        notes = [f"In conflict: {amount:,}."] * bool(amount)
+        return Summary(f"Merged as snapshot {self.snapshot}", ["", ">new", ">already there"], rows, notes=notes)
 
 
 class _DbSource:
@@ -147,7 +157,7 @@ class _FileSource:
 _Source = _DbSource | _FileSource
 
 
-def merge(sources: Sequence[Name], target: Name) -> MergeReport:
+def merge(sources: Sequence[Name], target: Name) -> MergeResult:
     """Adds to `target` every row of `sources` that it lacks. If it is cut short, running it again finishes it.
 
     A source is a perf-db, a snapshot of one, or another tool's file.
@@ -167,7 +177,7 @@ def merge(sources: Sequence[Name], target: Name) -> MergeReport:
     offered, selection = sum((source.rows for source in others), Counter[Stream]()), Selection(db)
     dbs = [*(source.db for source in checked if isinstance(source, _DbSource)), db]
     skipped = [note for source in checked if isinstance(source, _FileSource) for note in source.notes]
-    return MergeReport(
+    return MergeResult(
         new_trials=new[TRIALS] + new[WRONG],
         duplicate_trials=offered[TRIALS] + offered[WRONG] - new[TRIALS] - new[WRONG],
         stale_trials=stale_trials(db, selection.operations),

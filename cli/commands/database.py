@@ -117,13 +117,10 @@ def publish(
 ) -> None:
     """Write the selected configs to a file for programs to use."""
     from warptune.cli.handlers.database.publish import run
-    from warptune.storage.shapes import parse_assignments
 
-    geometry = parse_assignments(",".join(where), "--where") if where else None
-    given = {"max_configs": max_configs, "rule": rule, "operation": operation, "device": device, "solver": solver}
-    options = {name: value for name, value in (given | {"geometry": geometry}).items() if value is not None}
-    format = "json" if format is None else format
-    raise typer.Exit(run(db, path, format, options, force=force, dry_run=dry_run, as_json=as_json))
+    filters = {"operation": operation, "device": device, "where": where or (), "solver": solver}
+    options = {"format": "json" if format is None else format, "max_configs": max_configs, "rule": rule, "force": force}
+    raise typer.Exit(run(db, path, dry_run=dry_run, as_json=as_json, **options, **filters))
 
 
 @command("report perfdb -o report.html", "report perfdb@v1 --operation gemm --device H100")

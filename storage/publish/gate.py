@@ -4,12 +4,12 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from warptune.storage.db.locations import Location, is_file, locate, reaching, read_regular, replace_file
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.lookup.published import read_published, render
-from warptune.storage.publish.heuristics.learning import MaxConfigsCost, RuleScore, learn
+from warptune.storage.publish.heuristics.learning import Learnt, MaxConfigsCost, RuleScore, learn
 from warptune.storage.publish.recipes import Recipes
 from warptune.storage.queries.diff import Change, ChangeKind, Diff, diff
 from warptune.storage.queries.marks import is_impossible, mark_notes, named
@@ -45,6 +45,15 @@ class Release:
         replace_file(self.path, self.data)
 
 
+class Draft(NamedTuple):
+    """A JSON release's contents, before they are compared with any file's."""
+
+    data: bytes
+    entries: list[Entry]
+    held_back: list[Entry]
+    learnt: Learnt
+
+
 def prepare(
     db: PerfDb,
     path: str | os.PathLike[str],
@@ -55,17 +64,7 @@ def prepare(
 ) -> Release:
     """Prepares a JSON release, and writes nothing. With `force`, a file that cannot be read counts as empty."""
     selection = Selection(db)
-    offered, held_back = selected(db, selection, path, force)
-    learnt = learn(db, selection, offered, max_configs, rule, held_back)
-    recipes = Recipes(db, selection.operations)
-    entries = list(map(recipes.in_entry, learnt.entries))
-    if not force:
-        require_not_wrong_since(db, entries, path)
-    reports = [report._asdict() for report in learnt.reports]
-    rules = [recipes.in_rule(one).to_json() for one in learnt.rules]
-    wrong = selection.wrong_configs()
-    wrong |= {name: sorted({*keys, *wrong.get(name, ())}) for name, keys in learnt.barred.items()}
-    data = render(selection.operations.values(), entries, reports, rules, recipes.defaults, wrong)
+    data, entries, held_back, learnt = compose(db, selection, path, force, max_configs, rule)
     file = locate(path)
     old = read_present(file, force, lambda now: entries if now == data else read_published(path, data=now).entries)
     changes = diff(old, entries, selection.fields)
@@ -81,6 +80,29 @@ def prepare(
         reports=learnt.reports,
         limits=learnt.limits,
     )
+
+
+def compose(
+    db: PerfDb,
+    selection: Selection,
+    path: str | os.PathLike[str],
+    force: bool = False,
+    max_configs: int | None = None,
+    rule: str | None = None,
+) -> Draft:
+    """Renders a JSON release. `path` serves only in messages."""
+    offered, held_back = selected(db, selection, path, force)
+    learnt = learn(db, selection, offered, max_configs, rule, held_back)
+    recipes = Recipes(db, selection.operations)
+    entries = list(map(recipes.in_entry, learnt.entries))
+    if not force:
+        require_not_wrong_since(db, entries, path)
+    reports = [report._asdict() for report in learnt.reports]
+    rules = [recipes.in_rule(one).to_json() for one in learnt.rules]
+    wrong = selection.wrong_configs()
+    wrong |= {name: sorted({*keys, *wrong.get(name, ())}) for name, keys in learnt.barred.items()}
+    data = render(selection.operations.values(), entries, reports, rules, recipes.defaults, wrong)
+    return Draft(data, entries, held_back, learnt)
 
 
 def selected(

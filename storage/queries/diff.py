@@ -3,20 +3,23 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 from warptune.storage.lookup.published import entry_order
 from warptune.tasks.core.fields import Field
+from warptune.tasks.core.formatting import MISSING, choice, microjoules, microseconds, short_geometry
 from warptune.tasks.core.records import Entry
+from warptune.tasks.core.text import escape_controls
 from warptune.tasks.core.values import Scalar
 
 Fields = Mapping[tuple[str, str], Mapping[str, Field]]  # by operation and device
 
 # Times from different days differ by this much, however steady the samples of each were.
 _LEAST_NOISE = 0.01
+_MOST_LISTED = 20
 
 
 class ChangeKind(StrEnum):
@@ -30,9 +33,17 @@ class ChangeKind(StrEnum):
     INCOMPARABLE = "incomparable"  # their cache modes or objectives differ, or one has no time
 
 
+_KINDS = list(ChangeKind)
+_UNCHANGED = (ChangeKind.WITHIN_NOISE, ChangeKind.INCOMPARABLE)
+_ENERGY_WORDS = {ChangeKind.SLOWER: "more energy", ChangeKind.FASTER: "less energy"}
+
+
 @dataclass(frozen=True, slots=True)
 class Change:
-    """The old and the new entry of one geometry on one device."""
+    """The old and the new entry of one geometry on one device.
+
+    Its `kind` is `slower`, `faster`, `within_noise`, `added`, `removed` or `incomparable`.
+    """
 
     kind: ChangeKind
     entry: Entry  # the new one, unless it was removed
@@ -52,6 +63,27 @@ class Change:
     def is_new_winner(self) -> bool:
         old, new = self.old or self.entry, self.entry
         return (old.solver, old.build, old.config) != (new.solver, new.build, new.config)
+
+    @property
+    def title(self) -> str:
+        return f"{self.entry.operation} on {self.entry.device}"
+
+    @property
+    def verdict(self) -> str:
+        words = self.kind.replace("_", " ")
+        return _ENERGY_WORDS.get(self.kind, words) if self.entry.energy_uj else words
+
+    def cells(self, fields: Fields) -> list[str]:
+        """As text: the geometry, the verdict, the old and the new score, their difference, and the configs."""
+        entry, sides = self.entry, (self.old, self.new)
+        configs = list(dict.fromkeys(choice(side.solver, side.config) for side in sides if side))
+        return [
+            short_geometry(entry.geometry, fields.get((entry.operation, entry.device), {})),
+            self.verdict,
+            *(_score(side) if side and side.score > 0 else MISSING for side in sides),
+            MISSING if self.ratio is None else f"{self.ratio - 1:+.1%}",
+            " -> ".join(configs) + (" (rebuilt)" if len(configs) == 1 and self.is_new_winner else ""),
+        ]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -81,6 +113,21 @@ class Diff:
         """The geometric mean of new time over old, where both are known."""
         ratios = [ratio for change in self.changes if (ratio := change.time_ratio)]
         return statistics.geometric_mean(ratios) if ratios else None
+
+    @property
+    def notable(self) -> list[Change]:
+        """The changes in which the winner or its time has changed."""
+        return [change for change in self.changes if change.is_new_winner or change.kind not in _UNCHANGED]
+
+    @property
+    def sentence(self) -> str:
+        """The counts and the mean, as text."""
+        found = Counter(change.verdict for change in sorted(self.changes, key=lambda one: _KINDS.index(one.kind)))
+        counts = ", ".join(f"{amount:,} {verdict}" for verdict, amount in found.items())
+        energies = [change.ratio for change in self.changes if change.ratio and change.entry.energy_uj]
+        means = {"energies": statistics.geometric_mean(energies) if energies else None, "times": self.mean_ratio}
+        sentences = (f" Geometric mean of {name}: {mean - 1:+.1%}." for name, mean in means.items() if mean)
+        return f"{counts or 'No geometries'}.{''.join(sentences)}"
 
     def slower_than(self, percent: float) -> list[Change]:
         """The changes that are slower both by more than their noise and by more than `percent`."""
@@ -113,6 +160,20 @@ def diff(
     changes = [_compare(before.pop(_place(entry, entry.device, {}), None), entry) for entry in new]
     changes += [Change(ChangeKind.REMOVED, entry, entry, None) for entry in before.values()]
     return Diff(tuple(sorted(changes, key=lambda change: entry_order(change.entry))))
+
+
+def listed(changes: Sequence[Change], fields: Fields) -> Iterator[str]:
+    """A line for each of the first changes, for a message."""
+    for change in changes[:_MOST_LISTED]:
+        geometry, kind, old, new, percent, config = change.cells(fields)
+        times = f", {old} -> {new} ({percent})" if change.ratio else ""
+        yield escape_controls(f"  {change.title}, {geometry}: {kind}{times}; {config}")
+    if len(changes) > _MOST_LISTED:
+        yield f"  ... and {len(changes) - _MOST_LISTED:,} more, which --json lists"
+
+
+def _score(entry: Entry) -> str:
+    return microjoules(entry.energy_uj) if entry.energy_uj else microseconds(entry.time_us)
 
 
 def _place(entry: Entry, device: str, defaults: Mapping[str, Scalar]) -> tuple[object, ...]:

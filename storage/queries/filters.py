@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.fields import Field
 from warptune.tasks.core.values import Scalar, from_key
 
+Where = Mapping[str, object] | str | Sequence[str]  # as `{"m": 64}`, `{"m": [64, 128]}` or the texts of `--where`
+
 
 class Query(NamedTuple):
     """The perf-db and the filters that a command was given."""
@@ -21,11 +23,12 @@ class Query(NamedTuple):
     db: str
     operation: str | None = None
     device: str | None = None
-    where: Sequence[str] = ()
+    where: Where = ()
 
     @property
     def filters(self) -> str:
-        given = [("--operation", self.operation), ("--device", self.device), *(("--where", one) for one in self.where)]
+        where = [f"{name}={text}" for name, texts in wanted_values(self.where).items() for text in texts]
+        given = [("--operation", self.operation), ("--device", self.device), *(("--where", one) for one in where)]
         return shlex.join(word for flag, value in given if value is not None for word in (flag, value))
 
 
@@ -33,8 +36,11 @@ class Filter:
     """Narrows a perf-db's rows. An unknown name is an error, so that a typo does not read as an empty answer."""
 
     def __init__(self, db: PerfDb, query: Query) -> None:
-        _, operation, device, where = query
-        self.is_set = operation is not None or device is not None or bool(where)
+        operation, device, self._values = query.operation, query.device, wanted_values(query.where)
+        for flag, given in (("--operation", operation), ("--device", device)):
+            if not isinstance(given, str | None):
+                raise OptionError(f"{flag} must be a name, not {given!r:.80}.")
+        self.is_set = operation is not None or device is not None or bool(self._values)
         records = [record for run in db.runs() for record in run.operations]
         subjects = {(record.name, record.device) for record in records}
         if operation is not None or device is not None:  # imports may have trials and no record
@@ -48,11 +54,9 @@ class Filter:
             for name, field in record.fields.items() if self.has_subject(record.name, record.device) else ():
                 if field not in self.fields[name]:
                     self.fields[name].append(field)
-        self._values: defaultdict[str, list[str]] = defaultdict(list)
-        for text in where:
-            for name, value in parse_assignments(text, "--where").items():
-                self._check(name, value)
-                self._values[name].append(value)
+        for name, texts in self._values.items():
+            for text in texts:
+                self._check(name, text)
         self._has_geometry = lru_cache(maxsize=65_536)(self._fits)
 
     def keeps(self, operation: str, device: str, geometry_key: str) -> bool:
@@ -78,6 +82,21 @@ class Filter:
                 self.fields[name][0].convert(value)
             except ValueError as error:
                 raise OptionError(f"--where: {name} {error}.") from None
+
+
+def wanted_values(where: Where | None) -> dict[str, list[str]]:
+    """The texts of the values that each field may have."""
+    if isinstance(where, Mapping):
+        return {str(name): list(map(str, _listed(values))) for name, values in where.items()}
+    found: dict[str, list[str]] = {}
+    for text in () if where is None else _listed(where):
+        for name, value in parse_assignments(str(text), "--where").items():
+            found.setdefault(name, []).append(value)
+    return found
+
+
+def _listed(given: object) -> Iterable[object]:
+    return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _devices(db: PerfDb, wanted: str, known: list[str]) -> list[str]:

@@ -50,6 +50,14 @@ class SpecWarning(UserWarning):
     """A spec runs, but may not do what its author means."""
 
 
+class StorageWarning(UserWarning):
+    """Something was left out of what was read or written, such as a damaged file. It `is_note` if nothing is wrong."""
+
+    def __init__(self, message: str, is_note: bool = False) -> None:
+        super().__init__(message)
+        self.is_note = is_note
+
+
 class VersionWarning(UserWarning):
     """A library is newer than any that was tested, and passed its self-test."""
 

@@ -115,7 +115,7 @@ def test_flags_in_the_text_are_known(page):
 
 
 def test_public_names_are_those_of_the_manual():
-    assert set(re.findall(r"\bwt\.(\w+)", TEXT)) == set(wt.__all__)
+    assert set(re.findall(r"\bwt\.(\w+)", TEXT)) == {*wt.__all__, "open"}
 
 
 @pytest.mark.parametrize(

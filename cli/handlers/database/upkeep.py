@@ -5,12 +5,13 @@ from dataclasses import asdict
 
 from warptune.cli.terminal.layout import INDENT, columns
 from warptune.cli.terminal.output import Exit, Output, warn_of
-from warptune.cli.views.filters import collect_rarely, opened
+from warptune.cli.views.filters import collect_rarely, on_perf_dbs, opened
+from warptune.database.merging import merge
 from warptune.storage.db.compaction import compact
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.snapshots import describe_snapshots
 from warptune.storage.db.verify import verify
-from warptune.storage.merge import MergeReport, merge
+from warptune.storage.merge import MergeResult
 from warptune.storage.pruning import PruneReport, prune
 from warptune.storage.queries.conflicts import Conflict
 from warptune.tasks.core.errors import OptionError
@@ -22,15 +23,13 @@ _CONFLICTS_LISTED, _TAGS_LISTED = 20, 5
 
 def run_merge(sources: Sequence[str], target: str, *, as_json: bool) -> None:
     output = Output(as_json)
-    collect_rarely()
-    report = merge(sources, target)
-    warn_of(report.notes, "note")
-    warn_of(report.problems)
+    with on_perf_dbs():
+        report = merge(sources, target)
     lines = [f"Merged {count(len(sources), 'source')} into {target}.", *_merge_lines(report, target)]
     output.result(asdict(report), lines)
 
 
-def _merge_lines(report: MergeReport, target: str) -> Iterator[str]:
+def _merge_lines(report: MergeResult, target: str) -> Iterator[str]:
     yield f"  runs:   {report.new_runs:,} new, {report.duplicate_runs:,} already there"
     yield f"  trials: {report.new_trials:,} new, {report.duplicate_trials:,} already there"
     yield f"  finals: {report.new_finals:,} new, {report.duplicate_finals:,} already there"

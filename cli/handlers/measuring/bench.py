@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from warptune.cli.handlers.database.diff import Side, check_limit, place_of, read_db, read_side, report, rivals
+from warptune.cli.handlers.database.diff import report
 from warptune.cli.handlers.measuring.tune import exit_status, reporting_cluster_errors
 from warptune.cli.terminal.layout import INDENT, styled
 from warptune.cli.terminal.output import Exit, Output, warn
 from warptune.cli.views import rates
 from warptune.cli.views.entries import RATE_HEADERS, rate_cells
+from warptune.cli.views.filters import on_perf_dbs
+from warptune.database.comparing import Side, check_limit, compare, place_of, read_db, read_side, rivals
 from warptune.orchestrator.debug_trial import DebugTrial, choose
 from warptune.orchestrator.model.options import BenchKeywords, Options
 from warptune.orchestrator.model.results import Rates, Unsolved
@@ -47,7 +49,8 @@ def run(
     check_limit(fail_slower)
     if across_devices and against is None:
         raise OptionError("--across-devices needs the other machine's results. Add --against OTHER_DB.")
-    baseline = _baseline(db, against)
+    with on_perf_dbs():
+        baseline = _baseline(db, against)
     with reporting_cluster_errors(output, format == "json"):
         result = bench(spec, operation=operation, progress=True, raise_on_interrupt=False, **keywords)
     if result.state == RunState.INTERRUPTED:
@@ -60,7 +63,7 @@ def run(
     now = Side(result.selected, fields, {place_of(one.entry): one.rates for one in rates.of_winners(result.winners)})
     limit = DEFAULT_FAIL_SLOWER if against and fail_slower is None else fail_slower
     before = _retimed(baseline, now, result.unsolved, across_devices)
-    status = report(output, before, now, format, limit, across_devices)
+    status = report(output, compare(before, now, limit, across_devices), format, across_devices)
     return max(status, exit_status(result))
 
 

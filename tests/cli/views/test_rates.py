@@ -5,8 +5,8 @@ import json
 import pytest
 
 from support.perfdb_records import CPU, GPU, contestant, final, operation, start, write_run
-from warptune.cli.handlers.database.diff import read_db, rivals
 from warptune.cli.views import rates
+from warptune.database.comparing import read_db, rivals
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.values import as_key
 
