@@ -28,6 +28,17 @@ class _AnyGeometry(Values):
     __getattr__ = __getitem__
 
 
+class _Config(dict[str, Any]):
+    """A config's values, with what else its `triton.Config` held, so that `dataclasses.replace` keeps that."""
+
+    def __init__(self, values: Mapping[str, Any], pre_hook: Callable[..., object] | None, is_own: bool) -> None:
+        super().__init__(values)
+        self.pre_hook, self.is_own = pre_hook, is_own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class TritonLaunch:
     """One launch of a `Triton` solver, which stands for `kernel[grid](*arguments, **named)`.
 
@@ -75,10 +86,14 @@ class Triton(Solver):
         self.has_own_configs = bool(tuner and has_no_space and not self._defines_any(tuner.configs[0].all_kwargs()))
         if tuner and self.has_own_configs:
             self.configs = tuner.configs
+        elif tuner and isinstance(self.configs, tuple):
+            self.has_own_configs = all(isinstance(one, _Config) and one.is_own for one in self.configs)
         self.hooks: dict[str, Callable[..., object]] = {}  # by config
         if isinstance(self.configs, list | tuple):
             self.configs = list(map(self._as_dict, self.configs))
         super().__post_init__()
+        if self.hooks or self.has_own_configs:
+            self.configs = tuple(_Config(one, self.hooks.get(as_key(one)), self.has_own_configs) for one in self.configs)
         self._require_functions("defines", "launch")
         self._check_launching()
 
@@ -129,10 +144,8 @@ class Triton(Solver):
             return False
 
     def _as_dict(self, config: Any) -> Any:
-        if not compat.is_config(config):
-            return config
-        values = compat.values_of(config)
-        if config.pre_hook:
+        values = compat.values_of(config) if compat.is_config(config) else config
+        if getattr(config, "pre_hook", None):
             with contextlib.suppress(ValueError):  # the value is named when all configs are read
                 self.hooks[as_key({name: as_value(value) for name, value in values.items()})] = config.pre_hook
         return values

@@ -1,6 +1,8 @@
 """Autotuned kernels with their hooks, and solvers of several launches: interpreted, compiled, and on the stub GPU."""
 
+import pickle
 import struct
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -82,6 +84,19 @@ def test_hooks_run_before_each_call_in_tuning_and_in_a_program(tmp_path, op):
     for _ in range(2):
         kernel(out, np.ones((24, 4), "f4"), 24)
     assert out.tolist() == [24] * 4
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_replaced_solver_keeps_its_hooks(tmp_path, is_own):
+    configs = rows(8, 16, pre_hook=zero)
+    op = summing(triton.autotune(configs, [])(column_sums)) if is_own else summing(column_sums, configs=configs)
+    (solver,) = op.solvers
+    again, fewer = replace(solver), replace(solver, configs=solver.configs[:1], params={})
+    assert again.hooks == solver.hooks and again.has_own_configs == is_own and len(fewer.hooks) == 1
+    assert not replace(solver, configs=rows(8), params={}).hooks
+    assert pickle.loads(pickle.dumps(again)).configs == solver.configs
+    op.solvers = type(op.solvers)([again])
+    assert interpreted(tmp_path, op) == ["ok", "ok"]
 
 
 def test_only_the_config_with_the_hook_gets_it_and_hooks_are_part_of_the_build(tmp_path):
