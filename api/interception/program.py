@@ -19,6 +19,8 @@ _HAS_REPORTER = "WARPTUNE_PROGRAM_REPORTED"
 
 def become(command: Sequence[str], interpreted: bool, **settings: Any) -> NoReturn:
     """Replaces this process with the program, which so keeps its id, terminal, signals and exit status."""
+    if not command[0]:
+        raise OptionError("the command's name is empty. Give a command after --.")
     startup = Path(__file__).with_name("startup")
     path = [str(startup), *filter(None, [os.environ.get("PYTHONPATH")])]
     added = {SETTINGS: json.dumps(settings | {"interpreted": interpreted, "pid": os.getpid()})}

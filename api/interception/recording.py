@@ -38,9 +38,10 @@ class Recorder:
 
     def _capture(self, launch: Launch, hooked: Hooked | None) -> tuple[dict[str, Any] | None, bytes] | None:
         place = folder.place_of_kernel(self._folder, launch.kernel.name, launch.kernel.id)
-        if folder.place_of_launch(place, launch.geometry).exists():
-            return None, b""
-        if (launch.kernel.name, _TOO_MANY) in self._said or len(folder.launches_of(place)) >= MOST_GEOMETRIES:
+        if (known := folder.place_of_launch(place, launch.geometry)).exists():
+            if folder.configs_of(known) == set(map(launch.kernel.key, launch.allowed)):
+                return None, b""
+        elif (launch.kernel.name, _TOO_MANY) in self._said or len(folder.launches_of(place)) >= MOST_GEOMETRIES:
             raise NotRecordable(_TOO_MANY)
         captured = capture(launch, hooked)
         if captured and folder.size_of(self._folder) + len(captured[1]) > MOST_BYTES:

@@ -1,5 +1,6 @@
 """A recording's files. Any number of processes may add to one at once. Needs no NumPy or Triton."""
 
+import contextlib
 import json
 import keyword
 import os
@@ -73,7 +74,17 @@ def place_of_launch(kernel: Path, geometry: Mapping[str, Scalar]) -> Path:
 
 
 def add_launch(kernel: Path, launch: Mapping[str, Any], arrays: bytes) -> None:
-    _add_folder(place_of_launch(kernel, launch["geometry"]), {LAUNCH: _document(launch), ARRAYS: arrays})
+    """Adds a geometry, in place of one that was recorded with other configs."""
+    place, former = place_of_launch(kernel, launch["geometry"]), kernel / f".{uuid.uuid4().hex}"
+    with contextlib.suppress(FileNotFoundError, SpecError):  # there is none, or another process is replacing it
+        if configs_of(place) != _configs_in(launch):
+            shutil.rmtree(place.rename(former))
+    _add_folder(place, {LAUNCH: _document(launch), ARRAYS: arrays})
+
+
+def configs_of(launch: Path) -> set[str]:
+    """The keys of the kernel's own configs, as they were when a geometry was recorded."""
+    return _configs_in(read(launch / LAUNCH))
 
 
 def kernels_in(folder: Path) -> list[Path]:
@@ -117,6 +128,10 @@ def damaged(path: Path, error: Exception) -> SpecError:
     return SpecError(
         f"{path} cannot be read ({cause}). Copy the whole recording, or delete its folder and record again."
     )
+
+
+def _configs_in(launch: Mapping[str, Any]) -> set[str]:
+    return {as_key(config) for plan in launch["plans"] for config in plan.get(OWN, ())}
 
 
 def _document(members: Mapping[str, Any]) -> bytes:

@@ -132,10 +132,19 @@ def queued(out, count, BLOCK: tl.constexpr):
 def test_a_result_that_depends_on_the_order_of_blocks_condemns_no_config(tmp_path, monkeypatch):
     rng = random.Random(0)
     as_on_a_gpu = lambda *axes: sorted(itertools.product(*axes), key=lambda _: rng.random())  # noqa: E731
-    monkeypatch.setattr(compat, "itertools", types.SimpleNamespace(product=as_on_a_gpu))
+    monkeypatch.setattr(compat.interpreter, "itertools", types.SimpleNamespace(product=as_on_a_gpu))
     record(tmp_path, queued, (2, 4), Tensor(np.zeros(N, "i4")), Tensor(np.zeros(1, "i4")))
     with pytest.raises(wt.WarptuneError, match="another result in each call"):
         statuses(tmp_path)
+
+
+def test_recording_again_takes_an_edited_list(tmp_path):
+    out = Tensor(np.ones(N, "f4"))
+    for blocks in ((8, 16), (16, 32), (16, 32)):
+        assert record(tmp_path, scaled, blocks, out, out) == []
+    (operation,) = load_spec(tmp_path)
+    assert [config["BLOCK"] for config in operation.solvers[0].configs] == [16, 32]
+    assert list(operation.weights.values()) == [3]
 
 
 def test_an_empty_launch_is_not_recorded(tmp_path):

@@ -89,3 +89,9 @@ def test_a_python_that_lacks_a_dependency_still_imports_triton(project):
     code = "import os, sys; os.environ.clear(); sys.modules['warptune.misses'] = None; import triton; print(1)"
     status, printed, err = finish(project, "record", "-o", "recording", "--", sys.executable, "-c", code)
     assert (status, printed) == (0, [1]) and "are left alone: ModuleNotFoundError" in err
+
+
+@pytest.mark.parametrize(("name", "cause"), [("", "name is empty"), ("no-such-program", "cannot be started")])
+def test_a_missing_command_is_named(project, name, cause):
+    status, _, err = finish(project, "record", "-o", "recording", "--", name)
+    assert status and cause in err and "Traceback" not in err
