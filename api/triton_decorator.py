@@ -1,7 +1,6 @@
 """Launches a Triton kernel with its published config, in place of `@triton.autotune` or above it."""
 
 import copy
-import inspect
 import itertools
 import math
 import operator
@@ -12,8 +11,9 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warptune.interception.kernels import Hooked, Kernel, Launch
-from warptune.interception.serving import Server, device_of, ranked, warn
+from warptune.interception.kernels import Hooked, Kernel, Launch, is_tensor_like
+from warptune.interception.recording import also_recorded
+from warptune.interception.serving import CHANGED, Server, device_of, left_to_triton, ranked, recorder_of_misses, warn
 from warptune.interception.sites import Site, Started, claim
 from warptune.storage.lookup.published import read_published
 from warptune.storage.lookup.resolver import Answer, Legal, Published
@@ -23,12 +23,14 @@ from warptune.tasks.core.platform import platforms
 from warptune.tasks.core.text import local_path
 from warptune.tasks.core.values import Scalar, Value
 from warptune.tasks.triton import compat
+from warptune.tasks.triton.kernel import layers_of
 
 if TYPE_CHECKING:
     from warptune.validation import SpecSource
 
 Source = str | Callable[[dict[str, Any]], object]
 _Reader = Callable[[tuple[Any, ...], dict[str, Any]], object]  # of a launch's positional and named arguments
+_NOT_GIVEN = object()
 
 
 def tuned(
@@ -68,7 +70,7 @@ def _decorated(make: Callable[[Any], "TunedKernel"], kernel: Any) -> Any:
     """Takes the place of the autotuner if there is one, below any heuristics that it needs."""
     if not hasattr(kernel, "arg_names"):
         raise OptionError(f"@wt.tuned must stand above @triton.jit, and {kernel!r} is no Triton kernel.")
-    if compat.tuner_of(kernel) or not any(map(compat.tuner_of, _layers(kernel))):
+    if compat.tuner_of(kernel) or not any(map(compat.tuner_of, layers_of(kernel))):
         return make(kernel)
     outer = copy.copy(kernel)
     outer.fn = _decorated(make, kernel.fn)
@@ -148,8 +150,9 @@ class TunedKernel:
             return self.replaced_tuner.run(*arguments, **named)
         is_looked_up = not self._server and (self._sources or self._loading["misses"])
         key = tuple(self._answer(arguments, named).geometry.values()) if is_looked_up else None
-        site = self._sites.get(key) or self._sites.setdefault(key, Site(self._kernel, self._server or self))
-        return site.run(arguments, named)
+        if key not in self._sites:
+            self._sites[key] = Site(self._kernel, also_recorded(self._server or self))
+        return self._sites[key].run(arguments, named)
 
     def warmup(self, /, *arguments: Any, **named: Any) -> Any:
         return self.run(*map(compat.as_warmup_argument, arguments), warmup=True, **named)
@@ -235,15 +238,15 @@ class TunedKernel:
     def _is_published(self) -> bool:
         """Whether the file has results for it. If not, it says so once."""
         name, kernel = self._path.name, self._kernel
-        reason = "" if self._path.exists() else f"{name} does not exist yet"
+        reason = "" if self._path.exists() else f"has no results, since {name} does not exist yet"
         if self.replaced_tuner and not reason:
             operation = self._published.operations.get(self._operation)
             if operation is None or self._device not in self._published.tuned_devices(self._operation):
-                reason = f"{name} has no results for {self._operation!r} on this device"
-            elif operation.on(self._device).kernel not in ("", operation.on(self._device).kernel and kernel.id):
-                reason = "the kernel has changed since it was recorded"
+                reason = f"is not tuned for this device in {name}, as {self._operation!r}"
+            elif (recorded := operation.on(self._device).kernel) and recorded != kernel.id:
+                reason = CHANGED
         if reason:
-            warn(f"{reason}, so {kernel.name} {'is autotuned' if self.replaced_tuner else 'has its defaults'}.")
+            warn(left_to_triton(kernel, reason))
             if self.replaced_tuner and kernel.is_interpreted:
                 compat.time_without_driver(self.replaced_tuner)
         return not reason
@@ -263,7 +266,7 @@ class TunedKernel:
         """The policy of `run`, if the operation is a recorded one."""
         if not (self.replaced_tuner and self._published.operations[self._operation].on(self._device).kernel):
             return None
-        return Server(self._published, self._operation, self._device, None)
+        return Server(self._published, self._operation, self._device, recorder_of_misses(self._loading["misses"]))
 
     @cached_property
     def _loaded(self) -> _Loaded:
@@ -302,22 +305,22 @@ class TunedKernel:
         return lambda arguments, named: default
 
     def _argument_reader(self, name: str) -> _Reader:
-        position, parameter = self.arg_names.index(name), inspect.signature(_layers(self.fn)[-1]).parameters[name]
+        position, default = self.arg_names.index(name), self._kernel.defaults.get(name, _NOT_GIVEN)
 
         def read(arguments: tuple[Any, ...], named: dict[str, Any]) -> object:
-            value = arguments[position] if position < len(arguments) else named.get(name, parameter.default)
+            value = arguments[position] if position < len(arguments) else named.get(name, default)
             if type(value) is int:
                 return value
-            if value is parameter.empty:
+            if value is _NOT_GIVEN:
                 raise self._error(f"the launch does not give {name}, from which a field is read.")
-            return value.dtype if hasattr(value, "data_ptr") else getattr(value, "value", value)  # of a constexpr
+            return value.dtype if is_tensor_like(value) else getattr(value, "value", value)  # of a constexpr
 
         return read
 
     def _first_dtype(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> object:
         for position, name in enumerate(self.arg_names):
             value = arguments[position] if position < len(arguments) else named.get(name)
-            if hasattr(value, "data_ptr"):
+            if is_tensor_like(value):
                 return value.dtype  # type: ignore[union-attr]
         raise self._error("no argument is an array, so the dtype is unknown. Add fields={'dtype': ...}.")
 
@@ -352,11 +355,6 @@ def _pruner(positions: Callable[[Any], tuple[int, ...]]) -> Callable[..., list[A
         return [configs[position] for position in look_up(tuple(facts))]
 
     return prune
-
-
-def _layers(kernel: Any) -> list[Any]:
-    """A kernel's layers, from the outermost decorator down to the Python function."""
-    return [kernel, *_layers(kernel.fn)] if hasattr(kernel, "fn") else [kernel]
 
 
 def _is_legal(

@@ -1,7 +1,6 @@
 """Turns one launch into plain data. Grids, heuristics, pruning and hooks are evaluated for every config."""
 
 import copy
-import inspect
 import itertools
 import json
 from collections.abc import Iterator, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from warptune.interception.kernels import Hooked, Launch, is_tensor, tensors_in
+from warptune.interception.kernels import Hooked, Launch, is_tensor_like, tensors_in
 from warptune.tasks.core.errors import describe_exception
 from warptune.tasks.core.values import as_key
 from warptune.tasks.recordings import arrays, folder
@@ -103,7 +102,7 @@ def _require_supported(launch: Launch) -> None:
     for layer in kernel.layers:
         if not compat.heuristics_of(layer):
             raise NotRecordable(f"a {type(layer).__name__} stands between its autotuner and @triton.jit")
-    if any(one.kind is one.VAR_POSITIONAL for one in inspect.signature(kernel.function.fn).parameters.values()):
+    if compat.is_variadic(kernel.function):
         raise NotRecordable("it takes *arguments")
     for name, value in launch.given.items():
         if isinstance(value, tuple | list) and (name not in kernel.constants or tensors_in(value)):
@@ -126,7 +125,7 @@ def _plan(launch: Launch, config: Any, with_hook: bool) -> dict[str, Any]:
         one.block_shape, one.base = list(one.block_shape), _Traced(name, one.base, fills)
     arguments = launch.positional | launch.named | own | kernel.keywords(config)
     if config.pre_hook and with_hook:
-        traced = {name: _Traced(name, one, fills) for name, one in launch.given.items() if is_tensor(one)}
+        traced = {name: _Traced(name, one, fills) for name, one in launch.given.items() if is_tensor_like(one)}
         try:
             config.pre_hook(arguments | traced)
         except Exception as error:

@@ -136,19 +136,19 @@ class Hooked(NamedTuple):
     read: set[str]  # the names that the hook has read
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor_like(value: Any) -> bool:
     return hasattr(value, "data_ptr")
 
 
 def tensors_in(value: Any) -> list[Any]:
     if isinstance(value, tuple | list):
         return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if is_tensor(value) else [value.base] if compat.is_descriptor(value) else []
+    return [value] if is_tensor_like(value) else [value.base] if compat.is_descriptor(value) else []
 
 
 def outline(value: Any, with_sizes: bool = True) -> Any:
     """What counts of an argument, in a form that can be hashed and is the same in every process."""
-    if is_tensor(value):
+    if is_tensor_like(value):
         return dtype_name(value), value.data_ptr() % 16 == 0, tuple(getattr(value, "shape", ())) * with_sizes
     if isinstance(value, tuple | list):
         return tuple(outline(item, with_sizes) for item in value)

@@ -64,7 +64,8 @@ def _intercept(settings: dict[str, Any]) -> None:
     if settings["interpreted"]:
         compat.mend_interpreter()
     if settings["file"]:
-        serving.serve(read_published(settings["file"], lazy=True), settings["strict"], place, None, say)
+        recorder = recording.Recorder(place, say) if place else None
+        serving.serve(read_published(settings["file"], lazy=True), settings["strict"], recorder, None, say)
     else:
         recording.record(place, settings["all"], say)
 

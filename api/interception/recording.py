@@ -7,7 +7,7 @@ from typing import Any
 
 from warptune.interception.capture import capture
 from warptune.interception.kernels import Hooked, Kernel, Launch
-from warptune.interception.sites import Count, Started, intercept
+from warptune.interception.sites import Count, Policy, Started, intercept
 from warptune.misses import MissLog
 from warptune.tasks.core.errors import describe_exception
 from warptune.tasks.recordings import folder
@@ -15,6 +15,9 @@ from warptune.tasks.recordings.arrays import NotRecordable
 
 MOST_BYTES = 256 << 20  # of a recording, which every node of a cluster is sent
 MOST_GEOMETRIES = 256  # of one kernel
+
+_TOO_MANY = f"it already has {MOST_GEOMETRIES} geometries"
+_recorder: "Recorder | None" = None  # of `record`, if this process runs under it
 
 
 class Recorder:
@@ -55,8 +58,10 @@ class Recorder:
         described = {"name": kernel.name, "id": kernel.id, "parameters": kernel.names, "code": kernel.code}
         place = folder.add_kernel(self._folder, described)
         if document:
-            ran = config or getattr(kernel.tuner, "best_config", launch.allowed[0])
-            folder.add_launch(place, {"config": kernel.values(ran)} | document, archive)
+            ran = kernel.key(config or getattr(kernel.tuner, "best_config", launch.allowed[0]))
+            # One from --widen is not in the kernel's list.
+            listed = next((one for one in launch.allowed if kernel.key(one) == ran), launch.allowed[0])
+            folder.add_launch(place, {"config": kernel.values(listed)} | document, archive)
         if place not in self._logs:
             self._logs[place] = MissLog(place / folder.CALLS, [kernel.name], self._say)
         count = partial(self._logs[place].count, kernel.name, launch.geometry)
@@ -75,8 +80,16 @@ class Recorder:
 
 
 def record(place: Path, with_plain_kernels: bool, say: Callable[[str], None]) -> None:
-    recorder = Recorder(place, say)
+    global _recorder
+    _recorder = recorder = Recorder(place, say)
     intercept(lambda kernel: recorder, with_plain_kernels)
 
 
-_TOO_MANY = f"it already has {MOST_GEOMETRIES} geometries"
+def also_recorded(policy: Policy) -> Policy:
+    """For a kernel that chooses its own configs: under `record` it still does, and its launches are recorded."""
+    return _AlsoRecorded(policy, _recorder) if _recorder else policy
+
+
+class _AlsoRecorded:
+    def __init__(self, policy: Policy, recorder: Recorder) -> None:
+        self.candidates, self.starting = policy.candidates, recorder.starting

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from warptune.interception.kernels import PLAIN, Hooked, Kernel, Launch
@@ -18,6 +17,8 @@ from warptune.tasks.core.text import local_path
 from warptune.tasks.core.values import as_key, distance
 from warptune.tasks.recordings import folder
 from warptune.tasks.recordings.arrays import NotRecordable
+
+CHANGED = "has changed since it was recorded"
 
 
 def apply(
@@ -34,22 +35,25 @@ def apply(
     `misses`: a recording's folder, for the launches that have no entry.
     `device`: the name of another device whose results to use.
     """
-    published = read_published(path, lazy=True)
-    if misses is not None:
-        folder.create(local_path(misses))
-    serve(published, strict, None if misses is None else Path(misses).absolute(), device, warn)
+    serve(read_published(path, lazy=True), strict, recorder_of_misses(misses), device, warn)
+
+
+def recorder_of_misses(misses: str | os.PathLike[str] | None) -> Recorder | None:
+    if misses is None:
+        return None
+    folder.create(place := local_path(misses).absolute())
+    return Recorder(place, warn)
 
 
 def serve(
-    published: Published, strict: bool, misses: Path | None, device: str | None, say: Callable[[str], None]
+    published: Published, strict: bool, recorder: Recorder | None, device: str | None, say: Callable[[str], None]
 ) -> None:
     ids = {one.kernel: name for name, operation in published.operations.items() for one in operation.devices.values()}
-    recorder = Recorder(misses, say) if misses else None
     warned: set[str] = set()
 
     def policy_of(kernel: Kernel) -> Server | None:
         try:
-            operation, reason = ids.get(kernel.id), "has changed since it was recorded"
+            operation, reason = ids.get(kernel.id), CHANGED
         except NotRecordable as error:
             operation, reason = None, f"cannot be recorded, since {error}"
         if operation:
@@ -65,8 +69,7 @@ def serve(
             raise OptionError(f"the kernel {kernel.name} {reason}. Record and tune it, or do without strict.")
         if kernel.name not in warned:
             warned.add(kernel.name)
-            verb = "autotunes" if kernel.tuner else "launches"
-            say(f"the kernel {kernel.name} {reason}, so Triton {verb} it as before.")
+            say(left_to_triton(kernel, reason))
         return Server(published, None, "", recorder) if recorder else None
 
     intercept(policy_of, any(one.startswith(PLAIN) for one in ids))
@@ -139,6 +142,11 @@ def device_of(published: Published, operation: str, kernel: Kernel, named: str |
     """The id of the device that launches a kernel, unless the user has named one."""
     fitting = (one for one in platforms() if one.runs_triton and one.is_emulated == kernel.is_interpreted)
     return published.devices_for(operation, named or next((one.kind for one in fitting if one.discover()), None))[0]
+
+
+def left_to_triton(kernel: Kernel, reason: str) -> str:
+    outcome = "Triton autotunes it as before" if kernel.tuner else "it is launched untuned"
+    return f"the kernel {kernel.name} {reason}, so {outcome}."
 
 
 def warn(text: str) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from warptune.interception.kernels import Hooked, Kernel, Launch, is_tensor, outline
+from warptune.interception.kernels import Hooked, Kernel, Launch, is_tensor_like, outline
 from warptune.tasks.triton import compat
 
 _REMEMBERED = 16_384
 _HASHED_AS_THEY_ARE = (int, bool, float, str, type(None))
+_UNDER_TUNERS: dict[int, Any] = {}  # by id
 
 Count = Callable[[], None] | None  # is called at each repeat of a launch
 Started = Callable[[Any], Count]  # is given the config, once the first launch has succeeded
@@ -119,7 +120,7 @@ class Site:
         for n, (name, value) in enumerate(zip(names, values, strict=False)):
             if name == "grid" or (self._kernel.ignores(name, type(value)) and name not in self._kernel.options):
                 continue
-            if is_tensor(value) and hasattr(value, "shape") and isinstance(value.shape, tuple):
+            if is_tensor_like(value) and hasattr(value, "shape") and isinstance(value.shape, tuple):
                 parts.append(f"v[{n}].dtype, v[{n}].shape, (p{n} := v[{n}].data_ptr()) & 15")
                 tensors.append(f"p{n}")
             else:
@@ -169,6 +170,3 @@ def intercept(policy_of: Callable[[Kernel], Policy | None], with_plain_kernels: 
     compat.route_tuners(router.route)
     if with_plain_kernels:
         compat.route_jit_functions(router.route)
-
-
-_UNDER_TUNERS: dict[int, Any] = {}

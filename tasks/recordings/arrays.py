@@ -14,7 +14,7 @@ from warptune.tasks.arrays.layouts import ALIGNMENT, Array, Bytes, Layout
 from warptune.tasks.arrays.tensors import is_tensor
 
 MOST_SPANNED_BYTES = 16 << 30  # by the tensors of one launch
-_KEPT_ELEMENTS = 1 << 16  # of a float tensor
+_EXACT_ELEMENTS = 1 << 16  # of a float tensor. tasks/runner/agreement.py assumes this number
 _MASK_VALUES = 4  # a float tensor with no more distinct values is a mask
 _DTYPE = re.compile(r"bool|u?int(8|16|32|64)|b?float16|float(32|64)|float8_\w+")
 
@@ -120,7 +120,7 @@ def _host_bytes(name: str, tensor: Any, size: int, is_on_host: bool) -> Bytes:
 
 def _leading_part(bits: Array) -> Array:
     """The first elements, in whole rows, which keeps such structure as running sums and triangles. A mask is whole."""
-    if bits.size <= _KEPT_ELEMENTS:
+    if bits.size <= _EXACT_ELEMENTS:
         return bits.flatten()
     sample = bits.flat[np.random.default_rng(0).integers(bits.size, size=4096)]
     counts = np.unique(sample, return_counts=True)[1]
@@ -128,6 +128,6 @@ def _leading_part(bits: Array) -> Array:
     if len(counts) <= _MASK_VALUES and not (is_constant and sample[0] == 0):
         return bits.flatten()
     rows = (math.prod(bits.shape[axis:]) for axis in range(bits.ndim + 1))
-    row = next(size for size in rows if size <= _KEPT_ELEMENTS)
-    part: Array = bits.flat[: row << (_KEPT_ELEMENTS // row).bit_length() - 1]
+    row = next(size for size in rows if size <= _EXACT_ELEMENTS)
+    part: Array = bits.flat[: row << (_EXACT_ELEMENTS // row).bit_length() - 1]
     return part if is_constant or part.any() else bits.flatten()

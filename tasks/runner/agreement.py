@@ -31,7 +31,7 @@ BUG = "BUG IN THE KERNEL"
 _ANY_VALUE = 4000  # as a tolerance's shift
 _DOT_RTOL = 4e-3  # a GPU rounds a float32 dot's operands to 11 bits, and blocks decide what those operands are
 _MOST_RTOL = 0.04
-_EXACT_ELEMENTS = 1 << 16  # a larger float array does not hold the program's own values
+_EXACT_ELEMENTS = 1 << 16  # of a larger float array, a recording does not keep the program's own values
 
 Results = dict[str, Array]  # the arrays that a call changed
 
@@ -48,10 +48,14 @@ def with_agreed_results(
     if operation.rtol is None:
         operation.rtol = _rtol(dataset, first, witnesses[0].traits)
     dataset, first, outputs = _with_marked_outputs(calls, operation, dataset, witnesses, first)
+
+    def vote_of(witness: Witness) -> _Vote:
+        return _Vote(witness, calls.run(witness, dataset), operation, dataset, outputs)
+
     votes = [_Vote(witnesses[0], first, operation, dataset, outputs)]
     for witness in witnesses[1:]:
         with contextlib.suppress(LaunchError):  # its own trial reports it
-            votes.append(_Vote(witness, calls.run(witness, dataset), operation, dataset, outputs))
+            votes.append(vote_of(witness))
     chosen, notes = _majority(votes)
     if not chosen.results:
         raise SpecError(
@@ -60,9 +64,7 @@ def with_agreed_results(
         )
     if chosen is votes[0] and not all(map(chosen.is_part_of, votes)):
         with contextlib.suppress(LaunchError):
-            if not chosen.accepts(
-                _Vote(chosen.witness, calls.run(chosen.witness, dataset), operation, dataset, outputs)
-            ):
+            if not chosen.accepts(vote_of(chosen.witness)):
                 raise SpecError(
                     f"{operation.name} gives another result in each call of {chosen.witness.config} at {g!r}, as when "
                     "atomics decide an order, so its configs cannot be checked. Delete its line from the spec, or give "
@@ -319,10 +321,10 @@ def _rtol(dataset: Dataset, results: Mapping[str, Array], traits: Sequence[str])
 
     Partial results are rounded to the narrowest type among the arguments, and each atomic addition is.
     """
-    sizes = {name: one.dtype for name, one in dataset.arguments.items() if number_kind(one.dtype) == "f"}
-    eps = max((float(limits_of(dtype).eps) for dtype in sizes.values()), default=0)
+    dtypes = {name: one.dtype for name, one in dataset.arguments.items() if number_kind(one.dtype) == "f"}
+    eps = max((float(limits_of(dtype).eps) for dtype in dtypes.values()), default=0)
     if eps > 1e-4:
-        is_mixed = any(float(limits_of(sizes[name]).eps) < eps for name in results if name in sizes)
+        is_mixed = any(float(limits_of(dtypes[name]).eps) < eps for name in results if name in dtypes)
         return min(_MOST_RTOL, 8 * eps) if traits else min(_MOST_RTOL, 2 * eps) if is_mixed else None
     return _DOT_RTOL if "dot" in traits and eps > 1e-10 else None
 

@@ -1,6 +1,5 @@
 """A Triton kernel as a spec gives it: a jit function, and what its decorators add."""
 
-import inspect
 from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
@@ -25,7 +24,7 @@ class Kernel:
             raise error(f"kernel must be a function under @triton.jit, not {function!r}.")
         if compat.is_gluon(function):
             raise error("Gluon kernels are not supported. Launch it from a wt.Python solver.")
-        if any(one.kind is one.VAR_POSITIONAL for one in inspect.signature(function.fn).parameters.values()):
+        if compat.is_variadic(function):
             raise error(f"{function.__name__} takes *arguments, which is not supported. Name each of them.")
         self.name: str = function.__name__
         self.parameters = {one.name: one for one in compat.parameters_of(function)}

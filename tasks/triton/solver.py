@@ -93,7 +93,8 @@ class Triton(Solver):
             self.configs = list(map(self._as_dict, self.configs))
         super().__post_init__()
         if self.hooks or self.has_own_configs:
-            self.configs = tuple(_Config(one, self.hooks.get(as_key(one)), self.has_own_configs) for one in self.configs)
+            hooks, is_own = self.hooks, self.has_own_configs
+            self.configs = tuple(_Config(one, hooks.get(as_key(one)), is_own) for one in self.configs)
         self._require_functions("defines", "launch")
         self._check_launching()
 

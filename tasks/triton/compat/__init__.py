@@ -33,6 +33,7 @@ from warptune.tasks.triton.compat.functions import (
     is_function,
     is_gluon,
     is_kernel,
+    is_variadic,
     make_kernel,
     parameters_of,
     scope_of,

@@ -1,5 +1,6 @@
 """Triton's jit functions: what they are made of, and how to make one again."""
 
+import inspect
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -31,6 +32,10 @@ def is_function(thing: object) -> bool:
 
 def is_gluon(kernel: Any) -> bool:
     return bool(kernel.is_gluon())
+
+
+def is_variadic(kernel: Any) -> bool:
+    return any(one.kind is one.VAR_POSITIONAL for one in inspect.signature(kernel.fn).parameters.values())
 
 
 def as_compiled(thing: Any) -> Any:

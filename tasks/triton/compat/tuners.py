@@ -34,10 +34,9 @@ def tuner_of(decorated: Any) -> Tuner | None:
 
     def prune(configs: Sequence[Any], arguments: dict[str, Any]) -> list[Any]:
         tuner = copy.copy(decorated)
-        tuner.configs, tuner.nargs = list(configs), arguments
         if early:  # it looks for an argument among the positional ones or the keywords, as its program passes it
             tuner.early_config_prune = lambda configs, named, **_: early(configs, named, **named)
-        return list(tuner.prune_configs({}))
+        return pruned(tuner, configs, arguments, {})
 
     pruning = (early, model, decorated.configs_top_k, type(decorated).prune_configs if is_overridden else None)
     return Tuner(
