@@ -11,6 +11,8 @@ from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.records import Status, cause_of
 from warptune.tasks.core.values import Value, as_key, as_text, grouped
 from warptune.tasks.spec.dataset import Witness
+from warptune.tasks.spec.solvers import Launch
+from warptune.tasks.triton import compat
 
 _WANTED = 5
 
@@ -47,15 +49,15 @@ class WitnessSearch:
         for config in batch:
             try:
                 job = self._build.compile_job(self._build.defines(self._problem.g), config)
+                launches = self._build.launches(self._problem.g, config)
             except SpecError as error:
                 self._answered(config, None, str(error))
             else:
-                self._compile(job, partial(self._on_compiled, config, job))
+                self._compile(job, partial(self._on_compiled, config, job, launches))
 
-    def _on_compiled(self, config: int, job: CompileJob, compiled: Compiled) -> None:
+    def _on_compiled(self, config: int, job: CompileJob, launches: tuple[Launch, ...], compiled: Compiled) -> None:
         if compiled.binary is None:
             return self._answered(config, None, cause_of(Status.COMPILE_ERROR, compiled.log))
-        launches = self._build.launches(self._problem.g, config)
         if why := launch_refusal(self._build.device, kernels_in(job, compiled.binary), launches):
             return self._answered(config, None, why)
         code = b"".join(content for _, content in job.tree.files)
@@ -116,7 +118,7 @@ def compile_witnesses(problem: Problem) -> tuple[Witness, ...]:
 
 
 def _blocks(config: dict[str, Value]) -> dict[str, Value]:
-    return {name: value for name, value in config.items() if name not in ("num_warps", "num_stages", "maxnreg")}
+    return {name: value for name, value in config.items() if name not in compat.compiler_options()}
 
 
 def _size(config: dict[str, Value]) -> int:
