@@ -69,7 +69,8 @@ class Problem:
     @property
     def text(self) -> str:
         fields = self.device_op.operation.fields
-        return as_text({name: value for name, value in self.geometry.items() if value != fields[name].default})
+        given = {name: value for name, value in self.geometry.items() if value != fields[name].default}
+        return as_text(given or self.geometry)
 
     @property
     def search_mark(self) -> str:
