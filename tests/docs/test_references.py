@@ -121,7 +121,8 @@ def test_public_names_are_those_of_the_manual():
 @pytest.mark.parametrize(
     ("name", "pages"),
     [
-        *((name, ["specs.md"]) for name in ("Operation", "Field", "Work", "Launch", "C", "Cuda", "Python")),
+        *((name, ["specs.md"]) for name in ("Operation", "Field", "Work", "C", "Python")),
+        *((name, ["specs.md", "cuda.md"]) for name in ("Launch", "Cuda")),
         ("Triton", ["specs.md", "triton.md"]),
         ("Command", ["specs.md", "outside-programs.md"]),
         ("tuned", ["triton.md"]),

@@ -28,7 +28,7 @@ def test_script_and_spec_cover_the_same_configs_and_a_cache_comes_along(project)
     shutil.copytree(EXAMPLE, project.folder, dirs_exist_ok=True)
     project.run("script.py", command=[sys.executable])
     theirs = json.loads((project.folder / "cache.json").read_text())
-    merge, _show, _tune, publish = (line.split()[1:] for block in blocks("sh") for line in block.splitlines())
+    merge, _show, publish = (line.split()[1:] for block in blocks("sh") for line in block.splitlines())
 
     project.run(*merge)
     result = project.tune()
