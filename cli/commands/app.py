@@ -9,12 +9,17 @@ from typing import Annotated, Any, TypeVar, get_args
 import typer
 
 from warptune.cli.terminal.output import Output
-from warptune.orchestrator.model.options import FIELDS
+from warptune.orchestrator.model.options import DB_FORMS, FIELDS
 from warptune.tasks.builtins import NAMES
 from warptune.tasks.core.errors import OptionError, suggest
 
 LISTINGS = ("table", "csv", "json")
 COMPARISONS = ("table", "markdown", "json")
+SPEC_HELP = "A spec's Python file, a built-in such as gemm, or a recording"
+SHAPES_HELP = "A table, JSON or another tool's log of geometries"
+FAIL_SLOWER_HELP = "Status 1 if any geometry is slower by more than this"
+DEVICE_HELP = "Only devices whose name contains this"
+WHERE_HELP = "Only geometries with these values. Repeatable"
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -121,15 +126,19 @@ def _paths(incomplete: str) -> list[str]:
     return sorted(path + os.sep * os.path.isdir(path) for path in glob.glob(f"{glob.escape(incomplete)}*"))
 
 
-Spec = Annotated[str, argument("SPEC", "A spec's Python file, or a built-in such as gemm.")]
-Db = Annotated[str, argument("DB", "A perf-db's folder, or DB@SNAPSHOT.")]
+Spec = Annotated[str, argument("SPEC", f"{SPEC_HELP}.")]
+Db = Annotated[str, argument("DB", f"A perf-db: {DB_FORMS}. DB@SNAPSHOT reads a snapshot.")]
+WholeDb = Annotated[str, argument("DB", f"A perf-db: {DB_FORMS}.")]
+PublishedFile = Annotated[str, argument("FILE", "A published file, such as tuned.json.")]
 Columns = Annotated[
     list[str] | None, option("--column", "OLD=FIELD", "Read a shape file's column as this field. Repeatable.")
 ]
-FixedValues = Annotated[list[str] | None, option("--set", "K=V,...", "Give a field one value in every geometry.")]
+FixedValues = Annotated[
+    list[str] | None, option("--set", "K=V,...", "Give a field one value in every geometry. Repeatable.")
+]
 OnlyOperation = Annotated[str | None, option("--operation", "NAME", "Only this operation.")]
-OnlyDevice = Annotated[str | None, option("--device", "NAME", "Only devices whose name contains this.")]
-Where = Annotated[list[str] | None, option("--where", "K=V,...", "Only geometries with these values.")]
+OnlyDevice = Annotated[str | None, option("--device", "NAME", f"{DEVICE_HELP}.")]
+Where = Annotated[list[str] | None, option("--where", "K=V,...", f"{WHERE_HELP}.")]
 AcrossDevices = Annotated[bool, flag("--across-devices", "Compare results from two different devices.")]
 Json = Annotated[bool, flag("--json", "Print one JSON document on stdout, and nothing else.")]
 

@@ -6,13 +6,18 @@ import typer
 
 from warptune.cli.commands.app import (
     COMPARISONS,
+    DEVICE_HELP,
+    FAIL_SLOWER_HELP,
     LISTINGS,
+    WHERE_HELP,
     AcrossDevices,
     Db,
     Json,
     OnlyDevice,
     OnlyOperation,
+    PublishedFile,
     Where,
+    WholeDb,
     app,
     argument,
     command,
@@ -22,7 +27,7 @@ from warptune.cli.commands.app import (
     option,
     output_format,
 )
-from warptune.orchestrator.model.options import DEFAULT_DB
+from warptune.orchestrator.model.options import DB_FORMS, DEFAULT_DB
 from warptune.storage.formats.registry import PUBLISHABLE
 from warptune.storage.lookup.rules import METHODS
 from warptune.tasks.core.errors import OptionError
@@ -61,8 +66,11 @@ def show(
 
 @command("merge node1/perfdb node2/perfdb -o perfdb", "merge gfx90a68.HIP.fdb.txt -o perfdb")
 def merge(
-    sources: Annotated[list[str], argument("SOURCE", "Perf-dbs, DB@SNAPSHOT, or files of MIOpen's or Kernel Tuner's.")],
-    target: Annotated[str, option("--output", "DB", "The perf-db to add to; made if missing.", "-o")],
+    sources: Annotated[
+        list[str],
+        argument("SOURCE", "Perf-dbs, DB@SNAPSHOT, or files that MIOpen, Kernel Tuner or perf_dispatch wrote."),
+    ],
+    target: Annotated[str, option("--output", "DB", f"The perf-db to make or add to: {DB_FORMS}.", "-o")],
     as_json: Json = False,
 ) -> None:
     """Join perf-dbs and other tools' results into one."""
@@ -76,9 +84,7 @@ def diff(
     old: Annotated[str, argument("OLD", _SIDE)],
     new: Annotated[str, argument("NEW", _SIDE)],
     format: Annotated[str | None, format_option(COMPARISONS)] = None,
-    fail_slower: Annotated[
-        float | None, option("--fail-slower", "PERCENT", "Status 1 if any geometry is slower by more than this.")
-    ] = None,
+    fail_slower: Annotated[float | None, option("--fail-slower", "PERCENT", f"{FAIL_SLOWER_HELP}.")] = None,
     across_devices: AcrossDevices = False,
     as_json: Json = False,
 ) -> None:
@@ -99,20 +105,18 @@ def publish(
     path: Annotated[str, option("--output", "FILE", "The file to write.", "-o")],
     format: Annotated[str | None, format_option(list(PUBLISHABLE))] = None,
     max_configs: Annotated[
-        int | None, option("--max-configs", "K", "Use only the K configs that lose least, per operation and device.")
+        int | None, option("--max-configs", "N", "Use only the N configs that lose least, per operation and device.")
     ] = None,
     rule: Annotated[
         str | None,
-        option("--rule", "NAME", f"Predict by this, not the best: {', '.join(METHODS)}.", choices=list(METHODS)),
+        option("--rule", "NAME", f"How to predict: {', '.join(METHODS)}. By default, the best.", choices=list(METHODS)),
     ] = None,
     force: Annotated[bool, flag("--force", "Replace the file even if the new one covers less or is slower.")] = False,
-    dry_run: Annotated[bool, flag("--dry-run", "Show what would change, and write nothing.")] = False,
-    operation: Annotated[str | None, option("--operation", "NAME", "Only this operation; not for json.")] = None,
-    device: Annotated[str | None, option("--device", "NAME", "Only this device; not for json.")] = None,
-    where: Annotated[
-        list[str] | None, option("--where", "K=V,...", "Only geometries with these values; for other tools' formats.")
-    ] = None,
-    solver: Annotated[str | None, option("--solver", "NAME", "Only this solver; for other tools' formats.")] = None,
+    dry_run: Annotated[bool, flag("--dry-run", "Show what would be written, and change nothing.")] = False,
+    operation: Annotated[str | None, option("--operation", "NAME", "Only this operation. Not for json.")] = None,
+    device: Annotated[str | None, option("--device", "NAME", f"{DEVICE_HELP}. Not for json.")] = None,
+    where: Annotated[list[str] | None, option("--where", "K=V,...", f"{WHERE_HELP}. For other tools' formats.")] = None,
+    solver: Annotated[str | None, option("--solver", "NAME", "Only this solver. For other tools' formats.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write the selected configs to a file for programs to use."""
@@ -144,10 +148,12 @@ def report(
 
 @command("lookup tuned.json gemm m=1024 n=700 k=512")
 def lookup(
-    path: Annotated[str, argument("FILE", "A file that publish wrote.")],
+    path: PublishedFile,
     operation: Annotated[str, argument("OPERATION", "The operation's name.")],
     values: Annotated[list[str] | None, argument("K=V", "The geometry, apart or joined by commas.")] = None,
-    device: Annotated[str | None, option("--device", "NAME", "Ask for this device instead of this machine's.")] = None,
+    device: Annotated[
+        str | None, option("--device", "NAME", "Answer for the device whose name contains this, or for a kind.")
+    ] = None,
     spec: Annotated[str | None, option("--spec", "SPEC", "Check the answer against this spec or built-in.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -164,8 +170,6 @@ upkeep = typer.Typer(
     epilog=examples("db tag perfdb v1", "db verify perfdb --json"),
 )
 app.add_typer(upkeep, name="db")
-
-WholeDb = Annotated[str, argument("DB", "A perf-db's folder or address.")]
 
 
 @upkeep.command(epilog=examples("db snapshots perfdb"))

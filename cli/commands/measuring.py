@@ -8,12 +8,15 @@ import typer
 
 from warptune.cli.commands.app import (
     COMPARISONS,
+    FAIL_SLOWER_HELP,
+    SHAPES_HELP,
     AcrossDevices,
     Columns,
     FixedValues,
     Json,
     OnlyOperation,
     Spec,
+    WholeDb,
     argument,
     command,
     flag,
@@ -22,19 +25,15 @@ from warptune.cli.commands.app import (
     output_format,
     with_options,
 )
-from warptune.orchestrator.model.options import DEFAULT_DB, BenchKeywords, SearchKeywords, TuneKeywords
+from warptune.orchestrator.model.options import DB_FORMS, DEFAULT_DB, BenchKeywords, SearchKeywords, TuneKeywords
 from warptune.tasks.core.errors import OptionError
-
-LiveDb = Annotated[str, argument("DB", "The perf-db's folder, here, on a shared file system or at s3://.")]
 
 
 @command("tune gemm --shapes shapes.csv --budget 40", "tune my_spec.py --shape 'm=128..4096*2,n=64' --time 10m")
 @with_options()
 def tune(
     spec: Spec,
-    shapes: Annotated[
-        list[str] | None, option("--shapes", "FILE", "A table, JSON or another tool's log of geometries. Repeatable.")
-    ] = None,
+    shapes: Annotated[list[str] | None, option("--shapes", "FILE", f"{SHAPES_HELP}. Repeatable.")] = None,
     shape: Annotated[
         list[str] | None,
         option(
@@ -62,7 +61,7 @@ def tune(
 @command(
     "bench gemm --against release --fail-slower 5", "bench gemm --config columns=6,vectors=2 --shape m=64,n=64,k=64"
 )
-@with_options(db="The perf-db whose winners to re-time.")
+@with_options(db=f"The perf-db whose selected configs to re-time: {DB_FORMS}.")
 def bench(
     spec: Spec,
     operation: OnlyOperation = None,
@@ -70,7 +69,7 @@ def bench(
         str | None, option("--against", "OLD", "Compare with this snapshot, tag, perf-db or published file.")
     ] = None,
     fail_slower: Annotated[
-        float | None, option("--fail-slower", "PERCENT", "Status 1 if any is this much slower; 10 with --against.")
+        float | None, option("--fail-slower", "PERCENT", f"{FAIL_SLOWER_HELP}; 10 with --against.")
     ] = None,
     across_devices: AcrossDevices = False,
     format: Annotated[str | None, format_option(COMPARISONS)] = None,
@@ -92,7 +91,8 @@ def bench(
         raise typer.Exit(run(spec, operation, options, against, fail_slower, across_devices, format))
     comparison = {"against": against, "fail-slower": fail_slower, "across-devices": across_devices or None}
     markdown = {"format markdown": format == "markdown" or None}
-    placement = {name: options.get(name) for name in ("ranks", "cores", "address", "wait")}
+    placement = {name: options.get(name) for name in ("ranks", "cores", "address", "wait", "exclude")}
+    placement["min-ranks"] = None if options.get("min_ranks") == 1 else options.get("min_ranks")
     _refuse(comparison | markdown | placement, "does not go with --config. Leave it out.")
     from warptune.cli.handlers.measuring.bench import run_one
 
@@ -100,7 +100,7 @@ def bench(
 
 
 @command("watch perfdb", "watch perfdb --json")
-def watch(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
+def watch(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
     """Show the live dashboard of a perf-db's runs until they end."""
     from warptune.cli.handlers.measuring.watch import watch
 
@@ -108,7 +108,7 @@ def watch(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
 
 
 @command("stop perfdb")
-def stop(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
+def stop(db: WholeDb = DEFAULT_DB, as_json: Json = False) -> None:
     """End a perf-db's runs as Ctrl-C would."""
     from warptune.cli.handlers.measuring.watch import stop
 
@@ -120,8 +120,8 @@ def stop(db: LiveDb = DEFAULT_DB, as_json: Json = False) -> None:
 def replay(
     space: Annotated[str, argument("SPACE", "A recorded Parquet space, a perf-db or a Kernel Tuner cache.")],
     *,
-    operation: Annotated[str | None, option("--operation", "NAME", "Which of a perf-db's operations.")] = None,
-    device: Annotated[str | None, option("--device", "NAME", "Which of its devices; a part of the name.")] = None,
+    operation: Annotated[str | None, option("--operation", "NAME", "Only this operation of a perf-db.")] = None,
+    device: Annotated[str | None, option("--device", "NAME", "Only the device whose name contains this.")] = None,
     as_json: Json = False,
     **options: Unpack[SearchKeywords],
 ) -> None:

@@ -4,8 +4,21 @@ from typing import Annotated
 
 import typer
 
-from warptune.cli.commands.app import Columns, FixedValues, Json, Spec, app, argument, command, examples, flag, option
-from warptune.orchestrator.model.options import DEFAULT_DB
+from warptune.cli.commands.app import (
+    SHAPES_HELP,
+    SPEC_HELP,
+    Columns,
+    FixedValues,
+    Json,
+    Spec,
+    app,
+    argument,
+    command,
+    examples,
+    flag,
+    option,
+)
+from warptune.orchestrator.model.options import DB_FORMS, DEFAULT_DB
 from warptune.tasks.core.errors import OptionError
 
 
@@ -30,7 +43,7 @@ def init(
 
 @command("doctor", "doctor --address head:6379 --db /shared/perfdb")
 def doctor(
-    db: Annotated[str, option("--db", "DIR", "The perf-db that a run would write.")] = DEFAULT_DB,
+    db: Annotated[str, option("--db", "DB", f"The perf-db that a run would add to: {DB_FORMS}.")] = DEFAULT_DB,
     address: Annotated[str | None, option("--address", "HOST:PORT", "Check every node of this Ray cluster.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -42,7 +55,7 @@ def doctor(
 
 @app.command("list", epilog=examples("list", "list conv", "list my_spec.py --json"))
 def list_operations(
-    spec: Annotated[str | None, argument("SPEC", "A spec's Python file or a built-in; else all built-ins.")] = None,
+    spec: Annotated[str | None, argument("SPEC", f"{SPEC_HELP}. By default, all built-ins.")] = None,
     as_json: Json = False,
 ) -> None:
     """List operations, their fields and their solvers."""
@@ -54,8 +67,10 @@ def list_operations(
 @command("shapes gemm shapes.csv", "shapes conv miopen.log")
 def shapes(
     spec: Spec,
-    path: Annotated[str, argument("FILE", "A table, JSON, or another tool's log.")],
-    operation: Annotated[str | None, option("--operation", "NAME", "Which of the spec's operations it is for.")] = None,
+    path: Annotated[str, argument("FILE", f"{SHAPES_HELP}.")],
+    operation: Annotated[
+        str | None, option("--operation", "NAME", "Only this operation; by default, the one whose fields fit.")
+    ] = None,
     column: Columns = None,
     values: FixedValues = None,
     as_json: Json = False,

@@ -25,6 +25,7 @@ STRATEGIES = ("auto", "exhaustive", "random")
 DEVICES = ("auto", *BUILT_IN, "all")  # and the kinds of installed platforms, which are too slow to find for --help
 OBJECTIVES = ("time", "energy")
 DEFAULT_DB = "perfdb"
+DB_FORMS = "a folder or s3://BUCKET/PREFIX"
 DEFAULT_TIMEOUT_S = 30.0
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -86,13 +87,14 @@ class TuneKeywords(BenchKeywords, SearchKeywords, total=False):
 class Options:
     """A run's options, parsed and checked. A field's keyword is its name without the unit `_s`."""
 
-    solvers: Annotated[tuple[str, ...], Flag("--solver", "NAME", "Tune only this solver. Repeatable.")] = ()
-    db: Annotated[Path | str, Flag("--db", "DIR", "The perf-db to resume from and add to, or s3://BUCKET/PREFIX.")] = (
-        Path(DEFAULT_DB)
+    solvers: Annotated[tuple[str, ...], Flag("--solver", "NAME", "Only this solver. Repeatable.")] = ()
+    db: Annotated[Path | str, Flag("--db", "DB", f"The perf-db to resume from and add to: {DB_FORMS}.")] = Path(
+        DEFAULT_DB
     )
     label: Annotated[str | None, Flag("--label", "TEXT", "A name for the run, such as a commit.")] = None
     strategy: Annotated[
-        "str | StrategyFactory", Flag("--strategy", "NAME", f"{', '.join(STRATEGIES)} or FILE.py:NAME.", STRATEGIES)
+        "str | StrategyFactory",
+        Flag("--strategy", "NAME", f"How to search: {', '.join(STRATEGIES)} or FILE.py:NAME.", STRATEGIES),
     ] = "auto"
     effort: Annotated[str, Flag("--effort", "LEVEL", f"How long to search: {', '.join(EFFORTS)}.", tuple(EFFORTS))] = (
         DEFAULT_EFFORT
@@ -107,13 +109,14 @@ class Options:
     time_s: Annotated[
         float | None, Flag("--time", "DURATION", "Limit for the whole run, such as 90s, 10m or 1h30m.")
     ] = None
-    timeout_s: Annotated[float, Flag("--timeout", "SECONDS", "Limit for one run of a kernel.")] = DEFAULT_TIMEOUT_S
-    device: Annotated[str, Flag("--device", "KIND", f"One of: {', '.join(DEVICES)}.", DEVICES)] = "auto"
-    ranks: Annotated[int | None, Flag("--ranks", "N", "How many benchmark actors to use.")] = None
+    timeout_s: Annotated[float, Flag("--timeout", "DURATION", "Limit for one call of a kernel.")] = DEFAULT_TIMEOUT_S
+    device: Annotated[str, Flag("--device", "KIND", f"Where to measure: {', '.join(DEVICES)}.", DEVICES)] = "auto"
+    ranks: Annotated[int | None, Flag("--ranks", "N", "How many ranks (measuring processes) to use.")] = None
     cores: Annotated[int | None, Flag("--cores", "N", "Cores for each CPU rank.")] = None
     address: Annotated[str | None, Flag("--address", "HOST:PORT", "Join this Ray cluster.")] = None
     wait_s: Annotated[
-        float | None, Flag("--wait", "DURATION", "How long to queue for a cluster's nodes; by default 60s.")
+        float | None,
+        Flag("--wait", "DURATION", "How long to wait for a cluster's nodes: 60s, or 10m with an autoscaler."),
     ] = None
     exclude: Annotated[tuple[str, ...], Flag("--exclude", "HOST", "Leave this node alone. Repeatable.")] = ()
     min_ranks: Annotated[int, Flag("--min-ranks", "N", "Measure only while there are this many ranks.")] = 1
@@ -122,13 +125,13 @@ class Options:
     retune: Annotated[bool, Flag("--retune", "", "Measure afresh what the perf-db already holds.")] = False
     widen: Annotated[bool, Flag("--widen", "", "Also search around a recorded kernel's own configs.")] = False
     cold: Annotated[bool, Flag("--cold", "", "Time with cold hardware caches.")] = False
-    cooldown_s: Annotated[float, Flag("--cooldown", "SECONDS", "Rest after each trial.")] = 0.0
+    cooldown_s: Annotated[float, Flag("--cooldown", "DURATION", "Rest after each trial.")] = 0.0
     compile_only: Annotated[bool, Flag("--compile-only", "", "Fill the binary cache, and measure nothing.")] = False
     archs: Annotated[
         tuple[str, ...],
         Flag("--arch", "ARCH", "With --compile-only or --dry-run: an absent GPU, as sm_90 or gfx942. Repeatable."),
     ] = ()
-    dry_run: Annotated[bool, Flag("--dry-run", "", "Print what would be measured, and stop.")] = False
+    dry_run: Annotated[bool, Flag("--dry-run", "", "Show what would be measured, and change nothing.")] = False
     bench: bool = False  # only re-time what the db has selected
 
     @classmethod
