@@ -29,8 +29,13 @@ _dump = json.JSONEncoder(allow_nan=False).encode
 
 
 def entry_order(entry: Entry) -> tuple[object, ...]:
-    """The sort key of entries: operation, device and then the geometry's values, numbers as numbers."""
-    return entry.operation, entry.device, [(isinstance(value, str), value) for value in entry.geometry.values()]
+    """The sort key of entries."""
+    return entry.operation, entry.device, geometry_order(entry.geometry)
+
+
+def geometry_order(geometry: Mapping[str, Scalar]) -> list[tuple[bool, Scalar]]:
+    """The sort key of geometries: their values, numbers as numbers."""
+    return [(isinstance(value, str), value) for value in geometry.values()]
 
 
 def exact_geometry(fields: Mapping[str, Field], given: Mapping[str, Scalar]) -> dict[str, Scalar] | None:

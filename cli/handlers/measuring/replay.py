@@ -9,6 +9,7 @@ from warptune.cli.terminal.layout import Row, styled, table
 from warptune.cli.terminal.output import Exit, Output, PipeClosed, warn, warn_of
 from warptune.orchestrator.model.options import Options, SearchKeywords
 from warptune.orchestrator.simulation.replay import Replay, replay
+from warptune.storage.lookup.published import geometry_order
 from warptune.storage.replay_spaces import Recording, read_recording
 from warptune.tasks.core.formatting import MISSING, choice, count, microseconds
 from warptune.tasks.core.values import as_text
@@ -28,7 +29,7 @@ def run(path: str, operation: str | None, device: str | None, keywords: SearchKe
 
 def _lines(recording: Recording, result: Replay, width: int, *, whole: bool) -> Iterator[str]:
     trials, rows = Counter(step.trial.geometry for step in result.steps), []
-    for key, geometry in recording.geometries.items():
+    for key, geometry in sorted(recording.geometries.items(), key=lambda item: geometry_order(item[1])):
         entry, recorded = result.selected.get(key), sum(len(one.readings.get(key, ())) for one in recording.solvers)
         times = [microseconds(entry.time_us if entry else None), microseconds(recording.optimum_us(key))]
         fraction = f"{result.fractions[key]:.3f}" if key in result.fractions else MISSING
