@@ -1,4 +1,4 @@
-"""Chooses among implementations inside a running program. See docs/run-time.md."""
+"""Chooses among implementations inside a running program. See docs/perf-dispatch.md."""
 
 from warptune.dispatch.decorator import Dispatched, perf_dispatch
 from warptune.dispatch.signatures import DispatchError

@@ -1,4 +1,4 @@
-"""A perf-db: a folder of Parquet files that never change. docs/perf-db.md describes it."""
+"""A perf-db: a folder of Parquet files that never change. docs/formats.md describes it."""
 
 import contextlib
 import heapq

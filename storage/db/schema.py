@@ -1,7 +1,7 @@
 """The columns of each table, and how records become rows and back.
 
 Each field of a record in `tasks/core/records.py` is a column. Columns may be added, never changed or removed: a
-field's default stands in for one that an older file lacks. Name a new one in docs/perf-db.md.
+field's default stands in for one that an older file lacks. Name a new one in docs/formats.md.
 """
 
 import json

@@ -1,1 +1,1 @@
-"""Other tools' results, in and out. docs/perf-db.md describes the formats and the rules."""
+"""Other tools' results, in and out. docs/formats.md describes the formats and the rules."""

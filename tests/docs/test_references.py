@@ -93,7 +93,7 @@ def test_blocks_parse_even_if_they_are_not_run(page):
         elif block.language == "sh":
             subprocess.run(["bash", "-n", "-c", block.code], check=True)
             for line in re.findall(r"(?:^|scripts/run |-m )warptune(?:\.cli)? (.*)", block.code, re.M):
-                words = shlex.split(line, comments=True)
+                words = shlex.split(line.partition(" || ")[0], comments=True)
                 path = tuple(words[:2] if words[0] == "db" else words[:1])
                 COMMANDS[path].make_context(path[-1], words[len(path) :])  # raises for what it would refuse
 
@@ -127,7 +127,7 @@ def test_public_names_are_those_of_the_manual():
         ("Command", ["specs.md", "outside-programs.md"]),
         ("tuned", ["triton.md"]),
         ("load", ["run-time.md"]),
-        ("perf_dispatch", ["run-time.md"]),
+        ("perf_dispatch", ["perf-dispatch.md"]),
         ("Entry", ["commands.md"]),
     ],
 )
@@ -146,7 +146,7 @@ def test_environment_variables_are_those_of_the_manual():
 
 @pytest.mark.parametrize("table", [RUNS, TRIALS, FINALS, RANKS, SECTIONS], ids=lambda table: table.name)
 def test_a_table_is_described_with_all_its_columns(table):
-    row = re.search(rf"^\| `{table.name}` \|(.*)", page_named("perf-db.md"), re.M)[1]
+    row = re.search(rf"^\| `{table.name}` \|(.*)", page_named("formats.md"), re.M)[1]
 
     assert names(row) | {"run", "seq"} == set(table.schema.names)
 

@@ -1,4 +1,4 @@
-"""A published table and its rules as source code with no dependency. docs/run-time.md describes both formats."""
+"""A published table and its rules as source code with no dependency. docs/from-c.md describes both formats."""
 
 import os
 from typing import Any

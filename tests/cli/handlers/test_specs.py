@@ -107,6 +107,7 @@ def test_a_crash_is_left_to_the_debugger(project):
         (["--config", "wast=4"], "Did you mean 'waste'"),
         (["--config", "waste=5"], "Choose from: 0, 4, 9"),
         (["--config", "waste=4", "--ranks", "2"], "--ranks does not go with --config"),
+        (["--config", "waste=4", "--exclude", "a"], "--exclude does not go with --config"),
         (["--shape", "n=4"], "--shape goes with --config"),
     ],
 )

@@ -37,6 +37,7 @@ def test_the_command_prints_the_document_and_the_fraction(bowls, tmp_path):
     text, _ = Project(tmp_path).run("replay", bowls, "--budget", 1)
     fractions = [n / bowl_us(n, configs()[0]) for n in (5, 7, 11)]
     assert f"after 3 trials: {sum(fractions) / 3:.3f} on average, {min(fractions):.3f} at worst" in text
+    assert text.index("n=5") < text.index("n=7") < text.index("n=11")
 
 
 def test_it_needs_no_ray():

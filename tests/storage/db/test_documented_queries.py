@@ -1,4 +1,4 @@
-"""The queries of docs/perf-db.md, run as they stand."""
+"""The queries of docs/formats.md, run as they stand."""
 
 import re
 import shutil
@@ -10,7 +10,7 @@ import pytest
 from support.perfdb_records import CPU, GPU, geometry, start, trial, write_run, wrong
 from warptune.storage.merge import merge
 
-DOC = Path(__file__).parents[3] / "docs/perf-db.md"
+DOC = Path(__file__).parents[3] / "docs/formats.md"
 BEST = {(GPU, geometry(64)): 2.5, (GPU, geometry(8)): 4.5, (CPU, geometry(64)): 6.5}
 
 
