@@ -9,7 +9,7 @@ from warptune.orchestrator.scheduling.state import SearchState, Task
 
 _EVERY_S = 10.0
 _MOST_SHARE = 0.02  # of a rank's time
-_IN_A_ROW = 3
+_IN_A_ROW = 3  # failed or slow runs before a rank is judged, since one may be chance
 _AGAIN_S = 0.5
 
 

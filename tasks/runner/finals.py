@@ -16,13 +16,13 @@ from warptune.tasks.runner.timing import EmulatedSampler, KernelSampler
 SMALLEST_GAIN = 1.005
 _STUDENT_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}
 _OPENING_ROUNDS = 4  # everyone gets these
-_FEWEST_ROUNDS = 9
+_FEWEST_ROUNDS = 9  # the fewest in which the sign test allows one round to disagree
 _MOST_ROUNDS = 61
 _OUTCLASSED, _BEATEN = 1.5, 1.02  # one that is surely this much slower leaves: while rounds are cheap, and later
 _TOO_LARGE_TO_TIE = 1.05  # such a gap is worth more rounds, however long they take
 _REGRET = 0.99  # a rival that may take less than this share of the time of the fastest is worth more rounds
 _MOST_LATE_ROUNDS = 21
-_CHEAP_S, _PATIENCE_S = 0.05, 0.2
+_CHEAP_S, _PATIENCE_S = 0.05, 0.2  # past these, a final spends rounds only on what may change its winner
 _ROUNDS_WITH_A_PROGRAM = 5
 
 AnySampler = KernelSampler | ProgramSampler

@@ -97,7 +97,9 @@ def test_the_documented_strategy_replays(tmp_path):
 @pytest.mark.slow
 def test_the_documented_strategy_tunes(tmp_path):
     project = Project(tmp_path).with_naps(1, 50)
-    project.write("climber.py", EXAMPLE.replace("self.rng.randrange(self.spaces[solver].size)", "self.rng.choice([7, 8])"))
+    project.write(
+        "climber.py", EXAMPLE.replace("self.rng.randrange(self.spaces[solver].size)", "self.rng.choice([7, 8])")
+    )
     assert project.tune("--strategy", "climber.py:Climber")["measured"] == 3
     assert {from_key(trial.config)["step"] for trial in project.trials()} == {1, 7, 8}
 
