@@ -144,9 +144,9 @@ class Final:
     cache: str = CacheMode.WARM
     contestants: tuple[Contestant, ...]
     winner: int  # index into `contestants`
-    default: int | None = None  # likewise; None if the default config does not work
+    default: int | None = None  # index into `contestants`; None if the default config does not work
     noise: float = 0.0  # relative spread of the winner's samples, by the objective
-    flops: float = 0.0  # of one call, by the operation's `work`; likewise the next two
+    flops: float = 0.0  # this and the next two: of one call, by the operation's `work`
     bytes: float = 0.0
     points: float = 0.0
     supersedes: tuple[str, ...] = ()  # `id`s of the finals that stood when this one was held
@@ -265,7 +265,7 @@ class Entry:
     ties: int = 0  # contestants that the final could not tell from this one
     checked: bool = True  # false for another tool's result, and where the reference proves nothing
     objective: str = Objective.TIME  # "time" or "energy"
-    energy_uj: float | None = None  # of one call, if that is the objective; likewise the next
+    energy_uj: float | None = None  # this and the next: of one call, if that is the objective
     default_energy_uj: float | None = None
     error: float | None = None  # the largest relative one, against the reference
     marks: dict[str, str] = field(default_factory=dict)  # reasons to doubt it, each with an explanation

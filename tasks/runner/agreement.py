@@ -19,7 +19,7 @@ from warptune.tasks.core.errors import SpecError
 from warptune.tasks.core.host import try_lock
 from warptune.tasks.core.values import Values, as_key, digest
 from warptune.tasks.runner.device.backend import Backend, Comparison, LaunchError
-from warptune.tasks.runner.device.buffers import Placement, Pool
+from warptune.tasks.runner.device.buffers import DeviceArguments, Pool
 from warptune.tasks.runner.watchdog import Watchdog
 from warptune.tasks.spec.dataset import Dataset, Witness
 from warptune.tasks.spec.dataset.expected import with_results
@@ -84,19 +84,19 @@ class _Calls:
         self._modules: dict[bytes, object] = {}
 
     def run(self, witness: Witness, dataset: Dataset) -> Results:
-        backend, placement = self._backend, Placement(self._backend, dataset, self._pool)
-        placement.restore()
+        backend, placed = self._backend, DeviceArguments(self._backend, dataset, self._pool)
+        placed.restore()
         with self._survivable(witness):
             if witness.binary not in self._modules:
                 self._modules[witness.binary] = backend.load(witness.binary)
-            backend.bind(self._modules[witness.binary], "", witness.launches, placement.arguments).run()
-            for buffer in placement.buffers:
+            backend.bind(self._modules[witness.binary], "", witness.launches, placed.arguments).run()
+            for buffer in placed.buffers:
                 if backend.comparer(buffer.intact_guards())():
                     raise LaunchError(buffer.describe_overrun())
         results = {}
-        for index in backend.comparer([Comparison(one.data, one.initial) for one in placement.buffers])():
-            data = backend.download(placement.buffers[index].data)
-            for name in placement.buffers[index].names:
+        for index in backend.comparer([Comparison(one.data, one.initial) for one in placed.buffers])():
+            data = backend.download(placed.buffers[index].data)
+            for name in placed.buffers[index].names:
                 before, layout = dataset.arguments[name], dataset.layouts.get(name)
                 after = _like(before, layout.on(data) if layout else shaped(data, before))
                 if _differs(after, before).any():

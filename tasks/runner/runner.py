@@ -78,7 +78,7 @@ class Runner:
         self._modules: dict[str, object] = {}
         self._archives: dict[str, Path] = {}
         self._warnings: list[str] = []  # for the next report
-        self._notes: dict[str, None] = {}  # likewise
+        self._notes: dict[str, None] = {}  # for the next report, each once
         self._gang: tuple[DeviceSlot, ...] = ()
         self.has_room = True  # for all datasets of the batch's geometry at once
         self._confirmed_us: dict[int, float] = {}  # by problem: the leader's time when a lead was last confirmed

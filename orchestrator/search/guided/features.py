@@ -19,7 +19,7 @@ _PRODUCT_RANGE = 1.8
 # The prior, in standard deviations of the scores.
 _ODD_HANDICAP = 0.3  # for each value that is not a power of two
 _EARLY_ODD_HANDICAP = 0.35  # more, while there are few results
-_EXTREME_HANDICAP = 1.8  # for a config whose products are all the least or the most that they can be; likewise
+_EXTREME_HANDICAP = 1.8  # while there are few results, for a config whose products are all at their least or most
 _FEW_RESULTS = 60
 
 

@@ -16,7 +16,7 @@ from warptune.tasks.runner.device.backend import Backend, Comparison, CorruptedE
 from warptune.tasks.runner.device.buffers import (
     FIRST_POISON,
     Buffer,
-    Placement,
+    DeviceArguments,
     Pool,
     PreparedArrays,
     PreparedMemory,
@@ -101,8 +101,8 @@ class Arena:
     ) -> None:
         self.backend, self.operation, self.g, self.dataset = backend, operation, g, dataset
         self.memory, self._token = memory or KernelMemory(), object()
-        self._placement = Placement(backend, dataset, self.memory.arrays)
-        self.arguments = self._placement.arguments
+        self._placed = DeviceArguments(backend, dataset, self.memory.arrays)
+        self.arguments = self._placed.arguments
         self._written = [self._result(name) for name in dataset.arguments if name in dataset.expected]
         self._in_place = [one for one in self._written if not isinstance(dataset.arguments[one.name], Out)]
 
@@ -111,7 +111,7 @@ class Arena:
             buffer: backend.upload(buffer.on_host()[0], writable=True)
             for buffer in {one.buffer for one in self._written if one.view}
         }
-        self._bounds = [(buffer, part) for buffer in self._placement.buffers for part in self._protected(buffer)]
+        self._bounds = [(buffer, part) for buffer in self._placed.buffers for part in self._protected(buffer)]
         bounds = [part for _, part in self._bounds]
         results = [] if operation.check or not dataset.tolerances else [self._comparison(one) for one in self._written]
         self._compare_bounds = backend.comparer(bounds)
@@ -151,7 +151,7 @@ class Arena:
         """Puts this dataset into the kernel's arrays, unless it is there."""
         if self.memory.holder is not self._token:
             self.memory.holder = self._token
-            self._placement.restore()
+            self._placed.restore()
 
     def reset(self, workspace_poison: int = FIRST_POISON) -> None:
         """Poisons the outputs and the scratch memory, and restores the in-place arguments."""
@@ -184,7 +184,7 @@ class Arena:
 
     def rewrite(self) -> None:
         """Writes each array over itself, which leaves the caches the same whatever the arrays hold."""
-        buffers = self._placement.buffers + (self.memory.in_use.placement.buffers if self.memory.in_use else [])
+        buffers = self._placed.buffers + (self.memory.in_use.placed.buffers if self.memory.in_use else [])
         arrays = [one.array for one in self.memory.workspaces.values()] + [one.live for one in buffers]
         spare = self.backend.allocate(min(_CHUNK_BYTES, max(map(len, arrays))))
         for array in arrays:
@@ -250,16 +250,16 @@ class Arena:
 
     def close(self) -> None:
         """Frees this arena's copies, though a sampler may still refer to it."""
-        del self._placement, self._written, self._in_place, self._bounds, self._compare_bounds, self._compare_all
+        del self._placed, self._written, self._in_place, self._bounds, self._compare_bounds, self._compare_all
         del self.dataset, self.arguments, self._copies
         for _, calls in self.memory.prepared.values():
             calls.pop(self, None)
 
     def _find(self, name: str) -> tuple[Dataset, Buffer]:
         prepared = self.memory.in_use
-        if prepared and name in prepared.placement.buffer_of:
-            return prepared.dataset, prepared.placement.buffer_of[name]
-        return self.dataset, self._placement.buffer_of[name]
+        if prepared and name in prepared.placed.buffer_of:
+            return prepared.dataset, prepared.placed.buffer_of[name]
+        return self.dataset, self._placed.buffer_of[name]
 
     def _prepared(self, solver: Solver, c: Values, memory: PreparedMemory) -> tuple[PreparedArrays, dict[str, Any]]:
         def fetch(name: str) -> Any:
@@ -274,10 +274,10 @@ class Arena:
             arrays = PreparedArrays(self.backend, derived.as_dataset(self.operation, solver), memory)
         except SpecError as error:  # other configs may do better
             raise LaunchError(str(error)) from None
-        return arrays, derived.merged(self.arguments, arrays.placement.arguments)
+        return arrays, derived.merged(self.arguments, arrays.placed.arguments)
 
     def _result(self, name: str) -> _Result:
-        buffer, view = self._placement.buffer_of[name], self.dataset.layouts.get(name)
+        buffer, view = self._placed.buffer_of[name], self.dataset.layouts.get(name)
         expected = self.dataset.expected[name]
         dense = self.backend.allocate(expected.nbytes) if view else buffer.data
         on_device = self.backend.upload(as_bytes(expected), writable=False)

@@ -61,7 +61,7 @@ class Buffer:
         return ""
 
 
-class Placement:
+class DeviceArguments:
     """A dataset's arguments on a device. It takes the pool's memory and arrays where they fit, and leaves its own."""
 
     def __init__(self, backend: Backend, dataset: Dataset, pool: Pool) -> None:
@@ -101,8 +101,8 @@ class PreparedArrays:
 
     def __init__(self, backend: Backend, dataset: Dataset, memory: PreparedMemory) -> None:
         self.dataset, self.memory, self._token = dataset, memory, object()
-        self.placement = Placement(backend, dataset, memory.pool)
-        buffers = self.placement.buffers
+        self.placed = DeviceArguments(backend, dataset, memory.pool)
+        buffers = self.placed.buffers
         self._scratch = [one for one in buffers if all(isinstance(dataset.arguments[name], Out) for name in one.names)]
         self._scratch = [one for one in self._scratch if one.names[0] not in dataset.layouts and len(one.initial)]
         self._given = [one for one in buffers if one not in self._scratch]
@@ -112,7 +112,7 @@ class PreparedArrays:
     def activate(self) -> None:
         if self.memory.holder is not self._token:
             self.memory.holder = self._token
-            self.placement.restore()
+            self.placed.restore()
 
     def poison(self, byte: int) -> None:
         for buffer in self._scratch:
@@ -125,8 +125,8 @@ class PreparedArrays:
     def find_damage(self) -> str:
         """How a guard was written, if one was. It also learns whether arrays must be restored before each call."""
         for index in sorted(self._compare()):
-            if index < 2 * len(self.placement.buffers):
-                return self.placement.buffers[index // 2].describe_overrun()
+            if index < 2 * len(self.placed.buffers):
+                return self.placed.buffers[index // 2].describe_overrun()
             self.memory.is_written = True
         return ""
 
