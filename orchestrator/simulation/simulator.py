@@ -172,7 +172,7 @@ class Simulation:
         if self.processes.get(rank) is not process:
             return
         step = next(reports, None)
-        if step is None and process.batches:
+        if step is None and process.batches and self.processes.get(rank) is process:  # a subclass may have crashed it
             reports = self.reports(rank, process.batches.popleft())
             step = next(reports, None)
         process.busy = step is not None
