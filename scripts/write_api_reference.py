@@ -38,7 +38,7 @@ GROUPS = {
 # Users make these, and only warptune calls their methods. Of any other class it is the other way round.
 MADE_BY_USERS = "Operation Field Out Work Solver C Cuda OpenCL Launch Triton TritonLaunch Python Command Skip"
 INTERNAL = {"Device.platform", "Device.compile_target", "Entry.mark_texts", "Rates.of"}
-INTERNAL |= {"Change.cells", "Change.title", "Change.verdict"}
+INTERNAL |= {"Change.cells", "Change.title", "Change.verdict", "Space.positions", "Space.shuffled"}
 ONLY_METHODS = {"TunedKernel": ["select"]}  # its others are for Triton
 
 INTRODUCTION = """# Python API

@@ -57,7 +57,11 @@ class Database(Summarised):
     def entries(
         self, *, operation: str | None = None, device: str | None = None, where: Where = (), solver: Names = None
     ) -> pa.Table:
-        """The selected config of each geometry and device, as `warptune show` lists them."""
+        """The selected config of each geometry and device, as `warptune show` lists them.
+
+        Beside the attributes of a `wt.Entry`, a row has its `speedup` over the default, and its rates.
+        `operation`, `device`, `where` and `solver` narrow it, as `wt.Database` describes.
+        """
 
         def read(db: PerfDb, wanted: Filter) -> tuple[pa.Table, Operations]:
             selection = Selection(db)
@@ -77,7 +81,9 @@ class Database(Summarised):
     ) -> pa.Table:
         """Every trial, failed and stale ones too, run by run, as `warptune show --trials` lists them.
 
-        `status="ok"` keeps those with a time. `stale=False` leaves out those whose solver has changed since.
+        `operation`, `device`, `where` and `solver` narrow it, as `wt.Database` describes.
+        `status` is one or several, such as `"ok"`. `stale` keeps only the trials whose solver has changed since, or
+        if it is false only the others.
         """
 
         def read(db: PerfDb, wanted: Filter) -> tuple[pa.Table, Operations]:
@@ -99,7 +105,9 @@ class Database(Summarised):
         """A row for each contestant of each final, superseded ones too. The rows of one final share `run` and `seq`.
 
         `winner` and `default` say what a contestant was in its final, and `selected` whether it is an entry now.
-        `speedup` is the winner's over it. `stale=False` leaves out those whose solver has changed since.
+        `speedup` is the winner's over it.
+        `operation`, `device`, `where` and `solver` narrow it, as `wt.Database` describes.
+        `stale` is as for `trials`.
         """
 
         def read(db: PerfDb, wanted: Filter) -> tuple[pa.Table, Operations]:
@@ -109,7 +117,7 @@ class Database(Summarised):
         return self._table(read, operation, device, where, solver, stale)
 
     def frame(self, table: Literal["entries", "trials", "finals"] = "entries", **filters: Any) -> "pd.DataFrame":
-        """One of the three tables as a pandas data frame, narrowed by the keywords that its method takes.
+        """A `table` as a pandas data frame. `filters` are the keywords that the method of that name takes.
 
         Unlike `to_pandas()`, it keeps a column of integers that has gaps as integers, and tuples as tuples.
         """

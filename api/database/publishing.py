@@ -182,7 +182,7 @@ def _checked(format: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Those options that were given, if they suit the format."""
     options = {name: value for name, value in given.items() if value is not None}
     if not isinstance(most := options.get("max_configs", 1), numbers.Integral) or most < 1:
-        raise OptionError(f"--max-configs must be at least 1, not {most!r}.")
+        raise OptionError(f"--max-configs must be a whole number of at least 1, not {most!r}.")
     for flag, value in {"format": format, **options}.items():
         if flag not in _FLAGS and not isinstance(value, str):
             raise OptionError(f"--{flag} must be a name, not {value!r:.80}.")

@@ -1,7 +1,6 @@
 """`wt.report`: what the command of that name does, for scripts and notebooks."""
 
 import os
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,9 +8,8 @@ from warptune.orchestrator.model.options import DEFAULT_DB
 from warptune.reporting.facts import gather
 from warptune.storage.db.locations import is_file, locate, read_regular, replace_file
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.queries.filters import Query
+from warptune.storage.queries.filters import Query, Where
 from warptune.tasks.core.errors import OptionError
-from warptune.tasks.core.values import Scalar, as_text
 
 _DOCTYPE = b"<!doctype html>"
 
@@ -38,7 +36,7 @@ def report(
     library: str | None = None,
     operation: str | None = None,
     device: str | None = None,
-    where: Mapping[str, Scalar] | str | Sequence[str] = (),
+    where: Where = (),
 ) -> Report:
     """Writes one HTML page about a perf-db, as `warptune report` does. The page needs no network and runs no script.
 
@@ -48,9 +46,7 @@ def report(
     """
     path = os.fspath(output)
     _require_replaceable(path)
-    if isinstance(where, Mapping):
-        where = [as_text({name: value}) for name, value in where.items()]
-    query = Query(os.fspath(db), operation, device, [where] if isinstance(where, str) else where)
+    query = Query(os.fspath(db), operation, device, where)
     opened = PerfDb.open(query.db)
     facts = gather(opened, query, library)
     from warptune.reporting.page import page  # matplotlib, which a mistyped name need not wait for

@@ -18,7 +18,7 @@ from warptune.storage.shapes import (
     read_shapes,
 )
 from warptune.tasks.core.errors import ShapesError, StorageError
-from warptune.tasks.core.fields import make_geometry
+from warptune.tasks.core.fields import weighted_geometry
 from warptune.tasks.core.values import as_key, from_key
 from warptune.tasks.spec.operation import Operation
 
@@ -51,12 +51,10 @@ def make_workload(
     overrides.require_columns(readings)
     notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
     for operation in operations if not sources else ():
-        own = operation.shapes or [{}] * (not operation.fields)
-        for geometry in own:
-            weight = operation.weights.get(as_key(geometry), 1)
-            lists[operation].append(
-                [Shape(one.geometry, weight) for one in _read(geometry, operation, overrides).shapes]
-            )
+        own = {as_key(geometry): geometry for geometry in operation.shapes or [{}] * (not operation.fields)}
+        for key, geometry in own.items():
+            found = _read(geometry, operation, overrides).shapes
+            lists[operation].append([Shape(one.geometry, operation.weights.get(key, 1)) for one in found])
 
     workload = {operation: shapes for operation, found in lists.items() if (shapes := combine(found))}
     if not workload:
@@ -85,7 +83,9 @@ def tuned_workload(operations: Sequence[Operation], db: PerfDb) -> dict[Operatio
 def _read(source: ShapeSource, operation: Operation, overrides: Overrides) -> ShapeList:
     fixed = overrides.values_for(operation.fields)
     if isinstance(source, Mapping):
-        return ShapeList([Shape(make_geometry(operation.fields, {**source, **fixed}, f"shape {dict(source)}"))], [])
+        return ShapeList(
+            [Shape(*weighted_geometry(operation.fields, {**source, **fixed}, f"shape {dict(source)}"))], []
+        )
     if isinstance(source, str) and ("=" in source or not os.path.exists(source)):
         return ShapeList(parse_shape(source, operation.fields, fixed), [])
     if not isinstance(source, str | os.PathLike):

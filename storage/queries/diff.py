@@ -53,14 +53,17 @@ class Change:
 
     @property
     def time_ratio(self) -> float | None:
+        """The new time over the old, if they can be compared."""
         return self.new.time_us / self.old.time_us if self.ratio and self.old and self.new else None
 
     @property
     def is_new_objective(self) -> bool:
+        """Whether one side was tuned for time and the other for energy."""
         return self.old is not None and self.old.objective != self.entry.objective
 
     @property
     def is_new_winner(self) -> bool:
+        """Whether the solver, its build or the config has changed."""
         old, new = self.old or self.entry, self.entry
         return (old.solver, old.build, old.config) != (new.solver, new.build, new.config)
 
@@ -86,6 +89,7 @@ class Change:
         ]
 
     def to_json(self) -> dict[str, Any]:
+        """The change, as `warptune diff --json` gives it."""
         return {
             "operation": self.entry.operation,
             "device": self.entry.device,

@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Collection, Iterator
 
-from warptune.storage.shapes.source import WEIGHT, Shape, ShapeFile, as_weight
+from warptune.storage.shapes.source import Shape, ShapeFile
 from warptune.tasks.core.errors import ShapesError
+from warptune.tasks.core.fields import WEIGHT, as_weight
 
 _START = re.compile(r'(?:[^\S\n]*+(?:(?:#|//).*+)?+\n)*+\s*+(?:\{|\[\s*+(?:[\[\]{"0-9/]|\Z))')
 _GAP = re.compile(r"\s*")

@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from warptune.storage.shapes.source import WEIGHT, Shape, ShapeList
+from warptune.storage.shapes.source import Shape, ShapeList
 from warptune.tasks.core.errors import OptionError, ShapesError, suggest
-from warptune.tasks.core.fields import Field, make_geometry
+from warptune.tasks.core.fields import WEIGHT, Field, make_geometry
 
 MAX_SHAPES = 100_000
 

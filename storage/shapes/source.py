@@ -9,13 +9,11 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from warptune.tasks.core.errors import ShapesError
-from warptune.tasks.core.fields import Field, make_geometry
+from warptune.tasks.core.fields import WEIGHT, Field, weighted_geometry
 from warptune.tasks.core.values import Scalar
 
-WEIGHT = "weight"
 K = TypeVar("K")
 
-_MAX_WEIGHT = 1e18
 _LINES_LISTED = 5
 _REASONS_LISTED = 20
 _NAMES_LISTED = 30
@@ -144,8 +142,7 @@ class ShapeFile:
                     value = value[0]
             if value is not None and value != "":
                 given[name] = value
-        weight = 1 if WEIGHT in self.fields else as_weight(given.pop(WEIGHT, 1), where)
-        return Shape(make_geometry(self.fields, given, where), weight)
+        return Shape(*weighted_geometry(self.fields, given, where))
 
     def _renaming(self, written: str) -> str | None:
         """The name under which `--column` lists a column."""
@@ -196,16 +193,6 @@ def _is_misspelling(written: str, name: str) -> bool:
     has_one_wrong = len(a) == len(b) > 3 and a[0] == b[0] and sum(map(str.__ne__, a, b)) == 1
     is_longer_form = len(b) > 3 and a.startswith(b) and name != WEIGHT  # weight_dtype is no count
     return has_same_letters or has_one_wrong or is_longer_form or difflib.SequenceMatcher(None, a, b).ratio() >= 0.85
-
-
-def as_weight(value: object, where: str) -> int | float:
-    try:
-        weight = float(Field(float).convert(value))
-    except ValueError as error:
-        raise ShapesError(f"{where}: {WEIGHT} {error}.") from None
-    if not 0 < weight <= _MAX_WEIGHT:
-        raise ShapesError(f"{where}: {WEIGHT} must be more than 0 and at most {_MAX_WEIGHT:g}, not {weight:g}.")
-    return int(weight) if weight.is_integer() else weight
 
 
 def _plain_number(text: str, what: str, *, whole: bool, delimiter: str) -> str:

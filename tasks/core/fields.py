@@ -10,6 +10,9 @@ from typing import Any
 from warptune.tasks.core.errors import ShapesError, SpecError, suggest
 from warptune.tasks.core.values import Scalar
 
+WEIGHT = "weight"
+
+_MAX_WEIGHT = 1e18
 _TYPES: dict[str, type] = {"int": int, "float": float, "bool": bool, "str": str}
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false (or 1 or 0)", str: "text"}
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "1"), True)
@@ -118,6 +121,26 @@ def make_geometry(fields: Mapping[str, Field], given: Mapping[str, object], wher
             required = ", ".join(other for other, field in fields.items() if field.default is None)
             raise ShapesError(f"{where}: {name} is missing. Give a value for each of: {required}.")
     return geometry
+
+
+def weighted_geometry(
+    fields: Mapping[str, Field], given: Mapping[str, object], where: str
+) -> tuple[dict[str, Scalar], int | float]:
+    """A shape's geometry and its `weight`, which is 1 if it is not given or is the name of a field."""
+    if WEIGHT in fields or WEIGHT not in given:
+        return make_geometry(fields, given, where), 1
+    weight = as_weight(given[WEIGHT], where)
+    return make_geometry(fields, {name: given[name] for name in given if name != WEIGHT}, where), weight
+
+
+def as_weight(value: object, where: str) -> int | float:
+    try:
+        weight = float(Field(float).convert(value))
+    except ValueError as error:
+        raise ShapesError(f"{where}: {WEIGHT} {error}.") from None
+    if not 0 < weight <= _MAX_WEIGHT:
+        raise ShapesError(f"{where}: {WEIGHT} must be more than 0 and at most {_MAX_WEIGHT:g}, not {weight:g}.")
+    return int(weight) if weight.is_integer() else weight
 
 
 def _declared(what: str, field: Field, value: object) -> Scalar:

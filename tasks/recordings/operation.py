@@ -140,7 +140,7 @@ class RecordedOperation(Operation):
             raise SpecError(f"the recording holds no launch of {launches.name}. Delete its line, or record again.")
         if valid is not None and not callable(valid):
             raise SpecError(f"wt.recorded: valid must be a function of (g, c), not {valid!r}.")
-        self._launches, self.kernel_id, self.weights = launches, launches.code, launches.weights
+        self._launches, self.kernel_id = launches, launches.code
         self.is_checked_by_agreement = reference is None
         solvers = []
         for name in (folder.OWN, folder.WIDER):
@@ -162,6 +162,7 @@ class RecordedOperation(Operation):
             atol=atol,
             keep_strides=True,
         )
+        self.weights = launches.weights
 
     def trusted_config(self, g: Values) -> Mapping[str, Value]:
         return self._launches.at(g).config

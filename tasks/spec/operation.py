@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from warptune.tasks.core.errors import SpecError, call_spec
-from warptune.tasks.core.fields import Field, as_field, make_geometry
+from warptune.tasks.core.fields import Field, as_field, weighted_geometry
 from warptune.tasks.core.formatting import count
-from warptune.tasks.core.values import Scalar, Values
+from warptune.tasks.core.values import Scalar, Values, as_key, grouped
 from warptune.tasks.spec.solvers import Solver
 from warptune.tasks.spec.solvers.base import solvers_summary
 
@@ -65,7 +65,7 @@ class Operation:
     `solvers`: a list of implementations. The first that applies gives the default config, against which speed-ups are
         measured.
     `work`: a function of `g` that gives the `Work` of one call, from which rates follow.
-    `shapes`: a list of dicts, which are the geometries to tune when a run names none.
+    `shapes`: a list of dicts, which are the geometries to tune when a run names none. Each may have a `weight`.
     `rtol`, `atol`: replace the default tolerance.
     `check`: a function of `(g, a, expected)` that replaces the comparison. It rejects a result by returning False or a
         message, or by raising.
@@ -76,10 +76,9 @@ class Operation:
     `keep_strides`: true passes NumPy's views as they are, and not as dense copies.
     """
 
-    # These three, `trusted_config` and `known_specs` are for `wt.recorded`.
+    # These two, `trusted_config` and `known_specs` are for `wt.recorded`.
     kernel_id = ""  # by which a running program's kernel finds its results
     is_checked_by_agreement = False  # of its first solver's configs, in place of `reference`
-    weights: Mapping[str, float] = {}  # of its own shapes, by key
 
     def __init__(
         self,
@@ -110,7 +109,7 @@ class Operation:
         self._check_settings()
         self.fields = self._read_fields(fields)
         self.solvers = self._read_solvers(solvers)
-        self.shapes = self._read_shapes(shapes)
+        self.shapes, self.weights = self._read_shapes(shapes)
         self.solvers = tuple(solver.fitted_to(self) for solver in self.solvers)
 
     def __repr__(self) -> str:
@@ -175,11 +174,14 @@ class Operation:
             raise self._error("fields must be a dict from names to types, as in {'n': int}.")
         return {name: as_field(declared) for name, declared in fields.items()}
 
-    def _read_shapes(self, shapes: object) -> list[dict[str, Scalar]]:
+    def _read_shapes(self, shapes: object) -> tuple[list[dict[str, Scalar]], Mapping[str, float]]:
+        """The geometries, and their summed weights by key."""
         listed: list[Any] = list(shapes) if isinstance(shapes, Iterable) else [shapes]
         if not all(isinstance(shape, Mapping) for shape in listed):
             raise self._error("shapes must be a list of dicts, as in [{'n': 1024}].")
-        return [make_geometry(self.fields, shape, f"{self.name}, shape {n}") for n, shape in enumerate(listed, 1)]
+        read = [weighted_geometry(self.fields, shape, f"{self.name}, shape {n}") for n, shape in enumerate(listed, 1)]
+        by_key = grouped(read, lambda shape: as_key(shape[0]))
+        return [one for one, _ in read], {key: sum(weight for _, weight in own) for key, own in by_key.items()}
 
     def _read_solvers(self, solvers: object) -> tuple[Solver, ...]:
         if not isinstance(solvers, list | tuple) or not solvers or not all(isinstance(s, Solver) for s in solvers):

@@ -21,7 +21,11 @@ class Absent(enum.Enum):
 
 
 class Space:
-    """The product of the parameters' values. The last parameter changes fastest."""
+    """A solver's configs, numbered: the product of the parameters' values. The last parameter changes fastest.
+
+    `params`: each parameter's values.
+    `size`: every index is below this.
+    """
 
     def __init__(self, params: Mapping[str, Sequence[Any]]) -> None:
         self.params = {name: tuple(values) for name, values in params.items()}
@@ -41,6 +45,7 @@ class Space:
         return iter(range(self.size))
 
     def config(self, index: int) -> dict[str, Value]:
+        """The config that has this `index`."""
         chosen = zip(self.params.items(), self.positions(index), strict=True)
         return {name: values[n] for (name, values), n in chosen if values[n] is not Absent.ABSENT}
 
@@ -53,7 +58,7 @@ class Space:
         return positions[::-1]
 
     def index(self, config: Mapping[str, Value]) -> int | None:
-        """A config's index, or None if it is not in this space."""
+        """The index of `config`, or None if it is not in this space."""
         if not config.keys() <= self.params.keys():
             return None
         index = 0

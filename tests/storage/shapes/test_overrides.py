@@ -121,3 +121,29 @@ def test_a_field_that_may_want_the_librarys_name_keeps_it():
     assert wt.Field(str, "float32").convert("half") == "half"
     for field in wt.Field(str), wt.Field(str, "torch.int8"), wt.Field(str, choices=["torch.half", "float16"]):
         assert field.convert("torch.half") == "torch.half"
+
+
+def weights_of(op, *sources):
+    return [(shape.geometry, shape.weight) for shape in make_workload([op], sources)[0][op]]
+
+
+def test_a_dict_has_a_weight_as_a_files_row_does():
+    shapes = [{"n": 1, "weight": 2.5}, {"n": 2}, {"n": 1, "weight": 4}, {"n": 2}]
+    expected = [({"n": 1}, 6.5), ({"n": 2}, 2)]
+
+    assert weights_of(operation("given", {"n": int}), *shapes) == expected
+    assert weights_of(operation("own", {"n": int}, shapes)) == expected
+
+
+def test_a_field_named_weight_stays_a_field():
+    op = operation("own", {"weight": int}, [{"weight": 7}])
+
+    assert weights_of(op) == weights_of(op, {"weight": 7}) == [({"weight": 7}, 1)]
+
+
+@pytest.mark.parametrize("weight", [0, -1, float("nan"), "often", None, True])
+def test_a_dicts_weight_must_be_a_positive_number(weight):
+    with pytest.raises(wt.WarptuneError, match=r"shape 1: weight must be"):
+        operation("own", {"n": int}, [{"n": 1, "weight": weight}])
+    with pytest.raises(wt.WarptuneError, match=r"weight must be"):
+        weights_of(operation("given", {"n": int}), {"n": 1, "weight": weight})
