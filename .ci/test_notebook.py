@@ -69,6 +69,7 @@ def test_the_example_tunes_plots_publishes_and_calls(start):
     with start() as notebook:
         shown = {cell.id: notebook.run(cell.source) for cell in cells}
         again = notebook.run('wt.tune(matmul, shapes=["n=64"], strategy="exhaustive").measured')
+        (error,) = notebook.run('wt.tune(matmul, solvers="typo", shapes="n=64")')
 
     expected = {"source": ["Writing matmul.c\n"], "tune": ["display_data", "execute_result"], "plot": ["display_data"]}
     for name, outputs in shown.items():
@@ -78,11 +79,14 @@ def test_the_example_tunes_plots_publishes_and_calls(start):
     assert dashboard.data["text/html"].startswith("<pre") and notebook.updates >= 3
     assert text(result).startswith("TuneResult: finished")
     assert base64.b64decode(shown["plot"][0].data["image/png"]).startswith(b"\x89PNG")
-    for name in ("operation", "tune", "publish", "load", "predict"):
+    for name in ("operation", "tune", "load", "predict"):
         assert "<td" in shown[name][-1].data["text/html"], name
+    assert text(shown["publish"][0]).startswith("Published 2 configs")
     assert text(shown["call"][0]) == "True"
     assert "match='predicted'" in text(shown["predict"][0])
     assert ": 0 measured, 12 reused" in text(again[0]) and text(again[1]) == "0"
+    place, message = error.traceback
+    assert 'solvers="typo"' in place and message.startswith("OptionError: --solver: there is no solver 'typo'")
     assert not re.search(r"\bray\b", " ".join(text(one) for one in (dashboard, result, *again)), re.I)
 
 

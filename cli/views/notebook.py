@@ -11,6 +11,7 @@ from warptune.tasks.core.display import as_html
 
 WIDTH, HEIGHT = 110, 30
 _EVERY_S = 1.0  # a browser on this machine draws on the cores that are timing kernels
+_BLOCK_CSS = "font-family:monospace;line-height:1.35;white-space:pre;overflow-x:auto;margin:0 0 1em"
 _CSS = {  # mid-tones, which can be read in light and dark themes
     "bold": "font-weight:bold",
     "dim": "opacity:0.7",
@@ -39,7 +40,7 @@ class CellOutput:
     def draw(self, lines: Sequence[str]) -> None:
         lines = [*(styled(note, "yellow") for note in self._notes), *lines]
         spans = (f'<span style="{_CSS.get(getattr(line, "style", ""), "")}">{as_html(line)}</span>' for line in lines)
-        html = '<pre style="margin:0;white-space:pre;overflow-x:auto;line-height:1.35">' + "\n".join(spans) + "</pre>"
+        html = f'<pre style="{_BLOCK_CSS}">' + "\n".join(spans) + "</pre>"
         output = {"text/plain": "\n".join(lines), "text/html": html}
         if self._handle is None:
             self._handle = self._ipython.display(output, raw=True, display_id=True)

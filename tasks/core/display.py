@@ -12,7 +12,7 @@ from warptune.tasks.core.records import Entry
 from warptune.tasks.core.text import escape_controls
 
 MOST_TEXT_ROWS, MOST_HTML_ROWS = 5, 25
-_MOST_NOTES, _LONGEST_CELL = 4, 200
+_MOST_NOTES, _LONGEST_CELL = 5, 200
 
 
 class Summary(NamedTuple):
@@ -73,7 +73,7 @@ class Summarised:
 
 
 def entries_summary(title: str, entries: Iterable[tuple[Entry, str]], total: int, notes: Sequence[str] = ()) -> Summary:
-    """A table of entries, each given with its geometry as text. A device that all rows share goes in the title."""
+    """A table of entries, each given with its geometry as text. A device that all rows share goes below."""
     shown = list(islice(entries, MOST_HTML_ROWS))
     devices = {entry.device for entry, _ in shown}
     is_shared = len(devices) == 1 and len(shown) == total
@@ -90,7 +90,7 @@ def entries_summary(title: str, entries: Iterable[tuple[Entry, str]], total: int
         for entry, geometry in shown
     ]
     headers = ["operation", "device", "geometry", ">time", ">vs default", "config", "remarks"]
-    return Summary(f"{title}, on {devices.pop()}" if is_shared else title, headers, rows, total, notes)
+    return Summary(title, headers, rows, total, [f"On {devices.pop()}", *notes] if is_shared else notes)
 
 
 def in_notebook() -> bool:

@@ -12,6 +12,15 @@ T = TypeVar("T")
 class WarptuneError(Exception):
     """Bad input or set-up. The message names the place, the cause and the fix."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows: the caller's own lines and the message, in place of pages of our code."""
+        import traceback
+
+        steps = traceback.walk_tb(self.__traceback__)
+        own = (step for step in steps if not str(step[0].f_globals.get("__name__")).startswith(("warptune", "IPython")))
+        lines = [line.rstrip() for line in traceback.StackSummary.extract(own).format()]
+        return [*lines, f"{type(self).__name__}: {self}"]
+
 
 class SpecError(WarptuneError):
     """A spec, or a source file that it names, is wrong."""

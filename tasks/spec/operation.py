@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from warptune.tasks.core.errors import SpecError, call_spec
 from warptune.tasks.core.fields import Field, as_field, weighted_geometry
-from warptune.tasks.core.formatting import count
 from warptune.tasks.core.values import Scalar, Values, as_key, grouped
 from warptune.tasks.spec.solvers import Solver
 from warptune.tasks.spec.solvers.base import solvers_summary
@@ -116,8 +115,7 @@ class Operation:
         return f"<Operation {self.name}: {', '.join(solver.name for solver in self.solvers)}>"
 
     def _repr_html_(self) -> str:
-        title = f"Operation {self.name}({', '.join(self.fields)}), with {count(len(self.shapes), 'shape')}"
-        return solvers_summary(title, self.solvers).html()
+        return solvers_summary(f"Operation {self.name}({', '.join(self.fields)})", self.solvers).html()
 
     @property
     def has_device_reference(self) -> bool:

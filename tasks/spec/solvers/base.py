@@ -80,11 +80,8 @@ class Solver:
         self.default_given = bool(self.default)
         self.default = self._whole_default(self.default or {})
 
-    # These two leave `repr` as it is: a build's id hashes that of any solver that its functions reach.
-    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
-        printer.text(solvers_summary("Solver", [self]).text())
-
     def _repr_html_(self) -> str:
+        """Its `repr` stays whole: a build's id hashes that of any solver that its functions reach."""
         return solvers_summary("Solver", [self]).html()
 
     def runs_on(self, kind: Kind) -> bool:
