@@ -67,7 +67,8 @@ def test_every_command_has_json_and_examples_that_parse():
         examples = re.findall(f"^  {path}\\b(.*)", command.epilog, re.MULTILINE)
         assert examples, path
         for example in examples:
-            assert command.make_context(path, [*shlex.split(example), "--json"]).params["as_json"]
+            params = command.make_context(path, [*shlex.split(example), "--json"]).params
+            assert params.get("as_json") or params["program"][-1] == "--json"  # a program's output is its own
 
 
 def test_version(warptune):
