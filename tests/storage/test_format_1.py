@@ -10,7 +10,7 @@ import pytest
 
 import warptune as wt
 from support.format_1 import CPU, DISPATCHED, FIELDS, GPU, RUNS, TIMES_US, WRONG, geometry
-from support.perfdb_records import everything, start, write_run
+from support.perfdb_records import holds, rows, start, write_run
 from warptune.storage.db.compaction import compact
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.verify import verify
@@ -30,10 +30,6 @@ RUN_IDS = ["20261225-145704-779317-062cf3e4", "20261225-145705-530934-a1a0cc38",
 TIMES_OF_RUNS_US = [1798210624784167, 1798210624784561, 1798210625532715, 1798210625533009, 1798210625621734]
 
 
-def rows(db):
-    return sorted((record for table in everything(db) for record in table), key=lambda record: (record.run, record.seq))
-
-
 def expected(runs=3):
     times_us = iter(TIMES_OF_RUNS_US)
     return [
@@ -41,15 +37,6 @@ def expected(runs=3):
         for run, records in zip(RUN_IDS, RUNS[:runs], strict=False)
         for seq, record in enumerate(records, 1)
     ]
-
-
-def holds(read, stored):
-    """Whether `read` has every value of `stored`. A later release may add keys."""
-    if isinstance(stored, dict):
-        return all(name in read and holds(read[name], value) for name, value in stored.items())
-    if isinstance(stored, list):
-        return len(read) == len(stored) and all(map(holds, read, stored))
-    return read == stored
 
 
 def test_every_record_of_the_db_comes_back():

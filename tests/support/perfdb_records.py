@@ -120,3 +120,16 @@ def write_run(path, *records):
 
 def everything(db):
     return db.runs(), list(db.trials()), db.finals(), db.ranks(), db.sections()
+
+
+def rows(db):
+    return sorted((record for table in everything(db) for record in table), key=lambda record: (record.run, record.seq))
+
+
+def holds(read, stored):
+    """Whether `read` has every value of `stored`. A later release may add keys."""
+    if isinstance(stored, dict):
+        return all(name in read and holds(read[name], value) for name, value in stored.items())
+    if isinstance(stored, list):
+        return len(read) == len(stored) and all(map(holds, read, stored))
+    return read == stored
