@@ -53,7 +53,8 @@ def statuses(project):
 def test_a_config_that_leaves_a_trap_does_not_get_the_next_one_blamed(project):
     project.with_scale().edit("spec.py", "[0, 4, 9]", "[1, 2, 3, 9]")
     project.edit("scale.c", '#include "factor.h"', '#include <stdlib.h>\n#include "factor.h"')
-    trap = 'if (waste == 1) setenv("DAMAGED", "1", 1); else if (waste == 2 && getenv("DAMAGED")) abort();\n'
+    # Each of two configs leaves a trap for the other, since either may be compiled first.
+    trap = 'if (waste < 3) { setenv(waste < 2 ? "T1" : "T2", "", 1); if (getenv(waste < 2 ? "T2" : "T1")) abort(); }\n'
     project.edit("scale.c", "  for (volatile", trap + "  for (volatile")
     project.edit("scale.c", "20000 * waste", "20000 * (waste == 3 ? 0 : waste + 5)")
 
