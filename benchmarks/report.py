@@ -6,6 +6,7 @@ The perf-dbs are made up, each large in another way. Status 1 if a page passes 1
 """
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import random
@@ -19,6 +20,7 @@ from typing import NamedTuple
 
 LIMIT_BYTES = 10_000_000
 SOLVERS = ("tiled", "split_k", "library")
+PARAMS = {"tile": range(10), "unroll": range(6), "split": range(2), "order": "abcd", "pad": range(8), "warps": range(8)}
 SPANS = 1000  # of a rank: those of a run of some hours
 
 PYARROW = """
@@ -68,15 +70,18 @@ def make_run(rng, operation, device, case, trials):
         solvers=SOLVERS,
         builds=dict.fromkeys(SOLVERS, "b"),
         default_solver="tiled",
-        default_config={"tile": 0},
+        default_config={name: values[0] for name, values in PARAMS.items()},
     )
     yield Run(state="started", host="head", operations=(record,))
-    configs = [as_key({"tile": tile}) for tile in range(-(-trials // case.geometries))]
+    space = [dict(zip(PARAMS, values, strict=True)) for values in itertools.product(*PARAMS.values())]
+    tried = [space[0], *rng.sample(space[1:], -(-trials // case.geometries) - 1)]
+    slowness = {as_key(one): (1 + one["tile"] / 4) * (1.3 - one["unroll"] / 20) * (1 + one["split"]) for one in tried}
+    configs = list(slowness)
     for place in range(case.geometries):
         m, n = (round(2 ** rng.uniform(3, 13)) for _ in range(2))
         geometry = {"m": m, "n": n, "k": 64 + place, "dtype": rng.choice(("float16", "float32"))}
         where = {"operation": operation, "device": device, "geometry": as_key(geometry)}
-        yield from (make_trial(rng, where, config, case.failing) for config in configs)
+        yield from (make_trial(rng, where, config, slowness[config], case.failing) for config in configs)
         if case.failing < 1:
             yield make_final(rng, where, geometry, configs)
     for rank in range(case.ranks):
@@ -89,11 +94,12 @@ def make_run(rng, operation, device, case, trials):
     yield Run(state="finished", totals={"measured": trials})
 
 
-def make_trial(rng, where, config, failing):
+def make_trial(rng, where, config, slowness, failing):
     from warptune.tasks.core.records import Trial
 
     if rng.random() >= failing:
-        outcome = {"status": "ok", "time_us": (time_us := rng.uniform(5, 50)), "samples_us": (time_us,) * 7}
+        time_us = slowness * rng.uniform(5, 5.5)
+        outcome = {"status": "ok", "time_us": time_us, "samples_us": (time_us,) * 7}
     elif rng.random() < 0.8:
         log = f"gemm.cu({rng.randrange(200)}): error: no instance of 'mma_{rng.getrandbits(24):x}'\n  mma(a, b);"
         outcome = {"status": "compile_error", "detail": log}

@@ -7,6 +7,7 @@ from itertools import islice
 
 from warptune.orchestrator.monitoring.liveness import LivenessTracker
 from warptune.orchestrator.monitoring.run_list import RunReport, list_runs
+from warptune.reporting.search_facts import Searches, explain_searches
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.failure_counts import Outcomes, outcomes
 from warptune.storage.queries.filters import Filter, Query
@@ -42,7 +43,9 @@ class Subject:
         return as_text({name: geometry[name] for name in self.fields if name not in self.varying})
 
     def label(self, standing: Standing) -> str:
-        geometry = standing.entry.geometry
+        return self.label_of(standing.entry.geometry)
+
+    def label_of(self, geometry: Mapping[str, Scalar]) -> str:
         return short_geometry({name: geometry[name] for name in self.varying or geometry}, self.fields)
 
 
@@ -55,6 +58,7 @@ class ReportData:
     operations: Operations
     standings: Sequence[Standing]
     subjects: Sequence[Subject]  # those with the most geometries first
+    searches: Sequence[Searches]  # of the first subjects
     peaks: Mapping[str, Peaks]  # by device, of the whole db, whatever the filters
     outcomes: Outcomes
     runs: Sequence[RunReport]  # newest first
@@ -74,12 +78,14 @@ def gather(db: PerfDb, query: Query, library: str | None) -> ReportData:
     everything = standings(selection)
     kept = [one for one in everything if wanted.keeps(one.entry.operation, one.entry.device, one.key)]
     runs = [run for run in reversed(list_runs(db, live_runs)) if _concerns(run, wanted)]
+    subjects = _subjects(kept, selection.operations)
     return ReportData(
         query=query,
         library=library,
         operations=selection.operations,
         standings=kept,
-        subjects=_subjects(kept, selection.operations),
+        subjects=subjects,
+        searches=explain_searches(db, selection, [[one.entry for one in own.standings] for own in subjects]),
         peaks={device: peaks(its) for device, its in by_device(everything).items()},
         outcomes=outcomes(db, selection, wanted.keeps),
         runs=runs,

@@ -14,6 +14,7 @@ from warptune.reporting.plotting import house_style
 from warptune.reporting.results import MOST_CARDS, anchor, mean, results
 from warptune.reporting.roofline import rooflines
 from warptune.reporting.runs import runs
+from warptune.reporting.searches import searches
 from warptune.storage.db.perfdb import UNTIMED
 from warptune.storage.queries.marks import is_impossible, mark_notes, named
 from warptune.storage.queries.standings import Standing
@@ -26,7 +27,13 @@ _HEAD = Html("""<meta charset="utf-8">
 <link rel="icon" href="data:,">
 """)
 _STYLE = Html("\n" + Path(__file__).with_name("style.css").read_text(encoding="utf-8"))
-_TITLES = {"results": "Speed-ups and winners", "rooflines": "Rooflines", "runs": "Time lines", "failures": "Failures"}
+_TITLES = {
+    "results": "Speed-ups and winners",
+    "searches": "Searches",
+    "rooflines": "Rooflines",
+    "runs": "Time lines",
+    "failures": "Failures",
+}
 _PAGE_BYTES = 8_000_000  # tables are cut to fit
 
 _MOST_ROWS = 200
@@ -40,6 +47,7 @@ def page(facts: ReportData) -> Html:
     titles = _TITLES if facts.runs or facts.standings or facts.outcomes.trials else {}
     with house_style():
         contents = {"rooflines": join(rooflines(facts)), "runs": join(runs(facts)), "failures": join(failures(facts))}
+        contents["searches"] = join(searches(facts))
         contents["results"] = join(results(facts, _PAGE_BYTES - sum(len(part.encode()) for part in contents.values())))
     parts = [tag("section", tag("h2", title), contents[name], id=name) for name, title in titles.items()]
     header = tag(

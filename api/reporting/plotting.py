@@ -32,6 +32,7 @@ _MOST_TICKS = 7
 _GLYPHS = {"o": "●○", "s": "■□", "^": "▲△", "D": "◆◇", "v": "▼▽", "P": "✚✚", "X": "✖✖", "_": "━┅"}
 _STYLE = {
     "svg.fonttype": "none",
+    "path.simplify": False,  # it would drop dots that are drawn as one path
     "text.parse_math": False,
     "font.size": 12,
     "text.color": INK,
@@ -72,9 +73,11 @@ def house_style() -> Iterator[None]:
         yield
 
 
-def new_axes(height: int, *, left: int = 56, right: int = 14, bottom: int = 42, width: int = WIDTH) -> Axes:
+def new_axes(
+    height: int, *, left: int = 56, right: int = 14, bottom: int = 42, top: int = 8, width: int = WIDTH
+) -> Axes:
     """Makes a plot `height` high. Margins are fixed, since a layout engine doubles the time to draw."""
-    total = height + bottom + 8
+    total = height + bottom + top
     figure = Figure(figsize=(width / _POINTS_PER_INCH, total / _POINTS_PER_INCH))
     return figure.add_axes((left / width, bottom / total, 1 - (left + right) / width, height / total))
 
@@ -129,6 +132,11 @@ def brief(value: float) -> str:
         if scale <= value < 1000 * scale:
             return f"{value / scale:.3g}{prefix}"
     return f"{value:.3g}"
+
+
+def time_unit(seconds: float) -> tuple[int, str]:
+    """The unit for an axis that ends at `seconds`: its length in seconds, and its name."""
+    return (3600, "hours") if seconds > 3 * 3600 else (60, "minutes") if seconds > 180 else (1, "seconds")
 
 
 def svg(axes: Axes, name: str) -> Html:

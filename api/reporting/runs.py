@@ -11,7 +11,20 @@ from warptune.orchestrator.monitoring.liveness import DEAD, UNSURE
 from warptune.orchestrator.monitoring.run_list import RunReport
 from warptune.reporting.facts import MOST_TIMELINES, ReportData
 from warptune.reporting.markup import MISSING, Html, folded, join, left_out, legible, note, percent, row, table, tag
-from warptune.reporting.plotting import BLUE, FAINT, GREY, INK, ORANGE, SKY, WIDTH, Symbol, chart, new_axes, svg
+from warptune.reporting.plotting import (
+    BLUE,
+    FAINT,
+    GREY,
+    INK,
+    ORANGE,
+    SKY,
+    WIDTH,
+    Symbol,
+    chart,
+    new_axes,
+    svg,
+    time_unit,
+)
 from warptune.storage.queries.timelines import ActivitySpan, RunTimeline
 from warptune.tasks.core.formatting import clock, count
 
@@ -89,7 +102,7 @@ def _drawing(ranks: Mapping[int, Sequence[ActivitySpan]], end_s: float, width: i
     step = -(-len(ranks) // 8)
     axes.set_yticks(range(0, len(ranks), step), list(map(str, ranks))[::step])
     axes.spines["left"].set_visible(False)
-    unit_s, unit = (3600, "hours") if end_s > 3 * 3600 else (60, "minutes") if end_s > 180 else (1, "seconds")
+    unit_s, unit = time_unit(end_s)
     ticks = MaxNLocator(width // 70, steps=[1, 2, 5, 10]).tick_values(0, end_s / unit_s)
     axes.set_xticks([tick * unit_s for tick in ticks if tick * unit_s <= end_s])
     axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: f"{seconds / unit_s:g}"))

@@ -1,13 +1,12 @@
 """`wt.report`: what the command of that name does, for scripts and notebooks."""
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 
+from warptune.database.access import PathName, path_text, reading, spelling_flags
 from warptune.orchestrator.model.options import DEFAULT_DB
 from warptune.reporting.facts import gather
 from warptune.storage.db.locations import is_file, locate, read_regular, replace_file
-from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.filters import Query, Where
 from warptune.tasks.core.errors import OptionError
 
@@ -25,13 +24,11 @@ class Report:
     over_library: float | None
     trials: int
     failed: int
-    damage: tuple[str, ...]  # files that could not be read, which the page names too
-    notes: tuple[str, ...]
 
 
 def report(
-    db: str | os.PathLike[str] = DEFAULT_DB,
-    output: str | os.PathLike[str] = "report.html",
+    db: PathName = DEFAULT_DB,
+    output: PathName = "report.html",
     *,
     library: str | None = None,
     operation: str | None = None,
@@ -40,15 +37,17 @@ def report(
 ) -> Report:
     """Writes one HTML page about a perf-db, as `warptune report` does. The page needs no network and runs no script.
 
+    It shows speed-ups, which parameters matter in each search, rooflines, the ranks' time lines and failures.
     `db` is a folder, an `s3://` address or `DB@SNAPSHOT`. An `output` that exists is replaced only if it is an HTML
     page. `library` names the solver to compare with, if it is not named `library`. `operation`, `device` (a part of
     its name) and `where` (such as `{"m": 64}` or `"m=64"`) narrow the page; a name that the perf-db lacks is an error.
+    A damaged file gives a `StorageWarning`, and the page names it too.
     """
-    path = os.fspath(output)
+    path = path_text("output", output)
     _require_replaceable(path)
-    query = Query(os.fspath(db), operation, device, where)
-    opened = PerfDb.open(query.db)
-    facts = gather(opened, query, library)
+    query = Query(path_text("db", db), operation, device, where)
+    with spelling_flags("library", "operation", "device", "where"), reading(query.db) as opened:
+        facts = gather(opened, query, library)
     from warptune.reporting.page import page  # matplotlib, which a mistyped name need not wait for
     from warptune.reporting.results import mean
 
@@ -62,8 +61,6 @@ def report(
         over_library=mean(one.over(facts.library) for one in facts.standings),
         trials=facts.outcomes.trials,
         failed=facts.outcomes.failed,
-        damage=tuple(opened.damage),
-        notes=tuple(opened.notes),
     )
 
 
@@ -73,4 +70,4 @@ def _require_replaceable(path: str) -> None:
         return
     with suppress(OSError):
         if read_regular(locate(path))[: len(_DOCTYPE)].lower() not in (b"", _DOCTYPE):
-            raise OptionError(f"{path} is not an HTML page, so it was left as it is. Give -o another name.")
+            raise OptionError(f"{path} is not an HTML page, so it was left as it is. Write the page to another file.")

@@ -35,23 +35,47 @@ from warptune.tasks.core.errors import OptionError
 _SIDE = "A perf-db, DB@SNAPSHOT or a published file."
 
 
-@command("show perfdb", "show perfdb --device H100 --where m=64 --format csv", "show --trials --json")
+@command(
+    "show perfdb",
+    "show perfdb --device H100 --where m=64 --format csv",
+    "show --trials --json",
+    "show --why --where m=64 --config tile=16",
+)
 def show(
     db: Db = DEFAULT_DB,
     trials: Annotated[bool, flag("--trials", "List every trial, failed and stale ones too.")] = False,
     sections: Annotated[bool, flag("--sections", "List the ranks and sections of selected programs.")] = False,
     runs: Annotated[bool, flag("--runs", "List the runs, running and dead ones too.")] = False,
+    why: Annotated[bool, flag("--why", "Say why one geometry's winner won, or why a config lost.")] = False,
+    config: Annotated[
+        str | None, option("--config", "K=V,...", "With --why: ask about this config, or `default`.")
+    ] = None,
+    solver: Annotated[str | None, option("--solver", "NAME", "With --why: ask about this solver.")] = None,
+    spec: Annotated[
+        str | None, option("--spec", "SPEC", "With --config or --solver: check if this spec rules it out.")
+    ] = None,
     operation: OnlyOperation = None,
     device: OnlyDevice = None,
     where: Where = None,
     format: Annotated[str | None, format_option(LISTINGS)] = None,
     as_json: Json = False,
 ) -> None:
-    """List the selected configs, or every trial."""
+    """List the selected configs or every trial, or say why one won."""
     from warptune.cli.handlers.database.show import show_sections, show_selected, show_trials
     from warptune.storage.queries.filters import Query
 
     format = output_format(format, as_json, LISTINGS)
+    query = Query(db, operation, device, where or [])
+    if why:
+        if trials or sections or runs or format == "csv":
+            raise OptionError("--why does not go with --trials, --sections, --runs or --format csv. Leave those out.")
+        if spec is not None and config is None and solver is None:
+            raise OptionError("--spec goes with --config or --solver. Add one, or leave it out.")
+        from warptune.cli.handlers.database.why import run
+
+        return run(query, config, solver, spec, as_json=format == "json")
+    if (config, solver, spec) != (None, None, None):
+        raise OptionError("--config, --solver and --spec go with --why. Add it, or leave them out.")
     if sections and (trials or runs or format == "csv"):
         raise OptionError("--sections does not go with --trials, --runs or --format csv. Leave those out.")
     if runs:
@@ -60,7 +84,6 @@ def show(
         from warptune.cli.handlers.measuring.watch import show_runs  # it imports the scheduler
 
         return show_runs(db, as_json=format == "json")
-    query = Query(db, operation, device, where or [])
     (show_sections if sections else show_trials if trials else show_selected)(query, format)
 
 
@@ -139,7 +162,7 @@ def report(
     where: Where = None,
     as_json: Json = False,
 ) -> None:
-    """Draw speed-ups, rooflines and failures as one HTML page."""
+    """Draw speed-ups, searches and failures as one HTML page."""
     from warptune.cli.handlers.database.report import run
     from warptune.storage.queries.filters import Query
 

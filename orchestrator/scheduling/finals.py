@@ -131,6 +131,7 @@ def decide(state: SearchState, timed: Mapping[Candidate, Outcome | Contestant]) 
             )
         )
     reasons = {reason for own in timed.values() if isinstance(own, Outcome) for reason in own.throttle.split(",")}
+    weight, valid_configs = _scope(state)
     return Final(
         operation=device_op.operation.name,
         device=device_op.device.id,
@@ -148,8 +149,19 @@ def decide(state: SearchState, timed: Mapping[Candidate, Outcome | Contestant]) 
         max_error=state.max_error,
         throttle=",".join(sorted(reasons - {""})),
         search=_mark(state),
+        weight=weight,
+        valid_configs=valid_configs,
         supersedes=tuple(final.id for final in state.finals.standing),
     )
+
+
+def _scope(state: SearchState) -> tuple[float, int]:
+    """A final's `weight` and `valid_configs`. `bench` reads no shapes, and keeps those of the standing final."""
+    device_op = state.device_op
+    if device_op.is_retiming:
+        return next(((final.weight, final.valid_configs) for final in state.finals.standing), (1.0, 0))
+    is_whole = state.problem.part.parts == 1 and device_op.chosen == len(device_op.builds)
+    return state.problem.weight, state.valid_configs if is_whole else 0
 
 
 def _mark(state: SearchState) -> str:

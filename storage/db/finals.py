@@ -71,6 +71,7 @@ class FinalSummary(NamedTuple):
     bytes: float
     points: float
     throttle: str
+    weight: float
     batch: "_Batch"
     row: int
 

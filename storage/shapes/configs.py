@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.values import Value, as_value, value_text
 
+DEFAULT_CONFIG = "default"
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _TOKEN = re.compile(rf"(?:^|[,\s])\s*(?P<name>\w+)\s*=(?!=)|{_QUOTED}|(?P<opens>[([{{])|(?P<closes>[)\]}}])")
 

@@ -158,6 +158,8 @@ class Final:
     reference_fault: str = ""  # why agreeing with the reference proved nothing, if it did not
     max_error: float | None = None  # that its run allowed
     throttle: str = ""  # the reasons of all its contestants, as a trial has them
+    weight: float = 1.0  # of its geometry among the run's shapes
+    valid_configs: int = 0  # about how many its geometry has, over all solvers; 0 if its run did not count them all
     run: str = ""
     seq: int = 0
 

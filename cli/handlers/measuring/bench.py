@@ -21,7 +21,7 @@ from warptune.orchestrator.model.results import Rates, Unsolved
 from warptune.orchestrator.planning.workload import make_workload
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.selection import current_operations
-from warptune.storage.shapes.configs import parse_config
+from warptune.storage.shapes.configs import DEFAULT_CONFIG, parse_config
 from warptune.tasks.core.errors import OptionError, StorageError
 from warptune.tasks.core.formatting import MISSING, choice, count, microseconds, short_geometry
 from warptune.tasks.core.records import RunState, Status
@@ -32,8 +32,6 @@ from warptune.tasks.spec.loading import load_spec, named
 from warptune.tuning import bench
 
 DEFAULT_FAIL_SLOWER = 10.0  # percent, with --against
-
-DEFAULT_CONFIG = "default"
 
 
 def run(

@@ -21,6 +21,8 @@ HOSTILE = f"{MARKUP}\x00\x1b\u202e"
 CHARTS = {  # and a colour that only its data has
     "speedup": (0, 114, 178),
     "winners": (230, 159, 0),
+    "progress": (0, 114, 178),
+    "parameters": (230, 159, 0),
     "roofline": (0, 114, 178),
     "bandwidth": (0, 114, 178),
     "timeline": (230, 159, 0),
@@ -41,7 +43,9 @@ def write_hostile_db(path):
         where["geometry"] = as_key({"$n$": n, "dtype": HOSTILE if n % 2 else "$x^$"})
         ours = [contestant(tile, 10.0 * tile * n, solver=SOLVER, config=as_key({HOSTILE: tile})) for tile in (1, 3)]
         rivals = [*ours, contestant(0, 35.0, solver="library")]
+        tried = [(as_key({HOSTILE: tile, "$y$": y}), 10.0 * tile) for tile in (1, 3) for y in (HOSTILE, "$z^$", None)]
         records += [
+            *(trial(solver=SOLVER, config=config, time_us=time_us, **where) for config, time_us in tried),
             final(*rivals, winner=0 if n < 4 else 2, default=1, flops=1e9 * n * n, bytes=1e9 * n, **where),
             trial(solver=SOLVER, status="compile_error", detail=f"error: {HOSTILE}\n{'x' * 5000}", **where),
             trial(solver=SOLVER, status=HOSTILE, **where),
@@ -62,7 +66,7 @@ def test_every_chart_is_drawn_nothing_is_requested_and_users_text_is_inert(warpt
         "geometries": 4,
         "over_default": pytest.approx((3**3 * 120 / 35) ** (1 / 4)),
         "over_library": pytest.approx((35**3 / (10 * 20 * 30)) ** (1 / 4)),
-        "trials": 8,
+        "trials": 32,
         "failed": 8,
     }
     assert list(file.parent.iterdir()) == [file]
@@ -77,7 +81,7 @@ def test_every_chart_is_drawn_nothing_is_requested_and_users_text_is_inert(warpt
         page.goto(file.as_uri())
         page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
 
-        assert page.locator("script, img, iframe, [onerror], :is(td, h3, pre) b").count() == 0
+        assert page.locator("script, img, iframe, [onerror], :is(td, h3, h4, dt, summary, pre) b").count() == 0
         assert page.title() == "<db>: warptune report"
         assert page.locator("pre").first.inner_text().startswith(rf"error: {MARKUP}\x00\x1b\u202e")
         drawn = page.locator("svg text").all_text_contents()
@@ -87,7 +91,7 @@ def test_every_chart_is_drawn_nothing_is_requested_and_users_text_is_inert(warpt
             assert page.evaluate("document.documentElement.scrollWidth") == width
             shot = Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB")
             for kind, colour in CHARTS.items():
-                plot = page.locator(f"[data-chart={kind}] svg:visible")
+                plot = page.locator(f"[data-chart={kind}] svg:visible").first
                 box = plot.bounding_box()
                 part = shot.crop((box["x"], box["y"], box["x"] + box["width"], box["y"] + box["height"]))
                 assert colour in {found for _, found in part.getcolors(1 << 24)}, (kind, width)

@@ -4,6 +4,8 @@ import pytest
 
 from support.simulated import FAST, Cluster, Toy
 from warptune.orchestrator.scheduling import dispatch
+from warptune.storage.shapes import Shape
+from warptune.tasks.core.records import Final
 
 
 class Level(Toy):
@@ -39,3 +41,11 @@ def test_the_rank_is_told_who_stays_in_a_tie(monkeypatch):
     )
     final_of(100)
     assert [job.config["x"] for job in batches[-1].jobs if job.id in batches[-1].incumbents] == [0]
+
+
+def test_a_final_records_its_geometrys_weight_and_valid_configs():
+    cluster = Cluster(Toy(12), [Shape({"n": 1}, weight=7)], budget=5)
+    cluster.add_rank(FAST)
+    cluster.run()
+
+    assert [(one.weight, one.valid_configs) for one in cluster.stored if isinstance(one, Final)] == [(7, 12)]
