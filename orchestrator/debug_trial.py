@@ -1,6 +1,7 @@
 """One trial in this very process, with no Ray, cache, deadline or perf-db: for a debugger or a profiler."""
 
 import math
+import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from warptune.tasks.builder.python import PythonBuilder
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
 from warptune.tasks.core.errors import OptionError, SetupError, SpecError, suggest
 from warptune.tasks.core.host import scratch_folder
-from warptune.tasks.core.platform import all_kinds
+from warptune.tasks.core.platform import all_kinds, ray_environment
 from warptune.tasks.core.records import Status
 from warptune.tasks.core.values import as_text
 from warptune.tasks.runner.device.backend import CorruptedError
@@ -121,6 +122,7 @@ def choose(workload: Workload, given: Mapping[str, str], options: Options, note:
 
 def _dumps(built: object) -> bytes:
     """Pickles as a compile actor does."""
+    os.environ.update(ray_environment())
     from ray import cloudpickle
 
     return bytes(cloudpickle.dumps(built))

@@ -77,9 +77,17 @@ class Platform:
     def preload(self) -> None:
         """Imports what a rank will need, and leaves the device alone."""
 
+    def visible(self) -> str | None:
+        """The list of devices to which this process is confined, if there is one."""
+        return os.environ.get(self.visibility_variable)
+
+    def ray_environment(self) -> dict[str, str]:
+        """The environment variables that Ray needs on a machine with such devices."""
+        return {}
+
     def slots(self) -> list[str]:
         """For each device, the value of `visibility_variable` that gives another process that device alone."""
-        count, visible = len(self.discover()), os.environ.get(self.visibility_variable)
+        count, visible = len(self.discover()), self.visible()
         return list(map(str, range(count)) if visible is None else map(str.strip, visible.split(",")[:count]))
 
     def is_last_resort(self) -> bool:
@@ -168,6 +176,10 @@ def visibility(kind: Kind = HOST, slot: str = "") -> dict[str, str]:
     """The environment variables that show a process one device, and hide all other GPUs."""
     variables = {one.visibility_variable: "" for one in platforms()} | {platform_of(kind).visibility_variable: slot}
     return {name: value for name, value in variables.items() if name}
+
+
+def ray_environment() -> dict[str, str]:
+    return {name: value for one in platforms() for name, value in one.ray_environment().items()}
 
 
 @cache

@@ -16,6 +16,7 @@ from pathlib import Path
 from warptune.orchestrator.cluster.session import fork_server
 from warptune.tasks.core.errors import ClusterError, IsolationError, OptionError, SetupError, describe_exception
 from warptune.tasks.core.host import scratch_folder
+from warptune.tasks.core.platform import ray_environment
 from warptune.tasks.core.versions import RAY
 
 _ALWAYS = {
@@ -76,7 +77,8 @@ class Session:
             is_ours = not is_ray_running()
             if is_ours:
                 stack.enter_context(_without_rays_advice())
-                stack.enter_context(_environment(_ALWAYS | (_EMBEDDED if self._address is None else _JOINED)))
+                settings = _ALWAYS | ray_environment() | (_EMBEDDED if self._address is None else _JOINED)
+                stack.enter_context(_environment(settings))
             if is_ours and self._address is None:
                 stack.enter_context(self._embedded())
             time_to_save = {_RAYS_PATIENCE: str(round(600 + head_patience_s()))}

@@ -146,7 +146,7 @@ class CpuBackend:
         pass
 
     def energy_meter(self) -> NoReturn:
-        raise SetupError("energy is read from NVIDIA GPUs, and this is a CPU. Tune it for time.")
+        raise SetupError("--objective energy needs an NVIDIA GPU. Tune this device for time.")
 
     def telemetry(self) -> Telemetry:
         return self._contention.telemetry()

@@ -171,7 +171,7 @@ class CudaBackend(CupyBackend):
         return self._monitor.warnings()
 
 
-class GpuProgramBackend(CpuBackend):
+class CudaProgramBackend(CpuBackend):
     """For a GPU that only outside programs use: arrays stay on the host, so a program has the whole GPU."""
 
     race_margin = RACE_MARGIN
@@ -189,12 +189,12 @@ class GpuProgramBackend(CpuBackend):
         return self._monitor.warnings()
 
 
-def gpu_backend(
+def open_backend(
     operations: Iterable[Operation], solvers: Iterable[str], scratch: Path, neighbours: int, former_bytes: int
 ) -> Backend:
     """Picks the back end for the chosen `solvers`; none means all. See `CupyBackend` for `former_bytes`."""
     is_opened = needs_context("cuda", operations, solvers)
-    return CudaBackend(former_bytes) if is_opened else GpuProgramBackend(scratch, neighbours)
+    return CudaBackend(former_bytes) if is_opened else CudaProgramBackend(scratch, neighbours)
 
 
 def needs_context(kind: Kind, operations: Iterable[Operation], solvers: Iterable[str]) -> bool:

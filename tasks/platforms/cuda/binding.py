@@ -10,10 +10,12 @@ from typing import Any
 from warptune.tasks.arrays.tensors import as_dtype
 from warptune.tasks.builtins.torch_views import on_cupy_stream
 from warptune.tasks.compilers.jobs import CompileJob
+from warptune.tasks.core.devices import devices_of
 from warptune.tasks.core.errors import SetupError, SpecError, install_hint
 from warptune.tasks.platforms.cuda.context import LoadedLaunch, Module
 from warptune.tasks.platforms.cuda.driver import libcuda
 from warptune.tasks.platforms.cuda.driver.devices import fitting_extra
+from warptune.tasks.platforms.hip.rocm import INSTALL_CUPY
 from warptune.tasks.runner.device.backend import LaunchError
 from warptune.tasks.spec.parameters import ArgumentError, ArrayParameter, Parameter, describe
 from warptune.tasks.spec.solvers import Launch
@@ -218,5 +220,7 @@ def _cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
-        raise SetupError(f"running a kernel on a GPU needs CuPy ({error}). {install_hint(fitting_extra())}") from error
+        is_amd = not devices_of("cuda", may_initialise=False) and devices_of("hip")
+        fix = INSTALL_CUPY if is_amd else install_hint(fitting_extra())
+        raise SetupError(f"running a kernel on a GPU needs CuPy ({error}). {fix}") from error
     return cupy

@@ -1,15 +1,12 @@
 """NVIDIA's GPUs."""
 
-import contextlib
 import os
 import re
-import sys
 from functools import cache
-from pathlib import Path
-from typing import Any
 
 from warptune.tasks.core.platform import Hardware, Lazy, Platform
 from warptune.tasks.platforms.cuda.driver import libcuda
+from warptune.tasks.platforms.discovery import answer_of_script
 
 # By compute capability. A table, since kernels are also chosen and compiled on machines without the GPU.
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
@@ -34,7 +31,7 @@ class CudaPlatform(Platform):
 
     compiler = Lazy(f"{__package__}.compiler.resources:COMPILER")
     binding = Lazy(f"{__package__}.binding")
-    open_backend = Lazy(f"{__package__}.backend:gpu_backend")
+    open_backend = Lazy(f"{__package__}.backend:open_backend")
     check = Lazy(f"{__package__}.doctor:check")
     require = Lazy(f"{__package__}.driver.devices:require_cuda")
 
@@ -43,7 +40,7 @@ class CudaPlatform(Platform):
             if may_initialise or libcuda.is_initialised():
                 gpus = libcuda.gpus()
             else:
-                gpus = _gpus_of_a_child(os.environ.get(self.visibility_variable), os.environ.get("CUDA_DEVICE_ORDER"))
+                gpus = _gpus_of_a_child(self.visible(), os.environ.get("CUDA_DEVICE_ORDER"))
         except OSError:
             return []
         return [(name, f"sm_{major}{minor}", units) for name, major, minor, units in gpus]
@@ -72,19 +69,5 @@ class CudaPlatform(Platform):
 @cache
 def _gpus_of_a_child(visible: str | None, order: str | None) -> list[libcuda.Gpu]:
     """Asks the driver from a child process. The arguments are the variables that decide its answer."""
-    answer = answer_of_script(libcuda.__file__)
+    answer = answer_of_script("-S", libcuda.__file__)
     return libcuda.gpus() if answer is None else answer
-
-
-def answer_of_script(*arguments: str) -> list[Any] | None:
-    """The list that a Python script prints last. None if it cannot be run."""
-    import ast
-    import subprocess
-
-    # In a frozen or embedding program, `sys.executable` is that program.
-    if re.match("python|pypy", Path(sys.executable or "").name):
-        with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError, SyntaxError):
-            command = [sys.executable, "-S", "-P", *arguments]
-            child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60)
-            return list(ast.literal_eval(child.stdout.rpartition(b"\n")[2].decode()))
-    return None

@@ -4,7 +4,7 @@ import importlib.metadata
 import importlib.util
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from warptune.tasks.core.devices import Device, devices_of
 from warptune.tasks.core.errors import SetupError
@@ -12,11 +12,10 @@ from warptune.tasks.core.platform import platform_of
 from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cuda.backend import CupyBackend, needs_context
 from warptune.tasks.platforms.cuda.timer import RACE_MARGIN
-from warptune.tasks.platforms.hip import hiprtc
-from warptune.tasks.runner.device.backend import Backend, EnergyMeter, Telemetry
+from warptune.tasks.platforms.hip import hiprtc, rocm
+from warptune.tasks.runner.device.backend import Backend, Telemetry
 from warptune.tasks.spec.operation import Operation
 
-_INSTALL_CUPY = "Install the one for your ROCm, such as cupy-rocm-7-0, and no other CuPy."
 # The largest Infinity Cache of each family. It lies behind the L2 cache, and HIP does not report it.
 _INFINITY_CACHE_MIB = {"gfx94": 256, "gfx95": 256, "gfx1": 128}
 
@@ -37,7 +36,7 @@ def require_cupy() -> str:
     ]
     if importlib.util.find_spec("cupy") is None or any("cuda" in one for one in found):
         instead = f", and this is {' and '.join(found)}" if found else ""
-        raise SetupError(f"AMD's GPUs need CuPy's ROCm build{instead}. {_INSTALL_CUPY}")
+        raise SetupError(f"AMD's GPUs need CuPy's ROCm build{instead}. {rocm.INSTALL_CUPY}")
     return found[0] if found else "on the path"
 
 
@@ -67,8 +66,8 @@ class HipBackend(CupyBackend):
     def require_room_for_programs(self) -> None:
         """There always is: these GPUs have no exclusive mode."""
 
-    def energy_meter(self) -> EnergyMeter:
-        raise SetupError("--objective energy needs an NVIDIA GPU.")
+    def energy_meter(self) -> NoReturn:
+        raise SetupError("--objective energy needs an NVIDIA GPU. Tune this device for time.")
 
     def telemetry(self) -> Telemetry:
         return Telemetry()

@@ -5,7 +5,7 @@ import re
 from functools import cache
 
 from warptune.tasks.core.platform import Hardware, Lazy, Platform
-from warptune.tasks.platforms.cuda.platform import answer_of_script
+from warptune.tasks.platforms.discovery import answer_of_script
 
 # Of the largest card of each architecture. For RDNA, HIP counts pairs of compute units.
 TYPICAL_UNITS = {
@@ -26,6 +26,7 @@ TYPICAL_UNITS = {
 _INSTINCTS = {"gfx942130": "MI300X", "gfx942e4": "MI300A", "gfx94250": "MI308X", "gfx950100": "MI355X"}
 _LDS_KIB, _OTHER_LDS_KIB = {"gfx950": 160}, 64
 _MOST_UNITS_IN_DECIMAL = 64
+_RUNTIME_VARIABLE = "ROCR_VISIBLE_DEVICES"  # it applies before HIP's own
 
 
 class HipPlatform(Platform):
@@ -44,17 +45,25 @@ class HipPlatform(Platform):
         """Always asks from a child process, since PyTorch may have loaded a runtime of its own in this one."""
         from warptune.tasks.platforms.hip import rocm
 
-        if _visible() == "" or not rocm.is_expected() or not (runtime := rocm.library_path("amdhip64")):
+        if self.visible() == "" or not rocm.is_expected() or not (runtime := rocm.library_path("amdhip64")):
             return []
-        gpus = _gpus(rocm.__file__, str(runtime), _visible(), os.environ.get("ROCR_VISIBLE_DEVICES"))
+        gpus = _gpus(rocm.__file__, str(runtime), self.visible(), os.environ.get(_RUNTIME_VARIABLE))
         return [(_miopen_name(arch, units), arch, units) for arch, units in gpus]
 
     def preload(self) -> None:
         import cupy  # noqa: F401
 
-    def slots(self) -> list[str]:
-        count, visible = len(self.discover()), _visible()
-        return list(map(str, range(count)) if visible is None else map(str.strip, visible.split(",")[:count]))
+    def visible(self) -> str | None:
+        """HIP reads CUDA's variable when its own is not set."""
+        return os.environ.get(self.visibility_variable, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+    def ray_environment(self) -> dict[str, str]:
+        """Ray refuses to be imported if only ROCR_VISIBLE_DEVICES chooses the GPUs, as under Slurm."""
+        if _RUNTIME_VARIABLE not in os.environ:
+            return {}
+        count = len(list(filter(None, os.environ[_RUNTIME_VARIABLE].split(","))))  # HIP numbers these from 0
+        visible = self.visible()
+        return {self.visibility_variable: ",".join(map(str, range(count))) if visible is None else visible}
 
     def owns(self, arch: str, unit: str) -> bool:
         return unit == self.unit and arch.startswith("gfx")
@@ -74,11 +83,6 @@ class HipPlatform(Platform):
         return "hip", arch, 64 if arch.startswith("gfx9") else 32
 
 
-def _visible() -> str | None:
-    """The GPUs that HIP may use. It reads CUDA's variable when its own is not set."""
-    return os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
-
-
 def _miopen_name(arch: str, units: int) -> str:
     """What MIOpen calls its databases for this GPU, so that results imported from them have the same id."""
     return f"{arch}_{units}" if units <= _MOST_UNITS_IN_DECIMAL else f"{arch}{units:x}"
@@ -87,4 +91,4 @@ def _miopen_name(arch: str, units: int) -> str:
 @cache
 def _gpus(script: str, runtime: str, *variables: str | None) -> list[tuple[str, int]]:
     """`variables` are those that decide the answer."""
-    return answer_of_script(script, runtime) or []
+    return answer_of_script("-S", script, runtime) or []

@@ -16,7 +16,7 @@ from warptune.tasks.spec.solvers import Launch
 
 _NOTE = struct.Struct("<III")  # the lengths of its owner and of its content, and its type
 _METADATA = 32  # NT_AMDGPU_METADATA
-_MAX_THREADS, _MAX_WORK_ITEMS = 1024, 2**32 - 1  # of a block, and along one axis of a grid
+_MAX_WORK_ITEMS = 2**32 - 1  # along one axis of a grid
 
 
 def metadata(code: bytes) -> list[dict[str, Any]]:
@@ -44,23 +44,15 @@ def _usage(code: bytes) -> dict[str, KernelUsage]:
 
 
 def _launch_refusal(device: Device, kernels: Kernels, launches: Sequence[Launch]) -> str:
-    for launch in launches if device.arch in TYPICAL_UNITS else ():
-        if (kernel := kernels.get(launch.entry or "")) and (why := _refusal(device, kernel, launch)):
-            return f"{launch.entry} cannot launch on {device.arch}: {why}."
-    return ""
+    return resources.first_refusal(device, kernels, launches, _refusal) if device.arch in TYPICAL_UNITS else ""
 
 
-def _refusal(device: Device, kernel: KernelUsage, launch: Launch) -> str:
-    """Why one launch would be refused. Registers never are the cause: the compiler keeps within the launch bounds."""
-    if kernel.threads and 0 in launch.grid:
-        return ""  # Triton skips an empty grid
-    block = (kernel.threads, 1, 1) if kernel.threads else launch.block
-    if (threads := math.prod(block)) > _MAX_THREADS:
-        return f"its block has {threads} threads, and the most is {_MAX_THREADS}"
+def _refusal(device: Device, kernel: KernelUsage, launch: Launch, block: Sequence[int]) -> str:
+    """Registers never are the cause: the compiler keeps within the launch bounds."""
     for axis, blocks, size in zip("xyz", launch.grid, block, strict=True):
         if min(blocks, size) < 1 or blocks * size > _MAX_WORK_ITEMS:
             return f"it has {blocks} blocks of {size} along {axis}, and must have from 1 to {_MAX_WORK_ITEMS} threads"
-    return resources.bounds_refusal(device, kernel, threads, launch.shared)
+    return resources.bounds_refusal(device, kernel, math.prod(block), launch.shared)
 
 
 COMPILER = Compiler(

@@ -9,6 +9,8 @@ import re
 import sys
 from pathlib import Path
 
+INSTALL_CUPY = "Install the CuPy for your ROCm, such as cupy-rocm-7-0, and no other."
+
 _COMPUTE_UNITS = 63  # hipDeviceAttributeMultiprocessorCount
 _NAME_BYTES, _MOST_PROPERTY_BYTES = 256, 8192  # of hipDeviceProp_t
 

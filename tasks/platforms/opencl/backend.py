@@ -150,7 +150,7 @@ class OpenClBackend:
         pass
 
     def energy_meter(self) -> NoReturn:
-        raise SetupError("OpenCL does not report energy. Tune this device for time.")
+        raise SetupError("--objective energy needs an NVIDIA GPU. Tune this device for time.")
 
     def telemetry(self) -> Telemetry:
         return self._contention.telemetry() if self._is_cpu else Telemetry()

@@ -34,7 +34,7 @@ def checked_call(
             run(*values)
             done = cl.enqueue_marker(queue)
         except (cl.Error, LaunchError) as error:
-            raise ArgumentError(f"it cannot be launched: {error}.") from None
+            raise ArgumentError(f"the kernel cannot be launched: {error}.") from None
         finally:
             _QUEUE.reset(token)
         for array in arrays.values():

@@ -98,16 +98,10 @@ def nvidia_shown() -> Iterator[None]:
 @cache
 def _listed_by_a_child(nvidia_cards: str | None) -> list[Listing]:
     """Leaves this process free to fork. The argument is the variable that decides the answer."""
-    import ast
-    import subprocess
+    from warptune.tasks.platforms.discovery import answer_of_script  # the child needs nothing of warptune
 
-    # In a frozen or embedding program, `sys.executable` is that program.
-    if re.match("python|pypy", os.path.basename(sys.executable or "")):
-        with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError, SyntaxError):
-            command = [sys.executable, "-P", __file__]
-            child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60)
-            return [Listing(*one) for one in ast.literal_eval(child.stdout.rpartition(b"\n")[2].decode())]
-    return list(installed())
+    answer = answer_of_script(__file__)
+    return list(installed()) if answer is None else [Listing(*one) for one in answer]
 
 
 if __name__ == "__main__":

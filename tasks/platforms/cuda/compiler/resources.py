@@ -17,6 +17,8 @@ _MAX_GRID, _MAX_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _MAX_THREADS, _MAX_REGISTERS = 1024, 65536  # per block
 _REGISTER_UNIT, _THREAD_UNIT = 8, 128  # a thread gets registers in eights, and a block for four warps at a time
 
+Refusal = Callable[[Device, KernelUsage, Launch, Sequence[int]], str]  # the last is the block that is really launched
+
 
 def kernels_in(job: CompileJob, binary: bytes) -> Kernels:
     """Reads the cubin itself, so that one from the cache tells as much as a new one."""
@@ -39,21 +41,27 @@ def by_entry(job: CompileJob, binary: bytes, read: Callable[[bytes], Kernels]) -
 
 def launch_refusal(device: Device, kernels: Kernels, launches: Sequence[Launch]) -> str:
     """Why the driver is certain to refuse one of these launches. Empty if it is not, or if we cannot tell."""
-    if device.capability in _KNOWN:
-        for launch in launches:
-            if (kernel := kernels.get(launch.entry or "")) and (why := _refusal(device, kernel, launch)):
-                return f"{launch.entry} cannot launch on {device.arch}: {why}."
+    return first_refusal(device, kernels, launches, _refusal) if device.capability in _KNOWN else ""
+
+
+def first_refusal(device: Device, kernels: Kernels, launches: Sequence[Launch], vendors_refusal: Refusal) -> str:
+    """Why the first launch that cannot run cannot. Numbers have no commas, so that like causes are grouped."""
+    for launch in launches:
+        kernel = kernels.get(launch.entry or "")
+        if not kernel or (kernel.threads and 0 in launch.grid):  # Triton skips an empty grid
+            continue
+        block = (kernel.threads, 1, 1) if kernel.threads else launch.block
+        if (threads := math.prod(block)) > _MAX_THREADS:
+            why = f"its block has {threads} threads, and the most is {_MAX_THREADS}"
+        else:
+            why = vendors_refusal(device, kernel, launch, block)
+        if why:
+            return f"{launch.entry} cannot launch on {device.arch}: {why}."
     return ""
 
 
-def _refusal(device: Device, kernel: KernelUsage, launch: Launch) -> str:
-    """Why one launch would be refused. Numbers have no commas, so that like causes are grouped."""
-    if kernel.threads and 0 in launch.grid:
-        return ""  # Triton skips an empty grid
-    block = (kernel.threads, 1, 1) if kernel.threads else launch.block
+def _refusal(device: Device, kernel: KernelUsage, launch: Launch, block: Sequence[int]) -> str:
     threads = math.prod(block)
-    if threads > _MAX_THREADS:
-        return f"its block has {threads} threads, and the most is {_MAX_THREADS}"
     for name, sizes, limits in (("block", block, _MAX_BLOCK), ("grid", launch.grid, _MAX_GRID)):
         for axis, size, limit in zip("xyz", sizes, limits, strict=True):
             if not 1 <= size <= limit:

@@ -33,6 +33,12 @@ namespace { template <int n> __global__ void __launch_bounds__(128) tile(float* 
   x[0] = shared[at] + __shfl_xor_sync(~0u, x[1], 1) + __shfl_xor_sync(~0ull, x[2], 32) + __ballot_sync(-1, at);
 } }
 """
+AMDSMI = """
+class AmdSmiInitFlags: INIT_AMD_GPUS = 2
+AmdSmiMemoryType, AmdSmiLibraryException = None, RuntimeError
+amdsmi_init = amdsmi_shut_down = lambda *flags: None
+amdsmi_get_processor_handles = lambda: [0, 1]
+"""
 
 
 def job_of(source, entry="k", arch="gfx942", **details):
@@ -160,6 +166,17 @@ def test_the_examples_compile(spec):
 def test_doctor_with_the_real_runtime_and_no_gpu():
     if not devices_of("hip"):
         assert [(one.check, one.state) for one in doctor.check()][:2] == [("AMD driver", "absent"), ("hiprtc", "ok")]
+
+
+def test_a_run_starts_where_only_rocms_own_variable_chooses_the_gpus(tmp_path):
+    """As under Slurm. Ray takes a machine for AMD's if amdsmi lists a GPU."""
+    project = Project(tmp_path)
+    project.write("site/amdsmi.py", AMDSMI)
+    project.environment = {"PYTHONPATH": str(tmp_path / "site"), "ROCR_VISIBLE_DEVICES": "1"}
+    project.run("init", "mine")
+    project.run("tune", "mine.py", "--budget", "1", "--shape", "n=64", command=[sys.executable, "-m", "warptune.cli"])
+
+    assert {trial.status for trial in project.trials()} == {"ok"}
 
 
 def test_tune_compiles_for_both_vendors_in_one_run(tmp_path):

@@ -16,7 +16,7 @@ from warptune.table import _gpu_kind
 from warptune.tasks.builtins.memory import saxpy
 from warptune.tasks.core.devices import devices_of, parse_device
 from warptune.tasks.core.errors import SetupError
-from warptune.tasks.core.platform import platform_of, visibility
+from warptune.tasks.core.platform import platform_of, ray_environment, visibility
 from warptune.tasks.platforms.cuda.driver.devices import cuda_devices
 from warptune.tasks.platforms.hip import backend, doctor
 
@@ -79,6 +79,18 @@ def test_each_rank_sees_one_of_the_users_gpus_and_a_compile_actor_none(hip, monk
     assert seen_with({variable: "2,1"}) == ["gfx1100", "gfx942"]
     assert [seen_with(visibility("hip", slot)) for slot in hip.slots()] == [["gfx1100"], ["gfx942"]]
     assert seen_with(visibility()) == seen_with(visibility("cuda", "0")) == []
+
+
+@pytest.mark.parametrize(
+    ("given", "seen"),
+    [({}, "0,1"), ({"CUDA_VISIBLE_DEVICES": "1"}, "1"), ({"HIP_VISIBLE_DEVICES": ""}, "")],
+)
+def test_ray_is_told_the_gpus_that_rocms_own_variable_leaves(hip, monkeypatch, given, seen):
+    assert ray_environment() == {}
+    for name, value in (given | {"ROCR_VISIBLE_DEVICES": "5,7"}).items():
+        monkeypatch.setenv(name, value)
+
+    assert ray_environment() == {"HIP_VISIBLE_DEVICES": seen}
 
 
 def test_a_run_prefers_the_gpu_that_is_there_and_otherwise_ignores_amd(hip, monkeypatch):
