@@ -54,7 +54,7 @@ def place_ranks(cores: Cores, gpus: tuple[GpuSlot, ...], cpu_ranks: int, needs: 
     spare = cores[: max(0, len(cores) - each * len(pinned))]
     order = itertools.cycle(reversed(cores))
     placements = [Placement(kind=kind, gpu=gpu, neighbours=len(gpus)) for kind, gpu in gpus]
-    lends = bool(spare) and needs.compiles and needs.widest == 1 and not hosted
+    lends = bool(spare) and needs.compiles and needs.widest == 1
     for kind, gpu in pinned:
         cpus = tuple(sorted(core[0] for core in itertools.islice(order, each)))
         placements.append(
@@ -70,7 +70,7 @@ def place_ranks(cores: Cores, gpus: tuple[GpuSlot, ...], cpu_ranks: int, needs: 
         )
     compiler_cpus = tuple(cpu for core in spare or cores for cpu in core)
     compilers = max(1, len(compiler_cpus) - len(gpus))
-    compilers += min(compilers, each * cpu_ranks) * lends  # with no core lent, a compile takes at most twice as long
+    compilers += min(compilers, each * len(pinned)) * lends  # with no core lent, a compile takes at most twice as long
     return NodeLayout(tuple(placements), compilers, compiler_cpus)
 
 

@@ -1,6 +1,7 @@
 """Lends idle CPU ranks' cores to a node's compilers, and takes them back before a rank measures.
 
-A folder on the node is the state: `lent-N` for each lent CPU, and `group-N` for each running compiler's process group.
+A folder on the node is the state: `lent-N` for each lent CPU, `group-N` for each running compiler's process group, and
+`thread-N` for each thread that is in a compiler that is a library.
 A compiler is moved, and never parked, so it goes on on the compilers' own cores while the rank works.
 """
 
@@ -9,6 +10,7 @@ import fcntl
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -32,7 +34,7 @@ class IdleCores:
         with self._locked():
             for cpu in cpus:
                 (self.folder / f"lent-{cpu}").touch()
-            _change_cpus(self._compilers(), lambda allowed: allowed | set(cpus))
+            _change_cpus([*self._compilers(), *self._borrowers()], lambda allowed: allowed | set(cpus))
 
     def reclaim(self, cpus: Sequence[int]) -> None:
         """Returns when no compiler, and no process that one starts later, can run on these CPUs."""
@@ -45,7 +47,7 @@ class IdleCores:
                 deadline = time.monotonic() + _STOP_LIMIT_S
                 while any(map(is_runnable, self._compilers())) and time.monotonic() < deadline:
                     time.sleep(_STOP_POLL_S)
-                _change_cpus(self._compilers(), lambda allowed: allowed - set(cpus))
+                _change_cpus([*self._compilers(), *self._borrowers()], lambda allowed: allowed - set(cpus))
             finally:
                 self._signal(signal.SIGCONT)
 
@@ -68,6 +70,28 @@ class IdleCores:
             finally:
                 entry.unlink(missing_ok=True)
         return subprocess.CompletedProcess(command, process.returncode, *output)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Lets this thread run on whichever CPUs are lent, too."""
+        own, entry = os.sched_getaffinity(0), self.folder / f"thread-{threading.get_native_id()}"
+        with self._locked():
+            os.sched_setaffinity(0, own | self._numbers("lent"))
+            entry.touch()
+        try:
+            yield
+        finally:
+            with self._locked():
+                entry.unlink(missing_ok=True)
+                os.sched_setaffinity(0, own)
+
+    def _borrowers(self) -> Iterator[int]:
+        """The threads that are inside `borrowed`."""
+        for thread in self._numbers("thread"):
+            if os.path.exists(f"/proc/{thread}"):
+                yield thread
+            else:  # its compile actor was killed, and another program may get its number
+                (self.folder / f"thread-{thread}").unlink(missing_ok=True)
 
     def _wait(self, process: subprocess.Popen[str], input: str | None) -> tuple[str, str]:
         while True:
@@ -110,7 +134,7 @@ _borrowed: IdleCores | None = None
 
 
 def borrow_from(cores: IdleCores) -> None:
-    """Has `run_compiler` use these cores, in this process."""
+    """Has `run_compiler` and `on_lent_cores` use these cores, in this process."""
     global _borrowed
     _borrowed = cores
 
@@ -125,6 +149,11 @@ def run_compiler(command: Sequence[str], input: str, **options: Any) -> subproce
     if _borrowed:
         return _borrowed.run(command, input, **options)
     return subprocess.run(command, input=input, capture_output=True, **options)
+
+
+def on_lent_cores() -> contextlib.AbstractContextManager[None]:
+    """For a compiler that runs in this thread."""
+    return _borrowed.borrowed() if _borrowed else contextlib.nullcontext()
 
 
 def _change_cpus(threads: Iterable[int], change: Callable[[set[int]], set[int]]) -> None:

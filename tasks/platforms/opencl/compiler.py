@@ -10,6 +10,7 @@ from typing import Any
 
 from warptune.tasks.builder.compile import Compiler
 from warptune.tasks.compilers.jobs import Compiled, CompileJob
+from warptune.tasks.compilers.lending import on_lent_cores
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.platforms.opencl import devices
@@ -26,10 +27,15 @@ def build(program: Any, options: Sequence[str] = ()) -> Any:
 
 
 def compile_job(job: CompileJob, root: Path) -> Compiled:
+    context = _context_for(job.target)  # first, so that the driver's own threads keep off ranks' cores
+    with on_lent_cores():
+        return _compile(context, job, root)
+
+
+def _compile(context: Any, job: CompileJob, root: Path) -> Compiled:
     import pyopencl as cl
 
-    context, tree = _context_for(job.target), job.tree
-    (device,) = context.devices
+    (device,), tree = context.devices, job.tree
     # Drivers split options at spaces, and their caches miss a change to a header, so the text holds both.
     macros = "".join(f"#define {name} {text}\n" for name, text in job.macros)
     text = dict(tree.files)[tree.main].decode("utf-8-sig", "replace")

@@ -67,6 +67,25 @@ def test_no_process_of_a_forking_compiler_may_use_a_reclaimed_core(tmp_path, sta
     assert {(False, True), (True, False)} <= seen  # it borrowed the core, and went on without it
 
 
+def test_a_thread_has_a_lent_core_only_while_it_compiles_and_the_rank_is_idle(tmp_path):
+    rank, seen = IdleCores(tmp_path), []
+
+    def compile_beside_a_rank():
+        rank.lend([RANKS])
+        with IdleCores(tmp_path).borrowed():
+            seen.append(os.sched_getaffinity(0))
+            for step in (rank.reclaim, rank.lend):
+                step([RANKS])
+                seen.append(os.sched_getaffinity(0))
+        rank.lend([RANKS])
+        seen.append(os.sched_getaffinity(0))
+
+    with ThreadPoolExecutor(1, initializer=lambda: os.sched_setaffinity(0, [OWN])) as actor:
+        actor.submit(compile_beside_a_rank).result()
+
+    assert seen == [{OWN, RANKS}, {OWN}, {OWN, RANKS}, {OWN}]
+
+
 def test_a_compiler_that_a_dying_rank_leaves_stopped_goes_on(tmp_path, start):
     compiling, compiler = start("sh", "-c", "until [ -e enough ]; do sleep 0.01; done; echo done")
 

@@ -58,8 +58,9 @@ def test_no_driver_is_loaded_on_a_host_without_a_gpu_nor_once_cuda_is_chosen(hos
 
 
 @pytest.mark.parametrize(("cores", "cpu_ranks"), [(2, 0), (8, 0), (8, 1)])
-def test_a_device_on_the_host_has_cores_to_itself(cores, cpu_ranks):
+def test_a_device_on_the_host_has_cores_to_itself_and_lends_them_while_idle(cores, cpu_ranks):
     layout = place_ranks(tuple((n,) for n in range(cores)), (("opencl", POCL.slot),), cpu_ranks, CpuNeeds())
     groups = [layout.compiler_cpus, *(one.cpus for one in layout.placements)]
     assert all(groups) and sorted(cpu for group in groups for cpu in group) == list(range(cores))
-    assert not any(one.lends_cores or one.shares_cores for one in layout.placements)
+    assert all(one.lends_cores and not one.shares_cores for one in layout.placements)
+    assert layout.compilers > len(layout.compiler_cpus)
