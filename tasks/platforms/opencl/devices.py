@@ -68,9 +68,10 @@ def installed() -> dict[Listing, Any]:
     with contextlib.suppress(cl.Error):  # no driver at all
         for platform in cl.get_platforms():
             with contextlib.suppress(cl.Error):  # a driver whose hardware is absent
-                for device in platform.get_devices():
+                # Intel's CPU driver also offers an emulated FPGA, which would pass for a GPU.
+                for device in () if "Emulation" in platform.name else platform.get_devices():
                     is_cpu = bool(device.type & cl.device_type.CPU)
-                    driver = CPU_PREFIX * is_cpu + "-".join(re.findall(r"[a-z0-9]+", platform.name.lower()))
+                    driver = CPU_PREFIX * is_cpu + re.split(r"[^a-z0-9]", platform.name.lower())[0]
                     # CUDA_VISIBLE_DEVICES renumbers NVIDIA's cards, here too.
                     has_bus = "cl_nv_device_attribute_query" in device.extensions
                     place = f"{device.get_info(0x400A):x}.{device.pci_bus_id_nv:x}" if has_bus else counts[driver]

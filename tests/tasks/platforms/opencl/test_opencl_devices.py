@@ -1,5 +1,8 @@
 """Which OpenCL devices a run takes on hosts with several drivers, and where their ranks go. No driver is needed."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from warptune.orchestrator.cluster.placement import CpuNeeds, place_ranks
@@ -64,3 +67,20 @@ def test_a_device_on_the_host_has_cores_to_itself_and_lends_them_while_idle(core
     assert all(groups) and sorted(cpu for group in groups for cpu in group) == list(range(cores))
     assert all(one.lends_cores and not one.shares_cores for one in layout.placements)
     assert layout.compilers > len(layout.compiler_cpus)
+
+
+def test_devices_get_short_names_and_an_emulated_fpga_is_none(monkeypatch):
+    def driver(name, kind):
+        card = SimpleNamespace(type=kind, extensions="", driver_version="1", name="X", vendor_id=1, max_compute_units=8)
+        return SimpleNamespace(name=name, get_devices=lambda: [card])
+
+    drivers = [
+        driver("Intel(R) FPGA Emulation Platform for OpenCL(TM)", 8),
+        driver("Intel(R) OpenCL", 2),
+        *[driver("Intel(R) OpenCL Graphics", 4)] * 2,
+        driver("AMD Accelerated Parallel Processing", 4),
+    ]
+    pyopencl = SimpleNamespace(Error=OSError, device_type=SimpleNamespace(CPU=2), get_platforms=lambda: drivers)
+    monkeypatch.setitem(sys.modules, "pyopencl", pyopencl)
+
+    assert [one.slot for one in devices.installed.__wrapped__()] == ["cpu-intel-0", "intel-0", "intel-1", "amd-0"]
