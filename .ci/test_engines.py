@@ -21,6 +21,7 @@ from warptune.tasks.core.devices import devices_of, parse_device
 from warptune.tasks.spec.loading import load_spec
 
 H100, H200 = (parse_device(f"NVIDIA {name} (sm_90, 132 SMs)") for name in ("H100 80GB HBM3", "H200"))
+MI300X = parse_device("gfx942130 (gfx942, 304 CUs)")
 RELEASES = ("vllm-0.35.0", "vllm-0.11.0", "sglang-1.0.1")
 
 
@@ -96,3 +97,18 @@ def test_real_models_get_the_shipped_names_and_meet_the_shipped_configs(tmp_path
     if solver.name == "vllm":
         file = engines.find_engine().chooser.with_name("configs") / release.path.name
         assert shipped.items() <= json.loads(file.read_text())["1"].items()
+
+
+def test_on_amd_a_shipped_config_is_timed_and_published_with_its_options(tmp_path, moe, monkeypatch):
+    solver, g = moe.solvers[1], layer_of(tmp_path, moe, MIXTRAL, tp=8)
+    shipped, default = solver.baselines(g, MI300X)
+    assert shipped["matrix_instr_nonkdim"] == 16
+    assert [solver.refusal(MI300X, g, wt.Values(one)) for one in (shipped, default)] == ["", ""]
+    build = make_build(moe, solver, MI300X)
+    compiled = LocalBuilder(tmp_path).compile(build.compile_job(build.defines(g), build.space.index(shipped)))
+    assert compiled.binary, compiled.log
+
+    ours, engine = shipped | {"waves_per_eu": 4}, moe.solvers[0].name
+    write_run(tmp_path / "db", *tuned(moe.fields, [dict(g)], [(solver.name, ours)], lambda *_: 1.0, device=MI300X.id))
+    prepare_export(PerfDb.open(tmp_path / "db"), f"{tmp_path}/out/", engine).write()
+    assert loaded(tmp_path / "out", MI300X, g, monkeypatch) == {1: ours}

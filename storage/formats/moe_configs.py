@@ -142,9 +142,10 @@ def _configs(
 
 def _require_engines_kernel(engine: Engine, db: PerfDb, entries: Sequence[Entry]) -> None:
     for entry in entries:
-        if entry.operation == "moe" and entry.solver in _BUILT_IN_KERNELS and entry.solver != engine.name:
+        kernel = entry.solver.removesuffix("_rocm")
+        if entry.operation == "moe" and kernel in _BUILT_IN_KERNELS and kernel != engine.name:
             raise StorageError(
-                f"{db.path} was tuned on {_BUILT_IN_KERNELS[entry.solver]}, and its configs may be slow on "
+                f"{db.path} was tuned on {_BUILT_IN_KERNELS[kernel]}, and its configs may be slow on "
                 f"{engine.title}'s. Tune again where {engine.title} is installed, with WARPTUNE_MOE_KERNEL="
                 f"{engine.name}, or give --force."
             )

@@ -23,7 +23,7 @@ FIELDS: dict[str, wt.Field] = {
 def load() -> list[wt.Operation]:
     """The operation, with the kernel that is installed now. Ranks import this package, and need no engine."""
     from .engines import find_engine
-    from .solver import make_solver
+    from .solver import make_solvers
 
     moe = wt.Operation(
         name="moe",
@@ -37,6 +37,6 @@ def load() -> list[wt.Operation]:
         shapes=[
             {"M": tokens, "E": 8, "N": 1792, "K": 4096, "top_k": 2, "tp": 8} for tokens in (1, 64, 1024)
         ],  # Mixtral
-        solvers=[make_solver(find_engine())],
+        solvers=make_solvers(find_engine()),
     )
     return [moe]

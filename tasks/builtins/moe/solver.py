@@ -26,14 +26,28 @@ _SEARCHED = {
     "num_warps": (4, 8),
     "num_stages": (2, 3, 4, 5),
 }
-_SEARCHED_ON_AMD = {"GROUP_SIZE_M": (1, 4, 8, 16, 32), "num_warps": (1, 2, 4, 8), "num_stages": (2,)}
+# AMD's GPUs have a solver of their own, since Triton refuses their options elsewhere.
+_AMD_OPTIONS = {"waves_per_eu": (0, 1, 2, 4), "matrix_instr_nonkdim": (0, 16, 32), "kpack": (1, 2)}  # defaults first
+_PARAMS_ON_AMD = _PARAMS | {
+    "BLOCK_SIZE_M": (16, 32, 64, 128, 256),
+    "GROUP_SIZE_M": (1, 2, 4, 8, 16, 32),
+    "num_warps": (1, 2, 4, 8),
+    "num_stages": (1, 2),
+    **_AMD_OPTIONS,
+}
+# A matrix_instr_nonkdim of 0 means 32 wherever the tile allows that.
+_SEARCHED_ON_AMD = {"GROUP_SIZE_M": (1, 4, 8, 16, 32), "num_stages": (2,), "matrix_instr_nonkdim": (0, 16)}
 _DEFAULT = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1, "num_warps": 4}
 _MOST_SUMS = 256  # for one thread, which has 255 registers
 _NOT_SEARCHED = wt.Skip("the engines' tuners do not try it")
 
 
-def make_solver(engine: Engine) -> wt.Triton:
+def make_solvers(engine: Engine) -> list[wt.Triton]:
     require_known_parameters(engine)
+    return [_solver(engine, for_amd) for for_amd in (False, True)]
+
+
+def _solver(engine: Engine, for_amd: bool) -> wt.Triton:
     name, title, kernel, alignment = engine.name, engine.title, engine.kernel, engine.alignment
     chooser = str(engine.chooser or "")
 
@@ -43,17 +57,22 @@ def make_solver(engine: Engine) -> wt.Triton:
             _as_run(name, one, g, device) for one in (untuned_configs(chooser, title, g, device) if chooser else ())
         ]
 
+    def applies(g: wt.Values, device: wt.Device) -> bool | wt.Skip:
+        if is_amd(device) != for_amd:
+            return wt.Skip(f"it is {'only' if for_amd else 'not'} for AMD's GPUs")
+        return _applies(g, device)
+
     def valid(g: wt.Values, c: wt.Values, device: wt.Device) -> bool | wt.Skip:
-        tried = _is_tried(g, c, device)
+        tried = _is_tried(g, c, device, for_amd)
         return _fits_scales(g, c) if tried or vars(c) in baselines(g, device) else tried
 
     return wt.Triton(
-        name=name,
+        name=f"{name}_rocm" if for_amd else name,
         kernel=kernel,
-        params=_PARAMS,
+        params=_PARAMS_ON_AMD if for_amd else _PARAMS,
         default=_DEFAULT | {"num_stages": 2},
         baselines=baselines,
-        applies=_applies,
+        applies=applies,
         valid=valid,
         prepare=functools.partial(routing.tables, alignment),
         launch=lambda g, c, a, device: launches(name, kernel, alignment, g, c, a, device),
@@ -62,10 +81,12 @@ def make_solver(engine: Engine) -> wt.Triton:
 
 def _as_run(engine: str, config: dict[str, Any], g: wt.Values, device: wt.Device) -> dict[str, int]:
     """An engine's config as its kernel gets it, with Triton's own defaults, and the nearest values that we have."""
-    config = {"num_warps": 4, "num_stages": 2 if is_amd(device) else 3} | config
+    params = _PARAMS_ON_AMD if is_amd(device) else _PARAMS
+    unset = {name: values[0] for name, values in _AMD_OPTIONS.items()}
+    config = {"num_warps": 4, "num_stages": 2 if is_amd(device) else 3} | unset | config
     if engine == VLLM and g.block_k:
         config["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], g.block_n, g.block_k)
-    return {name: min((abs(one - config[name]), one) for one in values)[1] for name, values in _PARAMS.items()}
+    return {name: min((abs(one - config[name]), one) for one in values)[1] for name, values in params.items()}
 
 
 def _applies(g: wt.Values, device: wt.Device) -> bool | wt.Skip:
@@ -88,12 +109,19 @@ def _fits_scales(g: wt.Values, c: wt.Values) -> bool | wt.Skip:
     return (fits_k and fits_n) or wt.Skip("a tile would cross a block of scales")
 
 
-def _is_tried(g: wt.Values, c: wt.Values, device: wt.Device) -> bool | wt.Skip:
-    amd = is_amd(device)
+def _are_options_tried(g: wt.Values, c: wt.Values, device: wt.Device) -> bool:
+    """Two of AMD's options shape the matrix instructions of gfx9, and the engines tune them only for 16-bit types."""
+    has_choice = device.arch.startswith("gfx9") and g.dtype != FP8
+    can_size = has_choice and min(c.BLOCK_SIZE_M, c.BLOCK_SIZE_N) > 16
+    can_pack = has_choice and not device.arch.startswith("gfx95")  # Triton ignores kpack from there on
+    return bool((can_size or not c.matrix_instr_nonkdim) and (can_pack or c.kpack == 1))
+
+
+def _is_tried(g: wt.Values, c: wt.Values, device: wt.Device, amd: bool) -> bool | wt.Skip:
     for name, values in (_SEARCHED_ON_AMD if amd else _SEARCHED).items():
         if c[name] not in values and not (name == "BLOCK_SIZE_K" and c[name] == g.block_k):
             return _NOT_SEARCHED
-    if c.BLOCK_SIZE_M < 16:
+    if c.BLOCK_SIZE_M < 16 or (amd and not _are_options_tried(g, c, device)):
         return _NOT_SEARCHED
     if max(64, 2 * g.M - 1) < c.BLOCK_SIZE_M:  # up to 64 rows, since Hopper's fastest instruction needs that many
         return wt.Skip("no expert can have that many tokens")

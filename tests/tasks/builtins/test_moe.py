@@ -13,10 +13,12 @@ from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.preflight import preflight
 from warptune.orchestrator.planning.workload import make_workload
+from warptune.orchestrator.search.sampling import can_list
 from warptune.tasks.arrays.layouts import shaped
 from warptune.tasks.builtins.moe import kernel, routing
 from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.spec.loading import load_spec
+from warptune.tasks.spec.space import space_of
 from warptune.tasks.spec.tolerance import as_bytes
 
 
@@ -109,6 +111,29 @@ def test_token_counts_share_binaries(tmp_path, moe):
     assert len(device_op.problems) == 18 and len(keys) <= 4
 
 
+@pytest.mark.parametrize(
+    ("arch", "layer", "options"),
+    [
+        ("sm_90", {}, []),
+        ("gfx942", {}, ["waves_per_eu", "matrix_instr_nonkdim", "kpack"]),
+        ("gfx942", {"dtype": "fp8_w8a8", "fp8": "float8_e4m3fnuz"}, ["waves_per_eu"]),
+        ("gfx950", {}, ["waves_per_eu", "matrix_instr_nonkdim"]),
+        ("gfx1201", {}, ["waves_per_eu"]),
+    ],
+)
+def test_amds_options_are_searched_where_they_change_the_code(moe, arch, layer, options):
+    gpu, g = typical_gpu(arch), geometry(moe, TINY | layer)
+    (solver,) = (one for one in moe.solvers if not one.refusal(gpu, g))
+    config = solver.default | {"BLOCK_SIZE_M": 32}
+
+    def is_searched(name):
+        return not solver.refusal(gpu, g, wt.Values(config | {name: solver.params[name][1]}))
+
+    assert not solver.refusal(gpu, g, wt.Values(solver.default))
+    assert can_list(space_of(solver))
+    assert list(filter(is_searched, list(solver.params)[6:])) == options
+
+
 def test_baselines_take_the_defaults_place(moe):
     moe.solvers[0].baselines = lambda g: [{"BLOCK_SIZE_N": 128, "BLOCK_SIZE_M": 32} | usual, {"BLOCK_SIZE_M": 8}]
     moe.solvers[0]._take_device.discard("baselines")
@@ -123,7 +148,7 @@ def test_a_named_file_is_not_imported_and_an_unknown_parameter_is_refused(tmp_pa
     (tmp_path / "mine.py").write_text(source)
     (tmp_path / "new.py").write_text(source.replace("top_k: tl.constexpr,", "top_k: tl.constexpr, NEW=0,"))
     monkeypatch.setenv("WARPTUNE_MOE_KERNEL", str(tmp_path / "mine.py"))
-    assert [solver.name for solver in load_spec("moe")[0].solvers] == ["kernel_file"]
+    assert [solver.name for solver in load_spec("moe")[0].solvers] == ["kernel_file", "kernel_file_rocm"]
     for name, message in (("new.py", r"new\.py takes NEW"), ("none.py", "holds no engine")):
         monkeypatch.setenv("WARPTUNE_MOE_KERNEL", str(tmp_path / name))
         with pytest.raises(wt.WarptuneError, match=message):

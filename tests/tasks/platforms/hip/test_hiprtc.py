@@ -72,7 +72,7 @@ def test_a_built_in_compiles_and_could_launch(operation, solver, shapes, config)
 def test_triton_solvers_compile(spec, shape, arch, lanes):
     (operation,), gpu = load_spec(spec), typical_gpu(arch)
     small = {"M": 4, "E": 4, "N": 128, "K": 128, "top_k": 2} if spec == "moe" else operation.shapes[0]
-    build, g = make_build(operation, operation.solvers[0], gpu), builtins.geometry(operation, small | shape)
+    build, g = make_build(operation, operation.solvers[-1], gpu), builtins.geometry(operation, small | shape)
     assert not build.solver.refusal(gpu, g)
 
     compiled = process.compile_job(job := build.compile_job(build.defines(g), build.default))
@@ -81,6 +81,18 @@ def test_triton_solvers_compile(spec, shape, arch, lanes):
     assert (kernels := kernels_in(job, compiled.binary)).keys() == set(job.entries)
     assert all(one.registers and one.shared_bytes and one.threads == 4 * lanes for one in kernels.values())
     assert not launch_refusal(gpu, kernels, build.launches(g, build.default))
+
+
+def test_each_of_amds_options_changes_moes_code_and_an_unset_size_is_the_largest():
+    (moe,) = load_spec("moe")
+    build, g = make_build(moe, moe.solvers[-1], GPUS[1]), builtins.geometry(moe, moe.shapes[1])
+
+    def binary(**options):
+        index = build.space.index(build.solver.default | {"BLOCK_SIZE_M": 32} | options)
+        return process.compile_job(build.compile_job(build.defines(g), index)).binary
+
+    assert len({binary(), binary(waves_per_eu=2), binary(matrix_instr_nonkdim=16), binary(kpack=2)} - {None}) == 4
+    assert binary(matrix_instr_nonkdim=32) == binary()
 
 
 def test_tritons_binaries_and_parameters_are_the_jits(tmp_path, monkeypatch):
