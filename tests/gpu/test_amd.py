@@ -54,3 +54,11 @@ def test_the_triton_example_is_tuned_and_called(tmp_path):
     table.kernel("triton_matmul", m=163, n=37, k=41)(a, b, c, 163, 37, 41)
 
     assert np.unique(c.get()).tolist() == [41]
+
+
+def test_moe_is_right_with_amds_options(tmp_path):
+    layer = "M=64,E=4,N=256,K=256,top_k=2"
+    result = wt.tune("moe", shapes=layer, db=tmp_path, device="hip", strategy="random", budget=5)
+
+    assert not {trial.status for trial in PerfDb.open(tmp_path).trials()} & {"wrong_result", "crashed"}
+    assert ["waves_per_eu" in entry.config for entry in result.selected] == [True]

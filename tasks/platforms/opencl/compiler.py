@@ -48,7 +48,8 @@ def _compile(context: Any, job: CompileJob, root: Path) -> Compiled:
         is_refusal = error.code in (cl.status_code.BUILD_PROGRAM_FAILURE, cl.status_code.INVALID_BUILD_OPTIONS)
         log = str(error).partition("Build on <")[2].partition(">:\n")[2].partition("\n(options: ")[0]
         return Compiled(None, job.shortened(log.strip() or str(error)), repeatable=is_refusal)
-    # Or PoCL would compile again on the rank, for the size of the first launch's work-groups.
+    # Or PoCL would compile again on the rank, for the size of the first launch's work-groups. It also puts a
+    # version for any size into each binary, which takes as long again and cannot be turned off.
     os.environ[_POCL_SIZES] = ",".join({_pocl_size(*launch): None for launch in job.typical_launches})
     try:
         (binary,) = program.get_info(cl.program_info.BINARIES)
