@@ -92,8 +92,9 @@ def test_blocks_parse_even_if_they_are_not_run(page):
             compile(block.code, page.name, "exec")
         elif block.language == "sh":
             subprocess.run(["bash", "-n", "-c", block.code], check=True)
-            for line in re.findall(r"(?:^|scripts/run |-m )warptune(?:\.cli)? (.*)", block.code, re.M):
-                words = shlex.split(line.partition(" || ")[0], comments=True)
+            lines = re.sub(r" (&&|\|\|) ", "\n", block.code)
+            for line in re.findall(r"(?:^|scripts/run |-m )warptune(?:\.cli)? (.*)", lines, re.M):
+                words = shlex.split(line, comments=True)
                 path = tuple(words[:2] if words[0] == "db" else words[:1])
                 COMMANDS[path].make_context(path[-1], words[len(path) :])  # raises for what it would refuse
 
