@@ -67,7 +67,7 @@ class Winner:
     geometry: str  # as text, without the fields that have their default
     rates: Rates
     baselines_us: Mapping[str, float]  # the final's times of `library`, and of Python solvers without parameters
-    tuned_us: float | None  # and of its fastest other solver
+    tuned_us: float | None  # the final's time of its fastest other solver
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,8 +124,8 @@ class FailureGroup:
     cause: str  # one line
     count: int
     example: str  # one geometry and config, as text
-    device: str = ""  # this and the next: under --compile-only, which leaves no trials to look them up in
-    configs: tuple[dict[str, Value], ...] = ()
+    device: str = ""  # only under --compile-only, which leaves no trials to look it up in
+    configs: tuple[dict[str, Value], ...] = ()  # those that failed, only under --compile-only
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -175,12 +175,12 @@ class PlanLine:
 class TuneResult(Summarised):
     """What `tune` and `bench` return. It prints as its first winners, and draws as a table in a notebook."""
 
-    state: str = RunState.FINISHED  # or "partial" if `time` ran out, "interrupted" or "failed"
+    state: str = RunState.FINISHED  # "finished", "partial" (`time` ran out), "interrupted" or "failed"
     db: str = ""
     snapshot: str | None = None  # names the perf-db as this run left it, as in `DB@SNAPSHOT`
     measured: int = 0  # search trials, failed ones included; not finals
     reused: int = 0  # found in the db, or taken from an identical binary and launch
-    copied: int = 0  # those of the latter kind
+    copied: int = 0  # of the reused, those taken from an identical binary
     compiled: int = 0  # binaries
     cached: int = 0  # binaries found in the cache
     winners: tuple[Winner, ...] = ()  # for this run's geometries

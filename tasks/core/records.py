@@ -267,8 +267,8 @@ class Entry:
     ties: int = 0  # contestants that the final could not tell from this one
     checked: bool = True  # false for another tool's result, and where the reference proves nothing
     objective: str = Objective.TIME  # "time" or "energy"
-    energy_uj: float | None = None  # this and the next: of one call, if that is the objective
-    default_energy_uj: float | None = None
+    energy_uj: float | None = None  # of one call, if that is the objective
+    default_energy_uj: float | None = None  # the default config's, if energy is the objective
     error: float | None = None  # the largest relative one, against the reference
     marks: dict[str, str] = field(default_factory=dict)  # reasons to doubt it, each with an explanation
     recipe: dict[str, Any] | None = None  # how to build it. Only in a published file, and only for some solvers
