@@ -19,7 +19,7 @@ spec:
       spec:
         containers:
           - name: head
-            image: &image warptune:0.1.0
+            image: &image warptune:0.2.0
             env: &environment
               - { name: RAY_USAGE_STATS_ENABLED, value: "0" }
               - { name: RAY_worker_niceness, value: "0" }
