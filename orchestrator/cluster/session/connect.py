@@ -1,5 +1,6 @@
 """Starts or joins Ray. Nothing else may import Ray first: it reads some of its settings on import."""
 
+import concurrent.futures.thread  # noqa: F401  # imported later, amid a fork by Ray's thread, its fork hooks would raise
 import contextlib
 import logging
 import os
