@@ -4,12 +4,12 @@ import functools
 import inspect
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ParamSpec, Unpack, get_args
+from typing import ParamSpec, Unpack, get_args
 
-from warptune.orchestrator.model.options import FIELDS, BenchKeywords, Options, TuneKeywords, as_tuple
+from warptune.orchestrator.model.options import FIELDS, BenchKeywords, Options, TuneKeywords
 from warptune.orchestrator.model.results import TuneResult
 from warptune.orchestrator.monitoring.progress import Observer
 from warptune.orchestrator.planning.workload import ShapeSource, make_workload, tuned_workload
@@ -17,14 +17,15 @@ from warptune.orchestrator.run import TuningRun
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.shapes import Assignments
 from warptune.tasks.core.display import in_notebook
-from warptune.tasks.core.errors import OptionError, SpecError, StorageError
+from warptune.tasks.core.errors import OptionError, StorageError
 from warptune.tasks.core.formatting import count
 from warptune.tasks.core.records import RunState
-from warptune.tasks.spec.loading import load_spec, named, require_distinct_names, spec_file
+from warptune.tasks.core.values import as_tuple
+from warptune.tasks.spec.loading import named, spec_file
 from warptune.tasks.spec.operation import Operation
+from warptune.validation import SpecSource, operations_of
 
 P = ParamSpec("P")
-SpecArgument = str | os.PathLike[str] | Operation | Sequence[Operation]
 
 
 def _with_keywords(function: Callable[P, TuneResult]) -> Callable[P, TuneResult]:
@@ -57,7 +58,7 @@ def _described(keyword: str) -> str:
 
 @_with_keywords
 def tune(
-    spec: SpecArgument,
+    spec: SpecSource,
     *,
     shapes: ShapeSource | Iterable[ShapeSource] = (),
     column: Assignments = (),
@@ -96,7 +97,7 @@ def tune(
 
 @_with_keywords
 def bench(
-    spec: SpecArgument,
+    spec: SpecSource,
     *,
     operation: str | None = None,
     progress: bool | None = None,
@@ -137,14 +138,7 @@ def _execute(run: TuningRun, progress: object, raise_on_interrupt: bool) -> Tune
     return result
 
 
-def _operations(spec: object) -> tuple[list[Operation], Path | None]:
+def _operations(spec: SpecSource) -> tuple[list[Operation], Path | None]:
     if isinstance(spec, str | os.PathLike):
-        source = spec if isinstance(spec, str) else Path(spec)
-        return load_spec(source), spec_file(source)
-    operations: list[Any] = list(spec) if isinstance(spec, list | tuple) else [spec]
-    if not operations or not all(isinstance(operation, Operation) for operation in operations):
-        raise SpecError(
-            f"wt.tune takes a wt.Operation, a list of them, a spec file or a built-in's name, not {spec!r}."
-        )
-    require_distinct_names(operations, "wt.tune")
-    return operations, None
+        return operations_of(spec), spec_file(spec if isinstance(spec, str) else Path(spec))
+    return operations_of(spec), None

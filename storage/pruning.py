@@ -8,7 +8,6 @@ import contextlib
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +15,7 @@ import pyarrow as pa
 from warptune.storage.db.compaction import write_files
 from warptune.storage.db.files import DataFile
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.db.scanner import batches, held_by, map_rows
+from warptune.storage.db.scanner import batches, held_by
 from warptune.storage.db.schema import FINALS, RUNS, STREAMS, TRIALS, WRONG, Stream, to_values
 from warptune.storage.db.snapshots import (
     PRUNED,
@@ -30,13 +29,13 @@ from warptune.storage.db.snapshots import (
 )
 from warptune.storage.db.spans import Span, Spans
 from warptune.storage.db.writer import RunWriter
-from warptune.storage.queries.selection import SUPERSEDED, Selection, deciding_runs, is_stale
+from warptune.storage.queries.conflicts import BUILD, stale_rows
+from warptune.storage.queries.selection import SUPERSEDED, Selection, deciding_runs
 from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.records import Run, RunState
 from warptune.tasks.core.values import grouped
 
-_BUILD = ("operation", "device", "solver", "build")
-_MEASUREMENT = (*_BUILD, "geometry", "config", "cache", "objective", "status")
+_MEASUREMENT = (*BUILD, "geometry", "config", "cache", "objective", "status")
 _MAY_RUN_FOR_S = 7 * 86400  # a run with no end may be going on in another perf-db, and be merged again
 
 Running = Callable[[], Collection[str | None]]  # the ids of the live runs; None for one that has none yet
@@ -157,10 +156,10 @@ def _with_newest_trials(db: PerfDb, selection: Selection, by_age: Sequence[str])
         found = table.group_by(_MEASUREMENT, use_threads=False).aggregate([("age", "max")])
         return found.select([*_MEASUREMENT, "age_max"]).rename_columns(plain.names)
 
-    for pieces, table in batches(db.scan(TRIALS, _MEASUREMENT, _BUILD)):
+    for pieces, table in batches(db.scan(TRIALS, _MEASUREMENT, BUILD)):
         age = np.repeat([ages.get(span.run, -1) for span, _ in pieces], [len(part) for _, part in pieces])
         table = table.combine_chunks().append_column("age", pa.array(age))
-        is_current = ~map_rows(table, _BUILD, partial(is_stale, selection.operations))
+        is_current = ~stale_rows(table, selection.operations)
         newest.append(latest(table.filter(pa.array(is_current)).select(plain.names).cast(plain)))
     return {by_age[age] for age in to_values(latest(pa.concat_tables(newest))["age"]) if age >= 0} if newest else set()
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from warptune.database.access import PathName, path_text, warn_of
 from warptune.storage import merge as union
 from warptune.storage.merge import MergeResult
+from warptune.tasks.core.values import as_tuple
 
 
 def merge(sources: PathName | Iterable[PathName], output: PathName) -> MergeResult:
@@ -14,8 +15,7 @@ def merge(sources: PathName | Iterable[PathName], output: PathName) -> MergeResu
     `perf_dispatch`'s. `output` is made if it is missing. Merging twice adds nothing, so a merge that was cut short
     can be run again. What is damaged or skipped is left out with a `wt.StorageWarning`.
     """
-    listed = sources if isinstance(sources, Iterable) and not isinstance(sources, str | bytes) else [sources]
-    result = union.merge([path_text("a source", one) for one in listed], path_text("output", output))
+    result = union.merge([path_text("a source", one) for one in as_tuple(sources)], path_text("output", output))
     warn_of(result.notes, is_note=True)
     warn_of(result.problems)
     return result

@@ -18,7 +18,7 @@ from warptune.tasks.core.display import Summarised, Summary
 from warptune.tasks.core.errors import OptionError, SetupError, WarptuneError, install_hint, suggest
 from warptune.tasks.core.formatting import count
 from warptune.tasks.core.records import Status
-from warptune.tasks.core.values import as_value
+from warptune.tasks.core.values import as_tuple, as_value
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -166,7 +166,7 @@ def _among(table: pa.Table, column: str, wanted: Names, known: Collection[str]) 
     """The rows whose `column` has a wanted value. Each must be `known`, or in the table."""
     if wanted is None:
         return table
-    names = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
+    names = as_tuple(wanted)
     choices = sorted({*known, *pc.unique(table[column]).to_pylist()})
     for name in names:
         if name not in choices:

@@ -108,7 +108,7 @@ def publish(
     with spelling_flags(*_KEYWORDS):
         name, path = path_text("db", db), path_text("output", output)
         given = {"max_configs": max_configs, "rule": rule, "operation": operation, "device": device, "solver": solver}
-        options = _checked(format, given | {"geometry": _one_value_each(where) or None})
+        options = _checked(format, given | {"geometry": wanted_values(where) or None})
         with reading(name) as opened:
             release = prepare_export(opened, path, format, force=force, **options)
         warn_of(f"{release.path}: {warning}" for warning in release.warnings)
@@ -171,13 +171,6 @@ def grounds(objections: Sequence[Change]) -> Iterator[tuple[str, list[Change]]]:
         yield f"It has another --objective for {count(len(others), 'geometry')}", others
 
 
-def _one_value_each(where: Where) -> dict[str, str]:
-    values = wanted_values(where)
-    if repeated := [name for name, texts in values.items() if len(texts) != 1]:
-        raise OptionError(f"--where: {repeated[0]} must have one value, since a file holds one. Remove the others.")
-    return {name: texts[0] for name, texts in values.items()}
-
-
 def _checked(format: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Those options that were given, if they suit the format."""
     options = {name: value for name, value in given.items() if value is not None}
@@ -201,6 +194,6 @@ def _checked(format: str, given: Mapping[str, Any]) -> dict[str, Any]:
 def _held_back(entries: Sequence[Entry]) -> Iterator[str]:
     yield from (f"held back {named(entry)}" for entry in entries[:_MOST_NAMED])
     if len(entries) > _MOST_NAMED:
-        yield f"held back {len(entries) - _MOST_NAMED:,} more, which --json gives."
+        yield f"held back {len(entries) - _MOST_NAMED:,} more, which --json lists."
     if entries:
         yield "Mend the kernel or the operation's `work` and tune again, or give --force to publish what was held back."

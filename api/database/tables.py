@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, fields
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -12,15 +11,15 @@ from warptune.database.comparing import rates_of
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.scanner import batches, map_rows
 from warptune.storage.db.schema import FINALS, RUNS, TRIALS, WRONG, Stream
+from warptune.storage.queries.conflicts import BUILD, stale_rows
 from warptune.storage.queries.filters import Filter
-from warptune.storage.queries.selection import Operations, Selection, is_stale
+from warptune.storage.queries.selection import Operations, Selection
 from warptune.tasks.core.formatting import speedup
 from warptune.tasks.core.records import Contestant, Entry, Final, Trial
 from warptune.tasks.core.text import escape_surrogates
 from warptune.tasks.core.values import as_key
 
 _PLACE = ("operation", "device", "geometry")
-_BUILD = ("operation", "device", "solver", "build")
 _RATES = ("gflops", "gbytes_per_s", "gpoints_per_s")
 _BY_ID = [("run", "ascending"), ("seq", "ascending")]
 
@@ -43,7 +42,7 @@ def entries(selection: Selection, wanted: Filter) -> pa.Table:
 def trials(db: PerfDb, operations: Operations, wanted: Filter) -> pa.Table:
     right, wrong = (
         [
-            _with_stale(table, operations, _complete(table, stream.schema, Trial))
+            _complete(table, stream.schema, Trial).append_column("stale", pa.array(stale_rows(table, operations)))
             for table in _kept(db, stream, wanted, ("solver", "build"))
         ]
         for stream in (TRIALS, WRONG)
@@ -100,13 +99,8 @@ def _contestants(table: pa.Table, operations: Operations) -> pa.Table:
     shared = _complete(table, _OF_FINAL, Final).take(owners)
     columns = {name: one[name] for one in (own, shared) for name in one.column_names}
     columns |= {name: pc.equal(columns[name], places).fill_null(False) for name in ("winner", "default")}
-    builds = pa.table({name: columns[name].combine_chunks().dictionary_encode() for name in _BUILD})
-    return _with_stale(builds, operations, pa.table(columns))
-
-
-def _with_stale(builds: pa.Table, operations: Operations, table: pa.Table) -> pa.Table:
-    stale = map_rows(builds, _BUILD, partial(is_stale, operations)) if len(table) else []
-    return table.append_column("stale", pa.array(stale, pa.bool_()))
+    builds = pa.table({name: columns[name].combine_chunks().dictionary_encode() for name in BUILD})
+    return pa.table(columns | {"stale": stale_rows(builds, operations)})
 
 
 def _complete(table: pa.Table, schema: pa.Schema, record: type[Trial | Final | Contestant]) -> pa.Table:

@@ -30,7 +30,7 @@ def on_perf_dbs() -> Iterator[None]:
             usual(message, *place, **more)
 
     with warnings.catch_warnings(action="always", category=StorageWarning):
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show
         yield
 
 

@@ -17,6 +17,7 @@ from warptune.tasks.core.devices import typical_gpu
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.platform import BUILT_IN, all_kinds, is_kind, platform_of
 from warptune.tasks.core.text import is_address
+from warptune.tasks.core.values import as_tuple
 
 if TYPE_CHECKING:
     from warptune.orchestrator.search.protocol import StrategyFactory
@@ -218,13 +219,6 @@ class Options:
 
 
 FIELDS = {field.name.removesuffix("_s"): field for field in fields(Options)}  # by keyword
-
-
-def as_tuple(given: object) -> tuple[Any, ...]:
-    """The items of an argument that may be several values, one, or None."""
-    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
-        return () if given is None else (given,)
-    return tuple(given)
 
 
 def _parse_error(given: Any) -> float:

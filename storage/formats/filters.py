@@ -1,24 +1,22 @@
 """Narrows a perf-db to what one file of another tool can hold."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.lookup.resolver import matching_devices
 from warptune.tasks.core.devices import parse_device
 from warptune.tasks.core.errors import StorageError
-from warptune.tasks.core.fields import Field
-from warptune.tasks.core.values import from_key
 
 _LISTED = 10
 
 
 class Filters(TypedDict, total=False):
-    """The options of `publish` that narrow a perf-db. `geometry` may give only some of the fields."""
+    """The options of `publish` that narrow a perf-db. `geometry` is the `wanted_values` of `--where`."""
 
     operation: str
     device: str
-    geometry: Mapping[str, object]
+    geometry: Mapping[str, Sequence[str]]
     solver: str
 
 
@@ -40,16 +38,6 @@ def one_device(db: PerfDb, devices: Iterable[str], wanted: str | None) -> str:
     known = set(devices)
     named = [device for device in known if wanted in (device, parse_device(device).name)]
     return only(db, "device", "--device", named or matching_devices(wanted, known), known)
-
-
-def has_values(geometry_key: str, wanted: Mapping[str, object] | None) -> bool:
-    if not wanted:
-        return True
-    geometry = from_key(geometry_key)
-    try:
-        return all(Field(type(geometry[name])).convert(str(value)) == geometry[name] for name, value in wanted.items())
-    except (KeyError, ValueError):
-        return False
 
 
 def _listed(names: Iterable[str]) -> str:

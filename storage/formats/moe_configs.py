@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from warptune.storage.db.locations import is_folder, locate
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.formats.filters import Filters, has_values, one_device, only
+from warptune.storage.formats.filters import Filters, one_device, only
 from warptune.storage.publish import gate
 from warptune.storage.queries.diff import ChangeKind, diff
+from warptune.storage.queries.filters import has_values
 from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.devices import device_label, parse_device
 from warptune.tasks.core.errors import StorageError, suggest
@@ -94,7 +95,7 @@ def prepare_configs(engine: Engine, db: PerfDb, path: str, force: bool, filters:
 
 def _one_layer(engine: Engine, db: PerfDb, entries: list[Entry], filters: Filters) -> tuple[list[Entry], str]:
     """Entries that differ only in their token count, and the field that holds it."""
-    operation, device, wanted = filters.get("operation"), filters.get("device"), filters.get("geometry")
+    operation, device, wanted = filters.get("operation"), filters.get("device"), filters.get("geometry", {})
     names = {entry.operation for entry in entries}
     name = only(db, "operation", "--operation", (one for one in names if operation in (None, one)), names)
     chosen = one_device(db, (entry.device for entry in entries if entry.operation == name), device)

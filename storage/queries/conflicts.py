@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.scanner import batches, map_rows
 from warptune.storage.db.schema import TRIALS, WRONG
 from warptune.storage.queries.selection import Operations, Selection, Verdict, is_confirmed, is_stale
 from warptune.tasks.core.values import Scalar, Value, from_key
 
-_BUILD = ("operation", "device", "solver", "build")
+BUILD = ("operation", "device", "solver", "build")  # the columns that say whether a row is stale
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,12 +66,13 @@ def stale_finals(selection: Selection) -> int:
 
 
 def stale_trials(db: PerfDb, operations: Operations) -> int:
-    stale = 0
-    for stream in (TRIALS, WRONG):
-        for _, table in batches(db.scan(stream, _BUILD, _BUILD)):
-            if len(table):
-                stale += int(map_rows(table.combine_chunks(), _BUILD, partial(is_stale, operations)).sum())
-    return stale
+    tables = (table for stream in (TRIALS, WRONG) for _, table in batches(db.scan(stream, BUILD, BUILD)))
+    return sum(int(stale_rows(table.combine_chunks(), operations).sum()) for table in tables)
+
+
+def stale_rows(table: pa.Table, operations: Operations) -> np.ndarray:
+    """Whether each row is stale. The table has one chunk, in which `BUILD` is dictionary-encoded."""
+    return map_rows(table, BUILD, partial(is_stale, operations)) if len(table) else np.zeros(0, bool)
 
 
 def _standing_winner(verdict: Verdict) -> StandingWinner:

@@ -3,7 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from warptune.storage.db.perfdb import PerfDb
@@ -12,7 +12,7 @@ from warptune.storage.lookup.resolver import matching_devices
 from warptune.storage.shapes import parse_assignments
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.fields import Field
-from warptune.tasks.core.values import Scalar, from_key
+from warptune.tasks.core.values import Scalar, as_tuple, from_key
 
 Where = Mapping[str, object] | str | Sequence[str]  # as `{"m": 64}`, `{"m": [64, 128]}` or the texts of `--where`
 
@@ -57,20 +57,13 @@ class Filter:
         for name, texts in self._values.items():
             for text in texts:
                 self._check(name, text)
-        self._has_geometry = lru_cache(maxsize=65_536)(self._fits)
+        self._has_geometry = lru_cache(maxsize=65_536)(partial(has_values, wanted=self._values))
 
     def keeps(self, operation: str, device: str, geometry_key: str) -> bool:
         return self.has_subject(operation, device) and (not self._values or self._has_geometry(geometry_key))
 
     def has_subject(self, operation: str, device: str) -> bool:
         return self.operation in (None, operation) and (self._devices is None or device in self._devices)
-
-    def _fits(self, geometry_key: str) -> bool:
-        geometry = from_key(geometry_key)
-        return all(
-            name in geometry and geometry[name] in _as(type(geometry[name]), texts)
-            for name, texts in self._values.items()
-        )
 
     def _check(self, name: str, value: str) -> None:
         if not self.fields:
@@ -87,16 +80,18 @@ class Filter:
 def wanted_values(where: Where | None) -> dict[str, list[str]]:
     """The texts of the values that each field may have."""
     if isinstance(where, Mapping):
-        return {str(name): list(map(str, _listed(values))) for name, values in where.items()}
+        return {str(name): list(map(str, as_tuple([None] if one is None else one))) for name, one in where.items()}
     found: dict[str, list[str]] = {}
-    for text in () if where is None else _listed(where):
+    for text in as_tuple(where):
         for name, value in parse_assignments(str(text), "--where").items():
             found.setdefault(name, []).append(value)
     return found
 
 
-def _listed(given: object) -> Iterable[object]:
-    return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+def has_values(geometry_key: str, wanted: Mapping[str, Sequence[str]]) -> bool:
+    """Whether a geometry has one of the `wanted_values` of each field."""
+    geometry = from_key(geometry_key) if wanted else {}
+    return all(name in geometry and geometry[name] in _as(type(geometry[name]), wanted[name]) for name in wanted)
 
 
 def _devices(db: PerfDb, wanted: str, known: list[str]) -> list[str]:

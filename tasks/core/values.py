@@ -102,6 +102,13 @@ def digest(*parts: str | bytes, size: int = 8) -> str:
     return state.hexdigest()
 
 
+def as_tuple(given: object) -> tuple[Any, ...]:
+    """The items of an argument that may be several values, one, or None."""
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        return () if given is None else (given,)
+    return tuple(given)
+
+
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     """Groups items by a key, keeping their order. Unlike `itertools.groupby`, it needs no sorting."""
     groups: dict[K, list[T]] = {}

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 from warptune.storage.db.perfdb import PerfDb
-from warptune.storage.formats.filters import Filters, has_values, one_device, only
+from warptune.storage.formats.filters import Filters, one_device, only
 from warptune.storage.formats.imported import by_speed, imports_in
 from warptune.storage.formats.kernel_tuner.reader import HEADER, KERNEL_TUNER
+from warptune.storage.queries.filters import has_values
 from warptune.storage.queries.selection import current_operations
 from warptune.tasks.core.devices import is_gpu, parse_device
 from warptune.tasks.core.errors import StorageError
@@ -39,7 +40,7 @@ def export_kernel_tuner(
     solvers = {trial.solver for trial in trials}
     solver = only(db, "solver", "--solver", (name for name in solvers if solver in (None, name)), solvers)
     shapes = {as_text(from_key(key)): key for key in {trial.geometry for trial in trials if trial.solver == solver}}
-    fitting = (text for text, key in shapes.items() if has_values(key, filters.get("geometry")))
+    fitting = (text for text, key in shapes.items() if has_values(key, filters.get("geometry", {})))
     key = shapes[only(db, "geometry", "--where", fitting, shapes)]
     best = [rivals[0] for rivals in _rivals(t for t in trials if (t.solver, t.geometry) == (solver, key)).values()]
     best = keep(best)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import groupby
 from operator import attrgetter
@@ -10,11 +10,12 @@ from typing import NamedTuple, Unpack
 
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.schema import TRIALS, to_values
-from warptune.storage.formats.filters import Filters, has_values, one_device, only
+from warptune.storage.formats.filters import Filters, one_device, only
 from warptune.storage.formats.imported import SkipCounter, imports_in
 from warptune.storage.formats.miopen.keys import dashed_key, x_key
 from warptune.storage.formats.miopen.reader import FROM_USER, OPERATION, PERFDB, TIME_UNIT
 from warptune.storage.formats.miopen.records import text_items
+from warptune.storage.queries.filters import has_values
 from warptune.tasks.core.errors import StorageError
 from warptune.tasks.core.records import Run
 from warptune.tasks.core.values import from_key
@@ -42,7 +43,7 @@ def export_miopen(db: PerfDb, *, format_name: str, **filters: Unpack[Filters]) -
     chosen = one_device(db, (run.options["device"] for run in runs.values()), filters.get("device"))
     lines = [
         _line(db, key, winners)
-        for key, offers in _offers(db, format_name, runs, chosen, filters.get("geometry"))
+        for key, offers in _offers(db, format_name, runs, chosen, filters.get("geometry", {}))
         if (winners := [first for first, *_ in _by_solver(offers) if solver in (None, first.solver)])
     ]
     if not lines:
@@ -56,7 +57,7 @@ def miopen_conflicts(db: PerfDb, *, format_name: str) -> Iterator[str]:
     runs = imports_in(db, format_name)
     files = Counter(run.options["device"] for run in runs.values())
     for device in sorted(device for device, count in files.items() if count > 1):
-        for key, offers in _offers(db, format_name, runs, device, None):
+        for key, offers in _offers(db, format_name, runs, device, {}):
             for rivals in _by_solver(offers):
                 kept, *others = dict.fromkeys(offer.values for offer in rivals)
                 if others:
@@ -64,7 +65,7 @@ def miopen_conflicts(db: PerfDb, *, format_name: str) -> Iterator[str]:
 
 
 def _offers(
-    db: PerfDb, format_name: str, runs: Mapping[str, Run], device: str, wanted: Mapping[str, object] | None
+    db: PerfDb, format_name: str, runs: Mapping[str, Run], device: str, wanted: Mapping[str, Sequence[str]]
 ) -> list[tuple[str, list[_Offer]]]:
     """What the files say of each MIOpen key, sorted. Read by column, since a shipped file has a million items."""
     config_of = cache(from_key)

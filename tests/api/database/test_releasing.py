@@ -95,7 +95,7 @@ def test_where_may_be_a_dict():
     ("call", "message"),
     [
         (lambda: wt.merge([], "all"), "nothing to merge"),
-        (lambda: wt.merge(None, "all"), "a source must be a path"),
+        (lambda: wt.merge(3, "all"), "a source must be a path"),
         (lambda: wt.diff("old", "nowhere"), "no perf-db or published file"),
         (lambda: wt.diff("old", "new", fail_slower="5%"), "not a percentage"),
         (lambda: wt.publish("old", None), "output must be a path"),
@@ -103,7 +103,7 @@ def test_where_may_be_a_dict():
         (lambda: wt.publish("old", "out", max_configs=1.5), "a whole number of at least 1"),
         (lambda: wt.publish("old", "out", rule=3), "must be a name"),
         (lambda: wt.publish("old", "out", where={"n": 64}), "not for json"),
-        (lambda: wt.publish("old", "out", format="kernel-tuner", where={"n": [16, 64]}), "one value"),
+        (lambda: wt.publish("old", "out", format="kernel-tuner", where={"n": [16, 64]}), "holds one"),
         (lambda: wt.load(None), "takes the path"),
         (lambda: wt.load("old@v9"), "no snapshot 'v9'"),
         (lambda: wt.load("."), "is not a perf-db"),

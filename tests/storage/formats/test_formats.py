@@ -209,10 +209,10 @@ def test_an_ambiguous_export_lists_the_choices(write, tmp_path):
     with pytest.raises(StorageError, match=r"--device: gfx906_60 .*; gfx90a68"):
         FORMATS["miopen-finddb"].write(db)
     with pytest.raises(StorageError, match="fits --where"):
-        FORMATS["miopen-finddb"].write(db, device="gfx906", geometry={"n": "3"})
+        FORMATS["miopen-finddb"].write(db, device="gfx906", geometry={"n": ["3"]})
     with pytest.raises(StorageError, match="no miopen-perfdb records"):
         FORMATS["miopen-perfdb"].write(db)
-    assert FORMATS["miopen-finddb"].write(db, device="gfx906", geometry={"n": "2"}) == find_line(A=2)
+    assert FORMATS["miopen-finddb"].write(db, device="gfx906", geometry={"n": ["2", "3"]}) == find_line(A=2)
 
 
 def test_a_cache_gives_each_configs_status_and_time(write):

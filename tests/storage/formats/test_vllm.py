@@ -69,7 +69,7 @@ def test_one_of_several_layers_is_chosen_by_shape(tmp_path):
     db = make_db(tmp_path / "db", [LAYER, LAYER | {"K": 64}, LAYER | {"E": 16}])
     with pytest.raises(StorageError, match=r"holds one layer.* --where: E=16,N=7168,K=4096; E=8,N=7168,K=4096"):
         prepare_vllm(db, str(tmp_path))
-    assert prepare_vllm(db, str(tmp_path), geometry={"E": "16"}, device=GPU).path.name.startswith("E=16,")
+    assert prepare_vllm(db, str(tmp_path), geometry={"E": ["16"]}, device=GPU).path.name.startswith("E=16,")
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_code_holds_it_back(project, tmp_path, format):
 def test_a_kernel_tuner_cache_leaves_out_every_impossible_trial(project, tmp_path):
     write_run(tmp_path / "db", start(operation(device=ZEN)), trial(8, device=ZEN, time_us=0.002))
     export = partial(
-        prepare_export, PerfDb.open(tmp_path / "db"), tmp_path / "cache.json", "kernel-tuner", geometry={"n": 64}
+        prepare_export, PerfDb.open(tmp_path / "db"), tmp_path / "cache.json", "kernel-tuner", geometry={"n": ["64"]}
     )
     export(force=True).write()
     release = export()
