@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
+from warptune.cli.handlers.database.opening import on_perf_dbs
 from warptune.cli.terminal.layout import columns, styled
 from warptune.cli.terminal.output import Exit, Output, warn, warn_of
 from warptune.cli.terminal.text import printable
 from warptune.cli.views import rates
-from warptune.cli.views.filters import on_perf_dbs
 from warptune.database.comparing import DiffResult, Side, diff
 from warptune.storage.queries.diff import Change, Diff, Fields, listed
 from warptune.tasks.core.formatting import number

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from warptune.cli.handlers.database import diff
+from warptune.cli.handlers.database.opening import on_perf_dbs
 from warptune.cli.terminal.output import Exit, Output, warn
-from warptune.cli.views.filters import on_perf_dbs
 from warptune.database.publishing import GateError, PublishResult, publish, refusal
 from warptune.storage.lookup.rules import METHODS
 from warptune.tasks.core.formatting import count

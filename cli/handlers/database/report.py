@@ -2,8 +2,8 @@
 
 import os
 
+from warptune.cli.handlers.database.opening import on_perf_dbs
 from warptune.cli.terminal.output import Output
-from warptune.cli.views.filters import on_perf_dbs
 from warptune.reporting.writing import report
 from warptune.storage.queries.filters import Query
 from warptune.tasks.core.formatting import count

@@ -8,11 +8,11 @@ from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
+from warptune.cli.handlers.database.opening import opened
 from warptune.cli.terminal.layout import INDENT, styled
 from warptune.cli.terminal.output import Output, warn, warn_of
 from warptune.cli.terminal.text import printable
 from warptune.cli.views import entries
-from warptune.cli.views.filters import opened
 from warptune.storage.db.schema import RUNS, TRIALS, WRONG
 from warptune.storage.queries.filters import Filter, Query
 from warptune.storage.queries.marks import mark_notes

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from warptune.cli.handlers.database.opening import collect_rarely, on_perf_dbs, opened
 from warptune.cli.terminal.layout import INDENT, columns
 from warptune.cli.terminal.output import Exit, Output, warn_of
-from warptune.cli.views.filters import collect_rarely, on_perf_dbs, opened
 from warptune.database.merging import merge
 from warptune.storage.db.compaction import compact
 from warptune.storage.db.perfdb import PerfDb

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from warptune.cli.handlers.database.opening import opened
 from warptune.cli.terminal.layout import INDENT, Row, styled, table, wrap
 from warptune.cli.terminal.output import Output
-from warptune.cli.views.filters import opened
 from warptune.storage.queries.explanations import winning
 from warptune.storage.queries.explanations.contest import ContestRecords, name_of, read_contest, spelt
 from warptune.storage.queries.explanations.losing import Fate, ask_about, faster_looking

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from warptune.cli.handlers.database.diff import report
+from warptune.cli.handlers.database.opening import on_perf_dbs
 from warptune.cli.handlers.measuring.tune import exit_status, reporting_cluster_errors
 from warptune.cli.terminal.layout import INDENT, styled
 from warptune.cli.terminal.output import Exit, Output, warn
 from warptune.cli.views import rates
 from warptune.cli.views.entries import RATE_HEADERS, rate_cells
-from warptune.cli.views.filters import on_perf_dbs
 from warptune.database.comparing import Side, check_limit, compare, place_of, read_db, read_side, rivals
 from warptune.orchestrator.debug_trial import DebugTrial, choose
 from warptune.orchestrator.model.options import BenchKeywords, Options
