@@ -15,6 +15,9 @@ import warptune as wt
 from support.perfdb_records import GPU
 from support.triton_kernels import EXAMPLE, Tensor, pretend_gpu, shift, shifting
 from support.tuned import publish, tuned
+from warptune.interception import recording
+from warptune.tasks.recordings import folder
+from warptune.tasks.spec.loading import load_spec
 
 FIELDS = {"n": wt.Field(int), "dtype": wt.Field(str, "float32"), "unused": wt.Field(int, 0)}
 SMALL, LARGE, DEFAULT = ({"BLOCK": size, "num_warps": warps} for size, warps in [(32, 1), (512, 8), (128, 4)])
@@ -29,11 +32,11 @@ def time_us(geometry, solver, config):
 
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("published")
+    place = tmp_path_factory.mktemp("published")
     geometries = [{"n": n, "dtype": "float32", "unused": 0} for n in (10, 20, 40, 10**4, 10**5)]
     configs = [*(("triton", config) for config in (DEFAULT, SMALL, LARGE)), ("library", {})]
-    publish(folder, tuned(FIELDS, geometries, configs, time_us, name="shift"), rule="nearest")
-    return folder / "tuned.json"
+    publish(place, tuned(FIELDS, geometries, configs, time_us, name="shift"), rule="nearest")
+    return place / "tuned.json"
 
 
 @triton.jit
@@ -118,6 +121,20 @@ def test_above_an_autotuner_it_keeps_the_hooks_and_the_pruning(file, launches):
     assert hooked == [one["BLOCK"] for one in launches]
     assert hooked[:3] == [32, 32, 512] and hooked[3] != 512
     assert kernel.best_config.kwargs["BLOCK"] == hooked[3]
+
+
+def test_under_record_it_keeps_its_config_and_is_recorded(file, launches, tmp_path, monkeypatch):
+    monkeypatch.setattr(recording, "_recorder", recording.Recorder(tmp_path, pytest.fail))
+    folder.create(tmp_path)
+    configs = [triton.Config({"BLOCK": one["BLOCK"]}, one["num_warps"]) for one in (DEFAULT, SMALL)]
+    kernel = wt.tuned(file, "shift", device=GPU)(triton.autotune(configs, ["N"])(upper))
+    kernel._kernel.is_interpreted = True  # so that its arrays are read on the host
+    for n in (10, 10**4):  # the second's entry is not in the list
+        kernel[(1,)](X, X, 1, n)
+
+    assert [one["BLOCK"] for one in launches] == [32, 512]
+    (operation,) = load_spec(tmp_path)
+    assert {one["N"]: operation.trusted_config(one)["BLOCK"] for one in operation.shapes} == {10: 32, 10**4: 128}
 
 
 @triton.jit

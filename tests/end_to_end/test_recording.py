@@ -85,6 +85,31 @@ def test_all_adds_plain_kernels(project):
     assert operation.solvers[0].configs[0]["num_warps"] == 2 and len(operation.solvers[0].configs) == 20
 
 
+FORKING = """
+import multiprocessing, time
+from program import work
+
+work(40)
+child = multiprocessing.get_context("fork").Process(target=lambda: (work(40), work(50)))
+child.start()
+child.join()
+print("waiting", flush=True)
+time.sleep(200)
+"""
+
+
+@pytest.mark.slow
+def test_a_forked_child_and_an_interrupted_parent_count_each_launch_once(project):
+    shutil.copy(SAMPLES / "program.py", project.folder)
+    project.write("forking.py", FORKING)
+    process = project.start("record", "-o", "r", *INTERPRETER, "--", sys.executable, "forking.py")
+    assert "waiting\n" in iter(process.stdout.readline, "")
+    process.send_signal(signal.SIGINT)
+    err = process.communicate()[1]
+    assert process.returncode == -signal.SIGINT and "KeyboardInterrupt" in err
+    assert err.count("holds 4 kernels, 8 geometries and 24 launches") == 1
+
+
 def test_a_python_that_lacks_a_dependency_still_imports_triton(project):
     code = "import os, sys; os.environ.clear(); sys.modules['warptune.misses'] = None; import triton; print(1)"
     status, printed, err = finish(project, "record", "-o", "recording", "--", sys.executable, "-c", code)
