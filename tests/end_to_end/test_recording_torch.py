@@ -24,6 +24,7 @@ INTERPRETER = ("--device", "interpreter")
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @pytest.mark.skipif(not find_spec("fla"), reason="needs fla-core")
 def test_flash_linear_attention_is_recorded_tuned_compiled_and_run(project):
     def finish(*arguments):
@@ -33,7 +34,7 @@ def test_flash_linear_attention_is_recorded_tuned_compiled_and_run(project):
         return output
 
     assert "holds 6 kernels" in finish("record", "-o", "gla", *INTERPRETER, "--", sys.executable, GLA, "recorded.pt")
-    assert "BUG" not in finish("tune", "gla", *INTERPRETER)
+    assert "BUG" not in finish("tune", "gla", *INTERPRETER, "--strategy", "exhaustive")
     assert {trial.status for trial in project.trials()} == {"ok"}
     finish("publish", "perfdb", "-o", "tuned.json")
 
@@ -60,6 +61,12 @@ def test_the_manuals_program_is_tuned_as_it_shows(project):
     project.environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     printed = "".join(project.run(commands.code, command=["bash", "-ec"]))
     assert not commands.not_printed(printed) and printed.count("} True") == 2, printed
+
+    decorator = "import warptune as wt\n@wt.tuned('tuned.json', 'double', misses='new')\n@triton.autotune"
+    project.write("other.py", program.code.replace("@triton.autotune", decorator).replace("1152", "384"))
+    project.environment["TRITON_INTERPRET"] = "1"
+    assert "} True" in project.run("other.py", command=[sys.executable])[0]
+    assert [shape["n"] for one in load_spec(project.folder / "new") for shape in one.shapes] == [384]
 
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}
