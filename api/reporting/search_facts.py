@@ -16,8 +16,8 @@ from warptune.storage.queries.selection import Selection
 from warptune.tasks.core.records import Entry
 
 MOST_SUBJECTS = 8
-_MOST_SEARCHES, _MOST_GEOMETRIES = 10, 12  # on the whole page
-_TRIALS_OF_A_GEOMETRY = 128
+_MOST_SEARCHES, _MOST_GEOMETRIES = 10, 8  # on the whole page
+_TRIALS_OF_A_GEOMETRY = 100
 
 
 @dataclass(frozen=True, slots=True)

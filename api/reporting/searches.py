@@ -115,7 +115,7 @@ def _ranking(search: Explanation, measure: str) -> Html:
             Finding.TOO_FEW: f"Too few trials to tell: {compared}.",
             Finding.ALIKE: f"Nothing matters beyond noise. Four in five of {compared} lie within {spread}.",
             Finding.NO_PATTERN: f"Too few trials to tell, or too much noise. The {compared} differ by {spread}, "
-            "but no parameter explains it.",
+            "but no parameter is clearly the cause.",
         }
         return tag("figure", caption, tag("p", texts[found.finding]), data_chart="importance")
     largest, bars = np.log(found.effects[0].factor), []
@@ -124,7 +124,7 @@ def _ranking(search: Explanation, measure: str) -> Html:
         bars += [tag("dt", _names(effect)), tag("dd", bar, times(effect.factor))]
     ranked = {name for effect in found.effects for name in effect.names}
     others = [one.name for one in found.parameters if one.name not in ranked]
-    remarks = [f"The {measure} with its worst value over that with its best, with all else equal."]
+    remarks = [f"A bar is the {measure} with the worst value over that with the best, with all else equal."]
     if any(len(effect.names) > 1 for effect in found.effects):
         remarks.append("Of those joined by “or”, the trials cannot tell which is the cause.")
     if len(found.over_best) < len(search.trials.rows):

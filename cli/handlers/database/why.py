@@ -135,10 +135,10 @@ def _winner_lines(records: ContestRecords, width: int) -> Iterator[str]:
 
 
 def _contestant_row(records: ContestRecords, one: Contestant) -> Row:
-    assert records.final is not None
-    is_winner = one is records.final.contestants[records.final.winner]
+    assert records.entry is not None
     energy = microjoules(one.energy_uj) if one.energy_uj else MISSING
-    gap = ["", ""] if is_winner else [ratio(one.speedup), winning.interval(one)]
+    gap = [ratio(winning.score_of(one) / records.entry.score), winning.interval(records, one)]
+    gap = ["", ""] if name_of(one) == records.winner else gap
     return Row([spelt(name_of(one)), microseconds(one.time_us), energy, *gap, ", ".join(_roles(records, one))])
 
 

@@ -117,7 +117,7 @@ def _only_place(db: PerfDb, selection: Selection, wanted: Filter) -> _Place:
     places = [one for one in places if from_key(one[2]).keys() == selection.fields[one[:2]].keys()] or places
     if not places:
         fitting = " that fits the filters" if wanted.is_set else ""
-        raise OptionError(f"--why: {db.path} has no geometry{fitting}. `warptune show` lists those that were tuned.")
+        raise OptionError(f"--why: {db.path} has no tuned geometry{fitting}. `warptune show` lists them.")
     if len(places) > 1:
         places.sort(key=lambda one: (one[:2], list(map(value_order, from_key(one[2]).values()))))
         lines = [shlex.join(_flags(place, places)) for place in places[:_MOST_SUGGESTED]]

@@ -8,7 +8,7 @@ from warptune.storage.queries.explanations.winning import Reason, interval, scor
 from warptune.storage.shapes.configs import value_named
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.formatting import ratio
-from warptune.tasks.core.records import Objective, Status, Trial, cause_of
+from warptune.tasks.core.records import Status, Trial, cause_of
 from warptune.tasks.core.values import from_key
 
 SpecCheck = Callable[[str, Mapping[str, str]], str]  # given a solver and values: why the spec rules them out, or ""
@@ -98,7 +98,7 @@ def _in_final(records: ContestRecords, name: Name) -> Reason:
     if name not in {one[:3:2] for one in verdict.eligible}:
         return Reason("stale", "It was in the final, but its solver has changed since. Tune again.")
     measure, gap = records.contest.objective, ratio(score_of(own) / records.entry.score)
-    bounds = f" ({interval(own)})" if verdict.upheld and measure == Objective.TIME and interval(own) else ""
+    bounds = f" ({known})" if (known := interval(records, own)) else ""
     result = f"{gap} the winner's {measure}{bounds}"
     if own.tied and verdict.upheld:
         return Reason("tied_final", f"It tied in the final, with {result}.")
@@ -140,11 +140,9 @@ def _in_search(records: ContestRecords, trial: Trial) -> Reason:
         cause = "The run that held it did not know this trial, or its spec ruled the config out. Tune again."
         return Reason("missed_final", f"It missed the final. {cause}")
     place = f"in place {1 + sum(other < own for other in working):,} of {len(working):,}"
-    return Reason(
-        "slower",
-        f"It came {place} in the search, with {ratio(own / min(working))} the best {records.contest.objective} there. "
-        "Only configs close to the best go on to the final.",
-    )
+    gap = f"{ratio(own / min(working))} the best {records.contest.objective}"
+    rule = " Only configs close to the best go on to the final." if records.final and records.final.checked else ""
+    return Reason("slower", f"It came {place} in the search, with {gap} there.{rule}")
 
 
 def _untried(records: ContestRecords, solver: str, given: Mapping[str, str], check: SpecCheck | None) -> Reason:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-_BLOCK = 134  # trials that are compared with each other. The cost grows with its cube
+_BLOCK = 100  # trials that are compared with each other. The cost grows with its cube
 _ANY_LEVEL = 1e3  # the variance of a geometry's level: so large that nothing is assumed of it
 _LEAST_LOG, _MOST_LOG = -10.0, 2.5  # of a weight or the noise
 _FIRST_WEIGHT, _FIRST_NOISE = 0.2, 0.05
-_STEPS, _FURTHER_STEPS = 30, 18
+_STEPS, _FURTHER_STEPS = 24, 15
 
 
 class Fit(NamedTuple):

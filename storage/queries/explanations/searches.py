@@ -26,6 +26,7 @@ _ROW = np.dtype(
         ("wrong", "?"),
     ]
 )
+_WHAT = ("search", "geometry", "config")
 _LEAST, _MOST = 1e-30, 1e30  # no score outside these was measured
 _OK, _TOO_SLOW, _FAILED, _IGNORED = range(4)
 _OUTCOMES = {Status.OK: _OK, Status.TOO_SLOW: _TOO_SLOW, UNTIMED: _IGNORED}
@@ -120,11 +121,14 @@ def _newest(rows: np.ndarray) -> np.ndarray:
     """Keeps the first trial of each config and geometry, with the newest one's score. A wrong result is for good."""
     if not len(rows):
         return rows
-    rows = rows[np.lexsort((rows["seq"], rows["run"]))]
-    order = np.lexsort((rows["config"], rows["geometry"], rows["search"]))  # stable, so oldest first within a config
-    is_new = np.any([np.diff(rows[name][order], prepend=-1) != 0 for name in ("search", "geometry", "config")], axis=0)
-    starts = np.flatnonzero(is_new)
+    sizes = [int(rows[name].max()) + 1 for name in _WHAT]
+    what = np.ravel_multi_index([rows[name] for name in _WHAT], sizes)
+    by_age = np.lexsort((rows["seq"], rows["run"])).astype(np.int32)
+    order = by_age[np.argsort(what[by_age], kind="stable")]
+    starts = np.flatnonzero(np.diff(what[order], prepend=-1))
     first, last = order[starts], order[np.append(starts[1:], len(order)) - 1]
-    was_wrong = np.logical_or.reduceat(rows["wrong"][order], starts)
-    rows["score"][first], rows["copied"][first] = np.where(was_wrong, np.nan, rows["score"][last]), rows["copied"][last]
-    return rows[np.sort(first)]
+    rows["score"][first], rows["copied"][first] = rows["score"][last], rows["copied"][last]
+    rows["score"][first[np.logical_or.reduceat(rows["wrong"][order], starts)]] = np.nan
+    is_first = np.zeros(len(rows), bool)
+    is_first[first] = True
+    return rows[by_age[is_first[by_age]]]  # type: ignore[no-any-return]

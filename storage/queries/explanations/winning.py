@@ -38,7 +38,7 @@ def _no_winner(records: ContestRecords) -> Reason:
     if not records.trials and records.stale:
         return Reason("stale", "Its solvers have changed since every one of its trials. Tune again.")
     if not working:
-        return Reason("nothing_works", "No config that was tried works.")
+        return Reason("nothing_works", "No config that was tried gave a time.")
     if records.finals:
         return Reason("withdrawn", "No config of its last final counts any more. Tune again.")
     return Reason("no_final", "Only a final selects, and none was held: the run ended early, or is still going.")
@@ -73,12 +73,14 @@ def _decision(records: ContestRecords, final: Final, name: Name) -> Reason:
         others = count(tied, "other config")
         return Reason("tie", f"It was the {best} in the final, but within the noise of {others}. Any of them would do.")
     gap = f"{ratio(score_of(rival) / score_of(winner))} {'as long' if is_time else 'the energy'}"
-    bounds = f" ({interval(rival)})" if is_time and interval(rival) else ""
+    bounds = f" ({known})" if (known := interval(records, rival)) else ""
     return Reason("clear", f"It was clearly the {best} in the final: the next took {gap}{bounds}.")
 
 
-def interval(contestant: Contestant) -> str:
-    """The 95% interval of a contestant's time over the winner's. Empty where the final stored none."""
+def interval(records: ContestRecords, contestant: Contestant) -> str:
+    """The 95% interval of a contestant's score over the selected one's. Known only for time, and a final's winner."""
+    if records.contest.objective != Objective.TIME or not records.verdicts[0].upheld:
+        return ""
     low, high = contestant.speedup_low, contestant.speedup_high
     return f"{factor(low)}-{factor(high)}" if 0 < low <= high < float("inf") and not low == high == 1 else ""
 

@@ -52,3 +52,13 @@ def test_the_spec_says_why_a_config_was_never_tried(warptune, tile, words):
 )
 def test_flags_that_do_not_go_together(warptune, flags, words):
     assert words in warptune("show", *flags.split(), status=2).stderr
+
+
+def test_a_final_for_energy_is_compared_by_energy(warptune, tmp_path):
+    hungry = contestant(1, 4.0, energy_uj=90.0, speedup=0.8, speedup_low=0.7, speedup_high=0.9)
+    frugal = final(contestant(2, 5.0, energy_uj=60.0), hungry, objective="energy")
+    write_run(tmp_path / "energy", start(operation(objective="energy")), frugal)
+
+    text = " ".join(warptune("show", "energy", "--why").stdout.split())
+
+    assert "took 1.50x the energy." in text and "tile=1 4.00 us 90.0 uJ 1.50x The search" in text

@@ -158,5 +158,5 @@ def test_each_suggested_filter_picks_one_geometry(tmp_path):
         flags = {flag[2:]: value for flag, value in zip(words[::2], words[1::2], strict=True)}
         picked.add(records_of(tmp_path, **flags | {"where": [flags.get("where", "")]}).contest)
     assert len(picked) == 4
-    with pytest.raises(OptionError, match="no geometry that fits"):
+    with pytest.raises(OptionError, match="no tuned geometry that fits"):
         records_of(tmp_path, where=["n=5"])
