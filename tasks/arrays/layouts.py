@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from numpy.lib.array_utils import byte_bounds
 
 from warptune.tasks.core.dtypes import limits_of, number_kind
 
@@ -83,7 +82,7 @@ def into_buffers(
     layouts: dict[str, Layout] = {}
     for origin, names in _by_allocation(arrays):
         first = arrays[names[0]]
-        starts, ends = zip(*(byte_bounds(arrays[name]) for name in names), strict=True)
+        starts, ends = zip(*(_byte_bounds(arrays[name]) for name in names), strict=True)
         start = min(starts) - (min(starts) - origin) % ALIGNMENT
         if len(names) == 1 and first.flags.forc and start == address_of(first) and names[0] not in always:
             continue
@@ -101,13 +100,20 @@ def _by_allocation(arrays: Mapping[str, Array]) -> list[tuple[int, list[str]]]:
     """Each allocation's address, and its views. Offsets count from there, since the address itself is chance."""
     groups: list[tuple[int, list[str]]] = []
     reach = 0
-    for (start, end), name in sorted((byte_bounds(_owner(one)), name) for name, one in arrays.items() if one.size):
+    for (start, end), name in sorted((_byte_bounds(_owner(one)), name) for name, one in arrays.items() if one.size):
         if start >= reach:
             groups.append((start, []))
         groups[-1][1].append(name)
         reach = max(reach, end)
     order = list(arrays).index
     return sorted(((start, sorted(names, key=order)) for start, names in groups), key=lambda one: order(one[1][0]))
+
+
+def _byte_bounds(array: Array) -> tuple[int, int]:
+    """The first address of its elements and the one past them. NumPy 1 and 2 share no name for this."""
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
+    start = address_of(array) + sum(reach for reach in reaches if reach < 0)
+    return start, start + sum(map(abs, reaches)) + array.itemsize
 
 
 def _owner(array: Array) -> Array:
