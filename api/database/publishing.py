@@ -27,7 +27,11 @@ from warptune.tasks.core.records import Entry
 _MOST_NAMED = 20
 _FLAGS = {"max_configs": "--max-configs", "geometry": "--where"}  # those not spelt as their keyword
 _KEYWORDS = ("format", "max_configs", "rule", "force", "operation", "device", "where", "solver")
-_REMEDY = "Merge in the perf-db that the file came from and tune these again, or give --force to replace it anyway."
+_IF_APART = "Merge in the perf-db that the file came from and tune these again, or give --force to replace it anyway."
+_IF_REBUILT = (
+    "The code or compiler has changed since. Mend or revert that and tune again, or give --force to accept it. "
+    "If the machine was only busy, `warptune bench SPEC` times them again."
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
@@ -159,7 +163,12 @@ def refusal(result: PublishResult, db: str, *, dry_run: bool = False) -> Iterato
     yield f"{result.path} {'would be' if dry_run else 'was'} left as it is."
     for reason, changes in grounds(result.objections):
         yield from (f"{reason}:", *listed(changes, {}))
-    yield _REMEDY
+    yield from dict.fromkeys(_IF_REBUILT if _is_rebuilt(change) else _IF_APART for change in result.objections)
+
+
+def _is_rebuilt(change: Change) -> bool:
+    old, new = change.old, change.entry
+    return change.kind == ChangeKind.SLOWER and old is not None and old.solver == new.solver and old.build != new.build
 
 
 def grounds(objections: Sequence[Change]) -> Iterator[tuple[str, list[Change]]]:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from warptune.storage.db.locations import Location, is_file, locate, reaching, read_regular, replace_file
@@ -15,6 +15,7 @@ from warptune.storage.queries.diff import Change, ChangeKind, Diff, diff
 from warptune.storage.queries.marks import is_impossible, mark_notes, named
 from warptune.storage.queries.selection import Contest, Selection
 from warptune.tasks.core.errors import StorageError
+from warptune.tasks.core.formatting import count
 from warptune.tasks.core.records import Entry, Mark
 from warptune.tasks.core.values import as_key, as_text
 
@@ -77,6 +78,7 @@ def prepare(
         objections=objections,
         is_rollback=is_rollback(db, changes, objections),
         held_back=held_back,
+        warnings=_now_wrong(old, selection),
         reports=learnt.reports,
         limits=learnt.limits,
     )
@@ -188,6 +190,16 @@ def require_not_wrong_since(db: PerfDb, entries: Sequence[Entry], path: str | os
             f"result, such as {first.solver} {as_text(first.config)} for {as_text(first.geometry)}. "
             "Publish a later snapshot, or give --force."
         )
+
+
+def _now_wrong(old: Sequence[Entry], selection: Selection) -> list[str]:
+    """A warning if programs have been given a config that the current code gets wrong."""
+    if not (wrong := list(filter(selection.is_wrong_now, old))):
+        return []
+    return [
+        f"for {count(len(wrong), 'geometry')}, the config published before gives a wrong result with the code "
+        f"that was last tuned, such as {named(replace(wrong[0], marks={}))}."
+    ]
 
 
 def _is_objection(change: Change, selection: Selection) -> bool:

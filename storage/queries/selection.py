@@ -178,6 +178,12 @@ class Selection:
     def is_wrong(self, entry: Entry) -> bool:
         return _candidate_of(entry) in self._wrong.get(Contest.of(entry).place, ())
 
+    def is_wrong_now(self, entry: Entry) -> bool:
+        """Whether an entry's config, which may be of an older build, gave a wrong result under the current one."""
+        record = self.operations.get((entry.operation, entry.device))
+        build = record.builds.get(entry.solver) if record else None
+        return (entry.solver, build, as_key(entry.config)) in self._wrong.get(Contest.of(entry).place, ())
+
     def has_beaten(self, entry: Entry, other: Entry) -> bool:
         """Whether `entry` won, or was the better, in any final that timed both."""
         ours, theirs = _candidate_of(entry), _candidate_of(other)

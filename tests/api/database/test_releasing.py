@@ -85,6 +85,17 @@ def test_the_gate_raises_and_leaves_the_file():
     assert len(json.loads(Path("tuned.json").read_text())["entries"]) == 1
 
 
+@pytest.mark.parametrize(("build", "advice", "other"), [("b1", "Merge in", "revert"), ("b2", "revert", "Merge in")])
+def test_the_gates_advice_fits_the_cause(build, advice, other):
+    wt.publish("new", "tuned.json")
+    write_run("slower", start(operation(build)), final(contestant(2, 40.0, build=build)))
+
+    with pytest.raises(wt.GateError, match=advice) as caught:
+        wt.publish("slower", "tuned.json")
+
+    assert other not in str(caught.value)
+
+
 def test_where_may_be_a_dict():
     wt.publish("old", "cache.json", format="kernel-tuner", where={"n": 256})
 

@@ -44,6 +44,24 @@ def test_what_the_gate_objects_to(file, tmp_path, records, objections):
     assert ([change.kind for change in release.objections], release.passes) == (objections, not objections)
 
 
+@pytest.mark.parametrize(
+    ("failure", "warns"),
+    [
+        (wrong(1, build="b2"), True),
+        (wrong(3, build="b2"), False),
+        (wrong(1, n=8, build="b2"), False),
+        (wrong(1), False),
+    ],
+)
+@pytest.mark.parametrize("time_us", [5.0, 20.0])
+def test_it_warns_if_an_edit_made_a_published_config_wrong(file, tmp_path, failure, warns, time_us):
+    write_run(tmp_path / "old", start(operation("b2")), failure, final(contestant(2, time_us, build="b2")))
+
+    warnings = prepare(PerfDb.open(tmp_path / "old"), file).warnings
+
+    assert ["wrong result" in text and "tiled tile=1" in text for text in warnings] == [True] * warns
+
+
 def test_a_snapshot_is_a_rollback_only_over_later_results_of_its_own_db(file, tmp_path):
     write_run(tmp_path / "new", start(), final(contestant(2, 20.0)))
     PerfDb.open(tmp_path / "new").tag("v1")
