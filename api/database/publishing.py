@@ -1,6 +1,7 @@
 """`wt.publish`, and the same release in memory for `wt.load`."""
 
 import numbers
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,7 @@ _IF_REBUILT = (
     "The code or compiler has changed since. Mend or revert that and tune again, or give --force to accept it. "
     "If the machine was only busy, `warptune bench SPEC` times them again."
 )
+_CODE_SUFFIXES = {".h": "c-header", ".hpp": "c-header", ".py": "python"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
@@ -116,6 +118,8 @@ def publish(
         with reading(name) as opened:
             release = prepare_export(opened, path, format, force=force, **options)
         warn_of(f"{release.path}: {warning}" for warning in release.warnings)
+        if format == "json" and (meant := _CODE_SUFFIXES.get(os.path.splitext(path)[1])):
+            warn_of([f"{path} gets JSON, whatever its name. For code, publish with --format {meant} --force."])
         warn_of(_held_back(release.held_back))
         passes = bool(force) or (release.passes and not opened.damage)
         if passes and not dry_run:

@@ -1,8 +1,9 @@
-"""Geometries and configs: as users' code sees them, as keys, and as text."""
+"""Geometries and configs: as users' code sees them, as keys, as text and as macros."""
 
 import enum
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -12,6 +13,8 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+_MACRO_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_ESCAPES_A_MACRO = re.compile(r"[\x00-\x1f]|\\\s*$|/\*|//")
 
 
 class Values(Mapping[str, Any]):
@@ -126,3 +129,35 @@ def _gap(ours: object, theirs: object) -> float:
     if isinstance(ours, int | float) and isinstance(theirs, int | float):
         return abs(math.asinh(ours) - math.asinh(theirs))
     return float(ours != theirs)
+
+
+def as_macros(values: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+    """As C macros. None gives none, and a tuple also gives one for each item: NAME_0, NAME_1, ... Raises ValueError."""
+    for name in values:
+        if (value := values[name]) is not None:
+            yield _macro(name, value)
+        if isinstance(value, tuple | list):
+            yield from as_macros({f"{name}_{place}": item for place, item in enumerate(value)})
+
+
+def _macro(name: str, value: object) -> tuple[str, str]:
+    """A macro's name and text. Strings are pasted as code, so nothing in them may reach past the line."""
+    try:
+        text = _macro_text(as_value(value))
+    except ValueError as error:
+        raise ValueError(f"macro {name}: {error}") from None
+    if not isinstance(name, str) or not _MACRO_NAME.fullmatch(name) or _ESCAPES_A_MACRO.search(text):
+        raise ValueError(
+            f"{name!r}={value!r} cannot be a macro. Use a C identifier, and a value of one line "
+            "with no comment and no backslash at its end."
+        )
+    return name, text
+
+
+def _macro_text(value: Value) -> str:
+    """A value as code. A tuple is its items and commas, to put in braces or among a template's arguments."""
+    if value is None:
+        raise ValueError("None inside a tuple has no text in C.")
+    if isinstance(value, tuple):
+        return ",".join(f"{{{_macro_text(one)}}}" if isinstance(one, tuple) else _macro_text(one) for one in value)
+    return str(int(value) if isinstance(value, bool) else value)

@@ -57,6 +57,8 @@ def test_the_quick_start_ends_with_an_exact_and_a_predicted_config(started):
     ids=lambda page: page.stem,
 )
 def test_every_block_of_a_page_succeeds(page, started, tmp_path):
+    if any(block.language == "make" for block in blocks(page)) and not shutil.which("make"):
+        pytest.skip("it needs make")
     shutil.copytree(started[0], tmp_path, dirs_exist_ok=True)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
 

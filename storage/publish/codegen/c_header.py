@@ -7,21 +7,26 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 from warptune.storage.lookup.rules import Rule, TreeNode
-from warptune.storage.publish.codegen import model
+from warptune.storage.publish.codegen import c_kernels, model
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.values import Scalar, Value, as_key, digest, value_text
 
 _TYPES = {int: "int64_t ", float: "double ", bool: "int ", str: "const char *"}
 
-_USAGE = f"""/* {model.MARK}
+_USAGE = """/* {mark}
 
-     wt_gemm_geometry g = {{1024, 700, 512, "float32"}};
-     wt_gemm_answer answer = wt_gemm_select(NULL, &g, NULL, NULL);
-     answer.config->solver, answer.config->p_tile, answer.match
+     wt_{op}_geometry g = {{{fields}}};
+     wt_{op}_answer answer = wt_{op}_select(NULL, &g, NULL, NULL);
 
-   The first argument is one of wt_gemm_devices, and may be NULL if there is only one. The last two are a function that
-   may refuse configs, and its last argument. The answer is the tuned entry, or else the first legal prediction, or
-   else the default. */
+   The first argument is one of wt_{op}_devices, and may be NULL if there is only one. The last two are a function
+   that may refuse configs, as the spec's `valid` does, and its last argument. answer.config is the tuned entry, or
+   else the first legal prediction, or else the default.
+
+   To call it, compile its solver's function, say `f`, for each number N in WT_NUMBERS_{op}_SOLVER:
+
+     cc -O3 -march=native -include THIS_FILE -DWT_CONFIG_{op}=N -Df=f_N -c f.c -o f_N.o
+
+   WT_KERNELS_{op}_SOLVER(Type, f) declares these functions, and f_of(answer.config) then gives the right one. */
 """
 
 _SELECT = """\
@@ -65,10 +70,20 @@ static inline OP_answer OP_select(const char *device, const OP_geometry *g, OP_l
 
 def render_c_header(operations: Sequence[model.OperationTable]) -> str:
     names = model.identifiers(table.name for table in operations)
-    body = "\n\n".join(part for one in operations for part in _Writer(one, f"wt_{names[one.name]}").parts())
+    tables = {names[table.name]: table for table in operations}
+    parts = [part for name, table in tables.items() for part in _Writer(table, f"wt_{name}").parts()]
+    body = "\n\n".join([*parts, *c_kernels.kernel_macros(tables)])
     guard = f"WARPTUNE_TABLE_{digest(body).upper()}"
     runtime = files("warptune.storage.publish.codegen").joinpath("runtime.h").read_text()
-    return f"{_USAGE}\n{runtime}\n#ifndef {guard}\n#define {guard}\n\n{body}\n\n#endif\n"
+    example = next(iter(tables), "OP")
+    fields = ", ".join(model.identifiers(operations[0].fields if operations else ()).values()) or "0"
+    return "\n".join([
+        _USAGE.format(mark=model.MARK, op=example, fields=fields),
+        *c_kernels.config_macros(tables),
+        "#else /* A kernel gets only its macros, which could clash with the names below. */\n",
+        runtime,
+        f"#ifndef {guard}\n#define {guard}\n\n{body}\n\n#endif\n#endif\n",
+    ])  # fmt: skip
 
 
 class _Writer:

@@ -29,6 +29,7 @@ class OperationTable(NamedTuple):
     rules: list[tuple[Rule, list[int]]]  # each with the config of each of its choices
     conditional: list[str]  # the solvers that have `applies`
     recipes: dict[int, Recipe]  # by config, for those that have one
+    solvers: list[str]  # also those with no config here
 
 
 def operation_tables(
@@ -133,4 +134,7 @@ def _table(
         (rule, [number(choice.solver, choice.config, choice.recipe) for choice in rule.choices]) for rule in rules
     ]
     conditional = sorted({solver for record in records for solver in record.conditional} & dict(configs).keys())
-    return OperationTable(first.name, first.fields, configs, defaults, gpu, cpu, listed, numbered, conditional, recipes)
+    solvers = sorted({solver for record in records for solver in record.solvers} | dict(configs).keys())
+    return OperationTable(
+        first.name, first.fields, configs, defaults, gpu, cpu, listed, numbered, conditional, recipes, solvers
+    )

@@ -1,3 +1,9 @@
+#ifdef __cplusplus
+#define WARPTUNE_EXTERN extern "C"
+#else
+#define WARPTUNE_EXTERN extern
+#endif
+
 #ifndef WARPTUNE_RUNTIME_1
 #define WARPTUNE_RUNTIME_1
 

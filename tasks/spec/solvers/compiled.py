@@ -1,7 +1,6 @@
-"""Solvers that are built from a source file, and values as macros."""
+"""Solvers that are built from a source file."""
 
 import os
-import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +8,8 @@ from typing import ClassVar
 
 from warptune.tasks.core.devices import Device, Kind
 from warptune.tasks.core.platform import platform_of
-from warptune.tasks.core.values import Value, Values, as_value
+from warptune.tasks.core.values import Value, Values, as_macros
 from warptune.tasks.spec.solvers.base import IDENTIFIER, Solver, callers_folder
-
-_ESCAPES_A_MACRO = re.compile(r"[\x00-\x1f]|\\\s*$|/\*|//")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -73,27 +70,10 @@ class CompiledSolver(Solver):
             raise self.error(f"flags {given!r} cannot be split into words ({error}). Give a list.") from None
 
     def macros(self, values: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
-        """Values as macros. None defines none, and a tuple also gives one for each item: NAME_0, NAME_1, ..."""
-        macros = []
-        for name in values:
-            if (value := values[name]) is not None:
-                macros.append(self._macro(name, value))
-            if isinstance(value, tuple | list):
-                macros += self.macros({f"{name}_{place}": item for place, item in enumerate(value)})
-        return tuple(macros)
-
-    def _macro(self, name: str, value: object) -> tuple[str, str]:
-        """A macro's name and text. Strings are pasted as code, so nothing in them may reach past the line."""
         try:
-            text = _macro_text(as_value(value))
+            return tuple(as_macros(values))
         except ValueError as error:
-            raise self.error(f"macro {name}: {error}") from None
-        if not isinstance(name, str) or not IDENTIFIER.fullmatch(name) or _ESCAPES_A_MACRO.search(text):
-            raise self.error(
-                f"{name!r}={value!r} cannot be a macro. Use a C identifier, and a value of one line "
-                "with no comment and no backslash at its end."
-            )
-        return name, text
+            raise self.error(str(error)) from None
 
     def _texts(self, name: str, given: object) -> tuple[str, ...]:
         if not isinstance(given, list | tuple) or not all(isinstance(item, str) and item for item in given):
@@ -111,12 +91,3 @@ class C(CompiledSolver):
         super().__post_init__()
         if len(self.entries) != 1 or not IDENTIFIER.fullmatch(self.entries[0]):
             raise self.error(f"entry must be the name of one C function, not {self.entry!r}.")
-
-
-def _macro_text(value: Value) -> str:
-    """A value as code. A tuple is its items and commas, to put in braces or among a template's arguments."""
-    if value is None:
-        raise ValueError("None inside a tuple has no text in C.")
-    if isinstance(value, tuple):
-        return ",".join(f"{{{_macro_text(one)}}}" if isinstance(one, tuple) else _macro_text(one) for one in value)
-    return str(int(value) if isinstance(value, bool) else value)
