@@ -90,7 +90,7 @@ def _explanation(search: Explanation, name: str, most_charts: int) -> Iterator[H
     if any(effect.curve is not None for effect in found.effects):
         legend.append((_ESTIMATE, "the estimated mean, with all else equal"))
     if not np.isfinite(found.over_best).all():
-        legend.append((_FAILED, "the share that failed or was cut short"))
+        legend.append((_FAILED, "some failed or were cut short: their share, where it fits"))
     if drawings:
         cut = left_out(len(drawings), len(parameters), "parameter")
         title = f"{measure.capitalize()} against each parameter"
