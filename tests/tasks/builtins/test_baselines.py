@@ -41,7 +41,8 @@ assert "torch" not in sys.modules
 def test_released_cpu_results_stay_current(monkeypatch, name):
     (operation,) = load_spec(name)
     monkeypatch.setattr(importlib.metadata, "version", lambda package: "1")
-    assert make_build(operation, operation.solvers[-1], cpu_device()).id == RELEASED_IDS[name]
+    (library,) = (solver for solver in operation.solvers if solver.name == "library")
+    assert make_build(operation, library, cpu_device()).id == RELEASED_IDS[name]
 
 
 def test_pytorch_for_cuda_changes_only_the_gpus_baselines(tmp_path):
