@@ -16,8 +16,8 @@ from warptune.storage.queries.selection import select
 from warptune.tasks.core.records import Run
 
 FOLDER = Path(__file__).with_name("release-2")
-FIRST, LAST = "20261231-043050-405019-2d86f43d", "20261231-043052-359819-b1a98b33"
-PRUNED = "20261231-043052-194383-ce78eee5"
+FIRST, LAST = "20261231-045612-978498-e198c500", "20261231-045614-217003-d9c96460"
+PRUNED = "20261231-045614-122701-fdf13c52"
 STORED = json.loads((FOLDER / "tuned.json").read_text())
 
 

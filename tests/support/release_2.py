@@ -55,7 +55,7 @@ def tuned():
         yield Trial(**place("own", 8), **candidate(config), status="ok", time_us=time_us, recipe=recipe, **resources)
         yield Trial(**place("recorded", 8), **candidate(config), status="ok", time_us=time_us)
     yield Trial(**place("recorded", 8), **candidate(WRONG), status="wrong_result", detail="out[3] is 0, not 2")
-    yield final("recorded", 8, 2.0, throttle="power")
+    yield final("recorded", 8, 2.0, throttle="power", weight=2.5, valid_configs=3)
     yield final("own", 16, 2.0, checked=False, reference_fault="the reference is all zeros")
     yield final("own", 8, 1.0)
     yield Run(state="finished")
