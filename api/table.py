@@ -11,6 +11,7 @@ from warptune.storage.lookup.resolver import Answer, Legal, Published, as_entry
 from warptune.tasks.core.devices import local_devices
 from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.platform import BUILT_IN, DEFAULT_GPU, is_kind, platform_of
+from warptune.tasks.core.text import is_address
 from warptune.tasks.core.values import as_text
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def load(
     A perf-db (a folder, or `DB@SNAPSHOT`) answers as the file would that is published from it now. That imports Arrow
     and fits the rules anew, so ship the file with a program.
 
-    `path`: what to open.
+    `path`: what to open. An `s3://` address imports Arrow too.
     `spec`: a spec's file, a built-in's name or operations, against which answers are checked.
     `device`: a kind on this machine, such as `cuda` or `cpu`, or the name of another device whose results to use.
     `legal`: a function of `(operation, geometry, solver, config)` that says whether a config may be given. Its
@@ -139,7 +140,9 @@ class Table:
             self._log.flush()
 
     def __repr__(self) -> str:
-        return f"<Table {self._published.name}: {len(self._published.index)} entries>"
+        from warptune.tasks.core.formatting import count
+
+        return f"<Table {self._published.name}: {count(len(self._published.index), 'entry')}>"
 
     def _repr_html_(self) -> str:
         from warptune.tasks.core.display import entries_summary
@@ -185,11 +188,13 @@ def _published(path: str | os.PathLike[str]) -> Published:
     if not isinstance(path, str | os.PathLike):
         raise OptionError(f"wt.load takes the path of a published file or a perf-db, not {path!r:.80}.")
     name = os.fspath(path)
-    if not os.path.isdir(name if os.path.lexists(name) else name.rpartition("@")[0]):
+    if not (is_address(name) or os.path.isdir(name if os.path.lexists(name) else name.rpartition("@")[0])):
         return read_published(path, lazy=True)
+    from warptune.database.access import downloaded
     from warptune.database.publishing import published_in_memory
 
-    return published_in_memory(name)
+    data = downloaded(name)
+    return published_in_memory(name) if data is None else read_published(name, lazy=True, data=data)
 
 
 def _name_of(operation: object) -> str:

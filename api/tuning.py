@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ParamSpec, Unpack, get_args
 
+from warptune.database.access import spelling_flags
 from warptune.orchestrator.model.options import FIELDS, BenchKeywords, Options, TuneKeywords
 from warptune.orchestrator.model.results import TuneResult
 from warptune.orchestrator.monitoring.progress import Observer
@@ -40,8 +41,12 @@ def _with_keywords(function: Callable[P, TuneResult]) -> Callable[P, TuneResult]
 
     @functools.wraps(function)
     def checked(*arguments: P.args, **keywords: P.kwargs) -> TuneResult:
-        signature.bind(*arguments, **keywords)
-        return function(*arguments, **keywords)
+        try:
+            signature.bind(*arguments, **keywords)
+        except TypeError as error:  # which names no function
+            raise TypeError(f"{function.__name__}(): {error}") from None
+        with spelling_flags(checked):
+            return function(*arguments, **keywords)
 
     vars(checked)["__signature__"] = signature
     checked.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), *map(_described, options)])
@@ -86,6 +91,7 @@ def tune(
     `raise_on_interrupt`: Ctrl-C always saves first. It then raises KeyboardInterrupt, or if this is false returns a
         result whose `state` is `"interrupted"`.
     """
+    _check_viewers(progress, observer)
     started, options = time.monotonic(), Options.parse(keywords)
     operations, file = _operations(spec)
     workload, notes = make_workload(named(operations, operation), as_tuple(shapes), column or (), set or ())
@@ -112,6 +118,7 @@ def bench(
 
     `spec`, `operation`, `progress`, `observer`, `raise_on_interrupt`: as for `tune`.
     """
+    _check_viewers(progress, observer)
     started, options = time.monotonic(), replace(Options.parse(keywords), strategy="exhaustive", bench=True)
     db = keywords.get("db", options.db)
     operations, file = _operations(spec)
@@ -123,9 +130,14 @@ def bench(
     return result
 
 
-def _execute(run: TuningRun, progress: object, raise_on_interrupt: bool) -> TuneResult:
+def _check_viewers(progress: object, observer: object) -> None:
     if not isinstance(progress, bool | None):
         raise OptionError(f"progress must be True, False or None, not {progress!r}. Pass an observer as observer=.")
+    if observer is not None and not hasattr(observer, "progress"):
+        raise OptionError(f"observer must be an object with the methods note and progress, not {observer!r:.80}.")
+
+
+def _execute(run: TuningRun, progress: bool | None, raise_on_interrupt: bool) -> TuneResult:
     if in_notebook() if progress is None else progress:
         from warptune.cli.views.dashboard import execute_in_view  # only cli/ prints
 

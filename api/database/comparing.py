@@ -7,7 +7,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from warptune.database.access import PathName, path_text, reading, spelling_flags
+from warptune.database.access import PathName, downloaded, path_text, reading, spelling_flags
 from warptune.orchestrator.model.results import Rates
 from warptune.storage.lookup.published import read_published
 from warptune.storage.queries import diff as changes
@@ -85,7 +85,7 @@ def diff(old: PathName, new: PathName, *, fail_slower: float | None = None, acro
     result `passes` only if no geometry is slower by more than its noise and that many percent; nothing is raised.
     `across_devices` compares a device that only `old` has with one that only `new` has.
     """
-    with spelling_flags("fail_slower", "across_devices"):
+    with spelling_flags(diff):
         check_limit(fail_slower)
         sides = read_side(path_text("old", old)), read_side(path_text("new", new))
         return compare(*sides, fail_slower, across_devices)
@@ -123,24 +123,13 @@ def place_of(entry: Entry) -> EntryKey:
 
 
 def read_side(name: str) -> Side:
-    data = _downloaded(name) if is_address(name) else None
-    if data is not None or (os.path.exists(name) and not os.path.isdir(name)):
+    if (data := downloaded(name)) is not None or (os.path.exists(name) and not os.path.isdir(name)):
         published = read_published(name, data=data)
         places = {(entry.operation, entry.device) for entry in published.entries}
         return Side(published.entries, {(one, on): published.operations[one].on(on).fields for one, on in places})
     if not os.path.lexists(name) and "@" not in name and not is_address(name):
         raise StorageError(f"there is no perf-db or published file at {name}. Check the path.")
     return read_db(name)
-
-
-def _downloaded(address: str) -> bytes | None:
-    """The bytes of the file at an address, or None if it is no file."""
-    from warptune.storage.db.locations import is_file, locate, reaching, read_regular
-
-    if "@" in address.rpartition("/")[2] or not is_file(path := locate(address)):
-        return None
-    with reaching(path):
-        return read_regular(path)
 
 
 def read_db(name: str) -> Side:

@@ -1,7 +1,7 @@
 """`wt.open`."""
 
 import importlib.util
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Names = str | Iterable[str] | None
+_Read = tuple[Iterable[pa.Table], Operations]  # a table, in one part or more
 _TABLES = ("entries", "trials", "finals")
 
 
@@ -63,11 +64,11 @@ class Database(Summarised):
         `operation`, `device`, `where` and `solver` narrow it, as `wt.Database` describes.
         """
 
-        def read(db: PerfDb, wanted: Filter) -> tuple[pa.Table, Operations]:
+        def read(db: PerfDb, wanted: Filter) -> _Read:
             selection = Selection(db)
-            return tables.entries(selection, wanted), selection.operations
+            return [tables.entries(selection, wanted)], selection.operations
 
-        return self._table(read, operation, device, where, solver)
+        return self._table(read, operation, device, where, solver=solver)
 
     def trials(
         self,
@@ -86,12 +87,11 @@ class Database(Summarised):
         if it is false only the others.
         """
 
-        def read(db: PerfDb, wanted: Filter) -> tuple[pa.Table, Operations]:
+        def read(db: PerfDb, wanted: Filter) -> _Read:
             operations = current_operations(db)
-            table = _among(tables.trials(db, operations, wanted), "status", status, [*map(str, Status), UNTIMED])
-            return table, operations
+            return tables.trials(db, operations, wanted), operations
 
-        return self._table(read, operation, device, where, solver, stale)
+        return self._table(read, operation, device, where, solver=solver, status=status, stale=stale)
 
     def finals(
         self,
@@ -110,11 +110,11 @@ class Database(Summarised):
         `stale` is as for `trials`.
         """
 
-        def read(db: PerfDb, wanted: Filter) -> tuple[pa.Table, Operations]:
+        def read(db: PerfDb, wanted: Filter) -> _Read:
             selection = Selection(db)
-            return tables.finals(db, selection, wanted), selection.operations
+            return [tables.finals(db, selection, wanted)], selection.operations
 
-        return self._table(read, operation, device, where, solver, stale)
+        return self._table(read, operation, device, where, solver=solver, stale=stale)
 
     def frame(self, table: Literal["entries", "trials", "finals"] = "entries", **filters: Any) -> "pd.DataFrame":
         """A `table` as a pandas data frame. `filters` are the keywords that the method of that name takes.
@@ -134,20 +134,27 @@ class Database(Summarised):
 
     def _table(
         self,
-        read: Callable[[PerfDb, Filter], tuple[pa.Table, Operations]],
+        read: Callable[[PerfDb, Filter], _Read],
         operation: str | None,
         device: str | None,
         where: Where,
-        solver: Names,
-        stale: bool | None = None,
+        **values: Names | bool,
     ) -> pa.Table:
-        with spelling_flags("operation", "device", "where"), reading(self._name) as db:
+        """Reads a table. `values` are those that each named column may have, or None for any."""
+        if values.get("stale") not in (None, True, False):
+            raise OptionError(f"stale must be True, False or None, not {values['stale']!r:.80}.")
+        given = {column: as_tuple(one) for column, one in values.items() if one is not None}
+        with spelling_flags(Database.trials), reading(self._name) as db:
             wanted = Filter(db, Query(self._name, operation, device, where))
-            table, operations = read(db, wanted)
-        records = [record for subject, record in operations.items() if wanted.has_subject(*subject)]
-        table = _among(table, "solver", solver, [name for record in records for name in record.solvers])
-        if stale is not None:
-            table = table.filter(pc.equal(table["stale"], bool(stale)))
+            parts, operations = read(db, wanted)
+            records = [record for subject, record in operations.items() if wanted.has_subject(*subject)]
+            solvers = {name for record in records for name in record.solvers}
+            known: dict[str, Collection[Any]] = {
+                "solver": solvers,
+                "status": {*map(str, Status), UNTIMED},
+                "stale": {True, False},
+            }
+            table = pa.concat_tables(_narrowed(parts, given, known))
         fields = {name: field.type for record in records for name, field in record.fields.items()}
         return expanded(table, fields, [name for one in records for own in one.parameters.values() for name in own])
 
@@ -162,16 +169,22 @@ class Database(Summarised):
         return Summary(title, ["operation", "device", "solvers"], rows, len(operations), db.damage)
 
 
-def _among(table: pa.Table, column: str, wanted: Names, known: Collection[str]) -> pa.Table:
-    """The rows whose `column` has a wanted value. Each must be `known`, or in the table."""
-    if wanted is None:
-        return table
-    names = as_tuple(wanted)
-    choices = sorted({*known, *pc.unique(table[column]).to_pylist()})
-    for name in names:
-        if name not in choices:
-            raise OptionError(f"there is no {column} {name!r}. {suggest(str(name), choices)}")
-    return table.filter(pc.is_in(table[column], pa.array(names, pa.string())))
+def _narrowed(
+    parts: Iterable[pa.Table], wanted: Mapping[str, Collection[Any]], known: Mapping[str, Collection[Any]]
+) -> Iterator[pa.Table]:
+    """Yields the rows that have a wanted value in each column. Each value must be `known`, or in some part."""
+    choices = {column: set(known[column]) for column in wanted}
+    for part in parts:
+        for column in wanted:
+            choices[column].update(pc.unique(part[column]).to_pylist())
+        for column, values in wanted.items():
+            fitting = [choice for choice in choices[column] if choice in values]
+            part = part.filter(pc.is_in(part[column], pa.array(fitting, part[column].type)))
+        yield part
+    for column, values in wanted.items():
+        names = sorted(choices[column])
+        if unknown := [value for value in values if value not in names]:
+            raise OptionError(f"there is no {column} {unknown[0]!r}. {suggest(str(unknown[0]), names)}")
 
 
 def _as_frame(table: pa.Table) -> "pd.DataFrame":

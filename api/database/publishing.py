@@ -27,7 +27,6 @@ from warptune.tasks.core.records import Entry
 
 _MOST_NAMED = 20
 _FLAGS = {"max_configs": "--max-configs", "geometry": "--where"}  # those not spelt as their keyword
-_KEYWORDS = ("format", "max_configs", "rule", "force", "operation", "device", "where", "solver")
 _IF_APART = "Merge in the perf-db that the file came from and tune these again, or give --force to replace it anyway."
 _IF_REBUILT = (
     "The code or compiler has changed since. Mend or revert that and tune again, or give --force to accept it. "
@@ -111,7 +110,7 @@ def publish(
     If the file holds geometries that would be lost or get slower, or `db` is damaged, the file is left as it is and
     `wt.GateError` is raised, unless `force` is true. `dry_run` writes nothing, and its result says if it `passes`.
     """
-    with spelling_flags(*_KEYWORDS):
+    with spelling_flags(publish):
         name, path = path_text("db", db), path_text("output", output)
         given = {"max_configs": max_configs, "rule": rule, "operation": operation, "device": device, "solver": solver}
         options = _checked(format, given | {"geometry": wanted_values(where) or None})
@@ -146,13 +145,13 @@ def publish(
 
 def published_in_memory(name: str) -> Published:
     """What publishing a perf-db to a new file, and reading that, would give."""
-    try:
-        with reading(name) as db:
-            draft = compose(db, Selection(db), "its table")
-    except StorageError as error:
-        if "--force" in str(error):
-            error.add_note("wt.load cannot be forced. Call wt.publish(..., force=True), and load the file.")
-        raise
+    with reading(name) as db:
+        try:
+            draft = compose(db, Selection(db), None)
+        except StorageError as error:
+            if "--force" in str(error):
+                error.add_note("wt.load cannot be forced. Call wt.publish(..., force=True), and load the file.")
+            raise
     if db.damage:
         raise StorageError(f"{name} is damaged. Repair it, or load the file of wt.publish(..., force=True).")
     warn_of(_held_back(draft.held_back))

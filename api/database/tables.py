@@ -1,7 +1,9 @@
 """A perf-db's entries, trials and finals as flat Arrow tables, still with geometries and configs as JSON."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, fields
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -21,6 +23,7 @@ from warptune.tasks.core.values import as_key
 
 _PLACE = ("operation", "device", "geometry")
 _RATES = ("gflops", "gbytes_per_s", "gpoints_per_s")
+_FIRST_OF_TRIAL = ("status", "time_us", "stale")
 _BY_ID = [("run", "ascending"), ("seq", "ascending")]
 
 _ENTRIES = pa.schema(
@@ -39,18 +42,22 @@ def entries(selection: Selection, wanted: Filter) -> pa.Table:
     return pa.Table.from_pylist([_entry_row(selection, entry) for entry in selected], _ENTRIES)
 
 
-def trials(db: PerfDb, operations: Operations, wanted: Filter) -> pa.Table:
-    right, wrong = (
-        [
-            _complete(table, stream.schema, Trial).append_column("stale", pa.array(stale_rows(table, operations)))
-            for table in _kept(db, stream, wanted, ("solver", "build"))
-        ]
-        for stream in (TRIALS, WRONG)
-    )
+def trials(db: PerfDb, operations: Operations, wanted: Filter) -> Iterator[pa.Table]:
+    """Yields the trials in order of id, in one part or more. Sorting or filtering the whole would copy it."""
+
+    def parts(stream: Stream) -> Iterator[pa.Table]:
+        for table in _kept(db, stream, wanted, ("solver", "build")):
+            stale = pa.array(stale_rows(table, operations))
+            yield _leading(_complete(table, stream.schema, Trial).append_column("stale", stale), *_FIRST_OF_TRIAL)
+
+    empty = _leading(TRIALS.schema.append(pa.field("stale", pa.bool_())).empty_table(), *_FIRST_OF_TRIAL)
+    wrong = pa.concat_tables([empty, *parts(WRONG)])
+    for part in parts(TRIALS):
+        earlier = bisect_left(range(len(wrong)), _id(part, -1), key=partial(_id, wrong))
+        yield pa.concat_tables([part, wrong.slice(0, earlier)]).sort_by(_BY_ID) if earlier else part
+        wrong = wrong.slice(earlier)
+    yield wrong
     db.report_lost((RUNS, WRONG, TRIALS))
-    empty = TRIALS.schema.append(pa.field("stale", pa.bool_())).empty_table()
-    table = pa.concat_tables([*right, *wrong] or [empty])
-    return _leading(table.sort_by(_BY_ID) if right and wrong else table, "status", "time_us", "stale")
 
 
 def finals(db: PerfDb, selection: Selection, wanted: Filter) -> pa.Table:
@@ -111,6 +118,10 @@ def _complete(table: pa.Table, schema: pa.Schema, record: type[Trial | Final | C
         for name, kind in zip(schema.names, schema.types, strict=True)
     ]
     return pa.table(columns, schema=schema)
+
+
+def _id(table: pa.Table, row: int) -> tuple[str, int]:
+    return table["run"][row].as_py(), table["seq"][row].as_py()
 
 
 def _leading(table: pa.Table, *names: str) -> pa.Table:

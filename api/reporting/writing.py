@@ -46,7 +46,7 @@ def report(
     path = path_text("output", output)
     _require_replaceable(path)
     query = Query(path_text("db", db), operation, device, where)
-    with spelling_flags("library", "operation", "device", "where"), reading(query.db) as opened:
+    with spelling_flags(report), reading(query.db) as opened:
         facts = gather(opened, query, library)
     from warptune.reporting.page import page  # matplotlib, which a mistyped name need not wait for
     from warptune.reporting.results import mean

@@ -151,6 +151,8 @@ class Options:
             elif keyword == "max_error" and value is not None:
                 value = _parse_error(value)
             elif keyword == "db":
+                if not isinstance(value, str | os.PathLike):
+                    raise OptionError(f"--db must be {DB_FORMS}, not {value!r:.80}.")
                 value = value if is_address(os.fspath(value)) else Path(value)
             elif keyword == "strategy":
                 value = load_strategy(value)

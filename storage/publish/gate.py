@@ -20,6 +20,7 @@ from warptune.tasks.core.records import Entry, Mark
 from warptune.tasks.core.values import as_key, as_text
 
 T = TypeVar("T")
+Target = str | os.PathLike[str] | Location | None  # the file that messages name; None under `wt.load`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,12 +88,12 @@ def prepare(
 def compose(
     db: PerfDb,
     selection: Selection,
-    path: str | os.PathLike[str],
+    path: Target,
     force: bool = False,
     max_configs: int | None = None,
     rule: str | None = None,
 ) -> Draft:
-    """Renders a JSON release. `path` serves only in messages."""
+    """Renders a JSON release."""
     offered, held_back = selected(db, selection, path, force)
     learnt = learn(db, selection, offered, max_configs, rule, held_back)
     recipes = Recipes(db, selection.operations)
@@ -107,17 +108,15 @@ def compose(
     return Draft(data, entries, held_back, learnt)
 
 
-def selected(
-    db: PerfDb, selection: Selection, path: str | os.PathLike[str], force: bool
-) -> tuple[list[Entry], list[Entry]]:
+def selected(db: PerfDb, selection: Selection, path: Target, force: bool) -> tuple[list[Entry], list[Entry]]:
     """The entries to publish, and those that are held back."""
     if entries := selection.entries():
         db.notes.extend(mark_notes(entries, (Mark.INEXACT, Mark.BAD_REFERENCE)))
         return hold_back(entries, path, force)
-    raise StorageError(f"{db.path} has nothing to publish, so {path} was not written: {_why_empty(db)}")
+    raise StorageError(f"{db.path} has nothing to publish, so {_refused(path)}: {_why_empty(db)}")
 
 
-def hold_back(entries: list[Entry], path: str | os.PathLike[str], force: bool) -> tuple[list[Entry], list[Entry]]:
+def hold_back(entries: list[Entry], path: Target, force: bool) -> tuple[list[Entry], list[Entry]]:
     """Splits off the entries with an impossible rate, unless they are forced. Refuses to leave none."""
     held_back = [] if force else list(filter(is_impossible, entries))
     if len(held_back) == len(entries):
@@ -125,9 +124,9 @@ def hold_back(entries: list[Entry], path: str | os.PathLike[str], force: bool) -
     return [entry for entry in entries if force or not is_impossible(entry)], held_back
 
 
-def all_held_back(held_back: Sequence[Entry], path: object) -> StorageError:
+def all_held_back(held_back: Sequence[Entry], path: Target) -> StorageError:
     return StorageError(
-        f"{path} was not written, since all that it would hold is held back, such as {named(held_back[0])}. "
+        f"{_refused(path)}, since all that it would hold is held back, such as {named(held_back[0])}. "
         "Mend the kernel or the operation's `work` and tune again, or give --force."
     )
 
@@ -181,12 +180,12 @@ def read_present(path: Location, force: bool, read: Callable[[bytes], list[T]]) 
         ) from None
 
 
-def require_not_wrong_since(db: PerfDb, entries: Sequence[Entry], path: str | os.PathLike[str]) -> None:
+def require_not_wrong_since(db: PerfDb, entries: Sequence[Entry], path: Target) -> None:
     """Refuses a snapshot's entries if one has given a wrong result since it was taken."""
     if db.snapshot is not None and (wrong := list(filter(Selection(PerfDb(db.path)).is_wrong, entries))):
         first = wrong[0]
         raise StorageError(
-            f"{path} was not written: {len(wrong):,} of the configs in {db.snapshot} have since given a wrong "
+            f"{_refused(path)}: {len(wrong):,} of the configs in {db.snapshot} have since given a wrong "
             f"result, such as {first.solver} {as_text(first.config)} for {as_text(first.geometry)}. "
             "Publish a later snapshot, or give --force."
         )
@@ -200,6 +199,10 @@ def _now_wrong(old: Sequence[Entry], selection: Selection) -> list[str]:
         f"for {count(len(wrong), 'geometry')}, the config published before gives a wrong result with the code "
         f"that was last tuned, such as {named(replace(wrong[0], marks={}))}."
     ]
+
+
+def _refused(path: Target) -> str:
+    return "no table was loaded" if path is None else f"{path} was not written"
 
 
 def _is_objection(change: Change, selection: Selection) -> bool:

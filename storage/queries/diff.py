@@ -109,8 +109,8 @@ class Diff:
     changes: tuple[Change, ...]
 
     @property
-    def counts(self) -> dict[ChangeKind, int]:
-        return dict.fromkeys(ChangeKind, 0) | Counter(change.kind for change in self.changes)
+    def counts(self) -> dict[str, int]:
+        return dict.fromkeys(map(str, ChangeKind), 0) | Counter(change.kind for change in self.changes)
 
     @property
     def mean_ratio(self) -> float | None:

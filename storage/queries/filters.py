@@ -57,6 +57,8 @@ class Filter:
         for name, texts in self._values.items():
             for text in texts:
                 self._check(name, text)
+            named = [field for field in self.fields.get(name, ()) if field.type is str]
+            texts += [str(one) for field in named for one in _as(field, texts) if one not in texts]  # as for np.float32
         self._has_geometry = lru_cache(maxsize=65_536)(partial(has_values, wanted=self._values))
 
     def keeps(self, operation: str, device: str, geometry_key: str) -> bool:
@@ -70,7 +72,7 @@ class Filter:
             return
         if name not in self.fields:
             raise OptionError(f"--where: there is no field {name!r}. {suggest(name, self.fields)}")
-        if not any(_as(field.type, [value]) for field in self.fields[name]):
+        if not any(_as(Field(field.type), [value]) for field in self.fields[name]):
             try:
                 self.fields[name][0].convert(value)
             except ValueError as error:
@@ -91,7 +93,7 @@ def wanted_values(where: Where | None) -> dict[str, list[str]]:
 def has_values(geometry_key: str, wanted: Mapping[str, Sequence[str]]) -> bool:
     """Whether a geometry has one of the `wanted_values` of each field."""
     geometry = from_key(geometry_key) if wanted else {}
-    return all(name in geometry and geometry[name] in _as(type(geometry[name]), wanted[name]) for name in wanted)
+    return all(name in geometry and geometry[name] in _as(Field(type(geometry[name])), wanted[name]) for name in wanted)
 
 
 def _devices(db: PerfDb, wanted: str, known: list[str]) -> list[str]:
@@ -100,12 +102,12 @@ def _devices(db: PerfDb, wanted: str, known: list[str]) -> list[str]:
     return found
 
 
-def _as(kind: type, texts: Iterable[str]) -> list[Scalar]:
-    """Those of `texts` that spell a value of this type."""
+def _as(field: Field, texts: Iterable[str]) -> list[Scalar]:
+    """Those of `texts` that spell a value of this field."""
     values = []
     for text in texts:
         try:
-            values.append(Field(kind).convert(text))
+            values.append(field.convert(text))
         except ValueError:
             continue
     return values

@@ -19,7 +19,7 @@ class WarptuneError(Exception):
         steps = traceback.walk_tb(self.__traceback__)
         own = (step for step in steps if not str(step[0].f_globals.get("__name__")).startswith(("warptune", "IPython")))
         lines = [line.rstrip() for line in traceback.StackSummary.extract(own).format()]
-        return [*lines, f"{type(self).__name__}: {self}"]
+        return [*lines, f"{type(self).__name__}: {self}", *getattr(self, "__notes__", ())]
 
 
 class SpecError(WarptuneError):

@@ -158,7 +158,7 @@ def _convert(kind: type, value: object) -> Scalar | None:
     number: Any = _parse_number(value.strip()) if isinstance(value, str) else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         return None
-    return _as_number(kind, number)
+    return _as_number(kind, getattr(number, "item", lambda: number)())  # the limits overflow NumPy's narrow floats
 
 
 def _is_too_large(value: object) -> bool:

@@ -34,10 +34,29 @@ def test_a_script_is_quiet_unless_it_asks_and_then_a_pipe_gets_plain_lines(keywo
     assert (out, re.sub(r"[\d:-]+", "0", err)) == ("", "0 0 [0] starting\n" * lines)
 
 
-def test_an_observer_is_no_value_for_progress(tmp_path):
-    Project(tmp_path).with_naps(1, 2)
-    with pytest.raises(wt.WarptuneError, match="observer="):
-        wt.tune(tmp_path / "spec.py", db=tmp_path / "db", progress=print)
+@pytest.mark.parametrize("function", [wt.tune, wt.bench])
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"progress": print}, "observer="),
+        ({"observer": print}, "the methods note and progress"),
+        ({"db": None}, "must be a folder"),
+    ],
+)
+def test_a_keyword_of_the_wrong_kind_is_refused_before_the_spec_is_read(function, keywords, message):
+    with pytest.raises(wt.WarptuneError, match=message):
+        function("missing.py", **keywords)
+
+
+def test_a_notebook_shows_the_keywords_of_the_flags_that_an_error_names():
+    with pytest.raises(wt.WarptuneError) as caught:
+        wt.tune("gemm", archs="sm_90")
+
+    assert caught.value._render_traceback_()[-3:] == [
+        "In Python, --arch is archs=...",
+        "In Python, --compile-only is compile_only=True",
+        "In Python, --dry-run is dry_run=True",
+    ]
 
 
 @pytest.mark.slow

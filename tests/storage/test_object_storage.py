@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import warptune as wt
-from support.perfdb_records import contestant, end, everything, final, one_of_each, start, trial, write_run
+from support.perfdb_records import GPU, contestant, end, everything, final, one_of_each, start, trial, write_run
 from support.projects import ROOT, Project, finish, wait_until
 from warptune.cli.handlers import programs
 from warptune.misses import MissLog
@@ -19,6 +19,7 @@ from warptune.storage.db.locations import ObjectPath, locate, names_in
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.verify import verify
 from warptune.storage.lookup import dispatch_file
+from warptune.storage.lookup.published import read_published
 from warptune.storage.merge import merge
 from warptune.storage.queries.selection import select
 from warptune.tasks.core.errors import StorageError
@@ -43,11 +44,12 @@ def prefix(request):
         (Path("s3://bucket/db"), "not as a Path"),
     ],
 )
-def test_an_address_that_cannot_be_served_never_becomes_a_folder(name, message, tmp_path, monkeypatch):
+@pytest.mark.parametrize("use", [PerfDb.create, wt.open])
+def test_an_address_that_cannot_be_served_never_becomes_a_folder(use, name, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     with pytest.raises(StorageError, match=message) as refusal:
-        PerfDb.create(name)
+        use(name)
 
     assert "hunter2" not in str(refusal.value)
     assert not list(tmp_path.iterdir())
@@ -57,13 +59,13 @@ def test_an_address_that_cannot_be_served_never_becomes_a_folder(name, message, 
 @pytest.mark.parametrize(
     "use",
     [
-        wt.load,
+        read_published,
         lambda name: MissLog(name, ["scale"], print),
         lambda name: dispatch_file.save(name, []),
         lambda name: dispatch_file.read_winners(name, "scale"),
         lambda name: programs.record(["true"], name, False, "auto"),
     ],
-    ids=["load", "misses", "save", "hints", "record"],
+    ids=["lookup", "misses", "save", "hints", "record"],
 )
 def test_what_needs_a_local_path_refuses_an_address(use, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -161,6 +163,18 @@ def test_a_missing_bucket_or_a_wrong_key_is_an_error_with_a_remedy(prefix, tmp_p
     project.environment["AWS_SECRET_ACCESS_KEY"] = "wrong"
     assert "AWS_SECRET_ACCESS_KEY" in finish(project.start("merge", "here", "-o", prefix), 2)[1]
     assert os.listdir(tmp_path) == ["here"]
+
+
+def test_a_table_loads_from_the_address_of_a_perf_db_a_tag_or_a_published_file(prefix):
+    db, file = f"{prefix}/db", f"{prefix}/tuned.json"
+    write_run(db, start(), final(contestant(3, 1.0)), end())
+    PerfDb.open(db).tag("v1")
+    wt.publish(db, file)
+
+    for name in (db, f"{db}@v1", wt.open(db), file):
+        assert wt.load(name, device=GPU).select("scale", n=64).config == {"tile": 3}
+    with pytest.raises(StorageError, match="there is no perf-db at"):
+        wt.load(f"{prefix}/nothing")
 
 
 def test_every_command_takes_an_address(prefix, tmp_path):

@@ -2,6 +2,7 @@ import shutil
 import sys
 from dataclasses import asdict, replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -10,6 +11,7 @@ import warptune as wt
 from support.perfdb_records import CPU, GPU, contestant, final, one_of_each, operation, start, trial, write_run, wrong
 from support.projects import ROOT
 from warptune.database import tables
+from warptune.storage.db import scanner
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.schema import TRIALS
 from warptune.storage.queries.selection import select
@@ -55,6 +57,16 @@ def test_trials_come_in_order_with_the_wrong_and_the_stale(db):
     assert found == [(64, 1, "ok", True), (64, 1, "ok", False), (64, 3, "wrong_result", False), (8, 2, "ok", False)]
 
 
+@pytest.mark.parametrize("status", [None, "wrong_result"])
+def test_wrong_trials_keep_their_places_among_many_parts(tmp_path, monkeypatch, status):
+    monkeypatch.setattr(scanner, "_BATCH_ROWS", 1)
+    for kinds in ([wrong], [wrong, trial, wrong, trial, wrong], [trial], [trial, wrong], [wrong, wrong]):
+        write_run(tmp_path, start(), *(kind(tile) for tile, kind in enumerate(kinds)))
+    expected = [(one.run, one.seq) for one in PerfDb.open(tmp_path).trials() if status in (None, one.status)]
+
+    assert rows(wt.open(tmp_path).trials(status=status), "run", "seq") == expected
+
+
 def test_finals_have_a_row_for_each_contestant(db):
     found = rows(db.finals(device="h100"), "tile", "time_us", "winner", "default", "selected", "stale")
 
@@ -72,6 +84,8 @@ def test_finals_have_a_row_for_each_contestant(db):
         ({"where": {"n": 8}}, 1),
         ({"where": {"n": [8, 64], "dtype": "float32"}}, 4),
         ({"where": "n=64"}, 3),
+        ({"where": {"dtype": np.float32}}, 4),
+        ({"where": "dtype=torch.float32"}, 4),
         ({"where": {"n": []}}, 0),
         ({"solver": "blocks"}, 1),
         ({"status": ["wrong_result", "crashed"]}, 1),
@@ -92,6 +106,8 @@ def test_filters(db, filters, amount):
         ({"where": {"m": 1}}, "no field 'm'"),
         ({"where": {"n": "big"}}, "must be a whole number"),
         ({"solver": "tile"}, "Did you mean 'tiled'"),
+        ({"stale": "no"}, "must be True, False or None"),
+        ({"solver": [3]}, "no solver 3"),
         ({"status": "okay"}, "Did you mean 'ok'"),
     ],
 )

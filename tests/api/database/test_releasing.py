@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import warptune as wt
-from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run
+from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run, wrong
 from warptune.cli.commands import database as commands
 from warptune.storage.db.perfdb import PerfDb
 
@@ -157,6 +157,15 @@ def test_loading_holds_back_what_publishing_does():
 
     assert "held back" in str(caught[0].message)
     assert table.select("scale", n=4).config != {"tile": 7}
+
+
+def test_a_winner_that_has_since_been_wrong_is_not_loaded_even_from_a_tag():
+    PerfDb.open("old").tag("v1")
+    write_run("old", start(), wrong(2, n=64))
+
+    assert wt.load("old", device=GPU).select("scale", n=64).config != {"tile": 2}
+    with pytest.raises(wt.WarptuneError, match=r"^no table was loaded: 1 of the configs in v1 have since"):
+        wt.load("old@v1")
 
 
 @pytest.mark.parametrize("use", [wt.load, lambda db: wt.publish(db, "tuned.json")], ids=["load", "publish"])

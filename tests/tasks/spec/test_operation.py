@@ -124,3 +124,10 @@ def test_mistakes_name_the_file_and_the_cause(tmp_path, keywords, message):
     (tmp_path / "spec.py").write_text(SPEC.format(keywords))
     with pytest.raises(SpecError, match=rf"spec\.py.*{message}"):
         load_spec(tmp_path / "spec.py")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [int, float])
+@pytest.mark.parametrize("number", [np.float16(3), np.float32(3), np.int8(3)], ids=repr)
+def test_a_narrow_numpy_number_converts_without_a_warning(kind, number):
+    assert repr(wt.Field(kind).convert(number)) == repr(kind(3))
