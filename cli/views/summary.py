@@ -54,7 +54,7 @@ def plan(result: results.TuneResult, width: int) -> Iterator[str]:
 
 
 def _plan_row(line: results.PlanLine) -> Row:
-    skipped = [f"skips {count(n, 'geometry', 'geometries')}: {why}" for why, n in line.skipped.items()]
+    skipped = [f"skips {count(n, 'geometry')}: {why}" for why, n in line.skipped.items()]
     invalid = [f"skips {number(100 * share)}% of its configs: {why}" for why, share in line.invalid.items()]
     cells = [line.solver, f"{line.space:,}", f"{line.geometries:,}", f"{line.trials:,}"]
     return Row(cells, [*_at_most(skipped), *_at_most(invalid)])
@@ -118,7 +118,7 @@ def _failures(groups: Sequence[results.FailureGroup], width: int, whole: bool) -
 def _unsolved(geometries: Sequence[results.Unsolved], width: int) -> Iterator[str]:
     late = [geometry for geometry in geometries if geometry.reason.startswith(results.OUT_OF_TIME)]
     if len(late) > MOST_LATE:
-        yield styled(f"{count(len(late), 'geometry', 'geometries')} for which {results.OUT_OF_TIME}", "red")
+        yield styled(f"{count(len(late), 'geometry')} for which {results.OUT_OF_TIME}", "red")
         geometries = [geometry for geometry in geometries if not geometry.reason.startswith(results.OUT_OF_TIME)]
     for alike in grouped(geometries, _cause).values():
         is_many = len(alike) > MOST_ALIKE

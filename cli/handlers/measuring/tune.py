@@ -116,7 +116,7 @@ def exit_status(result: TuneResult) -> Exit:
 
 def _what_failed(unsolved: Sequence[Unsolved]) -> str:
     causes = Counter(f"solver {one.solver} has no usable" if one.solver else "no working" for one in unsolved)
-    return "; ".join(f"{cause} config for {count(n, 'geometry', 'geometries')}" for cause, n in causes.items())
+    return "; ".join(f"{cause} config for {count(n, 'geometry')}" for cause, n in causes.items())
 
 
 def _next_steps(result: TuneResult) -> Iterator[str]:
@@ -138,7 +138,7 @@ def _how_to_resume(result: TuneResult) -> str:
     words = [word for word in sys.argv[1:] if word != "--retune" or result.state != RunState.PARTIAL]
     saved = [f"{count(result.measured, 'new trial')} in {result.db}"] if result.db else []
     if result.compiled or not saved:
-        saved.append(f"{count(result.compiled, 'binary', 'binaries')} in the cache")
+        saved.append(f"{count(result.compiled, 'binary')} in the cache")
     return f"Saved {' and '.join(saved)}. To resume, run:\n  {command(*words)}"
 
 
