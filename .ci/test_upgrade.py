@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from support.projects import ROOT, Project
-from support.recordings import bowl_rows, write_space
+from support.recorded_spaces import bowl_rows, write_space
 from warptune.storage.db.perfdb import PerfDb
 
 RELEASE_1 = "949941672b0adbbd913e8e0a3139e01f648c1777"

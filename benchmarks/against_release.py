@@ -111,15 +111,15 @@ def compare_kernel_tuner(space, quality, our_s, is_small):
     from against_kernel_tuner import run_kernel_tuner
     from searching.peer import STRATEGIES, trials_to_reach
 
-    from warptune.storage.replay_spaces import read_recording
+    from warptune.storage.replay_spaces import read_space
 
     with tempfile.TemporaryDirectory() as folder:
         sample = (1, 2) if is_small else (4, 30)
         lines, start_s = run_kernel_tuner(Path(folder), "kernel_tuner_c_baseline.py", *sample)
     trial_s = sum(line["wall_s"] for line in lines) / sum(line["trials"] for line in lines)
-    recording, seconds = read_recording(space), {}
+    recorded, seconds = read_space(space), {}
     for strategy in STRATEGIES:
-        reached, tried = trials_to_reach(recording, strategy, quality, 30 if is_small else 1250)
+        reached, tried = trials_to_reach(recorded, strategy, quality, 30 if is_small else 1250)
         their_s = start_s + trial_s * len(tried)
         print(f"  Kernel Tuner, {strategy}: {reached:.3f} in {len(tried):,} trials of {trial_s:.2f} s: {their_s:.0f} s")
         seconds |= {strategy: their_s} if reached >= quality else {}
@@ -142,7 +142,7 @@ def main():
         nargs="?",
         const="",
         metavar="SPACE",
-        help="also its time to the same quality on cpu_gemm, replayed on the exhaustive run or on this recording",
+        help="also its time to the same quality on cpu_gemm, replayed on the exhaustive run or on this recorded space",
     )
     parser.add_argument("--small", action="store_true", help="a tiny shape and budget, to try this script")
     options = parser.parse_args()

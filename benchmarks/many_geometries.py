@@ -36,7 +36,7 @@ FIRST_TRIAL_S, OVERTIME_S = 10, 5
 def watched_command():
     """Runs warptune's command line, and notes the clock and the process's CPU time as the run goes."""
     from warptune.cli.main import main
-    from warptune.orchestrator.recording.recorder import Recorder
+    from warptune.orchestrator.output.recorder import Recorder
 
     add, marks = Recorder.add, {"Trial": [], "Final": []}
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 from searching.peer import STRATEGIES, Peer, curve, trials_to_reach
-from searching.synthetic import synthetic_recordings
+from searching.synthetic import synthetic_spaces
 from threadpoolctl import threadpool_limits
 
 from warptune.orchestrator.model.options import Options
@@ -25,7 +25,7 @@ from warptune.orchestrator.search.effort import EFFORTS
 from warptune.orchestrator.search.protocol import Candidate, Hint
 from warptune.orchestrator.simulation.replay import SimulatedMachine, replay, trial_s
 from warptune.orchestrator.simulation.simulator import Costs
-from warptune.storage.replay_spaces import read_recording
+from warptune.storage.replay_spaces import read_space
 from warptune.tasks.core.values import as_key
 
 LONE_BUDGET, SHARED_BUDGET, HELD_OUT_BUDGET, SCALING_BUDGET = 100, 30, 10, 15
@@ -52,13 +52,13 @@ def table(headers, rows):
     return dict(zip(headers, means, strict=True))
 
 
-def peer_fractions(recording, budget, options):
+def peer_fractions(space, budget, options):
     """By strategy."""
     if options.alone:
         return [math.nan] * len(STRATEGIES)
     found = {strategy: [] for strategy in STRATEGIES}
-    for number, geometry in enumerate(recording.geometries):
-        peer, optimum_us = Peer(recording.solvers[0], geometry), recording.optimum_us(geometry)
+    for number, geometry in enumerate(space.geometries):
+        peer, optimum_us = Peer(space.solvers[0], geometry), space.optimum_us(geometry)
         for strategy, fractions in found.items():
             for seed in range(options.bayesian_seeds if strategy == "Bayesian" else options.seeds):
                 tried = peer.tune(strategy, budget, 1000 * number + seed)
@@ -66,16 +66,16 @@ def peer_fractions(recording, budget, options):
     return [np.mean(fractions) for fractions in found.values()]
 
 
-def lone(recordings, options):
+def lone(spaces, options):
     print(f"1. One geometry, {LONE_BUDGET} trials, and warptune's first {LONE_FEW}")
     rows, curves = {}, []
-    for recording in recordings:
-        (geometry,) = recording.geometries
-        runs = [replay(recording, Options(budget=LONE_BUDGET, seed=seed)) for seed in range(options.seeds)]
-        curves += [curve(recording, geometry, [s.trial.time_us for s in run.steps], LONE_BUDGET) for run in runs]
+    for space in spaces:
+        (geometry,) = space.geometries
+        runs = [replay(space, Options(budget=LONE_BUDGET, seed=seed)) for seed in range(options.seeds)]
+        curves += [curve(space, geometry, [s.trial.time_us for s in run.steps], LONE_BUDGET) for run in runs]
         ours = np.mean([run.fractions[geometry] for run in runs])
-        rows[recording.operation] = [*peer_fractions(recording, LONE_BUDGET, options), ours]
-        rows[recording.operation].append(np.mean(curves[-options.seeds :], axis=0)[LONE_FEW - 1])
+        rows[space.operation] = [*peer_fractions(space, LONE_BUDGET, options), ours]
+        rows[space.operation].append(np.mean(curves[-options.seeds :], axis=0)[LONE_FEW - 1])
     means = table([*STRATEGIES, "warptune", "few"], rows)
     target("fraction of the optimum", means.pop("warptune"), 0.975)
     target(f"after {LONE_FEW} trials", means.pop("few"), 0.93)
@@ -86,16 +86,16 @@ def lone(recordings, options):
     target(f"trials to match Kernel Tuner's best, {best}", needed, 40, at_most=True, digits=0)
 
 
-def shared(recordings, options):
+def shared(spaces, options):
     print(f"2. Many geometries, {SHARED_BUDGET} trials each; a run's `worst` geometry; and a `few`: {SHARED_FEW}")
     rows, means = {}, []
-    for recording in recordings:
-        runs = (replay(recording, Options(budget=SHARED_BUDGET, seed=seed)) for seed in range(options.seeds))
+    for space in spaces:
+        runs = (replay(space, Options(budget=SHARED_BUDGET, seed=seed)) for seed in range(options.seeds))
         fractions = np.array([list(run.fractions.values()) for run in runs])
         ours = [fractions.mean(), fractions.min(axis=1).mean()]
-        few = (replay(recording, Options(budget=SHARED_FEW, seed=seed)) for seed in range(options.seeds))
+        few = (replay(space, Options(budget=SHARED_FEW, seed=seed)) for seed in range(options.seeds))
         ours.append(np.mean([list(run.fractions.values()) for run in few]))
-        rows[recording.operation] = [*peer_fractions(recording, SHARED_BUDGET, options), *ours]
+        rows[space.operation] = [*peer_fractions(space, SHARED_BUDGET, options), *ours]
         means.append([fractions.mean(axis=1), fractions.min(axis=1)])
     columns = table([*STRATEGIES, "warptune", "worst", "few"], rows)
     errors = np.mean(means, axis=0).std(axis=1) / math.sqrt(max(options.seeds - 1, 1))
@@ -104,41 +104,41 @@ def shared(recordings, options):
     target(f"with {SHARED_FEW} trials each", columns["few"], 0.95, digits=4)
 
 
-def held_out(recordings, options):
+def held_out(spaces, options):
     print(f"3. A new geometry, {HELD_OUT_BUDGET} trials, with the others fully known. Each is held out equally often")
     rows = {}
-    for recording in recordings:
+    for space in spaces:
         hints = {
-            key: [Hint(geometry, Candidate(0, c), one.time_us) for c, one in recording.solvers[0].readings[key].items()]
-            for key, geometry in recording.geometries.items()
+            key: [Hint(geometry, Candidate(0, c), one.time_us) for c, one in space.solvers[0].readings[key].items()]
+            for key, geometry in space.geometries.items()
         }
         runs = []
         for seed, key in enumerate([*hints] * math.ceil(options.seeds / len(hints))):
-            alone = replace(recording, geometries={key: recording.geometries[key]})
+            alone = replace(space, geometries={key: space.geometries[key]})
             known = [hint for other in hints if other != key for hint in hints[other]]
             settings = Options(budget=HELD_OUT_BUDGET, seed=seed)
             runs.append([replay(alone, settings, hints=given).fractions[key] for given in ((), known)])
-        rows[recording.operation] = np.mean(runs, axis=0)
+        rows[space.operation] = np.mean(runs, axis=0)
     target("fraction of the optimum", table(["empty db", "warptune"], rows)["warptune"], 0.97)
 
 
-def multiplied(recording, count):
+def multiplied(space, count):
     """With `count` geometries, each near a recorded one, whose times it takes."""
-    rng, solver, geometries, readings = random.Random(0), recording.solvers[0], {}, {}
-    for key in rng.choices(list(recording.geometries), k=count):
+    rng, solver, geometries, readings = random.Random(0), space.solvers[0], {}, {}
+    for key in rng.choices(list(space.geometries), k=count):
         geometry = {
             name: value if isinstance(value, str | bool) else value * rng.uniform(0.8, 1.25)
-            for name, value in recording.geometries[key].items()
+            for name, value in space.geometries[key].items()
         }
         geometries[as_key(geometry)], readings[as_key(geometry)] = geometry, solver.readings[key]
-    return replace(recording, geometries=geometries, solvers=[replace(solver, readings=readings)])
+    return replace(space, geometries=geometries, solvers=[replace(solver, readings=readings)])
 
 
-def cost(recordings, _):
-    recording, costs_ms = largest(recordings), {}
-    print(f"4. CPU time of a whole replay, scheduler included: {recording.operation}, {SCALING_BUDGET} trials each")
+def cost(spaces, _):
+    space, costs_ms = largest(spaces), {}
+    print(f"4. CPU time of a whole replay, scheduler included: {space.operation}, {SCALING_BUDGET} trials each")
     for count in (10, 100, 1000):
-        many, started = multiplied(recording, count), time.process_time()
+        many, started = multiplied(space, count), time.process_time()
         run = replay(many, Options(budget=SCALING_BUDGET))
         costs_ms[count] = 1e3 * (time.process_time() - started) / len(run.steps)
         quality = np.mean(list(run.fractions.values()))
@@ -149,11 +149,11 @@ def cost(recordings, _):
     subprocess.run([sys.executable, Path(__file__).with_name("searching") / "huge.py"], check=True)
 
 
-def simulated_time(recordings, options):
-    recording = largest(recordings)
-    print(f"5. SIMULATED from the recorded compile and trial times, not measured: {recording.operation}, no budget")
+def simulated_time(spaces, options):
+    space = largest(spaces)
+    print(f"5. SIMULATED from the recorded compile and trial times, not measured: {space.operation}, no budget")
     print(f"  warptune has one GPU, {GPU_HOST.compilers} compilers, and {START_UP_S:g} s assumed for start-up")
-    runs = [replay(recording, Options(seed=seed), GPU_HOST) for seed in range(options.simulated_seeds)]
+    runs = [replay(space, Options(seed=seed), GPU_HOST) for seed in range(options.simulated_seeds)]
     quality = np.mean([list(run.fractions.values()) for run in runs])
     our_s = START_UP_S + np.mean([run.seconds for run in runs])
     trials, binaries = np.mean([(len(run.steps), run.compiled) for run in runs], axis=0)
@@ -161,7 +161,7 @@ def simulated_time(recordings, options):
     target("fraction of the optimum when it stops, simulated", quality, QUALITY)
     target("seconds, simulated", our_s, 20, at_most=True, digits=1)
     for strategy in () if options.alone else ("genetic", "Bayesian"):
-        reached, tried = trials_to_reach(recording, strategy, quality, PEER_LONGEST)
+        reached, tried = trials_to_reach(space, strategy, quality, PEER_LONGEST)
         their_s = sum(one.compile_s + trial_s(one) for one in tried)
         print(
             f"  Kernel Tuner, {strategy}, one seed, {len(tried)} trials: {reached:.3f} "
@@ -169,24 +169,23 @@ def simulated_time(recordings, options):
         )
 
 
-def efforts(recordings, options):
+def efforts(spaces, options):
     print(f"6. SIMULATED, with no budget, by --effort, over {options.simulated_seeds} seeds. Start-up is left out")
     for effort in options.efforts:
         rows = {}
-        for recording in recordings:
+        for space in spaces:
             runs = [
-                replay(recording, Options(effort=effort, seed=seed), GPU_HOST)
-                for seed in range(options.simulated_seeds)
+                replay(space, Options(effort=effort, seed=seed), GPU_HOST) for seed in range(options.simulated_seeds)
             ]
             each = [
                 (np.mean([*r.fractions.values()]), len(r.steps) / len(r.fractions), r.compiled, r.seconds) for r in runs
             ]
-            rows[recording.operation] = np.mean(each, axis=0)
+            rows[space.operation] = np.mean(each, axis=0)
         table([effort, "trials", "binaries", "seconds"], rows)
 
 
-def largest(recordings):
-    return max(recordings, key=lambda recording: sum(map(len, recording.solvers[0].readings.values())))
+def largest(spaces):
+    return max(spaces, key=lambda space: sum(map(len, space.solvers[0].readings.values())))
 
 
 def main():
@@ -203,16 +202,16 @@ def main():
     )
     options = parser.parse_args()
     files = sorted(options.folder.glob("*.parquet"))
-    recordings = synthetic_recordings() if options.synthetic else list(map(read_recording, files))
-    if not recordings:
+    spaces = synthetic_spaces() if options.synthetic else list(map(read_space, files))
+    if not spaces:
         sys.exit(f"{options.folder} has no .parquet file.")
     sys.stdout.reconfigure(line_buffering=True)
     threadpool_limits(1)
     print(f"Fractions of the optimum over {options.seeds} seeds ({options.bayesian_seeds} for Bayesian).")
     print("The columns before warptune's are Kernel Tuner's strategies. Parts 1 to 4 use one rank and one compiler.")
     for number, part in enumerate((lone, shared, held_out, cost, simulated_time, efforts), 1):
-        fitting = [recording for recording in recordings if (len(recording.geometries) == 1) == (part is lone)]
-        fitting = recordings if part is efforts else fitting
+        fitting = [space for space in spaces if (len(space.geometries) == 1) == (part is lone)]
+        fitting = spaces if part is efforts else fitting
         if number in options.only and fitting:
             print()
             part(fitting, options)

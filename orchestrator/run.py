@@ -22,12 +22,12 @@ from warptune.orchestrator.model.results import GlobalLine, TuneResult
 from warptune.orchestrator.monitoring.heartbeat import Heartbeat
 from warptune.orchestrator.monitoring.monitor import ProgressMonitor
 from warptune.orchestrator.monitoring.progress import Observer
+from warptune.orchestrator.output import summary
+from warptune.orchestrator.output.recorder import Recorder
 from warptune.orchestrator.planning import dry_run, hardware
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.planning.preflight import preflight
 from warptune.orchestrator.planning.workload import Workload
-from warptune.orchestrator.recording import summary
-from warptune.orchestrator.recording.recorder import Recorder
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.writer import FLUSH_EVERY_S

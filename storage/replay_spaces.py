@@ -58,7 +58,7 @@ class RecordedSolver:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Recording:
+class RecordedSpace:
     """The recorded spaces of one operation on one device, which `replay` searches."""
 
     operation: str
@@ -75,13 +75,13 @@ class Recording:
 _Row = tuple[str, str, RecordedTrial]  # the keys of its geometry and config
 
 
-def read_recording(path: str | os.PathLike[str], operation: str | None = None, device: str | None = None) -> Recording:
+def read_space(path: str | os.PathLike[str], operation: str | None = None, device: str | None = None) -> RecordedSpace:
     """Reads a recorded space. `operation` and a part of `device`'s name choose among those of a perf-db."""
     if os.path.isdir(path) or is_address(os.fspath(path)) or (not os.path.lexists(path) and "@" in os.fspath(path)):
         return _from_db(PerfDb.open(path), operation, device)
-    recording = _from_parquet(Path(path)) if _is_parquet(Path(path)) else _from_kernel_tuner(Path(path))
-    _choose(path, [(recording.operation, recording.device)], operation, device)
-    return recording
+    space = _from_parquet(Path(path)) if _is_parquet(Path(path)) else _from_kernel_tuner(Path(path))
+    _choose(path, [(space.operation, space.device)], operation, device)
+    return space
 
 
 def _is_parquet(path: Path) -> bool:
@@ -94,7 +94,7 @@ def _is_parquet(path: Path) -> bool:
         ) from None
 
 
-def _from_parquet(path: Path) -> Recording:
+def _from_parquet(path: Path) -> RecordedSpace:
     try:
         with pq.ParquetFile(path) as file:
             metadata, known = file.schema_arrow.metadata or {}, file.schema_arrow.names
@@ -110,7 +110,7 @@ def _from_parquet(path: Path) -> Recording:
     statuses = table["status"].to_pylist() if "status" in extras else [None] * len(table)
     readings = map(_reading, statuses, _numbers(path, table, "time_us"), _numbers(path, table, "compile_s"))
     rows = list(zip(_keys(path, table, fields), _keys(path, table, params), readings, strict=True))
-    return Recording(
+    return RecordedSpace(
         operation=path.stem,
         device=metadata.get(b"device", b"unnamed device").decode(errors="replace"),
         geometries=_geometries(rows, fields),
@@ -159,7 +159,7 @@ def _numbers(path: Path, table: pa.Table, name: str) -> list[float | None]:
     return [float(value) if value and 0 < value < math.inf else None for value in table[name].to_pylist()]
 
 
-def _from_kernel_tuner(path: Path) -> Recording:
+def _from_kernel_tuner(path: Path) -> RecordedSpace:
     try:
         found = parse_cache(open_foreign(path))
     except StorageError as error:
@@ -169,7 +169,7 @@ def _from_kernel_tuner(path: Path) -> Recording:
     if not results:
         raise StorageError(f"{path}: every config in it breaks a restriction, so there is nothing to replay.")
     rows = [(geometry, as_key(result.config), _reading(result.status, result.time_us)) for result in results]
-    return Recording(
+    return RecordedSpace(
         operation=found.kernel,
         device=found.device,
         geometries={geometry: found.geometry},
@@ -178,7 +178,7 @@ def _from_kernel_tuner(path: Path) -> Recording:
     )
 
 
-def _from_db(db: PerfDb, operation: str | None, device: str | None) -> Recording:
+def _from_db(db: PerfDb, operation: str | None, device: str | None) -> RecordedSpace:
     records = current_operations(db)
     record = records[_choose(db.path, list(records), operation, device)]
     by_solver = _current_rows(History(db, record.name, record.device, record.cache), record)
@@ -190,7 +190,7 @@ def _from_db(db: PerfDb, operation: str | None, device: str | None) -> Recording
     if not solvers:
         raise StorageError(f"{db.path} has no trial of {record.name}'s current build on {record.device}. Tune first.")
     geometries = _geometries((row for rows in by_solver.values() for row in rows), list(record.fields))
-    return Recording(
+    return RecordedSpace(
         operation=record.name, device=record.device, geometries=geometries, solvers=solvers, notes=db.damage
     )
 

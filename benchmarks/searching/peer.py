@@ -1,4 +1,4 @@
-"""Kernel Tuner's strategies on a recording, in its simulation mode, with their default options."""
+"""Kernel Tuner's strategies on a recorded space, in its simulation mode, with their default options."""
 
 import contextlib
 import io
@@ -19,18 +19,18 @@ STRATEGIES = {
 }
 
 
-def curve(recording, geometry, times_us, length):
+def curve(space, geometry, times_us, length):
     """The fraction of the optimum after each trial."""
-    fractions = recording.optimum_us(geometry) / np.array([time_us or math.inf for time_us in times_us])
+    fractions = space.optimum_us(geometry) / np.array([time_us or math.inf for time_us in times_us])
     return np.maximum.accumulate(np.pad(fractions, (0, length - len(fractions))))
 
 
-def trials_to_reach(recording, strategy, quality, longest):
+def trials_to_reach(space, strategy, quality, longest):
     """The mean fraction at the least budget that reaches `quality`, or else at the `longest`, and all its readings."""
     longest //= 5 if strategy == "Bayesian" else 1  # its trials grow slow to choose
-    peers = {key: Peer(recording.solvers[0], key) for key in recording.geometries}
+    peers = {key: Peer(space.solvers[0], key) for key in space.geometries}
     tried = {key: peer.tune(strategy, longest, seed) for seed, (key, peer) in enumerate(peers.items())}
-    means = np.mean([curve(recording, key, [r.time_us for r in tried[key]], longest) for key in tried], axis=0)
+    means = np.mean([curve(space, key, [r.time_us for r in tried[key]], longest) for key in tried], axis=0)
     count = next((n for n, mean in enumerate(means, 1) if mean >= quality), longest)
     return means[count - 1], [one for readings in tried.values() for one in readings[:count]]
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 
-from warptune.storage.replay_spaces import RecordedSolver, RecordedTrial, Recording
+from warptune.storage.replay_spaces import RecordedSolver, RecordedSpace, RecordedTrial
 from warptune.tasks.core.values import as_key
 from warptune.tasks.spec.space import Space
 
@@ -40,9 +40,9 @@ SPACES = [
 ]
 
 
-def synthetic_recordings():
+def synthetic_spaces():
     """Each time has 1% of noise."""
-    rng, recordings = random.Random(0), []
+    rng, spaces = random.Random(0), []
     for time_us, params, sizes in SPACES:
         space, geometries = (
             Space({name: list(values) for name, values in params.items()}),
@@ -56,5 +56,5 @@ def synthetic_recordings():
             for key, g in geometries.items()
         }
         solver = RecordedSolver(name="made up", build="", space=space, default=0, readings=readings)
-        recordings.append(Recording(operation=time_us.__name__, device="None", geometries=geometries, solvers=[solver]))
-    return recordings
+        spaces.append(RecordedSpace(operation=time_us.__name__, device="None", geometries=geometries, solvers=[solver]))
+    return spaces

@@ -9,7 +9,7 @@ from typing import Any
 from warptune.orchestrator.model.results import line_to_json
 from warptune.orchestrator.monitoring.liveness import DEAD, RunLiveness
 from warptune.orchestrator.monitoring.status import LiveStatus
-from warptune.orchestrator.recording.summary import rank_line
+from warptune.orchestrator.output.summary import rank_line
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.schema import TRIALS, WRONG, to_values
 from warptune.storage.db.spans import Spans

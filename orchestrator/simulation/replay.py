@@ -11,7 +11,7 @@ from warptune.orchestrator.scheduling.commands import Compile
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.orchestrator.search.protocol import Hint
 from warptune.orchestrator.simulation.simulator import Costs, Simulation
-from warptune.storage.replay_spaces import RecordedSolver, RecordedTrial, Recording
+from warptune.storage.replay_spaces import RecordedSolver, RecordedSpace, RecordedTrial
 from warptune.storage.shapes import Shape
 from warptune.tasks.core.devices import Device
 from warptune.tasks.core.errors import SpecError
@@ -61,10 +61,10 @@ class Replay:
 
 
 def replay(
-    recording: Recording, options: Options, machine: SimulatedMachine | None = None, hints: Sequence[Hint] = ()
+    space: RecordedSpace, options: Options, machine: SimulatedMachine | None = None, hints: Sequence[Hint] = ()
 ) -> Replay:
     machine = machine or SimulatedMachine()
-    scheduler = _plan(recording, options, hints)
+    scheduler = _plan(space, options, hints)
     steps: list[ReplayStep] = []
     finals: dict[str, Final] = {}
 
@@ -74,7 +74,7 @@ def replay(
         elif isinstance(record, Final):
             finals[record.geometry] = record
 
-    simulation = Simulation(scheduler, _Recorded(recording), store, machine.compilers, machine.costs)
+    simulation = Simulation(scheduler, _Recorded(space), store, machine.compilers, machine.costs)
     simulation.tick_s = simulation.tick_s if options.time_s else 1.0  # only a deadline needs a finer clock
     for _ in range(machine.ranks):
         simulation.add_rank(_DEVICE)
@@ -82,36 +82,36 @@ def replay(
     for state in scheduler.states.values():
         if state.failure and state.failure.bad_spec:
             raise SpecError(state.failure.reason)
-    selected = {key: _entry(recording, finals[key]) for key in recording.geometries if key in finals}
+    selected = {key: _entry(space, finals[key]) for key in space.geometries if key in finals}
     fractions = {
         key: optimum_us / selected[key].time_us if key in selected else 0.0
-        for key in recording.geometries
-        if (optimum_us := recording.optimum_us(key))
+        for key in space.geometries
+        if (optimum_us := space.optimum_us(key))
     }
     return Replay(
         selected=selected, fractions=fractions, steps=steps, compiled=simulation.compiled, seconds=simulation.now
     )
 
 
-def _plan(recording: Recording, options: Options, hints: Sequence[Hint]) -> Scheduler:
-    shapes = [Shape(geometry) for geometry in recording.geometries.values()]
-    planner = Planner({_operation(recording): shapes}, options, _never_called)
+def _plan(space: RecordedSpace, options: Options, hints: Sequence[Hint]) -> Scheduler:
+    shapes = [Shape(geometry) for geometry in space.geometries.values()]
+    planner = Planner({_operation(space): shapes}, options, _never_called)
     (device_op,) = planner.device_ops(_DEVICE)
-    _confine(device_op, recording)
+    _confine(device_op, space)
     scheduler = Scheduler(options.timeout_s, options.time_s)
     list(planner.admit(device_op, scheduler, hints=hints))
     return scheduler
 
 
-def _operation(recording: Recording) -> Operation:
-    """An operation like the recorded one. Names are set afterwards, since a recording's need not be identifiers."""
-    solvers = [Python(name=recorded.name, call=_never_called) for recorded in recording.solvers]
-    for solver, recorded in zip(solvers, recording.solvers, strict=True):
+def _operation(space: RecordedSpace) -> Operation:
+    """An operation like the recorded one. Names are set afterwards, since recorded ones need not be identifiers."""
+    solvers = [Python(name=recorded.name, call=_never_called) for recorded in space.solvers]
+    for solver, recorded in zip(solvers, space.solvers, strict=True):
         solver.params, solver.default = recorded.space.params, recorded.space.config(recorded.default)
     operation = Operation(
-        name=recording.operation, fields={}, arguments=_never_called, reference=_never_called, solvers=solvers
+        name=space.operation, fields={}, arguments=_never_called, reference=_never_called, solvers=solvers
     )
-    operation.fields = {name: Field(type(v)) for each in recording.geometries.values() for name, v in each.items()}
+    operation.fields = {name: Field(type(v)) for each in space.geometries.values() for name, v in each.items()}
     return operation
 
 
@@ -119,14 +119,14 @@ def _never_called(*_: object) -> NoReturn:
     raise AssertionError("a replay runs no kernel")
 
 
-def _confine(device_op: DeviceOperation, recording: Recording) -> None:
+def _confine(device_op: DeviceOperation, space: RecordedSpace) -> None:
     """Makes configs valid only where they were recorded, and lists them so that a search finds them in any space."""
-    for build, solver in zip(device_op.builds, recording.solvers, strict=True):
+    for build, solver in zip(device_op.builds, space.solvers, strict=True):
         build.space = Listed(solver.space.params, sorted(set().union(*solver.readings.values())))
         build.constraint = _IsRecorded(solver, device_op.problems)
         build.is_compiled = any(one.compile_s for readings in solver.readings.values() for one in readings.values())
     for problem in list(device_op.problems):
-        solvers = [n for n, solver in enumerate(recording.solvers) if problem.key in solver.readings]
+        solvers = [n for n, solver in enumerate(space.solvers) if problem.key in solver.readings]
         # `tune` measures every solver's default, even past the budget.
         defaults = list(filter(problem.is_valid, problem.defaults))[: problem.budget]
         device_op.problems[problem.number] = replace(problem, solvers=solvers, defaults=defaults)
@@ -144,8 +144,8 @@ class _IsRecorded(Constraint):
 class _Recorded:
     """The only part of a replay that reads a time, and only of a trial that a rank was sent."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._solvers = {solver.name: solver for solver in recording.solvers}
+    def __init__(self, space: RecordedSpace) -> None:
+        self._solvers = {solver.name: solver for solver in space.solvers}
 
     def compile(self, request: Compile) -> tuple[str, float]:
         everywhere = self._solvers[request.build.name].readings.values()
@@ -168,8 +168,8 @@ def _reading(solver: RecordedSolver, geometry: str, config: int | None) -> Recor
     return solver.readings[geometry][config]
 
 
-def _entry(recording: Recording, final: Final) -> Entry:
-    solvers = {solver.name: solver for solver in recording.solvers}
+def _entry(space: RecordedSpace, final: Final) -> Entry:
+    solvers = {solver.name: solver for solver in space.solvers}
 
     def time_us(place: int) -> float:
         solver, config = solvers[final.contestants[place].solver], final.contestants[place].config
@@ -178,9 +178,9 @@ def _entry(recording: Recording, final: Final) -> Entry:
     winner = final.contestants[final.winner]
     solver, config = solvers[winner.solver], from_key(winner.config)
     return Entry(
-        operation=recording.operation,
-        device=recording.device,
-        geometry=recording.geometries[final.geometry],
+        operation=space.operation,
+        device=space.device,
+        geometry=space.geometries[final.geometry],
         solver=solver.name,
         build=solver.build,
         config={name: config[name] for name in solver.space.params if name in config},

@@ -1,7 +1,7 @@
 """The real planner, scheduler and perf-db, for made-up solvers whose times a function gives."""
 
 import warptune as wt
-from support.recordings import PARAMS, bowl_us
+from support.recorded_spaces import PARAMS, bowl_us
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.planning.planner import Planner
 from warptune.orchestrator.scheduling.scheduler import Scheduler

@@ -58,7 +58,7 @@ def show_selected(query: Query, format: str) -> None:
 
 
 def show_sections(query: Query, format: str) -> None:
-    from warptune.orchestrator.recording.summary import breakdowns
+    from warptune.orchestrator.output.summary import breakdowns
 
     output = Output()
     with opened(query.db) as db:

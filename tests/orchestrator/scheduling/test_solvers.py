@@ -9,8 +9,8 @@ import pytest
 import warptune as wt
 from support.perfdb_records import write_run
 from support.planned import Tuning, solver
+from warptune.orchestrator.output import summary
 from warptune.orchestrator.planning import planner
-from warptune.orchestrator.recording import summary
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.selection import select
 from warptune.tasks.core.devices import cpu_device

@@ -8,12 +8,12 @@ import pytest
 import warptune as wt
 from support.planned import OTHER_CARD, Tuning, solver
 from support.projects import ROOT, Project
-from support.recordings import PARAMS, bowl_rows, bowl_us, write_space
+from support.recorded_spaces import PARAMS, bowl_rows, bowl_us, write_space
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.search.registry import load_strategy
 from warptune.orchestrator.search.sampling import Exhaustive
 from warptune.orchestrator.simulation.replay import replay
-from warptune.storage.replay_spaces import read_recording
+from warptune.storage.replay_spaces import read_space
 from warptune.tasks.core.values import from_key
 
 HUGE = {f"p{n}": range(10, 0, -1) for n in range(12)}
@@ -152,9 +152,9 @@ def test_a_strategy_may_wait_for_its_own_jobs():
 def test_a_strategys_mistake_is_a_message(tmp_path, ask, tell, message):
     methods = f"  def __init__(s, search): pass\n  def ask(s, *_): return {ask}\n  def tell(s, *_): {tell}\n"
     (tmp_path / "mine.py").write_text(f"class Mine:\n{methods}")
-    recording = read_recording(write_space(tmp_path / "s.parquet", bowl_rows()))
+    space = read_space(write_space(tmp_path / "s.parquet", bowl_rows()))
     with pytest.raises(wt.WarptuneError, match=message):
-        replay(recording, Options(strategy=load_strategy(f"{tmp_path}/mine.py:Mine"), budget=5))
+        replay(space, Options(strategy=load_strategy(f"{tmp_path}/mine.py:Mine"), budget=5))
 
 
 @pytest.mark.parametrize(
@@ -162,9 +162,9 @@ def test_a_strategys_mistake_is_a_message(tmp_path, ask, tell, message):
 )
 def test_a_mistake_in_an_optional_method_is_a_message(tmp_path, extra, message):
     mine = type("Mine", (Exhaustive,), {extra: lambda *_: None})
-    recording = read_recording(write_space(tmp_path / "s.parquet", bowl_rows()))
+    space = read_space(write_space(tmp_path / "s.parquet", bowl_rows()))
     with pytest.raises(wt.WarptuneError, match=message):
-        replay(recording, Options(strategy=mine, time_s=5))
+        replay(space, Options(strategy=mine, time_s=5))
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 
 from support.projects import Project
-from support.recordings import bowl_rows, bowl_us, configs, write_run, write_space
+from support.recorded_spaces import bowl_rows, bowl_us, configs, write_run, write_space
 from warptune.orchestrator.model.options import STRATEGIES, Options
 from warptune.orchestrator.simulation.replay import SimulatedMachine, replay
-from warptune.storage.replay_spaces import read_recording
+from warptune.storage.replay_spaces import read_space
 from warptune.tasks.core.errors import WarptuneError
 from warptune.tasks.core.values import as_key
 
@@ -48,8 +48,8 @@ def test_it_needs_no_ray():
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("machine", [SimulatedMachine(), SimulatedMachine(ranks=3, compilers=8)])
 def test_the_budget_is_kept_and_the_seed_decides(bowls, strategy, machine):
-    recording = read_recording(bowls)
-    first, again, other = (replay(recording, Options(strategy=strategy, budget=12, seed=s), machine) for s in (1, 1, 2))
+    space = read_space(bowls)
+    first, again, other = (replay(space, Options(strategy=strategy, budget=12, seed=s), machine) for s in (1, 1, 2))
     assert set(Counter(geometry for geometry, _, _ in set(tried(first))).values()) == {12}
     assert len(first.steps) == 36
     assert tried(first) == tried(again)
@@ -57,21 +57,21 @@ def test_the_budget_is_kept_and_the_seed_decides(bowls, strategy, machine):
 
 
 def test_times_that_were_not_asked_for_change_nothing(bowls):
-    recording, options = read_recording(bowls), Options(budget=20)
-    first, (solver,) = replay(recording, options), recording.solvers
+    space, options = read_space(bowls), Options(budget=20)
+    first, (solver,) = replay(space, options), space.solvers
     asked = {(geometry, solver.space.index_of_key(config)) for geometry, _, config in tried(first)}
     lures = {
         key: {c: one if (key, c) in asked else one._replace(time_us=0.01) for c, one in readings.items()}
         for key, readings in solver.readings.items()
     }
-    second = replay(replace(recording, solvers=[replace(solver, readings=lures)]), options)
+    second = replay(replace(space, solvers=[replace(solver, readings=lures)]), options)
     assert (tried(second), second.selected) == (tried(first), first.selected)
     assert max(second.fractions.values()) < 0.01
 
 
 def test_failures_cost_a_trial_and_steer_the_search(tmp_path):
     path = write_space(tmp_path / "s.parquet", bowl_rows(fails=lambda c: c["mode"] != "b"))
-    result = replay(read_recording(path), Options(budget=60))
+    result = replay(read_space(path), Options(budget=60))
     assert len(result.steps) == 60
     assert sum(step.trial.status == "launch_error" for step in result.steps[20:]) < 40 / 3  # half of chance
     assert min(result.fractions.values()) > 0.98
@@ -85,8 +85,8 @@ def test_a_geometry_where_all_fails_gives_status_1(tmp_path):
 
 def test_names_need_not_be_identifiers(tmp_path):
     rows = [{"a b": 1, "items": x, "x-y": x % 2, "time_us": 9 - x} for x in range(5)]
-    recording = read_recording(write_space(tmp_path / "s.parquet", rows, ["a b"], ["items", "x-y"]))
-    (entry,) = replay(recording, Options()).selected.values()
+    space = read_space(write_space(tmp_path / "s.parquet", rows, ["a b"], ["items", "x-y"]))
+    (entry,) = replay(space, Options()).selected.values()
     assert (entry.geometry, entry.config) == ({"a b": 1}, {"items": 4, "x-y": 0})
 
 
@@ -96,8 +96,8 @@ def test_a_perf_db_with_a_sprinkle_of_a_huge_space(tmp_path, strategy, budget):
     rng = random.Random(0)
     sprinkle = [(n, {f"p{i}": rng.randrange(10) for i in range(14)}) for n in (1, 2) for _ in range(40)]
     rows = [(n, "tuned", config, 10.0 + sum(config.values())) for n, config in sprinkle]
-    recording = read_recording(write_run(tmp_path / "db", [*rows, (1, "library", {}, 2.0), (3, "library", {}, 2.0)]))
-    result = replay(recording, Options(strategy=strategy, budget=budget))
+    space = read_space(write_run(tmp_path / "db", [*rows, (1, "library", {}, 2.0), (3, "library", {}, 2.0)]))
+    result = replay(space, Options(strategy=strategy, budget=budget))
     spent = Counter(geometry for geometry, _, _ in tried(result))
     assert spent == {as_key({"n": n}): min(budget, held) for n, held in ((1, 41), (2, 40), (3, 1))}
     assert budget < 500 or set(result.fractions.values()) == {1.0}
@@ -107,7 +107,7 @@ def test_a_perf_db_gives_todays_build_and_never_a_wrong_result(tmp_path):
     write_run(tmp_path / "db", [(1, "s", {"x": 0}, 1.0)], build="old")
     write_run(tmp_path / "db", [(1, "s", {"x": 1}, "wrong_result"), (1, "s", {"x": 2}, 3.0)])
     write_run(tmp_path / "db", [(1, "s", {"x": 3}, 9.0), (1, "s", {"x": 1}, 2.0), (1, "s", {"x": 2}, 5.0)])
-    (entry,) = replay(read_recording(tmp_path / "db"), Options()).selected.values()
+    (entry,) = replay(read_space(tmp_path / "db"), Options()).selected.values()
     assert (entry.config, entry.time_us, entry.default_time_us, entry.build) == ({"x": 2}, 5.0, 9.0, "b1")
 
 
@@ -116,9 +116,9 @@ def test_a_perf_db_of_several_asks_which(tmp_path):
         write_run(tmp_path / "db", [(1, "s", {"x": 0}, 1.0)], operation, device)
     for choice, message in (((), "--operation with one of: a; b"), (("b",), "--device"), (("c",), "no operation 'c'")):
         with pytest.raises(WarptuneError, match=message):
-            read_recording(tmp_path / "db", *choice)
-    assert read_recording(tmp_path / "db", "a").device == "Big Card"
-    assert read_recording(tmp_path / "db", "b", "small").device == "Small Card"
+            read_space(tmp_path / "db", *choice)
+    assert read_space(tmp_path / "db", "a").device == "Big Card"
+    assert read_space(tmp_path / "db", "b", "small").device == "Small Card"
 
 
 def test_a_kernel_tuner_cache(tmp_path):
@@ -126,7 +126,7 @@ def test_a_kernel_tuner_cache(tmp_path):
     header = {"device_name": "Card", "kernel_name": "k", "problem_size": [8, 8], "tune_params_keys": ["x"]}
     entries = {str(x): {"x": x, "time": time} for x, time in times.items()}
     (tmp_path / "c.json").write_text(json.dumps(header | {"tune_params": {"x": [*times]}, "cache": entries}))
-    result = replay(read_recording(tmp_path / "c.json"), Options(budget=9))
+    result = replay(read_space(tmp_path / "c.json"), Options(budget=9))
     assert len(result.steps) == 3
     assert [(entry.config, entry.time_us) for entry in result.selected.values()] == [({"x": 4}, 250.0)]
 
@@ -145,7 +145,7 @@ def test_a_kernel_tuner_cache(tmp_path):
 )
 def test_a_bad_table_is_refused(tmp_path, rows, params, message):
     with pytest.raises(WarptuneError, match=message):
-        read_recording(write_space(tmp_path / "s.parquet", rows, [], params))
+        read_space(write_space(tmp_path / "s.parquet", rows, [], params))
 
 
 def test_other_things_are_refused(bowls, tmp_path):
@@ -153,4 +153,4 @@ def test_other_things_are_refused(bowls, tmp_path):
     (tmp_path / "text").write_text("m,n\n")
     for name, message in (("cut", "as Parquet"), ("text", "also takes"), ("gone", "cannot read"), (".", "not a perf")):
         with pytest.raises(WarptuneError, match=message):
-            read_recording(tmp_path / name)
+            read_space(tmp_path / name)

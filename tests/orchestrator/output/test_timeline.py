@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from support.perfdb_records import one_of_each, start, write_run
 from warptune.orchestrator.monitoring.run_list import rank_lines
-from warptune.orchestrator.recording.timeline import Timeline
+from warptune.orchestrator.output.timeline import Timeline
 from warptune.orchestrator.scheduling.ranks import Rank
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.queries.timelines import ActivitySpan, timelines

@@ -10,8 +10,8 @@ from importlib.metadata import version
 from warptune.orchestrator.model.options import Options
 from warptune.orchestrator.model.problem import DeviceOperation
 from warptune.orchestrator.model.results import TuneResult, line_to_json
-from warptune.orchestrator.recording import summary
-from warptune.orchestrator.recording.timeline import Timeline
+from warptune.orchestrator.output import summary
+from warptune.orchestrator.output.timeline import Timeline
 from warptune.orchestrator.scheduling.scheduler import Scheduler
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.writer import LONGEST_OUTAGE_S, RunWriter
