@@ -63,7 +63,7 @@ def capture(launch: Launch, hooked: Hooked | None) -> tuple[dict[str, Any], byte
     tuned = {name for config in launch.allowed for name in kernel.keywords(config)}
     others = {name: _stored(name, one) for name, one in given.items() if name not in tensors and name not in tuned}
     document = {"geometry": launch.geometry, "arrays": places, "values": others, "plans": list(plans.values())}
-    return document, arrays.as_archive(values)
+    return document | {"grid_code": launch.grid_code}, arrays.as_archive(values)
 
 
 class _OpaqueHook(Exception):

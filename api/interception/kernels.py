@@ -101,6 +101,11 @@ class Launch:
             product = [one | {name: value} for one in product for value in PLAIN_OPTIONS[name]]
         return [compat.make_config(one) for one in (own, *(one for one in product if one != own))]
 
+    @property
+    def grid_code(self) -> str:
+        """A hash of its grid function's source. Empty if the grid is plain numbers, and so the same for all."""
+        return digest(_text(self.grid)) if callable(self.grid) else ""
+
     def pruned(self, configs: Sequence[Any]) -> list[Any]:
         return compat.pruned(self.kernel.tuner, configs, self.positional, self.named)
 

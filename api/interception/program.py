@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -31,12 +32,17 @@ def become(command: Sequence[str], interpreted: bool, **settings: Any) -> NoRetu
     try:
         os.execvpe(command[0], list(command), environment)
     except OSError as error:
-        raise OptionError(f"{command[0]} cannot be started: {error.strerror}. Give a command after --.") from None
+        example = f", such as `python {shlex.quote(command[0])}`" if command[0].endswith(".py") else ""
+        raise OptionError(
+            f"{command[0]} cannot be started: {error.strerror}. Give a command after --{example}."
+        ) from None
 
 
 def on_python_start() -> None:
     """Has the outermost Python process report on the recording when it ends."""
     settings = _settings()
+    if not settings["interpreted"]:
+        atexit.register(_suggest_interpreter)
     if settings["recording"] and os.environ.setdefault(_HAS_REPORTER, str(os.getpid())) == str(os.getpid()):
         place = Path(settings["recording"])
         before = None if settings["pid"] == os.getpid() and not settings["file"] else _totals(place)
@@ -65,7 +71,7 @@ def _intercept(settings: dict[str, Any]) -> None:
         compat.mend_interpreter()
     if settings["file"]:
         recorder = recording.Recorder(place, say) if place else None
-        serving.serve(read_published(settings["file"], lazy=True), settings["strict"], recorder, None, say)
+        serving.serve(read_published(settings["file"], lazy=True), settings["strict"], recorder, None, say, _say_miss)
     else:
         recording.record(place, settings["all"], say)
 
@@ -74,6 +80,26 @@ def say(text: str) -> None:
     """Writes past `warnings`, which the program may silence or turn into errors."""
     if sys.__stderr__ and not sys.__stderr__.closed:
         sys.__stderr__.write(f"warptune: {text}\n")
+
+
+@cache  # so that it is said once for each kernel
+def _say_miss(kernel: str) -> None:
+    say(f"{kernel} has met a size that is not tuned, and borrows a config. --misses DIR records such launches.")
+
+
+def _has_failed() -> bool:
+    """Whether this process is ending with an exception."""
+    return isinstance(getattr(sys, "last_value", None), Exception)
+
+
+def _suggest_interpreter() -> None:
+    if _has_failed() and "triton" in sys.modules and "TRITON_INTERPRET" not in os.environ:
+        from warptune.tasks.core.platform import platforms
+
+        if not any(
+            one.discover(may_initialise=False) for one in platforms() if one.runs_triton and not one.is_emulated
+        ):
+            say("no GPU was found. With --device interpreter, Triton's kernels run on CPU tensors.")
 
 
 @cache
@@ -92,6 +118,8 @@ def _totals(place: Path) -> tuple[int, int, int]:
 def _report(place: Path, before: tuple[int, int, int] | None, pid: int) -> None:
     if os.getpid() != pid or (totals := _totals(place)) == before:
         return
+    if not totals[0] and _has_failed():
+        return say("nothing was recorded before the program failed.")
     if not totals[0]:
         return say("nothing was recorded: no autotuned kernel was launched. --all adds plain jit kernels.")
     nouns = ("kernel", "kernels"), ("geometry", "geometries"), ("launch", "launches")

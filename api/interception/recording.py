@@ -1,5 +1,6 @@
 """Adds a running program's launches to a recording."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -42,7 +43,7 @@ class Recorder:
     def _capture(self, launch: Launch, hooked: Hooked | None) -> tuple[dict[str, Any] | None, bytes] | None:
         place = folder.place_of_kernel(self._folder, launch.kernel.name, launch.kernel.id)
         if (known := folder.place_of_launch(place, launch.geometry)).exists():
-            if folder.configs_of(known) == set(map(launch.kernel.key, launch.allowed)):
+            if folder.recorded_with(known) == (set(map(launch.kernel.key, launch.allowed)), launch.grid_code):
                 return None, b""
         elif (launch.kernel.name, _TOO_MANY) in self._said or len(folder.launches_of(place)) >= MOST_GEOMETRIES:
             raise NotRecordable(_TOO_MANY)
@@ -56,7 +57,13 @@ class Recorder:
     def _save(self, launch: Launch, config: Any, document: dict[str, Any] | None, archive: bytes) -> Count:
         kernel = launch.kernel
         described = {"name": kernel.name, "id": kernel.id, "parameters": kernel.names, "code": kernel.code}
+        is_new = not folder.place_of_kernel(self._folder, kernel.name, kernel.id).exists()
         place = folder.add_kernel(self._folder, described)
+        if is_new and place.name.endswith(kernel.id[-6:]):
+            self._say(
+                f"the recording holds another {kernel.name}, so this one is added as {place.name}. "
+                f"If it is an edit, delete the earlier line from {os.path.relpath(self._folder / folder.SPEC)}."
+            )
         if document:
             ran = kernel.key(config or getattr(kernel.tuner, "best_config", launch.allowed[0]))
             # One from --widen is not in the kernel's list.

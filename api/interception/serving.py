@@ -46,7 +46,12 @@ def recorder_of_misses(misses: str | os.PathLike[str] | None) -> Recorder | None
 
 
 def serve(
-    published: Published, strict: bool, recorder: Recorder | None, device: str | None, say: Callable[[str], None]
+    published: Published,
+    strict: bool,
+    recorder: Recorder | None,
+    device: str | None,
+    say: Callable[[str], None],
+    on_miss: Callable[[str], None] | None = None,
 ) -> None:
     ids = {one.kernel: name for name, operation in published.operations.items() for one in operation.devices.values()}
     warned: set[str] = set()
@@ -59,7 +64,7 @@ def serve(
         if operation:
             local = device_of(published, operation, kernel, device)
             if local in published.tuned_devices(operation):
-                return Server(published, operation, local, recorder)
+                return Server(published, operation, local, recorder, on_miss)
             reason = f"is not tuned for {local} in {published.name}"
         elif kernel.name not in published.operations:
             if not kernel.tuner:
@@ -78,8 +83,16 @@ def serve(
 class Server:
     """The policy of `run`. With no `operation`, it leaves the choice to Triton, and only records misses."""
 
-    def __init__(self, published: Published, operation: str | None, device: str, recorder: Recorder | None) -> None:
+    def __init__(
+        self,
+        published: Published,
+        operation: str | None,
+        device: str,
+        recorder: Recorder | None,
+        on_miss: Callable[[str], None] | None = None,  # is given the kernel's name, if a launch has no entry
+    ) -> None:
         self._published, self._operation, self._device, self._recorder = published, operation, device, recorder
+        self._on_miss = on_miss
 
     def answer(self, launch: Launch) -> Answer:
         assert self._operation
@@ -96,6 +109,8 @@ class Server:
     def starting(self, launch: Launch, hooked: Hooked | None) -> Started:
         if self._recorder and (self._operation is None or self.answer(launch).match != "exact"):
             return self._recorder.starting(launch, hooked)
+        if self._on_miss and not launch.is_warmup and self.answer(launch).match != "exact":
+            self._on_miss(launch.kernel.name)
         return lambda config: None
 
 

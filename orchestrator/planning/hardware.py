@@ -27,7 +27,9 @@ def choose_kinds(
     named = (one for one in platforms() if choice == one.kind or (choice in ("auto", "all") and not one.is_emulated))
     wanted = _likely([one for one in named if planner.can_use(one.kind)])
     if not wanted:
-        raise OptionError(f"none of the chosen solvers runs on --device {choice}. {_OTHER_SOLVERS}")
+        raise OptionError(
+            f"none of the chosen solvers runs on --device {choice}. {_OTHER_SOLVERS}{_without_gpu(planner)}"
+        )
     kinds: list[Kind] = []
     problems: dict[Platform, SetupError] = {}
     for platform in by_preference(wanted):
@@ -43,13 +45,19 @@ def choose_kinds(
         cause = next(iter(problems.values()), SetupError(f"none of the chosen solvers runs on one. {_OTHER_SOLVERS}"))
         if planner.needs_gpu:
             raise SetupError(f"--objective energy needs an NVIDIA GPU, but {cause}")
-        emulated = (one.kind for one in platforms() if one.is_emulated and planner.can_use(one.kind))
-        raise SetupError(" ".join([str(cause), *(f"--device {kind} checks configs with no GPU." for kind in emulated)]))
+        raise SetupError(f"{cause}{_without_gpu(planner)}")
     for platform, problem in problems.items():
         if note and platform.discover():
             note(f"tuning on {platform_of(kinds[0]).noun}, since {problem}")
     planner.note_skipped(kinds)
     return kinds
+
+
+def _without_gpu(planner: Planner) -> str:
+    """Sentences on the devices that need no GPU, and that the chosen solvers run on."""
+    emulated = (one.kind for one in platforms() if one.is_emulated and planner.can_use(one.kind))
+    on_host = f" Or tune with --device {HOST}." if planner.can_use(HOST) else ""
+    return on_host + "".join(f" --device {kind} checks configs with no GPU." for kind in emulated)
 
 
 def _likely(usable: list[Platform]) -> list[Platform]:

@@ -74,17 +74,17 @@ def place_of_launch(kernel: Path, geometry: Mapping[str, Scalar]) -> Path:
 
 
 def add_launch(kernel: Path, launch: Mapping[str, Any], arrays: bytes) -> None:
-    """Adds a geometry, in place of one that was recorded with other configs."""
+    """Adds a geometry, in place of one that was recorded with other configs or another grid."""
     place, former = place_of_launch(kernel, launch["geometry"]), kernel / f".{uuid.uuid4().hex}"
     with contextlib.suppress(FileNotFoundError, SpecError):  # there is none, or another process is replacing it
-        if configs_of(place) != _configs_in(launch):
+        if recorded_with(place) != _recorded_with(launch):
             shutil.rmtree(place.rename(former))
     _add_folder(place, {LAUNCH: _document(launch), ARRAYS: arrays})
 
 
-def configs_of(launch: Path) -> set[str]:
-    """The keys of the kernel's own configs, as they were when a geometry was recorded."""
-    return _configs_in(read(launch / LAUNCH))
+def recorded_with(launch: Path) -> tuple[set[str], str | None]:
+    """The keys of the kernel's own configs, and the hash of its grid function, when a geometry was recorded."""
+    return _recorded_with(read(launch / LAUNCH))
 
 
 def kernels_in(folder: Path) -> list[Path]:
@@ -130,8 +130,8 @@ def damaged(path: Path, error: Exception) -> SpecError:
     )
 
 
-def _configs_in(launch: Mapping[str, Any]) -> set[str]:
-    return {as_key(config) for plan in launch["plans"] for config in plan.get(OWN, ())}
+def _recorded_with(launch: Mapping[str, Any]) -> tuple[set[str], str | None]:
+    return {as_key(config) for plan in launch["plans"] for config in plan.get(OWN, ())}, launch.get("grid_code")
 
 
 def _document(members: Mapping[str, Any]) -> bytes:

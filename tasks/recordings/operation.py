@@ -51,6 +51,7 @@ class _Launch:
         try:
             self.geometry: dict[str, Scalar] = dict(document["geometry"])
             self.layouts, self.values = arrays.layouts_of(document["arrays"]), dict(document["values"])
+            self.grid_code: str = document["grid_code"]
             self.config = from_key(as_key(document["config"]))  # that the program ran
             # What each config is launched with, by solver: its grid, its heuristics' values, and what its hook does.
             self.plans = {
@@ -69,12 +70,14 @@ class _Launches:
     def __init__(self, place: Path) -> None:
         self.name, kernel = place.name, folder.read(place / folder.KERNEL)
         try:
-            self.code: str = kernel["id"]  # all that a build's id takes of this object, so that geometries can be added
+            self.id: str = kernel["id"]
             self._packed, self._parameters = kernel["code"], list(kernel["parameters"])
             json.loads(self._packed)
         except _DAMAGE as error:
             raise folder.damaged(place / folder.KERNEL, error) from None
         launches, calls = list(map(_Launch, folder.launches_of(place))), folder.calls_of(place)
+        # All that a build's id takes of this object, so that geometries and calls can be added.
+        self.code = self.id, *sorted({one.grid_code for one in launches})
         launches.sort(key=lambda one: -calls.get(as_key(one.geometry), 0))
         given = {name: value for one in launches for name, value in one.geometry.items()}
         order = [name for name in self._parameters if name in given] + list(given)
@@ -105,6 +108,10 @@ class _Launches:
             return arrays.restore(launch.layouts, launch.archive, rng)
         except _DAMAGE as error:
             raise folder.damaged(launch.place / folder.ARRAYS, error) from None
+
+    def no_reference(self, g: Values, a: Arrays) -> Arrays:
+        """A method, since a plain function would bring this module and the whole recording into the build's id."""
+        raise SpecError("a recorded kernel has no reference. Give wt.recorded one.")
 
     def launch(self, g: Values, c: Values, a: Mapping[str, Any]) -> TritonLaunch:
         launch, key = self.at(g), as_key(c)
@@ -140,7 +147,7 @@ class RecordedOperation(Operation):
             raise SpecError(f"the recording holds no launch of {launches.name}. Delete its line, or record again.")
         if valid is not None and not callable(valid):
             raise SpecError(f"wt.recorded: valid must be a function of (g, c), not {valid!r}.")
-        self._launches, self.kernel_id = launches, launches.code
+        self._launches, self.kernel_id = launches, launches.id
         self.is_checked_by_agreement = reference is None
         solvers = []
         for name in (folder.OWN, folder.WIDER):
@@ -156,7 +163,7 @@ class RecordedOperation(Operation):
             fields=launches.fields,
             shapes=map(from_key, launches.by_key),
             arguments=launches.arguments,
-            reference=reference or no_reference,
+            reference=reference or launches.no_reference,
             solvers=solvers,
             rtol=rtol,
             atol=atol,
@@ -172,10 +179,6 @@ class RecordedOperation(Operation):
             name: ArraySpec(one.shape, one.dtype, strides=one.strides, offset=one.offset % ALIGNMENT * all(one.shape))
             for name, one in self._launches.at(g).layouts.items()
         }
-
-
-def no_reference(g: Values, a: Arrays) -> Arrays:
-    raise SpecError("a recorded kernel has no reference. Give wt.recorded one.")
 
 
 def _value(stored: Any, array: Any) -> Any:

@@ -89,6 +89,7 @@ def _operations_in(module: types.ModuleType, where: str) -> list[Operation]:
     if not operations and vars(module).get("kernels") == Path(where).parent / "kernels":
         raise SpecError(f"{where} lists no kernel. Record a program that launches one; --all adds plain jit kernels.")
     if not operations:
-        raise SpecError(f"{where} defines no operation. Assign one to a name: my_op = wt.Operation(...).")
+        other = " For a whole program, use `warptune record`." if "triton" in vars(module) else ""
+        raise SpecError(f"{where} defines no operation. Assign one to a name: my_op = wt.Operation(...).{other}")
     require_distinct_names(operations, where)
     return operations

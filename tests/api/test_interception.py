@@ -147,6 +147,15 @@ def test_recording_again_takes_an_edited_list(tmp_path):
     assert list(operation.weights.values()) == [3]
 
 
+def test_an_edited_kernel_is_added_under_a_name_that_the_user_is_told(tmp_path):
+    out, edited = Tensor(np.ones(N, "f4")), triton.jit(padded.fn)
+    edited.__name__ = "scaled"
+    assert record(tmp_path, scaled, (8, 16), out, out) == []
+    (said,) = record(tmp_path, edited, (8, 16), out, out, 40)
+    assert f"is added as {load_spec(tmp_path)[1].name}." in said
+    assert record(tmp_path, edited, (8, 16), out, out, 40) == []
+
+
 def test_an_empty_launch_is_not_recorded(tmp_path):
     nothing = Tensor(np.ones(0, "f4"))
     assert record(tmp_path, scaled, (8, 16), nothing, nothing, n=0) == []

@@ -116,7 +116,15 @@ def test_a_python_that_lacks_a_dependency_still_imports_triton(project):
     assert (status, printed) == (0, [1]) and "are left alone: ModuleNotFoundError" in err
 
 
-@pytest.mark.parametrize(("name", "cause"), [("", "name is empty"), ("no-such-program", "cannot be started")])
+def test_a_program_that_fails_with_no_gpu_is_pointed_to_the_interpreter(project):
+    project.environment["CUDA_VISIBLE_DEVICES"] = ""
+    status, _, err = finish(project, "record", "-o", "recording", "--", sys.executable, "-c", "import triton; 1 / 0")
+    assert status == 1 and "before the program failed" in err and "With --device interpreter" in err
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("", "name is empty"), ("no-such-program", "cannot be started"), ("a.py", "`python a.py`")]
+)
 def test_a_missing_command_is_named(project, name, cause):
     status, _, err = finish(project, "record", "-o", "recording", "--", name)
     assert status and cause in err and "Traceback" not in err

@@ -60,6 +60,15 @@ def test_solvers_for_the_cpu_alone_are_compiled_for_it_whatever_the_arch():
         chosen(solvers=("blocked",), compile_only=True, archs=("sm_90",), device="cuda")
 
 
+def test_the_cpu_is_suggested_only_if_a_chosen_solver_runs_there(monkeypatch):
+    monkeypatch.setattr(libcuda, "gpus", list)
+
+    with pytest.raises(SetupError, match="Or tune with --device cpu"):
+        chosen(device="cuda")
+    with pytest.raises(SetupError, match=r"no NVIDIA driver(?!.*--device cpu)"):
+        chosen(device="cuda", solvers=("tiled",))
+
+
 def test_a_machine_with_a_gpu_but_without_the_extra_is_told_so(monkeypatch):
     monkeypatch.setattr(devices.importlib.util, "find_spec", lambda _: None)
 

@@ -38,7 +38,7 @@ def require_cuda() -> None:
         )
     for gpu in gpus:
         if not nvrtc.supports(gpu.arch):
-            other = "Choose another GPU with CUDA_VISIBLE_DEVICES, or tune with --device cpu."
+            other = "Choose another GPU with CUDA_VISIBLE_DEVICES."
             fix = switch if extra == "cuda12" and major > 12 else other
             raise SetupError(f"{toolchain} cannot compile for the {gpu.name} ({gpu.arch}). {fix}")
 
@@ -49,14 +49,13 @@ def require_driver() -> str:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         raise SetupError(
             f"no NVIDIA driver or GPU was found{'' if visible is None else f' with CUDA_VISIBLE_DEVICES={visible!r}'}. "
-            "Check that nvidia-smi lists one (a container needs --gpus all), or tune with --device cpu."
+            "Check that nvidia-smi lists one (a container needs --gpus all)."
         )
     version = driver_version()
     supported = f"CUDA {version // 1000}.{version % 1000 // 10}"
     if version // 1000 < _OLDEST_CUDA:
         raise SetupError(
-            f"the NVIDIA driver supports {supported}, and warptune needs 12.0. "
-            "Install driver 525 or later, or tune with --device cpu."
+            f"the NVIDIA driver supports {supported}, and warptune needs 12.0. Install driver 525 or later."
         )
     return supported
 

@@ -178,7 +178,7 @@ def test_slot_is_the_first_visible_device(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"gpus": 0}, "no NVIDIA driver or GPU.*--device cpu"),
+        ({"gpus": 0}, "no NVIDIA driver or GPU.*nvidia-smi"),
         ({"driver": 12_040}, "supports CUDA 12.4.*580"),
         ({"archs": "sm_70"}, r"cannot compile for the Stub sm_70 \(sm_70\)"),
     ],
