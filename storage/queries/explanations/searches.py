@@ -131,4 +131,4 @@ def _newest(rows: np.ndarray) -> np.ndarray:
     rows["score"][first[np.logical_or.reduceat(rows["wrong"][order], starts)]] = np.nan
     is_first = np.zeros(len(rows), bool)
     is_first[first] = True
-    return rows[by_age[is_first[by_age]]]  # type: ignore[no-any-return]
+    return rows[by_age[is_first[by_age]]]
