@@ -19,12 +19,12 @@ _ADVICE = {
         "much. `publish` holds such entries back without --force."
     ),
     Mark.SHARED_CORE: (
-        "times from a core that was shared, so the winner may not be the fastest. When the machine is quiet, run "
-        "`warptune tune --retune`. `taskset` keeps it off busy cores, and fewer --cores leave some to compilers."
+        "times from a core that was shared, so the winner may not be the fastest. When the machine is quiet, tune "
+        "again with --retune. `taskset` keeps it off busy cores, and fewer --cores leave some to compilers."
     ),
     Mark.THROTTLED: (
-        "times from a device that stayed throttled. Unless it runs so in use too, run `warptune tune --retune`, "
-        "with --cooldown if it was hot."
+        "times from a device that stayed throttled. Unless it runs so in use too, tune again with --retune, "
+        "and --cooldown if it was hot."
     ),
     Mark.INEXACT: (
         "a winner that is far less exact than the default, as when it rounds through a narrower type. It is within "

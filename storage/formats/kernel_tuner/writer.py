@@ -26,7 +26,7 @@ def export_kernel_tuner(
     record, solver = _one_operation(db, filters.get("operation"), filters.get("device")), filters.get("solver")
     trials = [
         trial
-        for trial in db.trials(record.name, record.device)
+        for trial in _trials(db, record)
         if record.builds.get(trial.solver) == trial.build
         and ((trial.cache, trial.objective) == (record.cache, Objective.TIME) or trial.status == Status.WRONG_RESULT)
         and trial.config != "{}"
@@ -70,6 +70,14 @@ def _one_operation(db: PerfDb, operation: str | None, device: str | None) -> Ope
         keys = [key for key in keys if key[1] == device]
     name = only(db, "operation", "--operation", (name for name, _ in keys), (name for name, _ in records))
     return records[name, one_device(db, (known for _, known in keys), device)]
+
+
+def _trials(db: PerfDb, record: OperationRecord) -> Iterator[Trial]:
+    """With a snapshot's come the wrong results that were found later, which Kernel Tuner must not select either."""
+    yield from db.trials(record.name, record.device)
+    if db.snapshot is not None:
+        later = PerfDb(db.path).trials(record.name, record.device)
+        yield from (trial for trial in later if trial.status == Status.WRONG_RESULT)
 
 
 def _rivals(trials: Iterable[Trial]) -> dict[tuple[str, str], list[Trial]]:

@@ -1,8 +1,9 @@
+import json
 from dataclasses import replace
 
 import pytest
 
-from support.perfdb_records import CPU, contestant, final, operation, start, write_run, wrong
+from support.perfdb_records import CPU, contestant, final, operation, start, trial, write_run, wrong
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.formats.exporting import prepare_export
 from warptune.storage.merge import merge
@@ -118,6 +119,17 @@ def test_a_rollback_neither_brings_back_a_wrong_config_nor_replaces_a_strangers_
         prepare(PerfDb.open(f"{tmp_path}/old@v1"), file)
     with pytest.raises(StorageError, match="have since given a wrong result"):
         prepare_code(PerfDb.open(f"{tmp_path}/old@v1"), tmp_path / "tuned.py", "python")
+
+
+def test_a_snapshots_cache_for_kernel_tuner_has_no_time_for_what_has_since_been_wrong(tmp_path):
+    write_run(tmp_path / "db", start(), trial(1), trial(2))
+    PerfDb.open(tmp_path / "db").tag("v1")
+    write_run(tmp_path / "db", start(), wrong(1))
+
+    release = prepare_export(PerfDb.open(f"{tmp_path}/db@v1"), tmp_path / "cache.json", "kernel-tuner")
+
+    times = {key: entry.get("time") for key, entry in json.loads(release.data)["cache"].items()}
+    assert [key for key, time in times.items() if isinstance(time, float)] == ["2"]
 
 
 def test_a_new_field_with_a_default_removes_no_geometry(file, tmp_path):
