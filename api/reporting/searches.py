@@ -123,14 +123,15 @@ def _ranking(search: Explanation, measure: str) -> Html:
         bar = tag("i", style=f"width:{80 * np.log(effect.factor) / largest:.0f}%")
         bars += [tag("dt", _names(effect)), tag("dd", bar, times(effect.factor))]
     ranked = {name for effect in found.effects for name in effect.names}
-    others = [one.name for one in found.parameters if one.name not in ranked]
+    others = [one.name for one in found.parameters if one.name not in ranked and one.name not in found.undecided]
     remarks = [f"A bar is the {measure} with the worst value over that with the best, with all else equal."]
     if any(len(effect.names) > 1 for effect in found.effects):
         remarks.append("Of those joined by “or”, the trials cannot tell which is the cause.")
     if len(found.over_best) < len(search.trials.rows):
         remarks.append(f"This and the dots below are from a sample of {count(len(found.over_best), 'trial')}.")
-    unseen = tag("p", f"No effect was seen of {legible(', '.join(others), 400)}.") if others else Html()
-    return tag("figure", caption, tag("dl.bars", *bars), unseen, note(" ".join(remarks)), data_chart="importance")
+    lists = {"Too few trials to tell the effect of": found.undecided, "No effect was seen of": others}
+    rest = [tag("p", f"{words} {legible(', '.join(names), 400)}.") for words, names in lists.items() if names]
+    return tag("figure", caption, tag("dl.bars", *bars), *rest, note(" ".join(remarks)), data_chart="importance")
 
 
 def _parameter_drawing(found: Importance, parameter: Parameter, measure: str, name: str) -> Html:

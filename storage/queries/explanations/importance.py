@@ -25,6 +25,7 @@ _EVIDENCE = 6.0  # in log likelihood: the trials must be 400 times as likely wit
 _SMALLEST_EFFECT = np.log(1.02)
 _WORTH_TESTING = 0.05  # an effect, in standard deviations
 _ALIKE = 1.1  # the spread below which the choice of a config hardly matters
+_IN_DOUBT = np.log(1.1)  # an effect that the model sees, but cannot prove
 _TAKEN_OVER = 0.25  # of a hidden parameter's effect, by another that stands in for it
 
 
@@ -62,6 +63,7 @@ class Importance:
 
     finding: Finding
     effects: list[Effect]  # largest first
+    undecided: list[str]  # the other parameters that may matter: they seem to, or were never compared
     parameters: list[Parameter]
     over_best: np.ndarray  # each trial's score over its geometry's best. NaN if it failed, infinite if cut short
     compared: int  # how many of them the model saw
@@ -80,14 +82,24 @@ def importance(search: SearchTrials, most_trials: int = _MOST_TRIALS) -> Importa
     spread = float(np.exp(np.ptp(np.quantile(logs, [0.1, 0.9])))) if len(logs) else 1.0
     varying = [one for one in parameters if len(set(one.places[used])) > 1][:_MOST_PARAMETERS]
     effects: list[Effect] = []
+    idle: set[str] = set()
     if not varying or len(logs) - len(set(geometries)) < _FEWEST_COMPARISONS:
         finding = Finding.TOO_FEW
     else:
         with threadpool_limits(1):  # the matrices are small, and threads would wait for each other
-            effects = _effects(geometries, logs, [replace(one, places=one.places[used]) for one in varying])
+            compared = [replace(one, places=one.places[used]) for one in varying]
+            effects = _effects(geometries, logs, compared)
+            idle = _idle(geometries, logs, compared) if effects else set()
         finding = Finding.RANKED if effects else Finding.ALIKE if spread < _ALIKE else Finding.NO_PATTERN
+    decided = idle.union(*(effect.names for effect in effects))
     return Importance(
-        finding=finding, effects=effects, parameters=parameters, over_best=over_best, compared=len(logs), spread=spread
+        finding=finding,
+        effects=effects,
+        undecided=[one.name for one in parameters if one.name not in decided],
+        parameters=parameters,
+        over_best=over_best,
+        compared=len(logs),
+        spread=spread,
     )
 
 
@@ -152,6 +164,12 @@ def _effects(geometries: np.ndarray, logs: np.ndarray, parameters: Sequence[Para
         for group in sorted(groups, key=lambda group: -sizes[group[0]])
         if sizes[group[0]] > _SMALLEST_EFFECT
     ]
+
+
+def _idle(geometries: np.ndarray, logs: np.ndarray, parameters: Sequence[Parameter]) -> set[str]:
+    """Those to which a model of all parameters gives hardly any effect. To be unproven is not to be without one."""
+    model = TimeModel(geometries, logs, [one.places for one in parameters], list(map(_distances, parameters)))
+    return {one.name for one, size in zip(parameters, _sizes(model, model.fit()), strict=True) if size < _IN_DOUBT}
 
 
 def _normal_scores(geometries: np.ndarray, logs: np.ndarray) -> np.ndarray:

@@ -59,6 +59,16 @@ def test_a_large_effect_goes_before_a_small_one_whatever_the_sizes_and_the_sampl
     ]
 
 
+@pytest.mark.parametrize("seed", [0, 2])  # samples that do not prove it
+def test_an_effect_that_few_trials_cannot_prove_is_not_denied(tmp_path, seed):
+    large, small, rng = planted("block", seed, 5), planted("prefetch", seed, 1.3), random.Random(seed)
+    trials = [timed(one, large(one) * small(one) * noisy(rng, 0.15)) for one in rng.sample(CONFIGS, 30)]
+
+    found = importance(stored(tmp_path, trials))
+
+    assert [effect.names for effect in found.effects] == [("block",)] and "prefetch" in found.undecided
+
+
 def test_an_effect_that_is_reversed_on_another_geometry_does_not_cancel(tmp_path):
     trials = [one for n in (8, 9) for one in sampled(lambda c, n=n: 1 + (c["prefetch"] == n % 2), n, 30, [n])]
 
