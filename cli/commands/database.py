@@ -51,9 +51,7 @@ def show(
         str | None, option("--config", "K=V,...", "With --why: ask about this config, or `default`.")
     ] = None,
     solver: Annotated[str | None, option("--solver", "NAME", "With --why: ask about this solver.")] = None,
-    spec: Annotated[
-        str | None, option("--spec", "SPEC", "With --config or --solver: check if this spec rules it out.")
-    ] = None,
+    spec: Annotated[str | None, option("--spec", "SPEC", "With --why: check for edits, and what it rules out.")] = None,
     operation: OnlyOperation = None,
     device: OnlyDevice = None,
     where: Where = None,
@@ -69,8 +67,6 @@ def show(
     if why:
         if trials or sections or runs or format == "csv":
             raise OptionError("--why does not go with --trials, --sections, --runs or --format csv. Leave those out.")
-        if spec is not None and config is None and solver is None:
-            raise OptionError("--spec goes with --config or --solver. Add one, or leave it out.")
         from warptune.cli.handlers.database.why import run
 
         return run(query, config, solver, spec, as_json=format == "json")

@@ -24,7 +24,7 @@ Wanted = Callable[[str, str, str], bool]  # is given an operation, a device and 
 _Candidate = tuple[str, str, str]  # solver, build, config
 SUPERSEDED = "superseded"  # the option in which a prune's record lists finals, as spans
 _SUBJECT = ("operation", "device")
-_IMPORTED_BUILDS = {"kernel-tuner", "miopen-perfdb", "miopen-finddb", "perf_dispatch"}  # each names its format
+IMPORTED_BUILDS = {"kernel-tuner", "miopen-perfdb", "miopen-finddb", "perf_dispatch"}  # each names its format
 
 
 class Verdict(NamedTuple):
@@ -219,7 +219,7 @@ class Selection:
 def is_stale(operations: Operations, operation: str, device: str, solver: str, build: str) -> bool:
     """Whether a trial's solver has changed or gone since. Another tool's results never count as stale."""
     record = operations.get((operation, device))
-    return build not in _IMPORTED_BUILDS and (record is None or record.builds.get(solver) != build)
+    return build not in IMPORTED_BUILDS and (record is None or record.builds.get(solver) != build)
 
 
 def is_confirmed(ranked: list[Verdict]) -> bool:

@@ -1,12 +1,12 @@
-"""Asks a spec why a config was never tried, for `show --why --spec`. A perf-db holds only what was."""
+"""Asks a spec what a perf-db cannot know, for `show --why --spec`: what it rules out, and whether it was edited."""
 
 from collections.abc import Mapping
-from functools import partial
 from itertools import islice
 
 from warptune.storage.lookup.rules import Choice
-from warptune.storage.queries.explanations.losing import SpecCheck
-from warptune.storage.queries.selection import Contest
+from warptune.storage.queries.explanations.contest import ContestRecords
+from warptune.storage.queries.explanations.winning import Reason
+from warptune.storage.queries.selection import IMPORTED_BUILDS, Contest
 from warptune.storage.shapes.configs import value_named
 from warptune.tasks.core.devices import parse_device
 from warptune.tasks.core.errors import OptionError, suggest
@@ -17,16 +17,26 @@ from warptune.validation import CurrentSpec, operations_of
 _MOST_COMPLETIONS = 10_000  # of a config that names only some parameters
 
 
-def spec_check(spec: str, contest: Contest) -> SpecCheck:
+def current_spec(spec: str, contest: Contest) -> CurrentSpec:
     operations, name = {one.name: one for one in operations_of(spec)}, contest.operation
     if name not in operations:
         raise OptionError(f"--spec: {spec} has no operation {name!r}. {suggest(name, operations)}")
     if operations[name].fields.keys() != from_key(contest.geometry).keys():
         raise OptionError(f"--spec: the fields of {name} have changed since this geometry was tuned. Tune again.")
-    return partial(_refusal, contest, CurrentSpec(operations[name]))
+    return CurrentSpec(operations[name])
 
 
-def _refusal(contest: Contest, spec: CurrentSpec, name: str, given: Mapping[str, str]) -> str:
+def edits(records: ContestRecords, spec: CurrentSpec) -> list[Reason]:
+    """Says which solvers are no longer what was tuned. A perf-db learns of an edit only from the next run."""
+    device = parse_device(records.contest.device)
+    builds = {name: build for name, build in records.record.builds.items() if build not in IMPORTED_BUILDS}
+    solvers = [one.name for one in spec.operation.solvers if one.name in builds and one.runs_on(device.kind)]
+    changed = [name for name in solvers if (build := spec.build_on(name, device)) and build.id != builds[name]]
+    text = f"The code, flags or compiler of {', '.join(changed)} have changed since these results. Tune again."
+    return [Reason("edited", text)] if changed else []
+
+
+def refusal(contest: Contest, spec: CurrentSpec, name: str, given: Mapping[str, str]) -> str:
     """Why the spec rules out every config of a solver that has these values. Empty if it allows one."""
     device, geometry = contest.device, from_key(contest.geometry)
     solver = next((one for one in spec.operation.solvers if one.name == name), None)

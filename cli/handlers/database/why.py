@@ -1,6 +1,8 @@
 """Runs `show --why`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from warptune.cli.handlers.database.opening import opened
@@ -8,7 +10,7 @@ from warptune.cli.terminal.layout import INDENT, Row, styled, table, wrap
 from warptune.cli.terminal.output import Output
 from warptune.storage.queries.explanations import winning
 from warptune.storage.queries.explanations.contest import ContestRecords, name_of, read_contest, spelt
-from warptune.storage.queries.explanations.losing import Fate, ask_about, faster_looking
+from warptune.storage.queries.explanations.losing import Fate, ask_about, faster_looking, spelt_values
 from warptune.storage.queries.filters import Filter, Query
 from warptune.storage.shapes.configs import DEFAULT_CONFIG, parse_config
 from warptune.tasks.core.errors import OptionError
@@ -22,7 +24,7 @@ from warptune.tasks.core.formatting import (
     short_geometry,
 )
 from warptune.tasks.core.records import Contestant, Trial, cause_of
-from warptune.tasks.core.values import from_key, value_text
+from warptune.tasks.core.values import from_key
 
 _MOST_LISTED = 5
 _OF_A_CONTESTANT = ("time_us", "energy_uj", "speedup", "speedup_low", "speedup_high", "tied")
@@ -32,21 +34,24 @@ def run(query: Query, config: str | None, solver: str | None, spec: str | None, 
     output = Output(as_json)
     with opened(query.db) as db:
         records = read_contest(db, Filter(db, query))
-    document = _to_json(records)
+    check, edits = None, []
+    if spec is not None:
+        from warptune.cli.handlers.database import ruled_out  # it imports the compilers
+
+        current = ruled_out.current_spec(spec, records.contest)
+        check, edits = partial(ruled_out.refusal, records.contest, current), ruled_out.edits(records, current)
+    reasons = [*winning.why_it_won(records), *edits]
+    document = _to_json(records, reasons)
     if config is None and solver is None:
-        return output.result(document, _winner_lines(records, output.width))
+        return output.result(document, _winner_lines(records, reasons, output.width))
     if config == DEFAULT_CONFIG:
         solver, given = _default(records, solver)
     else:
         given = parse_config(config or "")
-    check = None
-    if spec is not None:
-        from warptune.cli.handlers.database.ruled_out import spec_check  # it imports the compilers
-
-        check = spec_check(spec, records.contest)
     fates, fitting = ask_about(records, solver, given, check)
     document["asked"] = list(map(_fate_to_json, fates))
-    output.result(document, _asked_lines(records, given, fates, fitting, output.width))
+    heading = _heading(records, edits if records.entry else reasons, output.width)
+    output.result(document, chain(heading, _asked_lines(records, given, fates, fitting, output.width)))
 
 
 def _default(records: ContestRecords, solver: str | None) -> tuple[str, dict[str, str]]:
@@ -56,16 +61,16 @@ def _default(records: ContestRecords, solver: str | None) -> tuple[str, dict[str
         name, values = records.verdicts[0].default.solver, from_key(records.verdicts[0].default.config)
     if solver not in (None, name):
         raise OptionError(f"--config default: a perf-db knows only the default of {name}. Spell out the values.")
-    return name, {key: repr(value) if isinstance(value, str) else value_text(value) for key, value in values.items()}
+    return name, spelt_values(values)
 
 
-def _to_json(records: ContestRecords) -> dict[str, Any]:
+def _to_json(records: ContestRecords, reasons: Sequence[winning.Reason]) -> dict[str, Any]:
     final = records.final
     return {
         **records.contest._asdict(),
         "geometry": from_key(records.contest.geometry),
         "selected": records.entry and records.entry.to_json(),
-        "reasons": [reason._asdict() for reason in winning.why_it_won(records)],
+        "reasons": [reason._asdict() for reason in reasons],
         "final": final
         and {
             "id": final.id,
@@ -98,22 +103,28 @@ def _fate_to_json(fate: Fate) -> dict[str, Any]:
 def _roles(records: ContestRecords, contestant: Contestant) -> list[str]:
     assert records.final is not None
     is_default = records.final.contestants.index(contestant) == records.final.default
-    roles = {"selected": name_of(contestant) == records.winner, "default": is_default, "tied": contestant.tied}
+    name = name_of(contestant)
+    roles = {
+        "selected": name == records.winner,
+        "default": is_default,
+        "tied": contestant.tied and records.verdicts[0].upheld,  # with the final's own winner
+        "withdrawn": name not in records.eligible,
+    }
     return [role for role, holds in roles.items() if holds]
 
 
-def _heading(records: ContestRecords, width: int) -> Iterator[str]:
+def _heading(records: ContestRecords, reasons: Sequence[winning.Reason], width: int) -> Iterator[str]:
     contest, entry = records.contest, records.entry
     geometry = short_geometry(from_key(contest.geometry), records.record.fields)
     yield styled(f"{contest.operation} {geometry}".rstrip() + f" on {contest.device}", "bold")
     selected = entry and f"Selected: {choice(entry.solver, entry.config)}, at {records.amount(entry.score)}."
     yield from wrap(selected or "No config is selected.", width)
-
-
-def _winner_lines(records: ContestRecords, width: int) -> Iterator[str]:
-    yield from _heading(records, width)
-    for reason in winning.why_it_won(records):
+    for reason in reasons:
         yield from wrap(reason.text, width)
+
+
+def _winner_lines(records: ContestRecords, reasons: Sequence[winning.Reason], width: int) -> Iterator[str]:
+    yield from _heading(records, reasons, width)
     if records.final and records.final.checked:
         yield from ("", "In the final:")
         rows = [_contestant_row(records, one) for one in sorted(records.final.contestants, key=winning.score_of)]
@@ -127,7 +138,9 @@ def _winner_lines(records: ContestRecords, width: int) -> Iterator[str]:
     if len(groups) > _MOST_LISTED:
         yield f"{INDENT}... and {count(len(groups) - _MOST_LISTED, 'more cause')}, which --json gives"
     if faster := faster_looking(records):
-        yield from ("", "These looked faster than the winner, but a search's times are rough:")
+        own = records.winner and records.scores.get(records.winner)
+        rival = f"the winner's {records.amount(own)}" if own else "the winner"
+        yield from ("", f"These looked faster than {rival}, but a search's times are rough:")
         for fate in faster[:_MOST_LISTED]:
             yield from _fate_lines(records, fate, {}, width)
     if len(faster) > _MOST_LISTED:
@@ -145,7 +158,6 @@ def _contestant_row(records: ContestRecords, one: Contestant) -> Row:
 def _asked_lines(
     records: ContestRecords, given: Mapping[str, str], fates: Sequence[Fate], fitting: int, width: int
 ) -> Iterator[str]:
-    yield from _heading(records, width)
     yield ""
     if fitting > sum(fate.config is not None for fate in fates):
         yield f"{fitting:,} configs that were tried fit. The best{' of each solver' * (len(fates) > 1)}:"

@@ -9,7 +9,7 @@ from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.db.scanner import batches, matching
 from warptune.storage.db.schema import TRIALS, WRONG, to_records, to_values
 from warptune.storage.queries.filters import Filter
-from warptune.storage.queries.selection import Contest, Selection, Verdict, is_stale
+from warptune.storage.queries.selection import IMPORTED_BUILDS, Contest, Selection, Verdict, is_stale
 from warptune.tasks.core.errors import OptionError
 from warptune.tasks.core.formatting import choice, count, microjoules, microseconds
 from warptune.tasks.core.records import Contestant, Entry, Final, Objective, OperationRecord, Status, Trial, score
@@ -32,6 +32,7 @@ class ContestRecords:
     finals: Sequence[Final]  # all, oldest first
     trials: Sequence[Trial]  # of current builds, oldest first
     stale: Sequence[Trial]
+    imported: Sequence[Trial]  # another tool's, if there are trials of our own
     started: Mapping[str, int]  # when each run did
 
     @cached_property
@@ -58,6 +59,16 @@ class ContestRecords:
         """The newest score of each config that ever had one, even if it failed later. The best come first."""
         timed = {name_of(one): score(one.time_us, one.energy_uj) for one in self.trials if one.time_us}
         return dict(sorted(timed.items(), key=lambda pair: pair[1]))
+
+    @cached_property
+    def eligible(self) -> set[Name]:
+        """The contestants that have not since been wrong, changed or left the spec."""
+        return {one[:3:2] for one in self.verdicts[0].eligible} if self.final else set()
+
+    @property
+    def is_pruned(self) -> bool:
+        """Whether a final that the selecting one replaced is gone."""
+        return bool(self.final and set(self.final.supersedes) - {one.id for one in self.finals})
 
     def age(self, row: Trial | Final) -> tuple[int, str, int]:
         return self.started.get(row.run, 0), row.run, row.seq
@@ -94,6 +105,8 @@ def read_contest(db: PerfDb, wanted: Filter) -> ContestRecords:
     db.report_lost((TRIALS,))
     trials.sort(key=lambda one: (started.get(one.run, 0), one.run, one.seq))
     are_stale = [is_stale(selection.operations, operation, device, one.solver, one.build) for one in trials]
+    current = [one for one, stale in zip(trials, are_stale, strict=True) if not stale]
+    own = [one for one in current if one.build not in IMPORTED_BUILDS]
     finals = sorted(selection.finals.get(contest, ()), key=lambda one: (started.get(one.run, 0), one.run, one.seq))
     return ContestRecords(
         contest=contest,
@@ -101,8 +114,9 @@ def read_contest(db: PerfDb, wanted: Filter) -> ContestRecords:
         entry=entries[0] if entries else None,
         verdicts=selection.verdicts(contest),
         finals=[one.record() for one in finals],
-        trials=[one for one, stale in zip(trials, are_stale, strict=True) if not stale],
+        trials=own or current,
         stale=[one for one, stale in zip(trials, are_stale, strict=True) if stale],
+        imported=[one for one in current if own and one.build in IMPORTED_BUILDS],
         started=started,
     )
 

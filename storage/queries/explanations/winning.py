@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from warptune.storage.db.perfdb import UNTIMED
 from warptune.storage.queries.explanations.contest import ContestRecords, Name, name_of, spelt
+from warptune.storage.queries.selection import is_confirmed
 from warptune.tasks.core.formatting import count, factor, ratio
 from warptune.tasks.core.records import Contestant, Final, Objective, Status, Trial, cause_of, score, without_numbers
 from warptune.tasks.core.values import grouped
@@ -26,7 +27,7 @@ def why_it_won(records: ContestRecords) -> list[Reason]:
     """The rule that decided, and then any reason to doubt it."""
     if records.entry is None or records.final is None or records.winner is None:
         return [_no_winner(records)]
-    marks = [Reason("marked", f"A reason for doubt, marked {text}") for text in records.entry.mark_texts]
+    marks = [Reason("marked", f"It carries a mark of doubt ({text}).") for text in records.entry.mark_texts]
     return [_decision(records, records.final, records.winner), *_other_finals(records), *marks]
 
 
@@ -68,10 +69,11 @@ def _decision(records: ContestRecords, final: Final, name: Name) -> Reason:
             return Reason("tie_previous_winner", f"{tie} In a tie the previous winner stays, and this was it.")
         if final.default == final.winner:
             return Reason("tie_default", f"{tie} In a tie the default stays, and this is it.")
-        return Reason("tie", f"{tie} Either would do.")
+        pruned = " In a tie the previous winner stays, but the last final has been pruned." * records.is_pruned
+        return Reason("tie", tie + pruned)
     if tied := sum(one.tied for one in rivals):
         others = count(tied, "other config")
-        return Reason("tie", f"It was the {best} in the final, but within the noise of {others}. Any of them would do.")
+        return Reason("tie", f"It was the {best} in the final, but within the noise of {others}.")
     gap = f"{ratio(score_of(rival) / score_of(winner))} {'as long' if is_time else 'the energy'}"
     bounds = f" ({known})" if (known := interval(records, rival)) else ""
     return Reason("clear", f"It was clearly the {best} in the final: the next took {gap}{bounds}.")
@@ -92,23 +94,27 @@ def is_wrong(records: ContestRecords, name: Name) -> bool:
 def _won_before(records: ContestRecords, final: Final, name: Name) -> bool:
     """Whether it won a final that this one replaced, or else the last one before an edit."""
     earlier = [one for one in records.finals if records.age(one) < records.age(final)]
-    replaced = [one for one in earlier if one.id in final.supersedes] or earlier[-1:]
+    replaced = [one for one in earlier if one.id in final.supersedes] if final.supersedes else earlier[-1:]
     return any(name_of(one.contestants[one.winner]) == name for one in replaced)
 
 
 def _other_finals(records: ContestRecords) -> Iterator[Reason]:
-    ours, *others = records.verdicts
+    others = records.verdicts[1:]
     rivals = {one.choice[:3:2]: one.choice.score for one in reversed(others) if one.choice}
     rivals = {name: value for name, value in rivals.items() if name != records.winner}
     listed = "; ".join(f"{spelt(name)} at {records.amount(value)}" for name, value in sorted(rivals.items())[:3])
-    if rivals and rivals.keys() <= {one[:3:2] for one in ours.eligible} and ours.upheld:
-        text = f"Finals of other runs chose otherwise: {listed}. This final decides, since it timed their winners too."
-        yield Reason("finals_disagree", text)
+    lowest = f"so the lowest {records.contest.objective} counts. Tune again to settle it."
+    settling = [one for one in records.verdicts if is_confirmed([one, *records.verdicts])]
+    if rivals and settling:
+        rule = "This final decides, since it timed their winners too."
+        if any(one.choice and one.choice[:3:2] != records.winner for one in settling):
+            rule = f"Several finals timed all the winners, {lowest}"
+        yield Reason("finals_disagree", f"Finals of other runs chose otherwise: {listed}. {rule}")
     elif rivals:
         yield Reason(
             "unconfirmed",
             f"It is unconfirmed. Runs that did not know of each other, as before a merge, chose otherwise: {listed}. "
-            f"These never met, so the lowest {records.contest.objective} counts. Tune again to hold one final of them.",
+            f"No final chose among them all, {lowest}",
         )
 
 

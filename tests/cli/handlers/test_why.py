@@ -3,6 +3,8 @@ import json
 import pytest
 
 from support.perfdb_records import CPU, contestant, final, operation, start, trial, write_run, wrong
+from warptune.tasks.core.devices import parse_device
+from warptune.validation import CurrentSpec, operations_of
 
 SPEC = """
 import warptune as wt
@@ -48,10 +50,33 @@ def test_the_spec_says_why_a_config_was_never_tried(warptune, tile, words):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [("--config tile=1", "go with --why"), ("--why --trials", "does not go"), ("--why --spec spec.py", "goes with")],
+    [("--config tile=1", "go with --why"), ("--why --trials", "does not go")],
 )
 def test_flags_that_do_not_go_together(warptune, flags, words):
     assert words in warptune("show", *flags.split(), status=2).stderr
+
+
+def test_the_spec_shows_an_edit_that_the_perf_db_has_not_seen(warptune, tmp_path):
+    def codes(db):
+        return [
+            one["code"]
+            for one in json.loads(warptune("show", db, "--why", "--spec", "spec.py", "--json").stdout)["reasons"]
+        ]
+
+    build = CurrentSpec(operations_of(str(tmp_path / "spec.py"))[0]).build_on("tiled", parse_device(CPU)).id
+    write_run(
+        tmp_path / "same", start(operation(build, device=CPU)), final(contestant(1, 1.0, build=build), device=CPU)
+    )
+
+    assert (codes("perfdb"), codes("same")) == (["clear", "edited"], ["unopposed"])
+
+
+def test_a_winner_that_proved_wrong_is_withdrawn_and_its_ties_with_it(warptune, tmp_path):
+    write_run(tmp_path / "db", start(), final(contestant(1, 1.0), contestant(2, 1.1, tied=True)), wrong())
+
+    document = json.loads(warptune("show", "db", "--why", "--json").stdout)
+
+    assert [one["roles"] for one in document["final"]["contestants"]] == [["withdrawn"], ["selected"]]
 
 
 def test_a_final_for_energy_is_compared_by_energy(warptune, tmp_path):

@@ -2,11 +2,14 @@
 
 import shlex
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
+from support import perfdb_records
 from support.perfdb_records import CPU, contestant, final, operation, start, trial, write_run, wrong
 from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.pruning import prune
 from warptune.storage.queries.explanations import winning
 from warptune.storage.queries.explanations.contest import read_contest
 from warptune.storage.queries.explanations.losing import ask_about, faster_looking
@@ -75,7 +78,7 @@ def test_winners_that_never_met_are_unconfirmed_until_a_final_times_both(tmp_pat
 
 @pytest.fixture(scope="module")
 def varied(tmp_path_factory):
-    path = tmp_path_factory.mktemp("varied")
+    path, trial = tmp_path_factory.mktemp("varied"), partial(perfdb_records.trial, error=0.0)
     write_run(path, start(operation("b0")), trial(20, build="b0", time_us=1.0))
     write_run(path, start(), trial(13, time_us=9.7), final(BEHIND, contestant(13, 15.0)), trial(2, time_us=9.0))
     (earlier,) = PerfDb.open(path).finals()
@@ -133,9 +136,70 @@ def test_an_untried_config_may_be_ruled_out_or_dropped_for_its_spills(tmp_path):
     write_run(tmp_path / "all", start(), trial(), final(FIRST, valid_configs=1))
     write_run(tmp_path / "some", start(), trial(spill_bytes=64), final(FIRST, valid_configs=9))
 
-    assert asked(tmp_path / "all", tile=2).code == "ruled_out"
+    assert "probably rules it out" in asked(tmp_path / "all", tile=2).text
     assert asked(tmp_path / "some", check=lambda *_: "No.", tile=2) == ("ruled_out", "No.")
     assert "spilling too many registers" in asked(tmp_path / "some", check=lambda *_: "", tile=2).text
+
+
+def test_only_what_was_ahead_of_the_winner_in_the_search_looked_faster(tmp_path):
+    copies = [trial(tile, time_us=6.0, executable="e2") for tile in (2, 5)]
+    rows = [trial(1, time_us=7.0, executable="e1"), trial(6, time_us=7.0, executable="e1"), trial(4, time_us=8.0)]
+    write_run(tmp_path, start(), *copies, *rows, final(FIRST, replace(BEHIND, executable="e2"), LEVEL))
+
+    assert [fate.config for fate in faster_looking(records_of(tmp_path))] == [BEHIND.config]
+    assert "It lost the final, with 1.20x" in asked(tmp_path, tile=5).text
+
+
+def test_after_a_winner_proved_wrong_no_config_is_said_to_have_lost_to_the_fallback(tmp_path):
+    first = replace(FIRST, executable="e1")
+    write_run(
+        tmp_path, start(), trial(7, executable="e1"), final(first, LEVEL, contestant(5, 10.2, tied=True)), wrong()
+    )
+
+    assert asked(tmp_path, tile=5).text.startswith("The final's winner no longer counts.")
+    assert "It gave a wrong result" in asked(tmp_path, tile=7).text
+
+
+def test_a_close_config_is_not_told_that_it_was_too_slow_for_a_final_that_never_saw_it(tmp_path):
+    write_run(tmp_path, start(), trial(1, time_us=10.0), trial(3, time_us=19.0), final(FIRST))
+    write_run(tmp_path, start(), trial(5, time_us=10.1), final(contestant(6, 11.0)))
+    write_run(tmp_path, start(), trial(7, time_us=10.1))
+
+    assert "Only the first few" in asked(tmp_path, tile=3).text
+    assert "as before a merge" in asked(tmp_path, tile=5).text
+    assert "timed after the final" in asked(tmp_path, tile=7).text
+
+
+def test_merged_finals_that_each_timed_both_winners_go_by_the_lowest_time(tmp_path):
+    write_run(tmp_path, start(), final(FIRST, BEHIND))
+    write_run(tmp_path, start(), final(BEHIND, contestant(1, 14.0)))
+
+    assert "so the lowest time counts" in winning.why_it_won(records_of(tmp_path))[1].text
+
+
+def test_a_prune_is_named_where_it_took_the_reason(tmp_path):
+    rows = [trial(1, time_us=10.0), trial(2, time_us=9.0), trial(3, time_us=10.0)]
+    *_, old, _ = write_run(tmp_path, start(), *rows, final(FIRST, BEHIND), perfdb_records.end())
+    write_run(tmp_path, start(), final(FIRST, AHEAD, supersedes=(old,)), perfdb_records.end())
+    assert (codes(tmp_path), asked(tmp_path, tile=2).code) == (["tie_previous_winner"], "lost_final")
+
+    assert prune(PerfDb.open(tmp_path), 1).finals == 1
+
+    assert "pruned" in winning.why_it_won(records_of(tmp_path))[0].text and "pruned" in asked(tmp_path, tile=2).text
+
+
+def test_a_winner_that_the_spec_has_dropped_did_not_lose_in_the_search(tmp_path):
+    *_, old = write_run(tmp_path, start(), trial(1, time_us=13.0), trial(2, time_us=12.0), final(FIRST, BEHIND))
+    write_run(tmp_path, start(), final(BEHIND, supersedes=(old,)))
+
+    assert "won an earlier final" in asked(tmp_path, tile=1).text
+    assert asked(tmp_path, check=lambda *_: "No.", tile=1) == ("ruled_out", "No.")
+
+
+def test_another_tools_times_are_no_part_of_the_search(tmp_path):
+    write_run(tmp_path, start(), trial(1, time_us=10.0), final(FIRST), trial(2, time_us=1.0, build="kernel-tuner"))
+
+    assert (asked(tmp_path, tile=2).code, faster_looking(records_of(tmp_path))) == ("imported", [])
 
 
 def test_a_mistyped_name_is_refused(varied):
