@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -184,3 +185,39 @@ def test_openmp_gets_one_bound_thread_for_each_of_the_ranks_cores(project):
     result = project.tune("--shape", "n=10", "--budget", "1", "--cores", "2")
 
     assert len(result["selected"]) == 1 and result["ranks"][0]["slot"].startswith("cores ")
+
+
+LEAVING = """
+import gc, threading, time
+from warptune.orchestrator.cluster.session.connect import Session
+
+session = Session(None, 1)
+session.started.result()
+import ray
+
+@ray.remote(num_cpus=0)
+class Counter:
+    def count(self):
+        yield 0
+
+def discard(streams):
+    while streams:
+        cycle = [streams.pop()]
+        cycle.append(cycle)
+        [[] for _ in range(50)]
+        time.sleep(0.0005)
+
+actor = Counter.remote()
+streams = [actor.count.remote() for _ in range(1000)]
+ray.get(streams[-1].completed())
+gc.set_threshold(10, 1, 1)
+threading.Thread(target=discard, args=[streams], daemon=True).start()
+session.close()
+print("left", gc.isenabled())
+"""
+
+
+def test_garbage_that_another_thread_collects_while_ray_shuts_down_does_not_end_the_process(project):
+    out, _ = project.run("-c", LEAVING, command=[sys.executable])
+
+    assert out.split() == ["left", "True"]

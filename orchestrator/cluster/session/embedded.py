@@ -246,7 +246,7 @@ def _shut_down(family: list[psutil.Process]) -> None:
     kill_all: Callable[..., None] = Node.kill_all_processes
     at_once = {"check_alive": False, "allow_graceful": False, "wait": True}
     with mock.patch.object(Node, "kill_all_processes", lambda node, **_: kill_all(node, **at_once)):
-        ray.shutdown()
+        joining.disconnect()
     for process in [*descendants, *family]:
         with contextlib.suppress(psutil.Error):
             process.kill()

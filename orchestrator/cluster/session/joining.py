@@ -1,6 +1,7 @@
 """Joins a running Ray cluster. Nothing here depends on Ray's private parts being there."""
 
 import contextlib
+import gc
 import logging
 import socket
 import sys
@@ -33,13 +34,24 @@ def joined(address: str) -> Iterator[None]:
     try:
         yield
     finally:
-        ray.shutdown()
+        disconnect()
 
 
 def connect(**options: Any) -> None:
     """Calls `ray.init`, quietly, and keeps the program's handler of uncaught exceptions."""
     with mock.patch.object(sys, "excepthook", sys.excepthook):
         ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **options)
+
+
+def disconnect() -> None:
+    """Calls `ray.shutdown` with the cycle collector off: a generator that is collected meanwhile ends the process."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        ray.shutdown()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def free_resources() -> dict[str, dict[str, float]]:
