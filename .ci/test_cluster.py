@@ -150,6 +150,7 @@ def test_a_file_that_only_the_driver_has_is_explained_once(network, project):
 
     out, _ = finish(start(network, project, *JOIN[:-1], "--shape", "n=1..8"), status=2)
 
+    out = " ".join(out.split())
     assert out.count("wt.read_array") == out.count("This happened on w") == 1 and "7 more geometries" in out
 
 
@@ -159,7 +160,8 @@ def test_two_users_share_the_cluster_and_a_third_queues(network, project):
         users = [start(network, project, *JOIN, "--ranks", "1", "--db", db) for db in "ab"]
         wait_until(lambda: all(hosts(project, db) for db in "ab") or any(user.poll() for user in users))
         refused, err = ended(start(network, project, *JOIN, "--db", "c", "--wait", "0", "--exclude", "w2"), status=2)
-        users.append(start(network, project, *JOIN, "--db", "c", "--wait", "3m", "--min-ranks", "2", "--budget", "5"))
+        queued = ("--device", "cpu", "--wait", "3m", "--min-ranks", "2", "--budget", "5")
+        users.append(start(network, project, *JOIN, "--db", "c", *queued))
         assert "2 nodes are held by other jobs" in next(line for line in users[2].stderr if "waiting" in line)
     for user in users:
         finish(user)
