@@ -17,13 +17,18 @@ from warptune.tasks.runner.messages import FIRST_CALL_S, RunnerSettings
 from warptune.tasks.runner.timing import KernelSampler, ThrottleMonitor
 from warptune.tasks.spec.dataset import make_dataset
 
-SOURCE = 'extern "C" __global__ void lasting(float us) {}'
+SOURCE = 'extern "C" { __global__ void lasting(float us) {} __global__ void zero(float us, float* out) {} }'
+
+
+def zero(launch):
+    launch.array(1, np.float32, 4)[:] = 0
+    return launch.scalar(0, np.float32)
 
 
 @pytest.fixture
 def gpu(monkeypatch):
     gpu = stub_gpu.install(monkeypatch)
-    gpu.teach(lasting=lambda launch: launch.scalar(0, np.float32))
+    gpu.teach(lasting=lambda launch: launch.scalar(0, np.float32), zero=zero)
     return gpu
 
 
@@ -34,7 +39,7 @@ def backend(gpu):
 
 @pytest.fixture
 def module(backend):
-    return backend.load(compile_cuda(SOURCE, ("lasting",), "sm_90"))
+    return backend.load(compile_cuda(SOURCE, ("lasting", "zero"), "sm_90"))
 
 
 @pytest.fixture
@@ -53,7 +58,7 @@ def zeroing(*calls):
 def test_stall_in_the_checked_call_leaves_the_time_true(gpu, backend, module, tmp_path, stall_us, true_us, leader_us):
     op, g = zeroing(lambda: None), wt.Values({})
     arena = Arena(backend, op, g, make_dataset(op, g, 0))
-    kernel = backend.bind(module, "lasting", [wt.Launch(1, 1)], {"us": np.float32(true_us)})
+    kernel = backend.bind(module, "zero", [wt.Launch(1, 1)], {"us": np.float32(true_us), **arena.arguments})
     watch = KernelSampler(
         lambda _: kernel,
         arena,
