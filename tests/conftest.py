@@ -1,8 +1,9 @@
-"""What all tests share: their order, the `slow` mark of whole folders, and the check of skips."""
+"""What all tests share: their order, the marks of whole files, and the check of skips."""
 
 import compileall
 import os
 import re
+import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,11 @@ import pytest
 import warptune
 
 SLOW_FOLDERS = ("tests/end_to_end/", "tests/docs/test_examples.py")
+EXTENDED = (  # minutes of real clusters, the manual's pages and kills, which .ci/run adds to the usual tests
+    "tests/end_to_end/test_cluster.py",
+    "tests/docs/test_examples.py::test_every_block",
+    "tests/storage/db/test_durability.py",
+)
 SHARED = Path(__file__).parents[2] / "shared"
 EXPECTED_SKIPS = (  # by their reasons, besides any of a test that is marked `gpu`
     "root can write anywhere",
@@ -32,6 +38,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores SIGINT, and so would the programs that the tests interrupt.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     # Hundreds of processes import the package. Under PYTHONDONTWRITEBYTECODE each would compile it anew.
     if "PYTEST_XDIST_WORKER" not in os.environ:
         compileall.compile_dir(Path(warptune.__file__).parent, quiet=2)
@@ -48,8 +57,10 @@ def pytest_collection():
 def pytest_collection_modifyitems(items):
     """A file stays in one process, which makes its fixtures once. All that may time on a real GPU take turns."""
     for item in items:
-        if item.nodeid.startswith(SLOW_FOLDERS):
+        if item.nodeid.startswith(SLOW_FOLDERS + EXTENDED):
             item.add_marker(pytest.mark.slow)
+        if item.nodeid.startswith(EXTENDED):
+            item.add_marker(pytest.mark.extended)
         on_gpu = item.get_closest_marker("gpu") or item.nodeid.startswith("tests/docs/test_examples.py")
         item.add_marker(pytest.mark.xdist_group("gpu" if on_gpu else item.path.stem))
     items.sort(key=lambda item: not item.nodeid.startswith(SLOW_FOLDERS))  # short files last, so processes end together
