@@ -85,7 +85,8 @@ def test_the_example_tunes_plots_publishes_and_calls(start):
     assert text(shown["call"][0]) == "True"
     assert "match='predicted'" in text(shown["predict"][0])
     assert ": 0 measured, 12 reused" in text(again[0]) and text(again[1]) == "0"
-    place, message = error.traceback
+    place, message, note = error.traceback
+    assert "--solver is solvers=" in note
     assert 'solvers="typo"' in place and message.startswith("OptionError: --solver: there is no solver 'typo'")
     assert not re.search(r"\bray\b", " ".join(text(one) for one in (dashboard, result, *again)), re.I)
 
