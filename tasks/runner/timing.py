@@ -190,9 +190,11 @@ class KernelSampler:
         if _CHEAP_US <= checked_us < self.samples[0]:
             self._count_as_sample(checked_us)
         for count in _MORE_SAMPLES:
-            # On a busy CPU one sample can be slow by bad luck; the checked call is a second opinion.
+            # One sample can be slow by bad luck. The checked call is a second opinion, though a cold one.
             best_us, allowed = min(*self.samples, checked_us), 1 + (margin - 1) * min(1, _CHEAP_US / self._kernel_us)
-            if (leader_us is not None and best_us > allowed * leader_us) or self._kernel_us > _SAMPLING_US:
+            is_behind = leader_us is not None and best_us > allowed * leader_us
+            may_be_unlucky = len(self.samples) < self._backend.fewest_samples and self._kernel_us < _LONG_US
+            if (is_behind and not may_be_unlucky) or self._kernel_us > _SAMPLING_US:
                 return
             self.take(count)
             margin = math.sqrt(margin)

@@ -20,7 +20,8 @@ _FIRST_INTEL_WITH_AMX = 143  # Sapphire Rapids, among the models of family 6
 class CpuPlatform(Platform):
     name, noun, unit, arrays = "CPU", "the CPU", "cores", "numpy"
     is_gpu = cross_compiles = False  # because of -march=native
-    finalists, finalist_margin, slow_rank_factor = 8, 1.3, 2.0  # it is shared with the rest of its machine, so noisier
+    # A neighbour on the core's other hardware thread can nearly halve its speed for seconds, unseen.
+    finalists, finalist_margin, slow_rank_factor = 8, 2.0, 2.0
 
     compiler = Lazy(f"{__package__}.c:COMPILER")
     binding = Lazy(f"{__package__}.binding")

@@ -52,6 +52,7 @@ class CupyBackend:
     max_repeats = MAX_REPEATS
     quantile = 0.5
     race_margin = RACE_MARGIN
+    fewest_samples = 1
 
     def __init__(self, device: Device, slot: str, former_bytes: int) -> None:
         """`former_bytes`: the capacity of the process that this one replaces, whose memory may not be free yet."""
@@ -175,6 +176,7 @@ class CudaProgramBackend(CpuBackend):
     """For a GPU that only outside programs use: arrays stay on the host, so a program has the whole GPU."""
 
     race_margin = RACE_MARGIN
+    fewest_samples = 1
 
     def __init__(self, scratch: Path, neighbours: int) -> None:
         require_driver()

@@ -85,6 +85,7 @@ class HipProgramBackend(CpuBackend):
     """For a GPU that only outside programs use: arrays stay on the host, so a program has the whole GPU."""
 
     race_margin = RACE_MARGIN
+    fewest_samples = 1
 
     def __init__(self, scratch: Path, neighbours: int) -> None:
         super().__init__(scratch, neighbours)

@@ -132,7 +132,7 @@ def test_the_library_is_a_baseline_at_its_best_and_a_kernel_without_parameters_i
     solvers = [
         solver("tiled", params=FEW),
         wt.C(name="plain", source=str(tmp_path / "plain.c"), entry="plain"),
-        solver("library", params=FEW),
+        solver("library", call=repr, params=FEW),  # with the same call, it would be the same executable as `tiled`
         solver("numpy", params={}),
     ]
     time_us = times(tiled=20, plain=10, library=50, numpy=70)

@@ -179,11 +179,16 @@ def scripted(tmp_path, times, throttled=(), **settings):
     return Rank(tmp_path, doubling(python_solver(double)), ScriptedClock(tmp_path, times, throttled), **settings)
 
 
-@pytest.mark.parametrize(("time_us", "baseline", "samples"), [(20, 0, 1), (14, 0, 3), (11, 0, 7), (20, 1, 7)])
+@pytest.mark.parametrize(("time_us", "baseline", "samples"), [(20, 0, 3), (14, 0, 3), (11, 0, 7), (20, 1, 7)])
 def test_racing_gives_close_configs_more_samples(tmp_path, time_us, baseline, samples):
     (outcome,) = scripted(tmp_path, [time_us]).run(leader_us=10, baseline=baseline)
     assert outcome.samples_us == (time_us,) * samples
     assert outcome.calls == samples * math.ceil(100 / time_us)
+
+
+def test_an_interrupted_first_sample_does_not_rule_a_short_kernel_out(tmp_path):
+    (outcome,) = scripted(tmp_path, [50, 50, 10]).run(leader_us=10)  # the checked call, which is cold, comes first
+    assert outcome.time_us == 10 and len(outcome.samples_us) == 7
 
 
 @pytest.mark.parametrize(
