@@ -2,7 +2,7 @@
 
     python benchmarks/against_devito.py [--grid NX NY NZ]... [--order 8] [--budget N]
 
-Of the two default grids, the cube gains nothing from other blocks than Devito's own, and the thin slab does.
+Whether other blocks than Devito's own pay depends on the grid and the CPU's caches. Try also 96 96 2048.
 Each tuner runs once on each, in new processes and with nothing compiled. Its whole time includes importing Devito
 and compiling the operator, and for warptune also starting Ray, the reference, and checking every config's result.
 The picks are then timed in alternation, through `Operator.apply` and by Devito's own timer.
