@@ -13,7 +13,7 @@ from warptune.storage.db.perfdb import PerfDb
 
 RELEASE_1 = "949941672b0adbbd913e8e0a3139e01f648c1777"
 JOBS = {  # the examples are those of release 1, as its users have them
-    "gemm": "gemm --shape m=24,n=20,k=16 --budget 4",
+    "gemm": "gemm --shape m=24,n=20,k=16 --budget 12",  # enough that some are too slow for release 1's final
     "conv": "conv --shape n=1,c=4,h=6,w=6,k=4,filter_h=3,filter_w=3 --budget 3",
     "stencil": "stencil --shape nx=9,ny=8,nz=7,order=4 --budget 3",
     "memory": "memory --shape n=1000 --budget 2",

@@ -17,6 +17,10 @@ _CALLS_PER_LEADER = 20  # about what a final's rounds, restores and checks cost 
 
 
 def finalists(state: SearchState, is_pressed: bool = False) -> list[Candidate]:
+    return _finalists(state, _LEADERS_WHEN_PRESSED if is_pressed else None)
+
+
+def _finalists(state: SearchState, leaders_wanted: int | None) -> list[Candidate]:
     """The previous winners, the defaults, the leaders, and the best baseline and tuned config, however far behind."""
     working = sorted(state.working())
     if not working:
@@ -30,7 +34,7 @@ def finalists(state: SearchState, is_pressed: bool = False) -> list[Candidate]:
     close = [candidate for score, candidate in working if score <= margin * working[0][0]]
     leader_s = _CALLS_PER_LEADER * (state.results[close[0]].time_us or 1.0) / 1e6
     most = min(most, max(_FEWEST_LEADERS, int(state.plan.effort.cheap_s / leader_s)))
-    leaders = _distinct(state, close)[: _LEADERS_WHEN_PRESSED if is_pressed else most]
+    leaders = _distinct(state, close)[: leaders_wanted or most]
     best_of_kind = {is_baseline(state.device_op.builds[c.solver].solver): c for _, c in reversed(working)}
     return _distinct(state, [*required, *leaders, *best_of_kind.values()])
 
@@ -65,6 +69,9 @@ def is_settled(state: SearchState, wanted: Sequence[Candidate]) -> bool:
         is_same_solver = default is not None and default.solver == builds[candidate.solver].name
         if default and is_same_solver and default.executable != state.results[candidate].executable:
             return False  # the spec has another default now
+    if final.search.partition(":")[2] == str(state.spent) and state.results.keys() <= state.past.results.keys():
+        # It had these very results. Runners-up that it left out, by an earlier release's limits, are no news.
+        wanted = _finalists(state, 1)
     met = {one.executable for one in final.contestants if any(one.build == build.id for build in builds)}
     winner = final.contestants[final.winner]
     return state.device_op.candidate(winner.solver, winner.config) in wanted and _executables(state, wanted) <= met

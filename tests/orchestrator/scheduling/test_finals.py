@@ -2,8 +2,10 @@
 
 import pytest
 
+from support.planned import CARD, Tuning, solver
 from support.simulated import FAST, Cluster, Toy
 from warptune.orchestrator.scheduling import dispatch
+from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.shapes import Shape
 from warptune.tasks.core.records import Final
 
@@ -32,6 +34,28 @@ def final_of(call_us, **options):
 def test_long_kernels_bring_fewer_leaders_beside_the_default(call_us, effort, leaders):
     final = final_of(call_us, effort=effort)
     assert len(final.contestants) == 1 + (leaders or FAST.platform.finalists)
+
+
+def contestants_of(db):
+    return [len(final.contestants) for final in PerfDb.open(db).finals()]
+
+
+@pytest.mark.parametrize("before", [{"finalist_margin": 1.0}, {"finalists": 1}])
+@pytest.mark.parametrize("options", [{}, {"budget": 4}, {"strategy": "exhaustive"}])
+def test_wider_limits_reopen_no_final_until_there_is_a_new_result(tmp_path, monkeypatch, before, options):
+    def tune(values, **rules):
+        offered = [solver(params={"x": values}, **rules)]
+        return Tuning(offered, db=tmp_path, time_us=lambda n, job: 100 + job.config["x"], **options)
+
+    with monkeypatch.context() as earlier_release:
+        for name, value in before.items():
+            earlier_release.setattr(type(CARD.platform), name, value)
+        tune([0, 1, 2])
+
+    assert not tune([0, 1, 2], applies=lambda g: True).had_work  # the edit changes the search's mark
+    assert contestants_of(tmp_path) == [1]
+    tune([0, 1, 3])  # as many results as before, but one is new
+    assert contestants_of(tmp_path) == [1, 3]
 
 
 def test_the_rank_is_told_who_stays_in_a_tie(monkeypatch):
