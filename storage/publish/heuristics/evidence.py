@@ -1,6 +1,6 @@
 """The times that rules are fitted to: standing finals and the newest trials, less what `--max-configs` drops."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,13 +13,16 @@ from warptune.storage.db.schema import TRIALS, to_numbers, to_values
 from warptune.storage.db.spans import Span, Spans
 from warptune.storage.lookup.rules import Choice
 from warptune.storage.queries.selection import Contest, Selection
-from warptune.tasks.core.records import Entry, Objective, OperationRecord, Status
+from warptune.tasks.core.records import Entry, Mark, Objective, OperationRecord, Status
 from warptune.tasks.core.values import as_key, from_key
 
 _CODED = ("operation", "device", "cache", "objective", "geometry", "solver", "build", "config", "status")
 Name = tuple[str, str]  # solver, config
 
 _SWAP_PASSES = 4
+# Where a cell comes from. Each outranks the next, and the fastest trial outranks the others.
+_WRONG, _FINAL, _BARRING_TRIAL, _TRIAL = _SOURCES = range(4)
+_MARKS_OF_A_CONFIG = (Mark.INEXACT, Mark.IMPOSSIBLE_RATE)  # the others hold for its whole final
 
 
 class TimeMatrix(NamedTuple):
@@ -58,33 +61,33 @@ def gather(db: PerfDb, selection: Selection, entries: Sequence[Entry], most_tria
     }
     limits = np.array([verdicts[row].final.max_error for row in range(len(entries))], float)  # NaN for none
     finals = [
-        (row, numbers.setdefault((one.solver, one.config), len(numbers)), one.time_us, one.score)
+        (row, numbers.setdefault((one.solver, one.config), len(numbers)), one.time_us, one.score, _FINAL)
         for row, verdict in verdicts.items()
         for one in verdict.eligible
     ]
     rows = {place[0]: row for place, row in places.items()}
-    wrong = [
-        (rows.get(where[2], -1), (solver, config))
-        for where, candidates in db.wrong_results().items()
-        if where[:2] == (record.name, record.device)
-        for solver, build, config in candidates
-        if record.builds.get(solver) == build
-    ]
+    wrong = [(rows.get(geometry, -1), name) for geometry, name in wrong_results(db, record)]
     barred = {name for _, name in wrong}
     trials = [_cells(table, record, places, limits, numbers, barred) for table in _newest(db, record, most_trials)]
-    failures = [(row, numbers[name], np.inf, np.inf) for row, name in wrong if row >= 0 and name in numbers]
-    cells = np.concatenate([np.array([*failures, *finals], float).reshape(-1, 4), *trials])
+    failures = [(row, numbers[name], np.inf, np.inf, _WRONG) for row, name in wrong if row >= 0 and name in numbers]
+    cells = np.concatenate([np.array([*failures, *finals], float).reshape(-1, 5), *trials])
     names = sorted(numbers)
     columns = np.argsort([numbers[name] for name in names])
-    row, column, (time_us, score) = cells[:, 0].astype(int), columns[cells[:, 1].astype(int)], cells[:, 2:].T
-    # A wrong result outranks a final's time, which outranks a trial's, and the fastest trial the others.
-    source = np.searchsorted([len(failures), len(failures) + len(finals)], np.arange(len(cells)), side="right")
+    row, column, (time_us, score, source) = cells[:, 0].astype(int), columns[cells[:, 1].astype(int)], cells[:, 2:].T
     cell = row * len(names) + column
-    order = np.lexsort((score, 3 * cell + source))
+    order = np.lexsort((score, len(_SOURCES) * cell + source))
     order = order[np.diff(cell[order], prepend=-1) != 0]
     return TimeMatrix(
         record, entries, names, row[order], column[order], time_us[order], score[order], frozenset(barred)
     )
+
+
+def wrong_results(db: PerfDb, record: OperationRecord) -> Iterator[tuple[str, Name]]:
+    """The geometry's key and the config of each wrong result that the record's builds gave."""
+    for where, candidates in db.wrong_results().items():
+        for solver, build, config in candidates if where[:2] == (record.name, record.device) else ():
+            if record.builds.get(solver) == build:
+                yield where[2], (solver, config)
 
 
 def _newest(db: PerfDb, record: OperationRecord, most: int) -> Iterator[pa.Table]:
@@ -117,7 +120,7 @@ def _cells(
     numbers: dict[Name, int],
     barred: set[Name],
 ) -> np.ndarray:
-    """A row, a config's number, a time and a score for each current trial. Adds to `numbers` and `barred`."""
+    """A row, a config's number, a time, a score and a source for each current trial. Adds to `numbers` and `barred`."""
 
     def code(operation: str, device: str, solver: str, build: str, config: str) -> int:
         is_current = (operation, device, build) == (record.name, record.device, record.builds.get(solver))
@@ -141,7 +144,8 @@ def _cells(
     times = np.where((outcome == 0) & (times > 0), times, np.inf)
     is_energy = map_rows(table, ("objective",), lambda objective: objective == Objective.ENERGY)
     scores = np.where(is_energy & (times < np.inf), to_numbers(table["energy_uj"]), times)
-    return np.column_stack([row, number, times, scores])[counts & (row >= 0)]  # type: ignore[no-any-return]
+    source = np.where(outcome == 2, _BARRING_TRIAL, _TRIAL)
+    return np.column_stack([row, number, times, scores, source])[counts & (row >= 0)]  # type: ignore[no-any-return]
 
 
 def best_few(times: TimeMatrix, most: int) -> list[int]:
@@ -171,16 +175,22 @@ def best_few(times: TimeMatrix, most: int) -> list[int]:
     return sorted(chosen)
 
 
-def limited(times: TimeMatrix, most: int) -> tuple[TimeMatrix, list[Entry]]:
-    """The times of the best `most` configs, and an entry for each geometry on which one is known to work."""
-    winners = {(entry.solver, as_key(entry.config)) for entry in times.entries}
+def limited(times: TimeMatrix, most: int, withdrawn: Container[Name]) -> tuple[TimeMatrix, list[Entry]]:
+    """The times of the best `most` configs, and an entry for each geometry on which one is known to work.
+
+    A `withdrawn` config never stands in for another geometry's winner.
+    """
+    columns = {name: column for column, name in enumerate(times.names)}
+    own = np.array([columns[entry.solver, as_key(entry.config)] for entry in times.entries])
+    may_stand_in = np.array([name not in withdrawn for name in times.names])
+    times = times.only(may_stand_in[times.columns] | (times.columns == own[times.rows]))
+    winners = sorted(set(own.tolist()))
     is_within = len(winners) <= most
-    few = [n for n, name in enumerate(times.names) if name in winners] if is_within else best_few(times, most)
+    few = winners if is_within else best_few(times, most)
     kept = times.only(np.isin(times.columns, few))
     if is_within:
         return kept, list(times.entries)
-    names = {times.names[column] for column in few}
-    entries = {row: one for row, one in enumerate(times.entries) if (one.solver, as_key(one.config)) in names}
+    entries = {row: one for row, one in enumerate(times.entries) if own[row] in few}
     for cell in np.argsort(kept.scores, kind="stable").tolist():
         row, time_us = int(kept.rows[cell]), float(kept.times_us[cell])
         if row not in entries and time_us < np.inf:
@@ -195,5 +205,7 @@ def limited(times: TimeMatrix, most: int) -> tuple[TimeMatrix, list[Entry]]:
                 confirmed=False,
                 speedup_interval=None,
                 ties=0,
+                error=None,
+                marks={mark: why for mark, why in times.entries[row].marks.items() if mark not in _MARKS_OF_A_CONFIG},
             )
     return kept, [entries[row] for row in sorted(entries)]

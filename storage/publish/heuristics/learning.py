@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from warptune.storage.db.perfdb import PerfDb
 from warptune.storage.lookup.rules import METHODS, Choice, Rule, category, is_categorical
-from warptune.storage.publish.heuristics.evidence import TimeMatrix, gather, limited
+from warptune.storage.publish.heuristics.evidence import TimeMatrix, gather, limited, wrong_results
 from warptune.storage.publish.heuristics.fitting import WORST_SLOWDOWN, Fit, HeldOut, TrainingSet, hold_out
 from warptune.storage.queries.marks import is_impossible
 from warptune.storage.queries.selection import Selection
@@ -67,25 +67,28 @@ def learn(
     """Fits rules for each operation and device. Another tool's unchecked entries pass through, and teach nothing.
 
     No rule learns from an entry with an impossible rate, even one that is published, or predicts its config.
-    Nor does one predict a config that has been removed from a solver's `configs`.
+    Nor does one predict a config that has been removed from a solver's `configs`, or been wrong since a snapshot.
     """
     suspects = [*held_back, *filter(is_impossible, entries)]
     learnt = Learnt([entry for entry in entries if not entry.checked], [], [], [], {})
     subjects = grouped((entry for entry in entries if entry.checked), lambda entry: (entry.operation, entry.device))
+    later = None if db.snapshot is None else PerfDb(db.path)
     for subject, own in subjects.items():
         times = gather(db, selection, own, MOST_TRIALS // len(subjects))
+        if later:
+            times = times._replace(barred=times.barred | {name for _, name in wrong_results(later, times.record)})
         if times.record.kernel:
             learnt.barred.setdefault(subject[0], set()).update(config for _, config in times.barred)
+        withdrawn = {(one.solver, as_key(one.config)) for one in suspects if (one.operation, one.device) == subject}
+        listed = {solver: set(configs) for solver, configs in times.record.listed.items()}
+        withdrawn |= {(solver, config) for solver, config in times.names if config not in listed.get(solver, [config])}
         if max_configs is not None:
-            times, kept = limited(times, max_configs)
+            times, kept = limited(times, max_configs, withdrawn)
             learnt.limits.append(_limit(subject, own, kept))
             own = kept
         learnt.entries.extend(own)
-        barred = {(one.solver, as_key(one.config)) for one in suspects if (one.operation, one.device) == subject}
-        listed = {solver: set(configs) for solver, configs in times.record.listed.items()}
-        barred |= {(solver, config) for solver, config in times.names if config not in listed.get(solver, [config])}
         is_sound = np.array([not is_impossible(entry) for entry in times.entries], bool)
-        times = times.only(is_sound[times.rows])._replace(barred=times.barred | barred)
+        times = times.only(is_sound[times.rows])._replace(barred=times.barred | withdrawn)
         if samples := list(_samples(times)):
             with threadpool_limits(1):  # the matrices are small, and the number of threads must not change a sum
                 rules, report = fit_best(samples, method, max(_MOST_HELD_OUT // len(subjects), 16))

@@ -1,12 +1,13 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warptune as wt
-from support.perfdb_records import CPU, GPU, write_run, wrong
+from support.perfdb_records import CPU, GPU, contestant, final, operation, start, trial, write_run, wrong
 from support.tuned import publish, tuned
 from warptune.storage.db.compaction import compact
 from warptune.storage.db.perfdb import PerfDb
@@ -164,6 +165,57 @@ def test_max_configs_uses_a_config_only_where_it_was_right(tmp_path):
     assert (release.limits[0].dropped, release.reports) == (1, [])
 
 
+def two_winners_and_a_runner_up(record):
+    """Tiles 2 and 3 each win one size. Tile 4, which was in no final, is close on both."""
+    sizes = {16: 2, 64: 3}
+    finals = (final(contestant(tile, 10.0), n=n) for n, tile in sizes.items())
+    return [start(record), *(trial(4, n, time_us=11.0) for n in sizes), *finals]
+
+
+def tiles_by_size(release):
+    return {entry["geometry"]["n"]: entry["config"]["tile"] for entry in json.loads(release.data)["entries"]}
+
+
+@pytest.mark.parametrize(
+    ("listed", "later", "tiles"),
+    [
+        ((2, 3, 4), [], {16: 4, 64: 4}),
+        ((2, 3), [], {16: 2}),
+        ((2, 3, 4), [trial(4, 64, status="crashed", time_us=None)], {16: 2}),
+        ((2, 3, 4), [final(contestant(4, 1.0), n=8, flops=1e18)], {16: 2}),
+    ],
+    ids=["sound", "removed from configs", "crashed after its trial", "held back"],
+)
+def test_max_configs_stands_in_only_a_sound_config(tmp_path, listed, later, tiles):
+    record = operation(listed={"tiled": [as_key({"tile": tile}) for tile in listed]})
+
+    assert tiles_by_size(publish(tmp_path, [*two_winners_and_a_runner_up(record), *later], max_configs=1)) == tiles
+
+
+def test_a_stand_in_has_not_the_winners_error(tmp_path):
+    records = two_winners_and_a_runner_up(operation())
+    rivals = contestant(3, 10.0, error=1e-3, error_eps=1e4), contestant(1, 90.0, error=1e-7, error_eps=1.0)
+    records[-1] = replace(records[-1], contestants=rivals)
+
+    whole = json.loads(publish(tmp_path, records).data)["entries"][1]
+    limited = json.loads(publish(tmp_path, max_configs=1).data)["entries"][1]
+
+    assert (whole["error"], list(whole["marks"])) == (1e-3, ["inexact"])
+    assert (limited["config"], limited["error"], limited["marks"]) == ({"tile": 4}, None, {})
+
+
+def test_a_snapshot_predicts_no_config_that_has_since_been_wrong(tmp_path):
+    publish(tmp_path, tuned(FIELDS, GRID, TILES, by_area))
+    PerfDb.open(tmp_path / "db").tag("v1")
+    untuned = {"m": 5, "n": 20}
+    assert tile(tmp_path, **untuned) == (2, "predicted")
+    write_run(tmp_path / "db", wrong(2, operation="op", geometry=as_key(untuned)))
+
+    prepare(PerfDb.open(f"{tmp_path}/db@v1"), tmp_path / "tuned.json").write()
+
+    assert (tile(tmp_path, **untuned), tile(tmp_path, **GRID[0])) == ((4, "predicted"), (2, "exact"))
+
+
 def test_max_configs_gives_no_entry_that_was_never_checked(tmp_path):
     def time_us(g, solver, c):
         return 1.0 if c["tile"] == (2 if g == GRID[0] else 3) else None
@@ -176,8 +228,8 @@ def test_max_configs_gives_no_entry_that_was_never_checked(tmp_path):
 @pytest.mark.parametrize("most_trials", [10_000, 50])
 def test_how_rows_lie_in_files_changes_no_byte(tmp_path, monkeypatch, most_trials):
     monkeypatch.setattr(learning, "MOST_TRIALS", most_trials)
-    for start in range(0, len(GRID), 6):
-        write_run(tmp_path / "db", *tuned(FIELDS, GRID[start : start + 6], TILES, by_area))
+    for first in range(0, len(GRID), 6):
+        write_run(tmp_path / "db", *tuned(FIELDS, GRID[first : first + 6], TILES, by_area))
     before, files = publish(tmp_path, rule="interpolation").data, len(list(tmp_path.glob("db/trials/*")))
     compact(PerfDb.create(tmp_path / "db"))
 
