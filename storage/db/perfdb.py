@@ -185,6 +185,10 @@ class PerfDb:
         streams = (self._trials(stream, operation, device) for stream in (schema.TRIALS, schema.WRONG))
         return heapq.merge(*streams, key=_by_id)
 
+    def wrong_trials(self, operation: str, device: str) -> Iterator[Trial]:
+        """Yields the trials that gave a wrong result, and reads no others."""
+        return self._trials(schema.WRONG, operation, device)
+
     def snapshots(self) -> list[str]:
         """The snapshots' names, oldest first."""
         return list(list_snapshots(self.path, self.scanner))

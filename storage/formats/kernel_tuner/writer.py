@@ -18,6 +18,7 @@ from warptune.tasks.core.records import Objective, OperationRecord, Status, Tria
 from warptune.tasks.core.values import as_text, from_key, value_order
 
 Entries = dict[str, dict[str, Any]]
+_BARRING = (Status.WRONG_RESULT, Status.CRASHED)  # whatever time another trial of the config has
 
 
 def export_kernel_tuner(
@@ -26,7 +27,7 @@ def export_kernel_tuner(
     record, solver = _one_operation(db, filters.get("operation"), filters.get("device")), filters.get("solver")
     trials = [
         trial
-        for trial in _trials(db, record)
+        for trial in db.trials(record.name, record.device)
         if record.builds.get(trial.solver) == trial.build
         and ((trial.cache, trial.objective) == (record.cache, Objective.TIME) or trial.status == Status.WRONG_RESULT)
         and trial.config != "{}"
@@ -42,8 +43,10 @@ def export_kernel_tuner(
     shapes = {as_text(from_key(key)): key for key in {trial.geometry for trial in trials if trial.solver == solver}}
     fitting = (text for text, key in shapes.items() if has_values(key, filters.get("geometry", {})))
     key = shapes[only(db, "geometry", "--where", fitting, shapes)]
-    best = [rivals[0] for rivals in _rivals(t for t in trials if (t.solver, t.geometry) == (solver, key)).values()]
-    best = keep(best)
+    if db.snapshot is not None:  # Kernel Tuner must not select what was found wrong later either
+        trials += PerfDb(db.path).wrong_trials(record.name, record.device)
+    own = (t for t in trials if (t.solver, t.build, t.geometry) == (solver, record.builds[solver], key))
+    best = keep([rivals[0] for rivals in _rivals(own).values()])
     header, entries = _as_imported(db, best) if solver == KERNEL_TUNER and record.imported else _as_ours(record, best)
     text = _text(header, entries)
     _read_back(db, text, len(best))
@@ -72,18 +75,10 @@ def _one_operation(db: PerfDb, operation: str | None, device: str | None) -> Ope
     return records[name, one_device(db, (known for _, known in keys), device)]
 
 
-def _trials(db: PerfDb, record: OperationRecord) -> Iterator[Trial]:
-    """With a snapshot's come the wrong results that were found later, which Kernel Tuner must not select either."""
-    yield from db.trials(record.name, record.device)
-    if db.snapshot is not None:
-        later = PerfDb(db.path).trials(record.name, record.device)
-        yield from (trial for trial in later if trial.status == Status.WRONG_RESULT)
-
-
 def _rivals(trials: Iterable[Trial]) -> dict[tuple[str, str], list[Trial]]:
-    """Groups trials by geometry and config: a wrong result first, and then the fastest."""
+    """Groups trials by geometry and config: a wrong result or a crash first, and then the fastest."""
     rivals = defaultdict(list)
-    for trial in sorted(trials, key=lambda t: (t.status != Status.WRONG_RESULT, by_speed(t), t.status, t.samples_us)):
+    for trial in sorted(trials, key=lambda t: (t.status not in _BARRING, by_speed(t), t.status, t.samples_us)):
         rivals[trial.geometry, trial.config].append(trial)
     return dict(sorted(rivals.items()))
 

@@ -124,12 +124,20 @@ def test_a_rollback_neither_brings_back_a_wrong_config_nor_replaces_a_strangers_
 def test_a_snapshots_cache_for_kernel_tuner_has_no_time_for_what_has_since_been_wrong(tmp_path):
     write_run(tmp_path / "db", start(), trial(1), trial(2))
     PerfDb.open(tmp_path / "db").tag("v1")
-    write_run(tmp_path / "db", start(), wrong(1))
+    write_run(tmp_path / "db", start(), wrong(1), wrong(2, n=128))  # at a size that the snapshot lacks
 
     release = prepare_export(PerfDb.open(f"{tmp_path}/db@v1"), tmp_path / "cache.json", "kernel-tuner")
 
     times = {key: entry.get("time") for key, entry in json.loads(release.data)["cache"].items()}
     assert [key for key, time in times.items() if isinstance(time, float)] == ["2"]
+
+
+def test_a_cache_for_kernel_tuner_has_no_time_for_what_crashed_after_its_trial(tmp_path):
+    write_run(tmp_path / "db", start(), trial(1), trial(2), trial(1, status="crashed", time_us=None))
+
+    release = prepare_export(PerfDb.open(tmp_path / "db"), tmp_path / "cache.json", "kernel-tuner")
+
+    assert [key for key, entry in json.loads(release.data)["cache"].items() if "time" in entry] == ["2"]
 
 
 def test_a_new_field_with_a_default_removes_no_geometry(file, tmp_path):
