@@ -181,8 +181,7 @@ class TunedKernel:
 
     def _published_configs(self) -> list[Mapping[str, Any]]:
         published = self._loaded.published
-        rows = [published.index[key] for key in published.index if key[0] == self._operation]
-        listed = [row["config"] for row in rows]
+        listed = list(published.configs_of(key for key in published.index if key[0] == self._operation))
         listed += [choice["config"] for rule in published.rule_documents(self._operation) for choice in rule["choices"]]
         return [*listed, *(one.default_config for one in published.operations[self._operation].devices.values())]
 

@@ -140,7 +140,7 @@ def ranked(published: Published, answer: Answer, launch: Launch, takes_unlisted:
         yield from (choice.config for choice in answer.ranking[:-1])
         keys = [key for key in published.index if key[:2] == (answer.operation, answer.device)]
         keys.sort(key=lambda key: distance(answer.geometry, dict(zip(answer.geometry, key[2:], strict=False))))
-        yield from (published.index[key]["config"] for key in keys)
+        yield from published.configs_of(keys)
 
     yield from (config for values in preferred() if (config := allowed.pop(same(values), None)))
     yield from allowed.values()

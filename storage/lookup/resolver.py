@@ -1,6 +1,7 @@
 """Look-up: the answer that a program gets from a published file, and why. Needs no NumPy or Arrow."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
@@ -149,6 +150,12 @@ class Published:
     @property
     def entries(self) -> list["Entry"]:
         return list(map(as_entry, self.index.values()))
+
+    def configs_of(self, keys: Iterable[Key]) -> Iterator[dict[str, Value]]:
+        """Yields these entries' configs, and passes over a damaged one."""
+        for key in keys:
+            with suppress(StorageError):
+                yield self.index[key]["config"]
 
     def lookup(
         self,

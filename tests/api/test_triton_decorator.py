@@ -123,6 +123,19 @@ def test_above_an_autotuner_it_keeps_the_hooks_and_the_pruning(file, launches):
     assert kernel.best_config.kwargs["BLOCK"] == hooked[3]
 
 
+def test_a_damaged_entry_does_not_end_the_program(file, launches, tmp_path):
+    document = json.loads(file.read_text()) | {"rules": []}
+    document["entries"][0]["time_us"] = "soon"
+    (tmp_path / "tuned.json").write_text(json.dumps(document))
+    configs = [triton.Config({"BLOCK": one["BLOCK"]}, one["num_warps"]) for one in (DEFAULT, SMALL, LARGE)]
+    kernel = wt.tuned(tmp_path / "tuned.json", "shift", device=GPU)(triton.autotune(configs, ["N"])(upper))
+
+    kernel[(1,)](X, X, 1, 10)
+
+    assert launches[0]["BLOCK"] == SMALL["BLOCK"]  # of the nearest sound entry
+    assert LARGE["BLOCK"] in [config.kwargs.get("BLOCK") for config in kernel.configs]
+
+
 def test_under_record_it_keeps_its_config_and_is_recorded(file, launches, tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "_recorder", recording.Recorder(tmp_path, pytest.fail))
     folder.create(tmp_path)
