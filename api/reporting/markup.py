@@ -62,6 +62,12 @@ def note(*content: str) -> Html:
     return tag("p.note", *content)
 
 
+def with_code(message: str) -> Html:
+    """A message that a terminal shows too, with its backticks as markup."""
+    parts = re.split(r"`([a-z][a-z -]*)`", message)
+    return join(tag("code", part) if place % 2 else part for place, part in enumerate(parts))
+
+
 def left_out(shown: int, total: int, noun: str, advice: str = "") -> Html:
     """A note on how many items were left out, or nothing if none were."""
     text = f"Left out: {total - shown:,} of {count(total, noun)}. {advice}"

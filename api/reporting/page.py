@@ -9,7 +9,7 @@ from pathlib import Path
 from warptune.orchestrator.monitoring.liveness import RUNNING, UNSURE
 from warptune.reporting.facts import ReportData, Subject
 from warptune.reporting.failures import failures, unsolved
-from warptune.reporting.markup import MISSING, Html, join, left_out, legible, percent, row, table, tag, times
+from warptune.reporting.markup import MISSING, Html, join, left_out, legible, percent, row, table, tag, times, with_code
 from warptune.reporting.plotting import house_style
 from warptune.reporting.results import MOST_CARDS, anchor, mean, results
 from warptune.reporting.roofline import rooflines
@@ -119,7 +119,7 @@ def _alerts(facts: ReportData) -> Iterator[str]:
     yield from (f"This page may be incomplete: {message}" for message in facts.damage[:_MOST_DAMAGE])
     if len(facts.damage) > _MOST_DAMAGE:
         yield f"Left out: {count(len(facts.damage) - _MOST_DAMAGE, 'more fault')}, which warptune db verify lists."
-    yield from mark_notes(one.entry for one in facts.standings)
+    yield from map(with_code, mark_notes(one.entry for one in facts.standings))
     impossible = [one.entry for one in facts.standings if is_impossible(one.entry)]
     yield from (legible(named(entry), 400) for entry in impossible[:_MOST_DAMAGE])
     if running := sum(run.state in (RUNNING, UNSURE) for run in facts.runs):

@@ -159,3 +159,11 @@ def test_empty_imported_damaged_and_past_dbs_say_what_they_are(tmp_path):
     assert "1 imported result with no time" in text and "no winner" not in text
     assert f"This page may be incomplete: {lost}" in text and "no end recorded" in text
     assert [run.state for run in facts_of(f"{db}@v1").runs] == ["finished"]
+
+
+def test_a_marks_note_shows_its_commands_as_code(tmp_path):
+    write_run(tmp_path, start(), final(contestant(1, 1.0), flops=1e18))
+
+    markup = page(facts_of(tmp_path))
+
+    assert "<code>publish</code> holds such entries back" in markup and "`" not in text_of(markup)
