@@ -48,7 +48,7 @@ def load(
         verdicts are remembered.
     `misses`: a shapes file in which to count the geometries that have no usable entry.
     """
-    table = Table(_published(path), spec=spec, device=device, legal=legal, misses=misses)
+    table = Table(open_published(path, lazy=True), spec=spec, device=device, legal=legal, misses=misses)
     if problems := table.problems():
         warnings.warn(" ".join(problems), TableWarning, stacklevel=2)
     return table
@@ -184,17 +184,18 @@ class Table:
         return bind(spec.operation, answer.solver, answer.config, answer.geometry, device, build)
 
 
-def _published(path: str | os.PathLike[str]) -> Published:
+def open_published(path: str | os.PathLike[str], *, lazy: bool) -> Published:
+    """Reads a published file, here or on S3, or publishes a perf-db in memory. `lazy` is as for `read_published`."""
     if not isinstance(path, str | os.PathLike):
         raise OptionError(f"wt.load takes the path of a published file or a perf-db, not {path!r:.80}.")
     name = os.fspath(path)
     if not (is_address(name) or os.path.isdir(name if os.path.lexists(name) else name.rpartition("@")[0])):
-        return read_published(path, lazy=True)
+        return read_published(path, lazy=lazy)
     from warptune.database.access import downloaded
     from warptune.database.publishing import published_in_memory
 
     data = downloaded(name)
-    return published_in_memory(name) if data is None else read_published(name, lazy=True, data=data)
+    return published_in_memory(name) if data is None else read_published(name, lazy=lazy, data=data)
 
 
 def _name_of(operation: object) -> str:

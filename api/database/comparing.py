@@ -21,6 +21,7 @@ from warptune.tasks.core.text import escape_controls, is_address
 from warptune.tasks.core.values import as_key
 
 EntryKey = tuple[str, str, str]  # operation, device and geometry
+NO_COMMON_DEVICE = "the two sides have no device in common. To compare two machines, add {}."
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +97,7 @@ def compare(old: Side, new: Side, fail_slower: float | None, across_devices: boo
     found = changes.diff(old.entries, new.entries, new.fields, pairs)
     notes = [f"Old results for {ours} are from {theirs}." for theirs, ours in pairs.items()]
     if old.devices and new.devices and old.devices.isdisjoint(new.devices) and not across_devices:
-        notes.append("the two sides have no device in common. To compare two machines, add --across-devices.")
+        notes.append(NO_COMMON_DEVICE.format("across_devices=True"))
     failed, failure = [] if fail_slower is None else found.slower_than(fail_slower), ""
     if failed:
         worse = "worse" if any(change.entry.energy_uj for change in failed) else "slower"

@@ -1,4 +1,4 @@
-"""`wt.publish`, and the same release in memory for `wt.load`."""
+"""`wt.publish`, and the same release in memory for `wt.load` and `lookup`."""
 
 import numbers
 import os
@@ -14,7 +14,7 @@ from warptune.storage.formats.registry import PUBLISHABLE
 from warptune.storage.lookup.published import read_published
 from warptune.storage.lookup.resolver import Published
 from warptune.storage.lookup.rules import METHODS
-from warptune.storage.publish.gate import compose
+from warptune.storage.publish.gate import compose, forcing
 from warptune.storage.publish.heuristics.learning import MaxConfigsCost, RuleScore
 from warptune.storage.queries.diff import Change, ChangeKind, listed
 from warptune.storage.queries.filters import Where, wanted_values
@@ -119,7 +119,7 @@ def publish(
         warn_of(f"{release.path}: {warning}" for warning in release.warnings)
         if format == "json" and (meant := _CODE_SUFFIXES.get(os.path.splitext(path)[1])):
             warn_of([f"{path} gets JSON, whatever its name. For code, publish with --format {meant} --force."])
-        warn_of(_held_back(release.held_back))
+        warn_of(_held_back(release.held_back, path))
         passes = bool(force) or (release.passes and not opened.damage)
         if passes and not dry_run:
             release.write()
@@ -146,15 +146,10 @@ def publish(
 def published_in_memory(name: str) -> Published:
     """What publishing a perf-db to a new file, and reading that, would give."""
     with reading(name) as db:
-        try:
-            draft = compose(db, Selection(db), None)
-        except StorageError as error:
-            if "--force" in str(error):
-                error.add_note("wt.load cannot be forced. Call wt.publish(..., force=True), and load the file.")
-            raise
+        draft = compose(db, Selection(db), None)
     if db.damage:
-        raise StorageError(f"{name} is damaged. Repair it, or load the file of wt.publish(..., force=True).")
-    warn_of(_held_back(draft.held_back))
+        raise StorageError(f"{name} is damaged. Repair it, or {forcing(None)}.")
+    warn_of(_held_back(draft.held_back, None))
     return read_published(name, lazy=True, data=draft.data)
 
 
@@ -203,9 +198,9 @@ def _checked(format: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _held_back(entries: Sequence[Entry]) -> Iterator[str]:
+def _held_back(entries: Sequence[Entry], path: str | None) -> Iterator[str]:
     yield from (f"held back {named(entry)}" for entry in entries[:_MOST_NAMED])
     if len(entries) > _MOST_NAMED:
-        yield f"held back {len(entries) - _MOST_NAMED:,} more, which --json lists."
+        yield f"held back {len(entries) - _MOST_NAMED:,} more. `warptune show` lists them with their marks."
     if entries:
-        yield "Mend the kernel or the operation's `work` and tune again, or give --force to publish what was held back."
+        yield f"Mend the kernel or the operation's `work` and tune again, or {forcing(path)} to get what was held back."

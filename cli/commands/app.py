@@ -129,7 +129,6 @@ def _paths(incomplete: str) -> list[str]:
 Spec = Annotated[str, argument("SPEC", f"{SPEC_HELP}.")]
 Db = Annotated[str, argument("DB", f"A perf-db: {DB_FORMS}. DB@SNAPSHOT reads a snapshot.")]
 WholeDb = Annotated[str, argument("DB", f"A perf-db: {DB_FORMS}.")]
-PublishedFile = Annotated[str, argument("FILE", "A published file, such as tuned.json.")]
 Columns = Annotated[
     list[str] | None, option("--column", "OLD=FIELD", "Read a shape file's column as this field. Repeatable.")
 ]

@@ -15,7 +15,6 @@ from warptune.cli.commands.app import (
     Json,
     OnlyDevice,
     OnlyOperation,
-    PublishedFile,
     Where,
     WholeDb,
     app,
@@ -38,12 +37,15 @@ _SIDE = "A perf-db, DB@SNAPSHOT or a published file."
 @command(
     "show perfdb",
     "show perfdb --device H100 --where m=64 --format csv",
-    "show --trials --json",
+    "show --trials --status wrong_result --json",
     "show --why --where m=64 --config tile=16",
 )
 def show(
     db: Db = DEFAULT_DB,
     trials: Annotated[bool, flag("--trials", "List every trial, failed and stale ones too.")] = False,
+    status: Annotated[
+        list[str] | None, option("--status", "NAME", "With --trials: only this status, such as crashed. Repeatable.")
+    ] = None,
     sections: Annotated[bool, flag("--sections", "List the ranks and sections of selected programs.")] = False,
     runs: Annotated[bool, flag("--runs", "List the runs, running and dead ones too.")] = False,
     why: Annotated[bool, flag("--why", "Say why one geometry's winner won, or why a config lost.")] = False,
@@ -64,6 +66,8 @@ def show(
 
     format = output_format(format, as_json, LISTINGS)
     query = Query(db, operation, device, where or [])
+    if status and not trials:
+        raise OptionError("--status goes with --trials. Add it, or leave --status out.")
     if why:
         if trials or sections or runs or format == "csv":
             raise OptionError("--why does not go with --trials, --sections, --runs or --format csv. Leave those out.")
@@ -80,7 +84,9 @@ def show(
         from warptune.cli.handlers.measuring.watch import show_runs  # it imports the scheduler
 
         return show_runs(db, as_json=format == "json")
-    (show_sections if sections else show_trials if trials else show_selected)(query, format)
+    if trials:
+        return show_trials(query, format, status or ())
+    (show_sections if sections else show_selected)(query, format)
 
 
 @command("merge node1/perfdb node2/perfdb -o perfdb", "merge gfx90a68.HIP.fdb.txt -o perfdb")
@@ -165,9 +171,9 @@ def report(
     run(Query(db, operation, device, where or []), library, path, as_json=as_json)
 
 
-@command("lookup tuned.json gemm m=1024 n=700 k=512")
+@command("lookup tuned.json gemm m=1024 n=700 k=512", "lookup perfdb my_kernel n=1000")
 def lookup(
-    path: PublishedFile,
+    path: Annotated[str, argument("FILE", "A published file, or a perf-db as it would be published now.")],
     operation: Annotated[str, argument("OPERATION", "The operation's name.")],
     values: Annotated[list[str] | None, argument("K=V", "The geometry, apart or joined by commas.")] = None,
     device: Annotated[

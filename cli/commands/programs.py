@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from warptune.cli.commands.app import PublishedFile, app, argument, examples, flag, option
+from warptune.cli.commands.app import app, argument, examples, flag, option
 
 Command = Annotated[list[str], argument("-- COMMAND...", "The program and its arguments.")]
 Device = Annotated[str | None, option("--device", "KIND", "interpreter: run Triton's kernels with no GPU.")]
@@ -23,7 +23,7 @@ def record(
 
 @app.command(epilog=examples("run tuned.json -- python train.py"))
 def run(
-    path: PublishedFile,
+    path: Annotated[str, argument("FILE", "A published file, such as tuned.json.")],
     program: Command,
     strict: Annotated[bool, flag("--strict", "An unknown or edited kernel is an error.")] = False,
     misses: Annotated[str | None, option("--misses", "DIR", "Record the launches that were not tuned.")] = None,

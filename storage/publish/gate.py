@@ -20,7 +20,7 @@ from warptune.tasks.core.records import Entry, Mark
 from warptune.tasks.core.values import as_key, as_text
 
 T = TypeVar("T")
-Target = str | os.PathLike[str] | Location | None  # the file that messages name; None under `wt.load`
+Target = str | os.PathLike[str] | Location | None  # the file that messages name; None under `wt.load` and `lookup`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -127,7 +127,7 @@ def hold_back(entries: list[Entry], path: Target, force: bool) -> tuple[list[Ent
 def all_held_back(held_back: Sequence[Entry], path: Target) -> StorageError:
     return StorageError(
         f"{_refused(path)}, since all that it would hold is held back, such as {named(held_back[0])}. "
-        "Mend the kernel or the operation's `work` and tune again, or give --force."
+        f"Mend the kernel or the operation's `work` and tune again, or {forcing(path)}."
     )
 
 
@@ -187,7 +187,7 @@ def require_not_wrong_since(db: PerfDb, entries: Sequence[Entry], path: Target) 
         raise StorageError(
             f"{_refused(path)}: {len(wrong):,} of the configs in {db.snapshot} have since given a wrong "
             f"result, such as {first.solver} {as_text(first.config)} for {as_text(first.geometry)}. "
-            "Publish a later snapshot, or give --force."
+            f"Use a later snapshot, or {forcing(path)}."
         )
 
 
@@ -199,6 +199,11 @@ def _now_wrong(old: Sequence[Entry], selection: Selection) -> list[str]:
         f"for {count(len(wrong), 'geometry')}, the config published before gives a wrong result with the code "
         f"that was last tuned, such as {named(replace(wrong[0], marks={}))}."
     ]
+
+
+def forcing(path: Target) -> str:
+    """How to override a refusal. Loading a perf-db cannot be forced."""
+    return "use a file from `warptune publish --force`" if path is None else "give --force"
 
 
 def _refused(path: Target) -> str:

@@ -65,7 +65,7 @@ def test_an_address_that_cannot_be_served_never_becomes_a_folder(use, name, mess
         lambda name: dispatch_file.read_winners(name, "scale"),
         lambda name: programs.record(["true"], name, False, "auto"),
     ],
-    ids=["lookup", "misses", "save", "hints", "record"],
+    ids=["run", "misses", "save", "hints", "record"],
 )
 def test_what_needs_a_local_path_refuses_an_address(use, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

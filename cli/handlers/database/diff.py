@@ -6,10 +6,10 @@ from itertools import groupby
 
 from warptune.cli.handlers.database.opening import on_perf_dbs
 from warptune.cli.terminal.layout import columns, styled
-from warptune.cli.terminal.output import Exit, Output, warn, warn_of
+from warptune.cli.terminal.output import Exit, Output, warn
 from warptune.cli.terminal.text import printable
 from warptune.cli.views import rates
-from warptune.database.comparing import DiffResult, Side, diff
+from warptune.database.comparing import NO_COMMON_DEVICE, DiffResult, Side, diff
 from warptune.storage.queries.diff import Change, Diff, Fields, listed
 from warptune.tasks.core.formatting import number
 
@@ -34,7 +34,8 @@ def report(output: Output, result: DiffResult, format: str, across_devices: bool
         output.lines(_markdown(result, fields, new, cases, pairs))
     else:
         output.lines([*table(result.changes, fields, new), *rates.lines(cases, output.width), *pairs, result.sentence])
-    warn_of(() if across_devices else result.notes, "note")
+    if result.notes and not across_devices:
+        warn(f"note: {NO_COMMON_DEVICE.format('--across-devices')}")
     if result.passes:
         return Exit.DONE
     warn("\n".join([f"failed: {result.failure}{':' if result.failed else '.'}", *listed(result.failed, fields)]))

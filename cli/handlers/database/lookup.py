@@ -4,12 +4,12 @@ import shlex
 import warnings
 from collections.abc import Iterator, Sequence
 
-from warptune.cli.terminal.output import Output, warn
+from warptune.cli.handlers.database.opening import on_perf_dbs
+from warptune.cli.terminal.output import Output, warn, warn_of
 from warptune.cli.views.entries import against_default
-from warptune.storage.lookup.published import read_published
 from warptune.storage.lookup.resolver import Answer
 from warptune.storage.shapes import parse_assignments
-from warptune.table import Table, TableWarning
+from warptune.table import Table, TableWarning, open_published
 from warptune.tasks.core.formatting import microseconds, remarks
 from warptune.tasks.core.values import as_text
 
@@ -19,13 +19,14 @@ def run(
 ) -> None:
     output = Output(as_json)
     given = parse_assignments(",".join(values), operation)
-    table = Table(read_published(path), spec=spec, device=device)
+    with on_perf_dbs():
+        published = open_published(path, lazy=False)
+    table = Table(published, spec=spec, device=device)
     with warnings.catch_warnings(action="ignore", category=TableWarning):  # its advice is for programs
         answer = table.select(operation, **given)
     if answer.doubt:
         warn(f"warning: {answer.doubt} Give --spec.")
-    for problem in table.problems():
-        warn(f"warning: {problem}")
+    warn_of(table.problems())
     output.result(answer.to_json(), (f"{label:12}{text}" for label, text in _facts(answer) if text))
 
 

@@ -13,15 +13,19 @@ from warptune.cli.terminal.layout import INDENT, styled
 from warptune.cli.terminal.output import Output, warn, warn_of
 from warptune.cli.terminal.text import printable
 from warptune.cli.views import entries
+from warptune.storage.db.perfdb import UNTIMED
 from warptune.storage.db.schema import RUNS, TRIALS, WRONG
+from warptune.storage.formats.kernel_tuner.reader import FAILURES
 from warptune.storage.queries.filters import Filter, Query
 from warptune.storage.queries.marks import mark_notes
 from warptune.storage.queries.selection import Operations, Selection, current_operations, is_stale
+from warptune.tasks.core.errors import OptionError, suggest
 from warptune.tasks.core.formatting import MISSING, choice, count, microjoules, microseconds, short_geometry
-from warptune.tasks.core.records import CacheMode, Trial
+from warptune.tasks.core.records import CacheMode, Status, Trial
 from warptune.tasks.core.values import as_text, from_key
 
 _DETAIL_LINES = 5
+_STATUSES = dict.fromkeys([*map(str, Status), UNTIMED, *FAILURES.values()])  # with those of imports
 _NAMES = [field.name for field in fields(Trial)]
 _values = lru_cache(maxsize=4096)(from_key)
 
@@ -72,12 +76,15 @@ def show_sections(query: Query, format: str) -> None:
             warn(f"note: no selected config in {query.db} has sections. They come from wt.Command solvers.")
 
 
-def show_trials(query: Query, format: str) -> None:
+def show_trials(query: Query, format: str, statuses: Sequence[str] = ()) -> None:
+    if unknown := [status for status in statuses if status not in _STATUSES]:
+        raise OptionError(f"--status: unknown value {unknown[0]!r}. {suggest(unknown[0], _STATUSES)}")
     output = Output()
     with opened(query.db) as db:
         operations = current_operations(db)
         wanted = Filter(db, query)
-        found = (one for one in db.trials(query.operation) if wanted.keeps(one.operation, one.device, one.geometry))
+        trials = (one for one in db.trials(query.operation) if not statuses or one.status in statuses)
+        found = (one for one in trials if wanted.keeps(one.operation, one.device, one.geometry))
         documents = (_trial_to_json(trial, operations) for trial in found)
         if format == "json":
             output.array(documents)

@@ -65,7 +65,7 @@ def test_diff_compares_other_devices_only_if_asked():
 
     apart = wt.diff("old", "cpu", fail_slower=5)
 
-    assert ("nothing could be compared" in apart.failure, "no device in common" in apart.notes[0]) == (True, True)
+    assert ("nothing could be compared" in apart.failure, "across_devices=True" in apart.notes[0]) == (True, True)
     assert wt.diff("old", "cpu", fail_slower=5, across_devices=True).mean_ratio == pytest.approx(0.5)
 
 
@@ -164,7 +164,7 @@ def test_a_winner_that_has_since_been_wrong_is_not_loaded_even_from_a_tag():
     write_run("old", start(), wrong(2, n=64))
 
     assert wt.load("old", device=GPU).select("scale", n=64).config != {"tile": 2}
-    with pytest.raises(wt.WarptuneError, match=r"^no table was loaded: 1 of the configs in v1 have since"):
+    with pytest.raises(wt.WarptuneError, match=r"^no table was loaded: 1 of .* in v1 .* `warptune publish --force`"):
         wt.load("old@v1")
 
 

@@ -100,6 +100,7 @@ def test_merge_show_publish_and_look_up(warptune, tmp_path):
     assert re.search(
         r"match +default\nwhy .*n=7.*not tuned(?s:.*)config +tile=1", warptune(*ask, "n=7", "dtype=x").stdout
     )
+    assert warptune("lookup", "db", *ask[2:], "n=128", "--json").stdout == exact.stdout
     assert "'7' is not name=value" in warptune(*ask, "7", status=2).stderr
 
 
@@ -113,6 +114,10 @@ def test_trials_say_which_are_stale(warptune, tmp_path):
     assert (rows[3]["status"], rows[3]["time_us"], rows[3]["detail"]) == ("wrong_result", None, "out[3] is 0")
     assert (rows[5]["geometry"], rows[5]["rank"], rows[5]["host"]) == ({"n": 64, "dtype": "float32"}, 3, "h")
     assert "scale n=64  tiled tile=3; stale\n    out[3] is 0\n" in warptune("show", "db", "--trials").stdout
+    some = warptune("show", "db", "--trials", "--status", "wrong_result", "--status", "crashed", "--json")
+    assert json.loads(some.stdout) == [rows[3]]
+    assert "Did you mean 'crashed'?" in warptune("show", "db", "--trials", "--status", "crash", status=2).stderr
+    assert "goes with --trials" in warptune("show", "db", "--status", "ok", status=2).stderr
     empty = warptune("show", "db", "--json")
     assert (json.loads(empty.stdout), "no selected configs" in empty.stderr) == ([], True)
 
