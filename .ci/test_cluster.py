@@ -111,9 +111,10 @@ def hosts(project, db="perfdb"):
 
 
 @contextlib.contextmanager
-def slow_trials(network, project):
+def slow_trials(network, project, delay_s=0.1):
     """Keeps a run of naps going until the block ends."""
-    project.edit("spec.py", "    out[:] =", "    os.path.exists('/mnt/shared/slow') and time.sleep(0.1)\n    out[:] =")
+    delay = f"os.path.exists('/mnt/shared/slow') and time.sleep({delay_s})"
+    project.edit("spec.py", "    out[:] =", f"    {delay}\n    out[:] =")
     network.run("w2", "touch", "/mnt/shared/slow")
     try:
         yield
@@ -156,7 +157,7 @@ def test_a_file_that_only_the_driver_has_is_explained_once(network, project):
 
 def test_two_users_share_the_cluster_and_a_third_queues(network, project):
     project.with_naps(geometries=2, steps=40)
-    with slow_trials(network, project):
+    with slow_trials(network, project, delay_s=0.4):  # both must last while two more runs start in turn
         users = [start(network, project, *JOIN, "--ranks", "1", "--db", db) for db in "ab"]
         wait_until(lambda: all(hosts(project, db) for db in "ab") or any(user.poll() for user in users))
         refused, err = ended(start(network, project, *JOIN, "--db", "c", "--wait", "0", "--exclude", "w2"), status=2)

@@ -34,16 +34,9 @@ def assert_whole(project, geometries, steps):
     assert len(project.json("show", "perfdb")) == geometries
 
 
-def gate(project):
-    """Trials are slow until the returned function is called, so that a test's faults fall in mid-run."""
-    opened = project.folder / "opened"
-    project.edit("spec.py", "    out[:] =", f"    os.path.exists({str(opened)!r}) or time.sleep(0.1)\n    out[:] =")
-    return opened.touch
-
-
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_nodes_work_is_redone_on_one_that_joins(project, cluster, fault):
-    hurry = gate(project.with_naps(geometries=3, steps=50))
+    hurry = project.with_naps(geometries=3, steps=50).gate()
     doomed = cluster.add_node()
     process = start(project, cluster)
     project.wait_for_trials(2, process)
@@ -58,7 +51,7 @@ def test_a_lost_nodes_work_is_redone_on_one_that_joins(project, cluster, fault):
 
 
 def test_a_killed_driver_resumes_and_the_cluster_is_free_again(project, cluster):
-    hurry = gate(project.with_naps(geometries=2, steps=30))
+    hurry = project.with_naps(geometries=2, steps=30).gate()
     cluster.add_node(), cluster.add_node()
     process = start(project, cluster)
     project.wait_for_trials(4, process)
@@ -113,7 +106,7 @@ def test_a_slow_node_and_a_broken_one_are_set_aside(project, cluster):
 
 
 def test_a_node_is_given_back_as_work_runs_out(project, cluster):
-    hurry = gate(project.with_naps(geometries=1, steps=1))
+    hurry = project.with_naps(geometries=1, steps=1).gate()
     project.edit("spec.py", 'default={"step": 1}', 'default={"step": 0}')
     project.edit("spec.py", "time.sleep(0.1)", "time.sleep(3)")
     for _ in range(3):

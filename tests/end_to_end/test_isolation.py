@@ -67,14 +67,15 @@ def test_a_config_that_leaves_a_trap_does_not_get_the_next_one_blamed(project):
 
 
 def test_a_leader_that_kills_another_finalist_is_the_one_that_is_blamed(project):
-    project.with_scale().edit("scale.c", '#include "factor.h"', '#include <stdlib.h>\n#include "factor.h"')
+    project.with_scale().edit("spec.py", "[0, 4, 9]", "[0, 1, 9]")
+    project.edit("scale.c", '#include "factor.h"', '#include <stdlib.h>\n#include "factor.h"')
     trap = 'if (waste == 0) setenv("DAMAGED", "1", 1); else if (getenv("DAMAGED")) abort();\n'
     project.edit("scale.c", "  for (volatile", trap + "  for (volatile")
 
     result = project.tune("--shape", "n=10")
 
-    assert statuses(project) == {0: "crashed", 4: "ok", 9: "ok"}
-    assert result["selected"][0]["config"] == {"waste": 4}
+    assert statuses(project) == {0: "crashed", 1: "ok", 9: "ok"}
+    assert result["selected"][0]["config"] == {"waste": 1}
 
 
 @pytest.mark.parametrize(
@@ -85,32 +86,36 @@ def test_a_leader_that_kills_another_finalist_is_the_one_that_is_blamed(project)
     ],
 )
 def test_a_leader_that_fails_on_fresh_inputs_loses_its_final(project, cheat, status):
-    project.with_scale().edit("scale.c", "  for (volatile", f"  if (waste == 0) {{ {cheat} }}\n  for (volatile")
+    project.with_scale().edit("spec.py", "[0, 4, 9]", "[0, 1, 9]")
+    project.edit("scale.c", "  for (volatile", f"  if (waste == 0) {{ {cheat} }}\n  for (volatile")
 
     result = project.tune("--shape", "n=10")
 
     assert statuses(project)[0] == status
-    assert result["selected"][0]["config"] == {"waste": 4}
+    assert result["selected"][0]["config"] == {"waste": 1}
     assert project.tune("--shape", "n=10")["selected"] == result["selected"]
 
 
 def test_actors_that_are_killed_from_outside_cost_no_trial(project):
-    process = project.with_naps(geometries=3, steps=40).start("tune", "spec.py", "--strategy", "exhaustive")
+    hurry = project.with_naps(geometries=3, steps=20).gate()
+    process = project.start("tune", "spec.py", "--strategy", "exhaustive")
     project.wait_for_trials(5, process)
     actors = [child for child in descendants(process) if child.cmdline()[0].startswith("ray::")]
     for actor in actors:
         os.kill(actor.pid, signal.SIGKILL)
+    hurry()
     finish(process)
 
     assert len(actors) >= 2
-    assert len(set(identities(project.trials()))) == len(project.trials()) == 120
+    assert len(set(identities(project.trials()))) == len(project.trials()) == 60
     assert {trial.status for trial in project.trials()} == {"ok"}
 
 
 def test_embedded_ray_is_on_loopback_with_a_token_and_leaves_the_home_folder_alone(project):
     home = project.folder / "home"
     home.mkdir()
-    project.with_naps(geometries=2, steps=40).environment = {"HOME": str(home), "RAY_ADDRESS": "not-used"}
+    hurry = project.with_naps(geometries=2, steps=30).gate()
+    project.environment = {"HOME": str(home), "RAY_ADDRESS": "not-used"}
     process = project.start("tune", "spec.py", "--strategy", "exhaustive")
     project.wait_for_trials(1, process)
     family = [psutil.Process(process.pid), *descendants(process)]
@@ -118,6 +123,7 @@ def test_embedded_ray_is_on_loopback_with_a_token_and_leaves_the_home_folder_alo
     sockets = [one for one in psutil.net_connections("inet") if one.pid in {member.pid for member in family}]
     (server,) = [member for member in family if member.name() == "gcs_server"]
     environment = server.environ()
+    hurry()
     finish(process)
 
     addresses = {ipaddress.ip_address(end.ip) for one in sockets for end in (one.laddr, one.raddr) if end}

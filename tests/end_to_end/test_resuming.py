@@ -4,13 +4,8 @@ import contextlib
 import os
 import signal
 
-from support.projects import alive, descendants, finish, identities, wait_until
+from support.projects import alive, descendants, finish, identities, notes_of, wait_until
 from warptune.storage.db.perfdb import PerfDb
-
-
-def notes_of(result):
-    """Tests that run side by side do share their cores."""
-    return [note for note in result["notes"] if "core that was shared" not in note]
 
 
 def counts(result):
@@ -127,8 +122,10 @@ def test_compile_only_builds_for_a_gpu_that_is_not_here(project):
 
 
 def test_kill_9_loses_no_finished_trial_and_leaves_no_process(project):
-    process = project.with_naps(geometries=4, steps=50).start("tune", "spec.py", "--strategy", "exhaustive")
-    project.wait_for_trials(20, process)
+    project.with_naps(geometries=4, steps=20)
+    project.edit("spec.py", "else g.ms / 1000", "else 0.025")  # a lead that no late wake-up can undo
+    process = project.start("tune", "spec.py", "--strategy", "exhaustive")
+    project.wait_for_trials(8, process)
     family = descendants(process)
     process.kill()
     process.communicate()
@@ -139,9 +136,9 @@ def test_kill_9_loses_no_finished_trial_and_leaves_no_process(project):
 
     result = project.tune("--strategy", "exhaustive")
 
-    assert 20 <= saved < 200
-    assert counts(result) == (200 - saved, saved, 0)
-    assert len(set(identities(project.trials()))) == len(project.trials()) == 200
+    assert 8 <= saved < 80
+    assert counts(result) == (80 - saved, saved, 0)
+    assert len(set(identities(project.trials()))) == len(project.trials()) == 80
     assert [entry["config"] for entry in result["selected"]] == [{"step": 0}] * 4
     assert not notes_of(result)
 

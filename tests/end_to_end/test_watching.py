@@ -12,7 +12,7 @@ import psutil
 import pyte
 import pytest
 
-from support.projects import COMMAND, alive, descendants, finish, identities, wait_until
+from support.projects import COMMAND, alive, descendants, finish, identities, notes_of, wait_until
 from warptune.orchestrator.monitoring.liveness import LivenessTracker
 from warptune.orchestrator.monitoring.status import forget
 
@@ -150,6 +150,6 @@ def test_a_full_disk_stops_the_run_with_one_message_and_a_whole_db(project, smal
 
     (disk / "ballast").unlink()
     out, err = project.run(*LONG, "--db", "disk/db", "--json", command=command)
-    assert (json.loads(out)["reused"], json.loads(out)["notes"]) == (saved, [])
+    assert (json.loads(out)["reused"], notes_of(json.loads(out))) == (saved, [])
     assert len(set(identities(project.trials(disk / "db")))) == len(project.trials(disk / "db")) == 200
     assert not list(disk.glob("db/live/*"))

@@ -88,6 +88,12 @@ class Project:
         self.write("spec.py", SLEEPY_SPEC.replace("GEOMETRIES", str(geometries)).replace("STEPS", str(steps)))
         return self
 
+    def gate(self):
+        """Naps are slow until the returned function is called, so that what a test does falls in mid-run."""
+        opened = self.folder / "opened"
+        self.edit("spec.py", "    out[:] =", f"    os.path.exists({str(opened)!r}) or time.sleep(0.1)\n    out[:] =")
+        return opened.touch
+
     def start(self, *arguments, command=COMMAND, **options):
         return subprocess.Popen(
             [*command, *map(str, arguments)],
@@ -156,6 +162,11 @@ def alive(processes):
             return False
 
     return list(filter(is_alive, processes))
+
+
+def notes_of(result):
+    """Tests that run side by side do share their cores."""
+    return [note for note in result["notes"] if "core that was shared" not in note]
 
 
 def identities(trials):

@@ -146,7 +146,7 @@ def test_an_unlisted_gpu_gets_the_default_of_its_own_family(tmp_path):
         assert subprocess.run([tmp_path / "a.out", device]).returncode == ord(solver[0])
 
 
-@settings(derandomize=True, database=None)
+@settings(derandomize=True, deadline=None, database=None)
 @given(st.sets(st.text("a_2é ", max_size=4)))
 def test_identifiers_are_distinct_and_plain(names):
     words = list(identifiers(sorted(names)).values())

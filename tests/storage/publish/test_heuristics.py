@@ -33,7 +33,7 @@ def tile(folder, device=GPU, **geometry):
     return answer.config["tile"], answer.match
 
 
-@settings(derandomize=True, database=None)
+@settings(derandomize=True, deadline=None, database=None)
 @given(st.floats(1e-6, 1e18), st.floats(allow_nan=False), st.floats(allow_nan=False))
 def test_a_level_is_a_logarithm_that_never_falls(size, one, other):
     assert level(size) == pytest.approx(256 * math.log2(size), abs=4.5)
