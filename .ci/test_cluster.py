@@ -29,6 +29,18 @@ while True:
     with server.accept()[0] as client:
         subprocess.Popen(client.makefile().readline(), shell=True, stdin=client, stdout=client, stderr=client)
 """
+# Holds a compile actor back until each node has one. The first to start could otherwise compile everything alone.
+MEETING_REFERENCE = """
+import pathlib, socket, time
+
+def reference(g, a):
+    if b"ray::" in pathlib.Path("/proc/self/cmdline").read_bytes():
+        pathlib.Path(f"/mnt/shared/met-{socket.gethostname()}").touch()
+        while len(list(pathlib.Path("/mnt/shared").glob("met-*"))) < 2:
+            time.sleep(0.02)
+    return {"out": 2 * a["x"]}
+
+"""
 SCALE_CU = (
     'extern "C" __global__ void scale(float* out, const float* x, int n) { out[threadIdx.x] = 2 * x[threadIdx.x]; }'
 )
@@ -134,6 +146,9 @@ def slow_trials(network, project, delay_s=0.1):
 def test_a_sick_node_is_named_and_fails_nothing(network, project, header, cause):
     project.with_scale().edit("scale.c", '#include "factor.h"', '#include <errno.h>\n#include "factor.h"')
     project.edit("spec.py", "[0, 4, 9]", "range(16)")
+    if header == "errno.h":
+        project.edit("spec.py", 'lambda g, a: {"out": 2 * a["x"]}', "reference")
+        project.edit("spec.py", "scale = ", f"{MEETING_REFERENCE}scale = ")
     network.run("w1", "sh", "-c", f"echo '#error broken' >/mnt/bad.h; mount --bind /mnt/bad.h /usr/include/{header}")
     try:
         result, err = ended(start(network, project, *JOIN, "--shape", "n=100..111"))

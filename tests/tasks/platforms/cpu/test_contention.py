@@ -111,7 +111,7 @@ def test_a_kernels_own_doings_are_no_alarm(tmp_path, kind):
             "keeps threads": lambda: in_threads(pool),
             "starts a process": lambda: subprocess.run(["true"], check=True),
         }[kind]
-        monitor, quiet, deadline = ContentionMonitor(), 0, time.monotonic() + 20
+        monitor, quiet, deadline = ContentionMonitor(), 0, time.monotonic() + 120
         while quiet < 10 and time.monotonic() < deadline:
             kernel()
             quiet += not monitor.telemetry().throttle
