@@ -66,6 +66,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.nodeid.startswith(SLOW_FOLDERS))  # short files last, so processes end together
 
 
+def pytest_collection_finish():
+    """Hypothesis draws on the constants of the imported modules. Even derandomised, it would vary with test order."""
+    if providers := sys.modules.get("hypothesis.internal.conjecture.providers"):
+        providers._get_local_constants = providers.Constants  # which makes an empty set
+
+
 def _fail_unexpected_skip(report, node):
     if report.skipped and node.config.getoption("strict_skips") and not hasattr(report, "wasxfail"):
         reason = report.longrepr[2].removeprefix("Skipped: ")
