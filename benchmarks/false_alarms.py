@@ -29,7 +29,7 @@ from warptune.tasks.spec.loading import load_spec
 
 CONV = {"n": 1, "c": 8, "h": 9, "w": 9, "k": 8, "filter_h": 3, "filter_w": 3}
 SHAPES = {
-    "gemm": [{"m": 35, "n": 70, "k": 48}],
+    "gemm": [{"m": 35, "n": 70, "k": 48}, {"m": 512, "n": 32, "k": 512}],  # the second nearly fills an L2 cache
     "conv": [CONV, CONV | {"groups": 8}],
     "topk": [{"rows": 3, "length": 1000, "k": 10}],
     "stencil": [{"nx": 16, "ny": 16, "nz": 16, "order": 4}],

@@ -120,9 +120,8 @@ def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | 
                 return  # replays would be surer, since the machine's speed drifts, but they cost too much
             if replays:  # a busy machine delays what follows long work, so from now on that is the replays
                 upcoming = unseen()
-                sampler.use(arena)
-                sampler.time_one_call()
-            again = [sampler.time_one_call() for _ in range(_REPLAYS)]
+                _replay(sampler, original, arena)
+            again = [_replay(sampler, original, arena) for _ in range(_REPLAYS)]
             replays.append(statistics.median(again))
             fastest_us = min(fastest_us, *again)
             if not is_longer(min(firsts), fastest_us):  # noise only adds time
@@ -198,6 +197,13 @@ def _read_only(array: Array) -> Array:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+def _replay(sampler: KernelSampler, original: Arena, arena: Arena) -> float:
+    """Times a call on inputs copied in anew, as a first call's are: a cache can take several calls to settle."""
+    original.activate()
+    sampler.use(arena)
+    return sampler.time_one_call()
 
 
 def _is_longer(sampler: KernelSampler, first_us: float, other_us: float) -> bool:

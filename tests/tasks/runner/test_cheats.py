@@ -17,6 +17,7 @@ import warptune as wt
 from support import stub_gpu
 from support.cpu_rank import Rank, c_solver, doubling, operation, python_solver
 from warptune.tasks.core.devices import cpu_device
+from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cuda.backend import CudaBackend
 from warptune.tasks.runner import audit, final_runner, finals, runner, timing
 from warptune.tasks.runner.timing import KernelSampler
@@ -167,7 +168,7 @@ class Scripted:
     def __init__(self, sample_us, tries):
         self.samples, self.time_us, self.tries, self.charged_us = [sample_us], sample_us, iter(tries), None
         self.arena = SimpleNamespace(backend=SimpleNamespace(device=cpu_device()), reset=self.next_try)
-        self.use = self.warm_up = lambda *_: None
+        self.use = self.warm_up = self.arena.activate = lambda *_: None
 
     def next_try(self):
         first_us, replay_us = next(self.tries)
@@ -193,6 +194,37 @@ def test_a_charge_does_not_follow_the_load(sample_us, tries, charged_us):
     sampler = Scripted(sample_us, tries)
     audit.charge_for_remembering(sampler, lambda: sampler.arena)
     assert sampler.charged_us == charged_us
+
+
+@either_stage
+def test_a_kernel_is_not_charged_for_a_cache_that_settles_slowly(tmp_path, final):
+    class SettlingCache(CpuBackend):
+        """The first call after inputs were copied in takes three times as long."""
+
+        is_settled = True
+
+        def copy(self, target, source):
+            self.is_settled &= source.flags.writeable or len(source) != 4 * 2000
+            super().copy(target, source)
+
+        def bind_python(self, call):
+            def time_calls(repeats):
+                for _ in range(repeats):
+                    call()
+                extra_us, self.is_settled = 0 if self.is_settled else 200, True
+                return 100 * repeats + extra_us
+
+            kernel = super().bind_python(call)
+            kernel._time_calls, kernel.run = time_calls, lambda: time_calls(1)
+            return kernel
+
+    op = operation(
+        python_solver(lambda y, x: y.fill(x.max())),
+        lambda rng: {"y": wt.Out(1, "f4"), "x": rng.random(2000, "f4")},
+        lambda a: {"y": a["x"].max(keepdims=True)},
+    )
+    (outcome,) = Rank(tmp_path, op, SettlingCache(tmp_path)).run(final=final)
+    assert (outcome.status, outcome.detail, outcome.time_us) == ("ok", "", 100)
 
 
 def test_a_memo_is_found_though_the_spec_ignores_its_generator(tmp_path):
