@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
+import numpy as np
+
 from warptune.tasks.runner.program_runner import ProgramSampler
 from warptune.tasks.runner.timing import EmulatedSampler, KernelSampler
 
@@ -121,16 +123,17 @@ def _rounds_outside(count: int) -> int:
 
 
 def fastest(samples: Sequence[Sequence[float]]) -> int:
-    """The contestant that stayed to the last round, and was fastest relative to each round's geometric mean.
+    """The contestant that stayed to the last round, and fared best against the rival that beat it most.
 
     One that left early still wins if it led all of those until then: what had beaten it may since have proved wrong.
     """
     rounds = max(map(len, samples))
     stayers = [n for n, own in enumerate(samples) if len(own) == rounds]
-    round_means = [statistics.geometric_mean(samples[n][turn] for n in stayers) for turn in range(rounds)]
-    best = min(
-        stayers, key=lambda n: statistics.median(own / mean for own, mean in zip(samples[n], round_means, strict=True))
-    )
+    # Two at a time, so that an interrupted sample counts for no pair but its own.
+    logs = np.log([samples[n] for n in stayers])
+    behind = np.median(logs[:, None] - logs, axis=2)
+    np.fill_diagonal(behind, -np.inf)
+    best = stayers[int(behind.max(axis=1).argmin())]
     for n, own in enumerate(samples):
         if len(own) < rounds and all(speedup(own, samples[rival]).ratio > 1 for rival in {best, *stayers}):
             best = n

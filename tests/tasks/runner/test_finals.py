@@ -1,3 +1,4 @@
+import itertools
 import random
 from types import SimpleNamespace
 from unittest import mock
@@ -95,6 +96,13 @@ def test_outlasting_the_others_is_not_winning():
     """Both lost to a third, which then failed its last check. The noisier one had taken longer to rule out."""
     assert fastest([[20] * 4, [30] * 7]) == 0
     assert fastest([[30] * 4, [20] * 7]) == 1
+
+
+def test_a_third_contestants_interruptions_do_not_decide_between_two():
+    quicker, slower = [32, 32, 32, 32, 32, 64, 64, 64, 64], [37] * 9
+    interrupted = [40, 40, 40, 400, 400, 400, 400, 400, 400]
+    for order in itertools.permutations([quicker, slower, interrupted]):
+        assert order[fastest(order)] is quicker
 
 
 def test_the_previous_winner_comes_before_the_default():
