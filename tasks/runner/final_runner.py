@@ -14,6 +14,7 @@ from warptune.tasks.runner.timing import KernelSampler
 from warptune.tasks.spec.dataset import RECHECK_SEED, SEARCH_SEED
 
 SMALL_BYTES = 1 << 20  # of a footprint, up to which an audit costs little
+_AUDITED_LEADERS = 2  # where it does: the runner-up is selected if the winner ever proves wrong
 
 
 class Steps(Protocol):
@@ -54,7 +55,7 @@ class FinalRunner:
             yield from self._attempt(job, SEARCH_SEED, self._enter)
         for job in turns(self._samplers, self._incumbents) if self._samplers else ():
             yield from self._attempt(job, self._next_seed(job), self._sample)
-        for job in self._kernels() if is_small else ():
+        for job in list(self._kernels())[:_AUDITED_LEADERS] if is_small else ():
             yield from self._audit(job)
         fresh = self._inputs(RECHECK_SEED).dataset
         self.notes = fresh.notes if fresh.reference_fault else []
@@ -62,7 +63,7 @@ class FinalRunner:
         for number, further in enumerate(fresh.further):
             for job in list(self._samplers):
                 yield from self._attempt(job, ~number, partial(self._steps.checked, when=f"on {further.maker}, "))
-        # An audit can only make a config slower or reject it, so where that is costly, one that loses anyway has none.
+        # An audit can only make a config slower or reject it, so the others need one only if they win.
         while (job := self._winner()) in self._kernels().keys() - self._audited:
             yield from self._audit(job)
 
