@@ -20,6 +20,7 @@ _CHEAP_US = 1_000  # once a config's samples have taken longer, it must be ever 
 _LONG_US = 2_000  # a call this long reads more than the caches hold, or uses it so often that fetching it hardly counts
 _VERY_LONG_US = 20_000  # nor does it count that it was the first, which loads code and touches pages
 AGAIN = "when it was called again, "
+_AWAKE = 1.5  # once there are samples, a call within this factor of the fastest ends a warm-up
 _RETAKES = 3
 _TOO_SHORT = 2  # a sample is taken again if it should have had over this many times the calls
 _TOO_LONG = 100
@@ -109,6 +110,7 @@ class KernelSampler:
         self._limit_s, self._first_call_s = settings.timeout_s, 0.0
         self._calls, self._kernel_us = 0, 0.0
         self._call_us = math.inf  # the fastest seen
+        self._checked_us = 0.0  # the first call's
         self.samples: list[float] = []
         self.samples_uj: list[float] = []
         self._most_repeats = 1 if settings.cold else arena.backend.max_repeats
@@ -148,14 +150,20 @@ class KernelSampler:
             rough_us = self._kernel.run()
         self._first_call_s = 0.0
         self._call_us = rough_us if 0 < rough_us < math.inf else self._backend.sample_us
+        self._checked_us = self._checked_us or self._call_us
 
     def warm_up(self) -> None:
-        """One untimed call, after other work has used the caches. A long kernel would not notice."""
-        if self.is_short:
+        """Untimed calls, after other work has used the caches and the core. A long kernel would not notice."""
+        awake_at = time.perf_counter() + self._backend.wake_s
+        # They are unchecked, so the checked call sets their number: ones that skip their work must not earn more.
+        for _ in range(1 + int(1e6 * self._backend.wake_s / self._checked_us) if self.is_short else 0):
             fastest_us = self._call_us
             self.arena.restore_in_place()
             self.run_once()
+            is_awake = self._calls > 0 and self._call_us < _AWAKE * fastest_us
             self._call_us = min(self._call_us, fastest_us)
+            if is_awake or time.perf_counter() >= awake_at:
+                return
 
     def pause(self) -> None:
         """Gives the kernel's threads a turn."""
@@ -186,6 +194,8 @@ class KernelSampler:
         is_just_behind = leader_us is not None and leader_us <= checked_us <= margin * leader_us
         if is_just_behind and checked_us >= _VERY_LONG_US and not self._throttle.should_repeat():
             return self._count_as_sample(checked_us)
+        if self._backend.wake_s and not self._settings.cold:
+            self.warm_up()
         self.take(1, "" if self.is_short else AGAIN)
         if _CHEAP_US <= checked_us < self.samples[0]:
             self._count_as_sample(checked_us)

@@ -41,6 +41,7 @@ class CpuBackend:
     max_repeats = 2000
     quantile = 0.25  # other work on the machine only ever adds time
     race_margin = 1.6
+    wake_s = 0.0008  # after a millisecond without them, some Xeons run wide vectors four times too slowly for a while
     fewest_samples = 3  # one interruption can make a sample several times too slow
 
     def __init__(self, scratch: Path, neighbours: int = 1) -> None:

@@ -52,6 +52,7 @@ class CupyBackend:
     max_repeats = MAX_REPEATS
     quantile = 0.5
     race_margin = RACE_MARGIN
+    wake_s = 0.0
     fewest_samples = 1
 
     def __init__(self, device: Device, slot: str, former_bytes: int) -> None:

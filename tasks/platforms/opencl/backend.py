@@ -48,7 +48,7 @@ class OpenClBackend:
         device, self.slot, self._is_cpu = devices.installed()[listing], listing.slot, listing.is_cpu
         # On a CPU, other work only ever adds time.
         self.quantile, self.race_margin = (0.25, 1.6) if self._is_cpu else (0.5, 1.3)
-        self.fewest_samples = 3 if self._is_cpu else 1
+        self.wake_s, self.fewest_samples = (0.0008, 3) if self._is_cpu else (0.0, 1)
         self.capacity_bytes = int(_SHARE_FOR_ARRAYS * device.global_mem_size)
         if self._is_cpu or device.host_unified_memory:
             self.capacity_bytes = min(self.capacity_bytes, usable_memory_bytes() // (2 * neighbours))

@@ -85,6 +85,7 @@ class Backend(Protocol):
     max_repeats: int
     quantile: float  # which of a trial's sorted samples stands for it, from 0 to 1
     race_margin: float  # a first sample this many times the leader's time cannot be noise
+    wake_s: float  # how long calls may be slow after a pause
     fewest_samples: int  # of a short kernel, however far behind the leader it seems
 
     def allocate(self, size: int) -> DeviceArray:

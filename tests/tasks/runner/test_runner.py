@@ -153,6 +153,8 @@ def test_geometries_take_turns_in_a_small_memory(tmp_path):
 class ScriptedClock(cpu.CpuBackend):
     """Kernels really run, but take the times in `times`, the last of them for ever."""
 
+    wake_s = 0.0
+
     def __init__(self, folder, times, throttled=()):
         super().__init__(folder)
         self._times = itertools.chain(times, itertools.repeat(times[-1]))
@@ -184,6 +186,24 @@ def test_racing_gives_close_configs_more_samples(tmp_path, time_us, baseline, sa
     (outcome,) = scripted(tmp_path, [time_us]).run(leader_us=10, baseline=baseline)
     assert outcome.samples_us == (time_us,) * samples
     assert outcome.calls == samples * math.ceil(100 / time_us)
+
+
+class SlowToWake(ScriptedClock):
+    """After other work, its first calls take four times as long."""
+
+    wake_s = 150.0  # so that the calls' made-up times decide, and not the clock
+
+    def bind_python(self, call):
+        kernel = super().bind_python(call)
+        self._times = itertools.chain([4e7] * 3, itertools.repeat(1e7))
+        return kernel
+
+
+@pytest.mark.parametrize("final", [False, True])
+def test_no_sample_is_taken_before_the_core_is_awake(tmp_path, monkeypatch, final):
+    monkeypatch.setattr(timing, "_LONG_US", 1e9)
+    (outcome,) = Rank(tmp_path, doubling(python_solver(double)), SlowToWake(tmp_path, [1])).run(final=final)
+    assert set(outcome.samples_us) == {1e7}
 
 
 def test_an_interrupted_first_sample_does_not_rule_a_short_kernel_out(tmp_path):
