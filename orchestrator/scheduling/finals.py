@@ -69,8 +69,7 @@ def is_settled(state: SearchState, wanted: Sequence[Candidate]) -> bool:
         is_same_solver = default is not None and default.solver == builds[candidate.solver].name
         if default and is_same_solver and default.executable != state.results[candidate].executable:
             return False  # the spec has another default now
-    if final.search.partition(":")[2] == str(state.spent) and state.results.keys() <= state.past.results.keys():
-        # It had these very results. Runners-up that it left out, by an earlier release's limits, are no news.
+    if _had_these_results(state, final):  # runners-up that it left out, by an earlier release's limits, are no news
         wanted = _finalists(state, 1)
     met = {one.executable for one in final.contestants if any(one.build == build.id for build in builds)}
     winner = final.contestants[final.winner]
@@ -160,6 +159,12 @@ def decide(state: SearchState, timed: Mapping[Candidate, Outcome | Contestant]) 
         valid_configs=valid_configs,
         supersedes=tuple(final.id for final in state.finals.standing),
     )
+
+
+def _had_these_results(state: SearchState, final: Final) -> bool:
+    """Whether this run has measured nothing, and the final's mark names the same builds and number of trials."""
+    theirs, ours = (mark.partition(".")[2] for mark in (final.search, _mark(state)))
+    return bool(ours) and ours == theirs and state.results.keys() <= state.past.results.keys()
 
 
 def _scope(state: SearchState) -> tuple[float, int]:
