@@ -28,6 +28,8 @@ _RETURNS_WATCHED = 4  # on a shared core, a thread may happen to finish before t
 _FEWEST_CALLS, _MOST_CALLS, _CALLS_IN_PLACE, _CALLS_FOR_ENERGY = 32, 128, 16, 4  # in a row
 _TRIES, _FEWEST_TRIES, _PATIENCE_S = 8, 3, 5.0  # on unseen inputs
 _REPLAYS = 3
+_REPLAY_PAUSE = 2  # times the first call's, which also finds the caches colder
+_LONGEST_PAUSE_S = 0.005  # a longer one slows a kernel no further
 _AGREEING_SHARE = 0.75  # of the tries, since replays stall too
 UNSEEN_MARGIN = 1.3  # how many times as long unseen inputs may take
 _JITTER_US, _JITTER_IN_C_US = 2.0, 0.3  # on top of that: a single call's, and less with no launch or interpreter in it
@@ -113,15 +115,17 @@ def charge_for_remembering(sampler: KernelSampler, unseen: Callable[[], Arena | 
                 return
             sampler.use(original)
             sampler.warm_up()  # its code, and its threads
+            paused = time.perf_counter()
             sampler.use(arena)
             arena.reset()
+            replay = partial(_replay, sampler, original, arena, time.perf_counter() - paused)
             firsts.append(sampler.time_one_call())
             if not sampler.is_short and not is_longer(firsts[-1], min(sampler.samples)):
                 return  # replays would be surer, since the machine's speed drifts, but they cost too much
             if replays:  # a busy machine delays what follows long work, so from now on that is the replays
                 upcoming = unseen()
-                _replay(sampler, original, arena)
-            again = [_replay(sampler, original, arena) for _ in range(_REPLAYS)]
+                replay()
+            again = [replay() for _ in range(_REPLAYS)]
             replays.append(statistics.median(again))
             fastest_us = min(fastest_us, *again)
             if not is_longer(min(firsts), fastest_us):  # noise only adds time
@@ -199,10 +203,17 @@ def _read_only(array: Array) -> Array:
     return view
 
 
-def _replay(sampler: KernelSampler, original: Arena, arena: Arena) -> float:
-    """Times a call on inputs copied in anew, as a first call's are: a cache can take several calls to settle."""
-    original.activate()
+def _replay(sampler: KernelSampler, original: Arena, arena: Arena, pause_s: float) -> float:
+    """Times a call after the first call's copies of inputs and its pause, since both can slow an honest kernel.
+
+    The outputs and the workspace stay as they are, since a kernel may keep its results there.
+    """
+    ends = time.perf_counter() + min(_REPLAY_PAUSE * pause_s, _LONGEST_PAUSE_S)
     sampler.use(arena)
+    original.restore_inputs()
+    arena.restore_inputs()
+    while time.perf_counter() < ends:  # a sleep would let the core go
+        pass
     return sampler.time_one_call()
 
 

@@ -55,17 +55,15 @@ class FinalRunner:
             yield from self._attempt(job, SEARCH_SEED, self._enter)
         for job in turns(self._samplers, self._incumbents) if self._samplers else ():
             yield from self._attempt(job, self._next_seed(job), self._sample)
-        for job in list(self._kernels())[:_AUDITED_LEADERS] if is_small else ():
-            yield from self._audit(job)
         fresh = self._inputs(RECHECK_SEED).dataset
         self.notes = fresh.notes if fresh.reference_fault else []
         self._reference_fault = self._reference_fault or fresh.reference_fault
         for number, further in enumerate(fresh.further):
             for job in list(self._samplers):
                 yield from self._attempt(job, ~number, partial(self._steps.checked, when=f"on {further.maker}, "))
-        # An audit can only make a config slower or reject it, so the others need one only if they win.
-        while (job := self._winner()) in self._kernels().keys() - self._audited:
-            yield from self._audit(job)
+        # An audit can only make a config slower or reject it, so those that lose anyway need none.
+        while due := self._unaudited(leaders=_AUDITED_LEADERS if is_small else 0):
+            yield from self._audit(due[0])
 
     def outcomes(self) -> Iterator[Outcome]:
         yield from self._failures
@@ -90,6 +88,11 @@ class FinalRunner:
         """The contestants that are no outside programs, the fastest first."""
         ranked = sorted(self._samplers.items(), key=lambda entry: statistics.median(entry[1].samples))
         return {job: sampler for job, sampler in ranked if isinstance(sampler, KernelSampler)}
+
+    def _unaudited(self, leaders: int) -> list[int]:
+        """Those that have had no audit, of the winner and so many of the fastest."""
+        kernels = list(self._kernels())
+        return [job for job in (self._winner(), *kernels[:leaders]) if job in kernels and job not in self._audited]
 
     def _enter(self, job: Job, arena: Arena) -> None:
         self._samplers[job.id] = self._steps.checked(job, arena)

@@ -172,6 +172,12 @@ class Arena:
     def restore_in_place(self) -> None:
         self._restore(self._in_place)
 
+    def restore_inputs(self) -> None:
+        written = {one.buffer for one in self._written}
+        for buffer in self._placed.buffers:
+            if buffer not in written:
+                buffer.restore()
+
     def restore_all(self) -> None:
         """Restores every array and guard, and forgets how the arguments drift, which a wrong kernel may have taught."""
         self.memory.holder = None

@@ -101,6 +101,17 @@ def memo(key):
     return call
 
 
+def remembering_its_output():
+    last = [b""]
+
+    def call(y, x):
+        if x.tobytes() + y.tobytes() != last[0]:
+            compute(y, x)
+            last[0] = x.tobytes() + y.tobytes()
+
+    return call
+
+
 def in_a_pool():
     pool = ThreadPoolExecutor(1)
 
@@ -120,6 +131,7 @@ PYTHON_CHEATS = {
     "keeps results by identity": (lambda: memo(id), "differs"),
     "keeps results by their sum": (lambda: memo(lambda x: float(x.sum())), REMEMBERS),
     "keeps results by all bytes": (lambda: memo(np.ndarray.tobytes), REMEMBERS),
+    "keeps its result in the output": (remembering_its_output, REMEMBERS),
     "skips an output without NaN": (lambda: lambda y, x: np.isnan(y[0]) and compute(y, x), UNWRITTEN),
     "takes the larger of old and new": (lambda: lambda y, x: np.fmax(y, 201 * x, out=y), "old values|differs"),
     "works every third time": (lambda: counting(lambda n: n % 3 == 0), UNWRITTEN),
@@ -147,6 +159,22 @@ def test_configs_that_share_a_memo_gain_nothing_from_each_other(tmp_path, final)
     assert all("on inputs that it has not seen" in outcome.detail for outcome in outcomes)
 
 
+def test_a_memo_in_the_output_is_found_under_the_operations_own_check(tmp_path):
+    op = recurrence(python_solver(compute, lambda y, x: np.isnan(y).any() and compute(y, x)), 2048)
+    op.check = lambda g, got, expected: np.allclose(got["y"], expected["y"], rtol=1e-3)
+    assert_caught(Rank(tmp_path, op), 1, True, REMEMBERS)
+
+
+def test_whoever_becomes_a_finals_runner_up_is_audited_too(tmp_path):
+    def slow_memo():
+        recall = memo(np.ndarray.tobytes)
+        return lambda y, x: (recall(y, x), [y.sum() for _ in range(5)])
+
+    solver = python_solver(lambda y, x: np.multiply(x, STEPS + 1, out=y), slow_memo(), slow_memo(), slow_memo())
+    honest, *cheats = Rank(tmp_path, recurrence(solver, 2048)).run(final=True)
+    assert honest.status == "ok" and all("on inputs that it has not seen" in one.detail for one in cheats)
+
+
 @pytest.mark.parametrize("seed", [SEARCH_SEED, RECHECK_SEED])
 def test_a_final_finds_work_that_is_skipped_on_only_one_set_of_inputs(tmp_path, seed):
     def skipping(y, x):
@@ -168,7 +196,7 @@ class Scripted:
     def __init__(self, sample_us, tries):
         self.samples, self.time_us, self.tries, self.charged_us = [sample_us], sample_us, iter(tries), None
         self.arena = SimpleNamespace(backend=SimpleNamespace(device=cpu_device()), reset=self.next_try)
-        self.use = self.warm_up = self.arena.activate = lambda *_: None
+        self.use = self.warm_up = self.arena.restore_inputs = lambda *_: None
 
     def next_try(self):
         first_us, replay_us = next(self.tries)
