@@ -6,6 +6,7 @@ from support.planned import CARD, Tuning, solver
 from support.simulated import FAST, Cluster, Toy
 from warptune.orchestrator.scheduling import dispatch
 from warptune.storage.db.perfdb import PerfDb
+from warptune.storage.db.writer import RunWriter
 from warptune.storage.shapes import Shape
 from warptune.tasks.core.records import Final
 
@@ -56,6 +57,22 @@ def test_wider_limits_reopen_no_final_until_there_is_a_new_result(tmp_path, monk
     assert contestants_of(tmp_path) == [1]
     tune([0, 1, 3])  # as many results as before, but one is new
     assert contestants_of(tmp_path) == [1, 3]
+
+
+def test_an_edited_solver_gets_its_final_though_the_trials_are_as_many_as_before(tmp_path, monkeypatch):
+    def tune(call, rival_us):
+        offered = [solver("best", params={"x": [0]}), solver("rival", call, {"x": [0, 1]})]
+        times_us = {("best", 0): 100, ("rival", 0): "crashed", ("rival", 1): rival_us}
+        Tuning(offered, db=tmp_path, time_us=lambda n, job: times_us[job.solver, job.config["x"]])
+
+    tune(repr, 500)
+    with monkeypatch.context() as stopped_before_the_final:
+        add = RunWriter.add
+        stopped_before_the_final.setattr(RunWriter, "add", lambda w, one: isinstance(one, Final) or add(w, one))
+        tune(str, 101)
+    tune(str, 101)
+
+    assert contestants_of(tmp_path) == [1, 2]
 
 
 def test_the_rank_is_told_who_stays_in_a_tie(monkeypatch):
