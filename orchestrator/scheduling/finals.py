@@ -16,11 +16,7 @@ _LEADERS_WHEN_PRESSED, _FEWEST_LEADERS = 2, 3
 _CALLS_PER_LEADER = 20  # about what a final's rounds, restores and checks cost for each
 
 
-def finalists(state: SearchState, is_pressed: bool = False) -> list[Candidate]:
-    return _finalists(state, _LEADERS_WHEN_PRESSED if is_pressed else None)
-
-
-def _finalists(state: SearchState, leaders_wanted: int | None) -> list[Candidate]:
+def finalists(state: SearchState, is_pressed: bool = False, runners_up: bool = True) -> list[Candidate]:
     """The previous winners, the defaults, the leaders, and the best baseline and tuned config, however far behind."""
     working = sorted(state.working())
     if not working:
@@ -34,7 +30,7 @@ def _finalists(state: SearchState, leaders_wanted: int | None) -> list[Candidate
     close = [candidate for score, candidate in working if score <= margin * working[0][0]]
     leader_s = _CALLS_PER_LEADER * (state.results[close[0]].time_us or 1.0) / 1e6
     most = min(most, max(_FEWEST_LEADERS, int(state.plan.effort.cheap_s / leader_s)))
-    leaders = _distinct(state, close)[: leaders_wanted or most]
+    leaders = _distinct(state, close)[: _LEADERS_WHEN_PRESSED if is_pressed else most] if runners_up else close[:1]
     best_of_kind = {is_baseline(state.device_op.builds[c.solver].solver): c for _, c in reversed(working)}
     return _distinct(state, [*required, *leaders, *best_of_kind.values()])
 
@@ -70,7 +66,7 @@ def is_settled(state: SearchState, wanted: Sequence[Candidate]) -> bool:
         if default and is_same_solver and default.executable != state.results[candidate].executable:
             return False  # the spec has another default now
     if _had_these_results(state, final):  # runners-up that it left out, by an earlier release's limits, are no news
-        wanted = _finalists(state, 1)
+        wanted = finalists(state, runners_up=False)
     met = {one.executable for one in final.contestants if any(one.build == build.id for build in builds)}
     winner = final.contestants[final.winner]
     return state.device_op.candidate(winner.solver, winner.config) in wanted and _executables(state, wanted) <= met
