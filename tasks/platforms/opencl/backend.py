@@ -17,6 +17,7 @@ from warptune.tasks.core.devices import devices_of
 from warptune.tasks.core.errors import SetupError
 from warptune.tasks.core.host import largest_cache_bytes, usable_memory_bytes
 from warptune.tasks.core.platform import platform_of
+from warptune.tasks.platforms.cpu.backend import CpuBackend
 from warptune.tasks.platforms.cpu.contention import ContentionMonitor
 from warptune.tasks.platforms.opencl import commands, devices
 from warptune.tasks.platforms.opencl.arrays import BufferView
@@ -46,9 +47,8 @@ class OpenClBackend:
             platform_of("opencl").require()
         listing, self.device = devices.visible()[0], devices_of("opencl")[0]
         device, self.slot, self._is_cpu = devices.installed()[listing], listing.slot, listing.is_cpu
-        # On a CPU, other work only ever adds time.
-        self.quantile, self.race_margin = (0.25, 1.6) if self._is_cpu else (0.5, 1.3)
-        self.wake_s, self.fewest_samples = (0.0008, 3) if self._is_cpu else (0.0, 1)
+        self.quantile, self.race_margin = (CpuBackend.quantile, CpuBackend.race_margin) if self._is_cpu else (0.5, 1.3)
+        self.wake_s, self.fewest_samples = (CpuBackend.wake_s, CpuBackend.fewest_samples) if self._is_cpu else (0.0, 1)
         self.capacity_bytes = int(_SHARE_FOR_ARRAYS * device.global_mem_size)
         if self._is_cpu or device.host_unified_memory:
             self.capacity_bytes = min(self.capacity_bytes, usable_memory_bytes() // (2 * neighbours))
